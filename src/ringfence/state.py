@@ -1,0 +1,37 @@
+"""Where ringfence keeps things on the host. No sandbox can see into these folders."""
+
+import os
+import stat
+
+from ringfence.errors import Unavailable
+
+
+def state_root() -> str:
+    """The user's state folder for ringfence, which may not exist yet."""
+    base = os.environ.get("XDG_STATE_HOME", "")
+    if not os.path.isabs(base):
+        base = os.path.expanduser("~/.local/state")
+    return os.path.join(base, "ringfence")
+
+
+def fallback_root() -> str:
+    """The state folder of a user whose home can't be written, such as a service account."""
+    return f"/var/tmp/ringfence-{os.geteuid()}"
+
+
+def state_folder(name: str) -> str:
+    """Make and return a folder for one kind of state, private to this user."""
+    problem = ""
+    for root in (state_root(), fallback_root()):
+        try:
+            os.makedirs(root, 0o700, exist_ok=True)
+            found = os.lstat(root) if root == fallback_root() else os.stat(root)
+            if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
+                raise PermissionError(f"{root} is not a folder of this user's")
+            folder = os.path.join(os.path.realpath(root), name)
+            os.makedirs(folder, 0o700, exist_ok=True)
+        except OSError as error:
+            problem = problem or str(error)
+        else:
+            return folder
+    raise Unavailable(f"no folder to keep state in ({problem}); set XDG_STATE_HOME to one")
