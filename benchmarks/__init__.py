@@ -1,0 +1,1 @@
+"""Speed against the peers and against no sandbox: `python -m benchmarks [NAME...]`."""

@@ -1,0 +1,39 @@
+"""All of HumanEval, against one unsandboxed process per program, as many at a time."""
+
+import gzip
+import json
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import ringfence
+from benchmarks.peers import bare_python
+from benchmarks.timing import Row, Skipped, sustained
+
+BESIDE_CHECKOUT = Path(__file__).resolve().parents[3] / "shared/data/HumanEval.jsonl.gz"
+
+
+def rows() -> Iterator[Row]:
+    data = Path(os.environ.get("HUMANEVAL", BESIDE_CHECKOUT))
+    if not data.exists():
+        raise Skipped("set HUMANEVAL to the path of HumanEval.jsonl.gz")
+    with gzip.open(data) as lines:
+        programs = [
+            "{prompt}{canonical_solution}\n{test}\ncheck({entry_point})\n".format(**problem)
+            for problem in map(json.loads, lines)
+        ]
+    workers = len(os.sched_getaffinity(0))
+
+    def sandboxed() -> None:
+        for result in ringfence.run_many(({"code": code} for code in programs), workers=workers):
+            result.check()
+
+    def unsandboxed() -> None:
+        with ThreadPoolExecutor(workers) as threads:
+            list(threads.map(bare_python, programs))
+
+    contenders = {"ringfence": sandboxed, "unsandboxed": unsandboxed}
+    # One call is a whole pass, far longer than any pool lasts, so it needs no lead-in.
+    timings = sustained(contenders, rounds=2, seconds=0.001, lead_in=0)
+    yield Row(f"HumanEval, {len(programs)} programs, {workers} at a time", timings, target=0.5)
