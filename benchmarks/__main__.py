@@ -40,7 +40,8 @@ def show(row: Row) -> None:
         figures = "".join(f"{s * 1000:9.2f}" for s in (timing.score, timing.median, timing.p99))
         print(f"  {timing.name:<40}{figures}{len(timing.samples):7}")
     verdict = "met" if row.met else "MISSED"
-    print(f"  {row.ratio:.3f}x {row.rival.name}; target {row.target:g}x: {verdict}", flush=True)
+    target = "no target" if row.target is None else f"target {row.target:g}x: {verdict}"
+    print(f"  {row.ratio:.3f}x {row.rival.name}; {target}", flush=True)
 
 
 if __name__ == "__main__":

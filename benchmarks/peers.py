@@ -8,6 +8,10 @@ from functools import partial
 
 SYSTEM = [path for path in ("/usr", "/bin", "/lib", "/lib64", "/etc") if os.path.exists(path)]
 
+# The peers get a timeout where their docs show one, since ringfence has one too. nono-py is
+# several times faster without it, so that is reported as well.
+UNTIMED = "nono-py with no timeout"
+
 
 def bare(command: list[str]) -> None:
     subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True)
@@ -21,7 +25,12 @@ def bare_python(code: str) -> None:
 def sandboxes(command: list[str]) -> dict[str, Callable[[], None]]:
     """The peers that work on this host, with their set-up done outside the timed call."""
     working = {}
-    for name, prepare in (("bubblewrap", _bubblewrap), ("sandlock", _sandlock), ("nono-py", _nono)):
+    for name, prepare in (
+        ("bubblewrap", _bubblewrap),
+        ("sandlock", _sandlock),
+        ("nono-py", partial(_nono, timeout=60.0)),
+        (UNTIMED, partial(_nono, timeout=None)),
+    ):
         try:
             call = prepare(command)
             call()
@@ -54,7 +63,7 @@ def _sandlock(command: list[str]) -> Callable[[], None]:
     return call
 
 
-def _nono(command: list[str]) -> Callable[[], None]:
+def _nono(command: list[str], timeout: float | None) -> Callable[[], None]:
     import nono_py
 
     capabilities = nono_py.CapabilitySet()
@@ -64,7 +73,7 @@ def _nono(command: list[str]) -> Callable[[], None]:
     capabilities.block_network()
 
     def call() -> None:
-        result = nono_py.sandboxed_exec(capabilities, command, cwd="/tmp", timeout_secs=60.0)
+        result = nono_py.sandboxed_exec(capabilities, command, cwd="/tmp", timeout_secs=timeout)
         if result.exit_code != 0:
             raise RuntimeError(result.stderr)
 

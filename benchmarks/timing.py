@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 Contenders = Mapping[str, Callable[[], object]]
 
-PAUSE = 0.025  # Between paced calls; far shorter than a model takes to answer.
+PAUSE = 0.02  # Between paced calls; far shorter than a model takes to answer.
 SETTLE = 0.05  # After a turn, so that its background work isn't billed to the next contender.
 
 
@@ -39,7 +39,7 @@ class Row:
 
     title: str
     timings: list[Timing]
-    target: float
+    target: float | None  # None for a row that is only there to inform.
 
     @property
     def rival(self) -> Timing:
@@ -51,7 +51,7 @@ class Row:
 
     @property
     def met(self) -> bool:
-        return self.ratio <= self.target
+        return self.target is None or self.ratio <= self.target
 
 
 def sustained(

@@ -14,5 +14,10 @@ def rows() -> Iterator[Row]:
     if not others:
         raise Skipped("install bubblewrap, or the bench extra")
     contenders = {"ringfence": lambda: ringfence.run(["true"]).check(), **others}
-    yield Row('run(["true"]), sustained', sustained(contenders), target=1.0)
-    yield Row('run(["true"]), paced', paced(contenders), target=0.5)
+    for title, timings, target in (
+        ('run(["true"]), sustained', sustained(contenders, rounds=3), 1.0),
+        ('run(["true"]), paced', paced(contenders), 0.5),
+    ):
+        yield Row(title, [timing for timing in timings if timing.name != peers.UNTIMED], target)
+        for untimed in (timing for timing in timings if timing.name == peers.UNTIMED):
+            yield Row(title, [timings[0], untimed], target=None)
