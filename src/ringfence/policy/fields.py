@@ -1,0 +1,150 @@
+"""The one table of policy fields. Validation, flags and the reference page all come from it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ringfence.errors import PolicyError
+from ringfence.policy import kinds
+from ringfence.policy.kinds import Kind
+from ringfence.policy.wording import quote, suggest
+
+WALL = "Wall"
+FILES = "Files"
+PER_RUN = "Limits per run"
+PER_SANDBOX = "Limits per sandbox"
+PRIVILEGE = "Privilege"
+ENVIRONMENT = "Environment"
+
+
+class Field:
+    """One row of the table. A keyword adds to a field that `protects`, and never replaces it."""
+
+    __slots__ = ("default", "group", "help", "kind", "protects")
+
+    def __init__(self, group: str, kind: Kind, default: object, help: str, protects: bool) -> None:
+        self.group = group
+        self.kind = kind
+        self.default = kind.parse(default, "")
+        self.help = help
+        self.protects = protects
+
+    def show(self, value: object) -> str:
+        """A parsed value as a person would write it."""
+        return "none" if value is None else self.kind.show(value)
+
+
+def _row(group: str, kind: Kind, default: object, help: str, protects: bool = False) -> Any:
+    # Typed as Any so that a row can stand where the type checker expects the field's value.
+    return Field(group, kind, default, help, protects)
+
+
+class Fields:
+    """The attributes of a `Policy`. Each instance holds a parsed value in place of each row."""
+
+    isolation: str = _row(
+        WALL,
+        kinds.choice("none", "process", "container", "vm", "wasm"),
+        "process",
+        "The weakest level of isolation accepted.",
+    )
+    backend: str = _row(
+        WALL, kinds.NAME, "auto", "The back end; auto takes the first that enforces the policy."
+    )
+
+    workspace: str | None = _row(
+        FILES, kinds.FOLDER, None, "The folder to work in; none gives an empty scratch folder."
+    )
+    workspace_mode: str = _row(
+        FILES,
+        kinds.choice("overlay", "write", "read"),
+        "overlay",
+        "overlay keeps changes apart and drops them on close; write changes the real folder; "
+        "read allows no changes.",
+    )
+    read: tuple[str, ...] = _row(FILES, kinds.PATHS, (), "Host paths that can be read.")
+    write: tuple[str, ...] = _row(FILES, kinds.PATHS, (), "Host paths that can be changed.")
+    hide: tuple[str, ...] = _row(
+        FILES, kinds.PATTERNS, (), "Paths or globs to hide; wins over the rest.", protects=True
+    )
+    read_only: bool = _row(FILES, kinds.SWITCH, False, "Only the temp folder is writable.")
+    noexec: bool = _row(FILES, kinds.SWITCH, False, "Files in writable places can't be executed.")
+    devices: tuple[str, ...] = _row(FILES, kinds.DEVICES, (), "Paths under /dev to expose, or gpu.")
+
+    timeout: float | None = _row(PER_RUN, kinds.TIME, 60, "Wall time.")
+    cpu_time: float | None = _row(PER_RUN, kinds.TIME, 30, "CPU time of the whole process tree.")
+    output: int | None = _row(PER_RUN, kinds.size(), 2**20, "Bytes on stdout and stderr.")
+    overflow: str = _row(
+        PER_RUN,
+        kinds.choice("kill", "truncate"),
+        "kill",
+        "Past the output limit: end the run, or keep the head and tail and let it finish.",
+    )
+
+    memory: int | None = _row(
+        PER_SANDBOX, kinds.size(least=6 * 2**20), 256 * 2**20, "Memory of all processes together."
+    )
+    disk: int | None = _row(PER_SANDBOX, kinds.size(), 100 * 2**20, "Space for files written.")
+    processes: int | None = _row(
+        PER_SANDBOX, kinds.count(), 64, "Processes and threads at once; Node needs 11, a JVM 20."
+    )
+    open_files: int | None = _row(
+        PER_SANDBOX, kinds.count(least=16), 1024, "Open descriptors in each process."
+    )
+    stack: int | None = _row(
+        PER_SANDBOX, kinds.size(least=128 * 2**10), 8 * 2**20, "Stack of each process."
+    )
+    cpus: float | None = _row(PER_SANDBOX, kinds.CORES, None, "CPU share in cores, such as 0.5.")
+    disk_rate: int | None = _row(PER_SANDBOX, kinds.RATE, None, "Disk traffic each second.")
+    lifetime: float | None = _row(PER_SANDBOX, kinds.TIME, None, "Time until the sandbox is ended.")
+
+    non_root: bool = _row(PRIVILEGE, kinds.SWITCH, True, "Run as a user other than root.")
+    drop_capabilities: bool = _row(PRIVILEGE, kinds.SWITCH, True, "Hold no Linux capabilities.")
+    no_new_privileges: bool = _row(
+        PRIVILEGE, kinds.SWITCH, True, "Setuid programs and file capabilities grant nothing."
+    )
+    seccomp: str | None = _row(
+        PRIVILEGE,
+        kinds.PROFILE,
+        "default",
+        "The system call filter: the built-in allowlist, none, or a profile in Docker's format.",
+    )
+
+    env: Mapping[str, str] = _row(ENVIRONMENT, kinds.VARIABLES, {}, "Variables to set.")
+    pass_env: tuple[str, ...] = _row(
+        ENVIRONMENT, kinds.VARIABLE_NAMES, (), "The caller's variables to pass in, by name."
+    )
+    python: str | None = _row(
+        ENVIRONMENT,
+        kinds.PROGRAM,
+        None,
+        "The interpreter; none is the caller's, with its packages.",
+    )
+    preload: tuple[str, ...] = _row(
+        ENVIRONMENT, kinds.MODULES, (), "Python modules to import ahead of need."
+    )
+
+
+FIELDS: dict[str, Field] = {k: row for k, row in vars(Fields).items() if isinstance(row, Field)}
+
+
+def parse_fields(given: Mapping[str, object], base: str = "") -> dict[str, Any]:
+    """Parse each value given, with relative paths starting from `base`."""
+    parsed = {}
+    for name, value in given.items():
+        field = FIELDS.get(name)
+        if field is None:
+            raise PolicyError(f"unknown field {quote(name)}; {suggest_field(name)}")
+        try:
+            parsed[name] = field.kind.parse(value, base)
+        except PolicyError as error:
+            raise PolicyError(f"{name}: {error}") from None
+    return parsed
+
+
+def suggest_field(wrong: object) -> str:
+    """What to write in place of a name that is no field."""
+    if wrong == "preset":
+        return "pass Policy.preset(name) as the policy"
+    return suggest(wrong, FIELDS)

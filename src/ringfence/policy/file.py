@@ -1,0 +1,140 @@
+"""Reads a policy file, in TOML or JSON."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+from ringfence.errors import PolicyError
+from ringfence.policy.fields import FIELDS, parse_fields
+from ringfence.policy.text import decode
+from ringfence.policy.wording import quote, suggest
+
+VERSION = 1
+_LARGEST = 16 * 2**20
+_KEYS = (*FIELDS, "preset", "version")
+
+
+def read_policy_file(path: str | os.PathLike[str]) -> tuple[str, dict[str, Any]]:
+    """The preset that a file starts from, and its parsed fields."""
+    if not isinstance(path, (str, os.PathLike)):
+        raise PolicyError(f"{quote(path)} is not a path; give that of a TOML or JSON file")
+    source = os.path.expanduser(os.fsdecode(path))
+    text = decode(_read(source), source)
+    folder = os.path.dirname(os.path.abspath(source))
+    # The version comes first: a newer file's fields would otherwise be reported as misspelt.
+    entries = sorted(_parse(text, source).items(), key=lambda item: _spell(item[0]) != "version")
+
+    preset, seen = "default", set()
+    fields: dict[str, Any] = {}
+    for key, value in entries:
+        name = _spell(key)
+        if name not in _KEYS:
+            flat = "a policy is flat, so put its fields at the top, under no heading"
+            fix = suggest(name, _KEYS)
+            if isinstance(value, dict) and not fix.endswith("?"):
+                fix = flat
+            raise PolicyError(f"unknown field {quote(key)} in {_place(source, text, key)}; {fix}")
+        try:
+            if name in seen:
+                raise PolicyError(f"{name} is set twice; keep one")
+            seen.add(name)
+            if name == "version":
+                _check_version(value)
+            elif name == "preset":
+                preset = value
+            else:
+                _refuse_swallowed_fields(name, value)
+                fields |= parse_fields({name: value}, folder)
+        except PolicyError as error:
+            raise PolicyError(f"{_place(source, text, key)}: {error}") from None
+    if fields.get("hide") and fields.get("workspace") != folder:
+        fields["hide"] = _anchor(fields["hide"], folder)
+    return preset, fields
+
+
+def _read(source: str) -> bytes:
+    try:
+        with open(source, "rb") as file:
+            data = file.read(_LARGEST + 1)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise PolicyError(
+            f"can't read the policy file {quote(source)} ({cause}); check the path"
+        ) from None
+    if len(data) > _LARGEST:
+        raise PolicyError(f"{source} is too large to be a policy file; check the path")
+    return data
+
+
+def _parse(text: str, source: str) -> dict[str, Any]:
+    is_json = source.lower().endswith(".json") or text.lstrip().startswith("{")
+    try:
+        if is_json:
+            import json
+
+            document = json.loads(text, object_pairs_hook=_without_repeats)
+        else:
+            import tomllib
+
+            document = tomllib.loads(text)
+    except PolicyError as error:
+        raise PolicyError(f"{source}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        form = '{"memory": "1GiB"}' if is_json else 'memory = "1GiB"'
+        raise PolicyError(
+            f"{source} is not valid {'JSON' if is_json else 'TOML'}: {error}; "
+            f"write fields like {form}, with straight quotes"
+        ) from None
+    if not isinstance(document, dict):
+        raise PolicyError(f'{source} must hold one object, like {{"memory": "1GiB"}}')
+    return document
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    # JSON lets the last one win, which could silently drop a protection.
+    found = {}
+    for key, value in pairs:
+        if key in found:
+            raise PolicyError(f"{quote(key)} is set twice; keep one")
+        found[key] = value
+    return found
+
+
+def _spell(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+def _place(source: str, text: str, key: str) -> str:
+    match = re.search(rf"""(?m)(?:^|[{{,\[])[ \t]*["']?({re.escape(key)})["']?\s*[=:.\]]""", text)
+    if not match:
+        return source
+    line = text.count("\n", 0, match.start(1)) + 1
+    return f"{source}, line {line}"
+
+
+def _check_version(value: object) -> None:
+    number = str(value).strip().removesuffix(".0")
+    if number.isascii() and number.isdigit() and float(number) > VERSION:
+        raise PolicyError(f"version {number} is newer than this ringfence reads; upgrade ringfence")
+    if number != str(VERSION):
+        raise PolicyError(f"{quote(value)} is not a version; write version = {VERSION}")
+
+
+def _refuse_swallowed_fields(name: str, value: object) -> None:
+    """In TOML, every line after [env] is a variable, even a limit that was meant as a field."""
+    for key in value if isinstance(value, dict) else ():
+        if key.replace("-", "_") in _KEYS:
+            raise PolicyError(
+                f"{quote(key)} is a field, yet stands inside {name}; move it above [{name}], or "
+                f'if it is meant there write {name} = ["{key}=..."]'
+            )
+
+
+def _anchor(entries: tuple[str, ...], folder: str) -> tuple[str, ...]:
+    """Have each relative entry match beside the file too: hiding more is the safe side."""
+    from glob import escape
+
+    beside = (os.path.normpath(os.path.join(escape(folder), entry)) for entry in entries)
+    return tuple(dict.fromkeys((*entries, *beside)))

@@ -1,0 +1,297 @@
+"""The kinds of value that fields hold: how each is parsed, combined and shown."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from ringfence.errors import PolicyError
+from ringfence.policy.units import format_size, format_time, parse_size, parse_time
+from ringfence.policy.variables import Variables
+from ringfence.policy.wording import quote, suggest
+
+# A parser gets a value, and the folder that relative paths start from ("" for the current one).
+Parser = Callable[[object, str], Any]
+
+_LIFTED = frozenset({"none", "unlimited"})
+_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+_INFINITY = float("inf")
+_LONGEST_TIME = 10**9  # Seconds, about 30 years: what timers and rlimits can all hold.
+
+
+class Kind:
+    """A type of value. `combine` is set for collections, which `merge` adds to."""
+
+    __slots__ = ("combine", "metavar", "parse", "show")
+
+    def __init__(
+        self,
+        metavar: str,
+        parse: Parser,
+        show: Callable[[Any], str] = str,
+        combine: Callable[[Any, Any], Any] | None = None,
+    ) -> None:
+        self.metavar = metavar
+        self.parse = parse
+        self.show = show
+        self.combine = combine
+
+
+def choice(*words: str) -> Kind:
+    """One of a few words."""
+
+    def parse(value: object, base: str) -> str:
+        if isinstance(value, str) and (word := value.strip().lower()) in words:
+            return word
+        raise PolicyError(f"{quote(value)} is not a choice; {suggest(value, words)}")
+
+    return Kind("|".join(words), parse)
+
+
+def size(least: int = 1) -> Kind:
+    """A limit in bytes."""
+    return _limit("SIZE", parse_size, format_size, least, 2**62, whole=True)
+
+
+def count(least: int = 1) -> Kind:
+    """A limit on how many."""
+    return _limit("N", _parse_number, str, least, 2**31 - 1, whole=True)
+
+
+def _limit(
+    metavar: str,
+    from_text: Callable[[str], float],
+    show: Callable[[Any], str],
+    least: float,
+    most: float,
+    whole: bool = False,
+) -> Kind:
+    def parse(value: object, base: str) -> float | None:
+        if _is_none(value):
+            return None
+        if isinstance(value, str):
+            number = -1 if value.lstrip().startswith("-") else from_text(value)
+        elif isinstance(value, (int, float)) and not isinstance(value, bool):
+            number = value
+        elif hasattr(value, "total_seconds") and metavar == "TIME":
+            number = value.total_seconds()
+        elif hasattr(value, "__index__") and not isinstance(value, bool):
+            number = value.__index__()  # numpy's integers
+        else:
+            raise PolicyError(f'{quote(value)} is not a limit; give a number, or "none" to lift it')
+        if number == _INFINITY:
+            return None
+        if not number > 0:  # Worded so that NaN fails too.
+            raise PolicyError(f'{quote(value)} is not above zero; to lift the limit use "none"')
+        if number < least:
+            unit = " (a bare number counts bytes)" if metavar == "SIZE" else ""
+            raise PolicyError(f"{quote(value)} is too small{unit}; use at least {show(least)}")
+        if number > most:
+            raise PolicyError(f'{quote(value)} is too large; to lift the limit use "none"')
+        if whole and number != int(number):
+            raise PolicyError(f"{quote(value)} is not a whole number; use {int(number) + 1}")
+        return int(number) if whole else float(number)
+
+    return Kind(metavar, parse, show)
+
+
+def _is_none(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in _LIFTED)
+
+
+def _parse_number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise PolicyError(f'{quote(text)} is not a number; write it like 2, or "none"') from None
+
+
+def _parse_rate(text: str) -> int:
+    return parse_size(text.strip().removesuffix("/s"))
+
+
+def _switch(value: object, base: str) -> bool:
+    if isinstance(value, (int, str)) and (word := str(value).strip().lower()) in _TRUTH:
+        return _TRUTH[word]
+    raise PolicyError(f"{quote(value)} is neither true nor false; use one of the two")
+
+
+def _text(value: object, what: str) -> str:
+    """Text that the kernel can take, from text or a path."""
+    if isinstance(value, os.PathLike):
+        value = os.fsdecode(value)
+    if not isinstance(value, str):
+        raise PolicyError(f"{quote(value)} is not {what}; give it as a string")
+    if "\0" in value:
+        raise PolicyError(f"{quote(value)} holds a NUL character; remove it")
+    if not value.isascii():
+        try:
+            os.fsencode(value)
+        except UnicodeError:
+            raise PolicyError(f"{quote(value)} is not valid Unicode; correct it") from None
+    return value
+
+
+def _word(value: object, what: str) -> str:
+    text = _text(value, what)
+    if not text.strip():
+        raise PolicyError(f"an empty string is not {what}; give one, or leave it out")
+    return text
+
+
+def _name(value: object, base: str) -> str:
+    return _word(value, "a name").strip()
+
+
+def _pattern(value: object, base: str) -> str:
+    text = os.path.expanduser(_word(value, "a path"))
+    # A misspelt "~user" must not turn into a relative pattern that hides nothing.
+    if text.startswith("~") and "/" in text:
+        raise PolicyError(f"{quote(text)} starts at an unknown home folder; give the full path")
+    return os.path.normpath(text)
+
+
+def _path(value: object, base: str) -> str:
+    text = _pattern(value, base)
+    try:
+        path = text if os.path.isabs(text) else os.path.abspath(os.path.join(base, text))
+        os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        hint = "globs work only in hide" if "*" in text else "create it, or correct the path"
+        raise PolicyError(f"{quote(os.path.join(base, text))} does not exist; {hint}") from None
+    except OSError as error:
+        raise PolicyError(
+            f"{quote(text)} can't be reached ({error.strerror}); name a path that you can open"
+        ) from None
+    return path[1:] if path.startswith("//") else path  # normpath keeps two leading slashes.
+
+
+def _folder(value: object, base: str) -> str | None:
+    if value is None or (isinstance(value, str) and value.lower() == "none"):
+        return None
+    path = _path(value, base)
+    if not os.path.isdir(path):
+        raise PolicyError(f"{quote(path)} is not a folder; name the folder that holds it")
+    return path
+
+
+def _device(value: object, base: str) -> str:
+    text = _pattern(value, base)
+    if text.lower() == "gpu":
+        return "gpu"
+    if not text.startswith("/dev/"):
+        raise PolicyError(f'{quote(text)} is not a device; use a path under /dev, or "gpu"')
+    return _path(text, base)
+
+
+def _profile(value: object, base: str) -> str | None:
+    if _is_none(value):
+        return None
+    if isinstance(value, str) and value.lower() == "default":
+        return "default"
+    fix = 'use "default", "none", or the path of a profile in Docker\'s format'
+    try:
+        path = _path(value, base)
+    except PolicyError as error:
+        raise PolicyError(f"{str(error).rpartition(';')[0]}; {fix}") from None
+    if not os.path.isfile(path):
+        raise PolicyError(f"{quote(path)} is not a file; {fix}")
+    return path
+
+
+def _program(value: object, base: str) -> str | None:
+    if _is_none(value):
+        return None
+    text = _word(value, "a program")
+    if os.sep not in text:
+        from shutil import which
+
+        if not (found := which(text)):
+            raise PolicyError(f"{quote(text)} is not on PATH; install it, or give its full path")
+        return os.path.abspath(found)
+    # Links stay as they are: a venv's interpreter is known by where its link is.
+    path = _path(text, base)
+    if not (os.path.isfile(path) and os.access(path, os.X_OK)):
+        raise PolicyError(f'{quote(path)} is not a program; name one like ".venv/bin/python"')
+    return path
+
+
+def _variable(value: object, base: str) -> str:
+    name = _word(value, "a variable's name")
+    if "=" in name:
+        raise PolicyError(f'the name {quote(name)} holds "="; set values as env = {{NAME = "x"}}')
+    return name
+
+
+def _module(value: object, base: str) -> str:
+    name = _name(value, base)
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise PolicyError(f'{quote(name)} is not a module; write it as imported, like "os.path"')
+    return name
+
+
+def _items(value: object) -> Iterable[object]:
+    """The members of a list, where one value stands for a list of one."""
+    if value is None:
+        return ()
+    if isinstance(value, (str, bytes, Mapping)) or not isinstance(value, Iterable):
+        return (value,)
+    # The order of a set differs between processes, and equal input must give equal policies.
+    return sorted(value, key=str) if isinstance(value, (set, frozenset)) else value
+
+
+def _list_of(metavar: str, parse_item: Parser, commas: bool = False) -> Kind:
+    def parse(value: object, base: str) -> tuple[str, ...]:
+        items = _items(value)
+        if commas:
+            items = [part for item in items for part in _word(item, "a name").split(",")]
+            items = [str(item).strip() for item in items]
+        return tuple(dict.fromkeys(parse_item(item, base) for item in items))
+
+    return Kind(metavar, parse, ", ".join, lambda old, new: tuple(dict.fromkeys(old + new)))
+
+
+def _variables(value: object, base: str) -> Variables:
+    pairs = value.items() if isinstance(value, Mapping) else map(_assignment, _items(value))
+    values = {}
+    for key, given in pairs:
+        name = _variable(key, base)
+        if isinstance(given, bool):
+            given = str(given).lower()
+        elif isinstance(given, int):
+            given = str(given)  # Not floats: 3.10 would arrive as "3.1".
+        values[name] = _text(given, f"a value for {quote(name)}")
+    return Variables(values)
+
+
+def _assignment(item: object) -> tuple[str, str]:
+    if not isinstance(item, str) or "=" not in item:
+        raise PolicyError(
+            f"{quote(item)} is not NAME=VALUE; give a value, or pass yours on with pass_env"
+        )
+    name, _, value = item.partition("=")
+    return name, value
+
+
+def _show_variables(values: Variables) -> str:
+    return ", ".join(f"{name}={value}" for name, value in values.items())
+
+
+TIME = _limit("TIME", parse_time, format_time, 0, _LONGEST_TIME)
+RATE = _limit("SIZE", _parse_rate, lambda rate: f"{format_size(rate)}/s", 1, 2**62, whole=True)
+# A cgroup's smallest quota is 1 ms in each 100.
+CORES = _limit("N", _parse_number, "{:g}".format, 0.01, 2**16)
+SWITCH = Kind("true|false", _switch, lambda on: str(on).lower())
+NAME = Kind("NAME", _name)
+FOLDER = Kind("FOLDER", _folder)
+PROFILE = Kind("default|none|FILE", _profile)
+PROGRAM = Kind("PROGRAM", _program)
+PATHS = _list_of("PATH", _path)
+PATTERNS = _list_of("GLOB", _pattern)
+DEVICES = _list_of("DEVICE", _device)
+VARIABLE_NAMES = _list_of("NAME", _variable, commas=True)
+MODULES = _list_of("MODULE", _module, commas=True)
+VARIABLES = Kind("NAME=VALUE", _variables, _show_variables, Variables.__or__)

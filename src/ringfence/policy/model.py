@@ -1,0 +1,167 @@
+"""The `Policy` value, and the rules for changing one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from operator import itemgetter
+from typing import Any, NamedTuple, NoReturn
+
+from ringfence.errors import PolicyError
+from ringfence.policy.contradictions import ENTANGLED, refuse_contradictions
+from ringfence.policy.fields import FIELDS, PER_RUN, Fields, parse_fields, suggest_field
+from ringfence.policy.wording import quote
+
+_COLLECTIONS = {name: row.kind.combine for name, row in FIELDS.items() if row.kind.combine}
+_PROTECTIONS = {name: add for name, add in _COLLECTIONS.items() if FIELDS[name].protects}
+_values = itemgetter(*FIELDS)
+
+
+class Policy(Fields):
+    """What a sandbox may do. Frozen: `replace` and `merge` return a new one.
+
+    `named` holds the fields that were set (by keyword, flag, file or preset) and not left at
+    their defaults. It is no part of equality.
+    """
+
+    named: frozenset[str]
+    _found: frozenset[str]  # Entries of `read` that a preset found, and the user never wrote.
+    _hash: int | None
+
+    def __init__(self, /, **fields: object) -> None:
+        vars(self).update(vars(_DEFAULT._derive(parse_fields(fields), {})))
+
+    @staticmethod
+    def preset(name: str) -> Policy:
+        """A ready-made policy: "default", "strict", "dev" or "service"."""
+        from ringfence.policy.presets import preset_fields
+
+        policy = Policy(**preset_fields(name))
+        vars(policy)["_found"] = frozenset(policy.read)
+        return policy
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Policy:
+        """Read a TOML or JSON file. Its paths are relative to the file."""
+        from ringfence.policy.file import read_policy_file
+
+        preset, fields = read_policy_file(path)
+        try:
+            return Policy.preset(preset)._derive(fields, _COLLECTIONS)
+        except PolicyError as error:
+            raise PolicyError(f"{os.fsdecode(path)}: {error}") from None
+
+    def replace(self, /, **fields: object) -> Policy:
+        """A policy with these fields in place of this one's."""
+        return self._derive(parse_fields(fields), {})
+
+    def merge(self, /, **fields: object) -> Policy:
+        """Like `replace`, but lists and `env` are added to."""
+        return self._derive(parse_fields(fields), _COLLECTIONS)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field, ready for JSON. `Policy(**policy.to_dict())` equals `policy`."""
+        return {name: _plain(getattr(self, name)) for name in FIELDS}
+
+    def _derive(self, parsed: dict[str, Any], adding: Mapping[str, Any]) -> Policy:
+        state = {**vars(self), **parsed, "named": self.named.union(parsed), "_hash": None}
+        for name, value in parsed.items():
+            if name in adding:
+                state[name] = adding[name](getattr(self, name), value)
+        if ENTANGLED.isdisjoint(parsed):
+            return _restore(state)
+        if self._found:
+            state["_found"] = self._found.difference(parsed.get("read", ()))
+            _yield_found_paths(state)
+        policy = _restore(state)
+        refuse_contradictions(policy)
+        return policy
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Policy):
+            return NotImplemented
+        return self is other or bool(_values(vars(self)) == _values(vars(other)))
+
+    def __hash__(self) -> int:
+        if (known := self._hash) is None:
+            known = vars(self)["_hash"] = hash(_values(vars(self)))
+        return known
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # Strings hash differently in the process that unpickles.
+        return _restore, ({**vars(self), "_hash": None},)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"a Policy is frozen; use policy.replace({name}=...)")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"a Policy is frozen; use policy.replace({name}=...)")
+
+    def __repr__(self) -> str:
+        changed = (name for name, row in FIELDS.items() if getattr(self, name) != row.default)
+        return f"Policy({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
+
+def _restore(state: dict[str, Any]) -> Policy:
+    policy = object.__new__(Policy)
+    object.__setattr__(policy, "__dict__", state)
+    return policy
+
+
+def _yield_found_paths(state: dict[str, Any]) -> None:
+    """Keep a preset's tool folders from making what the user opened, such as .venv, read-only."""
+    opened = tuple(os.path.join(p, "") for p in (state["workspace"], *state["write"]) if p)
+    state["read"] = tuple(
+        path
+        for path in state["read"]
+        if not (path in state["_found"] and f"{path}/".startswith(opened))
+    )
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, tuple):
+        return list(value)
+    return dict(value) if isinstance(value, Mapping) else value
+
+
+_DEFAULT = _restore(
+    {name: row.default for name, row in FIELDS.items()}
+    | {"named": frozenset(), "_found": frozenset(), "_hash": None}
+)
+
+
+def resolve(policy: Policy | None, fields: Mapping[str, object]) -> Policy:
+    """The policy for a call: its keywords override, but never drop a protection."""
+    if policy is None:
+        policy = _DEFAULT
+    elif not isinstance(policy, Policy):
+        raise PolicyError(
+            f"policy: {quote(policy)} is not a Policy; "
+            "make one with Policy(**fields), Policy.preset(name) or Policy.load(path)"
+        )
+    return policy._derive(parse_fields(fields), _PROTECTIONS) if fields else policy
+
+
+class RunLimits(NamedTuple):
+    """The limits that can differ between runs in one sandbox."""
+
+    timeout: float | None
+    cpu_time: float | None
+    output: int | None
+    overflow: str
+
+
+def run_limits(policy: Policy, overrides: Mapping[str, object]) -> RunLimits:
+    """The limits for one run: the policy's, but for those given."""
+    limits = RunLimits(policy.timeout, policy.cpu_time, policy.output, policy.overflow)
+    if not overrides:
+        return limits
+    for name in overrides:
+        if name not in FIELDS:
+            raise PolicyError(f"unknown keyword {quote(name)}; {suggest_field(name)}")
+        if FIELDS[name].group != PER_RUN:
+            raise PolicyError(
+                f"{name} is fixed when the sandbox starts, so pass it to Sandbox(...); "
+                f"one run can set {', '.join(RunLimits._fields)}"
+            )
+    return limits._replace(**parse_fields(overrides))

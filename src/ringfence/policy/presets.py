@@ -1,0 +1,39 @@
+"""Ready-made policies."""
+
+from ringfence.errors import PolicyError
+from ringfence.policy.wording import quote, suggest
+
+_UNHURRIED = {"timeout": None, "cpu_time": None, "output": None}
+
+PRESETS: dict[str, dict[str, object]] = {
+    "default": {},
+    "strict": {
+        "isolation": "container",
+        "read_only": True,
+        "noexec": True,
+        "timeout": 10,
+        "cpu_time": 5,
+        "memory": "64MiB",
+        "processes": 1,
+    },
+    "dev": {
+        "workspace_mode": "write",
+        **_UNHURRIED,
+        "memory": "4GiB",
+        "disk": "20GiB",
+        "processes": 1024,
+    },
+    "service": {"workspace": None, **_UNHURRIED, "memory": "1GiB"},
+}
+
+
+def preset_fields(name: object) -> dict[str, object]:
+    """The fields that a preset sets. Those of "dev" depend on the caller's tools."""
+    if not isinstance(name, str) or name not in PRESETS:
+        raise PolicyError(f"unknown preset {quote(name)}; {suggest(name, PRESETS)}")
+    if name != "dev":
+        return PRESETS[name]
+    from ringfence.policy.toolchains import PASSED_VARIABLES, git_identity, tool_folders
+
+    found = {"read": tool_folders(), "pass_env": PASSED_VARIABLES, "env": git_identity()}
+    return PRESETS[name] | found

@@ -1,0 +1,22 @@
+"""The pieces that messages about a wrong policy are made of."""
+
+from collections.abc import Iterable
+
+
+def quote(value: object) -> str:
+    """Show what the user wrote: short, on one line, and safe for a terminal."""
+    if isinstance(value, int) and value.bit_length() > 256:
+        return "a huge number"  # Python refuses to print the very largest.
+    text = f'"{value}"' if isinstance(value, str) else repr(value)
+    if len(text) > 300:
+        text = f"{text[:200]}…{text[-80:]}"
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def suggest(wrong: object, known: Iterable[str]) -> str:
+    """The nearest of the known words as a question, or all of them if none is near."""
+    from difflib import get_close_matches
+
+    words = list(known)
+    near = get_close_matches(wrong.lower(), words, 1, 0.7) if isinstance(wrong, str) else []
+    return f'did you mean "{near[0]}"?' if near else f"use one of: {', '.join(words)}"
