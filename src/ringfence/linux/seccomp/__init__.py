@@ -1,0 +1,45 @@
+"""The seccomp programs for a policy."""
+
+import functools
+import os
+import sys
+
+from ringfence.errors import Unavailable
+from ringfence.linux.seccomp import rules
+from ringfence.linux.seccomp.numbers import MACHINES
+
+
+def programs(profile: str | None, *, noexec: bool) -> tuple[bytes, ...]:
+    """Classic BPF programs to install in this order, with seccomp(2).
+
+    `profile` is "default", the path of a profile in Docker's format, or None for no allowlist.
+    The guards in `rules` hold with all three.
+    """
+    if profile is None or profile == "default":
+        return (_own(profile is not None, noexec),)
+    from ringfence.linux.seccomp import docker
+
+    # The user's goes last, since it may forbid installing another.
+    return _own(False, noexec), _compiled(profile, docker.read(profile), noexec)
+
+
+@functools.cache
+def _own(allowlist: bool, noexec: bool) -> bytes:
+    return rules.program(_machine(), allowlist=allowlist, noexec=noexec)
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled(path: str, text: bytes, noexec: bool) -> bytes:
+    from ringfence.linux.seccomp import docker
+
+    return docker.compile_profile(path, text, _machine(), noexec)
+
+
+def _machine() -> str:
+    machine = os.uname().machine
+    if machine not in MACHINES or sys.maxsize < 2**32:
+        raise Unavailable(
+            f"seccomp: no table of system calls for this Python on {machine}; "
+            "use a 64-bit Python on x86-64 or aarch64"
+        )
+    return machine

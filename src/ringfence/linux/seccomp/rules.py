@@ -1,0 +1,81 @@
+"""What ringfence's own program decides for each system call.
+
+The constants are the same on x86-64 and aarch64. Only the low half of an `int` argument is
+tested, as the kernel ignores the rest.
+"""
+
+import errno
+
+from ringfence.linux.seccomp import bpf
+from ringfence.linux.seccomp.allowlist import ALLOWED
+from ringfence.linux.seccomp.bpf import ALLOW, EQUALS, HAS_BITS, Decision, Test, high, low, one_of
+from ringfence.linux.seccomp.numbers import MACHINES, numbers
+
+REFUSE = bpf.ERRNO | errno.EPERM
+ABSENT = bpf.ERRNO | errno.ENOSYS  # Programs then fall back to an older call.
+
+_SET_ID_BITS = 0o6000
+_CREATING = 0o100 | 0o20000000  # O_CREAT, and the bit of its own that O_TMPFILE has.
+_NEW_USER = 0x10000000
+_NEW_NAMESPACE = 0x7E020080
+_RLIMIT_LOCKS = 10
+_TERMINAL_INJECTION = (0x5412, 0x541C)  # TIOCSTI, TIOCLINUX
+_UNIX_INET_INET6 = (1, 2, 10)
+_NETLINK, _NETLINK_ROUTE = 16, 0
+# Plain Linux, 32-bit uname, no address randomisation (debuggers and sanitisers), and the query.
+_PERSONALITIES = (0, 0x8, 0x40000, 0xFFFFFFFF)
+
+
+def absent_calls(noexec: bool) -> list[str]:
+    """Calls that answer ENOSYS under every profile."""
+    # Their arguments are in memory, which a filter can't read.
+    opaque = ["clone3", "openat2", "io_uring_setup", "io_uring_enter", "io_uring_register"]
+    return [*opaque, "memfd_create"] if noexec else opaque
+
+
+def _guards(noexec: bool) -> dict[str, Decision]:
+    """The rules that the rest of the sandbox relies on, whatever the profile."""
+    # Through an id-mapped mount, a set-id bit or a file capability would be the caller's own.
+    mode = {n: Test(low(n), HAS_BITS, _SET_ID_BITS, REFUSE, ALLOW) for n in (1, 2, 3)}
+    no_user_namespace = Test(low(0), HAS_BITS, _NEW_USER, REFUSE, ALLOW)
+    # RLIMIT_LOCKS tags the run that a process belongs to, and pid 1 is the sandbox's supervisor.
+    not_pid_1 = Test(low(0), EQUALS, 1, REFUSE, ALLOW)
+    set_limit = Test(low(1), EQUALS, _RLIMIT_LOCKS, REFUSE, not_pid_1)
+    return {
+        **dict.fromkeys(("chmod", "fchmod", "creat", "mknod"), mode[1]),
+        **dict.fromkeys(("fchmodat", "fchmodat2", "mknodat"), mode[2]),
+        # Unless it creates, open ignores its mode, which may then be anything.
+        "open": Test(low(1), HAS_BITS, _CREATING, mode[2], ALLOW),
+        "openat": Test(low(2), HAS_BITS, _CREATING, mode[3], ALLOW),
+        **dict.fromkeys(("clone", "unshare"), no_user_namespace),
+        "setrlimit": Test(low(0), EQUALS, _RLIMIT_LOCKS, REFUSE, ALLOW),
+        # The new limit is a pointer, so it is null only if both halves are.
+        "prlimit64": Test(low(2), EQUALS, 0, Test(high(2), EQUALS, 0, ALLOW, set_limit), set_limit),
+        **dict.fromkeys(absent_calls(noexec), ABSENT),
+    }
+
+
+def _narrowed() -> dict[str, Decision]:
+    """The default profile's rules about arguments. Each is at least as strict as its guard."""
+    route = Test(low(2), EQUALS, _NETLINK_ROUTE, ALLOW, REFUSE)
+    family = one_of(low(0), _UNIX_INET_INET6, ALLOW, Test(None, EQUALS, _NETLINK, route, REFUSE))
+    no_namespace = Test(low(0), HAS_BITS, _NEW_NAMESPACE, REFUSE, ALLOW)
+    return {
+        **dict.fromkeys(("socket", "socketpair"), family),
+        **dict.fromkeys(("clone", "unshare"), no_namespace),
+        "ioctl": one_of(low(1), _TERMINAL_INJECTION, REFUSE, ALLOW),
+        "personality": one_of(low(0), _PERSONALITIES, ALLOW, REFUSE),
+    }
+
+
+def program(machine: str, *, allowlist: bool, noexec: bool) -> bytes:
+    """The guards, alone or merged with the default profile."""
+    table = numbers(machine)
+    special = _guards(noexec) | (_narrowed() if allowlist else {})
+    # A call newer than the table might get round a guard. The x32 ABI's numbers are up there too.
+    decisions: list[Decision] = [ABSENT] * (max(table.values()) + 2)
+    for name, number in table.items():
+        decisions[number] = special.get(name, ALLOW if not allowlist or name in ALLOWED else REFUSE)
+    # A program for another ABI could not even exit if its calls only failed.
+    native = MACHINES[machine][0]
+    return bpf.assemble(Test(bpf.ARCH, EQUALS, native, bpf.by_number(decisions), bpf.KILL_PROCESS))
