@@ -1,6 +1,14 @@
 """What a sandbox may do, as plain data: one vocabulary for keywords, files and flags."""
 
-from ringfence.policy.model import Policy, RunLimits, resolve, run_limits
+from ringfence.policy.model import Policy, RunLimits, resolve, run_limits, source_file
 from ringfence.policy.units import format_size, format_time
 
-__all__ = ["Policy", "RunLimits", "format_size", "format_time", "resolve", "run_limits"]
+__all__ = [
+    "Policy",
+    "RunLimits",
+    "format_size",
+    "format_time",
+    "resolve",
+    "run_limits",
+    "source_file",
+]

@@ -8,6 +8,7 @@ from typing import Any
 
 from ringfence.errors import PolicyError
 from ringfence.policy.fields import FIELDS, parse_fields
+from ringfence.policy.presets import check_preset
 from ringfence.policy.text import decode
 from ringfence.policy.wording import quote, suggest
 
@@ -16,8 +17,8 @@ _LARGEST = 16 * 2**20
 _KEYS = (*FIELDS, "preset", "version")
 
 
-def read_policy_file(path: str | os.PathLike[str]) -> tuple[str, dict[str, Any]]:
-    """The preset that a file starts from, and its parsed fields."""
+def read_policy_file(path: str | os.PathLike[str]) -> tuple[str, str | None, dict[str, Any]]:
+    """A file's absolute path, the preset that it names, and its parsed fields."""
     if not isinstance(path, (str, os.PathLike)):
         raise PolicyError(f"{quote(path)} is not a path; give that of a TOML or JSON file")
     source = os.path.expanduser(os.fsdecode(path))
@@ -26,7 +27,7 @@ def read_policy_file(path: str | os.PathLike[str]) -> tuple[str, dict[str, Any]]
     # The version comes first: a newer file's fields would otherwise be reported as misspelt.
     entries = sorted(_parse(text, source).items(), key=lambda item: _spell(item[0]) != "version")
 
-    preset, seen = "default", set()
+    preset, seen = None, set()
     fields: dict[str, Any] = {}
     for key, value in entries:
         name = _spell(key)
@@ -43,7 +44,7 @@ def read_policy_file(path: str | os.PathLike[str]) -> tuple[str, dict[str, Any]]
             if name == "version":
                 _check_version(value)
             elif name == "preset":
-                preset = value
+                preset = check_preset(value)
             else:
                 _refuse_swallowed_fields(name, value)
                 fields |= parse_fields({name: value}, folder)
@@ -51,7 +52,7 @@ def read_policy_file(path: str | os.PathLike[str]) -> tuple[str, dict[str, Any]]
             raise PolicyError(f"{_place(source, text, key)}: {error}") from None
     if fields.get("hide") and fields.get("workspace") != folder:
         fields["hide"] = _anchor(fields["hide"], folder)
-    return preset, fields
+    return os.path.abspath(source), preset, fields
 
 
 def _read(source: str) -> bytes:

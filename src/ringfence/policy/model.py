@@ -26,6 +26,7 @@ class Policy(Fields):
 
     named: frozenset[str]
     _found: frozenset[str]  # Entries of `read` that a preset found, and the user never wrote.
+    _source: str | None
     _hash: int | None
 
     def __init__(self, /, **fields: object) -> None:
@@ -43,13 +44,7 @@ class Policy(Fields):
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Policy:
         """Read a TOML or JSON file. Its paths are relative to the file."""
-        from ringfence.policy.file import read_policy_file
-
-        preset, fields = read_policy_file(path)
-        try:
-            return Policy.preset(preset)._derive(fields, _COLLECTIONS)
-        except PolicyError as error:
-            raise PolicyError(f"{os.fsdecode(path)}: {error}") from None
+        return load_over_preset(path, None)
 
     def replace(self, /, **fields: object) -> Policy:
         """A policy with these fields in place of this one's."""
@@ -126,8 +121,31 @@ def _plain(value: object) -> object:
 
 _DEFAULT = _restore(
     {name: row.default for name, row in FIELDS.items()}
-    | {"named": frozenset(), "_found": frozenset(), "_hash": None}
+    | {"named": frozenset(), "_found": frozenset(), "_source": None, "_hash": None}
 )
+
+
+def load_over_preset(path: str | os.PathLike[str], preset: str | None) -> Policy:
+    """A file's policy, starting from `preset` if the file names none."""
+    from ringfence.policy.file import read_policy_file
+
+    source, named, fields = read_policy_file(path)
+    if preset and named and preset != named:
+        raise PolicyError(
+            f"{source} starts from the preset {quote(named)}, not {quote(preset)}; name only one"
+        )
+    base = Policy.preset(named or preset or "default")
+    try:
+        policy = base._derive(fields, _COLLECTIONS)
+    except PolicyError as error:
+        raise PolicyError(f"{source}: {error}") from None
+    vars(policy)["_source"] = source
+    return policy
+
+
+def source_file(policy: Policy) -> str | None:
+    """The file that a policy came from, which a sandbox must not get to rewrite."""
+    return policy._source
 
 
 def resolve(policy: Policy | None, fields: Mapping[str, object]) -> Policy:

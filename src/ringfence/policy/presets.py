@@ -27,11 +27,16 @@ PRESETS: dict[str, dict[str, object]] = {
 }
 
 
-def preset_fields(name: object) -> dict[str, object]:
-    """The fields that a preset sets. Those of "dev" depend on the caller's tools."""
+def check_preset(name: object) -> str:
+    """Return the name if it is a preset's."""
     if not isinstance(name, str) or name not in PRESETS:
         raise PolicyError(f"unknown preset {quote(name)}; {suggest(name, PRESETS)}")
-    if name != "dev":
+    return name
+
+
+def preset_fields(name: str) -> dict[str, object]:
+    """The fields that a preset sets. Those of "dev" depend on the caller's tools."""
+    if check_preset(name) != "dev":
         return PRESETS[name]
     from ringfence.policy.toolchains import PASSED_VARIABLES, git_identity, tool_folders
 

@@ -38,7 +38,7 @@ def tool_folders() -> list[str]:
             and not any(_within(folder, real) for folder in shared)
         )
 
-    found = set()
+    found: set[str] = set()
     for entry in os.get_exec_path():
         # A relative entry means another folder in each working directory.
         if os.path.isabs(entry) and os.path.isdir(entry):
