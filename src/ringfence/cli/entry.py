@@ -1,0 +1,109 @@
+"""The entry point: finds the command, and turns each failure into a message and a status."""
+
+import os
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+import click
+
+from ringfence import __version__
+from ringfence.cli.messages import say
+from ringfence.cli.status import OWN_ERROR, signal_status
+from ringfence.errors import RingfenceError
+
+# With the summaries here, neither --help nor one command pays for importing the others.
+COMMANDS = {
+    "run": "Run a command in a fresh sandbox.",
+    "batch": "Run a file of jobs, each in its own sandbox.",
+    "policy": "Show the effective policy and the plan it becomes.",
+    "doctor": "Show what this host can enforce, and how to fix the rest.",
+    "verify": "Try to break out of a sandbox on this host.",
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in COMMANDS:
+            command: click.Command = import_module(f"ringfence.cli.{cmd_name}").command
+            return command
+        if ctx.resilient_parsing:  # Shell completion asks about half-typed names.
+            return None
+        from ringfence.policy.wording import quote, suggest
+
+        ctx.fail(f"unknown command {quote(cmd_name)}; {suggest(cmd_name, COMMANDS)}")
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+
+@click.group(
+    cls=_LazyGroup,
+    invoke_without_command=True,
+    subcommand_metavar="COMMAND [ARGS]...",
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "token_normalize_func": lambda token: token.replace("_", "-"),
+    },
+)
+@click.version_option(__version__, message="ringfence %(version)s")
+@click.pass_context
+def group(ctx: click.Context) -> None:
+    """Run untrusted programs in a sandbox.
+
+    \b
+    Examples:
+      ringfence run -- python3 script.py
+      ringfence run --preset dev -- make test
+      ringfence doctor
+    """
+    if ctx.invoked_subcommand is None:
+        click.echo(ctx.get_help())
+
+
+def main() -> NoReturn:
+    """Run the command line and exit. No traceback is ever shown."""
+    _fill_standard_streams()
+    try:
+        status = group.main(prog_name="ringfence", standalone_mode=False)
+        sys.stdout.flush()
+    except (click.Abort, KeyboardInterrupt):
+        status = signal_status("SIGINT")
+    except BrokenPipeError:
+        status = signal_status("SIGPIPE")
+    except Exception as error:
+        say(_explain(error))
+        status = OWN_ERROR
+    try:
+        sys.stdout.flush()
+    except OSError:
+        # Python would try again on its way out, and report that in its own words.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    sys.exit(status if isinstance(status, int) else 0)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, click.UsageError) and error.ctx:
+        return f"{error.format_message()} (see '{error.ctx.command_path} --help')"
+    if isinstance(error, click.ClickException):
+        return error.format_message()
+    if isinstance(error, (RingfenceError, OSError)):
+        return " ".join(line.strip() for line in str(error).splitlines())
+    import traceback
+
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = f"{os.path.basename(frame.filename)}:{frame.lineno}"
+    return f"internal error ({type(error).__name__}: {error}, at {place}); please report it"
+
+
+def _fill_standard_streams() -> None:
+    """Put /dev/null on a closed stream, or the next descriptor we open would pass for it."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)  # The lowest free number.
+            setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r", closefd=False))

@@ -1,0 +1,90 @@
+"""The flags that build a policy, made from the table of fields."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ringfence.errors import PolicyError
+from ringfence.policy import Policy, kinds
+from ringfence.policy.fields import FIELDS, Field
+from ringfence.policy.model import load_over_preset
+from ringfence.policy.presets import PRESETS
+
+
+def policy_options(callback: Callable[..., Any]) -> Callable[..., Any]:
+    """Add --policy, --preset and a flag per field; the callback gets one `policy` for them all."""
+
+    @functools.wraps(callback)
+    def with_policy(*args: Any, policy_file: str | None, preset: str | None, **given: Any) -> Any:
+        flags = {name: value for name in FIELDS if (value := given.pop(name)) not in (None, ())}
+        if policy_file is not None:
+            base = load_over_preset(policy_file, preset)
+        else:
+            base = Policy() if preset is None else Policy.preset(preset)
+        return callback(*args, policy=base.merge(**flags), **given)
+
+    options = [
+        click.option(
+            "--policy",
+            "policy_file",
+            type=click.Path(readable=False),
+            metavar="FILE",
+            envvar="RINGFENCE_POLICY",
+            help="A policy in TOML or JSON; flags go on top of it. [default: $RINGFENCE_POLICY]",
+        ),
+        click.option("--preset", metavar="NAME", help=f"Start from: {', '.join(PRESETS)}."),
+        *(_flag(name, field) for name, field in FIELDS.items()),
+    ]
+    decorated: Callable[..., Any] = with_policy
+    for option in reversed(options):
+        decorated = option(decorated)
+    return decorated
+
+
+def _flag(name: str, field: Field) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    flag = name.replace("_", "-")
+    if field.kind.combine:
+        note = "[repeatable]"
+    else:
+        note = "" if field.default is None else f"[default: {field.show(field.default)}]"
+    text = f"{field.help} {note}"
+    if field.kind is kinds.SWITCH:
+        return click.option(f"--{flag}/--no-{flag}", name, default=None, help=text)
+    many = field.kind.combine is not None
+    return click.option(f"--{flag}", name, metavar=field.kind.metavar, multiple=many, help=text)
+
+
+class PolicyCommand(click.Command):
+    """A command whose --help lists the policy's flags by group, after its own."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Options": []}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                field = FIELDS.get(parameter.name or "")
+                sections.setdefault(field.group if field else "Options", []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
+def in_current_folder(policy: Policy) -> Policy:
+    """The policy with the current folder as its workspace, unless it names one or none."""
+    if "workspace" in policy.named:
+        return policy
+    fix = "change to a project's folder, or pass --workspace none"
+    try:
+        folder = os.getcwd()
+    except FileNotFoundError:
+        raise PolicyError(f"the current folder no longer exists; {fix}") from None
+    home = os.path.realpath(os.path.expanduser("~"))
+    if f"{home}/".startswith(os.path.join(folder, "")):
+        what = "is your home folder" if folder == home else "holds your home folder"
+        raise PolicyError(
+            f"the current folder, {folder}, {what}, and the sandbox would see all of it; "
+            f"{fix} (or --workspace . if you mean it)"
+        )
+    return policy.replace(workspace=folder)
