@@ -15,6 +15,12 @@ from ringfence.policy.wording import quote, suggest
 VERSION = 1
 _LARGEST = 16 * 2**20
 _KEYS = (*FIELDS, "preset", "version")
+_FORMS = {
+    False: 'TOML: {}; write each field like memory = "1GiB", with straight quotes',
+    True: 'JSON: {}; write it like {{"memory": "1GiB"}}, with no comments or trailing commas',
+}
+# Text copied from a web page has no-break spaces. Those inside values are left alone.
+_KEY_AND_GAPS = r"(?m)^[ \t\xa0]*(?:[\w-]+[ \t\xa0]*=[ \t\xa0]*)?"
 
 
 def read_policy_file(path: str | os.PathLike[str]) -> tuple[str, str | None, dict[str, Any]]:
@@ -44,7 +50,7 @@ def read_policy_file(path: str | os.PathLike[str]) -> tuple[str, str | None, dic
             if name == "version":
                 _check_version(value)
             elif name == "preset":
-                preset = check_preset(value)
+                preset = None if value is None else check_preset(value)
             else:
                 _refuse_swallowed_fields(name, value)
                 fields |= parse_fields({name: value}, folder)
@@ -79,18 +85,21 @@ def _parse(text: str, source: str) -> dict[str, Any]:
         else:
             import tomllib
 
-            document = tomllib.loads(text)
+            document = tomllib.loads(re.sub(_KEY_AND_GAPS, _plain_spaces, text))
     except PolicyError as error:
         raise PolicyError(f"{source}: {error}") from None
     except (ValueError, RecursionError) as error:
-        form = '{"memory": "1GiB"}' if is_json else 'memory = "1GiB"'
-        raise PolicyError(
-            f"{source} is not valid {'JSON' if is_json else 'TOML'}: {error}; "
-            f"write fields like {form}, with straight quotes"
-        ) from None
+        if at := re.search(r"line (\d+)", str(error)):
+            line = text.split("\n")[int(at[1]) - 1].strip()
+            source += f", line {at[1]} ({quote(line)}),"
+        raise PolicyError(f"{source} is not valid {_FORMS[is_json].format(error)}") from None
     if not isinstance(document, dict):
         raise PolicyError(f'{source} must hold one object, like {{"memory": "1GiB"}}')
     return document
+
+
+def _plain_spaces(match: re.Match[str]) -> str:
+    return match[0].replace("\xa0", " ")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

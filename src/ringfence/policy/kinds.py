@@ -131,7 +131,11 @@ def _text(value: object, what: str) -> str:
         try:
             os.fsencode(value)
         except UnicodeError:
-            raise PolicyError(f"{quote(value)} is not valid Unicode; correct it") from None
+            # Under an ASCII locale, names on disk are still UTF-8.
+            try:
+                return os.fsdecode(value.encode(errors="surrogateescape"))
+            except UnicodeError:
+                raise PolicyError(f"{quote(value)} is not valid Unicode; correct it") from None
     return value
 
 
@@ -151,6 +155,10 @@ def _pattern(value: object, base: str) -> str:
     # A misspelt "~user" must not turn into a relative pattern that hides nothing.
     if text.startswith("~") and "/" in text:
         raise PolicyError(f"{quote(text)} starts at an unknown home folder; give the full path")
+    if text.startswith(("$HOME", "${")):
+        raise PolicyError(
+            f'{quote(text)} holds a variable, which is not expanded; use "~" for home'
+        )
     return os.path.normpath(text)
 
 

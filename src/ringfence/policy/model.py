@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from ringfence.errors import PolicyError
 from ringfence.policy.contradictions import ENTANGLED, refuse_contradictions
 from ringfence.policy.fields import FIELDS, PER_RUN, Fields, parse_fields, suggest_field
+from ringfence.policy.presets import check_preset, preset_fields
 from ringfence.policy.wording import quote
 
 _COLLECTIONS = {name: row.kind.combine for name, row in FIELDS.items() if row.kind.combine}
@@ -35,8 +36,6 @@ class Policy(Fields):
     @staticmethod
     def preset(name: str) -> Policy:
         """A ready-made policy: "default", "strict", "dev" or "service"."""
-        from ringfence.policy.presets import preset_fields
-
         policy = Policy(**preset_fields(name))
         vars(policy)["_found"] = frozenset(policy.read)
         return policy
@@ -130,11 +129,11 @@ def load_over_preset(path: str | os.PathLike[str], preset: str | None) -> Policy
     from ringfence.policy.file import read_policy_file
 
     source, named, fields = read_policy_file(path)
-    if preset and named and preset != named:
+    if preset and named and check_preset(preset) != named:
         raise PolicyError(
             f"{source} starts from the preset {quote(named)}, not {quote(preset)}; name only one"
         )
-    base = Policy.preset(named or preset or "default")
+    base = Policy.preset(named or ("default" if preset is None else preset))
     try:
         policy = base._derive(fields, _COLLECTIONS)
     except PolicyError as error:

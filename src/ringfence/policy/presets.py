@@ -28,15 +28,16 @@ PRESETS: dict[str, dict[str, object]] = {
 
 
 def check_preset(name: object) -> str:
-    """Return the name if it is a preset's."""
-    if not isinstance(name, str) or name not in PRESETS:
-        raise PolicyError(f"unknown preset {quote(name)}; {suggest(name, PRESETS)}")
-    return name
+    """A preset's name as the table spells it."""
+    if isinstance(name, str) and (spelt := name.strip().lower()) in PRESETS:
+        return spelt
+    raise PolicyError(f"unknown preset {quote(name)}; {suggest(name, PRESETS)}")
 
 
 def preset_fields(name: str) -> dict[str, object]:
     """The fields that a preset sets. Those of "dev" depend on the caller's tools."""
-    if check_preset(name) != "dev":
+    name = check_preset(name)
+    if name != "dev":
         return PRESETS[name]
     from ringfence.policy.toolchains import PASSED_VARIABLES, git_identity, tool_folders
 

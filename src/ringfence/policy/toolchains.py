@@ -85,8 +85,10 @@ def _installation(folder: str) -> Iterator[str]:
         else:
             yield from (os.path.join(prefix, part) for part in _INSTALLED)
     if os.path.exists(f"{prefix}/pyvenv.cfg"):
+        # An earlier sandbox may have written this link, so it can lead only to another `bin`.
         base = os.path.dirname(os.path.realpath(f"{folder}/python"))
-        if not os.path.exists(f"{os.path.dirname(base)}/pyvenv.cfg"):
+        above, name = os.path.split(base)
+        if name == "bin" and not os.path.exists(f"{above}/pyvenv.cfg"):
             yield from _installation(base)
 
 

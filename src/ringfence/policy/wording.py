@@ -18,5 +18,5 @@ def suggest(wrong: object, known: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     words = list(known)
-    near = get_close_matches(wrong.lower(), words, 1, 0.7) if isinstance(wrong, str) else []
+    near = get_close_matches(wrong.lower(), words, 1, 0.66) if isinstance(wrong, str) else []
     return f'did you mean "{near[0]}"?' if near else f"use one of: {', '.join(words)}"

@@ -1,0 +1,43 @@
+"""Keeps docs/policy.md true to the table of fields. Run this file to rewrite that part of it."""
+
+import re
+from itertools import groupby
+from pathlib import Path
+
+from ringfence import Policy
+from ringfence.policy.fields import FIELDS
+from ringfence.policy.presets import PRESETS
+
+PAGE = Path(__file__).parents[2] / "docs" / "policy.md"
+GENERATED = re.compile(r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end generated -->)")
+
+
+def reference():
+    lines = []
+    for group, rows in groupby(FIELDS.items(), lambda row: row[1].group):
+        lines += ["", f"### {group}", "", "| Field | Value | Default | |", "|---|---|---|---|"]
+        for name, field in rows:
+            value = ", ".join(f"`{word}`" for word in field.kind.metavar.split("|"))
+            many = "list of " if field.kind.combine else ""
+            default = f"`{shown}`" if (shown := field.show(field.default)) else "empty"
+            lines.append(f"| `{name}` | {many}{value} | {default} | {field.help} |")
+    lines += ["", "## Presets", "", "| Preset | Sets |", "|---|---|"]
+    for preset, fields in PRESETS.items():
+        policy = Policy(**fields)
+        sets = (f"`{name}={FIELDS[name].show(getattr(policy, name))}`" for name in fields)
+        lines.append(f"| `{preset}` | {', '.join(sets) or 'Nothing.'} |")
+    return "\n".join([*lines, "", ""])
+
+
+def test_the_reference_page_is_current():
+    assert GENERATED.search(PAGE.read_text())[0] == reference(), f"run: python {__file__}"
+
+
+def test_the_pages_example_file_loads(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "ci.toml").write_text(re.search(r"(?s)```toml\n(.*?)```", PAGE.read_text())[1])
+    assert Policy.load(tmp_path / "ci.toml").read == (str(tmp_path / "data"),)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(GENERATED.sub(lambda _: reference(), PAGE.read_text()))
