@@ -23,6 +23,7 @@ _ACTIONS = {
 }
 _FATAL = (bpf.KILL_THREAD, bpf.KILL_PROCESS, bpf.TRAP)
 _ARCHES = {"x86_64": "amd64", "aarch64": "arm64"}
+_X32 = 0x40000000  # Where the numbers of the x32 ABI start.
 
 _Errno = Annotated[int, msgspec.Meta(ge=0, le=4095)]
 _Word = Annotated[int, msgspec.Meta(ge=0)]
@@ -106,7 +107,9 @@ def _compile(profile: _Profile, machine: str, noexec: bool) -> bytes:
         for name, number in known.items():
             if action != default:  # libseccomp refuses a rule that changes nothing.
                 _add(library, compiler, action, name, number, rule.args or [])
-    program = _preamble(absent, newest if _is_errno(default) else -1) + _export(compiler)
+    # As in Docker, a call newer than an allowlist seems absent rather than forbidden.
+    end = newest + 1 if _is_errno(default) and newest >= 0 else _X32
+    program = _preamble(absent, end) + _export(compiler)
     if len(program) > bpf.MOST_INSTRUCTIONS * bpf.INSTRUCTION.size:
         raise ValueError(f"it needs more than the kernel's {bpf.MOST_INSTRUCTIONS} instructions")
     return program
@@ -171,15 +174,13 @@ def _add(
         raise ValueError(f'the rule for "{name}" {cause}') from None
 
 
-def _preamble(absent: set[int], newest: int) -> bytes:
-    """Answer ENOSYS for the calls in `absent` and, unless it is -1, those after `newest`.
+def _preamble(absent: set[int], end: int) -> bytes:
+    """Answer ENOSYS for the calls in `absent` and those numbered `end` or more.
 
     Between two errors the kernel takes the later program's, so the profile's EPERM would replace
     the guards' ENOSYS, and the C library would no longer fall back from clone3 to clone.
     """
-    tests = [(bpf.EQUALS, number) for number in sorted(absent)]
-    if newest >= 0:
-        tests.append((bpf.AT_LEAST, newest + 1))
+    tests = [*((bpf.EQUALS, number) for number in sorted(absent)), (bpf.AT_LEAST, end)]
     pack = bpf.INSTRUCTION.pack
     answer = pack(bpf.RETURN, 0, 0, rules.ABSENT)
     jumps = (pack(operator, 0, 1, number) + answer for operator, number in tests)
