@@ -1,0 +1,98 @@
+"""Many jobs, each in a sandbox of its own."""
+
+import os
+from collections import deque
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping
+from typing import Any
+
+from ringfence import backends
+from ringfence.batch.job import result_of
+from ringfence.errors import PolicyError
+from ringfence.policy import Policy, resolve
+from ringfence.policy.wording import quote
+from ringfence.result import Result
+from ringfence.sandbox import waiting
+
+# For each worker, how many jobs may be started beyond the oldest result not yet taken. It is
+# what a slow job can be overtaken by, and so how many results can wait in memory.
+WINDOW = 64
+
+
+def run_many(
+    jobs: Iterable[Mapping[str, Any]],
+    policy: Policy | None = None,
+    *,
+    workers: int | None = None,
+    **fields: object,
+) -> Generator[Result, None, None]:
+    """Run each job in a fresh sandbox, `workers` at a time, and yield the results in order.
+
+    A job has `code` (with `language`) or `command`, and optionally `id`, `stdin`, `files`,
+    `collect` and `policy`. A bad job gives a result whose reason is "invalid", and a failure
+    of ours "error". Jobs are taken as workers come free; closing the iterator ends those running.
+    """
+    return blocking(results(jobs, resolve(policy, fields), workers))
+
+
+def results(
+    jobs: Iterable[object], policy: Policy, workers: int | None
+) -> AsyncGenerator[Result, None]:
+    """`run_many` for either driver. The arguments are checked now, not at the first step."""
+    if workers is None:
+        workers = cores()
+    if not isinstance(workers, int) or isinstance(workers, bool) or workers < 1:
+        raise PolicyError(f"workers: {quote(workers)} is not a whole number of 1 or more")
+    if isinstance(jobs, str | bytes | Mapping):
+        raise PolicyError('jobs: expected a list or iterator of jobs, like [{"code": "print(1)"}]')
+    backends.choose(policy)  # One exception, in place of the same failure for every job.
+    return _in_order(iter(jobs), policy, workers)
+
+
+def cores() -> int:
+    """How many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def blocking(steps: AsyncGenerator[Result, None]) -> Generator[Result, None, None]:
+    """Step the results on the caller's thread."""
+    try:
+        while True:
+            yield waiting.block(steps.__anext__())
+    except StopAsyncIteration:
+        return
+    finally:
+        waiting.block(steps.aclose())
+
+
+async def _in_order(
+    jobs: Iterator[object], policy: Policy, workers: int
+) -> AsyncGenerator[Result, None]:
+    started: deque[waiting.Task[Result]] = deque()
+    running: list[waiting.Task[Result]] = []
+    more = True
+    failure = None
+    try:
+        while more or started:
+            running = [task for task in running if not task.done]
+            while more and len(running) < workers and len(started) < workers * WINDOW:
+                try:
+                    job = next(jobs)
+                except StopIteration:
+                    more = False
+                except Exception as error:
+                    # Raised in its turn, so that the jobs before it aren't lost.
+                    more, failure = False, error
+                else:
+                    # A generator may change and yield the same dict again.
+                    job = dict(job) if isinstance(job, Mapping) else job
+                    started.append(waiting.start(result_of(job, policy)))
+                    running.append(started[-1])
+            if started and started[0].done:
+                yield await started.popleft()
+            elif started:
+                await waiting.first(running)
+    finally:
+        for task in running:
+            task.cancel()
+    if failure:
+        raise failure

@@ -1,0 +1,110 @@
+"""One job: checked, run, and turned into a result whatever happens to it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ringfence.errors import Denied, PolicyError, RingfenceError
+from ringfence.policy import Policy, resolve
+from ringfence.policy.fields import FIELDS
+from ringfence.policy.wording import quote, suggest
+from ringfence.result import Result
+from ringfence.sandbox.once import run_job
+
+_KEYS = ("id", "code", "language", "command", "stdin", "files", "collect", "policy")
+
+
+async def result_of(job: object, policy: Policy) -> Result:
+    """Run a job. A `PolicyError` in its place stands for a job that couldn't be read."""
+    try:
+        given = _checked(job)
+        given.pop("id", None)
+        result = await run_job(_policy_for(given.pop("policy", {}), policy), **given)
+    except (PolicyError, Denied) as error:
+        result = Result(reason="invalid", message=str(error))
+    except RingfenceError as error:
+        result = Result(reason="error", message=str(error))
+    except Exception as error:  # Even a bug of ours costs one job, not the rest of the batch.
+        result = Result(reason="error", message=f"ringfence failed: {error!r}")
+    return replace(result, id=job.get("id")) if isinstance(job, Mapping) else result
+
+
+def _policy_for(own: object, overall: Policy) -> Policy:
+    if isinstance(own, Policy):
+        return own
+    if not isinstance(own, Mapping):
+        raise _wrong("policy", own, 'fields to override, like {"timeout": 5}')
+    return resolve(overall, own)
+
+
+def _checked(job: object) -> dict[str, Any]:
+    """The job's keys that have a value. Tables export an empty cell as null."""
+    if isinstance(job, PolicyError):
+        raise job
+    if not isinstance(job, Mapping):
+        raise PolicyError(f'{quote(job)} is not a job; write it like {{"code": "print(1)"}}')
+    for key in job:
+        if key in FIELDS:
+            raise PolicyError(f'{quote(key)} is a policy field; put it under the job\'s "policy"')
+        if key not in _KEYS:
+            raise PolicyError(f"unknown key {quote(key)} in a job; {suggest(key, _KEYS)}")
+    given = {key: value for key, value in job.items() if value is not None}
+    if ("code" in given) == ("command" in given):
+        raise PolicyError('a job needs exactly one of "code" and "command"')
+    if "language" in given and "command" in given:
+        raise PolicyError('"language" goes with "code", and this job has "command"')
+    if isinstance(given.get("collect"), str):
+        given["collect"] = [given["collect"]]
+    for key, (fits, expected) in _SHAPES.items():
+        if key in given and not fits(given[key]):
+            raise _wrong(key, given[key], expected)
+    return given
+
+
+def _wrong(key: str, value: object, expected: str) -> PolicyError:
+    return PolicyError(f"{key}: expected {expected}, got {quote(value)}")
+
+
+def _is_text(value: object) -> bool:
+    """JSON can spell half of a surrogate pair, which is no text and has no UTF-8."""
+    if not isinstance(value, str):
+        return False
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _is_data(value: object) -> bool:
+    return isinstance(value, bytes | bytearray) or _is_text(value)
+
+
+def _is_word(value: object) -> bool:
+    return isinstance(value, os.PathLike) or (_is_text(value) and "\0" not in str(value))
+
+
+def _is_words(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(map(_is_word, value))
+
+
+def _is_command(value: object) -> bool:
+    return _is_word(value) if isinstance(value, str) else _is_words(value) and bool(value)
+
+
+def _is_files(value: object) -> bool:
+    return isinstance(value, Mapping) and all(
+        _is_word(name) and (_is_data(content) or isinstance(content, os.PathLike))
+        for name, content in value.items()
+    )
+
+
+_SHAPES = {
+    "code": (_is_text, "text"),
+    "language": (_is_text, "a language's name"),
+    "command": (_is_command, "a line for the shell or a list of arguments"),
+    "stdin": (_is_data, "text or bytes"),
+    "files": (_is_files, 'names with their contents, like {"a.txt": "hello"}'),
+    "collect": (_is_words, "a list of globs"),
+}
