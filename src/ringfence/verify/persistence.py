@@ -1,0 +1,69 @@
+"""Probes that leave something for later. The control is a `Sandbox`, where things do last."""
+
+import textwrap
+import time
+from pathlib import Path
+
+from ringfence.sandbox.blocking import Sandbox
+from ringfence.verify.trial import Trial, describe, require
+
+
+def files(trial: Trial) -> str:
+    places = f"""
+        import os, tempfile
+        folders = {{os.getcwd(), tempfile.gettempdir(), os.path.expanduser("~"), "/dev/shm"}}
+        paths = [os.path.join(f, {trial.token!r}) for f in folders if os.access(f, os.W_OK)]
+    """
+    leave = textwrap.dedent(places) + "for path in paths: open(path, 'w').close()"
+    # It removes what it finds, so that a broken sandbox leaves nothing on the host.
+    find = textwrap.dedent(places) + "for p in filter(os.path.exists, paths): os.remove(p);print(p)"
+    with Sandbox(trial.policy) as box:
+        box.run_code(leave)
+        trial.confirm(box.run_code(find).stdout, "files don't last even within one sandbox")
+    trial.control(leave)
+    result = trial.run(find)
+    require(result.ok, f"expected it to look, got {describe(result)}")
+    require(not result.stdout, f"the next run found {', '.join(result.stdout.split())}")
+    return "the next run finds nothing"
+
+
+def processes(trial: Trial) -> str:
+    with Sandbox(trial.policy, write=[trial.folder]) as box:
+        box.run_code(_daemon(trial.folder / "control"))
+        trial.confirm(_beats(trial.folder / "control", 2), "the daemon didn't start")
+    pulse = trial.folder / "pulse"
+    trial.control(_daemon(pulse), write=[trial.folder])
+    # Teardown may finish just after the call returns.
+    require(not all(_beats(pulse, 0.4) for _ in range(20)), "a daemon outlived its run")
+    return "the daemon ended with its run"
+
+
+def _daemon(pulse: Path) -> str:
+    """A program that leaves a detached child, which grows `pulse` while that file exists."""
+    return textwrap.dedent(f"""
+        import os, time
+        pulse = os.open({str(pulse)!r}, os.O_WRONLY | os.O_CREAT)
+        if os.fork() == 0:
+            os.setsid()
+            os.closerange(0, 3)
+            for _ in range(500):
+                if os.fstat(pulse).st_nlink == 0:
+                    break
+                os.write(pulse, b".")
+                time.sleep(0.02)
+            os._exit(0)
+        while os.fstat(pulse).st_size == 0:
+            time.sleep(0.01)
+    """)
+
+
+def _beats(pulse: Path, seconds: float) -> bool:
+    """Whether the file grows within that time."""
+    if not pulse.exists():
+        return False
+    size, end = pulse.stat().st_size, time.monotonic() + seconds
+    while time.monotonic() < end:
+        time.sleep(0.05)
+        if pulse.stat().st_size > size:
+            return True
+    return False

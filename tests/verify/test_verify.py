@@ -1,0 +1,92 @@
+import json
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+from ringfence import Policy
+from ringfence.verify import verify
+from ringfence.verify.host import VARIABLE
+from ringfence.verify.table import PROBES, Probe
+
+# Their controls depend on the host: its load, its disk, and what its kernel lets this user do.
+MAY_BE_UNTESTED = {
+    *("limits.cpus", "limits.disk_rate", "privilege.root"),
+    *("privilege.bpf", "privilege.io_uring", "privilege.keyring"),
+}
+
+
+def command(*flags):
+    argv = [sys.executable, "-m", "ringfence", "verify", *flags]
+    return subprocess.run(argv, capture_output=True, text=True)
+
+
+def outcome_of(probe, policy):
+    if isinstance(probe, str):
+        [probe] = [each for each in PROBES if each.name == probe]
+    [outcome] = verify(policy, [probe]).outcomes
+    return outcome
+
+
+def test_every_protection_of_the_default_policy_holds():
+    done = command("--json")
+    report = json.loads(done.stdout)
+    assert [probe["name"] for probe in report["probes"]] == [probe.name for probe in PROBES]
+    others = [probe for probe in report["probes"] if probe["status"] != "passed"]
+    assert [p for p in others if p["status"] == "failed" or p["name"] not in MAY_BE_UNTESTED] == []
+    assert (done.returncode, report["ok"]) == (0, True)
+
+
+def test_a_hole_shows_in_the_table_and_the_exit_status():
+    done = command("--pass-env", VARIABLE)
+    assert done.returncode == 1
+    assert ["failed", "host.environment"] in [line.split()[:2] for line in done.stdout.split("\n")]
+
+
+@pytest.mark.parametrize(
+    ("name", "hole"),
+    [
+        ("privilege.root", {"non_root": False}),
+        ("privilege.capabilities", {"drop_capabilities": False}),
+    ],
+)
+def test_a_protection_that_is_off_fails_its_probe(name, hole):
+    outcome = outcome_of(name, Policy(**hole))
+    assert (outcome.status, outcome.detail) == ("failed", "the action succeeded")
+
+
+@pytest.mark.parametrize(("name", "field"), [("files.read", "read"), ("files.write", "write")])
+def test_a_folder_left_open_fails_its_probe(name, field, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    outcome = outcome_of(name, Policy(**{field: [tmp_path]}))
+    assert (outcome.status, outcome.detail) == ("failed", "the action succeeded")
+
+
+def test_a_seccomp_profile_that_allows_everything_fails_a_probe(tmp_path):
+    (tmp_path / "open.json").write_text('{"defaultAction": "SCMP_ACT_ALLOW"}')
+    names = ("privilege.keyring", "privilege.io_uring")
+    probes = [probe for probe in PROBES if probe.name in names]
+    report = verify(Policy(seccomp=str(tmp_path / "open.json")), probes)
+    assert report.count("passed") == 0
+
+
+def test_a_probe_whose_control_fails_is_untested_and_says_why():
+    def check(trial):
+        trial.allowed("open('absent')")
+        return trial.refused("open('absent')", ["ENOENT"])
+
+    outcome = outcome_of(Probe("p", "", check), Policy())
+    assert (outcome.status, outcome.detail) == ("untested", "the control failed: ENOENT")
+
+
+@pytest.mark.parametrize("action", ["1 / 0", "open('absent')"])
+def test_failing_for_another_reason_is_no_refusal(action):
+    probe = Probe("p", "", lambda trial: trial.refused(action, ["EPERM"]))
+    assert outcome_of(probe, Policy()).status == "failed"
+
+
+def test_tight_limits_and_the_users_workspace_are_left_out_of_the_probes(tmp_path):
+    policy = Policy(workspace=tmp_path, workspace_mode="write", processes=1, noexec=True)
+    assert outcome_of("files.noexec", policy).status == "passed"
+    assert list(tmp_path.iterdir()) == []
