@@ -55,7 +55,7 @@ class Row:
 
 
 def sustained(
-    contenders: Contenders, *, rounds: int = 4, seconds: float = 0.4, lead_in: float = 0.2
+    contenders: Contenders, *, rounds: int = 3, seconds: float = 0.4, lead_in: float = 0.2
 ) -> list[Timing]:
     """Call back to back; the score is the total time over the count.
 
@@ -72,6 +72,8 @@ def sustained(
 
 def paced(contenders: Contenders, *, rounds: int = 100) -> list[Timing]:
     """Call with a pause before each call; the score is the median."""
+    for call in contenders.values():
+        call()  # The first call pays for imports and cold caches.
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for name in _turns(contenders, rounds):
         time.sleep(PAUSE)
@@ -82,9 +84,7 @@ def paced(contenders: Contenders, *, rounds: int = 100) -> list[Timing]:
 
 
 def _turns(contenders: Contenders, rounds: int) -> Iterator[str]:
-    """Warm each contender once, then name them in an order that rotates each round."""
-    for call in contenders.values():
-        call()
+    """Name the contenders in an order that rotates each round."""
     names = list(contenders)
     for index in range(rounds):
         first = index % len(names)

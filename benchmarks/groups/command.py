@@ -14,8 +14,9 @@ def rows() -> Iterator[Row]:
     if not others:
         raise Skipped("install bubblewrap, or the bench extra")
     contenders = {"ringfence": lambda: ringfence.run(["true"]).check(), **others}
+    contenders["ringfence"]()  # Starts the spawner, which a process does once.
     for title, timings, target in (
-        ('run(["true"]), sustained', sustained(contenders, rounds=3), 1.0),
+        ('run(["true"]), sustained', sustained(contenders), 1.0),
         ('run(["true"]), paced', paced(contenders), 0.5),
     ):
         yield Row(title, [timing for timing in timings if timing.name != peers.UNTIMED], target)

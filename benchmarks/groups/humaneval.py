@@ -33,6 +33,7 @@ def rows() -> Iterator[Row]:
         with ThreadPoolExecutor(workers) as threads:
             list(threads.map(bare_python, programs))
 
+    ringfence.run_code("pass").check()  # Starts the spawner, which a process does once.
     contenders = {"ringfence": sandboxed, "unsandboxed": unsandboxed}
     # One call is a whole pass, far longer than any pool lasts, so it needs no lead-in.
     timings = sustained(contenders, rounds=2, seconds=0.001, lead_in=0)

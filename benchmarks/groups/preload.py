@@ -15,5 +15,6 @@ def rows() -> Iterator[Row]:
         "ringfence": lambda: ringfence.run_code("import pandas", preload=["pandas"]).check(),
         "unsandboxed": lambda: bare_python("import pandas"),
     }
-    timings = sustained(contenders, rounds=3, seconds=0.6, lead_in=0.25)
+    contenders["ringfence"]()  # The one import, which would take up all of the first lead-in.
+    timings = sustained(contenders, seconds=0.6, lead_in=0.25)
     yield Row("import pandas, sustained", timings, target=0.07)
