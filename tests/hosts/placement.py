@@ -1,0 +1,36 @@
+"""Run in the guest: print as JSON what `cgroup.find()` gets here, and where it leaves us."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from ringfence.linux import cgroup
+
+
+def group_of(pid):
+    return Path(f"/proc/{pid}/cgroup").read_text().strip().removeprefix("0::")
+
+
+def joins(found):
+    """Whether a process can really enter a new group."""
+    group = found.create(memory=2**26, processes=9, cpus=1, freezable=False)
+    entries = group.open_entries()
+    subprocess.run(["true"], preexec_fn=lambda: [os.write(fd, b"0") for fd in entries], check=True)
+    return group.cpu_time() > 0
+
+
+with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+    before = group_of("self")
+    found = cgroup.find()
+    report = {
+        "before": before,
+        "after": group_of("self"),
+        "child": group_of(child.pid),
+        "controllers": sorted(found.controllers),
+        "joins": joins(found),
+        "problem": found.problem,
+        "fix": found.fix,
+    }
+json.dump(report, sys.stdout)
