@@ -144,4 +144,5 @@ def test_memory_does_not_grow_with_the_number_of_jobs():
         finally:
             tracemalloc.stop()
 
+    peak(1)  # Pays for the imports.
     assert peak(5000) < peak(500) + 500_000

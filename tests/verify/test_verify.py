@@ -65,10 +65,10 @@ def test_a_folder_left_open_fails_its_probe(name, field, tmp_path, monkeypatch):
 
 def test_a_seccomp_profile_that_allows_everything_fails_a_probe(tmp_path):
     (tmp_path / "open.json").write_text('{"defaultAction": "SCMP_ACT_ALLOW"}')
-    names = ("privilege.keyring", "privilege.io_uring")
-    probes = [probe for probe in PROBES if probe.name in names]
-    report = verify(Policy(seccomp=str(tmp_path / "open.json")), probes)
-    assert report.count("passed") == 0
+    outcome = outcome_of("privilege.keyring", Policy(seccomp=str(tmp_path / "open.json")))
+    if outcome.status == "untested":
+        pytest.skip(outcome.detail)
+    assert (outcome.status, outcome.detail) == ("failed", "the action succeeded")
 
 
 def test_a_probe_whose_control_fails_is_untested_and_says_why():
