@@ -63,7 +63,7 @@ class PolicyCommand(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Options": []}
         for parameter in self.get_params(ctx):
-            if record := parameter.get_help_record(ctx):
+            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
                 field = FIELDS.get(parameter.name or "")
                 sections.setdefault(field.group if field else "Options", []).append(record)
         for title, records in sections.items():
