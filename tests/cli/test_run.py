@@ -4,7 +4,6 @@ import random
 import signal
 import subprocess
 import sys
-import time
 from contextlib import ExitStack
 from subprocess import PIPE
 
@@ -54,6 +53,11 @@ def test_streams_and_status_are_the_programs_own():
 def test_bytes_pass_through_exactly_in_both_directions():
     data = random.Random(0).randbytes(5 * 2**20)
     assert run("--output", "none", "cat", stdin=data).stdout == data
+
+
+def test_a_long_stream_arrives_whole_and_without_comment():
+    done = run("--output", "none", "head", "-c", "100000000", "/dev/zero")
+    assert (len(done.stdout), done.stderr) == (100_000_000, b"")
 
 
 def test_output_and_input_flow_while_the_program_runs(start):
@@ -146,11 +150,10 @@ def test_a_signal_that_ends_the_program_is_128_plus_its_number(start):
 
 
 def test_a_third_ctrl_c_kills_a_program_that_will_not_stop(start):
-    process = start("trap 'echo no' INT; echo ready; for i in $(seq 200); do sleep 0.1; done")
+    process = start("trap 'echo no' INT; n=$(seq 200); echo ready; for i in $n; do sleep 0.1; done")
     for _ in range(2):
         process.send_signal(signal.SIGINT)
         assert process.stdout.readline() == b"no\n"
-        time.sleep(0.05)
     process.send_signal(signal.SIGINT)
     assert process.wait(10) == 137
 

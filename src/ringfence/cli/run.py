@@ -56,7 +56,7 @@ def command(policy: Policy, argv: tuple[str, ...], as_json: bool) -> int:
     if as_json:
         print_json(result.to_dict())
     else:
-        _explain(result, argv)
+        _explain(result, policy, argv)
     return exit_status(result)
 
 
@@ -66,13 +66,13 @@ def _warn(event: Event) -> None:
         say(f"warning: nearing the limit --{flag} {field.show(event.data['max'])}")
 
 
-def _explain(result: Result, argv: tuple[str, ...]) -> None:
+def _explain(result: Result, policy: Policy, argv: tuple[str, ...]) -> None:
     """Say what the program itself could not."""
     # As in a shell, the user knows why these two came.
     expected = result.reason == "signaled" and result.signal in (signal.SIGINT, signal.SIGPIPE)
     if result.reason != "exited" and not expected:
         say(result.message)
-    elif result.truncated:
+    elif result.truncated and policy.output is not None:  # With no limit, all was streamed.
         say("the middle of the output was left out; --output raises the limit")
     if result.exit_code == NOT_FOUND and len(argv) == 1 and " " in argv[0]:
         say("a shell line needs a shell: ringfence run -- sh -c 'LINE'")
