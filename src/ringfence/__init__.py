@@ -2,33 +2,45 @@
 
 __version__ = "0.1.0"
 
+TYPE_CHECKING = False  # Importing `typing` would cost more than all the rest of this file.
+if TYPE_CHECKING:
+    from ringfence.batch import run_many as run_many
+    from ringfence.errors import Busy as Busy
+    from ringfence.errors import Conflict as Conflict
+    from ringfence.errors import Denied as Denied
+    from ringfence.errors import PolicyError as PolicyError
+    from ringfence.errors import RingfenceError as RingfenceError
+    from ringfence.errors import RunFailed as RunFailed
+    from ringfence.errors import SandboxError as SandboxError
+    from ringfence.errors import Unavailable as Unavailable
+    from ringfence.events import Event as Event
+    from ringfence.policy import Policy as Policy
+    from ringfence.result import Result as Result
+    from ringfence.sandbox.blocking import Process as Process
+    from ringfence.sandbox.blocking import Sandbox as Sandbox
+    from ringfence.sandbox.blocking import run as run
+    from ringfence.sandbox.blocking import run_code as run_code
+
 # Names load on first use, so that importing the package costs next to nothing.
-_HOMES = {
-    "Busy": "errors",
-    "Change": "result",
-    "Conflict": "errors",
-    "Denied": "errors",
-    "Event": "events",
-    "Policy": "policy",
-    "PolicyError": "errors",
-    "Process": "sandbox.blocking",
-    "Result": "result",
-    "RingfenceError": "errors",
-    "RunFailed": "errors",
-    "Sandbox": "sandbox.blocking",
-    "SandboxError": "errors",
-    "Unavailable": "errors",
-    "run": "sandbox.blocking",
-    "run_code": "sandbox.blocking",
-    "run_many": "batch",
+_MODULES = {
+    "batch": "run_many",
+    "errors": "Busy Conflict Denied PolicyError RingfenceError RunFailed SandboxError Unavailable",
+    "events": "Event",
+    "policy": "Policy",
+    "result": "Result",
+    "sandbox.blocking": "Process Sandbox run run_code",
 }
-del _HOMES["Change"], _HOMES["Conflict"], _HOMES["Denied"]
-__all__ = sorted(_HOMES)
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
 
-def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'ringfence' has no attribute {name!r}")
-    value = getattr(__import__(f"ringfence.{_HOMES[name]}", fromlist=[name]), name)
-    globals()[name] = value
-    return value
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'ringfence' has no attribute {name!r}")
+        value = getattr(__import__(f"ringfence.{_HOMES[name]}", fromlist=[name]), name)
+        globals()[name] = value
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,201 @@
+"""Which of the host's paths a policy opens and hides, for any back end. Links are resolved here."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ringfence import state
+from ringfence.errors import PolicyError
+from ringfence.policy import Policy
+
+CREDENTIALS = (
+    ".ssh .gnupg .aws .azure .kube .docker .oci .netrc .git-credentials .npmrc .yarnrc.yml .pypirc "
+    ".pgpass .my.cnf .s3cfg .boto .vault-token .password-store .terraformrc .terraform.d .pki "
+    ".mozilla .thunderbird .Xauthority .bash_history .zsh_history .python_history .psql_history "
+    ".cargo/credentials .cargo/credentials.toml .gem/credentials .m2/settings.xml "
+    ".gradle/gradle.properties .config/gcloud .config/gh .config/glab-cli .config/hub .config/op "
+    ".config/rclone .config/sops .config/doctl .config/git/credentials .config/containers/auth.json "
+    ".config/google-chrome .config/chromium .config/BraveSoftware .local/share/keyrings "
+    ".cache/huggingface/token .cache/huggingface/stored_tokens .claude/.credentials.json "
+    ".codex/auth.json Library/Keychains"
+).split()
+
+MAX_HIDDEN = 4096
+MAX_SEARCHED = 2_000_000
+_MAX_LINKS = 40
+_WILDCARD = re.compile(r"[*?[]")
+# The sandbox has its own of these.
+_OWN = ("/proc", "/dev", "/.ringfence")
+
+
+class Grant(NamedTuple):
+    path: str
+    mode: str  # read, write or overlay
+
+
+class Access(NamedTuple):
+    workspace: str | None
+    grants: list[Grant]
+    links: dict[str, str]  # those on the way from the paths as written to the real ones
+    hidden: list[str]  # by `hide`
+    withheld: list[str]  # by default, unless the policy names them
+
+
+def within(path: str, folder: str) -> bool:
+    return path.startswith(folder) and (
+        len(path) == len(folder) or folder == "/" or path[len(folder)] == "/"
+    )
+
+
+def home_folder() -> str:
+    home = os.path.normpath(os.path.expanduser("~"))
+    usable = os.path.isabs(home) and home.strip("/") and not within(home, "/dev")
+    return home if usable else "/home/sandbox"
+
+
+def trace(path: str) -> tuple[str, dict[str, str]]:
+    """The real path, and each link that leads to it with its text."""
+    real, links, rest = "/", {}, path.split("/")[::-1]
+    for _ in range(_MAX_LINKS):
+        while rest:
+            step = os.path.normpath(os.path.join(real, rest.pop()))
+            if os.path.islink(step):
+                break
+            real = step
+        else:
+            return real, links
+        links[step] = text = os.readlink(step)
+        real = "/" if text.startswith("/") else real
+        rest += text.split("/")[::-1]
+    raise PolicyError(f"{path!r} leads through too many links; name the real path")
+
+
+def resolve_access(policy: Policy) -> Access:
+    wanted = [("read", path, "read") for path in policy.read]
+    wanted += [("write", path, "write") for path in policy.write]
+    if policy.workspace:
+        mode = policy.workspace_mode
+        mode = "read" if policy.read_only and mode == "write" else mode
+        wanted.append(("workspace", policy.workspace, mode))
+    traced = [(field, path, mode, *trace(path)) for field, path, mode in wanted]
+    changeable = [real for _, _, mode, real, _ in traced if mode != "read"]
+    modes: dict[str, str] = {}
+    links: dict[str, str] = {}
+    for field, path, mode, real, on_the_way in traced:
+        _check(field, path, real, on_the_way, changeable)
+        modes.update(dict.fromkeys(_spread(real, on_the_way), mode))
+        links.update(on_the_way)
+    workspace = traced[-1][3] if policy.workspace else None
+    hidden = _outermost(_match_hidden(policy, workspace))
+    if workspace and any(within(workspace, path) for path in hidden):
+        raise PolicyError(f"hide: it covers the workspace {workspace!r}; hide paths inside it")
+    grants = [Grant(path, mode) for path, mode in modes.items()]
+    grants = [grant for grant in grants if not any(within(grant.path, path) for path in hidden)]
+    return Access(workspace, grants, links, hidden, _withheld(policy, grants))
+
+
+def _check(field: str, path: str, real: str, links: Iterable[str], changeable: list[str]) -> None:
+    if not os.path.exists(real):
+        raise PolicyError(f"{field}: {path!r} does not exist; create it, or remove it from {field}")
+    if any(within(real, own) for own in _OWN) and not within(real, "/dev/shm"):
+        raise PolicyError(f"{field}: a sandbox has its own {real}; name devices in `devices`")
+    if field == "workspace" and real == "/":
+        raise PolicyError('workspace: "/" can\'t be a workspace; use read=["/"] or write=["/"]')
+    for link in links:
+        # An earlier sandbox, or the author of a cloned repository, could have aimed it anywhere.
+        folder = next((folder for folder in changeable if within(link, folder)), None)
+        if folder and not within(real, folder):
+            raise PolicyError(
+                f"{field}: {link!r} is a link, in a folder that sandboxes can change, that leads "
+                f"out of it; if you mean to open {real!r}, name that"
+            )
+
+
+def _spread(path: str, links: dict[str, str]) -> Iterator[str]:
+    """The root is opened entry by entry, since the sandbox has entries of its own there."""
+    if path != "/":
+        yield path
+        return
+    for entry in os.scandir("/"):
+        if entry.is_symlink():
+            links[entry.path] = os.readlink(entry.path)
+        elif entry.path not in _OWN:
+            yield entry.path
+
+
+def _withheld(policy: Policy, grants: list[Grant]) -> list[str]:
+    if not grants:
+        return []
+    home = os.path.realpath(home_folder())
+    named = {grant.path for grant in grants}
+    paths = [f"{home}/{name}" for name in CREDENTIALS]
+    found = [os.path.realpath(path) for path in paths if os.path.exists(path)]
+    ours = [state.state_root(), state.fallback_root()]
+    if any(within(os.path.realpath(root), path) for root in ours for path in named):
+        state.state_folder("scratch")  # It has to exist to be masked.
+    found += [os.path.realpath(root) for root in ours if os.path.exists(root)]
+    return [path for path in found if path not in named]
+
+
+def _match_hidden(policy: Policy, workspace: str | None) -> set[str]:
+    found: set[str] = set()
+    budget = iter(range(MAX_SEARCHED))
+    for pattern in policy.hide:
+        if os.path.isabs(pattern):
+            tops = ["/"]
+        elif _WILDCARD.search(pattern):
+            # A relative glob holds in all that the policy opens for work, at any depth if bare.
+            tops = [workspace, *policy.write] if workspace else [*policy.write, *policy.read]
+            pattern = pattern if "/" in pattern.rstrip("/") else f"**/{pattern}"
+            if not pattern.startswith("**"):
+                tops.append(os.getcwd())
+        else:
+            tops = [os.getcwd(), *([workspace] if workspace else [*policy.write, *policy.read])]
+        parts = [part for part in pattern.split("/") if part not in ("", ".")]
+        for top in tops:
+            found.update(map(os.path.realpath, _expand(top, parts, budget, pattern)))
+        if len(found) > MAX_HIDDEN:
+            raise PolicyError(f"hide: more than {MAX_HIDDEN} paths match; hide their folders")
+    return found
+
+
+def _expand(top: str, parts: list[str], budget: Iterator[int], pattern: str) -> Iterator[str]:
+    """Like glob, but wildcards match dot files too, and `**` follows no link."""
+    pending = [(top, 0)]
+    while pending:
+        path, index = pending.pop()
+        if index == len(parts) or parts[index:] == ["**"]:
+            if os.path.exists(path):
+                yield path
+            continue
+        part = parts[index]
+        if part == "**":
+            pending.append((path, index + 1))
+        else:
+            pending.append((os.path.join(path, part), index + 1))
+        if not _WILDCARD.search(part) or path in _OWN:
+            continue
+        try:
+            entries = list(os.scandir(path))
+        except OSError:
+            continue
+        for entry in entries:
+            if next(budget, None) is None:
+                raise PolicyError(
+                    f"hide: {pattern!r} searches over {MAX_SEARCHED} files; narrow it"
+                )
+            if part == "**":
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append((entry.path, index))
+            elif fnmatch.fnmatchcase(entry.name, part):
+                pending.append((entry.path, index + 1))
+
+
+def _outermost(paths: Iterable[str]) -> list[str]:
+    kept: list[str] = []
+    for path in sorted(paths, key=lambda path: path.split("/")):
+        if not kept or not within(path, kept[-1]):
+            kept.append(path)
+    return kept

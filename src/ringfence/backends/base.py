@@ -1,0 +1,141 @@
+"""What a back end is: it says how it would enforce a policy, and it starts boxes."""
+
+from __future__ import annotations
+
+import socket
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+from ringfence.policy import Policy
+
+LEVELS = ("none", "process", "container", "vm")
+
+
+class Finding(NamedTuple):
+    """One line of `ringfence doctor`."""
+
+    name: str
+    ok: bool
+    detail: str
+    fix: str = ""
+
+
+class Sample(NamedTuple):
+    """A box's counters, for all its processes but ours. They never come from the guest."""
+
+    cpu_time: float = 0.0
+    memory: int = 0
+    peak_memory: int = 0  # since `Box.begin_run`; 0 if only samples can tell
+    memory_kills: int = 0
+    tasks: int = 0
+    refused_tasks: int | None = 0  # None where the kernel doesn't count them
+    disk: int = 0
+    disk_full: bool = False  # the kernel is refusing space
+    peak_charge: int = 0  # `peak_memory` with file cache and tmpfs counted in
+    kernel_time: float = 0.0  # part of `cpu_time`, where refused tasks aren't counted
+    written: int = 0  # bytes sent to disk, if `disk_rate` is set
+
+
+class Box(ABC):
+    """One confined guest. It is starting until its READY frame, and is used by one sandbox."""
+
+    channel: socket.socket
+    """Carries the frames of `guest.wire`."""
+
+    interval: float = 0.05
+    """How many seconds may pass between samples while something runs."""
+
+    polices_memory: bool = False
+    """Only sampling enforces the memory limit, so it must go on while the box seems idle."""
+
+    @abstractmethod
+    def adopt(self, fds: list[int]) -> None:
+        """Take the descriptors that came with READY, before anything untrusted ran."""
+
+    @abstractmethod
+    def sample(self) -> Sample:
+        """Read the counters, and act on memory if the kernel doesn't. It must be quick."""
+
+    def begin_run(self) -> None:  # noqa: B027
+        """A run starts while no other is going on: `Sample.peak_memory` starts anew."""
+
+    def survey_due(self, *, final: bool) -> bool:
+        """Whether `Sample.disk` is too uncertain, now or at the end of a run."""
+        return False
+
+    def survey(self) -> None:  # noqa: B027
+        """Measure what is too slow for `sample`. It is called on a thread that may block."""
+
+    @abstractmethod
+    def kill(self) -> None:
+        """End every process in the box, without waiting."""
+
+    @property
+    def exit_fd(self) -> int | None:
+        """Becomes readable when the last process is gone, after which `release` is quick."""
+        return None
+
+    @property
+    def slow_to_release(self) -> bool:
+        return True
+
+    @abstractmethod
+    def release(self) -> None:
+        """Kill the box, wait for its end, and remove all that it held."""
+
+    @abstractmethod
+    def forget(self) -> None:
+        """In a fork of the caller: close our descriptors, and leave the box to the parent."""
+
+
+class Blueprint(ABC):
+    """All that shapes a wall. Boxes from one blueprint are alike, so they can be made early."""
+
+    backend: str
+    enforced: dict[str, str]
+    cwd: str
+    python: str
+    """The interpreter's path inside."""
+
+    has_host_paths: bool = False
+
+    @abstractmethod
+    def start(self) -> Box:
+        """Begin to start a box, without waiting for it."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, list[str]]:
+        """The plan, as printable lines under headings."""
+
+    def retain(self) -> None:  # noqa: B027
+        """The pool is going to start boxes from this, until it calls `retire`."""
+
+    def retire(self) -> None:  # noqa: B027
+        """Let go of what makes the next start quick."""
+
+
+class Backend(ABC):
+    name: ClassVar[str]
+    level: ClassVar[str]
+
+    @abstractmethod
+    def prepare(self, policy: Policy) -> Blueprint:
+        """The wall for `policy` as the host is now; the same object while that is the same.
+
+        Raises `Unavailable`, with the reason and the fix, if any of it can't be enforced.
+        """
+
+    def prepared(self, policy: Policy) -> Blueprint | None:
+        """What `prepare` would return, if that is known without blocking."""
+        return None
+
+    @abstractmethod
+    def diagnose(self) -> list[Finding]:
+        """What this host offers the back end, and the fix for what it lacks."""
+
+    def assess(self, policy: Policy) -> dict[str, str]:
+        """The mechanism of each restriction."""
+        return dict(self.prepare(policy).enforced)
+
+    def describe(self, policy: Policy) -> dict[str, list[str]]:
+        return self.prepare(policy).describe()

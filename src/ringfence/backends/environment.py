@@ -1,0 +1,48 @@
+"""The variables that every program in a sandbox starts with. None comes from the caller."""
+
+import math
+import os
+
+from ringfence.policy import Policy
+
+_THREAD_COUNTS = (
+    "OMP_NUM_THREADS OPENBLAS_NUM_THREADS MKL_NUM_THREADS NUMEXPR_NUM_THREADS RAYON_NUM_THREADS "
+    "POLARS_MAX_THREADS GOMAXPROCS"
+).split()
+
+PYTHON = {
+    "LANG": "C.UTF-8",
+    # Output that sits in a buffer would be lost to a kill.
+    "PYTHONUNBUFFERED": "1",
+}
+
+
+def thread_counts(policy: Policy) -> dict[str, str]:
+    """Libraries start a thread for each core, which on a large host is more than `processes`."""
+    count = os.cpu_count() or 1
+    if policy.processes is not None:
+        count = min(count, max(1, policy.processes // 8))
+    if policy.cpus is not None:
+        count = min(count, math.ceil(policy.cpus))
+    return dict.fromkeys(_THREAD_COUNTS, str(count))
+
+
+def variables(
+    policy: Policy, *, user: str, home: str, temp: str, path: list[str]
+) -> dict[str, str]:
+    return {
+        **PYTHON,
+        **thread_counts(policy),
+        # Caches would show up among the workspace's changes.
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "PATH": ":".join(dict.fromkeys(path)),
+        "HOME": home,
+        "TMPDIR": temp,
+        "USER": user,
+        "LOGNAME": user,
+        "SHELL": shell(),
+    }
+
+
+def shell() -> str:
+    return "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"

@@ -1,0 +1,30 @@
+"""The `native` back end: Linux namespaces, Landlock, seccomp and cgroups, with no helper program."""
+
+import sys
+
+from ringfence.backends.base import Backend, Blueprint, Finding
+from ringfence.errors import Unavailable
+from ringfence.policy import Policy
+
+
+class Native(Backend):
+    name = "native"
+    level = "container"
+
+    def prepare(self, policy: Policy) -> Blueprint:
+        if sys.platform != "linux":
+            raise Unavailable(f"it needs Linux, and this is {sys.platform}; use a Linux VM")
+        from ringfence.backends.native import blueprint
+
+        self._recall = blueprint.recall
+        return blueprint.draw(policy)
+
+    def prepared(self, policy: Policy) -> Blueprint | None:
+        return self._recall(policy) if hasattr(self, "_recall") else None
+
+    def diagnose(self) -> list[Finding]:
+        if sys.platform != "linux":
+            return [Finding("Linux", False, f"this is {sys.platform}", "Use a Linux VM.")]
+        from ringfence.backends.native.host import diagnose
+
+        return diagnose()

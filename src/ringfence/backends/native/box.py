@@ -1,0 +1,183 @@
+"""The caller's side of one `native` sandbox."""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+import os
+import select
+import signal
+import socket
+import threading
+from typing import Any
+
+from ringfence.backends import scratch
+from ringfence.backends.base import Box, Sample
+from ringfence.backends.meter import Limits, Meter
+from ringfence.backends.native.spawner import Spawner
+from ringfence.errors import SandboxError
+from ringfence.guest import wire
+from ringfence.linux.cgroup import Cgroups
+
+_EXIT_TIME = 10  # seconds; only a process that is stuck in the kernel takes longer
+
+
+class Source:
+    """What the boxes of one blueprint are started from, with the template that the first built."""
+
+    def __init__(
+        self,
+        spawner: Spawner,
+        plan: dict[str, Any],
+        groups: Cgroups,
+        limits: Limits,
+        disk: str | None,
+        written: list[str],
+    ) -> None:
+        self.spawner = spawner
+        self.groups = groups
+        self.limits = limits
+        self.disk = disk
+        self.written = written
+        self._plan = plan
+        self._fds: list[int] = []  # the plan as a file, then the template
+        self._retained = False
+        self._guard = threading.Lock()
+
+    def retain(self) -> None:
+        self._retained = True
+        self.spawner.hold()
+
+    def retire(self) -> None:
+        self.spawner.drop()
+        with self._guard:
+            self._retained = False
+            _close(self._fds)
+
+    def request(self, channel: int, cgroups: list[int]) -> None:
+        with self._guard:
+            if not self._fds:
+                # As a file, the plan passes through the spawner without being read by it.
+                self._fds.append(os.memfd_create("plan"))
+                plan = {**self._plan, "cgroups": len(cgroups)}
+                with open(self._fds[0], "wb", closefd=False) as file:
+                    marshal.dump(plan, file, wire.MARSHAL_VERSION)
+            try:
+                self.spawner.fork([channel, self._fds[0], *cgroups, *self._fds[1:]])
+            finally:
+                if not self._retained:
+                    _close(self._fds)
+
+    def offer_template(self, template: int) -> None:
+        with self._guard:
+            if len(self._fds) == 1:
+                self._fds.append(template)
+            else:
+                os.close(template)
+
+
+class NativeBox(Box):
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._fds: list[int] = []  # the guest's pidfd, its /proc, its scratch space
+        self._meter: Meter | None = None
+        self._folder: str | None = None
+        limits = source.limits
+        self.polices_memory = "memory" not in limits.by_cgroup
+        self.interval = 0.01 if self.polices_memory or source.disk or source.written else 0.02
+        try:
+            with contextlib.ExitStack() as undo:
+                self._start(undo)
+                undo.pop_all()
+        except OSError as error:
+            raise SandboxError(f"could not start a sandbox: {error}") from None
+        source.spawner.hold()
+
+    def _start(self, undo: contextlib.ExitStack[bool | None]) -> None:
+        source, limits = self._source, self._source.limits
+        self._group = source.groups.create(
+            memory=limits.memory,
+            # A limit that is never reached, so that tasks are counted.
+            processes=limits.processes or 1 << 22,
+            cpus=limits.cpus,
+            freezable=False,
+        )
+        undo.callback(self._group.remove)
+        place = "scratch"
+        if source.disk:
+            name = scratch.make(source.disk)
+            place, self._folder = f"disk/{name}", f"{source.disk}/{name}"
+            undo.callback(scratch.remove, self._folder)
+        self.channel, theirs = socket.socketpair()
+        undo.callback(self.channel.close)
+        with theirs:
+            self.channel.send(place.encode())
+            entries = self._group.open_entries()
+            try:
+                source.request(theirs.fileno(), entries)
+            finally:
+                _close(entries)
+
+    def adopt(self, fds: list[int]) -> None:
+        source = self._source
+        self._fds = fds[:3]
+        if len(fds) < 3:
+            raise SandboxError("out of file descriptors; raise `ulimit -n`")
+        for template in fds[3:]:
+            source.offer_template(template)
+        on_disk = source.limits.disk and (self._folder or source.written)
+        gauge = scratch.DiskGauge(source.written, self._folder) if on_disk else None
+        tmpfs = None if self._folder else fds[2]
+        self._meter = Meter(source.limits, self._group, fds[1], tmpfs, gauge)
+
+    def sample(self) -> Sample:
+        return self._meter.sample() if self._meter else Sample()
+
+    def begin_run(self) -> None:
+        if self._meter:
+            self._meter.begin_run()
+
+    def survey_due(self, *, final: bool) -> bool:
+        return self._meter is not None and self._meter.survey_due(final=final)
+
+    def survey(self) -> None:
+        if meter := self._meter:
+            meter.survey()
+
+    def kill(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._fds:
+                signal.pidfd_send_signal(self._fds[0], signal.SIGKILL)
+            else:
+                self.channel.shutdown(socket.SHUT_WR)  # One that is still starting then leaves.
+
+    @property
+    def exit_fd(self) -> int | None:
+        return self._fds[0] if self._fds else None
+
+    @property
+    def slow_to_release(self) -> bool:
+        return self._folder is not None or not self._fds
+
+    def release(self) -> None:
+        self.kill()
+        self._meter = None
+        end = select.poll()
+        # A hang-up is reported whatever is asked for.
+        end.register(*((self._fds[0], select.POLLIN) if self._fds else (self.channel.fileno(), 0)))
+        end.poll(_EXIT_TIME * 1000)
+        self._group.remove()
+        self.forget()
+        self._source.spawner.drop()
+        if self._folder:
+            with contextlib.suppress(OSError):  # What stays is swept with the caller's folder.
+                scratch.remove(self._folder)
+
+    def forget(self) -> None:
+        self.channel.close()
+        _close(self._fds)
+
+
+def _close(fds: list[int]) -> None:
+    while fds:
+        os.close(fds.pop())

@@ -1,0 +1,221 @@
+"""Plans a sandbox's root: what is mounted where, and the Landlock rules that say the same."""
+
+import os
+import stat
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ringfence.backends import environment, system
+from ringfence.backends.access import Access, home_folder, trace, within
+from ringfence.backends.native.host import Identity
+from ringfence.backends.native.spawner import Spawner
+from ringfence.launcher.confine import HOSTNAME
+from ringfence.linux import landlock
+from ringfence.linux.mounts import OWN, STAGE, Mount
+from ringfence.policy import Policy
+
+SCRATCH_WORKSPACE = "/workspace"
+_OUR_PROGRAMS = "/.ringfence/bin"
+_SPARE_TEMP = "/.ringfence/tmp"
+_FROM_HOST = ("bind", "overlay", "pin")
+_DEVICE_LINKS = {
+    "/dev/fd": "/proc/self/fd",
+    "/dev/stdin": "/proc/self/fd/0",
+    "/dev/stdout": "/proc/self/fd/1",
+    "/dev/stderr": "/proc/self/fd/2",
+    "/dev/ptmx": "pts/ptmx",
+    "/etc/mtab": "/proc/self/mounts",
+}
+
+
+class Layout(NamedTuple):
+    mounts: tuple[Mount, ...]
+    rules: tuple[tuple[str, int], ...]
+    cwd: str
+    seed: str  # the scratch folder behind a read-only workspace, which `files` are put in
+    env: tuple[tuple[str, str], ...]
+
+
+def plan(
+    policy: Policy, access: Access, user: Identity, spawner: Spawner, disk: str | None
+) -> Layout:
+    """`disk` is the host folder for scratch space, if that isn't to be a tmpfs."""
+    home = home_folder()
+    real_home, home_links = trace(home)
+    tree = _Tree(user)
+    for grant in access.grants:
+        tree.add_host(grant.path, grant.mode, policy)
+    granted = dict(tree.mounts)
+    temp = tree.add_scratch(policy, access, real_home)
+    for path in spawner.python_paths:
+        # The host runs this Python, so it stays read-only even inside a writable folder.
+        around = tree.around(path, granted)
+        is_prefix = any(within(path, os.path.realpath(top)) for top in spawner.python.prefixes)
+        if path not in tree.mounts and (not around or (around.writable and is_prefix)):
+            tree.add_host(path, "read", policy)
+            tree.pin_ancestors(path)
+    for step in _system(policy, user, home, spawner.python.executable):
+        if not tree.around(step.target, granted) and step.target not in tree.mounts:
+            tree.add(step)
+    for link, text in {**home_links, **spawner.python_links, **access.links}.items():
+        if not tree.shows(link) and link not in tree.mounts:
+            tree.add(Mount("link", link, text))
+    for path in access.hidden:
+        tree.mask(path)
+    for path in (*access.withheld, *filter(os.path.isdir, system.NOT_PROGRAMS)):
+        if path not in granted:
+            tree.mask(path)
+    if disk:
+        tree.add(Mount("bind", f"{STAGE}/disk", disk, writable=True, identity=_identity(disk)))
+
+    mounts = tree.ordered()
+    cwd = access.workspace or SCRATCH_WORKSPACE
+    workspace = next(step for step in mounts if step.target == cwd)
+    seed = {"scratch": workspace.source, "overlay": f"{workspace.name}.merged"}
+    seed_name = "" if workspace.writable else seed.get(workspace.kind, "")
+    path = [_OUR_PROGRAMS, os.path.dirname(spawner.python.executable), *system.PATH]
+    path = path if f"{_OUR_PROGRAMS}/python" in tree.mounts else path[1:]
+    env = environment.variables(policy, user=user.name, home=home, temp=temp, path=path)
+    rules = (*_rules(mounts, granted), *([(cwd, landlock.WRITE)] if seed_name else []))
+    return Layout(mounts, rules, cwd, seed_name, tuple(env.items()))
+
+
+class _Tree:
+    def __init__(self, user: Identity) -> None:
+        self.mounts: dict[str, Mount] = {}
+        self._user = user
+
+    def add(self, step: Mount) -> None:
+        self.mounts[step.target] = step
+
+    def around(self, path: str, among: dict[str, Mount] | None = None) -> Mount | None:
+        """The mount that `path` lies in or on."""
+        among = self.mounts if among is None else among
+        while path and path not in among:
+            path = path.rpartition("/")[0]
+        return among.get(path)
+
+    def shows(self, path: str) -> bool:
+        """Whether the host's `path` appears in the sandbox."""
+        around = self.around(path)
+        return around is not None and (around.kind in _FROM_HOST or around.kind == "copy")
+
+    def add_host(self, path: str, mode: str, policy: Policy) -> None:
+        found = os.stat(path)
+        mapped = self._user.switch and not system.is_system(path)
+        step = Mount(
+            "overlay" if mode == "overlay" else "bind",
+            path,
+            path,
+            writable=mode != "read" and not policy.read_only,
+            noexec=policy.noexec and (mode != "read" or _is_workspace(path, policy)),
+            folder=stat.S_ISDIR(found.st_mode),
+            identity=(found.st_dev, found.st_ino),
+            owner=(found.st_uid, found.st_gid) if mapped else None,
+        )
+        self.add(step)
+
+    def add_scratch(self, policy: Policy, access: Access, home: str) -> str:
+        """Add the folders that start empty, and return the temp folder's path."""
+        temp = "/tmp"
+        if host_temp := self.mounts.get(temp):
+            temp = temp if host_temp.writable else _SPARE_TEMP
+        wanted = [(temp, "tmp", True), ("/dev/shm", "shm", True), (STAGE, "run", True)]
+        if not self.shows(home):
+            wanted.append((home, "home", not policy.read_only))
+        if not access.workspace:
+            wanted.append((SCRATCH_WORKSPACE, "workspace", not policy.read_only))
+        for target, name, writable in wanted:
+            if target not in self.mounts:
+                self.add(Mount("scratch", target, name, writable, policy.noexec))
+        return temp
+
+    def mask(self, path: str) -> None:
+        if self.shows(path):
+            self.pin_ancestors(path)
+            self.add(Mount("mask", path, folder=os.path.isdir(path), identity=_identity(path)))
+
+    def pin_ancestors(self, path: str) -> None:
+        """Renaming a folder above `path` would free its place on the host, for now or later."""
+        folder = os.path.dirname(path)
+        around = self.around(folder)
+        if around and around.writable and around.kind in ("bind", "pin"):
+            while folder != around.target:
+                self.add(Mount("pin", folder, writable=True, identity=_identity(folder)))
+                folder = os.path.dirname(folder)
+
+    def ordered(self) -> tuple[Mount, ...]:
+        """Parents first, with what follows from each step's place filled in."""
+        done: dict[str, Mount] = {}
+        for target in sorted(self.mounts, key=lambda path: (path == STAGE, path.split("/"))):
+            step, parent = self.mounts[target], self.around(target, done)
+            fresh = step.kind in OWN or bool(parent and parent.fresh)
+            staged = fresh and step.kind in ("bind", "overlay")
+            ours = parent is None or parent.kind not in _FROM_HOST
+            done[target] = step._replace(ours=ours, fresh=fresh, name=str(len(done)) * staged)
+        return tuple(done.values())
+
+
+def _is_workspace(path: str, policy: Policy) -> bool:
+    return policy.workspace is not None and path == os.path.realpath(policy.workspace)
+
+
+def _identity(path: str) -> tuple[int, int]:
+    found = os.stat(path)
+    return found.st_dev, found.st_ino
+
+
+def _system(policy: Policy, user: Identity, home: str, python: str) -> Iterator[Mount]:
+    for path in (*system.PROGRAMS, *system.settings()):
+        real = os.path.realpath(path)
+        if real != path and any(within(real, top) for top in system.PROGRAMS):
+            yield Mount("link", path, real)
+        elif os.path.isdir(real):
+            yield Mount("bind", path, real, identity=_identity(real))
+        elif os.path.isfile(real) and os.stat(real).st_mode & stat.S_IROTH:
+            yield Mount("copy", path, real, folder=False, identity=_identity(real))
+    for path, text in _accounts(user, home).items():
+        yield Mount("text", path, text, folder=False)
+    for path, text in _DEVICE_LINKS.items():
+        yield Mount("link", path, text)
+    for path in (*filter(os.path.exists, system.DEVICES), *system.devices(policy.devices)):
+        real = os.path.realpath(path)
+        yield Mount("device", path, real, writable=True, folder=False)
+    if "gpu" in policy.devices:
+        yield Mount("bind", "/sys", "/sys")  # Drivers look their devices up there.
+    yield Mount("devpts", "/dev/pts", writable=True)
+    # Root needs no capability to write the kernel's settings.
+    yield Mount("proc", "/proc", writable=not user.is_root)
+    beside = os.path.join(os.path.dirname(python), "python")
+    if not (os.path.exists(beside) and os.path.samefile(beside, python)):
+        yield Mount("link", f"{_OUR_PROGRAMS}/python", python)
+        yield Mount("link", f"{_OUR_PROGRAMS}/python3", python)
+
+
+def _accounts(user: Identity, home: str) -> dict[str, str]:
+    uid, gid = user.inside
+    home = "/" if set(home) & set(":\n") else home
+    users = {"root": "0:0::/root:/bin/sh", "nobody": "65534:65534::/:/bin/false"}
+    groups = {"root": 0, "nogroup": 65534, user.name: gid}
+    users[user.name] = f"{uid}:{gid}::{home}:{environment.shell()}"
+    return {
+        "/etc/passwd": "".join(f"{name}:x:{entry}\n" for name, entry in users.items()),
+        "/etc/group": "".join(f"{name}:x:{number}:\n" for name, number in groups.items()),
+        "/etc/hostname": f"{HOSTNAME}\n",
+        "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost\n",
+        "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+    }
+
+
+def _rules(mounts: tuple[Mount, ...], granted: dict[str, Mount]) -> Iterator[tuple[str, int]]:
+    yield "/", landlock.READ
+    yield "/dev", landlock.WRITE_FILE
+    for step in mounts:
+        if step.kind == "proc":
+            yield step.target, landlock.WRITE if step.writable else landlock.READ
+        elif step.kind in ("scratch", "overlay", "bind") and step.writable:
+            if not step.target.startswith(f"{STAGE}/"):
+                yield step.target, landlock.WRITE
+        # A socket of the host's is a service: naming its folder doesn't open it.
+        if step.target in granted and step.kind == "bind" and not step.folder:
+            yield step.target, landlock.CONNECT | landlock.READ

@@ -1,0 +1,178 @@
+"""The caller's handle on a spawner. There is one for each interpreter and set of preloads."""
+
+from __future__ import annotations
+
+import array
+import atexit
+import contextlib
+import marshal
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+from typing import NamedTuple
+
+from ringfence import launcher
+from ringfence.backends import environment, scratch, system
+from ringfence.backends.access import home_folder
+from ringfence.backends.native import host
+from ringfence.errors import PolicyError, SandboxError, Unavailable
+from ringfence.guest import wire
+from ringfence.policy import Policy
+
+START_TIME = 120  # seconds, most of which only heavy preloads need
+MAX_IDLE = 4
+_BOOT = os.path.join(os.path.dirname(launcher.__file__), "boot.py")
+
+
+class Key(NamedTuple):
+    python: str
+    preload: tuple[str, ...]
+    stack: int | None
+    env: tuple[tuple[str, str], ...]
+    uid: int
+
+
+class Spawner:
+    def __init__(self, key: Key) -> None:
+        self.users = 0
+        self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._pid = 0
+        self._watch = select.poll()
+        self._watch.register(self._control, select.POLLIN)
+        complaints, their_complaints = os.pipe()
+        try:
+            with theirs:
+                try:
+                    self._pid = _launch(key, theirs.fileno(), their_complaints)
+                finally:
+                    os.close(their_complaints)
+            scratch.sweep()
+            self.python = self._greet(key, complaints)
+        except BaseException:
+            self.close(kill=True)
+            raise
+        finally:
+            os.close(complaints)
+        self.python_paths, self.python_links = system.python_paths(self.python)
+
+    def _greet(self, key: Key, complaints: int) -> system.Interpreter:
+        said = b""
+        poll = select.poll()
+        poll.register(self._control, select.POLLIN)
+        poll.register(complaints, select.POLLIN)
+        # Its output is read meanwhile, or a chatty preload would block on the pipe.
+        while complaints in (ready := dict(poll.poll(START_TIME * 1000))):
+            if more := os.read(complaints, 65536):
+                said = (said + more)[-2000:]
+            else:
+                poll.unregister(complaints)
+        if not ready:
+            raise SandboxError(f"{key.python} did not start in {START_TIME} s; check `preload`")
+        reply = self._control.recv(1 << 20)
+        kind, detail = marshal.loads(reply) if reply else ("died", "")
+        if kind == "ready":
+            return system.Interpreter(**detail)
+        if kind == "preload":
+            raise PolicyError(f"preload: can't import {detail}; install it for {key.python}")
+        if kind == "namespaces":
+            raise Unavailable(f"can't make namespaces ({detail}); {host.namespace_fix()}")
+        last = said.decode(errors="replace").strip().rpartition("\n")[2]
+        raise PolicyError(
+            f"python: {key.python} did not start ({last!r}); name Python 3.9 or later"
+        )
+
+    @property
+    def alive(self) -> bool:
+        # It says nothing after its greeting, so anything to read is its end.
+        with _guard:
+            return self._control.fileno() >= 0 and not self._watch.poll(0)
+
+    def fork(self, fds: list[int]) -> None:
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))
+        self._control.sendmsg([b"f"], [rights], socket.MSG_NOSIGNAL)
+
+    def hold(self) -> None:
+        with _guard:
+            self.users += 1
+
+    def drop(self) -> None:
+        with _guard:
+            self.users -= 1
+
+    def close(self, kill: bool = False) -> None:
+        """End it, and with it every sandbox that it made."""
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)
+        self._control.close()
+        pid, self._pid = self._pid, 0
+        if pid:
+            with contextlib.suppress(ChildProcessError, ProcessLookupError):
+                if kill:
+                    os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+
+
+def _launch(key: Key, control: int, output: int) -> int:
+    settings = {
+        "caller": os.getpid(),
+        "privileged": host.is_privileged(),
+        "preload": list(key.preload),
+        "stack": -1 if key.stack is None else key.stack,
+    }
+    argv = [key.python, _BOOT, marshal.dumps(settings, wire.MARSHAL_VERSION).hex()]
+    actions = [(os.POSIX_SPAWN_DUP2, *pair) for pair in ((control, 0), (output, 1), (output, 2))]
+    try:
+        return os.posix_spawn(
+            key.python,
+            argv,
+            dict(key.env),
+            file_actions=actions,
+            setsid=True,
+            setsigmask=(),
+            setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
+        )
+    except (FileNotFoundError, PermissionError) as error:
+        raise PolicyError(f"python: can't run {key.python}: {error.strerror}") from None
+
+
+_spawners: dict[Key, Spawner] = {}
+_guard = threading.Lock()
+_starting = threading.Lock()
+
+
+def obtain(policy: Policy) -> Spawner:
+    host.require_kernel()
+    env = {**environment.PYTHON, "HOME": home_folder(), "PATH": ":".join(system.PATH)}
+    if policy.preload:
+        env |= environment.thread_counts(policy)
+    python = policy.python or sys.executable
+    key = Key(python, policy.preload, policy.stack, tuple(env.items()), os.geteuid())
+    with _starting:
+        spawner = _spawners.pop(key, None)
+        if spawner and not spawner.alive:
+            spawner.close()
+            spawner = None
+        _spawners[key] = spawner = spawner or Spawner(key)
+        idle = [key for key, each in _spawners.items() if not each.users]
+        for key in idle[:-MAX_IDLE]:
+            _spawners.pop(key).close()
+    return spawner
+
+
+@atexit.register
+def _close_all() -> None:
+    while _spawners:
+        _spawners.popitem()[1].close()
+
+
+def _forget_in_child() -> None:
+    global _guard, _starting
+    _guard, _starting = threading.Lock(), threading.Lock()
+    while _spawners:
+        _spawners.popitem()[1]._control.close()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,99 @@
+"""The parts of the host that every sandbox gets: its programs, their settings, and Python."""
+
+import glob
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ringfence.backends.access import home_folder, trace, within
+from ringfence.errors import PolicyError
+
+PROGRAMS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store")
+PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+# Container images keep their own application here, often with its secrets.
+NOT_PROGRAMS = ("/usr/src/app",)
+DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
+
+# What programs need from /etc. The rest of it describes the host, and may hold passwords.
+_SETTINGS = (
+    "alternatives ca-certificates crypto-policies debian_version fonts groff ImageMagick-* inputrc "
+    "java java-* ld.so.cache ld.so.conf locale.alias localtime lsb-release magic manpath.config "
+    "maven/m2.conf maven/logging mime.types mono os-release papersize perl pki/ca-trust pki/java "
+    "pki/tls/certs pki/tls/cert.pem pki/tls/openssl.cnf protocols python3* R services shells "
+    "ssl/cert.pem ssl/certs ssl/openssl.cnf ssl/ca-bundle.pem terminfo texmf timezone vim"
+).split()
+_GPUS = ("/dev/nvidia*", "/dev/dri", "/dev/kfd", "/dev/dxg")
+_PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
+
+# Root's files in these must not become the sandbox user's through an id mapping.
+_SYSTEM_TOPS = (*PROGRAMS, "/etc", "/var", "/run", "/boot", "/sys", "/var/lib", "/var/log")
+
+
+class Interpreter(NamedTuple):
+    """A Python, as it describes itself when started with a clean environment."""
+
+    executable: str
+    prefixes: list[str]
+    packages: list[str]
+    user_site: str | None
+
+
+def is_system(path: str) -> bool:
+    return path in _SYSTEM_TOPS or within(path, "/sys")
+
+
+def settings() -> Iterator[str]:
+    for name in _SETTINGS:
+        paths = sorted(glob.glob(f"/etc/{name}")) if "*" in name else [f"/etc/{name}"]
+        yield from filter(os.path.exists, paths)
+
+
+def devices(wanted: tuple[str, ...]) -> list[str]:
+    found = []
+    for name in wanted:
+        paths = [path for each in _GPUS for path in glob.glob(each)] if name == "gpu" else [name]
+        if not paths or not os.path.exists(paths[0]):
+            raise PolicyError(f"devices: this host has no {name!r}; remove it from devices")
+        for path in paths:
+            found += sorted(glob.glob(f"{path}/*")) if os.path.isdir(path) else [path]
+    return [path for path in found if not os.path.isdir(path)]
+
+
+def python_paths(python: Interpreter) -> tuple[list[str], dict[str, str]]:
+    """The real paths that this Python runs from, and the links on the way to them."""
+    home = home_folder()
+    wanted = []
+    for prefix in python.prefixes:
+        if within(f"{home}/.local", prefix) or _is_project(prefix):
+            wanted += [f"{prefix}/{part}" for part in ("bin", "lib", "lib64", "pyvenv.cfg")]
+        else:
+            wanted.append(prefix)
+    for entry in python.packages:
+        if _is_project(entry) or within(home, entry):
+            wanted += _importable(entry)
+        else:
+            wanted.append(entry)
+    paths: list[str] = []
+    links: dict[str, str] = {}
+    for path in filter(os.path.exists, [*wanted, python.executable]):
+        real, on_the_way = trace(path)
+        links.update(on_the_way)
+        if not any(within(real, known) for known in (*paths, *PROGRAMS)):
+            paths.append(real)
+    return paths, links
+
+
+def _is_project(folder: str) -> bool:
+    """An editable install can name a whole project, of which only the code is Python's."""
+    if folder.endswith(("site-packages", "dist-packages")):
+        return False
+    return any(os.path.exists(f"{folder}/{mark}") for mark in _PROJECT_MARKS)
+
+
+def _importable(folder: str) -> list[str]:
+    return [
+        entry.path
+        for entry in os.scandir(folder)
+        if not entry.is_symlink()
+        and (entry.name.endswith((".py", ".so")) or os.path.exists(f"{entry.path}/__init__.py"))
+    ]

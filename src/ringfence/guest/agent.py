@@ -1,0 +1,317 @@
+"""The guest's loop: starts jobs, carries their streams, and reaps every process."""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+import os
+import resource
+import select
+import signal
+from typing import Any, NoReturn
+
+from ringfence.guest import tree, wire, worker
+from ringfence.guest.streams import Streams, widen, write_all
+
+_READ_SIZE = 1 << 18
+_FOR_ALL = {wire.PAUSE: signal.SIGSTOP, wire.RESUME: signal.SIGCONT, wire.KILL_ALL: signal.SIGKILL}
+
+
+class Job:
+    def __init__(self, tag: int, pid: int, streams: Streams) -> None:
+        self.number = 0  # the host's name for it; 0 until it starts and after it ends
+        self.tag = tag
+        self.pid = pid
+        self.streams = streams
+        self.credit = wire.WINDOW
+        self.last = False  # nothing may outlive it
+        self.alone = True  # no other job's process has existed in its time
+        self.cpu_before: dict[int, float] = {}
+        self.peak = 0
+
+
+class Agent:
+    def __init__(self, setup: worker.Setup, channel: int) -> None:
+        self._setup = setup
+        self._channel = channel
+        self._jobs: dict[int, Job] = {}
+        self._by_fd: dict[int, Job] = {}
+        self._reaped_cpu: dict[int, float] = {}
+        self._tags = 0
+        self._poll = select.poll()
+        self._poll.register(channel, select.POLLIN)
+        self._wakeups, wake = os.pipe()
+        self._trouble, self._trouble_end = os.pipe()
+        os.set_blocking(wake, False)
+        os.set_blocking(self._trouble, False)
+        self._poll.register(self._wakeups, select.POLLIN)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        # The first job's process is made now, so that the job doesn't wait for it.
+        orders, self._orders = os.pipe()
+        self._spare: Job | None = self._fork({}, orders)
+        os.close(orders)
+
+    def serve(self) -> NoReturn:
+        decoder = wire.Decoder(wire.MAX_ORDER)
+        while True:
+            for fd, _ in self._poll.poll():
+                if fd == self._channel:
+                    data = os.read(fd, _READ_SIZE)
+                    if not data:
+                        os._exit(0)
+                    for kind, number, payload in decoder.feed(data):
+                        self._obey(kind, number, payload)
+                elif fd == self._wakeups:
+                    os.read(fd, 4096)
+                    self._reap()
+                elif job := self._by_fd.get(fd):
+                    if fd == job.streams.input:
+                        self._pass_input(job)
+                    else:
+                        self._pass_output(job, fd)
+
+    def _obey(self, kind: int, number: int, payload: bytes) -> None:
+        if kind == wire.START:
+            self._start(number, payload)
+        elif kind in _FOR_ALL:
+            tree.signal_all(_FOR_ALL[kind])
+        elif kind == wire.KILL_CROWD:
+            tree.kill(tree.largest())
+        elif (job := self._jobs.get(number)) is None:
+            return
+        elif kind == wire.CREDIT:
+            job.credit += wire.NUMBER.unpack(payload)[0]
+            self._watch_output(job)
+        elif kind == wire.INPUT and job.streams.input >= 0:
+            if len(payload) > _READ_SIZE:
+                widen(job.streams.input)
+            job.streams.inbox.append(memoryview(payload))
+            self._pass_input(job)
+        elif kind == wire.END_INPUT and job.streams.input >= 0:
+            job.streams.end_input()
+            self._pass_input(job)
+        elif kind == wire.SIGNAL:
+            self._signal(job, wire.NUMBER.unpack(payload)[0])
+        elif kind == wire.KILL:
+            self._kill(job)
+        elif kind == wire.RESIZE:
+            job.streams.resize(*wire.SIZE.unpack(payload))
+        elif kind == wire.MEASURE:
+            self._send(wire.MEASURED, number, self._ending(job, 0))
+
+    def _start(self, number: int, payload: bytes) -> None:
+        order = marshal.loads(payload)
+        job, self._spare = self._spare, None
+        if job and (order.get("side") or order.get("terminal") is not None):
+            os.kill(job.pid, signal.SIGKILL)
+            os.waitpid(job.pid, 0)
+            self._close_all(job)
+            os.close(self._orders)
+            job = None
+        if job:
+            with contextlib.suppress(BrokenPipeError):
+                write_all(self._orders, payload)
+            os.close(self._orders)
+        else:
+            alone = tree.is_empty()
+            before = {} if alone else self._cpu()
+            try:
+                job = self._fork(order, order)
+            except OSError as error:
+                return self._send(wire.FAILED, number, str(error).encode(errors="replace"))
+            job.alone, job.cpu_before = alone, before
+            for other in self._jobs.values():
+                other.alone = False
+        job.number, job.last = number, order.get("last", False)
+        self._jobs[number] = job
+        if order.get("no_input") and not order.get("side"):
+            self._close_input(job)
+
+    def _fork(self, wanted: dict[str, Any], order: dict[str, Any] | int) -> Job:
+        streams = Streams(wanted)
+        self._tags += 1
+        job = Job(self._tags, 0, streams)
+        try:
+            job.pid = self._setup.fork()
+        except OSError:
+            streams.close_theirs()
+            self._close_all(job)
+            raise
+        if job.pid == 0:
+            worker.begin(self._setup, job.tag, streams.theirs, self._trouble_end, order)
+        streams.close_theirs()
+        for fd in (streams.input, *streams.outputs):
+            self._by_fd[fd] = job
+        self._watch_output(job)
+        return job
+
+    def _pass_input(self, job: Job) -> None:
+        streams = job.streams
+        try:
+            written = streams.write()
+        except OSError:
+            self._send(wire.INPUT_CLOSED, job.number)
+            return self._close_input(job)
+        if written and not streams.input_ends:
+            self._send(wire.CREDIT, job.number, wire.NUMBER.pack(written))
+        if streams.inbox:
+            self._poll.register(streams.input, select.POLLOUT)
+        elif streams.input_ends:
+            self._close_input(job)
+        else:
+            self._unwatch(streams.input)
+
+    def _pass_output(self, job: Job, fd: int) -> None:
+        if job.credit <= 0 and job.number:
+            return self._watch_output(job)
+        if job.streams.outputs[fd] == wire.SIDE:
+            # An answer on the side channel must not overtake the output that came before it.
+            answer = job.streams.read(fd)
+            self._drain(job, but=fd)
+            self._forward(job, fd, answer)
+        else:
+            self._forward(job, fd, job.streams.read(fd))
+
+    def _forward(self, job: Job, fd: int, data: bytes | None) -> None:
+        if data == b"":
+            self._close_output(job, fd)
+        elif data and job.number:
+            # With no number, it comes from a child that outlived its job, and is dropped.
+            job.credit -= len(data)
+            self._send(job.streams.outputs[fd], job.number, data)
+
+    def _drain(self, job: Job, but: int = -1) -> None:
+        """Send what the job's pipes hold now, without chasing a child that keeps writing."""
+        for fd in [fd for fd in job.streams.outputs if fd != but]:
+            left = wire.MAX_REPLY
+            while left > 0:
+                data = job.streams.read(fd)
+                self._forward(job, fd, data)
+                if not data:
+                    break
+                left -= len(data)
+
+    def _watch_output(self, job: Job) -> None:
+        for fd in job.streams.outputs:
+            if job.credit > 0 or not job.number:
+                self._poll.register(fd, select.POLLIN)
+            else:
+                self._unwatch(fd)
+
+    def _signal(self, job: Job, number: int) -> None:
+        """Signal the job's foreground process group, as a terminal would."""
+        group = job.pid
+        with contextlib.suppress(OSError):
+            if job.streams.terminal >= 0:
+                group = max(os.tcgetpgrp(job.streams.terminal), 0) or group
+            try:
+                os.killpg(group, number)
+            except ProcessLookupError:  # it has yet to start its session
+                os.kill(job.pid, number)
+
+    def _kill(self, job: Job) -> None:
+        if job.alone or job.last:
+            job.last = True
+            tree.signal_all(signal.SIGKILL)
+        else:
+            os.kill(job.pid, signal.SIGKILL)  # in case it has yet to take its tag
+            tree.kill(job.tag)
+
+    def _reap(self) -> None:
+        ended: list[tuple[Job, int]] = []
+        flags = os.WNOHANG
+        while True:
+            try:
+                found = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT | flags)
+            except ChildProcessError:
+                break
+            if found is None:
+                break
+            job = next((job for job in self._jobs.values() if job.pid == found.si_pid), None)
+            tag = job.tag if job else tree.tag_of(found.si_pid)
+            _, status, usage = os.wait4(found.si_pid, 0)
+            self._reaped_cpu[tag] = self._reaped_cpu.get(tag, 0.0) + usage.ru_utime + usage.ru_stime
+            if job:
+                job.peak = usage.ru_maxrss * 1024
+                ended.append((job, status))
+                if job.last:
+                    tree.signal_all(signal.SIGKILL)
+                    flags = 0
+            elif self._spare and self._spare.pid == found.si_pid:
+                self._send(wire.FAILED, 0, self._read_trouble() or b"its first process died")
+                os._exit(1)
+        for job, status in ended:
+            self._finish(job, status)
+
+    def _finish(self, job: Job, status: int) -> None:
+        self._drain(job)
+        if status == worker.SETUP_FAILED << 8 and (trouble := self._read_trouble()):
+            self._send(wire.FAILED, job.number, trouble)
+        else:
+            self._send(wire.EXIT, job.number, self._ending(job, status))
+        del self._jobs[job.number]
+        job.number = 0
+        if job.last:
+            return self._close_all(job)
+        self._close_input(job)
+        self._watch_output(job)
+        if tree.is_empty():
+            self._reaped_cpu.clear()
+        folder = worker.script_folder(self._setup, job.tag)
+        with contextlib.suppress(OSError):
+            for name in os.listdir(folder):
+                os.unlink(f"{folder}/{name}")
+            os.rmdir(folder)
+
+    def _ending(self, job: Job, status: int) -> bytes:
+        used = self._reaped_cpu if job.last and job.alone else self._cpu()
+        own = used.get(job.tag, 0.0)
+        others = sum(used.values()) - own - sum(job.cpu_before.values())
+        written = resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock * 512
+        started = abs(tree.last_pid() - job.pid) + 1 if status else 0
+        others = -1 if job.alone else max(0, others)
+        return wire.ENDING.pack(status, own, others, job.peak, written, started)
+
+    def _cpu(self) -> dict[int, float]:
+        used = {} if tree.is_empty() else tree.cpu_by_tag()
+        for tag, seconds in self._reaped_cpu.items():
+            used[tag] = used.get(tag, 0.0) + seconds
+        return used
+
+    def _read_trouble(self) -> bytes:
+        try:
+            return os.read(self._trouble, 4096)
+        except BlockingIOError:
+            return b""
+
+    def _close_all(self, job: Job) -> None:
+        self._close_input(job)
+        for fd in list(job.streams.outputs):
+            self._close_output(job, fd)
+
+    def _close_input(self, job: Job) -> None:
+        if job.streams.input >= 0:
+            self._close(job.streams.input)
+            job.streams.input = -1
+            job.streams.inbox.clear()
+
+    def _close_output(self, job: Job, fd: int) -> None:
+        del job.streams.outputs[fd]
+        if fd == job.streams.terminal:
+            job.streams.terminal = -1
+        self._close(fd)
+
+    def _close(self, fd: int) -> None:
+        self._unwatch(fd)
+        self._by_fd.pop(fd, None)
+        os.close(fd)
+
+    def _unwatch(self, fd: int) -> None:
+        try:  # noqa: SIM105
+            self._poll.unregister(fd)
+        except KeyError:
+            pass
+
+    def _send(self, kind: int, number: int, payload: bytes = b"") -> None:
+        write_all(self._channel, wire.frame(kind, number, payload))

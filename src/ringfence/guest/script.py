@@ -1,0 +1,184 @@
+"""Runs Python code in a fork of the warm interpreter, as `python script.py` would."""
+
+from __future__ import annotations
+
+import _io
+import _thread
+import atexit
+import builtins
+import contextlib
+import ctypes
+import gc
+import os
+import signal
+import site
+import sys
+import time
+from functools import partial
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
+from typing import Any, Callable, NoReturn  # noqa: UP035
+
+# Variables that only a starting interpreter or loader reads.
+_READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "GLIBC_", "HOME")
+_BUFFERED = (_io.TextIOWrapper, _io.BufferedWriter, _io.BufferedRandom)
+_flush_c_streams = ctypes.PyDLL(None).fflush
+_template_modules = 0
+
+
+def freeze() -> None:
+    """Finish the template: hide ringfence from it, and keep the collector off its pages."""
+    global _template_modules
+    for name in [name for name in sys.modules if name.partition(".")[0] == "ringfence"]:
+        del sys.modules[name]
+    # A module's globals must outlive its entry in sys.modules.
+    freeze.boot = sys.modules.pop("__main__")  # type: ignore[attr-defined]
+    _template_modules = len(sys.modules)
+    gc.collect()
+    gc.freeze()
+
+
+def can_run_here(overrides: dict[str, str]) -> bool:
+    """Whether this interpreter is what a new one would be, with this folder and environment."""
+    if any(name.startswith(_READ_AT_START) for name in overrides):
+        return False
+    try:
+        entries = os.listdir()
+    except OSError:
+        return True
+    for entry in entries:
+        if entry.endswith(".py"):
+            if entry[:-3] in sys.modules:
+                return False
+        elif entry in sys.modules and os.path.exists(f"{entry}/__init__.py"):
+            return False
+    return True
+
+
+def prepare(path: str, source: bytes, env: dict[str, str]) -> Callable[[], NoReturn]:
+    current = os.environ
+    for name, value in env.items():
+        current[name] = value
+    if "TZ" in env:
+        time.tzset()
+    _reseed()
+    if site.ENABLE_USER_SITE and site.USER_SITE not in sys.path:
+        site.addusersitepackages(None)
+    sys.path.insert(0, os.getcwd())
+    sys.argv = [path]
+    sys.orig_argv = [sys.executable, path]
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(
+        __file__=path,
+        __cached__=None,
+        __annotations__={},
+        __builtins__=builtins,
+        __loader__=SourceFileLoader("__main__", path),
+    )
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    return partial(_run, path, source)
+
+
+def _reseed() -> None:
+    modules = sys.modules
+    for name in ("random", "numpy.random"):
+        if name in modules:
+            modules[name].seed()
+    if "torch" in modules:
+        modules["torch"].seed()
+    if "tempfile" in modules:
+        modules["tempfile"].tempdir = None  # type: ignore[attr-defined]
+
+
+def _run(path: str, source: bytes) -> NoReturn:
+    status = 0
+    try:
+        exec(compile(source, path, "exec", dont_inherit=True), vars(sys.modules["__main__"]))
+    except SystemExit as request:
+        status = _status(request.code)
+    except BaseException as error:
+        failure = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+        status = -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+    else:
+        _finish(0)
+    try:
+        # Outside the handler, so that a failing hook isn't chained to the failure.
+        if "failure" in locals():
+            status = _report(failure, status)
+            del failure
+    finally:
+        _finish(status)
+
+
+def _status(code: object) -> int:
+    if code is None:
+        return 0
+    if isinstance(code, int):
+        return code & 0xFF if -(2**63) <= code < 2**63 else 0xFF
+    with contextlib.suppress(Exception):
+        print(code, file=sys.stderr)
+    return 1
+
+
+def _report(error: BaseException, status: int) -> int:
+    details: Any = (type(error), error, error.__traceback__)
+    sys.last_type, sys.last_value, sys.last_traceback = details
+    try:
+        sys.excepthook(*details)
+    except SystemExit as request:
+        return _status(request.code)
+    except BaseException as broken:
+        print("Error in sys.excepthook:", file=sys.stderr)
+        sys.__excepthook__(type(broken), broken, broken.__traceback__)
+        print("\nOriginal exception was:", file=sys.stderr)
+        sys.__excepthook__(*details)
+    return status
+
+
+def _finish(status: int) -> NoReturn:
+    """What the interpreter does on its way out, less the freeing of the template's objects."""
+    try:
+        if "threading" in sys.modules:
+            with contextlib.suppress(BaseException):
+                sys.modules["threading"]._shutdown()
+        atexit._run_exitfuncs()
+        if not _flush():
+            status = 120
+        # Daemon threads still run, and would trip over what is taken away.
+        if not _thread._count():
+            _finalize_objects()
+            _flush()
+        _flush_c_streams(None)
+        if status < 0:
+            signal.signal(-status, signal.SIG_DFL)
+            os.kill(os.getpid(), -status)
+    finally:
+        os._exit(status & 0xFF)
+
+
+def _flush() -> bool:
+    flushed = True
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            if stream is not None and not getattr(stream, "closed", False):
+                stream.flush()
+        except Exception:
+            flushed = False
+    return flushed
+
+
+def _finalize_objects() -> None:
+    """Flush files that were left open, and run the `__del__` of the script's own objects."""
+    for thing in gc.get_objects():
+        if type(thing) in _BUFFERED:
+            with contextlib.suppress(Exception):
+                thing.flush()
+    thing = sys.last_value = sys.last_traceback = None
+    sys.modules.pop("__main__", None)
+    if len(sys.modules) > _template_modules and sys.path:
+        for name, module in list(sys.modules.items())[_template_modules:]:
+            file = type(module) is ModuleType and vars(module).get("__file__")
+            if isinstance(file, str) and os.path.dirname(file) == sys.path[0]:
+                del sys.modules[name]
+        module = None  # type: ignore[assignment]
+    gc.collect()

@@ -1,0 +1,100 @@
+"""The guest's end of a job's input and output."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import termios
+from typing import Any
+
+from ringfence.guest import wire
+
+_SMALL_READ = 65536
+_F_SETPIPE_SZ = 1031
+
+
+class Streams:
+    """The descriptors of one job. `theirs` go to the worker, under the numbers it expects."""
+
+    def __init__(self, order: dict[str, Any]) -> None:
+        self.terminal = -1
+        self.outputs: dict[int, int] = {}  # descriptor to frame kind
+        self.inbox: list[memoryview] = []
+        self.input_ends = False
+        self._read_size = _SMALL_READ
+        if order.get("terminal") is None:
+            their_input, self.input = os.pipe()
+            self.theirs = {0: their_input, 1: self._output(wire.STDOUT)}
+            self.theirs[2] = self._output(wire.STDERR)
+        else:
+            self.terminal, their_end = os.openpty()
+            os.set_blocking(self.terminal, False)
+            self.resize(*order["terminal"])
+            self.input = os.dup(self.terminal)
+            self.outputs[self.terminal] = wire.STDOUT
+            self.theirs = dict.fromkeys((0, 1, 2), their_end)
+        self.typed = self.terminal >= 0 and not order.get("side")
+        if order.get("side"):
+            os.close(self.input)
+            self.theirs[wire.SIDE_IN], self.input = os.pipe()
+            self.theirs[wire.SIDE_OUT] = self._output(wire.SIDE)
+        os.set_blocking(self.input, False)
+
+    def _output(self, kind: int) -> int:
+        ours, theirs = os.pipe()
+        os.set_blocking(ours, False)
+        self.outputs[ours] = kind
+        return theirs
+
+    def close_theirs(self) -> None:
+        for fd in set(self.theirs.values()):
+            os.close(fd)
+
+    def read(self, fd: int) -> bytes | None:
+        """What `fd` has now: None if nothing yet, empty at its end."""
+        try:
+            data = os.read(fd, self._read_size)
+        except BlockingIOError:
+            return None
+        except OSError:  # a terminal that nobody holds any more
+            return b""
+        if len(data) == _SMALL_READ:
+            # Big pipes come out of the user's allowance, so only a busy one gets to be big.
+            self._read_size = wire.MAX_REPLY
+            widen(fd)
+        return data
+
+    def write(self) -> int:
+        """Pass on as much input as the job takes now, and return how much that was."""
+        written = 0
+        with contextlib.suppress(BlockingIOError):
+            while self.inbox:
+                count = os.write(self.input, self.inbox[0])
+                written += count
+                self.inbox[0] = self.inbox[0][count:]
+                if not self.inbox[0]:
+                    del self.inbox[0]
+        return written
+
+    def end_input(self) -> None:
+        self.input_ends = True
+        if self.typed:
+            # A terminal can't be half closed. The first of these may only end a partial line.
+            with contextlib.suppress(termios.error):
+                self.inbox.append(memoryview(termios.tcgetattr(self.input)[6][termios.VEOF] * 2))
+
+    def resize(self, rows: int, columns: int) -> None:
+        if self.terminal >= 0:
+            fcntl.ioctl(self.terminal, termios.TIOCSWINSZ, wire.SIZE.pack(rows, columns) + bytes(4))
+
+
+def widen(pipe: int) -> None:
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(pipe, _F_SETPIPE_SZ, wire.MAX_REPLY)
+
+
+def write_all(fd: int, data: bytes | memoryview) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[os.write(fd, view) :]

@@ -1,0 +1,111 @@
+"""Finds the processes of one job among all those in the sandbox.
+
+Each job carries its number in RLIMIT_LOCKS, a limit that the kernel no longer uses. Children
+inherit it through setsid, double forks and exec, and seccomp refuses to change it.
+"""
+
+from __future__ import annotations
+
+import os
+import resource
+import signal
+from collections.abc import Iterator
+
+_RLIMIT_LOCKS = 10
+_TICKS = os.sysconf("SC_CLK_TCK")
+_POLITE_ROUNDS = 3
+
+
+def mark(tag: int) -> None:
+    resource.setrlimit(_RLIMIT_LOCKS, (tag, tag))
+
+
+def tag_of(pid: int) -> int:
+    try:
+        return resource.prlimit(pid, _RLIMIT_LOCKS)[1]
+    except OSError:
+        return -1
+
+
+def is_empty() -> bool:
+    """Whether the guest is the only process. Orphans come to it, so its children tell."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return True
+    return False
+
+
+def signal_all(number: int) -> None:
+    """Signal every process in the sandbox, in one step that no fork can slip past."""
+    # Anywhere but in a pid namespace of our own, this would reach all of the user's processes.
+    if os.getpid() != 1:
+        raise RuntimeError("the guest is not pid 1")
+    try:  # noqa: SIM105
+        os.kill(-1, number)
+    except ProcessLookupError:
+        pass
+
+
+def cpu_by_tag() -> dict[int, float]:
+    """CPU seconds of the processes that exist, and of the children that they waited for."""
+    used: dict[int, float] = {}
+    for pid, fields in _processes():
+        tag = tag_of(pid)
+        used[tag] = used.get(tag, 0.0) + sum(map(int, fields[11:15])) / _TICKS
+    return used
+
+
+def largest() -> int:
+    """The tag of the job with the most threads."""
+    threads = {0: 0}
+    for pid, fields in _processes():
+        tag = tag_of(pid)
+        threads[tag] = threads.get(tag, 0) + int(fields[17]) * (tag > 0)
+    return max(threads, key=threads.__getitem__)
+
+
+def kill(tag: int) -> None:
+    """End every process of one job, and return when none of them runs."""
+    rounds = 0
+    while True:
+        before = last_pid()
+        if not _kill_those_seen(tag) and last_pid() == before:
+            break
+        rounds += 1
+        if rounds == _POLITE_ROUNDS:
+            # Something forks faster than we look, so hold everything still for a moment.
+            signal_all(signal.SIGSTOP)
+        os.sched_yield()
+    if rounds >= _POLITE_ROUNDS:
+        signal_all(signal.SIGCONT)
+
+
+def _kill_those_seen(tag: int) -> bool:
+    seen = False
+    for pid, fields in _processes():
+        # A process whose first thread has ended looks like a zombie while the others run.
+        if (fields[0] != b"Z" or int(fields[17]) > 1) and tag_of(pid) == tag:
+            try:
+                os.kill(pid, signal.SIGKILL)
+            except ProcessLookupError:
+                continue
+            seen = True
+    return seen
+
+
+def last_pid() -> int:
+    with open("/proc/loadavg", "rb", buffering=0) as file:
+        return int(file.read().split()[-1])
+
+
+def _processes() -> Iterator[tuple[int, list[bytes]]]:
+    for name in os.listdir("/proc"):
+        if name.isdigit() and name != "1":
+            try:
+                with open(f"/proc/{name}/stat", "rb", buffering=0) as file:
+                    fields = file.read().rpartition(b")")[2].split()
+            except OSError:
+                continue
+            if fields:
+                yield int(name), fields

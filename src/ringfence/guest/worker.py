@@ -1,0 +1,174 @@
+"""A child of the guest, from its fork to the first instruction of the job."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import marshal
+import os
+import resource
+import signal
+import termios
+from typing import Any, Callable, NamedTuple, NoReturn  # noqa: UP035
+
+from ringfence.guest import script, transfer, tree, wire
+from ringfence.guest.streams import write_all
+
+# With a message on the trouble pipe, this status means that the job never started.
+SETUP_FAILED = 125
+_MAX_ARGUMENT = 128 * 1024 - 1
+
+
+class Setup(NamedTuple):
+    """What a back end tells the guest about the box it is in."""
+
+    env: dict[str, str]
+    cwd: str
+    scripts: str  # a folder for the jobs' source files
+    workspace: int  # a descriptor through which it can be filled even if it is read-only
+    cgroups: list[int]  # writing "0" to each of these joins the sandbox's limits
+    rlimits: list[tuple[int, int]]
+    seal: Callable[[], None]  # the last restrictions, which the guest itself can't live with
+    fork: Callable[[], int]
+
+
+class Become(BaseException):
+    """Unwinds the guest's stack in a worker, so that the job starts on a nearly empty one."""
+
+    def __init__(self, job: Callable[[], NoReturn]) -> None:
+        self.job = job
+
+
+def begin(
+    setup: Setup, tag: int, fds: dict[int, int], trouble: int, order: dict[str, Any] | int
+) -> NoReturn:
+    """Run in the child. `fds` maps the job's numbers to ours; `order` may be a pipe to wait on."""
+    try:
+        own = not isinstance(order, int) and order["kind"] == "files"
+        if not own:
+            for entry in setup.cgroups:
+                os.write(entry, b"0")
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.setsid()
+        kept = [trouble, setup.workspace, *([order] if isinstance(order, int) else [])]
+        trouble, workspace, *waiting = _arrange(fds, kept)
+        tree.mark(tag)
+        for which, limit in setup.rlimits:
+            _limit(which, limit)
+        setup.seal()
+        if isinstance(order, int):
+            order = _receive(waiting[0])
+        if order["kind"] != "files":
+            os.close(workspace)
+        if order.get("cpu"):
+            # A backstop for when the host's monitor is held up.
+            _limit(resource.RLIMIT_CPU, order["cpu"])
+        if order.get("terminal") is not None:
+            fcntl.ioctl(1, termios.TIOCSCTTY, 0)
+        os.close(trouble)
+    except BaseException as error:
+        try:
+            os.write(trouble, f"{error}".encode(errors="replace")[:1000])
+        finally:
+            os._exit(SETUP_FAILED)
+    ready = order
+    if ready["kind"] == "files":
+        raise Become(lambda: transfer.perform(ready, workspace, setup.cwd))
+    try:
+        raise Become(_prepare(setup, tag, ready))
+    except OSError as error:
+        name = os.fsdecode(error.filename or "")
+        os.write(2, os.fsencode(f"ringfence: {name}: {error.strerror}\n"))
+        os._exit(126)
+
+
+def script_folder(setup: Setup, tag: int) -> str:
+    return f"{setup.scripts}/{tag}"
+
+
+def _arrange(fds: dict[int, int], kept: list[int]) -> list[int]:
+    """Give the job its descriptors and close all others, but for `kept`, which are renumbered."""
+    first = max(wire.SIDE_OUT, *fds.values(), *kept) + 1
+    moved = [os.dup2(fd, first + n, False) for n, fd in enumerate([*kept, *fds.values()])]
+    os.closerange(3, first)
+    for number, fd in zip(fds, moved[len(kept) :]):  # noqa: B905
+        os.dup2(fd, number)
+    os.closerange(first + len(kept), 0x7FFFFFFF)
+    return moved[: len(kept)]
+
+
+def _limit(which: int, limit: int) -> None:
+    hard = resource.getrlimit(which)[1]
+    if limit < 0 or 0 <= hard < limit:
+        limit = hard
+    resource.setrlimit(which, (limit, limit))
+
+
+def _receive(pipe: int) -> dict[str, Any]:
+    parts = []
+    while part := os.read(pipe, 65536):
+        parts.append(part)
+    os.close(pipe)
+    order: dict[str, Any] = marshal.loads(b"".join(parts))
+    return order
+
+
+def _prepare(setup: Setup, tag: int, order: dict[str, Any]) -> Callable[[], NoReturn]:
+    """Replace this process with the job's program, or return the Python code's runner."""
+    if order.get("no_input"):
+        null = os.open(os.devnull, os.O_RDONLY)
+        os.dup2(null, 0)
+        os.close(null)
+    os.chdir(setup.cwd)
+    if order.get("cwd"):
+        os.chdir(order["cwd"])
+    env = {**setup.env, **order["env"]}
+    kind, argv = order["kind"], order.get("argv", [])
+    if kind == "shell":
+        shell = "bash" if any(map(os.path.exists, ("/bin/bash", "/usr/bin/bash"))) else "sh"
+        command = order["source"]
+        if len(command) > _MAX_ARGUMENT:
+            command = b". " + os.fsencode(_save(setup, tag, "command.sh", command))
+        _execute(f"/bin/{shell}", [shell, "-c", command], env)
+    if kind != "argv":
+        argv = [*argv, _save(setup, tag, order["name"], order["source"])]
+    if kind == "python":
+        if script.can_run_here(order["env"]):
+            return script.prepare(argv[-1], order["source"], env)
+        # A script imports from its own folder, and this one stands for a script in the cwd.
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getcwd(), env.get("PYTHONPATH")]))
+    _execute(argv[0], argv, env)
+
+
+def _save(setup: Setup, tag: int, name: str, source: bytes) -> str:
+    folder = script_folder(setup, tag)
+    os.mkdir(folder)
+    path = f"{folder}/{name}"
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+    write_all(fd, source)
+    os.close(fd)
+    return path
+
+
+def _execute(program: str, argv: list[Any], env: dict[str, str]) -> NoReturn:
+    # Python ignores these two, and an ignored signal would stay so in the program.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    status, problem = 127, "command not found"
+    folders = [""] if "/" in program else env.get("PATH", os.defpath).split(":")
+    for folder in folders:
+        path = f"{folder}/{program}" if folder else program
+        if not os.access(path, os.F_OK):
+            continue
+        try:
+            try:
+                os.execve(path, argv, env)
+            except OSError as error:
+                if error.errno != errno.ENOEXEC:
+                    raise
+                os.execve("/bin/sh", ["sh", path, *argv[1:]], env)
+        except OSError as error:
+            status, problem = 126, error.strerror or ""
+    os.write(2, os.fsencode(f"ringfence: {program}: {problem}\n"))
+    os._exit(status)

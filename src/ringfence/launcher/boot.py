@@ -1,0 +1,12 @@
+"""The spawner's main script. It may run on an interpreter that hasn't ringfence installed."""
+
+import os
+import sys
+
+# Only this package becomes importable, and not whatever is installed beside it.
+package = sys.modules["ringfence"] = type(sys)("ringfence")
+package.__path__ = [os.path.dirname(sys.path.pop(0))]
+
+from ringfence.launcher.spawner import main  # noqa: E402
+
+main()()

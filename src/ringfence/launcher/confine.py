@@ -1,0 +1,121 @@
+"""Turns a fork of the spawner into a confined guest."""
+
+from __future__ import annotations
+
+import _socket
+import fcntl
+import marshal
+import os
+import signal
+import struct
+from functools import partial
+from typing import Any, Callable, NoReturn  # noqa: UP035
+
+from ringfence.guest import wire
+from ringfence.guest.agent import Agent
+from ringfence.guest.worker import Become, Setup
+from ringfence.linux import calls, landlock, privilege
+from ringfence.linux.mounts import Builder, Mount
+
+HOSTNAME = "sandbox"
+_SIOCSIFFLAGS = 0x8914
+_LOOPBACK_UP = struct.pack("16sH22x", b"lo", 0x1 | 0x8 | 0x40)
+_NAMESPACES = calls.CLONE_NEWNET | calls.CLONE_NEWIPC | calls.CLONE_NEWUTS | calls.CLONE_NEWCGROUP
+
+
+def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
+    """`fds` are the channel, a file with the plan, the cgroup entries and perhaps a template."""
+    channel = fds[0]
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        plan = marshal.loads(os.pread(fds[1], os.fstat(fds[1]).st_size, 0))
+        cgroups, template = fds[2 : 2 + plan["cgroups"]], fds[2 + plan["cgroups"] :]
+        handles, workspace = _confine(plan, template, scratch=os.read(channel, 256).decode())
+        _close_all_but([channel, workspace, *cgroups, *handles])
+        _announce(channel, handles)
+        seal = partial(_seal_worker, plan)
+        rlimits = plan["rlimits"]
+        setup = Setup(
+            plan["env"], plan["cwd"], plan["scripts"], workspace, cgroups, rlimits, seal, fork
+        )
+        Agent(setup, channel).serve()
+    except Become:
+        raise
+    except BaseException as error:
+        try:
+            text = error.strerror if isinstance(error, OSError) and not error.filename else error
+            os.write(channel, wire.frame(wire.FAILED, 0, os.fsencode(f"{text}")))
+        finally:
+            os._exit(1)
+
+
+def _confine(plan: dict[str, Any], template: list[int], scratch: str) -> tuple[list[int], int]:
+    """The wall, in order. Returns the host's handles, and a way to write the workspace."""
+    user = plan["host_user"]
+    handles = [os.pidfd_open(1)]
+    proc = os.open("/proc/self", os.O_PATH)
+    mounts = Builder(user)
+    if template:
+        calls.setns(template[0], calls.CLONE_NEWNS)
+    else:
+        mounts.build_template([Mount(*step) for step in marshal.loads(plan["template"])])
+    made = [] if template else [os.open("ns/mnt", os.O_RDONLY, dir_fd=proc)]
+    calls.unshare(calls.CLONE_NEWNS)
+    mounts.add_fresh([Mount(*step) for step in plan["mounts"]], scratch, plan["tmpfs"])
+    workspace = (
+        mounts.open_scratch(plan["seed"]) if plan["seed"] else os.open(plan["cwd"], os.O_PATH)
+    )
+    if user:
+        privilege.become(*user)
+    privilege.enter_user_namespace(*plan["user"], proc, _NAMESPACES)
+    _socket.sethostname(HOSTNAME)
+    _raise_loopback()
+    handles += [os.open("/proc", os.O_RDONLY), mounts.scratch, *made]
+    calls.prctl(calls.PR_SET_DUMPABLE, 0)
+    os.chdir("/")
+    if plan["no_new_privileges"]:
+        calls.prctl(calls.PR_SET_NO_NEW_PRIVS, 1)
+    if plan["landlock"]:
+        landlock.restrict(plan["landlock"], plan["rules"])
+    if not plan["drop_capabilities"]:
+        privilege.keep_capabilities()
+        return handles, workspace
+    privilege.empty_bounding_set()
+    # Without no_new_privs, installing seccomp takes a capability, which the worker then drops.
+    if plan["no_new_privileges"]:
+        privilege.drop_capabilities()
+    return handles, workspace
+
+
+def _seal_worker(plan: dict[str, Any]) -> None:
+    # The worker holds nothing of the guest's any more, and may own its files in /proc again.
+    calls.prctl(calls.PR_SET_DUMPABLE, 1)
+    for program in plan["seccomp"]:
+        privilege.filter_calls(program)
+    if plan["drop_capabilities"] and not plan["no_new_privileges"]:
+        privilege.drop_capabilities()
+
+
+def _raise_loopback() -> None:
+    probe = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
+    fcntl.ioctl(probe.fileno(), _SIOCSIFFLAGS, _LOOPBACK_UP)
+    probe.close()
+
+
+def _close_all_but(kept: list[int]) -> None:
+    start = 3
+    for fd in sorted(kept):
+        if start < fd:
+            os.closerange(start, fd)
+        start = fd + 1
+    os.closerange(start, 0x7FFFFFFF)
+
+
+def _announce(channel: int, handles: list[int]) -> None:
+    """Tell the host that the wall stands, and give it the means to watch and end the sandbox."""
+    connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, channel)
+    rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(handles)}i", *handles))
+    connection.sendmsg([wire.frame(wire.READY)], [rights])
+    connection.detach()
+    for fd in handles:
+        os.close(fd)

@@ -1,0 +1,275 @@
+"""Applies a list of mounts.
+
+A root is made in two stages. The template holds all that sandboxes with one plan have in common,
+read-only; it is built once. Each sandbox copies it and adds the `fresh` mounts.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ringfence.linux import calls, privilege
+from ringfence.linux.calls import AT_FDCWD, ATTR_NODEV, ATTR_NOEXEC, ATTR_NOSUID, ATTR_RDONLY
+
+# Where the template keeps what the fresh mounts are made from. The last of them covers it.
+STAGE = "/.ringfence/run"
+# The kinds that every sandbox has to have its own of.
+OWN = ("scratch", "overlay", "proc", "devpts")
+_SAFE = calls.MS_NOSUID | calls.MS_NODEV
+
+
+class Mount(NamedTuple):
+    """One step of a plan. Paths are absolute, with no link in them.
+
+    bind     the host's `source`
+    device   the host's device node `source`
+    copy     a copy of the host's small file `source`
+    text     a file that holds `source`
+    link     a link to `source`
+    scratch  the folder called `source` in the sandbox's scratch space
+    overlay  the host's `source`, with changes kept in scratch space
+    mask     an empty folder, or an unreadable file, over what is there
+    pin      what is there, as a mount point, so that it can't be renamed
+    proc, devpts
+    """
+
+    kind: str
+    target: str
+    source: str = ""
+    writable: bool = False
+    noexec: bool = False
+    folder: bool = True
+    identity: tuple[int, int] | None = None  # device and inode that `source` must still have
+    owner: tuple[int, int] | None = None  # whose files appear as the sandbox user's
+    ours: bool = True  # the parent is no host folder, so a mount point may be made in it
+    fresh: bool = False
+    name: str = ""  # of its source in the stage
+
+
+class Builder:
+    """Applies mounts beneath one root, on behalf of `user` (None: whoever we are)."""
+
+    def __init__(self, user: tuple[int, int] | None) -> None:
+        self._user = user
+        self._root = self._stage = self.scratch = -1
+        self._unsealed: list[int] = []
+        self._idmaps: dict[tuple[int, int], int] = {}
+
+    def build_template(self, plan: Sequence[Mount]) -> None:
+        """Leave the host's mounts for a new namespace that holds only the template."""
+        calls.unshare(calls.CLONE_NEWNS)
+        calls.mount(None, "/", calls.MS_REC | calls.MS_PRIVATE)
+        # No source lies under /proc/sys, so the new root can be put together there.
+        calls.mount("tmpfs", "/proc/sys", calls.MS_NOSUID, "mode=755,size=16m")
+        self._root = os.open("/proc/sys", os.O_PATH)
+        self._stage = self._point(Mount("", STAGE))
+        os.mkdir("scratch", dir_fd=self._stage)
+        os.close(os.open("unreadable", os.O_CREAT, 0, dir_fd=self._stage))
+        for step in plan:
+            if not step.fresh:
+                self._apply(step)
+                continue
+            if step.name:
+                staged = step._replace(target=f"{STAGE}/{step.name}", ours=True, fresh=False)
+                self._apply(
+                    staged._replace(kind="bind", writable=step.kind == "bind" and step.writable)
+                )
+            if step.kind in OWN and step.ours:
+                os.close(self._point(step))
+        os.fchdir(self._root)
+        # A user namespace may mount /proc only while another is in full view.
+        calls.mount("proc", "proc", _SAFE | calls.MS_NOEXEC)
+        self._seal()
+        calls.restrict_tree(self._root, ATTR_RDONLY, deep=False)
+        calls.pivot_here()
+
+    def add_fresh(self, plan: Sequence[Mount], scratch: str, options: str) -> None:
+        """Add a sandbox's own mounts to a copy of the template.
+
+        Scratch space is the folder `scratch` in the stage, or a tmpfs if there are `options`.
+        """
+        self._root = os.open("/", os.O_PATH)
+        self._stage = os.open(STAGE, os.O_PATH)
+        if options:
+            calls.mount("tmpfs", f"{STAGE}/{scratch}", _SAFE, options)
+        self.scratch = os.open(scratch, os.O_RDONLY, dir_fd=self._stage)
+        for step in plan:
+            self._apply(step)
+        self._seal()
+
+    def open_scratch(self, name: str) -> int:
+        """A writable view of a scratch folder, from which `..` leads nowhere."""
+        return calls.clone_tree(self.scratch, name)
+
+    def _apply(self, step: Mount) -> None:
+        try:
+            getattr(self, f"_{step.kind}")(step)
+        except OSError as error:
+            raise OSError(error.errno, f"{step.kind} {step.target}: {error.strerror}") from None
+
+    def _bind(self, step: Mount) -> None:
+        if step.fresh:
+            self._attach(calls.clone_tree(self._stage, step.name), step)
+            return
+        source = calls.locate(AT_FDCWD, step.source)
+        found = os.fstat(source)
+        if step.identity and step.identity != (found.st_dev, found.st_ino):
+            raise OSError(0, "it was replaced while the sandbox started; try again")
+        tree = calls.clone_tree(source)
+        os.close(source)
+        if step.owner and self._user:
+            self._map_owner(tree, step, step.owner, self._user)
+        calls.restrict_tree(tree, _attributes(step))
+        self._attach(tree, step)
+
+    def _map_owner(
+        self, tree: int, step: Mount, owner: tuple[int, int], user: tuple[int, int]
+    ) -> None:
+        if owner not in self._idmaps:
+            self._idmaps[owner] = privilege.id_mapping(owner, user)
+        for deep in (True, False):
+            try:
+                return calls.restrict_tree(tree, 0, deep=deep, idmap=self._idmaps[owner])
+            except OSError:
+                continue
+        # Without the mapping there is only less to read, but there would be nothing to write.
+        if step.writable:
+            raise OSError(
+                0,
+                f"the file system of {step.source} has no id-mapped mounts, which a root caller "
+                "needs; run as an ordinary user, or set non_root=False",
+            )
+
+    def _device(self, step: Mount) -> None:
+        if self._user and not step.folder:
+            # Root's own node would be closed to the sandbox's user, so make that user one.
+            found, name = os.stat(step.source), step.target[1:]
+            os.close(self._folders(os.path.dirname(name)))
+            try:
+                os.mknod(name, found.st_mode | 0o600, found.st_rdev, dir_fd=self._root)
+                return os.chown(name, *self._user, dir_fd=self._root)
+            except PermissionError:
+                pass
+        self._bind(step)
+
+    def _copy(self, step: Mount) -> None:
+        with open(step.source, "rb") as file:
+            self._write(step.target, file.read())
+
+    def _text(self, step: Mount) -> None:
+        self._write(step.target, os.fsencode(step.source))
+
+    def _link(self, step: Mount) -> None:
+        parent, name = os.path.split(step.target[1:])
+        folder = self._folders(parent)
+        os.symlink(step.source, name, dir_fd=folder)
+        os.close(folder)
+
+    def _scratch(self, step: Mount) -> None:
+        self._make_folder(self.scratch, step.source)
+        tree = calls.clone_tree(self.scratch, step.source)
+        self._attach_own(tree, step)
+
+    def _overlay(self, step: Mount) -> None:
+        upper, work, merged = (f"{step.name}.{part}" for part in ("upper", "work", "merged"))
+        for name in (upper, work, merged):
+            self._make_folder(self.scratch, name)
+        lower = f"{STAGE}/{step.name}"
+        os.chmod(upper, stat.S_IMODE(os.stat(lower).st_mode), dir_fd=self.scratch)
+        # Relative names keep users' paths out of the options. Without `volatile`, unmounting
+        # would flush the host's whole disk.
+        os.fchdir(self.scratch)
+        options = f"lowerdir={lower},upperdir={upper},workdir={work},userxattr,volatile"
+        calls.mount("overlay", merged, _SAFE, options)
+        self._attach_own(calls.clone_tree(self.scratch, merged), step)
+
+    def _mask(self, step: Mount) -> None:
+        if not step.folder:
+            tree = calls.clone_tree(self._stage, "unreadable")
+            calls.restrict_tree(tree, ATTR_RDONLY)
+            return self._attach(tree, step)
+        point = self._point(step)
+        os.fchdir(point)
+        calls.mount("tmpfs", ".", _SAFE, "mode=755,size=64k")
+        os.close(point)
+        self._unsealed.append(self._point(step))
+
+    def _pin(self, step: Mount) -> None:
+        point = self._point(step)
+        tree = calls.clone_tree(point)
+        os.close(point)
+        if not step.writable:
+            calls.restrict_tree(tree, ATTR_RDONLY)
+        self._attach(tree, step)
+
+    def _proc(self, step: Mount) -> None:
+        calls.mount("proc", step.target, _SAFE | calls.MS_NOEXEC | (0 if step.writable else 1))
+
+    def _devpts(self, step: Mount) -> None:
+        options = "newinstance,ptmxmode=0666,mode=0620,max=64"
+        calls.mount("devpts", step.target, calls.MS_NOSUID | calls.MS_NOEXEC, options)
+
+    def _attach_own(self, tree: int, step: Mount) -> None:
+        if step.noexec:
+            calls.restrict_tree(tree, ATTR_NOEXEC)
+        if not step.writable:
+            self._unsealed.append(os.dup(tree))
+        self._attach(tree, step)
+
+    def _attach(self, tree: int, step: Mount) -> None:
+        point = self._point(step)
+        calls.attach_tree(tree, point)
+        os.close(point)
+        os.close(tree)
+
+    def _seal(self) -> None:
+        """These become read-only last, since mount points are made in them."""
+        while self._unsealed:
+            calls.restrict_tree(self._unsealed.pop(), ATTR_RDONLY, deep=False)
+
+    def _point(self, step: Mount) -> int:
+        """Open the mount point of `step`, making it if that is allowed."""
+        path = step.target[1:]
+        try:
+            return calls.locate(self._root, path)
+        except FileNotFoundError:
+            if not step.ours:
+                raise
+        if step.folder:
+            return self._folders(path)
+        self._write(step.target, b"")
+        return calls.locate(self._root, path)
+
+    def _write(self, target: str, data: bytes) -> None:
+        parent, name = os.path.split(target[1:])
+        folder = self._folders(parent)
+        fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder)
+        os.write(fd, data)
+        os.close(fd)
+        os.close(folder)
+
+    def _folders(self, path: str) -> int:
+        folder = os.dup(self._root)
+        for name in filter(None, path.split("/")):
+            try:
+                inner = calls.locate(folder, name)
+            except FileNotFoundError:
+                self._make_folder(folder, name)
+                inner = calls.locate(folder, name)
+            os.close(folder)
+            folder = inner
+        return folder
+
+    def _make_folder(self, parent: int, name: str) -> None:
+        os.mkdir(name, 0o755, dir_fd=parent)
+        if self._user and self.scratch >= 0:
+            os.chown(name, *self._user, dir_fd=parent, follow_symlinks=False)
+
+
+def _attributes(step: Mount) -> int:
+    attributes = ATTR_NOSUID | (0 if step.kind == "device" else ATTR_NODEV)
+    attributes |= 0 if step.writable and step.kind != "device" else ATTR_RDONLY
+    return attributes | (ATTR_NOEXEC if step.noexec else 0)

@@ -1,0 +1,105 @@
+"""Giving up identity, capabilities and system calls, each checked after it is done."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import struct
+
+from ringfence.linux import calls
+from ringfence.linux.calls import check, libc
+
+CAP_SYS_ADMIN = 21
+_CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
+_Sets = ctypes.c_uint32 * 6
+_Program = ctypes.c_char_p * 2
+
+
+def become(uid: int, gid: int) -> None:
+    """Turn from root into an unprivileged user, for good."""
+    os.setgroups([])
+    os.setresgid(gid, gid, gid)
+    os.setresuid(uid, uid, uid)
+    _require(os.getresuid() == (uid, uid, uid), "the user id did not change")
+    # A change of user hands /proc/self to root, and the id maps are written there.
+    calls.prctl(calls.PR_SET_DUMPABLE, 1)
+
+
+def enter_user_namespace(uid: int, gid: int, proc: int, flags: int = 0) -> None:
+    """Enter a new user namespace (and those in `flags`) in which we are `uid` and `gid`.
+
+    `proc` is the folder /proc/self, in a /proc that is writable.
+    """
+    outer_uid, outer_gid = os.geteuid(), os.getegid()
+    calls.unshare(calls.CLONE_NEWUSER | flags)
+    calls.write_file("setgroups", b"deny", proc)
+    calls.write_file("uid_map", b"%d %d 1" % (uid, outer_uid), proc)
+    calls.write_file("gid_map", b"%d %d 1" % (gid, outer_gid), proc)
+    _require(os.getuid() == uid, "the id map did not apply")
+
+
+def id_mapping(owner: tuple[int, int], user: tuple[int, int]) -> int:
+    """A namespace descriptor that shows files of `owner` as those of `user`. Needs root."""
+    here, there = os.pipe()
+    hold, release = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        try:
+            os.close(release)
+            calls.unshare(calls.CLONE_NEWUSER)
+            # Its pid as the host's /proc knows it, which isn't the one that fork returned.
+            os.write(there, os.readlink(b"/proc/self"))
+            os.read(hold, 1)
+        finally:
+            os._exit(0)
+    os.close(there)
+    try:
+        folder = f"/proc/{os.read(here, 32).decode() or 0}"
+        calls.write_file(f"{folder}/uid_map", b"%d %d 1" % (owner[0], user[0]))
+        calls.write_file(f"{folder}/gid_map", b"%d %d 1" % (owner[1], user[1]))
+        return os.open(f"{folder}/ns/user", os.O_RDONLY)
+    finally:
+        for fd in (here, hold, release):
+            os.close(fd)
+        os.waitpid(pid, 0)
+
+
+def capabilities() -> int:
+    """The permitted set, as a bit mask."""
+    sets = _Sets()
+    check(libc.capget(_CAPABILITY_HEADER, sets), "capget")
+    return int(sets[1] | sets[4] << 32)
+
+
+def empty_bounding_set() -> None:
+    prctl, number = libc.prctl, 0
+    while prctl(calls.PR_CAPBSET_DROP, number, 0, 0, 0) == 0:
+        number += 1
+    _require(ctypes.get_errno() == errno.EINVAL and number > 0, "the bounding set is not empty")
+
+
+def drop_capabilities() -> None:
+    check(libc.capset(_CAPABILITY_HEADER, bytes(24)), "capset")
+    _require(capabilities() == 0, "capabilities are left")
+
+
+def keep_capabilities() -> None:
+    """Have the capabilities of this user namespace survive `exec`."""
+    held = capabilities()
+    sets = struct.pack("6I", *[held & 0xFFFFFFFF] * 3, *[held >> 32] * 3)
+    check(libc.capset(_CAPABILITY_HEADER, sets), "capset")
+    for number in range(held.bit_length()):
+        check(libc.prctl(calls.PR_CAP_AMBIENT, 2, number, 0, 0), "ambient capabilities")
+
+
+def filter_calls(program: bytes) -> None:
+    """Install a seccomp program."""
+    # struct sock_fprog is a length, padded to a word, and a pointer.
+    header = _Program(len(program) // 8, program)
+    check(libc.prctl(calls.PR_SET_SECCOMP, 2, header, 0, 0), "seccomp")
+
+
+def _require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise OSError(errno.EPERM, problem)

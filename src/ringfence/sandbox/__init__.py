@@ -1,0 +1,1 @@
+"""Sandboxes: all that is the same on every back end."""

@@ -1,0 +1,298 @@
+"""The host's end of a box's channel. Nothing that arrives on it is trusted.
+
+Everything here is called with the loop's lock held.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import marshal
+import math
+import os
+import selectors
+import socket
+from collections import deque
+from typing import Any, NamedTuple, Protocol
+
+from ringfence.backends.base import Blueprint
+from ringfence.errors import PolicyError, SandboxError
+from ringfence.guest import wire
+from ringfence.policy import format_size
+from ringfence.sandbox import loop
+from ringfence.sandbox.waiting import Bell
+
+START_TIME = 60.0
+_READ_SIZE = 1 << 18
+_PIECE = 1 << 19
+_STREAMS = (wire.STDOUT, wire.STDERR, wire.SIDE)
+_HANDLE_SPACE = socket.CMSG_SPACE(4 * 8)
+
+live: set[Link] = set()
+
+
+class Ending(NamedTuple):
+    """The guest's account of a job."""
+
+    status: int
+    cpu_time: float
+    others_cpu_time: float  # negative if the job had the sandbox to itself
+    peak_memory: int
+    written: int
+    tasks_started: int
+
+
+class Listener(Protocol):
+    def output(self, kind: int, data: bytes) -> None: ...
+    def measured(self, ending: Ending) -> None: ...
+    def ended(self, ending: Ending | None, problem: str) -> None: ...
+
+
+class Job:
+    """One process that the guest started for us, with its streams."""
+
+    def __init__(self, link: Link, number: int, listener: Listener) -> None:
+        self.listener = listener
+        self.running = True
+        self.takes_input = True
+        self.bell = Bell()
+        self._link = link
+        self._number = number
+        self._unsent: deque[memoryview | None] = deque()  # None ends the input
+        self._input_credit = wire.WINDOW
+        self._unacknowledged = self._consumed = 0
+
+    @property
+    def input_sent(self) -> bool:
+        return not self._unsent
+
+    def send(self, kind: int, payload: bytes = b"") -> None:
+        if self.running:
+            self._link.send(kind, self._number, payload)
+
+    def write(self, data: bytes | None) -> None:
+        if self.takes_input:
+            self.takes_input = data is not None
+            self._unsent.append(None if data is None else memoryview(data))
+            self._send_input()
+
+    def consumed(self, count: int) -> None:
+        """Let the guest send this much more."""
+        self._consumed += count
+        if self._consumed >= wire.WINDOW // 4:
+            self.send(wire.CREDIT, wire.NUMBER.pack(self._consumed))
+            self._unacknowledged -= self._consumed
+            self._consumed = 0
+
+    def _send_input(self) -> None:
+        unsent = self._unsent
+        while unsent and (unsent[0] is None or self._input_credit):
+            data = unsent.popleft()
+            if data is None:
+                self.send(wire.END_INPUT)
+                break
+            size = min(len(data), self._input_credit, _PIECE)
+            self._input_credit -= size
+            self.send(wire.INPUT, data[:size].tobytes())
+            if size < len(data) and self.running:
+                unsent.appendleft(data[size:])
+        if not unsent:
+            self.bell.ring()
+
+    def _receive(self, kind: int, payload: bytes) -> None:
+        if kind in _STREAMS:
+            self._unacknowledged += len(payload)
+            if self._unacknowledged > wire.WINDOW + wire.OVERDRAFT:
+                raise wire.ProtocolError("more output than was asked for")
+            self.listener.output(kind, payload)
+        elif kind == wire.EXIT:
+            self._end(_ending(payload), "")
+        elif kind == wire.MEASURED:
+            self.listener.measured(_ending(payload))
+        elif kind == wire.FAILED:
+            self._end(None, f"the sandbox could not start the program: {_text(payload)}")
+        elif kind == wire.CREDIT and len(payload) == wire.NUMBER.size:
+            credit = self._input_credit + wire.NUMBER.unpack(payload)[0]
+            self._input_credit = min(credit, wire.WINDOW)
+            self._send_input()
+        elif kind == wire.INPUT_CLOSED:
+            self._stop_input()
+        else:
+            raise wire.ProtocolError(f"a frame of kind {kind}")
+
+    def _stop_input(self) -> None:
+        self.takes_input = False
+        self._unsent.clear()
+        self.bell.ring()
+
+    def _end(self, ending: Ending | None, problem: str) -> None:
+        self.running = False
+        del self._link.jobs[self._number]
+        self._stop_input()
+        self.listener.ended(ending, problem)
+
+
+class Link:
+    """Starts a box, which may take a moment, so don't hold the lock for that."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint = blueprint
+        self.box = blueprint.start()
+        self.jobs: dict[int, Job] = {}
+        self.bell = Bell()
+        self.ready = self.closed = self.released = False
+        self.problem = ""
+        """Why it is no longer usable."""
+        self.refused = False
+        """The problem is that the host wouldn't let the wall be built."""
+        self._channel = self.box.channel
+        self._decoder = wire.Decoder(wire.MAX_REPLY)
+        self._outbox: deque[memoryview] = deque()
+        self._backlog = self._last_number = 0
+        self._handles: list[int] = []
+        self._channel.setblocking(False)
+        with loop.lock:
+            live.add(self)
+            self._deadline = loop.later(START_TIME, lambda: self.fail("it did not start in time"))
+            loop.watch(self._channel.fileno(), self._on_event)
+
+    def start(self, order: dict[str, Any], listener: Listener) -> Job:
+        payload = marshal.dumps(order, wire.MARSHAL_VERSION)
+        if len(payload) > wire.MAX_ORDER:
+            raise PolicyError(
+                f"the command or code is above {format_size(wire.MAX_ORDER)}; pass data in `files`"
+            )
+        self._last_number += 1
+        self.send(wire.START, self._last_number, payload)
+        if self.problem:
+            raise SandboxError(self.problem)
+        job = self.jobs[self._last_number] = Job(self, self._last_number, listener)
+        return job
+
+    def send(self, kind: int, number: int = 0, payload: bytes = b"") -> None:
+        if self.problem:
+            return
+        data = wire.frame(kind, number, payload)
+        self._outbox.append(memoryview(data))
+        self._backlog += len(data)
+        if self._backlog > (wire.MAX_ORDER + 2 * wire.WINDOW) * (len(self.jobs) + 1):
+            self.fail("the sandbox has stopped reading its channel")
+        elif len(self._outbox) == 1 and not self._flush():
+            loop.watch(self._channel.fileno(), self._on_event, write=True)
+
+    def fail(self, problem: str) -> None:
+        """Make it unusable, end the box, and tell each job why."""
+        if not self.problem:
+            self.problem = problem
+            self._deadline.cancel()
+            self._outbox.clear()
+            loop.unwatch(self._channel.fileno())
+            self.box.kill()
+            for job in list(self.jobs.values()):
+                job._end(None, problem)
+            self.bell.ring()
+
+    def close(self) -> None:
+        """End the box, and free it in the background; `released` tells when that is done."""
+        self.fail("the sandbox is closed")
+        if self.closed:
+            return
+        self.closed = True
+        if (fd := self.box.exit_fd) is None:
+            return loop.in_background(self._release)
+
+        def on_exit(events: int = 0) -> None:
+            patience.cancel()
+            loop.unwatch(fd)
+            quick = events and not self.box.slow_to_release
+            (loop.chore if quick else loop.in_background)(self._release)
+
+        patience = loop.later(1.0, on_exit)
+        loop.watch(fd, on_exit)
+
+    def forget(self) -> None:
+        self.problem = "this sandbox belongs to the process that opened it; open one after the fork"
+        self.closed = self.released = True
+        self.box.forget()
+
+    def _release(self) -> None:
+        try:
+            self.box.release()
+        finally:
+            with loop.lock:
+                while self._handles:
+                    os.close(self._handles.pop())
+                live.discard(self)
+                self.released = True
+                self.bell.ring()
+
+    def _flush(self) -> bool:
+        outbox = self._outbox
+        try:
+            while outbox:
+                count = self._channel.send(outbox[0], socket.MSG_NOSIGNAL)
+                self._backlog -= count
+                outbox[0] = outbox[0][count:]
+                if not outbox[0]:
+                    outbox.popleft()
+        except BlockingIOError:
+            return False
+        except OSError:
+            outbox.clear()  # Reading finds the end, after whatever the guest said last.
+        return True
+
+    def _on_event(self, events: int) -> None:
+        if events & selectors.EVENT_WRITE and self._flush():
+            loop.watch(self._channel.fileno(), self._on_event)
+        if events & selectors.EVENT_READ:
+            try:
+                self._read()
+            except BlockingIOError:
+                pass
+            except wire.ProtocolError as error:
+                self.fail(f"the sandbox broke the protocol with {error}, and was ended")
+            except (OSError, SandboxError) as error:
+                self.fail(f"the sandbox failed: {error}")
+
+    def _read(self) -> None:
+        data = b""
+        with contextlib.suppress(ConnectionResetError):
+            if self.ready:
+                data = self._channel.recv(_READ_SIZE)
+            else:
+                data, extras, _, _ = self._channel.recvmsg(
+                    4096, _HANDLE_SPACE, socket.MSG_CMSG_CLOEXEC
+                )
+                self._handles += [fd for *_, raw in extras for fd in array.array("i", raw)]
+        if not data:
+            return self.fail("the sandbox died: something outside ended its first process")
+        for kind, number, payload in self._decoder.feed(data):
+            if self.problem:
+                break
+            if job := self.jobs.get(number):
+                job._receive(kind, payload)
+            elif kind == wire.READY and not self.ready:
+                handles, self._handles = self._handles, []
+                self.box.adopt(handles)
+                self.ready = True
+                self._deadline.cancel()
+                self.bell.ring()
+            elif kind == wire.FAILED and not number:
+                self.refused = not self.ready
+                self.fail(_text(payload))
+            else:
+                raise wire.ProtocolError(f"a frame of kind {kind} for no job")
+
+
+def _ending(payload: bytes) -> Ending:
+    if len(payload) != wire.ENDING.size:
+        raise wire.ProtocolError("a damaged report")
+    ending = Ending(*wire.ENDING.unpack(payload))
+    if not (math.isfinite(ending.others_cpu_time) and 0 <= ending.cpu_time < math.inf):
+        raise wire.ProtocolError("an impossible report")
+    return ending
+
+
+def _text(payload: bytes) -> str:
+    text = payload[:1000].decode(errors="replace")
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,176 @@
+"""The one background thread that reads every sandbox's channel and keeps every deadline.
+
+All sandbox state is guarded by `lock`, which is held while a callback runs. Chores run without it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import itertools
+import os
+import queue
+import selectors
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+MAX_HELPERS = 32
+_HELPER_IDLE_TIME = 5.0
+_LONGEST_SLEEP = 3600.0
+
+lock = threading.RLock()
+
+
+class Timer:
+    __slots__ = ("callback",)
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self.callback: Callable[[], None] | None = callback
+
+    def cancel(self) -> None:
+        self.callback = None
+
+
+class _Loop:
+    def __init__(self) -> None:
+        self.selector = selectors.DefaultSelector()
+        self.timers: list[tuple[float, int, Timer]] = []
+        self.chores: deque[Callable[[], None]] = deque()
+        self.serial = itertools.count()
+        self.wakes_at = 0.0  # when the thread will next look without being woken
+        self.compact_at = 1024
+        self.alarm, self.button = os.pipe()
+        os.set_blocking(self.button, False)
+        self.selector.register(self.alarm, selectors.EVENT_READ, self._silence)
+        self.thread = threading.Thread(target=self._run, name="ringfence", daemon=True)
+        self.thread.start()
+
+    def wake_by(self, when: float) -> None:
+        if when < self.wakes_at:
+            self.wakes_at = 0.0
+            with contextlib.suppress(BlockingIOError):
+                os.write(self.button, b"!")
+
+    def _silence(self, events: int) -> None:
+        os.read(self.alarm, 4096)
+
+    def _run(self) -> None:
+        selector, timers = self.selector, self.timers
+        while True:
+            with lock:
+                while timers and timers[0][2].callback is None:
+                    heapq.heappop(timers)
+                now = time.monotonic()
+                wait = min(timers[0][0] - now, _LONGEST_SLEEP) if timers else _LONGEST_SLEEP
+                wait = 0.0 if self.chores else max(0.0, wait)
+                self.wakes_at = now + wait
+            ready = selector.select(wait)
+            with lock:
+                self.wakes_at = 0.0
+                watched = selector.get_map()
+                for key, events in ready:
+                    if watched.get(key.fd) is key:
+                        _guarded(key.data, events)
+                now = time.monotonic()
+                while timers and timers[0][0] <= now:
+                    if callback := heapq.heappop(timers)[2].callback:
+                        _guarded(callback)
+            if self.chores:
+                _guarded(self.chores.popleft())
+
+
+def _guarded(callback: Callable[..., None], *arguments: object) -> None:
+    try:
+        callback(*arguments)
+    except Exception:
+        # A bug in one sandbox's handling must not leave all the others unwatched.
+        sys.excepthook(*sys.exc_info())
+
+
+_loop: _Loop | None = None
+
+
+def _current() -> _Loop:
+    global _loop
+    _loop = _loop or _Loop()
+    return _loop
+
+
+def watch(fd: int, callback: Callable[[int], None], *, write: bool = False) -> None:
+    """Call `callback` whenever `fd` can be read or, if asked, written. Hold the lock."""
+    selector = _current().selector
+    events = selectors.EVENT_READ | (selectors.EVENT_WRITE if write else 0)
+    (selector.modify if fd in selector.get_map() else selector.register)(fd, events, callback)
+
+
+def unwatch(fd: int) -> None:
+    with contextlib.suppress(KeyError):
+        _current().selector.unregister(fd)
+
+
+def later(seconds: float, callback: Callable[[], None]) -> Timer:
+    """Hold the lock."""
+    loop, timer, when = _current(), Timer(callback), time.monotonic() + seconds
+    if len(loop.timers) > loop.compact_at:
+        loop.timers[:] = sorted(entry for entry in loop.timers if entry[2].callback)
+        loop.compact_at = 1024 + 2 * len(loop.timers)
+    heapq.heappush(loop.timers, (when, next(loop.serial), timer))
+    loop.wake_by(when)
+    return timer
+
+
+def chore(callback: Callable[[], None]) -> None:
+    """Do something brief on the loop's thread, without the lock."""
+    with lock:
+        loop = _current()
+        loop.chores.append(callback)
+        loop.wake_by(-1.0)
+
+
+_work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+_helpers = _idle_helpers = 0
+
+
+def in_background(callback: Callable[[], None]) -> None:
+    """Do something slow on one of a few threads, which end when there is no work."""
+    global _helpers, _idle_helpers
+    with lock:
+        _work.put(callback)
+        _idle_helpers -= 1
+        if _idle_helpers < 0 and _helpers < MAX_HELPERS:
+            _helpers += 1
+            _idle_helpers += 1
+            threading.Thread(target=_help, name="ringfence-helper", daemon=True).start()
+
+
+def _help() -> None:
+    global _helpers, _idle_helpers
+    while True:
+        try:
+            _guarded(_work.get(timeout=_HELPER_IDLE_TIME))
+        except queue.Empty:
+            with lock:
+                if _work.empty():
+                    _helpers -= 1
+                    _idle_helpers -= 1
+                    return
+        else:
+            with lock:
+                _idle_helpers += 1
+
+
+def _forget_in_child() -> None:
+    global _loop, _work, _helpers, _idle_helpers
+    lock._at_fork_reinit()  # type: ignore[attr-defined]
+    if _loop:
+        # Closing our copy leaves the parent's registrations alone; unregistering would not.
+        _loop.selector.close()
+        os.close(_loop.alarm)
+        os.close(_loop.button)
+    _loop, _work, _helpers, _idle_helpers = None, queue.SimpleQueue(), 0, 0
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

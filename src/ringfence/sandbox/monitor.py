@@ -1,0 +1,172 @@
+"""Watches one sandbox from outside, and stops the runs that pass a limit.
+
+Everything here is called with the loop's lock held.
+"""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+from ringfence.backends.base import Sample
+from ringfence.guest import wire
+from ringfence.policy import Policy, RunLimits
+from ringfence.sandbox import loop
+from ringfence.sandbox.link import Link
+from ringfence.sandbox.reporter import Reporter
+from ringfence.sandbox.throttle import Throttle
+
+if TYPE_CHECKING:
+    from ringfence.sandbox.run import Run
+
+WARNING_SHARE = 0.8
+# A tree that is at its process limit for this long, and keeps forking, is a fork bomb.
+BOMB_TIME = 0.4
+_BOMB_REFUSALS = 4
+_DISK_SLACK = 1 << 30
+_SLOWEST = 25  # times the box's interval, while nothing in it moves
+
+
+class Monitor:
+    def __init__(self, link: Link, policy: Policy, reporter: Reporter) -> None:
+        self.link = link
+        self.policy = policy
+        self.runs: list[Run] = []
+        self.sample = Sample()
+        self.peak_memory = 0
+        self.throttle = Throttle(link, policy)
+        self.used = False
+        self.surveying = False
+        self._reporter = reporter
+        self._warned: set[str] = set()
+        self._timer: loop.Timer | None = None
+        self._interval = link.box.interval
+        self._calm = self.sample
+        self._crowded: tuple[float, Sample] | None = None
+
+    def enforced(self, limits: RunLimits) -> dict[str, str]:
+        """The back end's mechanisms, and the limits that are kept here."""
+        own = zip(
+            ("timeout", "cpu_time", "output", "lifetime"),
+            (*limits[:3], self.policy.lifetime),
+            strict=True,
+        )
+        return self.link.blueprint.enforced | {name: "monitor" for name, limit in own if limit}
+
+    def add(self, run: Run) -> Sample:
+        """Watch `run` from now on, and return the counters that it starts from."""
+        if self.used:
+            self.refresh()
+        run.alone = not self.runs and not self.sample.tasks
+        for other in self.runs:
+            other.alone = False
+        if not self.runs:
+            self.link.box.begin_run()
+        self.used = True
+        self.runs.append(run)
+        self._interval = self.link.box.interval
+        return self.sample
+
+    def refresh(self) -> Sample:
+        """Take a sample, and give each run what it shows."""
+        if self.link.closed:
+            return self.sample
+        before, now = self.sample, self.link.box.sample()
+        self.sample = now
+        self.peak_memory = max(self.peak_memory, now.memory, now.peak_memory)
+        policy = self.policy
+        if now.memory_kills > before.memory_kills:
+            self.warn("memory", policy.memory or 0, policy.memory, self._warned)
+        self.warn("memory", max(now.memory, now.peak_memory), policy.memory, self._warned)
+        self.warn("disk", now.disk, policy.disk, self._warned)
+        tasks = policy.processes if now.refused_tasks else now.tasks if now.tasks > 1 else 0
+        self.warn("processes", tasks or 0, policy.processes, self._warned)
+        # What is already there may stay, so that a later run can delete it.
+        overflowing = policy.disk is not None and before.disk < now.disk > policy.disk
+        for run in list(self.runs):
+            run.observe(now)
+        if overflowing:
+            self._stop_writers(now.disk)
+        return now
+
+    def _stop_writers(self, used: int) -> None:
+        """Nothing says who wrote, so the foreground is stopped first, and then all the rest."""
+        foreground = [run for run in self.runs if not run.in_background]
+        everything = not foreground or used > 2 * (self.policy.disk or 0) + _DISK_SLACK
+        for run in list(self.runs) if everything else foreground:
+            run.stop("disk")
+        if everything:
+            self.link.send(wire.KILL_ALL)
+
+    def warn(self, limit: str, current: float, most: float | None, warned: set[str]) -> None:
+        if most is not None and current >= WARNING_SHARE * most and limit not in warned:
+            warned.add(limit)
+            self._reporter.emit("limit.warning", limit=limit, current=current, max=most)
+
+    def schedule(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+        if (self.runs or self.sample.tasks) and not self.link.problem:
+            now = time.monotonic()
+            wait = min([self._interval, *(run.next_look() - now for run in self.runs)])
+            self._timer = loop.later(max(wait, 0.001), self._look)
+
+    def _look(self) -> None:
+        started, before = time.monotonic(), self.sample
+        try:
+            now = self.refresh()
+        except Exception as error:
+            # Unwatched, it would have no limits.
+            return self.link.fail(f"the sandbox could not be watched, and was ended: {error}")
+        busy = now.cpu_time > before.cpu_time
+        self._look_for_bomb(now, started)
+        self.throttle.apply(now)
+        for run in list(self.runs):
+            run.check_time(started)
+        if busy and not self.surveying and self.link.box.survey_due(final=False):
+            self.surveying = True
+            loop.in_background(self._survey)
+        base = self.link.box.interval
+        if busy or self.throttle.paused or self._crowded:
+            self._interval = base
+        else:
+            slowest = base * (2 if self.runs and self.link.box.polices_memory else _SLOWEST)
+            self._interval = min(self._interval * 1.5, slowest)
+        # However many processes there are, looking takes at most a fifth of the time.
+        self._interval = max(self._interval, 4 * (time.monotonic() - started))
+        self.schedule()
+
+    def _survey(self) -> None:
+        try:
+            self.link.box.survey()
+        finally:
+            with loop.lock:
+                self.surveying = False
+                self.refresh()
+
+    def _look_for_bomb(self, sample: Sample, now: float) -> None:
+        limit = self.policy.processes
+        if limit is None or limit < _BOMB_REFUSALS or sample.tasks < limit * 3 // 4:
+            self._crowded = None
+            self._calm = sample
+            return
+        if self._crowded is None:
+            self._crowded = now, sample
+        since, first = self._crowded
+        if now - since < BOMB_TIME:
+            return
+        if sample.refused_tasks is not None:
+            refused = sample.refused_tasks - (self._calm.refused_tasks or 0)
+            bomb = refused >= max(_BOMB_REFUSALS, limit // 8)
+        else:
+            # With no count of refusals: it is full, and spins in the kernel or says it was refused.
+            cpu = sample.cpu_time - first.cpu_time
+            spinning = cpu > (now - since) / 10 and sample.kernel_time - first.kernel_time > cpu / 5
+            complains = any(run.complains_of("processes") for run in self.runs)
+            bomb = sample.tasks >= limit and (complains or spinning)
+        if bomb:
+            self._crowded, self._calm = None, sample
+            self.link.send(wire.KILL_CROWD)
+            for run in list(self.runs):
+                run.blame("processes")

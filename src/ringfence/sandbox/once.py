@@ -1,0 +1,112 @@
+"""One run, in a sandbox that nothing has used before and nothing uses after."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+
+from ringfence.errors import PolicyError
+from ringfence.policy import Policy, format_size, resolve, run_limits
+from ringfence.result import Denial, Result
+from ringfence.sandbox import orders, transfer
+from ringfence.sandbox.orders import Command
+from ringfence.sandbox.session import OnEvent, OnOutput, Session
+from ringfence.sandbox.transfer import Content
+
+COLLECT_WITHOUT_LIMIT = 4 << 30
+
+
+async def run(
+    command: Command,
+    policy: Policy | None = None,
+    *,
+    stdin: str | bytes | None = None,
+    files: Mapping[str, Content] | None = None,
+    collect: Iterable[str] = (),
+    on_output: OnOutput | None = None,
+    on_event: OnEvent | None = None,
+    **fields: object,
+) -> Result:
+    """Run a command in a fresh sandbox. A list is argv; a string goes to the shell.
+
+    `files` go into the workspace first, and what the globs in `collect` match comes back in
+    `Result.files`. Any policy field can be given as a keyword.
+    """
+    order = orders.for_command(command)
+    return await _once(resolve(policy, fields), order, stdin, files, collect, on_output, on_event)
+
+
+async def run_code(
+    code: str,
+    policy: Policy | None = None,
+    *,
+    language: str = "python",
+    stdin: str | bytes | None = None,
+    files: Mapping[str, Content] | None = None,
+    collect: Iterable[str] = (),
+    on_output: OnOutput | None = None,
+    on_event: OnEvent | None = None,
+    **fields: object,
+) -> Result:
+    """Run code in a fresh sandbox, as `python script.py` would. The rest is as for `run`."""
+    order = orders.for_code(code, language)
+    return await _once(resolve(policy, fields), order, stdin, files, collect, on_output, on_event)
+
+
+async def run_job(
+    policy: Policy,
+    *,
+    command: Command | None = None,
+    code: str | None = None,
+    language: str = "python",
+    stdin: str | bytes | None = None,
+    files: Mapping[str, Content] | None = None,
+    collect: Iterable[str] = (),
+) -> Result:
+    """One job of a batch, which has a command or code."""
+    if command is not None and code is None:
+        return await run(command, policy, stdin=stdin, files=files, collect=collect)
+    if code is None or command is not None:
+        raise PolicyError("a job needs `code` or `command`, and not both")
+    return await run_code(
+        code, policy, language=language, stdin=stdin, files=files, collect=collect
+    )
+
+
+async def _once(
+    policy: Policy,
+    order: orders.Order,
+    stdin: object,
+    files: object,
+    collect: object,
+    on_output: OnOutput | None,
+    on_event: OnEvent | None,
+) -> Result:
+    data = orders.input_bytes(stdin)
+    contents = transfer.check_files(files) if files is not None else {}
+    patterns = transfer.check_patterns(collect) if collect else []
+    order["last"] = True
+    if policy.cpu_time:
+        order["cpu"] = math.ceil(min(policy.cpu_time, 1e9)) + 1
+    session = await Session.open(policy, on_event)
+    try:
+        if contents:
+            await transfer.seed(session.link, contents)
+        limits = run_limits(policy, {})
+        result = await session.execute(session.complete(order), limits, data, on_output)
+        if patterns and not session.link.problem:
+            result = await _with_files(result, session, patterns)
+        return result
+    finally:
+        session.close()
+
+
+async def _with_files(result: Result, session: Session, patterns: list[str]) -> Result:
+    budget = session.policy.disk or COLLECT_WITHOUT_LIMIT
+    files, left_out = await transfer.collect(session.link, patterns, budget)
+    denials = list(result.denials)
+    if left_out:
+        most = f"{format_size(budget)} in {transfer.MAX_COLLECTED} files"
+        denials.append(
+            Denial("collect", ", ".join(patterns), f"raise `disk`, or collect at most {most}")
+        )
+    return dataclasses.replace(result, files=files, denials=denials)

@@ -1,0 +1,85 @@
+"""Checks what a caller wants to run, and words it for the guest."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from ringfence.errors import PolicyError
+from ringfence.policy import Policy
+from ringfence.policy.wording import quote, suggest
+
+StrPath: TypeAlias = str | os.PathLike[str]
+Command: TypeAlias = str | Sequence[StrPath]
+Order: TypeAlias = dict[str, Any]
+
+LANGUAGES = ("python", "bash", "javascript")
+_ALIASES = {"py": "python", "python3": "python", "sh": "bash", "shell": "bash", "js": "javascript"}
+
+
+def for_command(command: Command) -> Order:
+    if isinstance(command, str):
+        return {"kind": "shell", "source": _encode("command", command)}
+    if not isinstance(command, list | tuple) or not command:
+        raise PolicyError(
+            f"command: {quote(command)} is not a command; give a string for the shell, "
+            'or a list such as ["ls", "-l"]'
+        )
+    argv = [_encode("command", part).decode(errors="surrogateescape") for part in command]
+    if not argv[0]:
+        raise PolicyError("command: the program's name is empty; name one")
+    return {"kind": "argv", "argv": argv}
+
+
+def language_named(language: object) -> str:
+    name = language.lower() if isinstance(language, str) else ""
+    if (name := _ALIASES.get(name, name)) not in LANGUAGES:
+        raise PolicyError(f"language: unknown {quote(language)}; {suggest(language, LANGUAGES)}")
+    return name
+
+
+def for_code(code: str, language: str) -> Order:
+    if not isinstance(code, str):
+        raise PolicyError(f"code: it must be text, not {type(code).__name__}; decode or read it")
+    language = language_named(language)
+    if language == "bash":
+        return for_command(code)
+    source = code.encode(errors="surrogatepass")
+    if language == "javascript":
+        return {"kind": "file", "argv": ["node"], "name": "script.js", "source": source}
+    return {"kind": "python", "name": "script.py", "source": source}
+
+
+def variables(policy: Policy, extra: Mapping[str, str] | None = None) -> dict[str, str]:
+    """What the policy and the call add to the sandbox's own variables."""
+    env = {name: os.environ[name] for name in policy.pass_env if name in os.environ}
+    env.update(policy.env)
+    if extra:
+        env.update(Policy(env=extra).env)
+    return env
+
+
+def folder(cwd: StrPath) -> str:
+    return _encode("cwd", cwd).decode(errors="surrogateescape")
+
+
+def input_bytes(stdin: object) -> bytes | None:
+    if stdin is None or isinstance(stdin, bytes):
+        return stdin
+    if isinstance(stdin, str):
+        return _encode("stdin", stdin, nul=True)
+    if isinstance(stdin, bytearray | memoryview):
+        return bytes(stdin)
+    raise PolicyError(f"stdin: it must be text or bytes, not {type(stdin).__name__}")
+
+
+def _encode(what: str, value: object, *, nul: bool = False) -> bytes:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str | bytes):
+        raise PolicyError(f"{what}: {quote(value)} is not text; write it as a string")
+    try:
+        data = text.encode(errors="surrogateescape") if isinstance(text, str) else text
+    except UnicodeEncodeError as error:
+        raise PolicyError(f"{what}: half a surrogate pair at {error.start}; remove it") from None
+    if not nul and b"\0" in data:
+        raise PolicyError(f"{what}: it can't hold a NUL character; pass binary data as `stdin`")
+    return data

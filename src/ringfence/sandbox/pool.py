@@ -1,0 +1,181 @@
+"""Boxes made ahead of need. Each is handed out once, and never comes back."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import time
+from collections import deque
+
+from ringfence import backends
+from ringfence.backends.base import Blueprint
+from ringfence.errors import Busy, PolicyError, RingfenceError, SandboxError, Unavailable
+from ringfence.policy import Policy
+from ringfence.sandbox import link as links
+from ringfence.sandbox import loop, waiting
+from ringfence.sandbox.link import Link
+
+MAX_SHELVES = 8
+IDLE_TIME = 60.0
+# A refill competes with the run that caused it, so it gives a short run time to finish.
+_REFILL_DELAY = 0.002
+
+
+class _Shelf:
+    """The spares of one blueprint. It deepens each time that a caller has to wait."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint = blueprint
+        self.spares: deque[Link] = deque()
+        # Most walls around the user's own paths are wanted only once.
+        self.depth = -1 if blueprint.has_host_paths else 0
+        self.most = _setting("RINGFENCE_POOL_SIZE", min(16, max(4, 2 * (os.cpu_count() or 1))))
+        self.used = time.monotonic()
+        self.open = True
+        self._refill: loop.Timer | None = None
+        self._expiry = loop.later(IDLE_TIME, self._expire)
+        blueprint.retain()
+
+    def take(self) -> Link | None:
+        self.used = time.monotonic()
+        while self.spares and self.spares[0].problem:
+            self.spares.popleft().close()
+        spare = self.spares.popleft() if self.spares else None
+        if spare is None or not spare.ready:
+            self.depth = min(self.depth + 1, self.most)
+            self.refill(0 if spare else _REFILL_DELAY)
+        else:
+            self.refill(_REFILL_DELAY)
+        return spare
+
+    def refill(self, delay: float) -> None:
+        if not self._refill and len(self.spares) < self.depth:
+            self._refill = loop.later(delay, lambda: loop.chore(self._add))
+
+    def _add(self) -> None:
+        spare = None
+        if self.open:
+            with contextlib.suppress(RingfenceError):  # The next caller meets the same error.
+                spare = Link(self.blueprint)
+        with loop.lock:
+            self._refill = None
+            if spare and self.open:
+                self.spares.append(spare)
+                self.refill(0)
+            elif spare:
+                spare.close()
+
+    def _expire(self) -> None:
+        left = self.used + IDLE_TIME - time.monotonic()
+        if left > 0:
+            self._expiry = loop.later(left, self._expire)
+        else:
+            self.close()
+
+    def close(self) -> None:
+        self.open = False
+        self._expiry.cancel()
+        del _shelves[self.blueprint]
+        while self.spares:
+            self.spares.pop().close()
+        self.blueprint.retire()
+
+
+_shelves: dict[Blueprint, _Shelf] = {}
+_in_use: set[object] = set()
+
+
+async def acquire(policy: Policy) -> Link:
+    """A ready box that nothing has used. Give it to `release` afterwards."""
+    place = object()
+    with loop.lock:
+        if 0 < (cap := _setting("RINGFENCE_MAX_SANDBOXES", 0)) <= len(_in_use):
+            raise Busy(f"{cap} sandboxes are live, the cap in RINGFENCE_MAX_SANDBOXES; try again")
+        _in_use.add(place)
+    try:
+        # A spare, or the spawner, may have died a moment ago; that is worth one more try.
+        try:
+            link = await _obtain(policy)
+        except SandboxError:
+            link = await _obtain(policy)
+        _in_use.add(link)
+        return link
+    finally:
+        _in_use.discard(place)
+
+
+async def _obtain(policy: Policy) -> Link:
+    try:
+        blueprint = backends.prepared(policy) or await waiting.offload(
+            lambda: backends.prepare(policy)
+        )
+    except OSError as error:
+        raise SandboxError(f"could not prepare a sandbox: {error}") from None
+    with loop.lock:
+        shelf = _shelves[blueprint] = _shelves.pop(blueprint, None) or _Shelf(blueprint)
+        if len(_shelves) > MAX_SHELVES:
+            next(iter(_shelves.values())).close()
+        spare = shelf.take()
+    link = spare or Link(blueprint)
+    try:
+        await link.bell.until(lambda: link.ready or link.problem)
+        if link.refused:
+            raise Unavailable(f"{blueprint.backend}: could not build the sandbox: {link.problem}")
+        if link.problem:
+            raise SandboxError(link.problem)
+    except BaseException:
+        with loop.lock:
+            link.close()
+        raise
+    return link
+
+
+def release(link: Link) -> None:
+    with loop.lock:
+        _in_use.discard(link)
+        link.close()
+
+
+def drain() -> None:
+    """Drop the spares, and wait until every box that is not in use is gone."""
+    with loop.lock:
+        for shelf in list(_shelves.values()):
+            shelf.close()
+    settled = waiting.start(_nothing())  # Chores run in order, so a refill ends before this.
+    waiting.block(settled)
+    for link in links.live - _in_use:
+        with loop.lock:
+            link.close()
+        waiting.block(link.bell.until(lambda: link.released))  # noqa: B023
+
+
+async def _nothing() -> None:
+    pass
+
+
+def _setting(name: str, default: int) -> int:
+    text = os.environ.get(name, "").strip()
+    if text and not text.isdecimal():
+        raise PolicyError(f"{name}: {text!r} is not a whole number; set it to one, such as 8")
+    return int(text) if text else default
+
+
+@atexit.register
+def _end_all() -> None:
+    with loop.lock:
+        for shelf in _shelves.values():
+            shelf.open = False
+        for link in list(links.live):
+            link.fail("the program is exiting")
+
+
+def _forget_in_child() -> None:
+    for link in links.live:
+        link.forget()
+    links.live.clear()
+    _shelves.clear()
+    _in_use.clear()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

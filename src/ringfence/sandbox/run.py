@@ -1,0 +1,290 @@
+"""One run: its limits, its output, and why it ended.
+
+The methods that aren't coroutines are called with the loop's lock held.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import time
+from typing import Any
+
+from ringfence.backends.base import Sample
+from ringfence.errors import SandboxError
+from ringfence.guest import wire
+from ringfence.policy import RunLimits
+from ringfence.result import Result, Usage
+from ringfence.sandbox import loop, reasons, waiting
+from ringfence.sandbox.capture import Backlog, Capture
+from ringfence.sandbox.link import Ending, Job
+from ringfence.sandbox.monitor import WARNING_SHARE, Monitor
+
+KILL_TIME = 5.0  # seconds that the guest has to end a run, before the whole box is ended
+_NAMES = {wire.STDOUT: "stdout", wire.STDERR: "stderr"}
+_CORES = os.cpu_count() or 1
+_TAIL = 2048
+_COMPLAINTS = {
+    "processes": (b"temporarily unavailable", b"new thread", b"EAGAIN", b"fork", b"native thread"),
+    "disk": (b"No space left", b"ENOSPC", b"disk is full"),
+}
+
+
+class Run:
+    job: Job
+
+    def __init__(self, monitor: Monitor, limits: RunLimits, *, streamed: bool = False) -> None:
+        self.limits = limits
+        self.streamed = streamed
+        """The output is also queued for `next_chunk`."""
+        self.paced = streamed
+        """The program waits for whoever reads that queue."""
+        self.in_background = self.done = False
+        self.alone = True
+        self.bell = waiting.Bell()
+        self.backlog = Backlog()
+        self.capture = Capture(limits.output, limits.overflow == "truncate")
+        self.reason = ""
+        self._monitor = monitor
+        self._warned: set[str] = set()
+        self._suspected = ""
+        self._ending: Ending | None = None
+        self._problem = ""
+        self._last_words = b""
+        self._peak_memory = self._peak_tasks = 0
+        self._disk_was_full = False
+        self._others_cpu = 0.0
+        self._measuring = False
+        self._stopped_at = self._ended_at = math.inf
+
+    def start(self, order: dict[str, Any]) -> None:
+        self._begin()
+        try:
+            self.job = self._monitor.link.start(order, self)
+        except BaseException:
+            self._monitor.runs.remove(self)
+            raise
+        self._monitor.schedule()
+
+    def _begin(self) -> None:
+        self._first = self._last = self._monitor.add(self)
+        self._started_at = time.monotonic()
+
+    def stop(self, reason: str) -> None:
+        self.reason = self.reason or reason
+        if not self.done and self._stopped_at == math.inf:
+            self._stopped_at = time.monotonic()
+            self._halt()
+            self._monitor.schedule()
+
+    def _halt(self) -> None:
+        self.job.send(wire.KILL)
+
+    def blame(self, reason: str) -> None:
+        """A limit of the whole sandbox was hit. If others run too, it may not be this run's doing."""
+        if self.alone:
+            self.stop(reason)
+        else:
+            self._suspected = reason
+
+    def complains_of(self, limit: str) -> bool:
+        return any(words in self._last_words for words in _COMPLAINTS[limit])
+
+    def observe(self, sample: Sample) -> None:
+        if sample.memory_kills > self._last.memory_kills:
+            self.blame("memory")
+        self._last = sample
+        self._peak_memory = max(self._peak_memory, sample.memory, sample.peak_memory)
+        self._peak_tasks = max(self._peak_tasks, sample.tasks)
+        self._disk_was_full |= sample.disk_full
+
+    def next_look(self) -> float:
+        """When a limit of this run could next be reached."""
+        if self.done or self._stopped_at < math.inf:
+            return math.inf if self.done else self._stopped_at + KILL_TIME
+        when, timeout, cpu_time = math.inf, self.limits.timeout, self.limits.cpu_time
+        if timeout is not None:
+            when = self._started_at + timeout * (1 if "timeout" in self._warned else WARNING_SHARE)
+        if cpu_time is not None:
+            when = min(when, time.monotonic() + max(0.01, (cpu_time - self._cpu_time()) / _CORES))
+        return when
+
+    def check_time(self, now: float) -> None:
+        if self.done:
+            return
+        if now >= self._stopped_at + KILL_TIME:
+            return self._monitor.link.fail("the sandbox did not end a run when told to")
+        timeout, cpu_time, warn = self.limits.timeout, self.limits.cpu_time, self._monitor.warn
+        warn("timeout", now - self._started_at, timeout, self._warned)
+        if timeout is not None and now - self._started_at >= timeout:
+            self.stop("timeout")
+        if cpu_time is None or self._cpu_time() < WARNING_SHARE * cpu_time:
+            return
+        if self.alone:
+            self._judge_cpu()
+        elif not self._measuring:
+            # The host knows only the sandbox's total; the guest knows the others' part of it.
+            self._measuring = True
+            self.job.send(wire.MEASURE)
+
+    def measured(self, ending: Ending) -> None:
+        if self._measuring:
+            self._measuring = False
+            self._others_cpu = max(0.0, ending.others_cpu_time)
+            self._judge_cpu()
+
+    def _judge_cpu(self) -> None:
+        self._monitor.warn("cpu_time", self._cpu_time(), self.limits.cpu_time, self._warned)
+        if self._cpu_time() >= (self.limits.cpu_time or math.inf):
+            self.stop("cpu")
+
+    def _cpu_time(self) -> float:
+        return self._last.cpu_time - self._first.cpu_time - self._others_cpu
+
+    def output(self, kind: int, data: bytes) -> None:
+        if kind not in _NAMES:
+            raise wire.ProtocolError("an answer that nobody asked for")
+        stream, capture = _NAMES[kind], self.capture
+        if kind == wire.STDERR:
+            self._last_words = (self._last_words + data[-_TAIL:])[-_TAIL:]
+        passed = capture.add(stream, data)
+        if self.limits.output is None:
+            passed = data
+        if self.streamed and passed:
+            self.backlog.add(stream, passed, owed=self.paced)
+            self.bell.ring()
+        self.job.consumed(len(data) - len(passed) * self.paced)
+        if self.limits.output is not None:
+            self._monitor.warn("output", capture.total, self.limits.output, self._warned)
+            if capture.truncated and self.limits.overflow == "kill":
+                self.stop("output")
+
+    def ended(self, ending: Ending | None, problem: str) -> None:
+        self._ending, self._problem = ending, problem
+        self._ended_at = time.monotonic()
+        self.done = True
+        if self.streamed and self.limits.output is not None:
+            for stream, data in self.capture.tail():
+                self.backlog.add(stream, data, owed=True)
+        monitor = self._monitor
+        try:
+            monitor.throttle.charge(monitor.refresh(), ending.written if ending else 0)
+        finally:
+            self._unsettled = ending is not None and monitor.link.box.survey_due(final=True)
+            if not self._unsettled:
+                monitor.runs.remove(self)
+            monitor.schedule()
+            self.bell.ring()
+
+    def pace(self, paced: bool) -> None:
+        self.paced = paced
+        if not paced:
+            self.job.consumed(self.backlog.forgive())
+
+    async def next_chunk(self) -> tuple[str, bytes] | None:
+        """The next piece of output, or None after the last."""
+        await self.bell.until(lambda: self.backlog or self.done)
+        with loop.lock:
+            if not self.backlog:
+                return None
+            chunk, owed = self.backlog.take()
+            self.job.consumed(owed)
+            return chunk
+
+    async def abandon(self) -> None:
+        """End the run for a caller that was interrupted, and wait until it has ended."""
+        with loop.lock:
+            self.streamed = self.paced = False
+            self.stop("cancelled")
+        await self.bell.until(lambda: self.done)
+        self._settled()
+
+    def _settled(self) -> None:
+        with loop.lock:
+            if self in self._monitor.runs:
+                self._monitor.refresh()
+                self._monitor.runs.remove(self)
+
+    async def result(self) -> Result:
+        await self.bell.until(lambda: self.done)
+        monitor = self._monitor
+        if self._unsettled:
+            self._unsettled = False
+            try:
+                if not monitor.link.closed:
+                    await waiting.offload(monitor.link.box.survey)
+            finally:
+                self._settled()
+        if not self.reason and monitor.throttle.disk_debt:
+            await self._pay_for_writes()
+        if self._ending is None and not self.reason:
+            raise SandboxError(self._problem)
+        return self._conclude(self._ending or Ending(signal.SIGKILL, 0.0, -1.0, 0, 0, 0))
+
+    async def _pay_for_writes(self) -> None:
+        """A burst that ended between two looks is held to `disk_rate` all the same."""
+        debt = self._monitor.throttle.disk_debt
+        left = self._started_at + (self.limits.timeout or math.inf) - time.monotonic()
+        await waiting.sleep(min(debt, max(0.0, left)))
+        self._ended_at = time.monotonic()
+        if debt > left:
+            self.reason = "timeout"
+
+    def _conclude(self, ending: Ending) -> Result:
+        number = ending.status & 0x7F or None
+        exit_code = None if number else ending.status >> 8 & 0xFF
+        link, policy = self._monitor.link, self._monitor.policy
+        cpu_time = ending.cpu_time
+        if self.alone or ending.others_cpu_time < 0:
+            cpu_time = max(cpu_time, self._last.cpu_time - self._first.cpu_time)
+        reason = self.reason or (ending.status and self._cause_of_failure(ending, cpu_time))
+        reason = reason or ("signaled" if number else "exited")
+        # The kernel's peak is exact; without one, samples can miss what one process reached.
+        peak = (
+            self._peak_memory
+            if self._last.peak_memory
+            else max(self._peak_memory, ending.peak_memory)
+        )
+        return Result(
+            reason=reason,
+            message=reasons.explain(reason, exit_code, number, policy, self.limits),
+            exit_code=exit_code,
+            signal=number,
+            stdout_bytes=self.capture.content("stdout"),
+            stderr_bytes=self.capture.content("stderr"),
+            truncated=self.capture.truncated,
+            usage=Usage(self._ended_at - self._started_at, cpu_time, peak),
+            backend=link.blueprint.backend,
+            enforced=self._monitor.enforced(self.limits),
+        )
+
+    def _cause_of_failure(self, ending: Ending, cpu_time: float) -> str:
+        """The limit behind a failure, if the kernel or the monitor saw one reached."""
+        first, last, policy = self._first, self._last, self._monitor.policy
+        killed = ending.status in (signal.SIGKILL, 128 + signal.SIGKILL << 8)
+        if self._suspected and (
+            killed or self._suspected != "memory" or len(self._monitor.runs) == 0
+        ):
+            return self._suspected
+        if killed and cpu_time >= (self.limits.cpu_time or math.inf):
+            return "cpu"
+        if policy.disk is not None:
+            full = last.disk_full or last.disk >= 0.99 * policy.disk
+            grew = last.disk > first.disk or (self._disk_was_full and not first.disk_full)
+            # A program may delete what it wrote before it fails, quicker than we can look.
+            held_enough = self._disk_was_full or last.peak_charge >= 0.9 * (
+                policy.disk - first.disk
+            )
+            if (full and grew) or ((full or held_enough) and self.complains_of("disk")):
+                return "disk"
+            if ending.status & 0x7F == signal.SIGXFSZ:
+                return "disk"
+        if policy.processes is None:
+            return ""
+        if last.refused_tasks is not None:
+            return "processes" if last.refused_tasks > (first.refused_tasks or 0) else ""
+        # The kernel doesn't count what RLIMIT_NPROC refuses, so it takes two signs that agree.
+        enough = first.tasks + ending.tasks_started >= policy.processes
+        crowded = policy.processes > 3 and max(self._peak_tasks, last.tasks + 1) >= policy.processes
+        return "processes" if enough and (crowded or self.complains_of("processes")) else ""

@@ -1,0 +1,135 @@
+"""A box in use: it starts runs under one policy, until it is closed or its lifetime ends."""
+
+from __future__ import annotations
+
+import codecs
+import inspect
+import time
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+from ringfence.errors import SandboxError
+from ringfence.events import Event
+from ringfence.policy import Policy, RunLimits, format_time
+from ringfence.result import Result, Usage
+from ringfence.sandbox import loop, orders, pool
+from ringfence.sandbox.link import Link
+from ringfence.sandbox.monitor import WARNING_SHARE, Monitor
+from ringfence.sandbox.orders import Order, StrPath
+from ringfence.sandbox.reporter import Reporter
+from ringfence.sandbox.run import Run
+
+OnOutput: TypeAlias = Callable[[str, str], object]
+OnEvent: TypeAlias = Callable[[Event], object]
+
+
+class Session:
+    def __init__(self, policy: Policy, link: Link, on_event: OnEvent | None) -> None:
+        self.policy = policy
+        self.link = link
+        self.reporter = Reporter(on_event)
+        self.monitor = Monitor(link, policy, self.reporter)
+        self._opened_at, self._closed_at = time.monotonic(), 0.0
+        self._timers: list[loop.Timer] = []
+        if lifetime := policy.lifetime:
+            early = WARNING_SHARE * lifetime
+            with loop.lock:
+                self._timers = [
+                    loop.later(
+                        early, lambda: self.monitor.warn("lifetime", early, lifetime, set())
+                    ),
+                    loop.later(lifetime, self._expire),
+                ]
+
+    @classmethod
+    async def open(cls, policy: Policy, on_event: OnEvent | None = None) -> Session:
+        return cls(policy, await pool.acquire(policy), on_event)
+
+    def complete(
+        self, order: Order, env: Mapping[str, str] | None = None, cwd: StrPath | None = None
+    ) -> Order:
+        order["env"] = orders.variables(self.policy, env)
+        if cwd is not None:
+            order["cwd"] = orders.folder(cwd)
+        if order["kind"] == "python":
+            order["argv"] = [self.link.blueprint.python]
+        return order
+
+    def begin(self, order: Order, limits: RunLimits, *, streamed: bool) -> Run:
+        run = Run(self.monitor, limits, streamed=streamed)
+        with loop.lock:
+            if self.link.problem:
+                raise SandboxError(self.link.problem)
+            run.start(order)
+        return run
+
+    async def execute(
+        self, order: Order, limits: RunLimits, stdin: bytes | None, on_output: OnOutput | None
+    ) -> Result:
+        order["no_input"] = stdin is None
+        with loop.lock:
+            run = self.begin(order, limits, streamed=on_output is not None)
+            if stdin is not None:
+                run.job.write(stdin)
+                run.job.write(None)
+        return await self.follow(run, on_output)
+
+    async def follow(self, run: Run, on_output: OnOutput | None) -> Result:
+        """Wait for the result. If that is interrupted in any way, the run is ended."""
+        try:
+            if on_output:
+                text = TextStreams()
+                while chunk := await run.next_chunk():
+                    await _call(on_output, *text.decode(*chunk))
+                for rest in text.finish():
+                    await _call(on_output, *rest)
+            result = await run.result()
+        except GeneratorExit:
+            raise
+        except BaseException:
+            await run.abandon()
+            raise
+        await self.reporter.flush()
+        return result
+
+    def usage(self) -> Usage:
+        with loop.lock:
+            sample = self.monitor.refresh()
+        age = (self._closed_at or time.monotonic()) - self._opened_at
+        return Usage(age, sample.cpu_time, self.monitor.peak_memory)
+
+    def close(self, reason: str = "cancelled", problem: str = "the sandbox is closed") -> None:
+        """End everything in the box. `link.released` tells when nothing is left of it."""
+        with loop.lock:
+            self._closed_at = self._closed_at or time.monotonic()
+            for timer in self._timers:
+                timer.cancel()
+            for run in self.monitor.runs:
+                if not run.done:
+                    run.reason = run.reason or reason
+            self.link.fail(problem)
+            self.monitor.schedule()
+            pool.release(self.link)
+
+    def _expire(self) -> None:
+        lifetime = format_time(self.policy.lifetime or 0)
+        self.close("lifetime", f"the sandbox reached its lifetime of {lifetime}; raise `lifetime`")
+
+
+class TextStreams:
+    """Decodes each stream on its own, so that a character split between chunks stays whole."""
+
+    def __init__(self) -> None:
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._decoders = {"stdout": decoder("replace"), "stderr": decoder("replace")}
+
+    def decode(self, stream: str, data: bytes) -> tuple[str, str]:
+        return stream, self._decoders[stream].decode(data)
+
+    def finish(self) -> list[tuple[str, str]]:
+        return [(name, decoder.decode(b"", True)) for name, decoder in self._decoders.items()]
+
+
+async def _call(on_output: OnOutput, stream: str, text: str) -> None:
+    if text and inspect.isawaitable(answer := on_output(stream, text)):
+        await answer

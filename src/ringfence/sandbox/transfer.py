@@ -1,0 +1,226 @@
+"""Moves files in and out through the guest, as streams of records."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from ringfence.errors import PolicyError, SandboxError
+from ringfence.guest import records, wire
+from ringfence.guest.records import Entry
+from ringfence.policy.wording import quote
+from ringfence.sandbox import loop
+from ringfence.sandbox.link import Ending, Link
+from ringfence.sandbox.waiting import Bell
+
+Content: TypeAlias = str | bytes | os.PathLike[str]
+
+STALL_TIME = 60.0  # seconds without progress, after which an operation is given up
+MAX_COLLECTED = 100_000
+_MAX_COMPLAINT = 2 * records.MAX_NAME
+
+
+class Operation:
+    """A file job in the guest. Use it in `with`, which ends the job if it is left early."""
+
+    def __init__(self, link: Link, operation: str, *arguments: Any, seed: bool = False) -> None:
+        self._bell = Bell()
+        self._chunks: deque[bytes] = deque()
+        self._complaint = b""
+        self._ending: Ending | None = None
+        self._problem = ""
+        self._link = link
+        order = {"kind": "files", "operation": operation, "arguments": arguments, "seed": seed}
+        with loop.lock:
+            self._job = link.start(order, self)
+
+    def __enter__(self) -> Operation:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with loop.lock:
+            self._job.send(wire.KILL)
+
+    def output(self, kind: int, data: bytes) -> None:
+        if kind == wire.STDOUT:
+            self._chunks.append(data)
+            self._bell.ring()
+        else:
+            self._complaint = (self._complaint + data)[:_MAX_COMPLAINT]
+
+    def measured(self, ending: Ending) -> None:
+        raise wire.ProtocolError("a report that nobody asked for")
+
+    def ended(self, ending: Ending | None, problem: str) -> None:
+        self._ending, self._problem = ending, problem
+        self._bell.ring()
+
+    async def send(self, pieces: Iterable[bytes]) -> None:
+        job = self._job
+        for piece in pieces:
+            await self._until(job.bell, lambda: job.input_sent)
+            with loop.lock:
+                if not job.takes_input:
+                    break
+                job.write(piece)
+        with loop.lock:
+            job.write(None)
+        while await self.receive():
+            raise SandboxError("the sandbox answered a file transfer with nonsense")
+
+    async def receive(self) -> bytes:
+        """The next piece of the answer. At its end: nothing, or the operation's `OSError`."""
+        await self._until(self._bell, lambda: self._chunks or not self._job.running)
+        with loop.lock:
+            if self._chunks:
+                self._job.consumed(len(self._chunks[0]))
+                return self._chunks.popleft()
+        if self._ending is None:
+            raise SandboxError(self._problem)
+        if not self._ending.status:
+            return b""
+        number, found, name = self._complaint.partition(b"\0")
+        if not (found and number.isdigit() and len(number) < 5):
+            raise SandboxError(f"a file operation was cut short inside: {self._complaint[:200]!r}")
+        text = "Not a regular file" if int(number) == errno.EINVAL else os.strerror(int(number))
+        raise OSError(int(number), text, os.fsdecode(name))
+
+    async def _until(self, bell: Bell, condition: Callable[[], object]) -> None:
+        with loop.lock:
+            if condition():
+                return
+            timer = loop.later(STALL_TIME, lambda: self._link.fail("a file operation got stuck"))
+        try:
+            await bell.until(condition)
+        finally:
+            timer.cancel()
+
+
+def check_files(files: object) -> dict[str, Content]:
+    if not isinstance(files, Mapping):
+        raise PolicyError('files: it must map names to contents, like {"a.txt": "text"}')
+    checked = {}
+    for name, content in files.items():
+        name = _inside("files", name)
+        if isinstance(content, os.PathLike):
+            if not (os.path.isfile(content) or os.path.isdir(content)):
+                raise PolicyError(
+                    f"files: {os.fspath(content)!r} is no file or folder; check the path"
+                )
+        elif not isinstance(content, str | bytes | bytearray):
+            kind = type(content).__name__
+            raise PolicyError(f"files: {quote(name)} must be text, bytes or a Path, not {kind}")
+        checked[name] = content
+    return checked
+
+
+def check_patterns(collect: object) -> list[str]:
+    patterns = [collect] if isinstance(collect, str | os.PathLike) else collect
+    if not isinstance(patterns, Iterable):
+        raise PolicyError('collect: it must be a list of globs, like ["out/*.png"]')
+    return [_inside("collect", pattern) for pattern in patterns]
+
+
+def _inside(what: str, name: object) -> str:
+    text = os.fspath(name) if isinstance(name, os.PathLike) else name
+    if not isinstance(text, str) or not is_relative(os.path.normpath(text)):
+        raise PolicyError(
+            f"{what}: {quote(name)} is not a path in the workspace; write it like 'a/b'"
+        )
+    return os.path.normpath(text)
+
+
+def is_relative(name: str) -> bool:
+    """Whether `name` stays beneath the folder that it is joined to."""
+    try:
+        fits = len(os.fsencode(name)) <= records.MAX_NAME
+    except UnicodeEncodeError:
+        return False
+    return fits and "\0" not in name and {"", ".", ".."}.isdisjoint(name.split("/"))
+
+
+def pack(files: Mapping[str, Content]) -> Iterator[bytes]:
+    """The records of `files`, in pieces of a useful size."""
+    held = bytearray()
+    for name, content in files.items():
+        for piece in _records(name, content):
+            if len(piece) >= records.CHUNK // 4 and not held:
+                yield piece
+                continue
+            held += piece
+            if len(held) >= records.CHUNK // 4:
+                yield bytes(held)
+                held.clear()
+    yield bytes(held)
+
+
+def _records(name: str, content: Content) -> Iterator[bytes]:
+    if isinstance(content, os.PathLike):
+        yield from _host_records(name, os.path.realpath(content))
+        return
+    data = content.encode(errors="surrogateescape") if isinstance(content, str) else content
+    yield Entry(records.FILE, name, 0, len(data)).pack()
+    for start in range(0, len(data), records.CHUNK):
+        yield bytes(data[start : start + records.CHUNK])
+
+
+def _host_records(name: str, path: str) -> Iterator[bytes]:
+    """Links inside a folder go in as links, so that nothing outside it is read."""
+    pending = [(name, path)]
+    while pending:
+        name, path = pending.pop()
+        found = os.lstat(path)
+        if stat.S_ISLNK(found.st_mode):
+            yield Entry(records.LINK, name, link=os.readlink(path)).pack()
+        elif stat.S_ISDIR(found.st_mode):
+            yield Entry(records.FOLDER, name, found.st_mode).pack()
+            pending += [(f"{name}/{entry}", f"{path}/{entry}") for entry in os.listdir(path)]
+        elif stat.S_ISREG(found.st_mode):
+            with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+                yield Entry(records.FILE, name, found.st_mode, left := found.st_size).pack()
+                while left:
+                    if not (data := file.read(min(left, records.CHUNK))):
+                        raise OSError(errno.EIO, "It shrank while it was read", path)
+                    left -= len(data)
+                    yield data
+
+
+async def seed(link: Link, files: Mapping[str, Content]) -> None:
+    """Put `files` in the workspace, even one that is read-only to the program."""
+    try:
+        with Operation(link, "put", seed=True) as operation:
+            await operation.send(pack(files))
+    except OSError as error:
+        fix = {
+            errno.ENOSPC: "raise `disk`",
+            errno.EFBIG: "raise `disk`",
+            errno.EROFS: 'use workspace_mode="overlay"',
+        }.get(error.errno or 0, "check the name")
+        raise PolicyError(f"files: {error.filename!r}: {error.strerror}; {fix}") from None
+
+
+async def collect(link: Link, patterns: list[str], budget: int) -> tuple[dict[str, bytes], bool]:
+    """The files that match, and whether any was left out for not fitting in `budget`."""
+    found: dict[str, bytearray] = {}
+    reader, current, complete = records.Reader(), bytearray(), True
+    try:
+        with Operation(link, "collect", patterns, budget) as operation:
+            while complete and (data := await operation.receive()):
+                for item in reader.feed(data):
+                    if not isinstance(item, Entry):
+                        current += item
+                        continue
+                    budget -= item.size + len(item.name)
+                    if budget < 0 or len(found) >= MAX_COLLECTED or not is_relative(item.name):
+                        complete = False
+                        break
+                    found[item.name] = current = bytearray()
+    except OSError:
+        complete = False
+    except wire.ProtocolError as error:
+        raise SandboxError(f"the sandbox answered `collect` with {error}") from None
+    return {name: bytes(found.pop(name)) for name in list(found)}, not complete

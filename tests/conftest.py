@@ -1,0 +1,32 @@
+"""The invariant that every test passes through: afterwards, nothing of a sandbox is left."""
+
+import os
+import shutil
+import sys
+import tempfile
+
+import leftovers
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def state_home():
+    folder = tempfile.mkdtemp(prefix="ringfence-tests-")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", folder)
+        yield folder
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left(state_home):
+    before = leftovers.snapshot(os.getpid(), state_home)
+    yield
+    if pool := sys.modules.get("ringfence.sandbox.pool"):
+        pool.drain()
+        assert not pool.links.live, "a sandbox was left open"
+        assert leftovers.settled(os.getpid(), state_home, before) == set()

@@ -1,0 +1,41 @@
+"""Ordinary programs work unchanged."""
+
+import tomllib
+from pathlib import Path
+
+import pytest
+from leftovers import require
+
+import ringfence
+
+CASES = tomllib.loads((Path(__file__).parents[1] / "cases/ordinary.toml").read_text())["case"]
+
+
+@pytest.mark.parametrize("scratch", [{}, {"disk": "1GiB"}], ids=["in memory", "on disk"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_case(case, scratch):
+    require(*case.get("needs", ()))
+    fields = scratch | case.get("policy", {})
+    if "code" in case:
+        result = ringfence.run_code(case["code"], **fields)
+    else:
+        result = ringfence.run(case["command"], **fields)
+    assert (result.stdout, result.stderr) == (case["stdout"], case.get("stderr", ""))
+    assert result.ok
+
+
+def test_time_zones_certificates_and_terminals_are_there():
+    code = """
+import datetime, os, ssl, zoneinfo
+print(datetime.datetime(2020, 1, 1, tzinfo=zoneinfo.ZoneInfo("Asia/Tokyo")).utcoffset())
+print(ssl.create_default_context().cert_store_stats()["x509_ca"] > 0)
+print(os.isatty(os.openpty()[1]))
+"""
+    assert ringfence.run_code(code).stdout == "9:00:00\nTrue\nTrue\n"
+
+
+def test_no_signal_is_ignored_or_blocked_and_no_descriptor_is_inherited():
+    status = ringfence.run(["grep", "-E", "^Sig(Ign|Blk)", "/proc/self/status"]).stdout
+    assert status.split()[1::2] == ["0" * 16] * 2
+    code = "import os; print(sorted(os.listdir('/proc/self/fd')))"
+    assert ringfence.run_code(code).stdout == "['0', '1', '2', '3']\n"  # 3 is the listing

@@ -1,0 +1,109 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import leftovers
+import pytest
+from leftovers import eventually
+
+import ringfence
+from ringfence import Busy, Sandbox, SandboxError
+
+
+def caller(code):
+    return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True)
+
+
+def test_nothing_of_one_run_reaches_the_next():
+    places = "/tmp/x ~/x /dev/shm/x x"
+    for _ in range(6):
+        result = ringfence.run(
+            f"ls {places} 2>/dev/null; ipcs -q | grep 0x; touch {places}; ipcmk -Q >&2"
+        )
+        assert result.ok and result.stdout == ""
+
+
+def test_a_spare_serves_another_timeout_input_and_variable():
+    for _ in range(3):
+        ringfence.run("true")
+    assert eventually(lambda: bool(leftovers.sandboxed(os.getpid())))
+    spares = {os.readlink(f"/proc/{pid}/ns/pid") for pid in leftovers.sandboxed(os.getpid())}
+    result = ringfence.run("readlink /proc/self/ns/pid", timeout=7, stdin="a", env={"A": "b"})
+    assert result.stdout.strip() in spares
+
+
+def test_the_pool_is_bounded(monkeypatch):
+    monkeypatch.setenv("RINGFENCE_POOL_SIZE", "0")
+    for _ in range(5):
+        ringfence.run("true")
+    assert eventually(lambda: leftovers.sandboxed(os.getpid()), is_=[]) == []
+
+
+def test_the_cap_on_live_sandboxes(monkeypatch):
+    monkeypatch.setenv("RINGFENCE_MAX_SANDBOXES", "1")
+    with Sandbox(), pytest.raises(Busy, match="RINGFENCE_MAX_SANDBOXES"):
+        ringfence.run("true")
+    assert ringfence.run("true").ok
+
+
+def test_killing_the_caller_leaves_no_process_and_the_next_start_sweeps(state_home):
+    with caller(
+        "import ringfence, os, time\n"
+        "box = ringfence.Sandbox(disk='1GiB')\n"
+        "box.run('touch canary; setsid sleep 25 &')\n"
+        "if os.fork() == 0: time.sleep(25); os._exit(0)\n"
+        "print(flush=True); time.sleep(25)"
+    ) as doomed:
+        doomed.stdout.readline()
+        pids = leftovers.descendants(doomed.pid)
+        [fork] = [pid for pid in pids if b"time.sleep" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+        held = [os.readlink(fd) for fd in Path(f"/proc/{doomed.pid}/fd").iterdir()]
+        folders = [path for path in held if "/ringfence-" in path.removeprefix(state_home)]
+        assert folders and len(pids) >= 5
+        doomed.kill()
+        assert eventually(lambda: list(filter(leftovers.is_running, pids)), is_=[fork]) == [fork]
+        os.kill(fork, signal.SIGKILL)
+    with caller("import ringfence; ringfence.run('true')") as sweeper:
+        assert sweeper.wait() == 0
+    assert not any(map(os.path.exists, folders))
+
+
+def test_a_fork_of_the_caller_gets_its_own_sandboxes():
+    with caller(
+        "import ringfence, os\n"
+        "box = ringfence.Sandbox()\n"
+        "for _ in range(3): ringfence.run('true')\n"
+        "if os.fork() == 0:\n"
+        "    print(ringfence.run('echo child').stdout, end='')\n"
+        "    try: box.run('true')\n"
+        "    except ringfence.SandboxError as error: print('fork' in str(error))\n"
+        "    box.close(); raise SystemExit\n"
+        "os.wait(); print(box.run('echo box').stdout + ringfence.run('echo parent').stdout, end='')"
+    ) as process:
+        assert process.stdout.read() == "child\nTrue\nbox\nparent\n"
+
+
+def test_a_dead_spawner_is_an_error_once_and_then_replaced():
+    with Sandbox() as box:
+        guest = leftovers.sandboxed(os.getpid())[0]
+        os.kill(
+            int(Path(f"/proc/{guest}/stat").read_text().rpartition(")")[2].split()[1]),
+            signal.SIGKILL,
+        )
+        with pytest.raises(SandboxError, match="died"):
+            box.run("sleep 20")
+    assert ringfence.run("true").ok
+
+
+def test_an_interrupt_ends_the_run_and_keeps_the_sandbox():
+    with caller(
+        "import ringfence\n"
+        "with ringfence.Sandbox() as box:\n"
+        "    try: box.run('echo; sleep 25', on_output=lambda *_: print(flush=True))\n"
+        "    except KeyboardInterrupt: print(box.run('cat /proc/[0-9]*/comm').stdout.count('sleep'))"
+    ) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        assert process.stdout.read().split() == ["0"]
