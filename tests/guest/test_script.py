@@ -57,7 +57,7 @@ def test_same_as_a_real_interpreter(name, tmp_path):
     ours = ringfence.run_code(SCRIPTS[name], stdin="a\nb")
     status = -ours.signal if ours.signal else ours.exit_code
     assert (status, ours.stdout) == (real.returncode, real.stdout)
-    assert re.sub(r"/\.ringfence/run/\d+", str(tmp_path), ours.stderr) == real.stderr
+    assert re.sub(r"/\.ringfence/run", str(tmp_path), ours.stderr) == real.stderr
 
 
 def test_modules_beside_the_script_import_and_shadow_the_standard_library():

@@ -57,7 +57,8 @@ def home_folder() -> str:
 
 def trace(path: str) -> tuple[str, dict[str, str]]:
     """The real path, and each link that leads to it with its text."""
-    real, links, rest = "/", {}, path.split("/")[::-1]
+    real, rest = "/", path.split("/")[::-1]
+    links: dict[str, str] = {}
     for _ in range(_MAX_LINKS):
         while rest:
             step = os.path.normpath(os.path.join(real, rest.pop()))

@@ -6,7 +6,7 @@ import time
 from typing import NamedTuple
 
 from ringfence.backends.base import Sample
-from ringfence.backends.scratch import DiskGauge
+from ringfence.backends.gauge import DiskGauge
 from ringfence.linux.cgroup import Cgroup
 from ringfence.linux.processes import Process, ProcessTable
 

@@ -28,6 +28,7 @@ class Job:
         self.alone = True  # no other job's process has existed in its time
         self.cpu_before: dict[int, float] = {}
         self.peak = 0
+        self.script = ""
 
 
 class Agent:
@@ -124,6 +125,7 @@ class Agent:
             for other in self._jobs.values():
                 other.alone = False
         job.number, job.last = number, order.get("last", False)
+        job.script = order.get("name", "")
         self._jobs[number] = job
         if order.get("no_input") and not order.get("side"):
             self._close_input(job)
@@ -258,11 +260,9 @@ class Agent:
         self._watch_output(job)
         if tree.is_empty():
             self._reaped_cpu.clear()
-        folder = worker.script_folder(self._setup, job.tag)
-        with contextlib.suppress(OSError):
-            for name in os.listdir(folder):
-                os.unlink(f"{folder}/{name}")
-            os.rmdir(folder)
+        if job.script:
+            with contextlib.suppress(OSError):
+                os.unlink(worker.script_path(self._setup, job.tag, job.script))
 
     def _ending(self, job: Job, status: int) -> bytes:
         used = self._reaped_cpu if job.last and job.alone else self._cpu()

@@ -63,7 +63,7 @@ def prepare(path: str, source: bytes, env: dict[str, str]) -> Callable[[], NoRet
         time.tzset()
     _reseed()
     if site.ENABLE_USER_SITE and site.USER_SITE not in sys.path:
-        site.addusersitepackages(None)
+        site.addusersitepackages(set())
     sys.path.insert(0, os.getcwd())
     sys.argv = [path]
     sys.orig_argv = [sys.executable, path]

@@ -83,8 +83,8 @@ def begin(
         os._exit(126)
 
 
-def script_folder(setup: Setup, tag: int) -> str:
-    return f"{setup.scripts}/{tag}"
+def script_path(setup: Setup, tag: int, name: str) -> str:
+    return f"{setup.scripts}/{name if tag == 1 else name.replace('.', f'{tag}.')}"
 
 
 def _arrange(fds: dict[int, int], kept: list[int]) -> list[int]:
@@ -125,30 +125,35 @@ def _prepare(setup: Setup, tag: int, order: dict[str, Any]) -> Callable[[], NoRe
         os.chdir(order["cwd"])
     env = {**setup.env, **order["env"]}
     kind, argv = order["kind"], order.get("argv", [])
+    path = script_path(setup, tag, order.get("name", ""))
     if kind == "shell":
         shell = "bash" if any(map(os.path.exists, ("/bin/bash", "/usr/bin/bash"))) else "sh"
         command = order["source"]
         if len(command) > _MAX_ARGUMENT:
-            command = b". " + os.fsencode(_save(setup, tag, "command.sh", command))
+            _save(path, command)
+            command = f". {path}"
         _execute(f"/bin/{shell}", [shell, "-c", command], env)
-    if kind != "argv":
-        argv = [*argv, _save(setup, tag, order["name"], order["source"])]
     if kind == "python":
         if script.can_run_here(order["env"]):
-            return script.prepare(argv[-1], order["source"], env)
+            try:  # noqa: SIM105
+                _save(path, order["source"])
+            except OSError:
+                pass  # On a full disk it runs all the same, and can make room.
+            return script.prepare(path, order["source"], env)
         # A script imports from its own folder, and this one stands for a script in the cwd.
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getcwd(), env.get("PYTHONPATH")]))
+    if kind != "argv":
+        _save(path, order["source"])
+        argv = [*argv, path]
     _execute(argv[0], argv, env)
 
 
-def _save(setup: Setup, tag: int, name: str, source: bytes) -> str:
-    folder = script_folder(setup, tag)
-    os.mkdir(folder)
-    path = f"{folder}/{name}"
+def _save(path: str, source: bytes) -> None:
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
-    write_all(fd, source)
-    os.close(fd)
-    return path
+    try:
+        write_all(fd, source)
+    finally:
+        os.close(fd)
 
 
 def _execute(program: str, argv: list[Any], env: dict[str, str]) -> NoReturn:

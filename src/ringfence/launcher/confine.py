@@ -67,7 +67,7 @@ def _confine(plan: dict[str, Any], template: list[int], scratch: str) -> tuple[l
     )
     if user:
         privilege.become(*user)
-    privilege.enter_user_namespace(*plan["user"], proc, _NAMESPACES)
+    privilege.enter_user_namespace(plan["user"], proc, _NAMESPACES)
     _socket.sethostname(HOSTNAME)
     _raise_loopback()
     handles += [os.open("/proc", os.O_RDONLY), mounts.scratch, *made]

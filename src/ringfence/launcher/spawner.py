@@ -71,7 +71,7 @@ def _enter_namespaces(privileged: bool) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
     if not privileged:
         proc = os.open("/proc/self", os.O_PATH)
-        privilege.enter_user_namespace(os.geteuid(), os.getegid(), proc)
+        privilege.enter_user_namespace((os.geteuid(), os.getegid()), proc)
         os.close(proc)
     calls.unshare(calls.CLONE_NEWPID)
     if pid := os.fork():

@@ -37,6 +37,7 @@ PR_CAP_AMBIENT = 47
 AT_FDCWD = -100
 _AT_EMPTY_PATH = 0x1000
 _AT_RECURSIVE = 0x8000
+_BTIME = 0x800
 
 # Calls added since Linux 5.1 have one number everywhere; pivot_root is older.
 _OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
@@ -93,6 +94,16 @@ def restrict_tree(tree: int, attributes: int, *, deep: bool = True, idmap: int =
 def locate(folder: int, path: str) -> int:
     """An O_PATH descriptor for `path`, refusing a link in any part of it."""
     return check(libc.syscall(_OPENAT2, folder, os.fsencode(path), _NO_LINKS, 24), path)
+
+
+def birth_time(folder: int | None, name: str) -> int | None:
+    """When a file was made, in nanoseconds, if its file system says."""
+    found = ctypes.create_string_buffer(256)
+    at = AT_FDCWD if folder is None else folder
+    if not hasattr(libc, "statx") or libc.statx(at, os.fsencode(name), 0x100, _BTIME, found) < 0:
+        return None
+    mask, seconds, nanoseconds = struct.unpack_from("I76xqI", found)
+    return seconds * 10**9 + nanoseconds if mask & _BTIME else None
 
 
 def pivot_here() -> None:

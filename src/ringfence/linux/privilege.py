@@ -26,12 +26,12 @@ def become(uid: int, gid: int) -> None:
     calls.prctl(calls.PR_SET_DUMPABLE, 1)
 
 
-def enter_user_namespace(uid: int, gid: int, proc: int, flags: int = 0) -> None:
-    """Enter a new user namespace (and those in `flags`) in which we are `uid` and `gid`.
+def enter_user_namespace(ids: tuple[int, int], proc: int, flags: int = 0) -> None:
+    """Enter a new user namespace (and those in `flags`) in which we have these `ids`.
 
     `proc` is the folder /proc/self, in a /proc that is writable.
     """
-    outer_uid, outer_gid = os.geteuid(), os.getegid()
+    (uid, gid), outer_uid, outer_gid = ids, os.geteuid(), os.getegid()
     calls.unshare(calls.CLONE_NEWUSER | flags)
     calls.write_file("setgroups", b"deny", proc)
     calls.write_file("uid_map", b"%d %d 1" % (uid, outer_uid), proc)
@@ -96,7 +96,7 @@ def keep_capabilities() -> None:
 def filter_calls(program: bytes) -> None:
     """Install a seccomp program."""
     # struct sock_fprog is a length, padded to a word, and a pointer.
-    header = _Program(len(program) // 8, program)
+    header = _Program(ctypes.c_char_p(len(program) // 8), ctypes.c_char_p(program))
     check(libc.prctl(calls.PR_SET_SECCOMP, 2, header, 0, 0), "seccomp")
 
 

@@ -23,7 +23,7 @@ class ProcessTable:
         self._proc = proc
 
     def scan(self) -> tuple[list[Process], float, float]:
-        """The processes; the CPU seconds of those and all that were waited for; the kernel's part."""
+        """The processes; their CPU seconds, with those of the reaped; and the kernel's part."""
         found, user, kernel = [], 0, 0
         for pid in self._pids():
             fields = self._read(f"{pid}/stat").rpartition(b")")[2].split()

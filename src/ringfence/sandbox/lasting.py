@@ -66,6 +66,7 @@ class AsyncSandbox:
 
     async def run(
         self,
+        /,
         command: Command,
         *,
         stdin: str | bytes | None = None,
@@ -81,6 +82,7 @@ class AsyncSandbox:
 
     async def run_code(
         self,
+        /,
         code: str,
         *,
         language: str = "python",
@@ -97,6 +99,7 @@ class AsyncSandbox:
 
     async def spawn(
         self,
+        /,
         command: Command,
         *,
         env: Mapping[str, str] | None = None,

@@ -18,7 +18,7 @@ _ALIASES = {"py": "python", "python3": "python", "sh": "bash", "shell": "bash", 
 
 def for_command(command: Command) -> Order:
     if isinstance(command, str):
-        return {"kind": "shell", "source": _encode("command", command)}
+        return {"kind": "shell", "name": "command.sh", "source": _encode("command", command)}
     if not isinstance(command, list | tuple) or not command:
         raise PolicyError(
             f"command: {quote(command)} is not a command; give a string for the shell, "

@@ -113,7 +113,8 @@ async def _obtain(policy: Policy) -> Link:
     except OSError as error:
         raise SandboxError(f"could not prepare a sandbox: {error}") from None
     with loop.lock:
-        shelf = _shelves[blueprint] = _shelves.pop(blueprint, None) or _Shelf(blueprint)
+        shelf = _shelves.pop(blueprint) if blueprint in _shelves else _Shelf(blueprint)
+        _shelves[blueprint] = shelf
         if len(_shelves) > MAX_SHELVES:
             next(iter(_shelves.values())).close()
         spare = shelf.take()

@@ -25,9 +25,10 @@ KILL_TIME = 5.0  # seconds that the guest has to end a run, before the whole box
 _NAMES = {wire.STDOUT: "stdout", wire.STDERR: "stderr"}
 _CORES = os.cpu_count() or 1
 _TAIL = 2048
+_FILE_TOO_LARGE = (signal.SIGXFSZ, 128 + signal.SIGXFSZ << 8)
 _COMPLAINTS = {
     "processes": (b"temporarily unavailable", b"new thread", b"EAGAIN", b"fork", b"native thread"),
-    "disk": (b"No space left", b"ENOSPC", b"disk is full"),
+    "disk": (b"No space left", b"ENOSPC", b"disk is full", b"too large", b"EFBIG", b"size limit"),
 }
 
 
@@ -82,7 +83,7 @@ class Run:
         self.job.send(wire.KILL)
 
     def blame(self, reason: str) -> None:
-        """A limit of the whole sandbox was hit. If others run too, it may not be this run's doing."""
+        """A limit of the whole sandbox was hit. If others run too, it may be their doing."""
         if self.alone:
             self.stop(reason)
         else:
@@ -171,7 +172,11 @@ class Run:
         try:
             monitor.throttle.charge(monitor.refresh(), ending.written if ending else 0)
         finally:
-            self._unsettled = ending is not None and monitor.link.box.survey_due(final=True)
+            status = ending.status if ending else 0
+            too_large = status in _FILE_TOO_LARGE or (status and self.complains_of("disk"))
+            self._unsettled = bool(
+                ending and (too_large or monitor.link.box.survey_due(final=True))
+            )
             if not self._unsettled:
                 monitor.runs.remove(self)
             monitor.schedule()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from ringfence.sandbox import loop
@@ -164,7 +165,7 @@ class Task(_Outcome[T]):
         try:
             nap = self._coroutine.throw(Cancelled()) if cancelling else self._coroutine.send(None)
         except BaseException as end:
-            self._settle(lambda: _unwrap(end))  # noqa: F821
+            self._settle(partial(_unwrap, end))
         else:
             with loop.lock:
                 self._nap = nap

@@ -1,4 +1,4 @@
-"""The `native` back end: Linux namespaces, Landlock, seccomp and cgroups, with no helper program."""
+"""The `native` back end: Linux namespaces, Landlock, seccomp and cgroups."""
 
 import sys
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from ringfence.backends import scratch
 from ringfence.backends.base import Box, Sample
+from ringfence.backends.gauge import DiskGauge
 from ringfence.backends.meter import Limits, Meter
 from ringfence.backends.native.spawner import Spawner
 from ringfence.errors import SandboxError
@@ -126,7 +127,7 @@ class NativeBox(Box):
         for template in fds[3:]:
             source.offer_template(template)
         on_disk = source.limits.disk and (self._folder or source.written)
-        gauge = scratch.DiskGauge(source.written, self._folder) if on_disk else None
+        gauge = DiskGauge(source.written, self._folder) if on_disk else None
         tmpfs = None if self._folder else fds[2]
         self._meter = Meter(source.limits, self._group, fds[1], tmpfs, gauge)
 

@@ -18,6 +18,7 @@ SCRATCH_WORKSPACE = "/workspace"
 _OUR_PROGRAMS = "/.ringfence/bin"
 _SPARE_TEMP = "/.ringfence/tmp"
 _FROM_HOST = ("bind", "overlay", "pin")
+_STORAGE = ("scratch", "overlay", "bind")
 _DEVICE_LINKS = {
     "/dev/fd": "/proc/self/fd",
     "/dev/stdin": "/proc/self/fd/0",
@@ -73,9 +74,9 @@ def plan(
     workspace = next(step for step in mounts if step.target == cwd)
     seed = {"scratch": workspace.source, "overlay": f"{workspace.name}.merged"}
     seed_name = "" if workspace.writable else seed.get(workspace.kind, "")
-    path = [_OUR_PROGRAMS, os.path.dirname(spawner.python.executable), *system.PATH]
-    path = path if f"{_OUR_PROGRAMS}/python" in tree.mounts else path[1:]
-    env = environment.variables(policy, user=user.name, home=home, temp=temp, path=path)
+    ours = [_OUR_PROGRAMS] if f"{_OUR_PROGRAMS}/python" in tree.mounts else []
+    search = [*ours, os.path.dirname(spawner.python.executable), *system.PATH]
+    env = environment.variables(policy, user=user.name, home=home, temp=temp, path=search)
     rules = (*_rules(mounts, granted), *([(cwd, landlock.WRITE)] if seed_name else []))
     return Layout(mounts, rules, cwd, seed_name, tuple(env.items()))
 
@@ -213,9 +214,8 @@ def _rules(mounts: tuple[Mount, ...], granted: dict[str, Mount]) -> Iterator[tup
     for step in mounts:
         if step.kind == "proc":
             yield step.target, landlock.WRITE if step.writable else landlock.READ
-        elif step.kind in ("scratch", "overlay", "bind") and step.writable:
-            if not step.target.startswith(f"{STAGE}/"):
-                yield step.target, landlock.WRITE
+        elif step.kind in _STORAGE and step.writable and not step.target.startswith(f"{STAGE}/"):
+            yield step.target, landlock.WRITE
         # A socket of the host's is a service: naming its folder doesn't open it.
         if step.target in granted and step.kind == "bind" and not step.folder:
             yield step.target, landlock.CONNECT | landlock.READ

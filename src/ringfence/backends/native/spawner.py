@@ -72,7 +72,7 @@ class Spawner:
         if not ready:
             raise SandboxError(f"{key.python} did not start in {START_TIME} s; check `preload`")
         reply = self._control.recv(1 << 20)
-        kind, detail = marshal.loads(reply) if reply else ("died", "")
+        kind, detail = marshal.loads(reply or marshal.dumps(("died", "")))
         if kind == "ready":
             return system.Interpreter(**detail)
         if kind == "preload":
