@@ -100,8 +100,8 @@ class Blueprint(ABC):
     has_host_paths: bool = False
 
     @abstractmethod
-    def start(self) -> Box:
-        """Begin to start a box, without waiting for it."""
+    def start(self, expect_python: bool) -> Box:
+        """Begin to start a box, without waiting for it. The hint says what may run first."""
 
     @abstractmethod
     def describe(self) -> dict[str, list[str]]:

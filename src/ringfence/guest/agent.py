@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from ringfence.guest import tree, wire, worker
 from ringfence.guest.streams import Streams, widen, write_all
 
-_READ_SIZE = 1 << 18
+_BUSY_INPUT = 1 << 17
 _FOR_ALL = {wire.PAUSE: signal.SIGSTOP, wire.RESUME: signal.SIGCONT, wire.KILL_ALL: signal.SIGKILL}
 
 
@@ -32,7 +32,7 @@ class Job:
 
 
 class Agent:
-    def __init__(self, setup: worker.Setup, channel: int) -> None:
+    def __init__(self, setup: worker.Setup, channel: int, expect_python: bool) -> None:
         self._setup = setup
         self._channel = channel
         self._jobs: dict[int, Job] = {}
@@ -50,7 +50,7 @@ class Agent:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         # The first job's process is made now, so that the job doesn't wait for it.
         orders, self._orders = os.pipe()
-        self._spare: Job | None = self._fork({}, orders)
+        self._spare: Job | None = self._fork({}, worker.Pending(orders, expect_python))
         os.close(orders)
 
     def serve(self) -> NoReturn:
@@ -58,7 +58,7 @@ class Agent:
         while True:
             for fd, _ in self._poll.poll():
                 if fd == self._channel:
-                    data = os.read(fd, _READ_SIZE)
+                    data = os.read(fd, decoder.read_size)
                     if not data:
                         os._exit(0)
                     for kind, number, payload in decoder.feed(data):
@@ -85,7 +85,7 @@ class Agent:
             job.credit += wire.NUMBER.unpack(payload)[0]
             self._watch_output(job)
         elif kind == wire.INPUT and job.streams.input >= 0:
-            if len(payload) > _READ_SIZE:
+            if len(payload) > _BUSY_INPUT:
                 widen(job.streams.input)
             job.streams.inbox.append(memoryview(payload))
             self._pass_input(job)
@@ -130,7 +130,7 @@ class Agent:
         if order.get("no_input") and not order.get("side"):
             self._close_input(job)
 
-    def _fork(self, wanted: dict[str, Any], order: dict[str, Any] | int) -> Job:
+    def _fork(self, wanted: dict[str, Any], order: dict[str, Any] | worker.Pending) -> Job:
         streams = Streams(wanted)
         self._tags += 1
         job = Job(self._tags, 0, streams)

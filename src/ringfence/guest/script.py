@@ -24,6 +24,23 @@ _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "GLIBC_", "HOME")
 _BUFFERED = (_io.TextIOWrapper, _io.BufferedWriter, _io.BufferedRandom)
 _flush_c_streams = ctypes.PyDLL(None).fflush
 _template_modules = 0
+_applied: dict[str, str] = {}
+_REHEARSAL = b"""
+def f(a: int, *b):
+    return [str(c) for c in range(a) if c != 1.5]
+assert f(2) == ["0", "1"], "text"
+print(end="")
+"""
+
+
+def rehearse() -> None:
+    """Do what a script's start and end do, unseen, so that the real one finds it all warm."""
+    scope = {"__name__": "rehearsal"}
+    exec(compile(_REHEARSAL, "script.py", "exec", dont_inherit=True), scope)
+    scope.clear()
+    _flush()
+    _flush_c_streams(None)
+    gc.collect(1)
 
 
 def freeze() -> None:
@@ -55,13 +72,18 @@ def can_run_here(overrides: dict[str, str]) -> bool:
     return True
 
 
+def make_own(env: dict[str, str]) -> None:
+    """Give this fork its environment and its own randomness. Only the first call is slow."""
+    if not _applied:
+        _reseed()
+    for name, value in env.items() - _applied.items():
+        os.environ[name] = _applied[name] = value
+        if name == "TZ":
+            time.tzset()
+
+
 def prepare(path: str, source: bytes, env: dict[str, str]) -> Callable[[], NoReturn]:
-    current = os.environ
-    for name, value in env.items():
-        current[name] = value
-    if "TZ" in env:
-        time.tzset()
-    _reseed()
+    make_own(env)
     if site.ENABLE_USER_SITE and site.USER_SITE not in sys.path:
         site.addusersitepackages(set())
     sys.path.insert(0, os.getcwd())
@@ -181,4 +203,5 @@ def _finalize_objects() -> None:
             if isinstance(file, str) and os.path.dirname(file) == sys.path[0]:
                 del sys.modules[name]
         module = None  # type: ignore[assignment]
-    gc.collect()
+    # A full collection also empties the template's free lists, a page fault for each entry.
+    gc.collect(2 if gc.get_objects(2) else 1)

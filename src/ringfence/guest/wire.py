@@ -56,6 +56,11 @@ class Decoder:
         self._held = 0
         self._needed = HEADER.size
 
+    @property
+    def read_size(self) -> int:
+        """How much to read next. A big buffer costs the allocator a mapping, so most are small."""
+        return max(1 << 16, self._needed - self._held)
+
     def feed(self, data: bytes) -> Iterator[tuple[int, int, bytes]]:
         self._parts.append(data)
         self._held += len(data)

@@ -32,6 +32,13 @@ class Setup(NamedTuple):
     fork: Callable[[], int]
 
 
+class Pending(NamedTuple):
+    """An order that has yet to come."""
+
+    pipe: int
+    expect_python: bool
+
+
 class Become(BaseException):
     """Unwinds the guest's stack in a worker, so that the job starts on a nearly empty one."""
 
@@ -40,24 +47,27 @@ class Become(BaseException):
 
 
 def begin(
-    setup: Setup, tag: int, fds: dict[int, int], trouble: int, order: dict[str, Any] | int
+    setup: Setup, tag: int, fds: dict[int, int], trouble: int, order: dict[str, Any] | Pending
 ) -> NoReturn:
-    """Run in the child. `fds` maps the job's numbers to ours; `order` may be a pipe to wait on."""
+    """Run in the child. `fds` maps the job's numbers to ours."""
     try:
-        own = not isinstance(order, int) and order["kind"] == "files"
+        own = not isinstance(order, Pending) and order["kind"] == "files"
         if not own:
             for entry in setup.cgroups:
                 os.write(entry, b"0")
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.setsid()
-        kept = [trouble, setup.workspace, *([order] if isinstance(order, int) else [])]
+        kept = [trouble, setup.workspace, *([order.pipe] if isinstance(order, Pending) else [])]
         trouble, workspace, *waiting = _arrange(fds, kept)
         tree.mark(tag)
         for which, limit in setup.rlimits:
             _limit(which, limit)
         setup.seal()
-        if isinstance(order, int):
+        if isinstance(order, Pending):
+            if order.expect_python:
+                script.make_own(setup.env)
+                script.rehearse()
             order = _receive(waiting[0])
         if order["kind"] != "files":
             os.close(workspace)

@@ -30,7 +30,8 @@ def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         plan = marshal.loads(os.pread(fds[1], os.fstat(fds[1]).st_size, 0))
         cgroups, template = fds[2 : 2 + plan["cgroups"]], fds[2 + plan["cgroups"] :]
-        handles, workspace = _confine(plan, template, scratch=os.read(channel, 256).decode())
+        scratch, expect_python = marshal.loads(os.read(channel, 256))
+        handles, workspace = _confine(plan, template, scratch)
         _close_all_but([channel, workspace, *cgroups, *handles])
         _announce(channel, handles)
         seal = partial(_seal_worker, plan)
@@ -38,7 +39,7 @@ def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
         setup = Setup(
             plan["env"], plan["cwd"], plan["scripts"], workspace, cgroups, rlimits, seal, fork
         )
-        Agent(setup, channel).serve()
+        Agent(setup, channel, expect_python).serve()
     except Become:
         raise
     except BaseException as error:

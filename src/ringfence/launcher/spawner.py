@@ -20,7 +20,7 @@ from typing import Any, Callable, NoReturn  # noqa: UP035
 
 from ringfence.guest import script, wire
 from ringfence.guest.worker import Become
-from ringfence.launcher import confine
+from ringfence.launcher import confine, template
 from ringfence.linux import calls, privilege
 
 # Each of these saves a script more in import time than it adds to every fork.
@@ -45,7 +45,10 @@ def main() -> Callable[[], NoReturn]:
     except OSError as error:
         control.send(marshal.dumps(("namespaces", str(error))))
         os._exit(1)
+    script.rehearse()
+    template.pass_on_code_pages()
     script.freeze()
+    template.plug_holes()
     try:
         # Python's own fork hooks are needed only for what a preloaded module may have set up.
         _serve(control, caller, os.fork if settings["preload"] else _bare_fork)
@@ -92,6 +95,7 @@ def _warm_up(preload: list[str], control: _socket.socket) -> None:
             control.send(marshal.dumps(("preload", f"{name}: {type(error).__name__}: {error}")))
             os._exit(1)
     sys.dont_write_bytecode = True
+    del os.environ["LD_BIND_NOW"]
     null = os.open(os.devnull, os.O_RDWR)
     for fd in (0, 1, 2):
         os.dup2(null, fd)

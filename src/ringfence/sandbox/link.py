@@ -23,7 +23,6 @@ from ringfence.sandbox import loop
 from ringfence.sandbox.waiting import Bell
 
 START_TIME = 60.0
-_READ_SIZE = 1 << 18
 _PIECE = 1 << 19
 _STREAMS = (wire.STDOUT, wire.STDERR, wire.SIDE)
 _HANDLE_SPACE = socket.CMSG_SPACE(4 * 8)
@@ -135,9 +134,10 @@ class Job:
 class Link:
     """Starts a box, which may take a moment, so don't hold the lock for that."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, expect_python: bool = False) -> None:
         self.blueprint = blueprint
-        self.box = blueprint.start()
+        self.box = blueprint.start(expect_python)
+        self.began_with_python = False
         self.jobs: dict[int, Job] = {}
         self.bell = Bell()
         self.ready = self.closed = self.released = False
@@ -162,6 +162,7 @@ class Link:
             raise PolicyError(
                 f"the command or code is above {format_size(wire.MAX_ORDER)}; pass data in `files`"
             )
+        self.began_with_python |= not self._last_number and order["kind"] == "python"
         self._last_number += 1
         self.send(wire.START, self._last_number, payload)
         if self.problem:
@@ -258,7 +259,7 @@ class Link:
         data = b""
         with contextlib.suppress(ConnectionResetError):
             if self.ready:
-                data = self._channel.recv(_READ_SIZE)
+                data = self._channel.recv(self._decoder.read_size)
             else:
                 data, extras, _, _ = self._channel.recvmsg(
                     4096, _HANDLE_SPACE, socket.MSG_CMSG_CLOEXEC

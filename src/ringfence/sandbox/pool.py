@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import math
 import os
 import time
 from collections import deque
@@ -18,8 +19,9 @@ from ringfence.sandbox.link import Link
 
 MAX_SHELVES = 8
 IDLE_TIME = 60.0
-# A refill competes with the run that caused it, so it gives a short run time to finish.
-_REFILL_DELAY = 0.002
+# A refill would take the CPU from the run that caused it, so a short run gets to finish first.
+_REFILL_DELAY = 0.02
+_REFILL_AFTER_RUN = 0.0005
 
 
 class _Shelf:
@@ -34,6 +36,8 @@ class _Shelf:
         self.used = time.monotonic()
         self.open = True
         self._refill: loop.Timer | None = None
+        self._refill_due = math.inf
+        self.expects_python = False
         self._expiry = loop.later(IDLE_TIME, self._expire)
         blueprint.retain()
 
@@ -44,22 +48,27 @@ class _Shelf:
         spare = self.spares.popleft() if self.spares else None
         if spare is None or not spare.ready:
             self.depth = min(self.depth + 1, self.most)
-            self.refill(0 if spare else _REFILL_DELAY)
-        else:
-            self.refill(_REFILL_DELAY)
+        self.refill(0 if spare and not spare.ready else _REFILL_DELAY)
         return spare
 
     def refill(self, delay: float) -> None:
-        if not self._refill and len(self.spares) < self.depth:
-            self._refill = loop.later(delay, lambda: loop.chore(self._add))
+        due = time.monotonic() + delay
+        if due < self._refill_due and len(self.spares) < self.depth:
+            if self._refill:
+                self._refill.cancel()
+            self._refill, self._refill_due = loop.later(delay, self._begin_refill), due
+
+    def _begin_refill(self) -> None:
+        self._refill_due = 0.0
+        loop.chore(self._add)
 
     def _add(self) -> None:
         spare = None
         if self.open:
             with contextlib.suppress(RingfenceError):  # The next caller meets the same error.
-                spare = Link(self.blueprint)
+                spare = Link(self.blueprint, self.expects_python)
         with loop.lock:
-            self._refill = None
+            self._refill, self._refill_due = None, math.inf
             if spare and self.open:
                 self.spares.append(spare)
                 self.refill(0)
@@ -136,6 +145,9 @@ def release(link: Link) -> None:
     with loop.lock:
         _in_use.discard(link)
         link.close()
+        if shelf := _shelves.get(link.blueprint):
+            shelf.expects_python = link.began_with_python
+            shelf.refill(_REFILL_AFTER_RUN)
 
 
 def drain() -> None:

@@ -78,8 +78,8 @@ class NativeBlueprint(Blueprint):
         changing = {*wall.spawner.python_paths, "/etc/ld.so.cache", disk}
         self._watched = [(s.source, s.identity) for s in wall.layout.mounts if s.source in changing]
 
-    def start(self) -> Box:
-        return NativeBox(self._source)
+    def start(self, expect_python: bool) -> Box:
+        return NativeBox(self._source, expect_python)
 
     def retain(self) -> None:
         self._source.retain()

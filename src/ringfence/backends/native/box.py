@@ -78,7 +78,7 @@ class Source:
 
 
 class NativeBox(Box):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, expect_python: bool) -> None:
         self._source = source
         self._fds: list[int] = []  # the guest's pidfd, its /proc, its scratch space
         self._meter: Meter | None = None
@@ -88,13 +88,13 @@ class NativeBox(Box):
         self.interval = 0.01 if self.polices_memory or source.disk or source.written else 0.02
         try:
             with contextlib.ExitStack() as undo:
-                self._start(undo)
+                self._start(undo, expect_python)
                 undo.pop_all()
         except OSError as error:
             raise SandboxError(f"could not start a sandbox: {error}") from None
         source.spawner.hold()
 
-    def _start(self, undo: contextlib.ExitStack[bool | None]) -> None:
+    def _start(self, undo: contextlib.ExitStack[bool | None], expect_python: bool) -> None:
         source, limits = self._source, self._source.limits
         self._group = source.groups.create(
             memory=limits.memory,
@@ -112,7 +112,7 @@ class NativeBox(Box):
         self.channel, theirs = socket.socketpair()
         undo.callback(self.channel.close)
         with theirs:
-            self.channel.send(place.encode())
+            self.channel.send(marshal.dumps((place, expect_python), wire.MARSHAL_VERSION))
             entries = self._group.open_entries()
             try:
                 source.request(theirs.fileno(), entries)

@@ -128,7 +128,8 @@ def _launch(key: Key, control: int, output: int) -> int:
         return os.posix_spawn(
             key.python,
             argv,
-            dict(key.env),
+            # Symbols are bound once, and not again in every fork.
+            dict(key.env, LD_BIND_NOW="1"),
             file_actions=actions,
             setsid=True,
             setsigmask=(),
