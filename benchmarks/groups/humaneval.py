@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import ringfence
@@ -23,18 +24,22 @@ def rows() -> Iterator[Row]:
             "{prompt}{canonical_solution}\n{test}\ncheck({entry_point})\n".format(**problem)
             for problem in map(json.loads, lines)
         ]
-    workers = len(os.sched_getaffinity(0))
-
-    def sandboxed() -> None:
-        for result in ringfence.run_many(({"code": code} for code in programs), workers=workers):
-            result.check()
-
-    def unsandboxed() -> None:
-        with ThreadPoolExecutor(workers) as threads:
-            list(threads.map(bare_python, programs))
-
     ringfence.run_code("pass").check()  # Starts the spawner, which a process does once.
-    contenders = {"ringfence": sandboxed, "unsandboxed": unsandboxed}
-    # One call is a whole pass, far longer than any pool lasts, so it needs no lead-in.
-    timings = sustained(contenders, rounds=2, seconds=0.001, lead_in=0)
-    yield Row(f"HumanEval, {len(programs)} programs, {workers} at a time", timings, target=0.5)
+    for workers in (1, len(os.sched_getaffinity(0))):
+        contenders = {
+            "ringfence": partial(_sandboxed, programs, workers),
+            "unsandboxed": partial(_unsandboxed, programs, workers),
+        }
+        # One call is a whole pass, far longer than any pool lasts, so it needs no lead-in.
+        timings = sustained(contenders, rounds=2, seconds=0.001, lead_in=0)
+        yield Row(f"HumanEval, {len(programs)} programs, {workers} at a time", timings, target=0.5)
+
+
+def _sandboxed(programs: list[str], workers: int) -> None:
+    for result in ringfence.run_many(({"code": code} for code in programs), workers=workers):
+        result.check()
+
+
+def _unsandboxed(programs: list[str], workers: int) -> None:
+    with ThreadPoolExecutor(workers) as threads:
+        list(threads.map(bare_python, programs))
