@@ -187,3 +187,20 @@ def test_a_device_is_there_only_when_named():
         pytest.skip("this host has no spare device")
     assert ringfence.run(["test", "-c", device], devices=[device]).ok
     assert not ringfence.run(["test", "-e", device]).ok
+
+
+@pytest.mark.parametrize("mode", ["read", "write"])
+def test_a_hidden_file_that_the_host_made_anew_stays_hidden(project, mode):
+    fields = {"workspace": project, "workspace_mode": mode}
+    for _ in range(4):
+        assert "denied" in ringfence.run("cat .env", hide=[".env"], **fields).stderr
+        (project / ".env").unlink()
+        (project / ".env").write_text("canary")
+    assert ringfence.run("cat .env", **fields).stdout == "canary"
+
+
+def test_a_part_of_the_system_can_be_hidden():
+    assert ringfence.run("ls /etc/ssl/certs").ok
+    assert MISSING in ringfence.run("ls /etc/ssl/certs", hide=["/etc/ssl"]).stderr
+    with pytest.raises(PolicyError, match="can't be hidden"):
+        ringfence.run("true", hide=["/proc/cpuinfo"])

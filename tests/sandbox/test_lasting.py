@@ -88,3 +88,10 @@ def test_closing_cancels_what_runs_and_refuses_more():
     box.close()
     with pytest.raises(SandboxError, match="closed"):
         box.run("true")
+
+
+def test_a_kill_does_not_reach_the_next_run():
+    with Sandbox() as box:
+        for _ in range(5):
+            box.spawn(["sleep", "20"]).kill()
+            assert box.run("sleep 0.05; echo hi").stdout == "hi\n"

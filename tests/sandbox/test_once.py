@@ -155,3 +155,13 @@ def test_32_threads_get_their_own_answers():
     with ThreadPoolExecutor(32) as threads:
         answers = list(threads.map(ask, range(32)))
     assert answers == [[f"{number}.{n}\n" for n in range(4)] for number in range(32)]
+
+
+def test_collect_follows_no_link_that_a_wildcard_matched():
+    command = "mkdir -p a/b; touch a/b/c; for i in $(seq 70); do ln -s . l$i; done"
+    assert list(ringfence.run(command, collect=["*/*/*"]).files) == ["a/b/c"]
+
+
+def test_collect_works_at_the_end_of_the_lifetime():
+    result = ringfence.run("echo a > o; sleep 20", lifetime=1, collect=["o"])
+    assert (result.reason, result.files) == ("lifetime", {"o": b"a\n"})

@@ -1,13 +1,12 @@
 """Which of the host's paths a policy opens and hides, for any back end. Links are resolved here."""
 
-import fnmatch
 import os
-import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ringfence import state
 from ringfence.errors import PolicyError
+from ringfence.guest import globs
 from ringfence.policy import Policy
 
 CREDENTIALS = (
@@ -16,7 +15,8 @@ CREDENTIALS = (
     ".mozilla .thunderbird .Xauthority .bash_history .zsh_history .python_history .psql_history "
     ".cargo/credentials .cargo/credentials.toml .gem/credentials .m2/settings.xml "
     ".gradle/gradle.properties .config/gcloud .config/gh .config/glab-cli .config/hub .config/op "
-    ".config/rclone .config/sops .config/doctl .config/git/credentials .config/containers/auth.json "
+    ".config/rclone .config/sops .config/doctl .config/git/credentials"
+    " .config/containers/auth.json "
     ".config/google-chrome .config/chromium .config/BraveSoftware .local/share/keyrings "
     ".cache/huggingface/token .cache/huggingface/stored_tokens .claude/.credentials.json "
     ".codex/auth.json Library/Keychains"
@@ -25,7 +25,6 @@ CREDENTIALS = (
 MAX_HIDDEN = 4096
 MAX_SEARCHED = 2_000_000
 _MAX_LINKS = 40
-_WILDCARD = re.compile(r"[*?[]")
 # The sandbox has its own of these.
 _OWN = ("/proc", "/dev", "/.ringfence")
 
@@ -90,6 +89,9 @@ def resolve_access(policy: Policy) -> Access:
         links.update(on_the_way)
     workspace = traced[-1][3] if policy.workspace else None
     hidden = _outermost(_match_hidden(policy, workspace))
+    for path in hidden:
+        if path == "/" or within(path, "/proc") or path == "/dev":
+            raise PolicyError(f"hide: {path!r} can't be hidden; remove it from hide")
     if workspace and any(within(workspace, path) for path in hidden):
         raise PolicyError(f"hide: it covers the workspace {workspace!r}; hide paths inside it")
     grants = [Grant(path, mode) for path, mode in modes.items()]
@@ -146,7 +148,7 @@ def _match_hidden(policy: Policy, workspace: str | None) -> set[str]:
     for pattern in policy.hide:
         if os.path.isabs(pattern):
             tops = ["/"]
-        elif _WILDCARD.search(pattern):
+        elif globs.has_wildcard(pattern):
             # A relative glob holds in all that the policy opens for work, at any depth if bare.
             tops = [workspace, *policy.write] if workspace else [*policy.write, *policy.read]
             pattern = pattern if "/" in pattern.rstrip("/") else f"**/{pattern}"
@@ -154,44 +156,18 @@ def _match_hidden(policy: Policy, workspace: str | None) -> set[str]:
                 tops.append(os.getcwd())
         else:
             tops = [os.getcwd(), *([workspace] if workspace else [*policy.write, *policy.read])]
-        parts = [part for part in pattern.split("/") if part not in ("", ".")]
-        for top in tops:
-            found.update(map(os.path.realpath, _expand(top, parts, budget, pattern)))
+        # Hiding a folder hides all that is in it, now and later.
+        whole = pattern.removesuffix("/**")
+        try:
+            matches = (path for top in tops for path in globs.expand(top, whole, budget, _OWN))
+            found.update(os.path.realpath(path) for path in matches if os.path.exists(path))
+        except OSError:
+            raise PolicyError(
+                f"hide: {pattern!r} searches more than {MAX_SEARCHED} files; narrow it"
+            ) from None
         if len(found) > MAX_HIDDEN:
             raise PolicyError(f"hide: more than {MAX_HIDDEN} paths match; hide their folders")
     return found
-
-
-def _expand(top: str, parts: list[str], budget: Iterator[int], pattern: str) -> Iterator[str]:
-    """Like glob, but wildcards match dot files too, and `**` follows no link."""
-    pending = [(top, 0)]
-    while pending:
-        path, index = pending.pop()
-        if index == len(parts) or parts[index:] == ["**"]:
-            if os.path.exists(path):
-                yield path
-            continue
-        part = parts[index]
-        if part == "**":
-            pending.append((path, index + 1))
-        else:
-            pending.append((os.path.join(path, part), index + 1))
-        if not _WILDCARD.search(part) or path in _OWN:
-            continue
-        try:
-            entries = list(os.scandir(path))
-        except OSError:
-            continue
-        for entry in entries:
-            if next(budget, None) is None:
-                raise PolicyError(
-                    f"hide: {pattern!r} searches over {MAX_SEARCHED} files; narrow it"
-                )
-            if part == "**":
-                if entry.is_dir(follow_symlinks=False):
-                    pending.append((entry.path, index))
-            elif fnmatch.fnmatchcase(entry.name, part):
-                pending.append((entry.path, index + 1))
 
 
 def _outermost(paths: Iterable[str]) -> list[str]:

@@ -26,7 +26,9 @@ _GPUS = ("/dev/nvidia*", "/dev/dri", "/dev/kfd", "/dev/dxg")
 _PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
 
 # Root's files in these must not become the sandbox user's through an id mapping.
-_SYSTEM_TOPS = (*PROGRAMS, "/etc", "/var", "/run", "/boot", "/sys", "/var/lib", "/var/log")
+_SYSTEM = (*PROGRAMS, "/etc", "/boot", "/sys")
+_SYSTEM_TOPS = ("/var", "/run", "/var/lib", "/var/log")
+_USERS_OWN = ("/usr/src", "/usr/local/src")
 
 
 class Interpreter(NamedTuple):
@@ -39,7 +41,9 @@ class Interpreter(NamedTuple):
 
 
 def is_system(path: str) -> bool:
-    return path in _SYSTEM_TOPS or within(path, "/sys")
+    if any(within(path, folder) for folder in _USERS_OWN):
+        return False
+    return path in _SYSTEM_TOPS or any(within(path, folder) for folder in _SYSTEM)
 
 
 def settings() -> Iterator[str]:

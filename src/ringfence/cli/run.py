@@ -48,6 +48,8 @@ def command(policy: Policy, argv: tuple[str, ...], as_json: bool) -> int:
     from ringfence.sandbox.blocking import Sandbox
 
     limits = run_limits(policy, {})._asdict()
+    if limits["output"] is None and not as_json:
+        del limits["output"]  # Or the result would keep all that is streamed.
     with (
         Sandbox(policy, on_event=_warn) as box,
         connected(lambda: box.spawn(list(argv), **limits)) as process,

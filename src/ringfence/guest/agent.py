@@ -27,6 +27,7 @@ class Job:
         self.last = False  # nothing may outlive it
         self.alone = True  # no other job's process has existed in its time
         self.cpu_before: dict[int, float] = {}
+        self.killed = False
         self.peak = 0
         self.script = ""
 
@@ -213,8 +214,8 @@ class Agent:
                 os.kill(job.pid, number)
 
     def _kill(self, job: Job) -> None:
+        job.killed = True
         if job.alone or job.last:
-            job.last = True
             tree.signal_all(signal.SIGKILL)
         else:
             os.kill(job.pid, signal.SIGKILL)  # in case it has yet to take its tag
@@ -237,7 +238,7 @@ class Agent:
             if job:
                 job.peak = usage.ru_maxrss * 1024
                 ended.append((job, status))
-                if job.last:
+                if job.last or (job.killed and job.alone):
                     tree.signal_all(signal.SIGKILL)
                     flags = 0
             elif self._spare and self._spare.pid == found.si_pid:
@@ -262,7 +263,7 @@ class Agent:
             self._reaped_cpu.clear()
         if job.script:
             with contextlib.suppress(OSError):
-                os.unlink(worker.script_path(self._setup, job.tag, job.script))
+                os.unlink(f"{self._setup.scripts}/{job.script}")
 
     def _ending(self, job: Job, status: int) -> bytes:
         used = self._reaped_cpu if job.last and job.alone else self._cpu()

@@ -166,6 +166,7 @@ def _finish(status: int) -> NoReturn:
         atexit._run_exitfuncs()
         if not _flush():
             status = 120
+        _flush_files()
         # Daemon threads still run, and would trip over what is taken away.
         if not _thread._count():
             _finalize_objects()
@@ -189,13 +190,16 @@ def _flush() -> bool:
     return flushed
 
 
-def _finalize_objects() -> None:
-    """Flush files that were left open, and run the `__del__` of the script's own objects."""
+def _flush_files() -> None:
     for thing in gc.get_objects():
         if type(thing) in _BUFFERED:
             with contextlib.suppress(Exception):
                 thing.flush()
-    thing = sys.last_value = sys.last_traceback = None
+
+
+def _finalize_objects() -> None:
+    """Run the `__del__` of the script's own objects."""
+    sys.last_value = sys.last_traceback = None
     sys.modules.pop("__main__", None)
     if len(sys.modules) > _template_modules and sys.path:
         for name, module in list(sys.modules.items())[_template_modules:]:

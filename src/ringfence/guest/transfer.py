@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import glob
 import os
 import stat
 from typing import Any, NoReturn
 
-from ringfence.guest import records
+from ringfence.guest import globs, records
 from ringfence.guest.records import Entry
 from ringfence.guest.streams import write_all
+
+MAX_SEARCHED = 500_000
 
 
 def perform(order: dict[str, Any], workspace: int, cwd: str) -> NoReturn:
@@ -75,10 +76,10 @@ def _make(entry: Entry) -> int:
 
 def _collect(patterns: list[str], budget: int) -> None:
     """Send the regular files that match, passing over each that doesn't fit in `budget`."""
-    seen = set()
+    seen, searched = set(), iter(range(MAX_SEARCHED))
     left_out = False
     for pattern in patterns:
-        for name in _matches(pattern):
+        for name in globs.expand("", pattern, searched):
             if name in seen:
                 continue
             seen.add(name)
@@ -96,24 +97,6 @@ def _collect(patterns: list[str], budget: int) -> None:
             os.close(fd)
     if left_out:
         raise OSError(errno.EFBIG, "")
-
-
-def _matches(pattern: str) -> list[str]:
-    """Like glob, but `**` takes in hidden names and follows no link, so that it always ends."""
-    head, deep, tail = pattern.partition("**")
-    if not deep:
-        literal = [pattern] if os.path.lexists(pattern) else []
-        return [os.path.normpath(name) for name in literal or sorted(glob.glob(pattern))]
-    found = []
-    for top in sorted(glob.glob(head)) if head else ["."]:
-        for folder, folders, files in os.walk(top):
-            folders.sort()
-            if tail:
-                rest = tail[1:] if tail.startswith("/") else f"*{tail}"
-                found += _matches(os.path.join(glob.escape(folder), rest))
-            else:
-                found += [os.path.normpath(f"{folder}/{name}") for name in sorted(files)]
-    return found
 
 
 def _send_file(fd: int, name: str, found: os.stat_result) -> None:

@@ -86,15 +86,11 @@ def begin(
     if ready["kind"] == "files":
         raise Become(lambda: transfer.perform(ready, workspace, setup.cwd))
     try:
-        raise Become(_prepare(setup, tag, ready))
+        raise Become(_prepare(setup, ready))
     except OSError as error:
-        name = os.fsdecode(error.filename or "")
+        name = os.fsdecode(error.filename or "saving the script")
         os.write(2, os.fsencode(f"ringfence: {name}: {error.strerror}\n"))
         os._exit(126)
-
-
-def script_path(setup: Setup, tag: int, name: str) -> str:
-    return f"{setup.scripts}/{name if tag == 1 else name.replace('.', f'{tag}.')}"
 
 
 def _arrange(fds: dict[int, int], kept: list[int]) -> list[int]:
@@ -124,7 +120,7 @@ def _receive(pipe: int) -> dict[str, Any]:
     return order
 
 
-def _prepare(setup: Setup, tag: int, order: dict[str, Any]) -> Callable[[], NoReturn]:
+def _prepare(setup: Setup, order: dict[str, Any]) -> Callable[[], NoReturn]:
     """Replace this process with the job's program, or return the Python code's runner."""
     if order.get("no_input"):
         null = os.open(os.devnull, os.O_RDONLY)
@@ -135,7 +131,7 @@ def _prepare(setup: Setup, tag: int, order: dict[str, Any]) -> Callable[[], NoRe
         os.chdir(order["cwd"])
     env = {**setup.env, **order["env"]}
     kind, argv = order["kind"], order.get("argv", [])
-    path = script_path(setup, tag, order.get("name", ""))
+    path = f"{setup.scripts}/{order.get('name')}"
     if kind == "shell":
         shell = "bash" if any(map(os.path.exists, ("/bin/bash", "/usr/bin/bash"))) else "sh"
         command = order["source"]

@@ -43,6 +43,7 @@ class Mount(NamedTuple):
     noexec: bool = False
     folder: bool = True
     identity: tuple[int, int] | None = None  # device and inode that `source` must still have
+    born: int = 0  # tells a file from an earlier one that had its inode number
     owner: tuple[int, int] | None = None  # whose files appear as the sandbox user's
     ours: bool = True  # the parent is no host folder, so a mount point may be made in it
     fresh: bool = False

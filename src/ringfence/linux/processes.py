@@ -49,17 +49,24 @@ class ProcessTable:
         )
 
     def nameless_files(self) -> Iterator[os.stat_result]:
-        """Files that are open but in no folder: deleted ones, and those of memfd_create."""
+        """Files that are held but in no folder: deleted ones, memfds and shared memory.
+
+        Only root may look at those that are mapped and no longer open.
+        """
         seen = set()
         for pid in self._pids():
-            for fd in self._list(f"{pid}/fd") if pid != "1" else ():
+            for name in self._held_files(pid) if pid != "1" else ():
                 try:
-                    found = os.stat(f"{pid}/fd/{fd}", dir_fd=self._proc)
+                    found = os.stat(name, dir_fd=self._proc)
                 except OSError:
                     continue
                 if not found.st_nlink and (found.st_dev, found.st_ino) not in seen:
                     seen.add((found.st_dev, found.st_ino))
                     yield found
+
+    def _held_files(self, pid: str) -> list[str]:
+        folders = (f"{pid}/fd", f"{pid}/map_files") if os.geteuid() == 0 else (f"{pid}/fd",)
+        return [f"{folder}/{name}" for folder in folders for name in self._list(folder)]
 
     def written(self) -> int:
         """Bytes sent to disk by the processes that exist, and the children they waited for."""

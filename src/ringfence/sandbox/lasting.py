@@ -114,7 +114,7 @@ class AsyncSandbox:
         with loop.lock:
             run = self._session.begin(order, chosen, streamed=True)
             run.in_background, run.paced = True, False
-            if chosen.output is None:
+            if "output" not in limits:
                 run.capture = Capture(SPAWN_KEEPS, keep_tail=True)
         return AsyncProcess(self._session, run)
 

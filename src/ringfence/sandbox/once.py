@@ -88,6 +88,7 @@ async def _once(
     if policy.cpu_time:
         order["cpu"] = math.ceil(min(policy.cpu_time, 1e9)) + 1
     session = await Session.open(policy, on_event)
+    session.single_use = True
     try:
         if contents:
             await transfer.seed(session.link, contents)

@@ -18,13 +18,13 @@ _ALIASES = {"py": "python", "python3": "python", "sh": "bash", "shell": "bash", 
 
 def for_command(command: Command) -> Order:
     if isinstance(command, str):
-        return {"kind": "shell", "name": "command.sh", "source": _encode("command", command)}
+        return {"kind": "shell", "name": "command.sh", "source": encode("command", command)}
     if not isinstance(command, list | tuple) or not command:
         raise PolicyError(
             f"command: {quote(command)} is not a command; give a string for the shell, "
             'or a list such as ["ls", "-l"]'
         )
-    argv = [_encode("command", part).decode(errors="surrogateescape") for part in command]
+    argv = [encode("command", part).decode(errors="surrogateescape") for part in command]
     if not argv[0]:
         raise PolicyError("command: the program's name is empty; name one")
     return {"kind": "argv", "argv": argv}
@@ -59,20 +59,20 @@ def variables(policy: Policy, extra: Mapping[str, str] | None = None) -> dict[st
 
 
 def folder(cwd: StrPath) -> str:
-    return _encode("cwd", cwd).decode(errors="surrogateescape")
+    return encode("cwd", cwd).decode(errors="surrogateescape")
 
 
 def input_bytes(stdin: object) -> bytes | None:
     if stdin is None or isinstance(stdin, bytes):
         return stdin
     if isinstance(stdin, str):
-        return _encode("stdin", stdin, nul=True)
+        return encode("stdin", stdin, nul=True)
     if isinstance(stdin, bytearray | memoryview):
         return bytes(stdin)
     raise PolicyError(f"stdin: it must be text or bytes, not {type(stdin).__name__}")
 
 
-def _encode(what: str, value: object, *, nul: bool = False) -> bytes:
+def encode(what: str, value: object, *, nul: bool = False) -> bytes:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str | bytes):
         raise PolicyError(f"{what}: {quote(value)} is not text; write it as a string")

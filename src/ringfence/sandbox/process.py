@@ -58,6 +58,7 @@ class AsyncProcess:
         with loop.lock:
             if not self._run.done:
                 self._run.stop("cancelled")
+        await self._run.bell.until(lambda: self._run.done)
 
     async def wait(self) -> Result:
         """Wait for the program's end."""

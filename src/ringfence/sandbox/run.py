@@ -41,7 +41,7 @@ class Run:
         """The output is also queued for `next_chunk`."""
         self.paced = streamed
         """The program waits for whoever reads that queue."""
-        self.in_background = self.done = False
+        self.in_background = self.done = self.settled = False
         self.alone = True
         self.bell = waiting.Bell()
         self.backlog = Backlog()
@@ -174,13 +174,25 @@ class Run:
         finally:
             status = ending.status if ending else 0
             too_large = status in _FILE_TOO_LARGE or (status and self.complains_of("disk"))
-            self._unsettled = bool(
-                ending and (too_large or monitor.link.box.survey_due(final=True))
-            )
-            if not self._unsettled:
-                monitor.runs.remove(self)
-            monitor.schedule()
-            self.bell.ring()
+            if ending and (too_large or monitor.link.box.survey_due(final=True)):
+                loop.in_background(self._survey)
+            else:
+                self._settle()
+
+    def _survey(self) -> None:
+        try:
+            self._monitor.link.box.survey()
+            with loop.lock:
+                self._monitor.refresh()
+        finally:
+            with loop.lock:
+                self._settle()
+
+    def _settle(self) -> None:
+        self.settled = True
+        self._monitor.runs.remove(self)
+        self._monitor.schedule()
+        self.bell.ring()
 
     def pace(self, paced: bool) -> None:
         self.paced = paced
@@ -202,25 +214,11 @@ class Run:
         with loop.lock:
             self.streamed = self.paced = False
             self.stop("cancelled")
-        await self.bell.until(lambda: self.done)
-        self._settled()
-
-    def _settled(self) -> None:
-        with loop.lock:
-            if self in self._monitor.runs:
-                self._monitor.refresh()
-                self._monitor.runs.remove(self)
+        await self.bell.until(lambda: self.settled)
 
     async def result(self) -> Result:
-        await self.bell.until(lambda: self.done)
+        await self.bell.until(lambda: self.settled)
         monitor = self._monitor
-        if self._unsettled:
-            self._unsettled = False
-            try:
-                if not monitor.link.closed:
-                    await waiting.offload(monitor.link.box.survey)
-            finally:
-                self._settled()
         if not self.reason and monitor.throttle.disk_debt:
             await self._pay_for_writes()
         if self._ending is None and not self.reason:

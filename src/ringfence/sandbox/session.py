@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import inspect
+import itertools
 import time
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
@@ -30,6 +31,8 @@ class Session:
         self.reporter = Reporter(on_event)
         self.monitor = Monitor(link, policy, self.reporter)
         self._opened_at, self._closed_at = time.monotonic(), 0.0
+        self._scripts = itertools.count(1)
+        self.single_use = False
         self._timers: list[loop.Timer] = []
         if lifetime := policy.lifetime:
             early = WARNING_SHARE * lifetime
@@ -51,6 +54,8 @@ class Session:
         order["env"] = orders.variables(self.policy, env)
         if cwd is not None:
             order["cwd"] = orders.folder(cwd)
+        if "name" in order and (number := next(self._scripts)) > 1:
+            order["name"] = order["name"].replace(".", f"{number}.")
         if order["kind"] == "python":
             order["argv"] = [self.link.blueprint.python]
         return order
@@ -112,6 +117,8 @@ class Session:
             pool.release(self.link)
 
     def _expire(self) -> None:
+        if self.single_use and self.monitor.runs:
+            return self.monitor.runs[0].stop("lifetime")  # Its files may yet be collected.
         lifetime = format_time(self.policy.lifetime or 0)
         self.close("lifetime", f"the sandbox reached its lifetime of {lifetime}; raise `lifetime`")
 

@@ -13,7 +13,7 @@ from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import records, wire
 from ringfence.guest.records import Entry
 from ringfence.policy.wording import quote
-from ringfence.sandbox import loop
+from ringfence.sandbox import loop, orders
 from ringfence.sandbox.link import Ending, Link
 from ringfence.sandbox.waiting import Bell
 
@@ -114,7 +114,9 @@ def check_files(files: object) -> dict[str, Content]:
         elif not isinstance(content, str | bytes | bytearray):
             kind = type(content).__name__
             raise PolicyError(f"files: {quote(name)} must be text, bytes or a Path, not {kind}")
-        checked[name] = content
+        checked[name] = (
+            orders.encode("files", content, nul=True) if isinstance(content, str) else content
+        )
     return checked
 
 

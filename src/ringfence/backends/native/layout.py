@@ -11,6 +11,7 @@ from ringfence.backends.native.host import Identity
 from ringfence.backends.native.spawner import Spawner
 from ringfence.launcher.confine import HOSTNAME
 from ringfence.linux import landlock
+from ringfence.linux.calls import birth_time
 from ringfence.linux.mounts import OWN, STAGE, Mount
 from ringfence.policy import Policy
 
@@ -62,7 +63,7 @@ def plan(
         if not tree.shows(link) and link not in tree.mounts:
             tree.add(Mount("link", link, text))
     for path in access.hidden:
-        tree.mask(path)
+        tree.hide(path, keep=spawner.python_paths)
     for path in (*access.withheld, *filter(os.path.isdir, system.NOT_PROGRAMS)):
         if path not in granted:
             tree.mask(path)
@@ -103,7 +104,9 @@ class _Tree:
 
     def add_host(self, path: str, mode: str, policy: Policy) -> None:
         found = os.stat(path)
-        mapped = self._user.switch and not system.is_system(path)
+        mapped = self._user.switch and (
+            not system.is_system(path) or (mode == "read" and os.path.isfile(path))
+        )
         step = Mount(
             "overlay" if mode == "overlay" else "bind",
             path,
@@ -112,6 +115,7 @@ class _Tree:
             noexec=policy.noexec and (mode != "read" or _is_workspace(path, policy)),
             folder=stat.S_ISDIR(found.st_mode),
             identity=(found.st_dev, found.st_ino),
+            born=birth_time(None, path) or 0,
             owner=(found.st_uid, found.st_gid) if mapped else None,
         )
         self.add(step)
@@ -131,10 +135,16 @@ class _Tree:
                 self.add(Mount("scratch", target, name, writable, policy.noexec))
         return temp
 
+    def hide(self, path: str, keep: list[str]) -> None:
+        for target, step in list(self.mounts.items()):
+            if within(target, path) and step.kind != "scratch" and target not in keep:
+                del self.mounts[target]
+        self.mask(path)
+
     def mask(self, path: str) -> None:
         if self.shows(path):
             self.pin_ancestors(path)
-            self.add(Mount("mask", path, folder=os.path.isdir(path), identity=_identity(path)))
+            self.add(_over("mask", path))
 
     def pin_ancestors(self, path: str) -> None:
         """Renaming a folder above `path` would free its place on the host, for now or later."""
@@ -142,7 +152,7 @@ class _Tree:
         around = self.around(folder)
         if around and around.writable and around.kind in ("bind", "pin"):
             while folder != around.target:
-                self.add(Mount("pin", folder, writable=True, identity=_identity(folder)))
+                self.add(_over("pin", folder, writable=True))
                 folder = os.path.dirname(folder)
 
     def ordered(self) -> tuple[Mount, ...]:
@@ -159,6 +169,14 @@ class _Tree:
 
 def _is_workspace(path: str, policy: Policy) -> bool:
     return policy.workspace is not None and path == os.path.realpath(policy.workspace)
+
+
+def _over(kind: str, path: str, writable: bool = False) -> Mount:
+    """A mount on the host's `path`. It falls off if that is removed, so a new one is a new plan."""
+    found = os.stat(path)
+    folder = stat.S_ISDIR(found.st_mode)
+    born = (folder and birth_time(None, path)) or found.st_ctime_ns
+    return Mount(kind, path, writable=writable, folder=folder, identity=_identity(path), born=born)
 
 
 def _identity(path: str) -> tuple[int, int]:
