@@ -1,7 +1,9 @@
+import contextlib
 import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import leftovers
@@ -14,6 +16,10 @@ from ringfence import Busy, Sandbox, SandboxError
 
 def caller(code):
     return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True)
+
+
+def started(stat):
+    return stat.rpartition(")")[2].split()[19]
 
 
 def test_nothing_of_one_run_reaches_the_next():
@@ -29,9 +35,14 @@ def test_a_spare_serves_another_timeout_input_and_variable():
     for _ in range(3):
         ringfence.run("true")
     assert eventually(lambda: bool(leftovers.sandboxed(os.getpid())))
-    spares = {os.readlink(f"/proc/{pid}/ns/pid") for pid in leftovers.sandboxed(os.getpid())}
-    result = ringfence.run("readlink /proc/self/ns/pid", timeout=7, stdin="a", env={"A": "b"})
-    assert result.stdout.strip() in spares
+    # Told apart by their start, since only root may look at a guest's namespaces.
+    spares = set()
+    for pid in leftovers.sandboxed(os.getpid()):
+        with contextlib.suppress(OSError):  # A used one may still have been on its way out.
+            spares.add(started(Path(f"/proc/{pid}/stat").read_text()))
+    time.sleep(2 / os.sysconf("SC_CLK_TCK"))  # A new one would start on a later tick.
+    result = ringfence.run("cat /proc/1/stat", timeout=7, stdin="a", env={"A": "b"})
+    assert started(result.stdout) in spares
 
 
 def test_the_pool_is_bounded(monkeypatch):
