@@ -14,6 +14,7 @@ from ringfence.guest import tree, wire, worker
 from ringfence.guest.streams import Streams, widen, write_all
 
 _BUSY_INPUT = 1 << 17
+_SAMPLE_ORDER = marshal.dumps({"kind": "argv", "argv": ["true"], "env": {}, "last": True})
 _FOR_ALL = {wire.PAUSE: signal.SIGSTOP, wire.RESUME: signal.SIGCONT, wire.KILL_ALL: signal.SIGKILL}
 
 
@@ -56,6 +57,7 @@ class Agent:
 
     def serve(self) -> NoReturn:
         decoder = wire.Decoder(wire.MAX_ORDER)
+        self._rehearse(decoder)
         while True:
             for fd, _ in self._poll.poll():
                 if fd == self._channel:
@@ -72,6 +74,16 @@ class Agent:
                         self._pass_input(job)
                     else:
                         self._pass_output(job, fd)
+
+    def _rehearse(self, decoder: wire.Decoder) -> None:
+        """Take now the page faults that the first job would otherwise wait for."""
+        for kind, number, payload in decoder.feed(wire.frame(wire.CREDIT, 0, _SAMPLE_ORDER)):
+            self._obey(kind, number, payload)
+        marshal.loads(_SAMPLE_ORDER).get("side")
+        if job := self._spare:
+            self._drain(job)
+        self._reap()
+        resource.getrusage(resource.RUSAGE_CHILDREN)
 
     def _obey(self, kind: int, number: int, payload: bytes) -> None:
         if kind == wire.START:

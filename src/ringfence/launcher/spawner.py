@@ -20,7 +20,7 @@ from typing import Any, Callable, NoReturn  # noqa: UP035
 
 from ringfence.guest import script, wire
 from ringfence.guest.worker import Become
-from ringfence.launcher import confine, template
+from ringfence.launcher import confine
 from ringfence.linux import calls, privilege
 
 # Each of these saves a script more in import time than it adds to every fork.
@@ -46,9 +46,7 @@ def main() -> Callable[[], NoReturn]:
         control.send(marshal.dumps(("namespaces", str(error))))
         os._exit(1)
     script.rehearse()
-    template.pass_on_code_pages()
     script.freeze()
-    template.plug_holes()
     try:
         # Python's own fork hooks are needed only for what a preloaded module may have set up.
         _serve(control, caller, os.fork if settings["preload"] else _bare_fork)

@@ -20,6 +20,9 @@ from collections.abc import Callable
 MAX_HELPERS = 32
 _HELPER_IDLE_TIME = 5.0
 _LONGEST_SLEEP = 3600.0
+# Waking the thread costs a short run a tenth of its time. So for a while after each run it looks
+# by itself, often enough that setting the next run's timers needn't wake it.
+_DOZE, _DOZING_TIME = 0.01, 1.0
 
 lock = threading.RLock()
 
@@ -41,6 +44,7 @@ class _Loop:
         self.chores: deque[Callable[[], None]] = deque()
         self.serial = itertools.count()
         self.wakes_at = 0.0  # when the thread will next look without being woken
+        self.dozes_until = 0.0
         self.compact_at = 1024
         self.alarm, self.button = os.pipe()
         os.set_blocking(self.button, False)
@@ -64,7 +68,8 @@ class _Loop:
                 while timers and timers[0][2].callback is None:
                     heapq.heappop(timers)
                 now = time.monotonic()
-                wait = min(timers[0][0] - now, _LONGEST_SLEEP) if timers else _LONGEST_SLEEP
+                wait = _DOZE if now < self.dozes_until else _LONGEST_SLEEP
+                wait = min(timers[0][0] - now, wait) if timers else wait
                 wait = 0.0 if self.chores else max(0.0, wait)
                 self.wakes_at = now + wait
             ready = selector.select(wait)
@@ -111,15 +116,20 @@ def unwatch(fd: int) -> None:
         _current().selector.unregister(fd)
 
 
-def later(seconds: float, callback: Callable[[], None]) -> Timer:
-    """Hold the lock."""
+def later(seconds: float, callback: Callable[[], None], *, lax: bool = False) -> Timer:
+    """Hold the lock. A `lax` timer may be a few milliseconds late."""
     loop, timer, when = _current(), Timer(callback), time.monotonic() + seconds
     if len(loop.timers) > loop.compact_at:
         loop.timers[:] = sorted(entry for entry in loop.timers if entry[2].callback)
         loop.compact_at = 1024 + 2 * len(loop.timers)
     heapq.heappush(loop.timers, (when, next(loop.serial), timer))
-    loop.wake_by(when)
+    loop.wake_by(when + _DOZE * lax)
     return timer
+
+
+def doze() -> None:
+    """Another run may come soon."""
+    _current().dozes_until = time.monotonic() + _DOZING_TIME
 
 
 def chore(callback: Callable[[], None]) -> None:

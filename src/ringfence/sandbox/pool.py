@@ -21,7 +21,7 @@ MAX_SHELVES = 8
 IDLE_TIME = 60.0
 # A refill would take the CPU from the run that caused it, so a short run gets to finish first.
 _REFILL_DELAY = 0.02
-_REFILL_AFTER_RUN = 0.0005
+_AFTER_RUN = 0.0005
 
 
 class _Shelf:
@@ -43,6 +43,7 @@ class _Shelf:
 
     def take(self) -> Link | None:
         self.used = time.monotonic()
+        loop.doze()
         while self.spares and self.spares[0].problem:
             self.spares.popleft().close()
         spare = self.spares.popleft() if self.spares else None
@@ -56,7 +57,10 @@ class _Shelf:
         if due < self._refill_due and len(self.spares) < self.depth:
             if self._refill:
                 self._refill.cancel()
-            self._refill, self._refill_due = loop.later(delay, self._begin_refill), due
+            self._refill, self._refill_due = (
+                loop.later(delay, self._begin_refill, lax=delay > 0),
+                due,
+            )
 
     def _begin_refill(self) -> None:
         self._refill_due = 0.0
@@ -141,13 +145,17 @@ async def _obtain(policy: Policy) -> Link:
     return link
 
 
-def release(link: Link) -> None:
+def release(link: Link, *, spent: bool = False) -> None:
+    """With `spent`, its last job is over, and the caller needn't wait while the guest dies."""
     with loop.lock:
         _in_use.discard(link)
-        link.close()
+        if spent and not link.problem:
+            loop.later(_AFTER_RUN, link.close, lax=True)
+        else:
+            link.close()
         if shelf := _shelves.get(link.blueprint):
             shelf.expects_python = link.began_with_python
-            shelf.refill(_REFILL_AFTER_RUN)
+            shelf.refill(_AFTER_RUN)
 
 
 def drain() -> None:

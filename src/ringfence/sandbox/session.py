@@ -112,9 +112,10 @@ class Session:
             for run in self.monitor.runs:
                 if not run.done:
                     run.reason = run.reason or reason
-            self.link.fail(problem)
-            self.monitor.schedule()
-            pool.release(self.link)
+            if self.link.jobs or not self.single_use:
+                self.link.fail(problem)
+                self.monitor.schedule()
+            pool.release(self.link, spent=self.single_use)
 
     def _expire(self) -> None:
         if self.single_use and self.monitor.runs:
