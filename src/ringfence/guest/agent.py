@@ -284,7 +284,9 @@ class Agent:
         written = resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock * 512
         started = abs(tree.last_pid() - job.pid) + 1 if status else 0
         others = -1 if job.alone else max(0, others)
-        return wire.ENDING.pack(status, own, others, job.peak, written, started)
+        counters = os.pread(self._setup.io, 256, 0).split() if status else []
+        output = int(counters[3]) if counters else 0  # wchar
+        return wire.ENDING.pack(status, own, others, job.peak, written, started, output)
 
     def _cpu(self) -> dict[int, float]:
         used = {} if tree.is_empty() else tree.cpu_by_tag()

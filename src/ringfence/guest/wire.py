@@ -14,8 +14,9 @@ NUMBER = struct.Struct("<I")
 SIZE = struct.Struct("<HH")
 # Wait status; CPU seconds of this job, and of others meanwhile (-1: there were none); the
 # largest resident size; bytes written to disk by all that has ended in the sandbox; how many
-# processes and threads have been started in the job's time.
-ENDING = struct.Struct("<iddQQI")
+# processes and threads have been started in the job's time; bytes that all that has ended gave to
+# `write`, tmpfs included. The last two are counted only after a failure.
+ENDING = struct.Struct("<iddQQIQ")
 
 MAX_ORDER = 64 << 20
 MAX_REPLY = 1 << 20

@@ -26,6 +26,7 @@ class Setup(NamedTuple):
     cwd: str
     scripts: str  # a folder for the jobs' source files
     workspace: int  # a descriptor through which it can be filled even if it is read-only
+    io: int  # the guest's /proc/self/io, which includes the children that it has waited for
     cgroups: list[int]  # writing "0" to each of these joins the sandbox's limits
     rlimits: list[tuple[int, int]]
     seal: Callable[[], None]  # the last restrictions, which the guest itself can't live with

@@ -31,13 +31,13 @@ def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
         plan = marshal.loads(os.pread(fds[1], os.fstat(fds[1]).st_size, 0))
         cgroups, template = fds[2 : 2 + plan["cgroups"]], fds[2 + plan["cgroups"] :]
         scratch, expect_python = marshal.loads(os.read(channel, 256))
-        handles, workspace = _confine(plan, template, scratch)
-        _close_all_but([channel, workspace, *cgroups, *handles])
+        handles, workspace, io = _confine(plan, template, scratch)
+        _close_all_but([channel, workspace, io, *cgroups, *handles])
         _announce(channel, handles)
         seal = partial(_seal_worker, plan)
         rlimits = plan["rlimits"]
         setup = Setup(
-            plan["env"], plan["cwd"], plan["scripts"], workspace, cgroups, rlimits, seal, fork
+            plan["env"], plan["cwd"], plan["scripts"], workspace, io, cgroups, rlimits, seal, fork
         )
         Agent(setup, channel, expect_python).serve()
     except Become:
@@ -50,8 +50,8 @@ def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
             os._exit(1)
 
 
-def _confine(plan: dict[str, Any], template: list[int], scratch: str) -> tuple[list[int], int]:
-    """The wall, in order. Returns the host's handles, and a way to write the workspace."""
+def _confine(plan: dict[str, Any], template: list[int], scratch: str) -> tuple[list[int], int, int]:
+    """The wall, in order. Returns the host's handles, and the guest's `workspace` and `io`."""
     user = plan["host_user"]
     handles = [os.pidfd_open(1)]
     proc = os.open("/proc/self", os.O_PATH)
@@ -72,6 +72,10 @@ def _confine(plan: dict[str, Any], template: list[int], scratch: str) -> tuple[l
     _socket.sethostname(HOSTNAME)
     _raise_loopback()
     handles += [os.open("/proc", os.O_RDONLY), mounts.scratch, *made]
+    try:
+        io = os.open("io", os.O_RDONLY, dir_fd=proc)  # It is root's once we aren't dumpable.
+    except FileNotFoundError:
+        io = os.open("/dev/null", os.O_RDONLY)
     calls.prctl(calls.PR_SET_DUMPABLE, 0)
     os.chdir("/")
     if plan["no_new_privileges"]:
@@ -80,12 +84,12 @@ def _confine(plan: dict[str, Any], template: list[int], scratch: str) -> tuple[l
         landlock.restrict(plan["landlock"], plan["rules"])
     if not plan["drop_capabilities"]:
         privilege.keep_capabilities()
-        return handles, workspace
+        return handles, workspace, io
     privilege.empty_bounding_set()
     # Without no_new_privs, installing seccomp takes a capability, which the worker then drops.
     if plan["no_new_privileges"]:
         privilege.drop_capabilities()
-    return handles, workspace
+    return handles, workspace, io
 
 
 def _seal_worker(plan: dict[str, Any]) -> None:

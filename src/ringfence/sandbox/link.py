@@ -39,6 +39,7 @@ class Ending(NamedTuple):
     peak_memory: int
     written: int
     tasks_started: int
+    written_anywhere: int = 0
 
 
 class Listener(Protocol):

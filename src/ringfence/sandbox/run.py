@@ -276,9 +276,8 @@ class Run:
             full = last.disk_full or last.disk >= 0.99 * policy.disk
             grew = last.disk > first.disk or (self._disk_was_full and not first.disk_full)
             # A program may delete what it wrote before it fails, quicker than we can look.
-            held_enough = self._disk_was_full or last.peak_charge >= 0.9 * (
-                policy.disk - first.disk
-            )
+            held = last.peak_charge or ending.written_anywhere
+            held_enough = self._disk_was_full or held >= 0.9 * (policy.disk - first.disk)
             if (full and grew) or ((full or held_enough) and self.complains_of("disk")):
                 return "disk"
             if ending.status & 0x7F == signal.SIGXFSZ:
