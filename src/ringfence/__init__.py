@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ringfence.errors import Unavailable as Unavailable
     from ringfence.events import Event as Event
     from ringfence.policy import Policy as Policy
+    from ringfence.result import Change as Change
     from ringfence.result import Result as Result
     from ringfence.sandbox.blocking import Process as Process
     from ringfence.sandbox.blocking import Sandbox as Sandbox
@@ -27,7 +28,7 @@ _MODULES = {
     "errors": "Busy Conflict Denied PolicyError RingfenceError RunFailed SandboxError Unavailable",
     "events": "Event",
     "policy": "Policy",
-    "result": "Result",
+    "result": "Change Result",
     "sandbox.blocking": "Process Sandbox run run_code",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
@@ -36,6 +37,8 @@ if not TYPE_CHECKING:
     __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> object:
+        if name == "aio":
+            return __import__("ringfence.aio", fromlist=["run"])
         if name not in _HOMES:
             raise AttributeError(f"module 'ringfence' has no attribute {name!r}")
         value = getattr(__import__(f"ringfence.{_HOMES[name]}", fromlist=[name]), name)

@@ -28,6 +28,27 @@ class Denial:
     fix: str
 
 
+@dataclass(frozen=True, slots=True)
+class CellError:
+    """The exception that ended a cell."""
+
+    name: str
+    message: str
+    traceback: str
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """A path in the workspace that was `added`, `modified` or `deleted`.
+
+    The host may later execute a `protected` one, so a commit takes it only by name.
+    """
+
+    path: str
+    kind: str
+    protected: bool = False
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Result:
     """How a run ended, what it wrote, and what was enforced on it."""
@@ -44,6 +65,10 @@ class Result:
     enforced: dict[str, str] = field(default_factory=dict)
     denials: list[Denial] = field(default_factory=list)
     files: dict[str, bytes] = field(default_factory=dict)
+    value: str | None = None
+    displays: list[dict[str, Any]] = field(default_factory=list)
+    error: CellError | None = None
+    restarted: bool = False
     id: Any = None
 
     @property
@@ -83,6 +108,16 @@ class Result:
             "enforced": dict(self.enforced),
             "denials": [asdict(denial) for denial in self.denials],
             "files": {name: _base64(data) for name, data in self.files.items()},
+            "value": self.value,
+            "displays": [
+                {
+                    kind: _base64(data) if isinstance(data, bytes) else data
+                    for kind, data in shown.items()
+                }
+                for shown in self.displays
+            ],
+            "error": asdict(self.error) if self.error else None,
+            "restarted": self.restarted,
         }
 
     def __repr__(self) -> str:

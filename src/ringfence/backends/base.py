@@ -67,6 +67,13 @@ class Box(ABC):
         """Measure what is too slow for `sample`. It is called on a thread that may block."""
 
     @abstractmethod
+    def open_layer(self) -> int | None:
+        """A new descriptor for the workspace's changes, laid out as an overlay's upper folder.
+
+        None if the workspace can have none, or takes them directly.
+        """
+
+    @abstractmethod
     def kill(self) -> None:
         """End every process in the box, without waiting."""
 
@@ -98,6 +105,10 @@ class Blueprint(ABC):
     """The interpreter's path inside."""
 
     has_host_paths: bool = False
+
+    def protected(self, path: str) -> bool:
+        """Whether the host may later execute the workspace's `path`, which is relative."""
+        return False
 
     @abstractmethod
     def start(self, expect_python: bool) -> Box:

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from ringfence.guest import tree, wire, worker
 from ringfence.guest.streams import Streams, widen, write_all
 
+_END_OF_FILE_EVERY = 20  # milliseconds
 _BUSY_INPUT = 1 << 17
 _SAMPLE_ORDER = marshal.dumps({"kind": "argv", "argv": ["true"], "env": {}, "last": True})
 _FOR_ALL = {wire.PAUSE: signal.SIGSTOP, wire.RESUME: signal.SIGCONT, wire.KILL_ALL: signal.SIGKILL}
@@ -29,6 +30,7 @@ class Job:
         self.alone = True  # no other job's process has existed in its time
         self.cpu_before: dict[int, float] = {}
         self.killed = False
+        self.turn_began = 0  # the last pid from before its present request
         self.peak = 0
         self.script = ""
 
@@ -40,6 +42,7 @@ class Agent:
         self._jobs: dict[int, Job] = {}
         self._by_fd: dict[int, Job] = {}
         self._reaped_cpu: dict[int, float] = {}
+        self._waiting_on_terminal: set[Job] = set()
         self._tags = 0
         self._poll = select.poll()
         self._poll.register(channel, select.POLLIN)
@@ -59,7 +62,10 @@ class Agent:
         decoder = wire.Decoder(wire.MAX_ORDER)
         self._rehearse(decoder)
         while True:
-            for fd, _ in self._poll.poll():
+            ready = self._poll.poll(_END_OF_FILE_EVERY if self._waiting_on_terminal else None)
+            for job in self._waiting_on_terminal:
+                job.streams.offer_end_of_file()
+            for fd, _ in ready:
                 if fd == self._channel:
                     data = os.read(fd, decoder.read_size)
                     if not data:
@@ -69,11 +75,11 @@ class Agent:
                 elif fd == self._wakeups:
                     os.read(fd, 4096)
                     self._reap()
-                elif job := self._by_fd.get(fd):
-                    if fd == job.streams.input:
-                        self._pass_input(job)
+                elif owner := self._by_fd.get(fd):
+                    if fd == owner.streams.input:
+                        self._pass_input(owner)
                     else:
-                        self._pass_output(job, fd)
+                        self._pass_output(owner, fd)
 
     def _rehearse(self, decoder: wire.Decoder) -> None:
         """Take now the page faults that the first job would otherwise wait for."""
@@ -111,6 +117,20 @@ class Agent:
             self._kill(job)
         elif kind == wire.RESIZE:
             job.streams.resize(*wire.SIZE.unpack(payload))
+        elif kind == wire.BEGIN_TURN:
+            job.turn_began = max(tree.last_pid(), job.pid)
+            if job.streams.reset_terminal():
+                self._waiting_on_terminal.add(job)
+        elif kind == wire.INTERRUPT:
+            self._signal(job, signal.SIGINT)
+            if job.streams.terminal >= 0:
+                os.kill(job.pid, signal.SIGINT)  # Or the shell goes on to the next command.
+        elif kind == wire.SWEEP_TURN:
+            tree.kill(job.tag, job.pid, job.turn_began)
+        elif kind == wire.MEASURE and job.turn_began:
+            others = tree.cpu_of_others(job.tag, job.pid, job.turn_began)
+            others += sum(used for tag, used in self._reaped_cpu.items() if tag != job.tag)
+            self._send(wire.MEASURED, number, wire.ENDING.pack(0, 0, others, 0, 0, 0, 0))
         elif kind == wire.MEASURE:
             self._send(wire.MEASURED, number, self._ending(job, 0))
 
@@ -183,6 +203,7 @@ class Agent:
         if job.streams.outputs[fd] == wire.SIDE:
             # An answer on the side channel must not overtake the output that came before it.
             answer = job.streams.read(fd)
+            self._waiting_on_terminal.discard(job)
             self._drain(job, but=fd)
             self._forward(job, fd, answer)
         else:
@@ -266,6 +287,8 @@ class Agent:
         else:
             self._send(wire.EXIT, job.number, self._ending(job, status))
         del self._jobs[job.number]
+        self._waiting_on_terminal.discard(job)
+        job.streams.release_terminal()
         job.number = 0
         if job.last:
             return self._close_all(job)

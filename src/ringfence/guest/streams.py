@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import os
 import termios
+import time
 from typing import Any
 
 from ringfence.guest import wire
@@ -23,6 +24,8 @@ class Streams:
         self.inbox: list[memoryview] = []
         self.input_ends = False
         self._read_size = _SMALL_READ
+        self._held = -1  # the job's end of a terminal that nobody types on
+        self._offered = 0.0
         if order.get("terminal") is None:
             their_input, self.input = os.pipe()
             self.theirs = {0: their_input, 1: self._output(wire.STDOUT)}
@@ -36,6 +39,8 @@ class Streams:
             self.theirs = dict.fromkeys((0, 1, 2), their_end)
         self.typed = self.terminal >= 0 and not order.get("side")
         if order.get("side"):
+            if self.terminal >= 0:
+                self._hold_terminal()
             os.close(self.input)
             self.theirs[wire.SIDE_IN], self.input = os.pipe()
             self.theirs[wire.SIDE_OUT] = self._output(wire.SIDE)
@@ -46,6 +51,34 @@ class Streams:
         os.set_blocking(ours, False)
         self.outputs[ours] = kind
         return theirs
+
+    def _hold_terminal(self) -> None:
+        self._held = os.dup(self.theirs[0])
+        self._modes = termios.tcgetattr(self._held)
+        self._modes[1] &= ~termios.OPOST
+        self._modes[3] &= ~termios.ECHO
+
+    def reset_terminal(self) -> bool:
+        """Undo what the last request did to its modes. False if there is no such terminal."""
+        if self._held >= 0:
+            with contextlib.suppress(termios.error):
+                termios.tcsetattr(self._held, termios.TCSANOW, self._modes)
+            self._offered = 0.0
+            self.offer_end_of_file()
+        return self._held >= 0
+
+    def offer_end_of_file(self) -> None:
+        """Keep one Ctrl-D waiting, for whichever program reads next."""
+        if (now := time.monotonic()) - self._offered > 0.015:
+            self._offered = now
+            with contextlib.suppress(OSError, termios.error):
+                termios.tcflush(self._held, termios.TCIFLUSH)
+                os.write(self.terminal, b"\x04")
+
+    def release_terminal(self) -> None:
+        if self._held >= 0:
+            os.close(self._held)
+            self._held = -1
 
     def close_theirs(self) -> None:
         for fd in set(self.theirs.values()):

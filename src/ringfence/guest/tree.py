@@ -65,12 +65,23 @@ def largest() -> int:
     return max(threads, key=threads.__getitem__)
 
 
-def kill(tag: int) -> None:
-    """End every process of one job, and return when none of them runs."""
+def cpu_of_others(tag: int, resident: int, after: int) -> float:
+    """CPU seconds of the processes that are neither `resident` nor part of its present turn."""
+    processes = dict(_processes())
+    own = {resident, *_select(processes, tag, resident, after)}
+    others = (fields for pid, fields in processes.items() if pid not in own)
+    return sum(int(ticks) for fields in others for ticks in fields[11:15]) / _TICKS
+
+
+def kill(tag: int, resident: int = 0, after: int = 0) -> None:
+    """End every process of one job, and return when none of them runs.
+
+    With `resident`, only those that it has started since the pid `after`.
+    """
     rounds = 0
     while True:
         before = last_pid()
-        if not _kill_those_seen(tag) and last_pid() == before:
+        if not _kill_those_seen(tag, resident, after) and last_pid() == before:
             break
         rounds += 1
         if rounds == _POLITE_ROUNDS:
@@ -81,11 +92,28 @@ def kill(tag: int) -> None:
         signal_all(signal.SIGCONT)
 
 
-def _kill_those_seen(tag: int) -> bool:
-    seen = False
-    for pid, fields in _processes():
+def _select(processes: dict[int, list[bytes]], tag: int, resident: int, after: int) -> list[int]:
+    tagged = [pid for pid in processes if tag_of(pid) == tag]
+    if not resident:
+        return tagged
+    last = last_pid()
+
+    def is_of_turn(pid: int) -> bool:
+        # What an older background job starts meanwhile is that job's.
+        while pid not in (resident, 1, 0) and pid in processes:
+            if not (after < pid <= last if after <= last else not last < pid <= after):
+                return False
+            pid = int(processes[pid][1])
+        return True
+
+    return [pid for pid in tagged if pid != resident and is_of_turn(pid)]
+
+
+def _kill_those_seen(tag: int, resident: int, after: int) -> bool:
+    seen, processes = False, dict(_processes())
+    for pid in _select(processes, tag, resident, after):
         # A process whose first thread has ended looks like a zombie while the others run.
-        if (fields[0] != b"Z" or int(fields[17]) > 1) and tag_of(pid) == tag:
+        if processes[pid][0] != b"Z" or int(processes[pid][17]) > 1:
             try:
                 os.kill(pid, signal.SIGKILL)
             except ProcessLookupError:

@@ -31,6 +31,8 @@ OVERDRAFT = 4 * MAX_REPLY
 START, INPUT, END_INPUT, SIGNAL, KILL, RESIZE, MEASURE = range(1, 8)
 # From the host, for the whole sandbox. The crowd is the job with the most processes.
 PAUSE, RESUME, KILL_ALL, KILL_CROWD = range(8, 12)
+# From the host, for a job with a side channel. A turn is one request, with all that it starts.
+BEGIN_TURN, INTERRUPT, SWEEP_TURN = range(12, 15)
 # From either side: this many bytes were consumed.
 CREDIT = 32
 # From the guest.

@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import Self
+import time
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Self
 
-from ringfence.errors import SandboxError
+from ringfence.errors import PolicyError, SandboxError
 from ringfence.policy import Policy, resolve, run_limits
-from ringfence.result import Result, Usage
-from ringfence.sandbox import loop, orders
+from ringfence.result import Change, Result, Usage
+from ringfence.sandbox import loop, orders, review
 from ringfence.sandbox.capture import Capture
+from ringfence.sandbox.interpreter import Interpreter
 from ringfence.sandbox.orders import Command, StrPath
 from ringfence.sandbox.process import AsyncProcess
 from ringfence.sandbox.session import OnEvent, OnOutput, Session
+from ringfence.sandbox.shell import Shell
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from ringfence.sandbox.files import AsyncFiles
 
 SPAWN_KEEPS = 4 << 20  # of output that has no limit, from its start and its end, in a Result
 
@@ -22,25 +30,53 @@ class AsyncSandbox:
     """A sandbox that lasts until it is closed. Any policy field can be given as a keyword."""
 
     def __init__(
-        self, policy: Policy | None = None, *, on_event: OnEvent | None = None, **fields: object
+        self,
+        policy: Policy | None = None,
+        *,
+        snapshot: StrPath | None = None,
+        on_event: OnEvent | None = None,
+        **fields: object,
     ) -> None:
         self.policy = resolve(policy, fields)
         self.id = os.urandom(8).hex()
+        self._snapshot = snapshot
         self._on_event = on_event
         self._opened: Session | None = None
 
     @classmethod
     async def open(
-        cls, policy: Policy | None = None, *, on_event: OnEvent | None = None, **fields: object
+        cls,
+        policy: Policy | None = None,
+        *,
+        snapshot: StrPath | None = None,
+        on_event: OnEvent | None = None,
+        **fields: object,
     ) -> Self:
-        return await cls(policy, on_event=on_event, **fields).__aenter__()
+        return await cls(policy, snapshot=snapshot, on_event=on_event, **fields).__aenter__()
 
     async def __aenter__(self) -> Self:
-        self._opened = self._opened or await Session.open(self.policy, self._on_event)
+        if self._opened is None:
+            await self._start()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _start(self) -> None:
+        since, earlier = time.time_ns(), self._opened
+        self._opened = session = await Session.open(self.policy, self._on_event, earlier)
+        self._shell, self._interpreter = Shell(session), Interpreter(session)
+        self._review = review.Review(session, since)
+        try:
+            if review.is_overlay(self.policy):
+                await review.fence(since)
+            if self._snapshot is not None:
+                from ringfence.sandbox import snapshots
+
+                await snapshots.restore(session, self._snapshot)
+        except BaseException:
+            await self.close()
+            raise
 
     @property
     def _session(self) -> Session:
@@ -63,6 +99,13 @@ class AsyncSandbox:
     def enforced(self) -> dict[str, str]:
         """Each restriction, and the mechanism that enforces it."""
         return self._session.monitor.enforced(run_limits(self.policy, {}))
+
+    @property
+    def files(self) -> AsyncFiles:
+        """The files as the sandbox sees them."""
+        from ringfence.sandbox.files import AsyncFiles
+
+        return AsyncFiles(lambda: self._session)
 
     async def run(
         self,
@@ -97,17 +140,51 @@ class AsyncSandbox:
         chosen = run_limits(self.policy, limits)
         return await self._session.execute(order, chosen, orders.input_bytes(stdin), on_output)
 
+    async def shell(
+        self, /, line: str, *, on_output: OnOutput | None = None, **limits: object
+    ) -> Result:
+        """Run a line in the one persistent shell. Both of its streams come as `stdout`."""
+        chosen = run_limits(self.policy, limits)
+        self._session.require_open()
+        return await self._shell.run(line, chosen, on_output)
+
+    async def run_cell(
+        self,
+        /,
+        code: str,
+        *,
+        language: str = "python",
+        on_output: OnOutput | None = None,
+        **limits: object,
+    ) -> Result:
+        """Run code in the one persistent interpreter, as a notebook would."""
+        language = orders.language_named(language)
+        if language == "bash":
+            return await self.shell(code, on_output=on_output, **limits)
+        if language != "python":
+            raise PolicyError(f"language: cells are python or bash; use run_code for {language}")
+        chosen = run_limits(self.policy, limits)
+        self._session.require_open()
+        return await self._interpreter.run(code, chosen, on_output)
+
     async def spawn(
         self,
         /,
         command: Command,
         *,
+        pty: bool | tuple[int, int] = False,
         env: Mapping[str, str] | None = None,
         cwd: StrPath | None = None,
         **limits: object,
     ) -> AsyncProcess:
-        """Start something that runs long. Per-run limits apply only if they are given here."""
+        """Start something that runs long. Per-run limits apply only if they are given here.
+
+        With `pty`, true or rows and columns, it gets a terminal, and all its output is `stdout`.
+        """
         order = self._session.complete(orders.for_command(command), env, cwd)
+        if pty:
+            order["terminal"] = orders.terminal_size(pty)
+            order["env"].setdefault("TERM", "xterm-256color")
         chosen = run_limits(
             self.policy, {"timeout": None, "cpu_time": None, "output": None} | limits
         )
@@ -116,7 +193,59 @@ class AsyncSandbox:
             run.in_background, run.paced = True, False
             if "output" not in limits:
                 run.capture = Capture(SPAWN_KEEPS, keep_tail=True)
-        return AsyncProcess(self._session, run)
+        return AsyncProcess(self._session, run, bool(pty))
+
+    async def changes(self) -> list[Change]:
+        """What the sandbox has done to its workspace and has not committed, by path."""
+        self._session.require_open()
+        return await self._review.use(lambda transaction: transaction.changes())
+
+    async def diff(self) -> str:
+        """The changes as a patch that `git apply` takes."""
+        self._session.require_open()
+        return await self._review.use(lambda transaction: transaction.diff())
+
+    async def commit(self, paths: Iterable[StrPath] | StrPath | None = None) -> list[Change]:
+        """Apply the changes, or those at and beneath `paths`, to the host's folder.
+
+        Raises `Conflict`, with nothing applied, if one of those files was edited there meanwhile.
+        """
+        self._session.require_open()
+        applied = await self._review.use(lambda transaction: transaction.commit(paths))
+        if applied:
+            self._snapshot = None  # What a rollback goes back to is now the folder itself.
+        return applied
+
+    async def rollback(self) -> None:
+        """Drop every change that is not committed. All processes end, and all else is as new."""
+        self._session.require_open()
+        await self._review.use(lambda transaction: None)
+        await self.close()
+        await self._start()
+
+    async def snapshot(self, path: StrPath | None = None) -> Path:
+        """Save the workspace's files, for `Sandbox(snapshot=...)`, and return the file's path."""
+        from ringfence.sandbox import snapshots
+
+        return await snapshots.save(self._session, path)
+
+    async def fork(self, /, **fields: object) -> AsyncSandbox:
+        """A new sandbox that starts with a copy of this one's workspace."""
+        from ringfence.sandbox import snapshots
+
+        self._session.require_open()
+        if self.policy.workspace and self.policy.workspace_mode == "write":
+            fields = {"workspace_mode": "overlay"} | fields
+        branch = await AsyncSandbox.open(self.policy, on_event=self._on_event, **fields)
+        try:
+            if review.is_overlay(self.policy) and branch.policy.workspace == self.policy.workspace:
+                # Its changes are as old as ours, and so is what they could overwrite.
+                branch._review.since_ns = self._review.since_ns
+            await snapshots.copy(self._session, branch._session)
+        except BaseException:
+            await branch.close()
+            raise
+        return branch
 
     async def usage(self) -> Usage:
         """What the sandbox has used since it opened."""
@@ -125,6 +254,7 @@ class AsyncSandbox:
     async def close(self) -> None:
         """End every process and drop every file. Changes to an overlay are not applied."""
         if session := self._opened:
+            await self._review.close()
             session.close()
             await session.link.bell.until(lambda: session.link.released)
             await session.reporter.flush()

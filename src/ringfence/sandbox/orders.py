@@ -58,6 +58,17 @@ def variables(policy: Policy, extra: Mapping[str, str] | None = None) -> dict[st
     return env
 
 
+def terminal_size(size: object) -> tuple[int, int]:
+    match size:
+        case True:
+            return 24, 80
+        case (int(rows), int(columns)) if 0 < rows < 1 << 16 and 0 < columns < 1 << 16:
+            return rows, columns
+    raise PolicyError(
+        f"pty: {quote(size)} is no terminal size; give rows and columns, like (24, 80)"
+    )
+
+
 def folder(cwd: StrPath) -> str:
     return encode("cwd", cwd).decode(errors="surrogateescape")
 

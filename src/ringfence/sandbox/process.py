@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import signal as signals
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 
 from ringfence.errors import PolicyError
 from ringfence.guest import wire
 from ringfence.result import Result
 from ringfence.sandbox import loop, orders
 from ringfence.sandbox.run import Run
-from ringfence.sandbox.session import Session
+from ringfence.sandbox.session import Session, TextStreams
 
 
 class AsyncProcess:
     """What `spawn` returns. Output that nobody reads never holds the program up."""
 
-    def __init__(self, session: Session, run: Run) -> None:
+    def __init__(self, session: Session, run: Run, on_terminal: bool) -> None:
+        self._on_terminal = on_terminal
+        self._text = TextStreams()
         self._session = session
         self._run = run
         self._result: Result | None = None
@@ -35,7 +38,25 @@ class AsyncProcess:
         with loop.lock:
             self._run.job.write(None)
 
-    async def chunks(self) -> AsyncIterator[tuple[str, bytes]]:
+    async def output(self) -> AsyncIterator[str]:
+        """The text of both streams as it comes, in whole characters."""
+        async with contextlib.aclosing(self.chunks()) as chunks:
+            async for chunk in chunks:
+                if text := self._text.decode(*chunk)[1]:
+                    yield text
+        for _, text in self._text.finish():
+            if text:
+                yield text
+
+    async def resize(self, rows: int, columns: int) -> None:
+        """Set the size of the program's terminal."""
+        if not self._on_terminal:
+            raise PolicyError("resize: this program has no terminal; spawn it with pty=True")
+        size = wire.SIZE.pack(*orders.terminal_size((rows, columns)))
+        with loop.lock:
+            self._run.job.send(wire.RESIZE, size)
+
+    async def chunks(self) -> AsyncGenerator[tuple[str, bytes], None]:
         """The output as it comes: the stream's name, and exact bytes."""
         with loop.lock:
             self._run.pace(True)

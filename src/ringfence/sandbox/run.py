@@ -43,6 +43,7 @@ class Run:
         """The program waits for whoever reads that queue."""
         self.in_background = self.done = self.settled = False
         self.alone = True
+        self.on_terminal = False
         self.bell = waiting.Bell()
         self.backlog = Backlog()
         self.capture = Capture(limits.output, limits.overflow == "truncate")
@@ -60,6 +61,7 @@ class Run:
         self._stopped_at = self._ended_at = math.inf
 
     def start(self, order: dict[str, Any]) -> None:
+        self.on_terminal = "terminal" in order
         self._begin()
         try:
             self.job = self._monitor.link.start(order, self)
@@ -147,7 +149,7 @@ class Run:
         if kind not in _NAMES:
             raise wire.ProtocolError("an answer that nobody asked for")
         stream, capture = _NAMES[kind], self.capture
-        if kind == wire.STDERR:
+        if kind == wire.STDERR or self.on_terminal:
             self._last_words = (self._last_words + data[-_TAIL:])[-_TAIL:]
         passed = capture.add(stream, data)
         if self.limits.output is None:
@@ -238,9 +240,7 @@ class Run:
         number = ending.status & 0x7F or None
         exit_code = None if number else ending.status >> 8 & 0xFF
         link, policy = self._monitor.link, self._monitor.policy
-        cpu_time = ending.cpu_time
-        if self.alone or ending.others_cpu_time < 0:
-            cpu_time = max(cpu_time, self._last.cpu_time - self._first.cpu_time)
+        cpu_time = self._own_cpu_time(ending)
         reason = self.reason or (ending.status and self._cause_of_failure(ending, cpu_time))
         reason = reason or ("signaled" if number else "exited")
         # The kernel's peak is exact; without one, samples can miss what one process reached.
@@ -261,6 +261,11 @@ class Run:
             backend=link.blueprint.backend,
             enforced=self._monitor.enforced(self.limits),
         )
+
+    def _own_cpu_time(self, ending: Ending) -> float:
+        if self.alone or ending.others_cpu_time < 0:
+            return max(ending.cpu_time, self._last.cpu_time - self._first.cpu_time)
+        return ending.cpu_time
 
     def _cause_of_failure(self, ending: Ending, cpu_time: float) -> str:
         """The limit behind a failure, if the kernel or the monitor saw one reached."""

@@ -25,28 +25,39 @@ OnEvent: TypeAlias = Callable[[Event], object]
 
 
 class Session:
-    def __init__(self, policy: Policy, link: Link, on_event: OnEvent | None) -> None:
+    def __init__(
+        self, policy: Policy, link: Link, on_event: OnEvent | None, opened_at: float
+    ) -> None:
         self.policy = policy
         self.link = link
         self.reporter = Reporter(on_event)
         self.monitor = Monitor(link, policy, self.reporter)
-        self._opened_at, self._closed_at = time.monotonic(), 0.0
+        self._opened_at, self._closed_at = opened_at, 0.0
         self._scripts = itertools.count(1)
         self.single_use = False
         self._timers: list[loop.Timer] = []
         if lifetime := policy.lifetime:
+            spent = time.monotonic() - opened_at
             early = WARNING_SHARE * lifetime
             with loop.lock:
                 self._timers = [
                     loop.later(
-                        early, lambda: self.monitor.warn("lifetime", early, lifetime, set())
+                        early - spent, lambda: self.monitor.warn("lifetime", early, lifetime, set())
                     ),
-                    loop.later(lifetime, self._expire),
+                    loop.later(lifetime - spent, self._expire),
                 ]
 
     @classmethod
-    async def open(cls, policy: Policy, on_event: OnEvent | None = None) -> Session:
-        return cls(policy, await pool.acquire(policy), on_event)
+    async def open(
+        cls, policy: Policy, on_event: OnEvent | None = None, earlier: Session | None = None
+    ) -> Session:
+        """A session that follows an `earlier` one gets what is left of its lifetime."""
+        link = await pool.acquire(policy)
+        return cls(policy, link, on_event, earlier._opened_at if earlier else time.monotonic())
+
+    def require_open(self) -> None:
+        if self.link.problem:
+            raise SandboxError(self.link.problem)
 
     def complete(
         self, order: Order, env: Mapping[str, str] | None = None, cwd: StrPath | None = None
@@ -63,8 +74,7 @@ class Session:
     def begin(self, order: Order, limits: RunLimits, *, streamed: bool) -> Run:
         run = Run(self.monitor, limits, streamed=streamed)
         with loop.lock:
-            if self.link.problem:
-                raise SandboxError(self.link.problem)
+            self.require_open()
             run.start(order)
         return run
 

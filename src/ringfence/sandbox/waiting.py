@@ -191,13 +191,40 @@ async def first(tasks: Iterable[Task[Any]]) -> None:
     await _until([task.bell for task in tasks], lambda: any(task.done for task in tasks))
 
 
-async def offload(work: Callable[[], T]) -> T:
-    """Do something that blocks, without holding up an event loop."""
+class Turns:
+    """A lock for coroutines, whatever drives them."""
+
+    def __init__(self) -> None:
+        self._taken = False
+        self._bell = Bell()
+
+    def _take(self) -> bool:
+        free, self._taken = not self._taken, True
+        return free
+
+    async def __aenter__(self) -> None:
+        await self._bell.until(self._take)
+
+    async def __aexit__(self, *_: object) -> None:
+        with loop.lock:
+            self._taken = False
+            self._bell.ring()
+
+
+async def offload(work: Callable[[], T], *, finish: bool = False) -> T:
+    """Do something that blocks, without holding up an event loop.
+
+    The work can't be cancelled. With `finish`, a cancelled caller waits for it all the same.
+    """
     if is_blocking():
         return work()
     outcome: _Outcome[T] = _Outcome()
     loop.in_background(lambda: outcome._settle(work))
-    return await outcome
+    try:
+        return await outcome
+    finally:
+        if finish:
+            await outcome.bell.until(lambda: outcome.done)
 
 
 async def sleep(seconds: float) -> None:

@@ -170,6 +170,7 @@ class NativeBlueprint(Blueprint):
             "env": dict(wall.layout.env),
             "cwd": wall.layout.cwd,
             "seed": wall.layout.seed,
+            "layer": wall.layout.layer,
             "scripts": STAGE,
         }
 

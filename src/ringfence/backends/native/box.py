@@ -40,6 +40,7 @@ class Source:
         self.limits = limits
         self.disk = disk
         self.written = written
+        self.layer: str = plan["layer"]
         self._plan = plan
         self._fds: list[int] = []  # the plan as a file, then the template
         self._retained = False
@@ -144,6 +145,10 @@ class NativeBox(Box):
     def survey(self) -> None:
         if meter := self._meter:
             meter.survey()
+
+    def open_layer(self) -> int | None:
+        layer = self._source.layer
+        return os.open(layer, os.O_RDONLY, dir_fd=self._fds[2]) if layer else None
 
     def kill(self) -> None:
         with contextlib.suppress(OSError):

@@ -35,6 +35,7 @@ class Layout(NamedTuple):
     rules: tuple[tuple[str, int], ...]
     cwd: str
     seed: str  # the scratch folder behind a read-only workspace, which `files` are put in
+    layer: str  # the scratch folder that holds the workspace's changes
     env: tuple[tuple[str, str], ...]
 
 
@@ -74,12 +75,13 @@ def plan(
     cwd = access.workspace or SCRATCH_WORKSPACE
     workspace = next(step for step in mounts if step.target == cwd)
     seed = {"scratch": workspace.source, "overlay": f"{workspace.name}.merged"}
+    layer = {"scratch": workspace.source, "overlay": f"{workspace.name}.upper"}
     seed_name = "" if workspace.writable else seed.get(workspace.kind, "")
     ours = [_OUR_PROGRAMS] if f"{_OUR_PROGRAMS}/python" in tree.mounts else []
     search = [*ours, os.path.dirname(spawner.python.executable), *system.PATH]
     env = environment.variables(policy, user=user.name, home=home, temp=temp, path=search)
     rules = (*_rules(mounts, granted), *([(cwd, landlock.WRITE)] if seed_name else []))
-    return Layout(mounts, rules, cwd, seed_name, tuple(env.items()))
+    return Layout(mounts, rules, cwd, seed_name, layer.get(workspace.kind, ""), tuple(env.items()))
 
 
 class _Tree:

@@ -1,0 +1,26 @@
+"""ringfence for asyncio: the same calls, awaited. No sandbox takes a thread.
+
+Cancelling a call kills its run.
+"""
+
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from typing import Any
+
+from ringfence import batch
+from ringfence.policy import Policy, resolve
+from ringfence.result import Result
+from ringfence.sandbox.lasting import AsyncSandbox
+from ringfence.sandbox.once import run, run_code
+
+__all__ = ["AsyncSandbox", "run", "run_code", "run_many"]
+
+
+def run_many(
+    jobs: Iterable[Mapping[str, Any]],
+    policy: Policy | None = None,
+    *,
+    workers: int | None = None,
+    **fields: object,
+) -> AsyncGenerator[Result, None]:
+    """Run each job in its own sandbox. Use it with `async for`; results come in order."""
+    return batch.results(jobs, resolve(policy, fields), workers)

@@ -1,0 +1,94 @@
+"""The persistent interpreter's side on the host. Its answers are as hostile as any output."""
+
+import binascii
+import dataclasses
+import functools
+import marshal
+import os
+from typing import Any
+
+from ringfence import guest
+from ringfence.guest import wire
+from ringfence.policy import RunLimits, format_size
+from ringfence.result import CellError, Denial, Result
+from ringfence.sandbox import orders
+from ringfence.sandbox.orders import Order
+from ringfence.sandbox.resident import Resident
+from ringfence.sandbox.session import OnOutput
+
+MAX_DISPLAYS = 16 << 20  # bytes for one cell
+MAX_TEXT = 1 << 20  # characters of a value or a traceback
+_BINARY = ("image/png", "image/jpeg", "image/gif", "application/pdf")
+
+
+class Interpreter(Resident):
+    max_answer = MAX_DISPLAYS + 3 * 12 * MAX_TEXT
+
+    def order(self) -> Order:
+        order = self.session.complete(orders.for_code(_kernel(), "python"))
+        return order | {"no_input": True}
+
+    def status(self, answer: bytes) -> int:
+        return 0 if answer.startswith(b"0 ") else 1
+
+    async def run(self, code: str, limits: RunLimits, on_output: OnOutput | None) -> Result:
+        source = orders.for_code(code, "python")["source"]
+        most = min(MAX_TEXT, limits.output or MAX_TEXT)
+        async with self._turns:
+            request = (self.number + 1, source, most, MAX_DISPLAYS)
+            payload = marshal.dumps(request, wire.MARSHAL_VERSION)
+            result, answer = await self.ask(
+                wire.NUMBER.pack(len(payload)) + payload, limits, on_output
+            )
+        return _with_answer(result, answer[2:]) if len(answer) > 2 else result
+
+
+@functools.cache
+def _kernel() -> str:
+    with open(os.path.join(os.path.dirname(guest.__file__), "kernel.py"), encoding="utf-8") as file:
+        return file.read()
+
+
+def _with_answer(result: Result, text: bytes) -> Result:
+    import json
+
+    try:
+        answer = json.loads(text)
+        error = CellError(*map(_text, answer["error"])) if answer["error"] else None
+        value = None if answer["value"] is None else _text(answer["value"])
+        displays = [_display(shown) for shown in answer["displays"]]
+        cut, dropped = bool(answer["cut"]), bool(answer["dropped"])
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        error = CellError("RuntimeError", "the cell wrote over the interpreter's answer", "")
+        return dataclasses.replace(result, exit_code=1, error=error, message=_raised(error))
+    fix = f"show less than {format_size(MAX_DISPLAYS)} in one cell, or save it to a file"
+    return dataclasses.replace(
+        result,
+        value=value,
+        displays=displays,
+        error=error,
+        truncated=result.truncated or cut or dropped,
+        denials=[*result.denials, *[Denial("display", "displays", fix)] * dropped],
+        message=_raised(error) if error and result.reason == "exited" else result.message,
+    )
+
+
+def _raised(error: CellError) -> str:
+    return f"The cell raised {error.name[:100]!r}; `error` has the traceback."
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError
+    return value.encode(errors="replace").decode()
+
+
+def _display(shown: dict[str, Any]) -> dict[str, Any]:
+    return {
+        kind: binascii.a2b_base64(data)
+        if kind in _BINARY
+        else data
+        if kind.endswith("json")
+        else _text(data)
+        for kind, data in shown.items()
+    }
