@@ -1,13 +1,15 @@
 """Which of the host's paths a policy opens and hides, for any back end. Links are resolved here."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ringfence import state
+from ringfence.backends import protected
 from ringfence.errors import PolicyError
 from ringfence.guest import globs
-from ringfence.policy import Policy
+from ringfence.policy import Policy, source_file
 
 CREDENTIALS = (
     ".ssh .gnupg .aws .azure .kube .docker .oci .netrc .git-credentials .npmrc .yarnrc.yml .pypirc "
@@ -18,8 +20,8 @@ CREDENTIALS = (
     ".config/rclone .config/sops .config/doctl .config/git/credentials"
     " .config/containers/auth.json "
     ".config/google-chrome .config/chromium .config/BraveSoftware .local/share/keyrings "
-    ".cache/huggingface/token .cache/huggingface/stored_tokens .claude/.credentials.json "
-    ".codex/auth.json Library/Keychains"
+    ".cache/huggingface/token .cache/huggingface/stored_tokens .claude .claude.json "
+    ".codex .gemini Library/Keychains"
 ).split()
 
 MAX_HIDDEN = 4096
@@ -40,6 +42,8 @@ class Access(NamedTuple):
     links: dict[str, str]  # those on the way from the paths as written to the real ones
     hidden: list[str]  # by `hide`
     withheld: list[str]  # by default, unless the policy names them
+    protected: list[str]  # read-only inside what is writable; some are links
+    watched: list[str]  # where such files are, or could be made, in folders written directly
 
 
 def within(path: str, folder: str) -> bool:
@@ -88,6 +92,8 @@ def resolve_access(policy: Policy) -> Access:
         modes.update(dict.fromkeys(_spread(real, on_the_way), mode))
         links.update(on_the_way)
     workspace = traced[-1][3] if policy.workspace else None
+    if workspace and (shared := protected.linked_git_folder(workspace)):
+        modes.setdefault(shared, modes[workspace])
     hidden = _outermost(_match_hidden(policy, workspace))
     for path in hidden:
         if path == "/" or within(path, "/proc") or path == "/dev":
@@ -96,7 +102,41 @@ def resolve_access(policy: Policy) -> Access:
         raise PolicyError(f"hide: it covers the workspace {workspace!r}; hide paths inside it")
     grants = [Grant(path, mode) for path, mode in modes.items()]
     grants = [grant for grant in grants if not any(within(grant.path, path) for path in hidden)]
-    return Access(workspace, grants, links, hidden, _withheld(policy, grants))
+    return Access(
+        workspace, grants, links, hidden, _withheld(policy, grants), *_protected(policy, grants)
+    )
+
+
+def _protected(policy: Policy, grants: list[Grant]) -> tuple[list[str], list[str]]:
+    modes = {grant.path: grant.mode for grant in grants}
+    roots = [path for path, mode in modes.items() if mode != "read" and os.path.isdir(path)]
+    if not roots or policy.read_only:
+        return [], []
+
+    def mode_around(path: str) -> str:
+        while (path := os.path.dirname(path)) != "/" and path not in modes:
+            pass
+        return modes.get(path, "read")
+
+    # The home folder's own may be links into a root, as with a repository of dot files.
+    places = [path for top in {*roots, home_folder()} for path in protected.places(top)]
+    places += filter(None, [source_file(policy)])
+    watched = [path for path in places if path not in modes and mode_around(path) == "write"]
+    found: set[str] = set()
+    for path in places:
+        if os.access(path, os.F_OK, follow_symlinks=False):
+            for each in (path, *_links_in(path)):
+                with contextlib.suppress(PolicyError):  # A loop of links leads nowhere.
+                    real, on_the_way = trace(each)
+                    if real not in modes:
+                        found.update(on_the_way, [real] if os.path.exists(real) else [])
+    return _outermost(p for p in found if mode_around(p) != "read"), sorted(set(watched))
+
+
+def _links_in(folder: str) -> list[str]:
+    with contextlib.suppress(OSError):
+        return [entry.path for entry in os.scandir(folder) if entry.is_symlink()]
+    return []
 
 
 def _check(field: str, path: str, real: str, links: Iterable[str], changeable: list[str]) -> None:

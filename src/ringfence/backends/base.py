@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 from ringfence.policy import Policy
@@ -105,6 +106,10 @@ class Blueprint(ABC):
     """The interpreter's path inside."""
 
     has_host_paths: bool = False
+    written_folders: Sequence[str] = ()
+    """The host's paths that a box writes directly."""
+    watched: Sequence[str] = ()
+    """The places in those from which the host may execute something."""
 
     def protected(self, path: str) -> bool:
         """Whether the host may later execute the workspace's `path`, which is relative."""

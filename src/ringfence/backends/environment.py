@@ -35,6 +35,9 @@ def variables(
         **thread_counts(policy),
         # Caches would show up among the workspace's changes.
         "PYTHONDONTWRITEBYTECODE": "1",
+        # The system's Python is read-only here, so pip installs beneath HOME and breaks nothing.
+        "PIP_BREAK_SYSTEM_PACKAGES": "1",
+        "PIP_DISABLE_PIP_VERSION_CHECK": "1",
         "PATH": ":".join(dict.fromkeys(path)),
         "HOME": home,
         "TMPDIR": temp,

@@ -57,7 +57,7 @@ class Kernel:
         self.outer, sys.modules["__main__"] = sys.modules["__main__"], self.main
         sys.argv = [""]
         sys.path[:] = ["", *(path for path in sys.path if path != os.getcwd())]
-        sys.meta_path.insert(0, PyplotHook(self))  # type: ignore[arg-type]
+        sys.meta_path.insert(0, PyplotHook(self))
         if "matplotlib.pyplot" in sys.modules:
             self.adopt_pyplot(sys.modules["matplotlib.pyplot"])
         vars(builtins)["display"] = self.display

@@ -85,7 +85,11 @@ def make_own(env: dict[str, str]) -> None:
 def prepare(path: str, source: bytes, env: dict[str, str]) -> Callable[[], NoReturn]:
     make_own(env)
     if site.ENABLE_USER_SITE and site.USER_SITE not in sys.path:
+        known = len(sys.path)
         site.addusersitepackages(set())
+        # What pip put there goes before the system's packages, as it would at a real start.
+        first = next((n for n, path in enumerate(sys.path) if path.endswith("-packages")), known)
+        sys.path[first:] = sys.path[known:] + sys.path[first:known]
     sys.path.insert(0, os.getcwd())
     sys.argv = [path]
     sys.orig_argv = [sys.executable, path]

@@ -46,7 +46,7 @@ PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
 
 # PyDLL keeps the interpreter's lock, which `fork` needs and which saves time on short calls.
 libc = ctypes.PyDLL(None, use_errno=True)
-_NO_LINKS = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, 0x04)
+_NO_LINKS = 0x04
 
 
 def check(result: int, what: str) -> int:
@@ -91,9 +91,10 @@ def restrict_tree(tree: int, attributes: int, *, deep: bool = True, idmap: int =
     check(libc.syscall(_MOUNT_SETATTR, tree, b"", flags, request, len(request)), "mount_setattr")
 
 
-def locate(folder: int, path: str) -> int:
-    """An O_PATH descriptor for `path`, refusing a link in any part of it."""
-    return check(libc.syscall(_OPENAT2, folder, os.fsencode(path), _NO_LINKS, 24), path)
+def locate(folder: int, path: str, *, may_be_link: bool = False) -> int:
+    """An O_PATH descriptor for `path`, refusing to follow a link in any part of it."""
+    how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC | os.O_NOFOLLOW * may_be_link, 0, _NO_LINKS)
+    return check(libc.syscall(_OPENAT2, folder, os.fsencode(path), how, len(how)), path)
 
 
 def birth_time(folder: int | None, name: str) -> int | None:

@@ -32,7 +32,7 @@ class Mount(NamedTuple):
     scratch  the folder called `source` in the sandbox's scratch space
     overlay  the host's `source`, with changes kept in scratch space
     mask     an empty folder, or an unreadable file, over what is there
-    pin      what is there, as a mount point, so that it can't be renamed
+    pin      what is there, as a mount point, so that it can't be renamed or replaced
     proc, devpts
     """
 
@@ -46,6 +46,7 @@ class Mount(NamedTuple):
     born: int = 0  # tells a file from an earlier one that had its inode number
     owner: tuple[int, int] | None = None  # whose files appear as the sandbox user's
     ours: bool = True  # the parent is no host folder, so a mount point may be made in it
+    optional: bool = False  # an overlay that may be left read-only, if it can't be mounted
     fresh: bool = False
     name: str = ""  # of its source in the stage
 
@@ -184,7 +185,12 @@ class Builder:
         # would flush the host's whole disk.
         os.fchdir(self.scratch)
         options = f"lowerdir={lower},upperdir={upper},workdir={work},userxattr,volatile"
-        calls.mount("overlay", merged, _SAFE, options)
+        try:
+            calls.mount("overlay", merged, _SAFE, options)
+        except OSError:
+            if not step.optional:
+                raise
+            return self._bind(step)
         self._attach_own(calls.clone_tree(self.scratch, merged), step)
 
     def _mask(self, step: Mount) -> None:
@@ -235,7 +241,7 @@ class Builder:
         """Open the mount point of `step`, making it if that is allowed."""
         path = step.target[1:]
         try:
-            return calls.locate(self._root, path)
+            return calls.locate(self._root, path, may_be_link=step.kind == "pin")
         except FileNotFoundError:
             if not step.ours:
                 raise

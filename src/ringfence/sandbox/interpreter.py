@@ -38,7 +38,7 @@ class Interpreter(Resident):
             request = (self.number + 1, source, most, MAX_DISPLAYS)
             payload = marshal.dumps(request, wire.MARSHAL_VERSION)
             result, answer = await self.ask(
-                wire.NUMBER.pack(len(payload)) + payload, limits, on_output
+                request[0], wire.NUMBER.pack(len(payload)) + payload, limits, on_output
             )
         return _with_answer(result, answer[2:]) if len(answer) > 2 else result
 

@@ -236,7 +236,7 @@ class AsyncSandbox:
         self._session.require_open()
         if self.policy.workspace and self.policy.workspace_mode == "write":
             fields = {"workspace_mode": "overlay"} | fields
-        branch = await AsyncSandbox.open(self.policy, on_event=self._on_event, **fields)
+        branch = await AsyncSandbox.open(resolve(self.policy, fields), on_event=self._on_event)
         try:
             if review.is_overlay(self.policy) and branch.policy.workspace == self.policy.workspace:
                 # Its changes are as old as ours, and so is what they could overwrite.
@@ -257,4 +257,5 @@ class AsyncSandbox:
             await self._review.close()
             session.close()
             await session.link.bell.until(lambda: session.link.released)
+            await session.look_for_planted_files()
             await session.reporter.flush()

@@ -16,12 +16,13 @@ MAX_WAITING = 10_000
 class Reporter:
     def __init__(self, callback: Callable[[Event], object] | None) -> None:
         self._callback = callback
+        self.is_heard = callback is not None
         self._waiting: deque[Event] = deque(maxlen=MAX_WAITING)
         self._busy = False
         self._thread: int | None = None
         self._bell = Bell()
 
-    def emit(self, kind: str, **data: Any) -> None:
+    def emit(self, kind: str, /, **data: Any) -> None:
         """Hold the loop's lock."""
         if self._callback:
             self._waiting.append(Event(kind, data))

@@ -52,9 +52,9 @@ class Resident(ABC):
         """The exit status in an answer."""
 
     async def ask(
-        self, request: bytes, limits: RunLimits, on_output: OnOutput | None
+        self, number: int, request: bytes, limits: RunLimits, on_output: OnOutput | None
     ) -> tuple[Result, bytes]:
-        """Hold `_turns`, and word `request` for the number after `number`."""
+        """Hold `_turns`. The answer must start with `number`."""
         session = self.session
         turn = Turn(self, limits, streamed=on_output is not None)
         with loop.lock:
@@ -64,7 +64,7 @@ class Resident(ABC):
                 self.job = session.link.start({**self.order(), "side": True}, self)
                 self.job.write(self.greeting())
             lost, self._lost = self._lost, False
-            self.number += 1
+            self.number = number
             self.turn = turn
             turn.begin_on(self.job)
             self.job.send(wire.BEGIN_TURN)

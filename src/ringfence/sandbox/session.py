@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import codecs
+import dataclasses
 import inspect
 import itertools
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from ringfence.errors import SandboxError
 from ringfence.events import Event
 from ringfence.policy import Policy, RunLimits, format_time
-from ringfence.result import Result, Usage
-from ringfence.sandbox import loop, orders, pool
+from ringfence.result import Denial, Result, Usage
+from ringfence.sandbox import loop, orders, pool, waiting
 from ringfence.sandbox.link import Link
 from ringfence.sandbox.monitor import WARNING_SHARE, Monitor
 from ringfence.sandbox.orders import Order, StrPath
 from ringfence.sandbox.reporter import Reporter
 from ringfence.sandbox.run import Run
+from ringfence.sandbox.tripwire import Tripwire
 
 OnOutput: TypeAlias = Callable[[str, str], object]
 OnEvent: TypeAlias = Callable[[Event], object]
@@ -35,6 +38,7 @@ class Session:
         self._opened_at, self._closed_at = opened_at, 0.0
         self._scripts = itertools.count(1)
         self.single_use = False
+        self._tripwire = Tripwire(link.blueprint) if link.blueprint.watched else None
         self._timers: list[loop.Timer] = []
         if lifetime := policy.lifetime:
             spent = time.monotonic() - opened_at
@@ -104,8 +108,24 @@ class Session:
         except BaseException:
             await run.abandon()
             raise
+        if self._tripwire and (found := self._report(self._tripwire.after_run())):
+            result = dataclasses.replace(result, denials=[*result.denials, *found])
         await self.reporter.flush()
         return result
+
+    async def look_for_planted_files(self) -> None:
+        """Call this once nothing runs any more."""
+        tripwire, self._tripwire = self._tripwire, None
+        if tripwire and self.monitor.used:
+            for found in self._report(await waiting.offload(tripwire.on_close)):
+                if not self.reporter.is_heard:
+                    warnings.warn(f"{found.target!r} is new or changed; {found.fix}", stacklevel=1)
+
+    def _report(self, denials: list[Denial]) -> list[Denial]:
+        with loop.lock:
+            for denial in denials:
+                self.reporter.emit("denial", kind=denial.kind, target=denial.target, fix=denial.fix)
+        return denials
 
     def usage(self) -> Usage:
         with loop.lock:

@@ -1,5 +1,6 @@
 """The persistent shell: an interactive bash that reads our requests, and not its terminal."""
 
+import os
 import re
 
 from ringfence.errors import PolicyError
@@ -59,9 +60,11 @@ class Shell(Resident):
                 b"__ringfence_status %d && :; \\builtin eval -- $'%s' <&%d >&%d 2>&1 %d>&- %d>&-\n"
                 % (status, quoted, _TERMINAL, _TERMINAL, _TERMINAL, _ANSWERS)
             )
-            result, _ = await self.ask(request + _report(self.number + 1), limits, on_output)
+            # Random, since a line can write to the descriptors that bash has put aside.
+            number = int.from_bytes(os.urandom(7))
+            result, _ = await self.ask(number, request + _report(number), limits, on_output)
         return result
 
 
 def _report(number: int) -> bytes:
-    return b"\\builtin printf '%d %%d\\n' \"$?\" >&%d\n" % (number, _ANSWERS)
+    return b"\\builtin printf '\\n%d %%d\\n' \"$?\" >&%d\n" % (number, _ANSWERS)

@@ -10,11 +10,12 @@ import threading
 from typing import Any, NamedTuple
 
 from ringfence.backends import scratch
-from ringfence.backends.access import resolve_access
+from ringfence.backends.access import resolve_access, within
 from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.meter import Limits
 from ringfence.backends.native import host, layout, spawner
 from ringfence.backends.native.box import NativeBox, Source
+from ringfence.backends.protected import is_protected
 from ringfence.errors import Unavailable
 from ringfence.guest import wire
 from ringfence.linux import cgroup, landlock, seccomp
@@ -58,6 +59,7 @@ class NativeBlueprint(Blueprint):
         self._landlock = version if version >= landlock.OLDEST_USABLE else 0
         mounts = [step for step in wall.layout.mounts if step.source != disk]
         self._written = [step.source for step in mounts if step.kind == "bind" and step.writable]
+        self.written_folders, self.watched = self._written, wall.layout.watched
         self._disk = disk
         if wall.user.is_root and policy.processes and "pids" not in self._groups.controllers:
             raise Unavailable(
@@ -80,6 +82,11 @@ class NativeBlueprint(Blueprint):
 
     def start(self, expect_python: bool) -> Box:
         return NativeBox(self._source, expect_python)
+
+    def protected(self, path: str) -> bool:
+        whole = f"{self.cwd}/{path}"
+        known = self.wall.layout.protected
+        return is_protected(path) or any(within(whole, p) or within(p, whole) for p in known)
 
     def retain(self) -> None:
         self._source.retain()

@@ -36,6 +36,8 @@ class Layout(NamedTuple):
     cwd: str
     seed: str  # the scratch folder behind a read-only workspace, which `files` are put in
     layer: str  # the scratch folder that holds the workspace's changes
+    protected: tuple[str, ...]
+    watched: tuple[str, ...]
     env: tuple[tuple[str, str], ...]
 
 
@@ -50,12 +52,16 @@ def plan(
         tree.add_host(grant.path, grant.mode, policy)
     granted = dict(tree.mounts)
     temp = tree.add_scratch(policy, access, real_home)
+    user_site = spawner.python.user_site and os.path.realpath(spawner.python.user_site)
     for path in spawner.python_paths:
         # The host runs this Python, so it stays read-only even inside a writable folder.
         around = tree.around(path, granted)
         is_prefix = any(within(path, os.path.realpath(top)) for top in spawner.python.prefixes)
         if path not in tree.mounts and (not around or (around.writable and is_prefix)):
-            tree.add_host(path, "read", policy)
+            # Where pip installs, it does so into a private layer.
+            takes_packages = path == user_site or os.path.exists(f"{path}/pyvenv.cfg")
+            layered = takes_packages and not (policy.read_only or policy.noexec)
+            tree.add_host(path, "overlay" if layered else "read", policy, optional=True)
             tree.pin_ancestors(path)
     for step in _system(policy, user, home, spawner.python.executable):
         if not tree.around(step.target, granted) and step.target not in tree.mounts:
@@ -63,6 +69,10 @@ def plan(
     for link, text in {**home_links, **spawner.python_links, **access.links}.items():
         if not tree.shows(link) and link not in tree.mounts:
             tree.add(Mount("link", link, text))
+    for path in access.protected:
+        if path not in tree.mounts:
+            tree.pin_ancestors(path)
+            tree.add(_over("pin", path))
     for path in access.hidden:
         tree.hide(path, keep=spawner.python_paths)
     for path in (*access.withheld, *filter(os.path.isdir, system.NOT_PROGRAMS)):
@@ -79,9 +89,19 @@ def plan(
     seed_name = "" if workspace.writable else seed.get(workspace.kind, "")
     ours = [_OUR_PROGRAMS] if f"{_OUR_PROGRAMS}/python" in tree.mounts else []
     search = [*ours, os.path.dirname(spawner.python.executable), *system.PATH]
+    search += [f"{home}/.local/bin"] if user_site else []
     env = environment.variables(policy, user=user.name, home=home, temp=temp, path=search)
     rules = (*_rules(mounts, granted), *([(cwd, landlock.WRITE)] if seed_name else []))
-    return Layout(mounts, rules, cwd, seed_name, layer.get(workspace.kind, ""), tuple(env.items()))
+    return Layout(
+        mounts,
+        rules,
+        cwd,
+        seed_name,
+        layer.get(workspace.kind, ""),
+        tuple(access.protected),
+        tuple(access.watched),
+        tuple(env.items()),
+    )
 
 
 class _Tree:
@@ -104,7 +124,7 @@ class _Tree:
         around = self.around(path)
         return around is not None and (around.kind in _FROM_HOST or around.kind == "copy")
 
-    def add_host(self, path: str, mode: str, policy: Policy) -> None:
+    def add_host(self, path: str, mode: str, policy: Policy, optional: bool = False) -> None:
         found = os.stat(path)
         mapped = self._user.switch and (
             not system.is_system(path) or (mode == "read" and os.path.isfile(path))
@@ -118,6 +138,7 @@ class _Tree:
             folder=stat.S_ISDIR(found.st_mode),
             identity=(found.st_dev, found.st_ino),
             born=birth_time(None, path) or 0,
+            optional=optional,
             owner=(found.st_uid, found.st_gid) if mapped else None,
         )
         self.add(step)
@@ -175,10 +196,10 @@ def _is_workspace(path: str, policy: Policy) -> bool:
 
 def _over(kind: str, path: str, writable: bool = False) -> Mount:
     """A mount on the host's `path`. It falls off if that is removed, so a new one is a new plan."""
-    found = os.stat(path)
-    folder = stat.S_ISDIR(found.st_mode)
+    found = os.lstat(path)
+    folder, identity = stat.S_ISDIR(found.st_mode), (found.st_dev, found.st_ino)
     born = (folder and birth_time(None, path)) or found.st_ctime_ns
-    return Mount(kind, path, writable=writable, folder=folder, identity=_identity(path), born=born)
+    return Mount(kind, path, writable=writable, folder=folder, identity=identity, born=born)
 
 
 def _identity(path: str) -> tuple[int, int]:

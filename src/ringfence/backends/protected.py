@@ -1,0 +1,106 @@
+"""Files that the host will execute, or take commands from, once the sandbox has gone."""
+
+import contextlib
+import os
+import re
+import stat
+from collections.abc import Iterator
+
+NAMES = (
+    ".bashrc .bash_profile .bash_login .bash_logout .bash_aliases .profile .zshrc .zshenv "
+    ".zprofile .zlogin .zlogout .cshrc .xprofile .envrc .gitconfig .ripgreprc .vimrc .exrc "
+    ".nvim.lua .dir-locals.el .vscode .idea .cursor .zed .husky .mcp.json .claude/settings.json "
+    ".claude/settings.local.json .claude/commands .claude/agents .claude/hooks .claude/skills "
+    ".codex/config.toml .gemini/settings.json .config/git .config/fish .config/nvim "
+    ".config/autostart .config/systemd .config/environment.d"
+).split()
+# Each of these runs commands, or tells git where to find ones that do.
+IN_GIT = ("hooks", "config", "config.worktree", "commondir", "gitdir")
+
+_MAX_REPOSITORIES = 200
+_MAX_TEXT = 1 << 16
+_ANY = "|".join(map(re.escape, NAMES))
+_FOLDERS = "|".join({re.escape(name.partition("/")[0]) for name in NAMES if "/" in name})
+_IN_GIT = "|".join(map(re.escape, IN_GIT))
+_PATTERN = (
+    rf"(?:^|/)(?:(?:{_ANY}|\.git/(?:modules/.+/|worktrees/[^/]+/)?(?:{_IN_GIT}))(?:/|\Z)"
+    rf"|(?:{_FOLDERS}|\.git(?:/(?:modules|worktrees)(?:/[^/]+)?)?)\Z)"
+)
+
+
+def is_protected(path: str) -> bool:
+    """Whether a relative path is one of them at any depth, or stands where their folder would."""
+    return re.search(_PATTERN, path, re.IGNORECASE | re.DOTALL) is not None
+
+
+def places(root: str) -> Iterator[str]:
+    """Where they would be in the folder `root`, whether or not they are there."""
+    parent, last = os.path.split(root)
+    for name in NAMES:
+        yield f"{root}/{name}"
+        if name.startswith(f"{last}/"):
+            yield f"{parent}/{name}"
+    is_git = all(os.path.exists(f"{root}/{name}") for name in ("HEAD", "objects"))
+    yield from _in_git(root) if is_git else _in_repository(root)
+
+
+def linked_git_folder(workspace: str) -> str | None:
+    """The shared git folder of a linked worktree, if that folder agrees that it is one."""
+    pointer = _read(f"{workspace}/.git")
+    if not pointer.startswith("gitdir:"):
+        return None
+    own = os.path.realpath(os.path.join(workspace, pointer.removeprefix("gitdir:").strip()))
+    back = os.path.realpath(os.path.join(own, _read(f"{own}/gitdir").strip()))
+    shared, middle = os.path.split(os.path.dirname(own))
+    agrees = back == f"{workspace}/.git" and middle == "worktrees"
+    # Whoever wrote the workspace could have made up a git folder inside it.
+    if agrees and not f"{own}/".startswith(f"{workspace}/") and os.path.isdir(f"{shared}/objects"):
+        return shared
+    return None
+
+
+def _in_repository(root: str) -> Iterator[str]:
+    submodules = _settings(f"{root}/.gitmodules", "path")[:_MAX_REPOSITORIES]
+    for top in (root, *(os.path.normpath(f"{root}/{path}") for path in submodules)):
+        if os.path.isfile(f"{top}/.git"):
+            yield f"{top}/.git"
+        else:
+            yield from _in_git(f"{top}/.git")
+    for hooks in _settings(f"{root}/.git/config", "hookspath"):
+        yield os.path.join(root, os.path.expanduser(hooks))
+    for included in _settings(f"{root}/.git/config", "path"):
+        yield os.path.normpath(os.path.join(root, ".git", os.path.expanduser(included)))
+
+
+def _in_git(folder: str) -> Iterator[str]:
+    pending = [folder]
+    for _ in range(_MAX_REPOSITORIES):
+        if not pending:
+            break
+        current = pending.pop()
+        # A submodule's name may have slashes, so some folders only hold others.
+        if current != folder and not os.path.exists(f"{current}/HEAD"):
+            pending += _folders(current)
+            continue
+        yield from (f"{current}/{name}" for name in IN_GIT)
+        pending += _folders(f"{current}/modules") + _folders(f"{current}/worktrees")
+
+
+def _folders(path: str) -> list[str]:
+    with contextlib.suppress(OSError):
+        return [entry.path for entry in os.scandir(path) if entry.is_dir(follow_symlinks=False)]
+    return []
+
+
+def _settings(path: str, key: str) -> list[str]:
+    rows = (line.partition("=") for line in _read(path).splitlines())
+    return [value.strip().strip('"') for name, _, value in rows if name.strip().lower() == key]
+
+
+def _read(path: str) -> str:
+    """A small file's text. A sandbox may have left anything there, such as a FIFO."""
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG(os.lstat(path).st_mode):
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
+                return os.fsdecode(file.read(_MAX_TEXT)).replace("\0", "")
+    return ""

@@ -1,0 +1,64 @@
+"""Notices files that the host will execute, when they appear in a folder written directly.
+
+Mounts keep those that existed read-only. One that didn't exist can't be mounted over without
+leaving a placeholder in the user's folder, so it is reported.
+"""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+
+from ringfence.backends import protected
+from ringfence.backends.base import Blueprint
+from ringfence.result import Denial
+
+MAX_SEARCHED = 20_000  # entries, on close
+_FIX = "the host may execute this: read it before you go on, and name it in `write` if it is wanted"
+_FIRST_NAMES = {name.partition("/")[0] for name in protected.NAMES} | {".git"}
+
+
+class Tripwire:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._roots = blueprint.written_folders
+        self._known = {path: _changed_at(path) for path in blueprint.watched}
+        self._since = time.time_ns()
+        self._reported: set[str] = set()
+
+    def after_run(self) -> list[Denial]:
+        absent = (path for path, when in self._known.items() if when is None)
+        return self._report(p for p in absent if os.access(p, os.F_OK, follow_symlinks=False))
+
+    def on_close(self) -> list[Denial]:
+        """Also those that changed, since a mount falls off a file that the host replaces."""
+        changed = [path for path, when in self._known.items() if _changed_at(path) != when]
+        return self._report(iter([*changed, *self._deeper()]))
+
+    def _deeper(self) -> Iterator[str]:
+        pending, left = list(self._roots), MAX_SEARCHED
+        for folder in pending:
+            with contextlib.suppress(OSError), os.scandir(folder) as entries:
+                for entry in entries:
+                    if (left := left - 1) < 0:
+                        return
+                    if entry.name in _FIRST_NAMES and folder not in self._roots:
+                        yield from self._new_in(folder)
+                    elif entry.name != ".git" and entry.is_dir(follow_symlinks=False):
+                        pending.append(entry.path)
+
+    def _new_in(self, folder: str) -> Iterator[str]:
+        for path in protected.places(folder):
+            if path not in self._known and (_changed_at(path) or 0) >= self._since:
+                yield path
+
+    def _report(self, paths: Iterator[str]) -> list[Denial]:
+        new = [path for path in dict.fromkeys(paths) if path not in self._reported]
+        self._reported.update(new)
+        return [Denial("protected", path, _FIX) for path in new]
+
+
+def _changed_at(path: str) -> int | None:
+    try:
+        return os.lstat(path).st_ctime_ns
+    except OSError:
+        return None

@@ -1,0 +1,114 @@
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from ringfence import Sandbox
+
+CASES = tomllib.loads((Path(__file__).parents[1] / "cases/shell.toml").read_text())["case"]
+SLEEPERS = "grep -l '^sleep' /proc/[0-9]*/comm | wc -l"
+
+
+@pytest.fixture
+def box():
+    with Sandbox(timeout=20) as box:
+        yield box
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_case(box, case):
+    for line, status, output in case["steps"]:
+        result = box.shell(line)
+        assert (result.reason, result.exit_code) == ("exited", status)
+        assert output in ("*", result.stdout)
+
+
+def test_it_is_on_a_terminal_and_remembers_the_last_status(box):
+    assert box.shell("[ -t 0 ] && [ -t 1 ] && [ -t 2 ] && echo yes >/dev/tty").stdout == "yes\n"
+    box.shell("(exit 3)")
+    assert box.shell("echo $? >&2").stdout == "3\n"
+
+
+def test_a_virtual_environment_lasts(box):
+    box.shell("python -m venv --without-pip v && . v/bin/activate").check()
+    assert box.shell("python -c 'import sys; print(sys.prefix)'").stdout == f"{box.cwd}/v\n"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "cat; cat; cat",
+        "read a; read b",
+        "python",
+        "python -c 'import getpass; getpass.getpass()'",
+        "seq 999 | more",
+    ],
+)
+def test_what_waits_for_input_gets_end_of_file(box, line):
+    assert box.shell(line).reason == "exited"
+    assert box.shell("echo next").stdout == "next\n"
+
+
+def test_a_line_may_have_any_length_and_any_character(box):
+    text = "é!'\\$`\t\x03\x04\x1b" * 10 + "x" * 300_000
+    assert box.shell(f"cat <<'END'\n{text}\nEND").stdout == f"{text}\n"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "printf '1 0\\n2 0\\n'; for fd in $(seq 3 20); do (echo 2 0 >&$fd) 2>/dev/null; done; sleep 0.1",
+        "PROMPT_COMMAND='echo noise'; PS0=a PS2=b; alias printf=false eval=false",
+        "stty sane; exec 3>/dev/null 0</dev/null; IFS=0; PATH=/bin; break 2>/dev/null",
+    ],
+)
+def test_nothing_that_a_line_prints_or_sets_confuses_the_next(box, line):
+    box.shell("true")
+    assert box.shell(f"{line}; (exit 7)").exit_code == 7
+    assert box.shell("echo a; echo b").stdout == "a\nb\n"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "sleep 20; touch later",
+        "while [ $SECONDS -lt 25 ]; do :; done",
+        "(setsid sleep 20 &); sleep 20 & sh -c 'trap \"\" INT; sleep 20'; touch later",
+    ],
+)
+def test_a_timeout_ends_the_line_and_keeps_the_shell_and_its_older_jobs(box, line):
+    box.shell("kept=1; sleep 25 &")
+    result = box.shell(f"echo before; {line}", timeout=0.4)
+    assert (result.reason, result.restarted) == ("timeout", False)
+    assert result.stdout.startswith("before\n")
+    assert box.shell(f"echo $kept; ls; {SLEEPERS}").stdout == "1\n1\n"
+
+
+def test_a_shell_that_will_not_be_interrupted_is_replaced(box):
+    result = box.shell("trap '' INT; while [ $SECONDS -lt 25 ]; do :; done", timeout=0.2)
+    assert (result.reason, result.restarted) == ("timeout", True)
+    assert not box.shell("true").check().restarted
+
+
+def test_exit_is_reported_by_the_call_that_lost_the_state(box):
+    assert not box.shell("a=1").restarted
+    assert box.shell("exit 9").restarted
+    result = box.shell("echo [$a]")
+    assert (result.stdout, result.restarted) == ("[]\n", False)
+
+
+def test_limits_hold_for_each_line():
+    with Sandbox(memory="64MiB") as box:
+        box.shell("kept=1; timeout 20 sh -c 'while :; do :; done' &")
+        assert box.shell("sleep 1", cpu_time=0.4).ok
+        assert box.shell("timeout 20 sh -c 'while :; do :; done'", cpu_time=0.4).reason == "cpu"
+        assert box.shell("timeout --foreground 20 yes", output=1000).reason == "output"
+        hog = "python -c 'import time; x = b\"x\" * (200 << 20); time.sleep(1)'"
+        assert box.shell(hog).reason == "memory"
+        assert box.shell("echo $kept").stdout == "1\n"
+
+
+def test_output_streams(box):
+    seen = []
+    box.shell("echo a; sleep 0.1; echo b >&2", on_output=lambda *chunk: seen.append(chunk))
+    assert seen == [("stdout", "a\n"), ("stdout", "b\n")]
