@@ -28,8 +28,9 @@ def run_many(
     """Run each job in a fresh sandbox, `workers` at a time, and yield the results in order.
 
     A job has `code` (with `language`) or `command`, and optionally `id`, `stdin`, `files`,
-    `collect` and `policy`. A bad job gives a result whose reason is "invalid", and a failure
-    of ours "error". Jobs are taken as workers come free; closing the iterator ends those running.
+    `collect`, `snapshot` and `policy`. A bad job gives a result whose reason is "invalid", and
+    a failure of ours "error". Jobs are taken as workers come free; closing the iterator ends
+    those running.
     """
     return blocking(results(jobs, resolve(policy, fields), workers))
 

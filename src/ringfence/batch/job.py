@@ -12,7 +12,7 @@ from ringfence.policy.wording import quote, suggest
 from ringfence.result import Result
 from ringfence.sandbox.once import run_job
 
-_KEYS = ("id", "code", "language", "command", "stdin", "files", "collect", "policy")
+_KEYS = ("id", "code", "language", "command", "stdin", "files", "collect", "snapshot", "policy")
 
 
 async def result_of(job: object, policy: Policy) -> Result:
@@ -107,4 +107,5 @@ _SHAPES = {
     "stdin": (_is_data, "text or bytes"),
     "files": (_is_files, 'names with their contents, like {"a.txt": "hello"}'),
     "collect": (_is_words, "a list of globs"),
+    "snapshot": (_is_word, "the path of a snapshot"),
 }

@@ -10,8 +10,39 @@ from typing import NamedTuple
 from ringfence.guest.wire import ProtocolError
 
 FILE, FOLDER, LINK = b"f", b"d", b"l"
+TEXT = b"t"  # a file that keeps the mode it has, or gets the usual one
+UNSEEN = b"u"  # something that is there, but is hidden from the sandbox
+_KINDS = (FILE, FOLDER, LINK, TEXT, UNSEEN)
+
 MAX_NAME = 4096
+MAX_DEPTH = 128
+MAX_ENTRIES = 1_000_000
+MAX_LISTING = 64 << 20  # bytes of names held at once
 CHUNK = 1 << 20
+STAT = struct.Struct("<?IQd")  # whether it is a link, mode, size, mtime
+
+# The guest's words reach people, so the host repeats only these.
+NOT_REGULAR = "Not a regular file"
+NO_ROOM = "It does not fit in the sandbox; raise `disk`"
+TOO_BIG = "Too much to copy out at once; take less, or raise `disk`"
+TOO_BIG_TO_READ = "Larger than the 256 MiB that `read` holds in memory; use `download`"
+TOO_SPARSE = "Sparse files with over 2 GiB of holes; pack them inside with `tar --sparse`"
+TOO_DEEP = f"Folders are nested more than {MAX_DEPTH} deep"
+TOO_MANY = "Too many files for one operation"
+SHRANK = "It shrank while it was read"
+MOUNTED = "It is or holds a hidden, protected or granted path"
+REASONS = (
+    NOT_REGULAR,
+    NO_ROOM,
+    TOO_BIG,
+    TOO_BIG_TO_READ,
+    TOO_SPARSE,
+    TOO_DEEP,
+    TOO_MANY,
+    SHRANK,
+    MOUNTED,
+)
+
 _HEAD = struct.Struct("<cHHHqQ")
 
 
@@ -54,7 +85,7 @@ class Reader:
             if len(view) < _HEAD.size:
                 break
             kind, mode, name_size, link_size, mtime, size = _HEAD.unpack_from(view)
-            if kind not in (FILE, FOLDER, LINK) or max(name_size, link_size) > MAX_NAME:
+            if kind not in _KINDS or max(name_size, link_size) > MAX_NAME:
                 raise ProtocolError("a damaged file record")
             middle = _HEAD.size + name_size
             if len(view) < middle + link_size:
@@ -62,6 +93,6 @@ class Reader:
             name = os.fsdecode(bytes(view[_HEAD.size : middle]))
             link = os.fsdecode(bytes(view[middle : middle + link_size]))
             view = view[middle + link_size :]
-            self._left = size if kind == FILE else 0
+            self._left = size if kind in (FILE, TEXT) else 0
             yield Entry(kind, name, mode & 0o777, self._left, mtime, link)
         self._held = bytes(view)

@@ -8,7 +8,7 @@ from ringfence.errors import PolicyError
 from ringfence.policy import Policy, format_size, resolve, run_limits
 from ringfence.result import Denial, Result
 from ringfence.sandbox import orders, transfer
-from ringfence.sandbox.orders import Command
+from ringfence.sandbox.orders import Command, StrPath
 from ringfence.sandbox.session import OnEvent, OnOutput, Session
 from ringfence.sandbox.transfer import Content
 
@@ -22,17 +22,20 @@ async def run(
     stdin: str | bytes | None = None,
     files: Mapping[str, Content] | None = None,
     collect: Iterable[str] = (),
+    snapshot: StrPath | None = None,
     on_output: OnOutput | None = None,
     on_event: OnEvent | None = None,
     **fields: object,
 ) -> Result:
     """Run a command in a fresh sandbox. A list is argv; a string goes to the shell.
 
-    `files` go into the workspace first, and what the globs in `collect` match comes back in
-    `Result.files`. Any policy field can be given as a keyword.
+    A `snapshot` and then `files` go into the workspace first, and what the globs in `collect`
+    match comes back in `Result.files`. Any policy field can be given as a keyword.
     """
     order = orders.for_command(command)
-    return await _once(resolve(policy, fields), order, stdin, files, collect, on_output, on_event)
+    return await _once(
+        resolve(policy, fields), order, stdin, files, collect, snapshot, on_output, on_event
+    )
 
 
 async def run_code(
@@ -43,13 +46,16 @@ async def run_code(
     stdin: str | bytes | None = None,
     files: Mapping[str, Content] | None = None,
     collect: Iterable[str] = (),
+    snapshot: StrPath | None = None,
     on_output: OnOutput | None = None,
     on_event: OnEvent | None = None,
     **fields: object,
 ) -> Result:
     """Run code in a fresh sandbox, as `python script.py` would. The rest is as for `run`."""
     order = orders.for_code(code, language)
-    return await _once(resolve(policy, fields), order, stdin, files, collect, on_output, on_event)
+    return await _once(
+        resolve(policy, fields), order, stdin, files, collect, snapshot, on_output, on_event
+    )
 
 
 async def run_job(
@@ -61,14 +67,23 @@ async def run_job(
     stdin: str | bytes | None = None,
     files: Mapping[str, Content] | None = None,
     collect: Iterable[str] = (),
+    snapshot: StrPath | None = None,
 ) -> Result:
     """One job of a batch, which has a command or code."""
     if command is not None and code is None:
-        return await run(command, policy, stdin=stdin, files=files, collect=collect)
+        return await run(
+            command, policy, stdin=stdin, files=files, collect=collect, snapshot=snapshot
+        )
     if code is None or command is not None:
         raise PolicyError("a job needs `code` or `command`, and not both")
     return await run_code(
-        code, policy, language=language, stdin=stdin, files=files, collect=collect
+        code,
+        policy,
+        language=language,
+        stdin=stdin,
+        files=files,
+        collect=collect,
+        snapshot=snapshot,
     )
 
 
@@ -78,6 +93,7 @@ async def _once(
     stdin: object,
     files: object,
     collect: object,
+    snapshot: StrPath | None,
     on_output: OnOutput | None,
     on_event: OnEvent | None,
 ) -> Result:
@@ -90,8 +106,12 @@ async def _once(
     session = await Session.open(policy, on_event)
     session.single_use = True
     try:
+        if snapshot is not None:
+            from ringfence.sandbox import snapshots
+
+            await snapshots.restore(session, snapshot)
         if contents:
-            await transfer.seed(session.link, contents)
+            await transfer.seed(session, contents)
         limits = run_limits(policy, {})
         result = await session.execute(session.complete(order), limits, data, on_output)
         if patterns and not session.link.problem:

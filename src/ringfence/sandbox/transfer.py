@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import io
 import os
 import stat
 from collections import deque
@@ -15,12 +16,14 @@ from ringfence.guest.records import Entry
 from ringfence.policy.wording import quote
 from ringfence.sandbox import loop, orders
 from ringfence.sandbox.link import Ending, Link
-from ringfence.sandbox.waiting import Bell
+from ringfence.sandbox.session import Session
+from ringfence.sandbox.waiting import Bell, offload
 
 Content: TypeAlias = str | bytes | os.PathLike[str]
 
 STALL_TIME = 60.0  # seconds without progress, after which an operation is given up
 MAX_COLLECTED = 100_000
+_MAX_SIGNS_OF_LIFE = 1 << 16
 _MAX_COMPLAINT = 2 * records.MAX_NAME
 
 
@@ -46,11 +49,11 @@ class Operation:
             self._job.send(wire.KILL)
 
     def output(self, kind: int, data: bytes) -> None:
-        if kind == wire.STDOUT:
+        if kind != wire.STDOUT:
+            self._complaint = (self._complaint + data)[:_MAX_COMPLAINT]
+        elif data:
             self._chunks.append(data)
             self._bell.ring()
-        else:
-            self._complaint = (self._complaint + data)[:_MAX_COMPLAINT]
 
     def measured(self, ending: Ending) -> None:
         raise wire.ProtocolError("a report that nobody asked for")
@@ -59,18 +62,56 @@ class Operation:
         self._ending, self._problem = ending, problem
         self._bell.ring()
 
-    async def send(self, pieces: Iterable[bytes]) -> None:
+    async def write(self, piece: bytes) -> bool:
+        """Give the job more input. False if it takes no more; `finish` then says why."""
         job = self._job
-        for piece in pieces:
-            await self._until(job.bell, lambda: job.input_sent)
-            with loop.lock:
-                if not job.takes_input:
-                    break
-                job.write(piece)
+        await self._until(job.bell, lambda: job.input_sent)
         with loop.lock:
-            job.write(None)
-        while await self.receive():
-            raise SandboxError("the sandbox answered a file transfer with nonsense")
+            job.write(piece)
+            return job.takes_input
+
+    async def send(self, pieces: Iterator[bytes], *, from_disk: bool) -> None:
+        """Give the job all of its input, and wait for its end."""
+
+        def take() -> bytes | None:
+            return next(pieces, None)
+
+        while (piece := await offload(take, finish=True) if from_disk else take()) is not None:
+            if not await self.write(piece):
+                break
+        await self.finish()
+
+    async def finish(self) -> None:
+        """Wait for the end of a job that answers with nothing but signs of life."""
+        with loop.lock:
+            self._job.write(None)
+        if await self.answer(_MAX_SIGNS_OF_LIFE) is None:
+            raise SandboxError("the sandbox answered a file operation with nonsense")
+
+    async def answer(self, limit: int) -> bytes | None:
+        """The whole answer, or None if it is longer than `limit`."""
+        held = io.BytesIO()
+        while data := await self.receive():
+            if held.tell() + len(data) > limit:
+                return None
+            held.write(data)
+        return held.getvalue()
+
+    async def pour(self, sink: Callable[[bytes], object]) -> None:
+        """Hand each piece of the answer to `sink`, which may block."""
+
+        def hand_over() -> None:
+            while pieces:
+                sink(pieces.popleft())
+
+        pieces: deque[bytes] = deque()
+        while data := await self.receive():
+            pieces.append(data)
+            with loop.lock:
+                self._job.consumed(sum(map(len, self._chunks)))
+                pieces += self._chunks
+                self._chunks.clear()
+            await offload(hand_over, finish=True)
 
     async def receive(self) -> bytes:
         """The next piece of the answer. At its end: nothing, or the operation's `OSError`."""
@@ -83,11 +124,13 @@ class Operation:
             raise SandboxError(self._problem)
         if not self._ending.status:
             return b""
-        number, found, name = self._complaint.partition(b"\0")
-        if not (found and number.isdigit() and len(number) < 5):
+        number, *rest = self._complaint.split(b"\0")
+        if not (len(rest) == 2 and number.isdigit() and len(number) < 5):
             raise SandboxError(f"a file operation was cut short inside: {self._complaint[:200]!r}")
-        text = "Not a regular file" if int(number) == errno.EINVAL else os.strerror(int(number))
-        raise OSError(int(number), text, os.fsdecode(name))
+        text, name = map(os.fsdecode, rest)
+        raise OSError(
+            int(number), text if text in records.REASONS else os.strerror(int(number)), name
+        )
 
     async def _until(self, bell: Bell, condition: Callable[[], object]) -> None:
         with loop.lock:
@@ -145,27 +188,37 @@ def is_relative(name: str) -> bool:
     return fits and "\0" not in name and {"", ".", ".."}.isdisjoint(name.split("/"))
 
 
-def pack(files: Mapping[str, Content]) -> Iterator[bytes]:
-    """The records of `files`, in pieces of a useful size."""
+def pack(files: Mapping[str, Content], mode: int | None = None) -> Iterator[bytes]:
+    """The records of `files`, in pieces of a useful size. `mode` is for those given as data."""
+    return gather(
+        piece for name, content in files.items() for piece in _records(name, content, mode)
+    )
+
+
+def gather(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes, with small pieces joined."""
     held = bytearray()
-    for name, content in files.items():
-        for piece in _records(name, content):
-            if len(piece) >= records.CHUNK // 4 and not held:
-                yield piece
-                continue
-            held += piece
-            if len(held) >= records.CHUNK // 4:
+    for piece in pieces:
+        if len(piece) >= records.CHUNK // 4:
+            if held:
                 yield bytes(held)
                 held.clear()
-    yield bytes(held)
+            yield piece
+            continue
+        held += piece
+        if len(held) >= records.CHUNK // 4:
+            yield bytes(held)
+            held.clear()
+    if held:
+        yield bytes(held)
 
 
-def _records(name: str, content: Content) -> Iterator[bytes]:
+def _records(name: str, content: Content, mode: int | None) -> Iterator[bytes]:
     if isinstance(content, os.PathLike):
         yield from _host_records(name, os.path.realpath(content))
         return
     data = content.encode(errors="surrogateescape") if isinstance(content, str) else content
-    yield Entry(records.FILE, name, 0, len(data)).pack()
+    yield Entry(records.TEXT if mode is None else records.FILE, name, mode or 0, len(data)).pack()
     for start in range(0, len(data), records.CHUNK):
         yield bytes(data[start : start + records.CHUNK])
 
@@ -175,6 +228,8 @@ def _host_records(name: str, path: str) -> Iterator[bytes]:
     pending = [(name, path)]
     while pending:
         name, path = pending.pop()
+        if len(os.fsencode(name)) > records.MAX_NAME:
+            raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), path)
         found = os.lstat(path)
         if stat.S_ISLNK(found.st_mode):
             yield Entry(records.LINK, name, link=os.readlink(path)).pack()
@@ -186,23 +241,34 @@ def _host_records(name: str, path: str) -> Iterator[bytes]:
                 yield Entry(records.FILE, name, found.st_mode, left := found.st_size).pack()
                 while left:
                     if not (data := file.read(min(left, records.CHUNK))):
-                        raise OSError(errno.EIO, "It shrank while it was read", path)
+                        raise OSError(errno.EIO, records.SHRANK, path)
                     left -= len(data)
                     yield data
 
 
-async def seed(link: Link, files: Mapping[str, Content]) -> None:
+async def seed(session: Session, files: Mapping[str, Content]) -> None:
     """Put `files` in the workspace, even one that is read-only to the program."""
+    disk = session.policy.disk
+    room = (None if disk is None else disk - session.monitor.sample.disk, None)
+    from_disk = any(isinstance(content, os.PathLike) for content in files.values())
     try:
-        with Operation(link, "put", seed=True) as operation:
-            await operation.send(pack(files))
+        with Operation(session.link, "put", room, seed=True) as operation:
+            await operation.send(pack(files), from_disk=from_disk)
     except OSError as error:
+        raise refusal("files", error) from None
+
+
+def refusal(what: str, error: OSError) -> PolicyError:
+    """Why the argument `what` could not be put in the workspace."""
+    problem = error.strerror
+    if problem not in records.REASONS:
         fix = {
             errno.ENOSPC: "raise `disk`",
             errno.EFBIG: "raise `disk`",
             errno.EROFS: 'use workspace_mode="overlay"',
         }.get(error.errno or 0, "check the name")
-        raise PolicyError(f"files: {error.filename!r}: {error.strerror}; {fix}") from None
+        problem = f"{problem}; {fix}"
+    return PolicyError(f"{what}: {error.filename!r}: {problem}")
 
 
 async def collect(link: Link, patterns: list[str], budget: int) -> tuple[dict[str, bytes], bool]:

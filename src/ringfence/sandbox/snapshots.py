@@ -1,0 +1,152 @@
+"""Saves a workspace's files, and makes another workspace equal to them."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+import time
+from collections.abc import AsyncIterator, Generator
+from pathlib import Path
+
+from ringfence import state
+from ringfence.errors import PolicyError, SandboxError
+from ringfence.guest import records, wire
+from ringfence.guest.records import Entry
+from ringfence.policy import format_size
+from ringfence.policy.wording import quote
+from ringfence.sandbox import archive, room, transfer, trees
+from ringfence.sandbox.orders import StrPath
+from ringfence.sandbox.session import Session
+from ringfence.sandbox.transfer import Operation
+from ringfence.sandbox.waiting import offload
+
+
+async def save(session: Session, path: StrPath | None) -> Path:
+    """Write the workspace to `path`, or to a new file in the state folder."""
+    session.require_open()
+    limit = trees.size_limit(session.policy)
+    tree, draft = trees.Tree(limit, "."), _Draft(path)
+
+    def write(data: bytes) -> None:
+        for item in tree.feed(data):
+            draft.writer.add(item)
+
+    try:
+        await offload(draft.open, finish=True)
+        with Operation(session.link, "send", ".", limit, True) as job:
+            await job.pour(write)
+        tree.finish()
+        return await offload(draft.publish, finish=True)
+    except wire.ProtocolError as error:
+        raise SandboxError(f"the sandbox answered `snapshot` with {error}") from None
+    finally:
+        await offload(draft.close, finish=True)
+
+
+async def restore(session: Session, path: StrPath) -> None:
+    """Make the workspace equal to the snapshot. Nothing may have run in `session` yet."""
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
+        raise PolicyError(f"snapshot: {quote(path)} is not a path; give what `snapshot()` returned")
+    with contextlib.closing(_records(os.fsdecode(path), trees.size_limit(session.policy))) as items:
+        async with _mirror(session, "snapshot") as job:
+            await job.send(transfer.gather(items), from_disk=True)
+
+
+async def copy(source: Session, target: Session) -> None:
+    """Make the workspace of `target`, in which nothing has run yet, equal to that of `source`."""
+    limit = trees.size_limit(target.policy)
+    tree = trees.Tree(limit, ".")
+    try:
+        async with _mirror(target, "fork") as job:
+            with Operation(source.link, "send", ".", limit, True) as sender:
+                while data := await sender.receive():
+                    for _ in tree.feed(data):
+                        pass  # Checked, it goes on as it came.
+                    if not await job.write(data):
+                        break
+                else:
+                    tree.finish()
+            await job.finish()
+    except wire.ProtocolError as error:
+        raise SandboxError(f"the sandbox answered `fork` with {error}") from None
+
+
+@contextlib.asynccontextmanager
+async def _mirror(session: Session, what: str) -> AsyncIterator[Operation]:
+    if session.policy.workspace and session.policy.workspace_mode == "write":
+        raise PolicyError(
+            f'{what}: with workspace_mode="write" it would overwrite and delete the real files; '
+            'use "overlay", and commit what you want'
+        )
+    link = session.link
+    try:
+        async with room.reserve(session, 0) as space:
+            with Operation(link, "mirror", link.blueprint.cwd, space, seed=True) as job:
+                yield job
+    except OSError as error:
+        raise transfer.refusal(what, error) from None
+    await room.recount(session)
+
+
+def _records(path: str, limit: int) -> Generator[bytes, None, None]:
+    tree = trees.Tree(limit, path)
+    try:
+        # Opening a FIFO would wait for a writer.
+        with open(path, "rb", opener=lambda *how: os.open(how[0], how[1] | os.O_NONBLOCK)) as file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise OSError(errno.EINVAL, records.NOT_REGULAR)
+            for item in archive.read(file):
+                if isinstance(item, Entry):
+                    tree.check(item)
+                yield item.pack() if isinstance(item, Entry) else item
+        tree.finish()
+    except archive.Unreadable as error:
+        raise PolicyError(f"snapshot: {path!r} {error}") from None
+    except wire.ProtocolError as error:
+        raise PolicyError(f"snapshot: {path!r} is unsafe or corrupt: it holds {error}") from None
+    except OSError as error:
+        problem = error.strerror
+        if problem == records.TOO_BIG:
+            problem = f"It unpacks to more than {format_size(limit)}; raise `disk`"
+        raise PolicyError(f"snapshot: {path!r}: {problem}") from None
+
+
+class _Draft:
+    """A snapshot that gets its name only when it is whole. Every method may block."""
+
+    def __init__(self, path: StrPath | None) -> None:
+        self._wanted = path
+        self._undo = contextlib.ExitStack()
+
+    def open(self) -> None:
+        unique = os.urandom(6).hex()
+        if self._wanted is None:
+            name = f"{time.strftime('%Y%m%d-%H%M%S')}-{unique}.tar.gz"
+            self._path = Path(state.state_folder("snapshots"), name)
+        else:
+            self._path = Path(self._wanted).absolute()
+        if self._path.is_dir():
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), str(self._path))
+        if self._path.exists() and not self._path.is_file():
+            raise OSError(errno.EINVAL, records.NOT_REGULAR, str(self._path))
+        self._draft = self._path.with_name(f".ringfence-{unique}")
+        try:
+            fd = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self._path)) from None
+        self._undo.callback(self._draft.unlink, missing_ok=True)
+        self._file = self._undo.enter_context(os.fdopen(fd, "wb"))
+        self.writer = self._undo.enter_context(contextlib.closing(archive.Writer(self._file)))
+
+    def publish(self) -> Path:
+        self.writer.finish()
+        self.writer.close()
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        os.replace(self._draft, self._path)
+        return self._path
+
+    def close(self) -> None:
+        self._undo.close()
