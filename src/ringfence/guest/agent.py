@@ -7,10 +7,10 @@ import marshal
 import os
 import resource
 import select
-import signal
 from typing import Any, NoReturn
 
-from ringfence.guest import tree, wire, worker
+from ringfence.guest import farewell, tree, wire, worker
+from ringfence.guest.signals import signal
 from ringfence.guest.streams import Streams, widen, write_all
 
 _END_OF_FILE_EVERY = 20  # milliseconds
@@ -88,6 +88,7 @@ class Agent:
         marshal.loads(_SAMPLE_ORDER).get("side")
         if job := self._spare:
             self._drain(job)
+            farewell.read(job.pid)
         self._reap()
         resource.getrusage(resource.RUSAGE_CHILDREN)
 
@@ -208,6 +209,15 @@ class Agent:
             self._forward(job, fd, answer)
         else:
             self._forward(job, fd, job.streams.read(fd))
+            if job.last and not job.streams.outputs:
+                self._finish_early(job)
+
+    def _finish_early(self, job: Job) -> None:
+        # With other processes, there is more to end and to count first.
+        if job.number and (note := farewell.read(job.pid)) and tree.last_pid() == job.pid:
+            tree.signal_all(signal.SIGKILL)
+            self._reaped_cpu[job.tag], job.peak = note
+            self._finish(job, 0)
 
     def _forward(self, job: Job, fd: int, data: bytes | None) -> None:
         if data == b"":

@@ -10,7 +10,6 @@ import contextlib
 import ctypes
 import gc
 import os
-import signal
 import site
 import sys
 import time
@@ -18,6 +17,9 @@ from functools import partial
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any, Callable, NoReturn  # noqa: UP035
+
+from ringfence.guest import farewell
+from ringfence.guest.signals import signal
 
 # Variables that only a starting interpreter or loader reads.
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "GLIBC_", "HOME")
@@ -38,7 +40,9 @@ def rehearse() -> None:
     scope = {"__name__": "rehearsal"}
     exec(compile(_REHEARSAL, "script.py", "exec", dont_inherit=True), scope)
     scope.clear()
+    vars(ModuleType("rehearsal")).update(__loader__=SourceFileLoader("rehearsal", os.getcwd()))
     _flush()
+    _flush_files()
     _flush_c_streams(None)
     gc.collect(1)
 
@@ -179,6 +183,8 @@ def _finish(status: int) -> NoReturn:
         if status < 0:
             signal.signal(-status, signal.SIG_DFL)
             os.kill(os.getpid(), -status)
+        if status == 0:  # A failure is explained from counters that only reaping completes.
+            farewell.leave()
     finally:
         os._exit(status & 0xFF)
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import os
 import resource
-import signal
 from collections.abc import Iterator
+
+from ringfence.guest.signals import signal
 
 _RLIMIT_LOCKS = 10
 _TICKS = os.sysconf("SC_CLK_TCK")
@@ -123,8 +124,11 @@ def _kill_those_seen(tag: int, resident: int, after: int) -> bool:
 
 
 def last_pid() -> int:
-    with open("/proc/loadavg", "rb", buffering=0) as file:
-        return int(file.read().split()[-1])
+    fd = os.open("/proc/loadavg", os.O_RDONLY)
+    try:
+        return int(os.read(fd, 256).split()[-1])
+    finally:
+        os.close(fd)
 
 
 def _processes() -> Iterator[tuple[int, list[bytes]]]:

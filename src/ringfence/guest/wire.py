@@ -20,7 +20,7 @@ ENDING = struct.Struct("<iddQQIQ")
 
 MAX_ORDER = 64 << 20
 MAX_REPLY = 1 << 20
-MARSHAL_VERSION = 4
+MARSHAL_VERSION = 2  # The last that interns nothing, which would cost a fork page faults.
 
 # A side may have this many bytes of a job's stream unacknowledged.
 WINDOW = 4 << 20

@@ -7,11 +7,11 @@ import fcntl
 import marshal
 import os
 import resource
-import signal
 import termios
 from typing import Any, Callable, NamedTuple, NoReturn  # noqa: UP035
 
 from ringfence.guest import script, transfer, tree, wire
+from ringfence.guest.signals import signal
 from ringfence.guest.streams import write_all
 
 # With a message on the trouble pipe, this status means that the job never started.
@@ -66,9 +66,7 @@ def begin(
             _limit(which, limit)
         setup.seal()
         if isinstance(order, Pending):
-            if order.expect_python:
-                script.make_own(setup.env)
-                script.rehearse()
+            _rehearse(setup, order.expect_python)
             order = _receive(waiting[0])
         if order["kind"] != "files":
             os.close(workspace)
@@ -92,6 +90,19 @@ def begin(
         name = os.fsdecode(error.filename or "saving the script")
         os.write(2, os.fsencode(f"ringfence: {name}: {error.strerror}\n"))
         os._exit(126)
+
+
+def _rehearse(setup: Setup, python: bool) -> None:
+    """Take now the page faults that the job would otherwise wait for."""
+    marshal.loads(marshal.dumps({"kind": "", "env": {}}))
+    if python:
+        script.make_own(setup.env)
+        script.rehearse()
+        return
+    try:  # noqa: SIM105
+        os.execve("/", ["/"], {**setup.env})
+    except OSError:
+        pass
 
 
 def _arrange(fds: dict[int, int], kept: list[int]) -> list[int]:

@@ -6,13 +6,13 @@ import _socket
 import fcntl
 import marshal
 import os
-import signal
 import struct
 from functools import partial
 from typing import Any, Callable, NoReturn  # noqa: UP035
 
 from ringfence.guest import wire
 from ringfence.guest.agent import Agent
+from ringfence.guest.signals import signal
 from ringfence.guest.worker import Become, Setup
 from ringfence.linux import calls, landlock, privilege
 from ringfence.linux.mounts import Builder, Mount

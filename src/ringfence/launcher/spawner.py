@@ -12,13 +12,13 @@ import marshal
 import os
 import resource
 import select
-import signal
 import site
 import struct
 import sys
 from typing import Any, Callable, NoReturn  # noqa: UP035
 
 from ringfence.guest import script, wire
+from ringfence.guest.signals import signal
 from ringfence.guest.worker import Become
 from ringfence.launcher import confine
 from ringfence.linux import calls, privilege

@@ -1,0 +1,10 @@
+"""`signal`, without the enums that it wraps every call in: they cost a fork dozens of page faults."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import signal as signal
+else:
+    import _signal as signal
+
+__all__ = ["signal"]
