@@ -90,6 +90,25 @@ def test_changes_reach_the_current_folder_only_in_write_mode(project):
     assert (project / "note").read_text() == "old\nnew\n"
 
 
+def test_commit_applies_the_changes_only_on_success(project):
+    assert run("--commit", "sh", "-c", "touch bad; exit 1").returncode == 1
+    assert run("--commit", "touch", "good").returncode == 0
+    assert os.listdir(project) == ["good"]
+
+
+@pytest.mark.parametrize("flags", ["--preset dev", "--workspace none", "--workspace-mode read"])
+def test_commit_without_an_overlay_is_refused_before_anything_runs(flags):
+    done = run("--commit", *flags.split(), "echo", "ran")
+    assert (done.returncode, done.stdout) == (125, b"")
+    assert done.stderr.startswith(b"ringfence: --commit: ")
+
+
+def test_json_lists_the_changes_that_are_kept():
+    done = run("--json", "touch", "made")
+    assert [change["path"] for change in json.loads(done.stdout)["changes"]["pending"]] == ["made"]
+    assert done.stderr == b""
+
+
 def test_a_hidden_file_cannot_be_read(project):
     (project / ".env").write_text("canary")
     assert run("cat", ".env").stdout == b"canary"

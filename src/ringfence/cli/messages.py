@@ -4,15 +4,24 @@ import sys
 from contextlib import suppress
 
 
+class _Cursor:
+    mid_line = False
+    """A program left its last line on the terminal unfinished."""
+
+
+cursor = _Cursor()
+
+
 def printable(text: str) -> str:
     """Text that a sandbox may have made, unable to move the cursor or fake a line of ours."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def say(text: str) -> None:
+def say(text: str, newline: str = "\n") -> None:
     """Print one line on stderr. If nobody listens there, the exit status still tells."""
+    start, cursor.mid_line = newline if cursor.mid_line else "", False
     with suppress(OSError, ValueError):
-        sys.stderr.write(f"ringfence: {printable(text)}\n")
+        sys.stderr.write(f"{start}ringfence: {printable(text)}{newline}")
         sys.stderr.flush()
 
 

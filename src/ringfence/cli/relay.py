@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import re
 import select
 import signal
 import threading
@@ -11,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
+from ringfence.cli.terminal import Terminal, in_foreground, size
 from ringfence.errors import RingfenceError, SandboxError
 
 if TYPE_CHECKING:
@@ -18,31 +21,51 @@ if TYPE_CHECKING:
     from ringfence.sandbox.blocking import Process
 
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+# SIGTSTP is caught only so that we don't stop with the terminal raw.
+_ON_A_TERMINAL = ("SIGWINCH", "SIGCONT", "SIGTSTP")
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 _CHUNK = 2**16
-_IMPATIENCE = 2.0  # Seconds within which a third Ctrl-C kills.
+_IMPATIENCE = 2.0  # Seconds within which a third Ctrl-C, or Ctrl-] on a terminal, kills.
 _LAST_WORDS = 1.0  # Seconds for which a program may go on writing to a reader that left.
+_GRACE = 3.0  # Seconds that a program on a terminal gets to obey SIGHUP or SIGTERM.
+# Ctrl-], also as it is sent once a program has asked for kitty's or xterm's extended keys.
+_ESCAPE_KEY = re.compile(rb"\x1d|\x1b\[93;5u|\x1b\[27;5;93~")
 
 
 @contextmanager
-def connected(start: Callable[[], Process]) -> Iterator[Process]:
+def connected(start: Callable[[], Process], terminal: Terminal) -> Iterator[Process]:
     """Start a process, and forward stdin and signals to it while the block lasts."""
+    names = _FORWARDED + _ON_A_TERMINAL if terminal.raw else _FORWARDED
+    # In this order, so that no signal can end us while the terminal is not as it was found.
+    with _caught(names) as (arrivals, caught), terminal:
+        process = start()
+        # Each thread gets its own descriptor, as it may outlive the block by a moment.
+        _in_background(_forward_signals, process, terminal, os.dup(arrivals), caught)
+        ended, end = os.pipe()
+        forward = _forward_keys if terminal.raw else _forward_stdin
+        reader = _in_background(forward, process, _read_stdin(ended))
+        try:
+            yield process
+        finally:
+            os.close(end)
+            if os.isatty(0):
+                reader.join(0.5)  # What comes from the terminal now is not the program's.
+
+
+@contextmanager
+def _caught(names: tuple[str, ...]) -> Iterator[tuple[int, set[int]]]:
+    """A pipe on which these signals arrive, and the numbers of those that are caught."""
     # A handler can interrupt code that holds the process's locks, so it only wakes a thread.
-    # Set up before the start, so that a signal that comes during it waits in the pipe.
     arrivals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     old_wakeup = signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
     old_handlers = {
         int(number): signal.signal(number, lambda *_: None)
-        for number in (signal.Signals[name] for name in _FORWARDED)
+        for number in (signal.Signals[name] for name in names)
         if signal.getsignal(number) != signal.SIG_IGN  # As under nohup.
     }
     try:
-        process = start()
-        # The thread gets its own descriptor, as it may outlive the block by a moment.
-        _in_background(_forward_signals, process, os.dup(arrivals), set(old_handlers))
-        _in_background(_forward_stdin, process)
-        yield process
+        yield arrivals, set(old_handlers)
     finally:
         for number, handler in old_handlers.items():
             signal.signal(number, handler)
@@ -51,67 +74,114 @@ def connected(start: Callable[[], Process]) -> Iterator[Process]:
         os.close(arrivals)
 
 
-def _in_background(forward: Callable[..., None], *arguments: object) -> None:
+def _in_background(forward: Callable[..., None], *arguments: object) -> threading.Thread:
     def run() -> None:
+        # In a background job, reading the terminal now fails instead of stopping us.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
         # These mean that the process has ended, which the main thread reports.
         with suppress(OSError, RingfenceError):
             forward(*arguments)
 
-    # A daemon, since a read of stdin can't be called off.
-    threading.Thread(target=run, daemon=True).start()
+    # A daemon, since it may be stuck on a stream that others share.
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    return thread
 
 
-def _forward_signals(process: Process, arrivals: int, wanted: set[int]) -> None:
-    interrupts: list[float] = []
+class _Presses:
+    """Tells when a key is pressed for the third time in quick succession."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def is_third(self, count: int = 1) -> bool:
+        now = time.monotonic()
+        self.times = [then for then in self.times if now - then < _IMPATIENCE] + [now] * count
+        return len(self.times) >= 3
+
+
+def _forward_signals(process: Process, terminal: Terminal, arrivals: int, caught: set[int]) -> None:
+    interrupts = _Presses()
     with open(arrivals, "rb", buffering=0) as pipe:
         while arrived := pipe.read(1):
-            if arrived[0] == signal.SIGINT:
-                now = time.monotonic()
-                interrupts = [then for then in interrupts if now - then < _IMPATIENCE] + [now]
-                if len(interrupts) >= 3:
-                    process.kill()
-                    return
-            if arrived[0] in wanted:
-                process.signal(arrived[0])
+            number = arrived[0]
+            if number not in caught or number == signal.SIGTSTP:
+                continue
+            if number == signal.SIGINT and interrupts.is_third():
+                process.kill()
+            elif number in (signal.SIGWINCH, signal.SIGCONT):
+                terminal.resume()
+                process.resize(*size())
+            elif terminal.raw and number in (signal.SIGHUP, signal.SIGTERM):
+                _in_background(_end, process, number)
+            else:
+                process.signal(number)
 
 
-def _forward_stdin(process: Process) -> None:
-    # In a background job, reading the terminal now fails instead of stopping us.
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
-    while data := _read_stdin():
+def _end(process: Process, number: int) -> None:
+    """A signal reaches only a terminal's foreground job, and a shell there ignores SIGTERM."""
+    process.signal(number)
+    time.sleep(_GRACE)
+    process.kill()
+
+
+def _forward_stdin(process: Process, stdin: Iterator[bytes]) -> None:
+    for data in stdin:
+        if not data:
+            return process.close_stdin()
         process.write(data)
-    process.close_stdin()
 
 
-def _read_stdin() -> bytes:
-    while True:
-        try:
-            return os.read(0, _CHUNK)
-        except BlockingIOError:  # Whoever shares the stream made it non-blocking.
-            select.select([0], [], [])
-        except OSError:
-            return b""
+def _forward_keys(process: Process, keys: Iterator[bytes]) -> None:
+    escapes = _Presses()
+    for data in keys:
+        if not data:  # The terminal is gone.
+            return _end(process, signal.SIGHUP)
+        others, count = _ESCAPE_KEY.subn(b"", data)
+        if others:
+            escapes.times.clear()
+        elif escapes.is_third(count):
+            return process.kill()
+        with suppress(BrokenPipeError):  # The way out must work even if the program takes no keys.
+            process.write(data)
 
 
-def stream_output(process: Process) -> Result:
+def _read_stdin(ended: int) -> Iterator[bytes]:
+    """What comes on stdin, empty at its end, until the other end of `ended` is closed."""
+    with open(ended, "rb", buffering=0):
+        if os.isatty(0) and not in_foreground(0):
+            yield b""
+            return
+        while ended not in select.select([0, ended], [], [])[0]:
+            try:
+                data = os.read(0, _CHUNK)
+            except BlockingIOError:  # Whoever shares the stream made it non-blocking.
+                continue
+            except OSError:
+                data = b""
+            yield data
+
+
+def stream_output(process: Process, terminal: Terminal) -> Result:
     """Copy the process's output to ours, byte for byte, until it ends.
 
     Raises `BrokenPipeError` if it had to be killed for writing to a reader that left.
     """
     left: dict[str, float] = {}
     for stream, data in process.chunks():
+        terminal.saw(_DESCRIPTORS[stream], data)
         if stream in left:
             # The program's own pipe never breaks, so one that ignores SIGPIPE would run on.
             if time.monotonic() - left[stream] > _LAST_WORDS:
                 process.kill()
                 raise BrokenPipeError
-        elif not _write(stream, data):
+        elif not _write(stream, data, terminal):
             left[stream] = time.monotonic()
             process.signal(signal.SIGPIPE)
     return process.wait()
 
 
-def _write(stream: str, data: bytes) -> bool:
+def _write(stream: str, data: bytes, terminal: Terminal) -> bool:
     """Write all of it; false if the reader has left."""
     descriptor, rest = _DESCRIPTORS[stream], memoryview(data)
     while rest:
@@ -122,5 +192,7 @@ def _write(stream: str, data: bytes) -> bool:
         except (BrokenPipeError, ConnectionResetError):
             return False
         except OSError as error:
+            if terminal.raw and error.errno == errno.EIO:
+                break  # It hung up, which the program hears of by SIGHUP.
             raise SandboxError(f"can't write the program's {stream}: {error.strerror}") from None
     return True

@@ -1,0 +1,112 @@
+"""One program in a fresh sandbox, on our own streams: what `run` and `shell` share."""
+
+from __future__ import annotations
+
+import dataclasses
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING
+
+import click
+
+from ringfence.cli import terminal
+from ringfence.cli.messages import print_json, say
+from ringfence.cli.relay import connected, stream_output
+from ringfence.cli.status import NOT_FOUND, exit_status
+from ringfence.errors import PolicyError
+from ringfence.policy import Policy, run_limits
+from ringfence.policy.fields import FIELDS
+from ringfence.result import Denial, Result
+
+if TYPE_CHECKING:
+    from ringfence.events import Event
+
+commit_option = click.option(
+    "--commit", is_flag=True, help="Apply the changes to the workspace if the status is 0."
+)
+
+
+def attend(
+    policy: Policy,
+    argv: Sequence[str],
+    *,
+    commit: bool,
+    as_json: bool = False,
+    env: Mapping[str, str] | None = None,
+) -> int:
+    """Run the program to its end, report on it, and return our exit status."""
+    # Imported late, so that --help and a bad policy answer at once.
+    from ringfence.sandbox.blocking import Sandbox
+    from ringfence.sandbox.review import is_overlay
+
+    if commit and not is_overlay(policy):
+        raise PolicyError(f"--commit: {_why_no_commit(policy)}")
+    limits = run_limits(policy, {})._asdict()
+    if limits["output"] is None and not as_json:
+        del limits["output"]  # Or the result would keep all that is streamed.
+    console = terminal.Terminal(raw=terminal.is_interactive() and not as_json)
+    ours = {**(terminal.variables() if console.raw else {}), **(env or {})}
+    ours = {name: value for name, value in ours.items() if name not in policy.env}
+    details = {}
+    heard: list[Denial] = []  # Some are found only as the sandbox closes, so no result has them.
+    with (
+        _reporting(heard, as_json),
+        Sandbox(policy, on_event=partial(_hear, console, heard)) as box,
+    ):
+        with connected(
+            lambda: box.spawn(list(argv), pty=console.raw and terminal.size(), env=ours, **limits),
+            console,
+        ) as process:
+            result = process.wait() if as_json else stream_output(process, console)
+        heard += result.denials
+        if not as_json:
+            _explain(result, policy, argv)
+        if is_overlay(policy):
+            from ringfence.cli.changes import settle
+
+            details["changes"] = settle(box, commit=commit and result.ok, quiet=as_json)
+    if as_json:
+        result = dataclasses.replace(result, denials=list(dict.fromkeys(heard)))
+        print_json({**result.to_dict(), **details})
+    return exit_status(result)
+
+
+def _why_no_commit(policy: Policy) -> str:
+    if policy.workspace is None:
+        return "there is no workspace to apply changes to; name one with --workspace"
+    return (
+        f"--workspace-mode {policy.workspace_mode} keeps no changes to apply; "
+        "add --workspace-mode overlay"
+    )
+
+
+@contextmanager
+def _reporting(denials: list[Denial], quiet: bool) -> Iterator[None]:
+    """Print the denials afterwards, even if the run ended in an error."""
+    try:
+        yield
+    finally:
+        for denial in () if quiet else dict.fromkeys(denials):
+            say(f"{denial.kind}: {denial.target}; {denial.fix}")
+
+
+def _hear(console: terminal.Terminal, denials: list[Denial], event: Event) -> None:
+    if event.kind == "denial":
+        denials.append(Denial(event.data["kind"], event.data["target"], event.data["fix"]))
+    elif event.kind == "limit.warning" and (field := FIELDS.get(event.data["limit"])):
+        flag = event.data["limit"].replace("_", "-")
+        console.say(f"warning: nearing the limit --{flag} {field.show(event.data['max'])}")
+
+
+def _explain(result: Result, policy: Policy, argv: Sequence[str]) -> None:
+    """Say what the program itself could not."""
+    # As in a shell, the user knows why these two came.
+    expected = result.reason == "signaled" and result.signal in (signal.SIGINT, signal.SIGPIPE)
+    if result.reason != "exited" and not expected:
+        say(result.message)
+    elif result.truncated and policy.output is not None:  # With no limit, all was streamed.
+        say("the middle of the output was left out; --output raises the limit")
+    if result.exit_code == NOT_FOUND and len(argv) == 1 and " " in argv[0]:
+        say("a shell line needs a shell: ringfence run -- sh -c 'LINE'")

@@ -1,0 +1,37 @@
+"""`ringfence shell`: an interactive shell in a fresh sandbox."""
+
+import click
+
+from ringfence.cli.flags import PolicyCommand, in_current_folder, policy_options
+from ringfence.cli.foreground import attend, commit_option
+from ringfence.policy import Policy
+
+_PER_RUN = ("timeout", "cpu_time", "output")
+_PROMPT = {
+    "PS1": "(ringfence) $ ",
+    # Bash's start-up files set a prompt of their own, so it is marked each time it is shown.
+    "PROMPT_COMMAND": '[[ $PS1 == *"(ringfence) "* ]] || PS1="(ringfence) $PS1"',
+}
+
+
+@click.command("shell", cls=PolicyCommand)
+@commit_option
+@policy_options
+def command(policy: Policy, commit: bool) -> int:
+    """Open a shell in a fresh sandbox, with no network.
+
+    The current folder is the workspace. Changes to it are kept aside for `ringfence diff` and
+    `ringfence commit`, unless you pass --commit or --workspace-mode write. --timeout, --cpu-time
+    and --output apply only if they are given. Ctrl-] three times kills a shell that is stuck.
+
+    \b
+    Examples:
+      ringfence shell
+      ringfence shell --preset dev
+      ringfence shell --workspace none --read ~/data --memory 1GiB
+    """
+    from ringfence.backends.environment import shell
+
+    unlimited = {name: None for name in _PER_RUN if name not in policy.named}
+    policy = in_current_folder(policy).replace(**unlimited)
+    return attend(policy, [shell()], commit=commit, env=_PROMPT)
