@@ -15,6 +15,10 @@ from ringfence.errors import RingfenceError
 # With the summaries here, neither --help nor one command pays for importing the others.
 COMMANDS = {
     "run": "Run a command in a fresh sandbox.",
+    "shell": "Open an interactive shell in a sandbox.",
+    "diff": "Show the changes that a run left.",
+    "commit": "Apply those changes to the real folder.",
+    "discard": "Drop those changes.",
     "batch": "Run a file of jobs, each in its own sandbox.",
     "policy": "Show the effective policy and the plan it becomes.",
     "doctor": "Show what this host can enforce, and how to fix the rest.",

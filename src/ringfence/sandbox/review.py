@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
 import time
 from collections.abc import Callable
@@ -14,10 +16,12 @@ from ringfence.sandbox.session import Session
 
 if TYPE_CHECKING:
     from ringfence.changes import Transaction
+    from ringfence.changes.baseline import Listings
 
 T = TypeVar("T")
 
 _CLOCK_REALTIME_COARSE = 5
+_MOST_NAMES, _MOST_FOLDERS = 1000, 64  # about a millisecond's worth
 
 
 def is_overlay(policy: Policy) -> bool:
@@ -30,6 +34,20 @@ async def fence(moment_ns: int) -> None:
         await waiting.sleep(0.001)
 
 
+def _list_top(root: str) -> Listings:
+    """The names in the folders nearest the top. A file that the user deletes leaves no time."""
+    listings, folders, room = {}, [""], _MOST_NAMES
+    for folder in itertools.islice(folders, _MOST_FOLDERS):
+        with contextlib.suppress(OSError), os.scandir(path := f"{root}/{folder}") as scan:
+            entries = list(itertools.islice(scan, room))
+            if not (room := room - len(entries)):
+                break
+            listings[folder] = os.stat(path).st_ino, frozenset(entry.name for entry in entries)
+            below = (e.name for e in entries if e.is_dir(follow_symlinks=False))
+            folders += (os.path.join(folder, name) for name in below if name != ".git")
+    return listings
+
+
 class Review:
     """Edits made on the host after `since_ns` are the user's own, and are never overwritten."""
 
@@ -38,6 +56,7 @@ class Review:
         self._session = session
         self._transaction: Transaction | None = None
         self._turn = waiting.Turns()
+        self._listings = _list_top(session.link.blueprint.cwd) if is_overlay(session.policy) else {}
 
     async def use(self, work: Callable[[Transaction], T]) -> T:
         """Do `work` with the transaction, on a thread that may block."""
@@ -70,5 +89,6 @@ class Review:
                     since_ns=self.since_ns,
                     protected=blueprint.protected,
                     limit=policy.disk,
+                    listings=self._listings,
                 )
             return self._transaction

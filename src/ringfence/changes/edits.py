@@ -1,0 +1,71 @@
+"""What is at a path, and how a sandbox changed that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ringfence.result import Change
+
+FILE, LINK, FOLDER, SPECIAL = "file", "link", "folder", "special"
+
+
+class Entry(NamedTuple):
+    kind: str
+    mode: int = 0  # without the setuid, setgid and sticky bits
+    size: int = 0
+    content: str = ""  # a link's target; a file's digest, once that has been taken
+    mtime_ns: int = 0
+    ctime_ns: int = 0
+    inode: int = 0
+
+    @property
+    def stamp(self) -> tuple[int, int, int]:
+        return self.inode, self.ctime_ns, self.size
+
+
+@dataclass(slots=True)
+class Edit:
+    """`old` is on the host, and `new` is to take its place. Folders have edits too."""
+
+    path: str
+    old: Entry | None
+    new: Entry | None
+    conflict: bool = False
+    protected: bool = False
+    implied: bool = False  # one side is a folder that comes or goes with the edits beneath it
+
+    @property
+    def kind(self) -> str | None:
+        """As the user sees it; None for a folder that its files speak for."""
+        old, new = (
+            None if self.implied and is_folder(side) else side for side in (self.old, self.new)
+        )
+        return "modified" if old and new else "deleted" if old else "added" if new else None
+
+
+def is_folder(entry: Entry | None) -> bool:
+    return entry is not None and entry.kind == FOLDER
+
+
+def listed(edits: Iterable[Edit]) -> list[Change]:
+    found = (Change(edit.path, kind, edit.protected) for edit in edits if (kind := edit.kind))
+    return sorted(found, key=lambda change: change.path)
+
+
+def join(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+def parents(path: str) -> Iterator[str]:
+    """The folders above `path`, nearest first, down to "" for the workspace."""
+    while path:
+        path = path.rpartition("/")[0]
+        yield path
+
+
+def naming(paths: list[str], most: int = 10) -> str:
+    """Paths for a message. They are the sandbox's, and messages end up on terminals."""
+    shown = ", ".join(repr(path) for path in sorted(paths)[:most])
+    return shown if len(paths) <= most else f"{shown} and {len(paths) - most} more"

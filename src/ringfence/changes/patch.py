@@ -1,0 +1,118 @@
+"""Writes edits in git's patch format. The text is always valid UTF-8: all else goes as binary."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import os
+import string
+import zlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from ringfence.changes.edits import FILE, LINK, Edit, Entry
+from ringfence.changes.hunks import hunks
+from ringfence.changes.tree import Tree
+from ringfence.errors import SandboxError
+from ringfence.policy.units import format_size
+
+MAX_BYTES = 256 << 20  # of both sides of all files; a patch is held in memory
+_MAX_TEXT = 16 << 20
+_LINK_MODE = "120000"
+_LENGTHS = string.ascii_uppercase + string.ascii_lowercase
+_ESCAPES = {0x09: r"\t", 0x0A: r"\n", 0x22: r"\"", 0x5C: r"\\"}
+
+
+class _Blob(NamedTuple):
+    mode: str
+    data: bytes
+
+
+def render(edits: list[Edit], host: Tree | None, read_new: Callable[[str, int], bytes]) -> str:
+    """The patch that takes the host's files, as they are now, to their new state."""
+    shown = [e for e in edits if ".git" not in e.path.lower().split("/")]
+    sides = [(edit.path, host.look(edit.path) if host else None, edit.new) for edit in shown]
+    sizes = [(side.size, path) for path, *both in sides for side in both if side]
+    if sum(size for size, _ in sizes) > MAX_BYTES:
+        size, path = max(sizes)
+        raise SandboxError(
+            f"the changed files are too large for a diff (over {format_size(MAX_BYTES)}; "
+            f"{path!r} is {format_size(size)}); they can still be listed and committed"
+        )
+    parts: list[str] = []
+    for path, before, after in sides:
+        old = _blob(path, before, host.read) if host else None
+        new = _blob(path, after, read_new)
+        if old and new and (old.mode == _LINK_MODE) != (new.mode == _LINK_MODE):
+            parts += [*_section(path, old, None), *_section(path, None, new)]
+        elif old != new:
+            parts += _section(path, old, new)
+    return "".join(parts)
+
+
+def _blob(path: str, entry: Entry | None, read: Callable[[str, int], bytes]) -> _Blob | None:
+    if entry and entry.kind == LINK:
+        return _Blob(_LINK_MODE, os.fsencode(entry.content))
+    if entry and entry.kind == FILE:
+        return _Blob("100755" if entry.mode & 0o100 else "100644", read(path, entry.size))
+    return None
+
+
+def _section(path: str, old: _Blob | None, new: _Blob | None) -> Iterator[str]:
+    a, b = _quoted(f"a/{path}"), _quoted(f"b/{path}")
+    yield f"diff --git {a} {b}\n"
+    mode = ""
+    if old and new and old.mode == new.mode:
+        mode = f" {old.mode}"
+    elif old and new:
+        yield f"old mode {old.mode}\nnew mode {new.mode}\n"
+        if old.data == new.data:
+            return
+    elif old:
+        yield f"deleted file mode {old.mode}\n"
+    elif new:
+        yield f"new file mode {new.mode}\n"
+    before, after = old.data if old else b"", new.data if new else b""
+    old_text, new_text = _text(before), _text(after)
+    if old_text is None or new_text is None:
+        yield f"index {_id(old)}..{_id(new)}{mode}\nGIT binary patch\n"
+        yield from _literal(after)
+        yield from _literal(before)  # For `git apply --reverse`.
+        return
+    yield f"index {_id(old)[:7]}..{_id(new)[:7]}{mode}\n"
+    if before or after:
+        tab = "\t" if " " in path else ""
+        yield f"--- {a + tab if old else '/dev/null'}\n+++ {b + tab if new else '/dev/null'}\n"
+        yield from hunks(old_text, new_text)
+
+
+def _text(data: bytes) -> str | None:
+    try:
+        return None if len(data) > _MAX_TEXT or b"\0" in data else data.decode()
+    except UnicodeDecodeError:
+        return None
+
+
+def _id(blob: _Blob | None) -> str:
+    if blob is None:
+        return "0" * 40
+    summed = hashlib.sha1(b"blob %d\0" % len(blob.data), usedforsecurity=False)
+    summed.update(blob.data)
+    return summed.hexdigest()
+
+
+def _literal(data: bytes) -> Iterator[str]:
+    yield f"literal {len(data)}\n"
+    packed = zlib.compress(data, 1)
+    for at in range(0, len(packed), len(_LENGTHS)):
+        line = packed[at : at + len(_LENGTHS)]
+        yield f"{_LENGTHS[len(line) - 1]}{base64.b85encode(line, pad=True).decode()}\n"
+    yield "\n"
+
+
+def _quoted(name: str) -> str:
+    escaped = "".join(
+        _ESCAPES.get(byte) or (chr(byte) if 0x20 <= byte < 0x7F else f"\\{byte:03o}")
+        for byte in os.fsencode(name)
+    )
+    return name if escaped == name else f'"{escaped}"'

@@ -1,0 +1,192 @@
+"""Reads beneath a directory descriptor, a name at a time, following no link."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import hashlib
+import os
+import stat
+from collections.abc import Iterator
+from typing import Self
+
+from ringfence.changes import deputy, gitindex
+from ringfence.changes.edits import FILE, FOLDER, LINK, SPECIAL, Entry
+from ringfence.errors import SandboxError
+
+_CHUNK = 1 << 20
+_NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO)
+_KINDS = {stat.S_IFREG: FILE, stat.S_IFLNK: LINK, stat.S_IFDIR: FOLDER}
+
+
+class Vanished(SandboxError):
+    """What was at a path a moment ago is gone, or is now something else."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(f"{path!r} keeps changing; stop what writes to it, and try again")
+
+
+class Tree:
+    """Owns `top`. Open one for each operation: it remembers the folders that it last passed."""
+
+    def __init__(self, top: int) -> None:
+        self.top = top
+        self._trail: list[tuple[str, int]] = []
+        self._deputy: deputy.Deputy | None = None
+
+    @classmethod
+    def of_workspace(cls, root: str) -> Self:
+        """`root` is a real path, so a link in it has been put there since."""
+        with cls(os.open("/", os.O_PATH)) as everything:
+            try:
+                return cls(os.dup(everything.folder(root.strip("/"))))
+            except Vanished:
+                raise SandboxError(f"the workspace {root} was moved or removed") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._retreat(0)
+        os.close(self.top)
+        if self._deputy:
+            self._deputy.close()
+
+    def folder(self, path: str) -> int:
+        """A descriptor that is good until the next call."""
+        names = path.split("/") if path else []
+        shared = 0
+        while shared < min(len(names), len(self._trail)):
+            if self._trail[shared][0] != names[shared]:
+                break
+            shared += 1
+        self._retreat(shared)
+        fd = self._trail[-1][1] if self._trail else self.top
+        for name in names[shared:]:
+            fd = self._open(fd, name, os.O_PATH | os.O_DIRECTORY, path)
+            self._trail.append((name, fd))
+        return fd
+
+    def at(self, path: str) -> tuple[int, str]:
+        folder, _, name = path.rpartition("/")
+        return self.folder(folder), name
+
+    def look(self, path: str) -> Entry | None:
+        found = self.status(path)
+        return found and found[0]
+
+    def status(self, path: str) -> tuple[Entry, os.stat_result] | None:
+        try:
+            fd = self._open(*self.at(path), os.O_PATH, path)
+        except Vanished:
+            return None
+        try:
+            found = os.fstat(fd)
+            target = os.readlink("", dir_fd=fd) if stat.S_ISLNK(found.st_mode) else ""
+            return describe(found)._replace(content=target), found
+        finally:
+            os.close(fd)
+
+    def names(self, path: str) -> Iterator[str]:
+        with self._opened(path, os.O_DIRECTORY) as fd, os.scandir(fd) as entries:
+            yield from (entry.name for entry in entries)
+
+    def marks(self, path: str) -> int:
+        with self._opened(path, 0) as fd:
+            try:
+                return deputy.marks(fd)
+            except PermissionError:
+                return self._deputise().marks(fd)
+
+    @contextlib.contextmanager
+    def file(self, path: str) -> Iterator[tuple[int, Entry]]:
+        with self._opened(path, 0) as fd:
+            entry = describe(os.fstat(fd))
+            if entry.kind != FILE:
+                raise Vanished(path)
+            yield fd, entry
+
+    def read(self, path: str, size: int) -> bytes:
+        with self.file(path) as (fd, _):
+            return b"".join(_chunks(fd, size))
+
+    def identify(self, path: str, entry: Entry) -> Entry:
+        """`entry` with its content filled in."""
+        if entry.kind != FILE or entry.content:
+            return entry
+        with self.file(path) as (fd, _):
+            return entry._replace(content=digest(fd, entry.size, path))
+
+    def holds(self, path: str, entry: Entry | None, wanted: Entry | None) -> bool:
+        """Whether `entry`, which is at `path`, equals `wanted`, whose content is known."""
+        if entry is None or wanted is None:
+            return entry is wanted
+        return may_match(path, entry, wanted) and (
+            self.identify(path, entry).content == wanted.content
+        )
+
+    @contextlib.contextmanager
+    def _opened(self, path: str, flags: int) -> Iterator[int]:
+        folder, name = self.at(path)
+        # Without O_NONBLOCK, a FIFO put in a file's place would hold us for good.
+        fd = self._open(folder, name or ".", flags | os.O_NONBLOCK | os.O_NOCTTY, path)
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+
+    def _open(self, folder: int, name: str, flags: int, path: str) -> int:
+        try:
+            try:
+                return os.open(name, flags | os.O_NOFOLLOW, dir_fd=folder)
+            except PermissionError:
+                return self._deputise().open(folder, name, flags | os.O_NOFOLLOW)
+        except OSError as error:
+            if error.errno in _NOT_THERE:
+                raise Vanished(path) from None
+            raise SandboxError(f"could not read {path!r}: {error.strerror}") from None
+
+    def _deputise(self) -> deputy.Deputy:
+        self._deputy = self._deputy or deputy.Deputy()
+        return self._deputy
+
+    def _retreat(self, depth: int) -> None:
+        while len(self._trail) > depth:
+            os.close(self._trail.pop()[1])
+
+
+def describe(found: os.stat_result) -> Entry:
+    kind = _KINDS.get(stat.S_IFMT(found.st_mode), SPECIAL)
+    size = found.st_size if kind == FILE else 0
+    times = found.st_mtime_ns, found.st_ctime_ns
+    return Entry(kind, found.st_mode & 0o777, size, "", *times, found.st_ino)
+
+
+def may_match(path: str, one: Entry, other: Entry) -> bool:
+    """False if the two differ in a way that shows without reading them."""
+    if one.kind != other.kind:
+        return False
+    by_content = one.kind != FILE or gitindex.is_index(path)
+    return by_content or (one.mode, one.size) == (other.mode, other.size)
+
+
+def digest(fd: int, size: int, path: str) -> str:
+    if gitindex.is_index(path) and size <= gitindex.MAX_SIZE:
+        return gitindex.digest(b"".join(_chunks(fd, size)))
+    summed = hashlib.sha256()
+    for chunk in _chunks(fd, size):
+        summed.update(chunk)
+    return summed.hexdigest()
+
+
+def copy(source: int, target: int, size: int) -> int:
+    """Copy at most `size` bytes, and return how many there were."""
+    with open(target, "wb", closefd=False) as file:
+        return sum(file.write(chunk) for chunk in _chunks(source, size))
+
+
+def _chunks(fd: int, size: int) -> Iterator[bytes]:
+    at = 0
+    while at < size and (chunk := os.pread(fd, min(_CHUNK, size - at), at)):
+        at += len(chunk)
+        yield chunk
