@@ -1,4 +1,4 @@
-"""Lets a script's success overtake the kernel's teardown of its interpreter, a third of a short run.
+"""Lets a script's success overtake the teardown of its interpreter, a third of a short run.
 
 The worker notes its success in a resource limit that only real-time tasks use, and closes its
 output. A program that fakes this gains nothing over exiting: the guest kills it at once.

@@ -12,6 +12,7 @@ from typing import Any
 from ringfence.guest import wire
 
 _SMALL_READ = 65536
+_IUTF8 = 0x4000  # Backspace erases a whole character.
 _F_SETPIPE_SZ = 1031
 
 
@@ -32,6 +33,9 @@ class Streams:
             self.theirs[2] = self._output(wire.STDERR)
         else:
             self.terminal, their_end = os.openpty()
+            modes = termios.tcgetattr(their_end)
+            modes[0] |= _IUTF8
+            termios.tcsetattr(their_end, termios.TCSANOW, modes)
             os.set_blocking(self.terminal, False)
             self.resize(*order["terminal"])
             self.input = os.dup(self.terminal)

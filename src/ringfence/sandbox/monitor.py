@@ -36,6 +36,7 @@ class Monitor:
         self.peak_memory = 0
         self.throttle = Throttle(link, policy)
         self.used = False
+        self.residents = 0
         self.surveying = False
         self._reporter = reporter
         self._warned: set[str] = set()
@@ -55,7 +56,8 @@ class Monitor:
 
     def add(self, run: Run) -> Sample:
         """Watch `run` from now on, and return the counters that it starts from."""
-        if self.used:
+        # A shell or an interpreter that waits for a request moves no counter.
+        if self.runs or self.sample.tasks > self.residents:
             self.refresh()
         run.alone = not self.runs and not self.sample.tasks
         for other in self.runs:

@@ -62,6 +62,7 @@ class Resident(ABC):
             if self.job is None:
                 self._answer.clear()
                 self.job = session.link.start({**self.order(), "side": True}, self)
+                session.monitor.residents += 1
                 self.job.write(self.greeting())
             lost, self._lost = self._lost, False
             self.number = number
@@ -100,6 +101,7 @@ class Resident(ABC):
 
     def ended(self, ending: Ending | None, problem: str) -> None:
         self.job, self._lost = None, True
+        self.session.monitor.residents -= 1
         if turn := self.turn:
             # Its own figures cover its whole life, not this request.
             turn.ended(ending and ending._replace(cpu_time=0.0, peak_memory=0), problem)
