@@ -9,7 +9,7 @@ import stat
 
 from ringfence.guest import folders, globs, records
 from ringfence.guest.records import Entry
-from ringfence.guest.streams import write_all
+from ringfence.guest.streams import widen, write_all
 
 MAX_SEARCHED = 500_000
 MAX_HOLES = 2 << 30
@@ -86,6 +86,11 @@ def _head(name: str, found: os.stat_result, size: int) -> bytes:
 
 
 def _send_content(fd: int, path: str, left: int) -> None:
+    if left > records.CHUNK:
+        widen(1)
+        with contextlib.suppress(OSError):  # Not every file system can; reading says what is wrong.
+            while left and (count := os.sendfile(1, fd, None, min(left, records.CHUNK))):
+                left -= count
     while left:
         if not (data := os.read(fd, min(left, records.CHUNK))):
             raise OSError(errno.EIO, records.SHRANK, path)
