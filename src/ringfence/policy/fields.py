@@ -60,7 +60,7 @@ class Fields:
         FILES,
         kinds.choice("overlay", "write", "read"),
         "overlay",
-        "overlay keeps changes apart and drops them on close; write changes the real folder; "
+        "overlay keeps changes apart until they are committed; write changes the real folder; "
         "read allows no changes.",
     )
     read: tuple[str, ...] = _row(FILES, kinds.PATHS, (), "Host paths that can be read.")
