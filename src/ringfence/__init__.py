@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ringfence.errors import Unavailable as Unavailable
     from ringfence.events import Event as Event
     from ringfence.policy import Policy as Policy
+    from ringfence.policy import Secret as Secret
     from ringfence.result import Change as Change
     from ringfence.result import Result as Result
     from ringfence.sandbox.blocking import Process as Process
@@ -27,7 +28,7 @@ _MODULES = {
     "batch": "run_many",
     "errors": "Busy Conflict Denied PolicyError RingfenceError RunFailed SandboxError Unavailable",
     "events": "Event",
-    "policy": "Policy",
+    "policy": "Policy Secret",
     "result": "Change Result",
     "sandbox.blocking": "Process Sandbox run run_code",
 }

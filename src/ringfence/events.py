@@ -12,3 +12,22 @@ class Event:
     kind: str
     data: dict[str, Any]
     time: float = field(default_factory=clock.time)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """What `approve` is asked: its `kind`, its `target`, and all else that bears on it."""
+
+    kind: str
+    target: str
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        """All of it, with nothing that a terminal would act on or hide."""
+        lines = [f"{self.kind}: {self.target}"]
+        lines += [f"  {name}: {value}" for name, value in self.details.items()]
+        return "\n".join("".join(map(_visible, line)) for line in lines)
+
+
+def _visible(character: str) -> str:
+    return character if character.isprintable() else ascii(character)[1:-1]

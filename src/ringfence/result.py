@@ -26,6 +26,19 @@ class Denial:
     kind: str
     target: str
     fix: str
+    allow: tuple[str, str] | None = field(default=None, compare=False)
+    """The field and the value to add to it, where that is the fix."""
+
+    @classmethod
+    def fixed_by(cls, kind: str, target: str, name: str, value: str) -> Denial:
+        import json
+        import shlex
+
+        flag = f"--{name.replace('_', '-')} {shlex.quote(value) if value.isprintable() else '…'}"
+        return cls(kind, target, f"add {json.dumps(value)} to {name} ({flag})", (name, value))
+
+    def to_dict(self) -> dict[str, str]:
+        return {"kind": self.kind, "target": self.target, "fix": self.fix}
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +119,7 @@ class Result:
             "usage": asdict(self.usage),
             "backend": self.backend,
             "enforced": dict(self.enforced),
-            "denials": [asdict(denial) for denial in self.denials],
+            "denials": [denial.to_dict() for denial in self.denials],
             "files": {name: _base64(data) for name, data in self.files.items()},
             "value": self.value,
             "displays": [

@@ -3,6 +3,7 @@
 import functools
 
 from ringfence.backends.base import LEVELS, Backend, Blueprint
+from ringfence.backends.wiring import NO_NEEDS, Needs
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.policy import Policy
 from ringfence.policy.wording import quote, suggest
@@ -25,19 +26,19 @@ def choose(policy: Policy) -> Backend:
     return _load(prepare(policy).backend)
 
 
-def prepare(policy: Policy) -> Blueprint:
+def prepare(policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:
     reasons = []
     for backend in _candidates(policy.backend, policy.isolation):
         try:
-            return backend.prepare(policy)
+            return backend.prepare(policy, needs)
         except Unavailable as error:
             reasons.append(f"{backend.name}: {error}")
     raise Unavailable("\n".join(reasons))
 
 
-def prepared(policy: Policy) -> Blueprint | None:
+def prepared(policy: Policy, needs: Needs) -> Blueprint | None:
     """What `prepare` would return, if that is known without blocking."""
-    return _candidates(policy.backend, policy.isolation)[0].prepared(policy)
+    return _candidates(policy.backend, policy.isolation)[0].prepared(policy, needs)
 
 
 @functools.lru_cache(maxsize=64)

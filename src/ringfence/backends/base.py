@@ -7,7 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
+from ringfence.backends.wiring import NO_NEEDS, Needs
 from ringfence.policy import Policy
+from ringfence.result import Denial
 
 LEVELS = ("none", "process", "container", "vm")
 
@@ -42,6 +44,9 @@ class Box(ABC):
 
     channel: socket.socket
     """Carries the frames of `guest.wire`."""
+
+    listeners: list[int]
+    """Sockets inside: the resolver's, then any for the proxy. They are the box's to close."""
 
     interval: float = 0.05
     """How many seconds may pass between samples while something runs."""
@@ -111,6 +116,10 @@ class Blueprint(ABC):
     watched: Sequence[str] = ()
     """The places in those from which the host may execute something."""
 
+    def explain(self, note: bytes) -> Denial | None:
+        """What a NOTE frame means, if the policy asks to be told."""
+        return None
+
     def protected(self, path: str) -> bool:
         """Whether the host may later execute the workspace's `path`, which is relative."""
         return False
@@ -135,13 +144,13 @@ class Backend(ABC):
     level: ClassVar[str]
 
     @abstractmethod
-    def prepare(self, policy: Policy) -> Blueprint:
+    def prepare(self, policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:
         """The wall for `policy` as the host is now; the same object while that is the same.
 
         Raises `Unavailable`, with the reason and the fix, if any of it can't be enforced.
         """
 
-    def prepared(self, policy: Policy) -> Blueprint | None:
+    def prepared(self, policy: Policy, needs: Needs) -> Blueprint | None:
         """What `prepare` would return, if that is known without blocking."""
         return None
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from ringfence.guest import farewell, tree, wire, worker
 from ringfence.guest.signals import signal
-from ringfence.guest.streams import Streams, widen, write_all
+from ringfence.guest.streams import Connection, Streams, widen, write_all
 
 _END_OF_FILE_EVERY = 20  # milliseconds
 _BUSY_INPUT = 1 << 17
@@ -51,6 +51,8 @@ class Agent:
         os.set_blocking(wake, False)
         os.set_blocking(self._trouble, False)
         self._poll.register(self._wakeups, select.POLLIN)
+        if setup.observer:
+            self._poll.register(setup.observer.fileno(), select.POLLIN)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         # The first job's process is made now, so that the job doesn't wait for it.
@@ -80,6 +82,9 @@ class Agent:
                         self._pass_input(owner)
                     else:
                         self._pass_output(owner, fd)
+                elif (observer := self._setup.observer) and fd == observer.fileno():
+                    for note in observer.notes():
+                        self._send(wire.NOTE, 0, note)
 
     def _rehearse(self, decoder: wire.Decoder) -> None:
         """Take now the page faults that the first job would otherwise wait for."""
@@ -93,6 +98,8 @@ class Agent:
         resource.getrusage(resource.RUSAGE_CHILDREN)
 
     def _obey(self, kind: int, number: int, payload: bytes) -> None:
+        if self._setup.observer and kind in (wire.START, wire.BEGIN_TURN):
+            self._setup.observer.forget()
         if kind == wire.START:
             self._start(number, payload)
         elif kind in _FOR_ALL:
@@ -137,6 +144,8 @@ class Agent:
 
     def _start(self, number: int, payload: bytes) -> None:
         order = marshal.loads(payload)
+        if order["kind"] == "dial":
+            return self._dial(number, order)
         job, self._spare = self._spare, None
         if job and (order.get("side") or order.get("terminal") is not None):
             os.kill(job.pid, signal.SIGKILL)
@@ -164,6 +173,20 @@ class Agent:
         if order.get("no_input") and not order.get("side"):
             self._close_input(job)
 
+    def _dial(self, number: int, order: dict[str, Any]) -> None:
+        """A job with no process: its streams are a connection to a port in the sandbox."""
+        try:
+            job = self._jobs[number] = Job(0, 0, Connection(order))
+        except OSError as error:
+            return self._send(wire.FAILED, number, str(error).encode())
+        job.number = number
+        self._adopt_streams(job)
+
+    def _adopt_streams(self, job: Job) -> None:
+        for fd in (job.streams.input, *job.streams.outputs):
+            self._by_fd[fd] = job
+        self._watch_output(job)
+
     def _fork(self, wanted: dict[str, Any], order: dict[str, Any] | worker.Pending) -> Job:
         streams = Streams(wanted)
         self._tags += 1
@@ -177,9 +200,7 @@ class Agent:
         if job.pid == 0:
             worker.begin(self._setup, job.tag, streams.theirs, self._trouble_end, order)
         streams.close_theirs()
-        for fd in (streams.input, *streams.outputs):
-            self._by_fd[fd] = job
-        self._watch_output(job)
+        self._adopt_streams(job)
         return job
 
     def _pass_input(self, job: Job) -> None:
@@ -221,6 +242,8 @@ class Agent:
 
     def _forward(self, job: Job, fd: int, data: bytes | None) -> None:
         if data == b"":
+            if not job.pid:
+                self._send(wire.STDOUT, job.number)
             self._close_output(job, fd)
         elif data and job.number:
             # With no number, it comes from a child that outlived its job, and is dropped.
@@ -257,6 +280,10 @@ class Agent:
                 os.kill(job.pid, number)
 
     def _kill(self, job: Job) -> None:
+        if not job.pid:
+            self._close_all(job)
+            del self._jobs[job.number]
+            return self._send(wire.EXIT, job.number, bytes(wire.ENDING.size))
         job.killed = True
         if job.alone or job.last:
             tree.signal_all(signal.SIGKILL)
@@ -340,6 +367,7 @@ class Agent:
 
     def _close_input(self, job: Job) -> None:
         if job.streams.input >= 0:
+            job.streams.shut_input()
             self._close(job.streams.input)
             job.streams.input = -1
             job.streams.inbox.clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _socket
 import contextlib
 import fcntl
 import os
@@ -27,6 +28,10 @@ class Streams:
         self._read_size = _SMALL_READ
         self._held = -1  # the job's end of a terminal that nobody types on
         self._offered = 0.0
+        self.typed = False
+        self._open(order)
+
+    def _open(self, order: dict[str, Any]) -> None:
         if order.get("terminal") is None:
             their_input, self.input = os.pipe()
             self.theirs = {0: their_input, 1: self._output(wire.STDOUT)}
@@ -121,6 +126,9 @@ class Streams:
             with contextlib.suppress(termios.error):
                 self.inbox.append(memoryview(termios.tcgetattr(self.input)[6][termios.VEOF] * 2))
 
+    def shut_input(self) -> None:
+        """Called before `input` is closed."""
+
     def resize(self, rows: int, columns: int) -> None:
         if self.terminal >= 0:
             fcntl.ioctl(self.terminal, termios.TIOCSWINSZ, wire.SIZE.pack(rows, columns) + bytes(4))
@@ -129,6 +137,30 @@ class Streams:
 def widen(pipe: int) -> None:
     with contextlib.suppress(OSError):
         fcntl.fcntl(pipe, _F_SETPIPE_SZ, wire.MAX_REPLY)
+
+
+class Connection(Streams):
+    def _open(self, order: dict[str, Any]) -> None:
+        port = order["port"]
+        for family, address in ((_socket.AF_INET, "127.0.0.1"), (_socket.AF_INET6, "::1")):
+            connection = _socket.socket(family)
+            connection.setblocking(False)
+            connection.connect_ex((address, port))
+            # On loopback a refusal is known at once.
+            if not connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_ERROR):
+                break
+            connection.close()
+        else:
+            raise ConnectionRefusedError(f"nothing listens on port {port}")
+        connection.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
+        self.input = connection.detach()
+        self.outputs[os.dup(self.input)] = wire.STDOUT
+
+    def shut_input(self) -> None:
+        connection = _socket.socket(fileno=self.input)
+        with contextlib.suppress(OSError):
+            connection.shutdown(_socket.SHUT_WR)
+        connection.detach()
 
 
 def write_all(fd: int, data: bytes | memoryview) -> None:

@@ -36,7 +36,7 @@ BEGIN_TURN, INTERRUPT, SWEEP_TURN = range(12, 15)
 # From either side: this many bytes were consumed.
 CREDIT = 32
 # From the guest.
-READY, FAILED, STDOUT, STDERR, SIDE, INPUT_CLOSED, EXIT, MEASURED = range(64, 72)
+READY, FAILED, STDOUT, STDERR, SIDE, INPUT_CLOSED, EXIT, MEASURED, NOTE = range(64, 73)
 
 # A job with a side channel reads requests from one of these and answers on the other.
 SIDE_IN, SIDE_OUT = 10, 11

@@ -8,7 +8,8 @@ import marshal
 import os
 import resource
 import termios
-from typing import Any, Callable, NamedTuple, NoReturn  # noqa: UP035
+from collections.abc import Iterator
+from typing import Any, Callable, NamedTuple, NoReturn, Protocol  # noqa: UP035
 
 from ringfence.guest import script, transfer, tree, wire
 from ringfence.guest.signals import signal
@@ -17,6 +18,16 @@ from ringfence.guest.streams import write_all
 # With a message on the trouble pipe, this status means that the job never started.
 SETUP_FAILED = 125
 _MAX_ARGUMENT = 128 * 1024 - 1
+
+
+class Observer(Protocol):
+    """Reports what the wall refuses, and must be served whenever it is readable."""
+
+    outbox: int
+
+    def fileno(self) -> int: ...
+    def notes(self) -> Iterator[bytes]: ...
+    def forget(self) -> None: ...
 
 
 class Setup(NamedTuple):
@@ -29,7 +40,8 @@ class Setup(NamedTuple):
     io: int  # the guest's /proc/self/io, which includes the children that it has waited for
     cgroups: list[int]  # writing "0" to each of these joins the sandbox's limits
     rlimits: list[tuple[int, int]]
-    seal: Callable[[], None]  # the last restrictions, which the guest itself can't live with
+    seal: Callable[[int], None]  # the last restrictions, which the guest itself can't live with
+    observer: Observer | None  # `seal` is given its outbox
     fork: Callable[[], int]
 
 
@@ -60,14 +72,16 @@ def begin(
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.setsid()
         kept = [trouble, setup.workspace, *([order.pipe] if isinstance(order, Pending) else [])]
-        trouble, workspace, *waiting = _arrange(fds, kept)
+        kept += [setup.observer.outbox] if setup.observer else []
+        trouble, workspace, *others = _arrange(fds, kept)
         tree.mark(tag)
         for which, limit in setup.rlimits:
             _limit(which, limit)
-        setup.seal()
+        setup.seal(others[-1] if setup.observer else -1)
         if isinstance(order, Pending):
-            _rehearse(setup, order.expect_python)
-            order = _receive(waiting[0])
+            if not setup.observer:  # The guest may be busy sending the order, and not observing.
+                _rehearse(setup, order.expect_python)
+            order = _receive(others[0])
         if order["kind"] != "files":
             os.close(workspace)
         if order.get("cpu"):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _socket
-import fcntl
 import marshal
 import os
 import struct
@@ -14,13 +13,12 @@ from ringfence.guest import wire
 from ringfence.guest.agent import Agent
 from ringfence.guest.signals import signal
 from ringfence.guest.worker import Become, Setup
-from ringfence.linux import calls, landlock, privilege
+from ringfence.launcher.observer import Observer
+from ringfence.linux import calls, landlock, listeners, privilege
 from ringfence.linux.mounts import Builder, Mount
 
 HOSTNAME = "sandbox"
-_SIOCSIFFLAGS = 0x8914
-_LOOPBACK_UP = struct.pack("16sH22x", b"lo", 0x1 | 0x8 | 0x40)
-_NAMESPACES = calls.CLONE_NEWNET | calls.CLONE_NEWIPC | calls.CLONE_NEWUTS | calls.CLONE_NEWCGROUP
+_NAMESPACES = calls.CLONE_NEWIPC | calls.CLONE_NEWUTS | calls.CLONE_NEWCGROUP
 
 
 def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
@@ -34,10 +32,18 @@ def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
         handles, workspace, io = _confine(plan, template, scratch)
         _close_all_but([channel, workspace, io, *cgroups, *handles])
         _announce(channel, handles)
-        seal = partial(_seal_worker, plan)
-        rlimits = plan["rlimits"]
+        observer = Observer(plan["observed"]) if plan["observed"] else None
         setup = Setup(
-            plan["env"], plan["cwd"], plan["scripts"], workspace, io, cgroups, rlimits, seal, fork
+            env=plan["env"],
+            cwd=plan["cwd"],
+            scripts=plan["scripts"],
+            workspace=workspace,
+            io=io,
+            cgroups=cgroups,
+            rlimits=plan["rlimits"],
+            seal=partial(_seal_worker, plan, observer),
+            observer=observer,
+            fork=fork,
         )
         Agent(setup, channel, expect_python).serve()
     except Become:
@@ -52,7 +58,7 @@ def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
 
 def _confine(plan: dict[str, Any], template: list[int], scratch: str) -> tuple[list[int], int, int]:
     """The wall, in order. Returns the host's handles, and the guest's `workspace` and `io`."""
-    user = plan["host_user"]
+    user, own_network = plan["host_user"], plan["network"] != "host"
     handles = [os.pidfd_open(1)]
     proc = os.open("/proc/self", os.O_PATH)
     mounts = Builder(user)
@@ -68,10 +74,13 @@ def _confine(plan: dict[str, Any], template: list[int], scratch: str) -> tuple[l
     )
     if user:
         privilege.become(*user)
-    privilege.enter_user_namespace(plan["user"], proc, _NAMESPACES)
+    privilege.enter_user_namespace(
+        plan["user"], proc, _NAMESPACES | calls.CLONE_NEWNET * own_network
+    )
     _socket.sethostname(HOSTNAME)
-    _raise_loopback()
-    handles += [os.open("/proc", os.O_RDONLY), mounts.scratch, *made]
+    sockets = [listeners.open_resolver()] if own_network else []
+    sockets += listeners.open_listeners(*plan["ports"]) if plan["network"] == "proxy" else []
+    handles += [os.open("/proc", os.O_RDONLY), mounts.scratch, *sockets, *made]
     try:
         io = os.open("io", os.O_RDONLY, dir_fd=proc)  # It is root's once we aren't dumpable.
     except FileNotFoundError:
@@ -92,19 +101,15 @@ def _confine(plan: dict[str, Any], template: list[int], scratch: str) -> tuple[l
     return handles, workspace, io
 
 
-def _seal_worker(plan: dict[str, Any]) -> None:
+def _seal_worker(plan: dict[str, Any], observer: Observer | None, outbox: int) -> None:
     # The worker holds nothing of the guest's any more, and may own its files in /proc again.
     calls.prctl(calls.PR_SET_DUMPABLE, 1)
-    for program in plan["seccomp"]:
+    if observer:
+        observer.enrol(plan["seccomp"][0], outbox)
+    for program in plan["seccomp"][bool(observer) :]:
         privilege.filter_calls(program)
     if plan["drop_capabilities"] and not plan["no_new_privileges"]:
         privilege.drop_capabilities()
-
-
-def _raise_loopback() -> None:
-    probe = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
-    fcntl.ioctl(probe.fileno(), _SIOCSIFFLAGS, _LOOPBACK_UP)
-    probe.close()
 
 
 def _close_all_but(kept: list[int]) -> None:

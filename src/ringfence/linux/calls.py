@@ -42,6 +42,7 @@ _BTIME = 0x800
 # Calls added since Linux 5.1 have one number everywhere; pivot_root is older.
 _OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
 _SIGACTION = {"x86_64": 13, "aarch64": 134}
+SECCOMP = {"x86_64": 317, "aarch64": 277}
 PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
 
 # PyDLL keeps the interpreter's lock, which `fork` needs and which saves time on short calls.
@@ -105,6 +106,16 @@ def birth_time(folder: int | None, name: str) -> int | None:
         return None
     mask, seconds, nanoseconds = struct.unpack_from("I76xqI", found)
     return seconds * 10**9 + nanoseconds if mask & _BTIME else None
+
+
+def read_memory(pid: int, address: int, size: int) -> bytes:
+    """Up to `size` bytes of another process, stopping at the first page that isn't there."""
+    buffer = ctypes.create_string_buffer(size)
+    first = min(size, -address % 4096 or 4096)
+    local = struct.pack("QQ", ctypes.addressof(buffer), size)
+    remote = struct.pack("QQQQ", address, first, (address + first) % 2**64, size - first)
+    count = check(libc.process_vm_readv(pid, local, 1, remote, 2, 0), "reading memory")
+    return buffer.raw[:count]
 
 
 def pivot_here() -> None:

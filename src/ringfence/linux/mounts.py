@@ -28,6 +28,7 @@ class Mount(NamedTuple):
     device   the host's device node `source`
     copy     a copy of the host's small file `source`
     text     a file that holds `source`
+    cover    the same, over a file of the host's
     link     a link to `source`
     scratch  the folder called `source` in the sandbox's scratch space
     overlay  the host's `source`, with changes kept in scratch space
@@ -163,6 +164,12 @@ class Builder:
 
     def _text(self, step: Mount) -> None:
         self._write(step.target, os.fsencode(step.source))
+
+    def _cover(self, step: Mount) -> None:
+        self._write(f"{STAGE}/cover", os.fsencode(step.source))
+        tree = calls.clone_tree(self._stage, "cover")
+        calls.restrict_tree(tree, ATTR_RDONLY)
+        self._attach(tree, step)
 
     def _link(self, step: Mount) -> None:
         parent, name = os.path.split(step.target[1:])

@@ -95,9 +95,19 @@ def keep_capabilities() -> None:
 
 def filter_calls(program: bytes) -> None:
     """Install a seccomp program."""
+    check(libc.prctl(calls.PR_SET_SECCOMP, 2, _header(program), 0, 0), "seccomp")
+
+
+def filter_calls_with_listener(program: bytes) -> int:
+    """Install a seccomp program that hands some calls to whoever holds the descriptor returned."""
+    number, listener, wait_killably = calls.SECCOMP[os.uname().machine], 8, 32
+    fd = libc.syscall(number, 1, listener | wait_killably, _header(program))
+    return check(fd if fd >= 0 else libc.syscall(number, 1, listener, _header(program)), "seccomp")
+
+
+def _header(program: bytes) -> object:
     # struct sock_fprog is a length, padded to a word, and a pointer.
-    header = _Program(ctypes.c_char_p(len(program) // 8), ctypes.c_char_p(program))
-    check(libc.prctl(calls.PR_SET_SECCOMP, 2, header, 0, 0), "seccomp")
+    return _Program(ctypes.c_char_p(len(program) // 8), ctypes.c_char_p(program))
 
 
 def _require(holds: bool, problem: str) -> None:

@@ -9,11 +9,20 @@ from ringfence.policy.fields import Fields
 from ringfence.policy.wording import quote
 
 # A change that touches none of these needs no second look.
-ENTANGLED = frozenset({"workspace", "workspace_mode", "read", "write", "hide", "read_only"})
+_PROXIED = ("allow_hosts", "deny_hosts", "pin_hosts", "secrets", "bandwidth")
+ENTANGLED = frozenset(
+    {"workspace", "workspace_mode", "read", "write", "hide", "read_only", "host_network", *_PROXIED}
+)
 
 
 def refuse_contradictions(policy: Fields) -> None:
     """Raise `PolicyError` for the first pair of fields that disagree."""
+    for name in _PROXIED if policy.host_network else ():
+        if getattr(policy, name):
+            raise PolicyError(
+                f"host_network contradicts {name}, since the host's network isn't filtered; "
+                'use allow_hosts=["*"] in its place'
+            )
     if policy.read_only and policy.write:
         raise PolicyError(
             f"read_only contradicts write, which names {quote(policy.write[0])}; "

@@ -6,16 +6,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from ringfence.errors import PolicyError
-from ringfence.policy import kinds
+from ringfence.policy import kinds, network
 from ringfence.policy.kinds import Kind
 from ringfence.policy.wording import quote, suggest
 
 WALL = "Wall"
 FILES = "Files"
+NETWORK = "Network"
 PER_RUN = "Limits per run"
 PER_SANDBOX = "Limits per sandbox"
 PRIVILEGE = "Privilege"
 ENVIRONMENT = "Environment"
+RULES = "Rules"
 
 
 class Field:
@@ -72,6 +74,19 @@ class Fields:
     noexec: bool = _row(FILES, kinds.SWITCH, False, "Files in writable places can't be executed.")
     devices: tuple[str, ...] = _row(FILES, kinds.DEVICES, (), "Paths under /dev to expose, or gpu.")
 
+    allow_hosts: tuple[str, ...] = _row(
+        NETWORK, network.HOSTS, (), "Hosts, addresses or requests that can be reached."
+    )
+    deny_hosts: tuple[str, ...] = _row(
+        NETWORK, network.HOSTS, (), "Those that can't; wins over allow_hosts.", protects=True
+    )
+    pin_hosts: Mapping[str, str] = _row(NETWORK, network.PINS, {}, "Fixed addresses for names.")
+    secrets: Mapping[str, network.Secret] = _row(
+        NETWORK, network.SECRETS, {}, "Variables that can be sent to their hosts, but not read."
+    )
+    host_network: bool = _row(NETWORK, kinds.SWITCH, False, "Share the host's network, unfiltered.")
+    bandwidth: int | None = _row(NETWORK, kinds.RATE, None, "Network traffic each second.")
+
     timeout: float | None = _row(PER_RUN, kinds.TIME, 60, "Wall time.")
     cpu_time: float | None = _row(PER_RUN, kinds.TIME, 30, "CPU time of the whole process tree.")
     output: int | None = _row(PER_RUN, kinds.size(), 2**20, "Bytes on stdout and stderr.")
@@ -96,7 +111,9 @@ class Fields:
         PER_SANDBOX, kinds.size(least=128 * 2**10), 8 * 2**20, "Stack of each process."
     )
     cpus: float | None = _row(PER_SANDBOX, kinds.CORES, None, "CPU share in cores, such as 0.5.")
-    disk_rate: int | None = _row(PER_SANDBOX, kinds.RATE, None, "Disk traffic each second.")
+    disk_rate: int | None = _row(
+        PER_SANDBOX, kinds.RATE, None, "Bytes written to disk each second."
+    )
     lifetime: float | None = _row(PER_SANDBOX, kinds.TIME, None, "Time until the sandbox is ended.")
 
     non_root: bool = _row(PRIVILEGE, kinds.SWITCH, True, "Run as a user other than root.")
@@ -123,6 +140,11 @@ class Fields:
     )
     preload: tuple[str, ...] = _row(
         ENVIRONMENT, kinds.MODULES, (), "Python modules to import ahead of need."
+    )
+
+    redact: bool = _row(RULES, kinds.SWITCH, False, "Mask common keys and tokens in output.")
+    explain: bool = _row(
+        RULES, kinds.SWITCH, False, "Record refused paths and system calls too; it is slower."
     )
 
 

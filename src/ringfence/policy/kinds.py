@@ -241,7 +241,7 @@ def _module(value: object, base: str) -> str:
     return name
 
 
-def _items(value: object) -> Iterable[object]:
+def items(value: object) -> Iterable[object]:
     """The members of a list, where one value stands for a list of one."""
     if value is None:
         return ()
@@ -251,19 +251,18 @@ def _items(value: object) -> Iterable[object]:
     return sorted(value, key=str) if isinstance(value, (set, frozenset)) else value
 
 
-def _list_of(metavar: str, parse_item: Parser, commas: bool = False) -> Kind:
+def list_of(metavar: str, parse_item: Parser, commas: bool = False) -> Kind:
     def parse(value: object, base: str) -> tuple[str, ...]:
-        items = _items(value)
+        given = items(value)
         if commas:
-            items = [part for item in items for part in _word(item, "a name").split(",")]
-            items = [str(item).strip() for item in items]
-        return tuple(dict.fromkeys(parse_item(item, base) for item in items))
+            given = [part.strip() for item in given for part in _word(item, "a name").split(",")]
+        return tuple(dict.fromkeys(parse_item(item, base) for item in given))
 
     return Kind(metavar, parse, ", ".join, lambda old, new: tuple(dict.fromkeys(old + new)))
 
 
 def _variables(value: object, base: str) -> Variables:
-    pairs = value.items() if isinstance(value, Mapping) else map(_assignment, _items(value))
+    pairs = value.items() if isinstance(value, Mapping) else map(_assignment, items(value))
     values = {}
     for key, given in pairs:
         name = _variable(key, base)
@@ -297,9 +296,9 @@ NAME = Kind("NAME", _name)
 FOLDER = Kind("FOLDER", _folder)
 PROFILE = Kind("default|none|FILE", _profile)
 PROGRAM = Kind("PROGRAM", _program)
-PATHS = _list_of("PATH", _path)
-PATTERNS = _list_of("GLOB", _pattern)
-DEVICES = _list_of("DEVICE", _device)
-VARIABLE_NAMES = _list_of("NAME", _variable, commas=True)
-MODULES = _list_of("MODULE", _module, commas=True)
+PATHS = list_of("PATH", _path)
+PATTERNS = list_of("GLOB", _pattern)
+DEVICES = list_of("DEVICE", _device)
+VARIABLE_NAMES = list_of("NAME", _variable, commas=True)
+MODULES = list_of("MODULE", _module, commas=True)
 VARIABLES = Kind("NAME=VALUE", _variables, _show_variables, Variables.__or__)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from ringfence.errors import PolicyError
 from ringfence.policy.contradictions import ENTANGLED, refuse_contradictions
 from ringfence.policy.fields import FIELDS, PER_RUN, Fields, parse_fields, suggest_field
+from ringfence.policy.network import Secret
 from ringfence.policy.presets import check_preset, preset_fields
 from ringfence.policy.wording import quote
 
@@ -54,7 +55,7 @@ class Policy(Fields):
         return self._derive(parse_fields(fields), _COLLECTIONS)
 
     def to_dict(self) -> dict[str, Any]:
-        """Every field, ready for JSON. `Policy(**policy.to_dict())` equals `policy`."""
+        """Every field, ready for JSON. Only the values of secrets are left out."""
         return {name: _plain(getattr(self, name)) for name in FIELDS}
 
     def _derive(self, parsed: dict[str, Any], adding: Mapping[str, Any]) -> Policy:
@@ -115,7 +116,11 @@ def _yield_found_paths(state: dict[str, Any]) -> None:
 def _plain(value: object) -> object:
     if isinstance(value, tuple):
         return list(value)
-    return dict(value) if isinstance(value, Mapping) else value
+    if isinstance(value, Secret):
+        return {"hosts": list(value.hosts)}
+    return (
+        {key: _plain(item) for key, item in value.items()} if isinstance(value, Mapping) else value
+    )
 
 
 _DEFAULT = _restore(

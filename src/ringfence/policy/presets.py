@@ -11,6 +11,7 @@ PRESETS: dict[str, dict[str, object]] = {
         "isolation": "container",
         "read_only": True,
         "noexec": True,
+        "redact": True,
         "timeout": 10,
         "cpu_time": 5,
         "memory": "64MiB",

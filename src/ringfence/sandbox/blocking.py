@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Self
 
 from ringfence.policy import Policy
 from ringfence.sandbox import once
+from ringfence.sandbox.approver import Approve
 from ringfence.sandbox.lasting import AsyncSandbox
 from ringfence.sandbox.orders import StrPath
 from ringfence.sandbox.process import AsyncProcess
@@ -45,10 +46,13 @@ class Sandbox:
         *,
         snapshot: StrPath | None = None,
         on_event: OnEvent | None = None,
+        approve: Approve | None = None,
         **fields: object,
     ) -> None:
         self._twin = block(
-            AsyncSandbox.open(policy, snapshot=snapshot, on_event=on_event, **fields)
+            AsyncSandbox.open(
+                policy, snapshot=snapshot, on_event=on_event, approve=approve, **fields
+            )
         )
 
     def __enter__(self) -> Self:
@@ -81,6 +85,7 @@ class Sandbox:
     rollback = method(AsyncSandbox.rollback)
     snapshot = method(AsyncSandbox.snapshot)
     fork = converted(AsyncSandbox.fork, lambda opened: _around(block(opened)))
+    expose = method(AsyncSandbox.expose)
     usage = method(AsyncSandbox.usage)
     close = method(AsyncSandbox.close)
 

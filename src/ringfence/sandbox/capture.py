@@ -52,35 +52,26 @@ class Backlog:
 
     def __init__(self) -> None:
         self._chunks: deque[tuple[str, bytes | bytearray]] = deque()
-        self._size = self._owed = 0
+        self.size = 0
 
     def __bool__(self) -> bool:
         return bool(self._chunks)
 
-    def add(self, stream: str, data: bytes, *, owed: bool) -> None:
-        """With `owed`, the guest gets credit for these bytes only when they are taken."""
+    def add(self, stream: str, data: bytes, *, keep_all: bool) -> None:
         chunks = self._chunks
-        self._owed += len(data) * owed
         # Every chunk has a cost of its own, or a byte at a time would slip under the limit.
         if chunks and chunks[-1][0] == stream and len(chunks[-1][1]) + len(data) < self._JOINED:
             if not isinstance(last := chunks[-1][1], bytearray):
                 chunks[-1] = stream, (last := bytearray(last))
             last += data
-            self._size += len(data)
+            self.size += len(data)
         else:
             chunks.append((stream, data))
-            self._size += len(data) + _CHUNK_COST
-        while not owed and self._size > MAX_BACKLOG:
-            self._size -= len(chunks.popleft()[1]) + _CHUNK_COST
+            self.size += len(data) + _CHUNK_COST
+        while not keep_all and self.size > MAX_BACKLOG:
+            self.size -= len(chunks.popleft()[1]) + _CHUNK_COST
 
-    def take(self) -> tuple[tuple[str, bytes], int]:
-        """The oldest chunk, and the credit that is now due."""
+    def take(self) -> tuple[str, bytes]:
         stream, data = self._chunks.popleft()
-        self._size -= len(data) + _CHUNK_COST
-        due = max(0, self._owed - self._size)
-        self._owed -= due
-        return (stream, bytes(data)), due
-
-    def forgive(self) -> int:
-        due, self._owed = self._owed, 0
-        return due
+        self.size -= len(data) + _CHUNK_COST
+        return stream, bytes(data)

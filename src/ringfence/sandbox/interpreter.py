@@ -12,6 +12,7 @@ from ringfence.guest import wire
 from ringfence.policy import RunLimits, format_size
 from ringfence.result import CellError, Denial, Result
 from ringfence.sandbox import orders
+from ringfence.sandbox.masking import mask_cell
 from ringfence.sandbox.orders import Order
 from ringfence.sandbox.resident import Resident
 from ringfence.sandbox.session import OnOutput
@@ -40,7 +41,9 @@ class Interpreter(Resident):
             result, answer = await self.ask(
                 request[0], wire.NUMBER.pack(len(payload)) + payload, limits, on_output
             )
-        return _with_answer(result, answer[2:]) if len(answer) > 2 else result
+        result = _with_answer(result, answer[2:]) if len(answer) > 2 else result
+        redactor = self.session.reporter.redactor
+        return mask_cell(result, redactor) if redactor else result
 
 
 @functools.cache

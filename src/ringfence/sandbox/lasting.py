@@ -11,11 +11,12 @@ from ringfence.errors import PolicyError, SandboxError
 from ringfence.policy import Policy, resolve, run_limits
 from ringfence.result import Change, Result, Usage
 from ringfence.sandbox import loop, orders, review
+from ringfence.sandbox.approver import Approve
 from ringfence.sandbox.capture import Capture
 from ringfence.sandbox.interpreter import Interpreter
 from ringfence.sandbox.orders import Command, StrPath
 from ringfence.sandbox.process import AsyncProcess
-from ringfence.sandbox.session import OnEvent, OnOutput, Session
+from ringfence.sandbox.session import Hooks, OnEvent, OnOutput, Session
 from ringfence.sandbox.shell import Shell
 
 if TYPE_CHECKING:
@@ -35,12 +36,13 @@ class AsyncSandbox:
         *,
         snapshot: StrPath | None = None,
         on_event: OnEvent | None = None,
+        approve: Approve | None = None,
         **fields: object,
     ) -> None:
         self.policy = resolve(policy, fields)
         self.id = os.urandom(8).hex()
         self._snapshot = snapshot
-        self._on_event = on_event
+        self._hooks = Hooks(on_event, approve)
         self._opened: Session | None = None
 
     @classmethod
@@ -50,9 +52,12 @@ class AsyncSandbox:
         *,
         snapshot: StrPath | None = None,
         on_event: OnEvent | None = None,
+        approve: Approve | None = None,
         **fields: object,
     ) -> Self:
-        return await cls(policy, snapshot=snapshot, on_event=on_event, **fields).__aenter__()
+        return await cls(
+            policy, snapshot=snapshot, on_event=on_event, approve=approve, **fields
+        ).__aenter__()
 
     async def __aenter__(self) -> Self:
         if self._opened is None:
@@ -64,7 +69,7 @@ class AsyncSandbox:
 
     async def _start(self) -> None:
         since, earlier = time.time_ns(), self._opened
-        self._opened = session = await Session.open(self.policy, self._on_event, earlier)
+        self._opened = session = await Session.open(self.policy, self._hooks, earlier)
         self._shell, self._interpreter = Shell(session), Interpreter(session)
         self._review = review.Review(session, since)
         try:
@@ -236,7 +241,7 @@ class AsyncSandbox:
         self._session.require_open()
         if self.policy.workspace and self.policy.workspace_mode == "write":
             fields = {"workspace_mode": "overlay"} | fields
-        branch = await AsyncSandbox.open(resolve(self.policy, fields), on_event=self._on_event)
+        branch = await AsyncSandbox.open(resolve(self.policy, fields), **self._hooks._asdict())
         try:
             if review.is_overlay(self.policy) and branch.policy.workspace == self.policy.workspace:
                 # Its changes are as old as ours, and so is what they could overwrite.
@@ -246,6 +251,10 @@ class AsyncSandbox:
             await branch.close()
             raise
         return branch
+
+    async def expose(self, port: int, host_port: int | None = None) -> tuple[str, int]:
+        """An address on the host's loopback that leads to `port` inside, listening yet or not."""
+        return self._session.expose(port, host_port)
 
     async def usage(self) -> Usage:
         """What the sandbox has used since it opened."""

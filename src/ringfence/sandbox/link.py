@@ -13,6 +13,7 @@ import os
 import selectors
 import socket
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from ringfence.backends.base import Blueprint
@@ -25,7 +26,7 @@ from ringfence.sandbox.waiting import Bell
 START_TIME = 60.0
 _PIECE = 1 << 19
 _STREAMS = (wire.STDOUT, wire.STDERR, wire.SIDE)
-_HANDLE_SPACE = socket.CMSG_SPACE(4 * 8)
+_HANDLE_SPACE = socket.CMSG_SPACE(4 * 253)
 
 live: set[Link] = set()
 
@@ -56,6 +57,7 @@ class Job:
         self.running = True
         self.takes_input = True
         self.bell = Bell()
+        self.on_sent: Callable[[], None] | None = None
         self._link = link
         self._number = number
         self._unsent: deque[memoryview | None] = deque()  # None ends the input
@@ -115,8 +117,12 @@ class Job:
             credit = self._input_credit + wire.NUMBER.unpack(payload)[0]
             self._input_credit = min(credit, wire.WINDOW)
             self._send_input()
+            if self.on_sent:
+                self.on_sent()
         elif kind == wire.INPUT_CLOSED:
             self._stop_input()
+            if self.on_sent:
+                self.on_sent()
         else:
             raise wire.ProtocolError(f"a frame of kind {kind}")
 
@@ -146,6 +152,7 @@ class Link:
         """Why it is no longer usable."""
         self.refused = False
         """The problem is that the host wouldn't let the wall be built."""
+        self.on_note: Callable[[bytes], None] | None = None
         self._channel = self.box.channel
         self._decoder = wire.Decoder(wire.MAX_REPLY)
         self._outbox: deque[memoryview] = deque()
@@ -156,6 +163,10 @@ class Link:
             live.add(self)
             self._deadline = loop.later(START_TIME, lambda: self.fail("it did not start in time"))
             loop.watch(self._channel.fileno(), self._on_event)
+
+    @property
+    def has_run(self) -> bool:
+        return self._last_number > 0
 
     def start(self, order: dict[str, Any], listener: Listener) -> Job:
         payload = marshal.dumps(order, wire.MARSHAL_VERSION)
@@ -279,6 +290,9 @@ class Link:
                 self.ready = True
                 self._deadline.cancel()
                 self.bell.ring()
+            elif kind == wire.NOTE and not number:
+                if self.on_note:
+                    self.on_note(payload)
             elif kind == wire.FAILED and not number:
                 self.refused = not self.ready
                 self.fail(_text(payload))

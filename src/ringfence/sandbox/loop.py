@@ -104,10 +104,14 @@ def _current() -> _Loop:
     return _loop
 
 
-def watch(fd: int, callback: Callable[[int], None], *, write: bool = False) -> None:
-    """Call `callback` whenever `fd` can be read or, if asked, written. Hold the lock."""
+def watch(
+    fd: int, callback: Callable[[int], None], *, read: bool = True, write: bool = False
+) -> None:
+    """Call `callback` whenever `fd` can be read or written, as asked. Hold the lock."""
     selector = _current().selector
-    events = selectors.EVENT_READ | (selectors.EVENT_WRITE if write else 0)
+    events = selectors.EVENT_READ * read | selectors.EVENT_WRITE * write
+    if not events:
+        return unwatch(fd)
     (selector.modify if fd in selector.get_map() else selector.register)(fd, events, callback)
 
 

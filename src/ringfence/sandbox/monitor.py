@@ -35,6 +35,7 @@ class Monitor:
         self.sample = Sample()
         self.peak_memory = 0
         self.throttle = Throttle(link, policy)
+        self.redactor = reporter.redactor
         self.used = False
         self.residents = 0
         self.surveying = False
@@ -52,7 +53,12 @@ class Monitor:
             (*limits[:3], self.policy.lifetime),
             strict=True,
         )
-        return self.link.blueprint.enforced | {name: "monitor" for name, limit in own if limit}
+        proxied = {name: "proxy" for name in ("secrets", "bandwidth") if getattr(self.policy, name)}
+        return (
+            self.link.blueprint.enforced
+            | proxied
+            | {name: "monitor" for name, limit in own if limit}
+        )
 
     def add(self, run: Run) -> Sample:
         """Watch `run` from now on, and return the counters that it starts from."""

@@ -8,8 +8,9 @@ from ringfence.errors import PolicyError
 from ringfence.policy import Policy, format_size, resolve, run_limits
 from ringfence.result import Denial, Result
 from ringfence.sandbox import orders, transfer
+from ringfence.sandbox.approver import Approve
 from ringfence.sandbox.orders import Command, StrPath
-from ringfence.sandbox.session import OnEvent, OnOutput, Session
+from ringfence.sandbox.session import Hooks, OnEvent, OnOutput, Session
 from ringfence.sandbox.transfer import Content
 
 COLLECT_WITHOUT_LIMIT = 4 << 30
@@ -25,6 +26,7 @@ async def run(
     snapshot: StrPath | None = None,
     on_output: OnOutput | None = None,
     on_event: OnEvent | None = None,
+    approve: Approve | None = None,
     **fields: object,
 ) -> Result:
     """Run a command in a fresh sandbox. A list is argv; a string goes to the shell.
@@ -34,7 +36,14 @@ async def run(
     """
     order = orders.for_command(command)
     return await _once(
-        resolve(policy, fields), order, stdin, files, collect, snapshot, on_output, on_event
+        resolve(policy, fields),
+        order,
+        stdin,
+        files,
+        collect,
+        snapshot,
+        on_output,
+        Hooks(on_event, approve),
     )
 
 
@@ -49,12 +58,20 @@ async def run_code(
     snapshot: StrPath | None = None,
     on_output: OnOutput | None = None,
     on_event: OnEvent | None = None,
+    approve: Approve | None = None,
     **fields: object,
 ) -> Result:
     """Run code in a fresh sandbox, as `python script.py` would. The rest is as for `run`."""
     order = orders.for_code(code, language)
     return await _once(
-        resolve(policy, fields), order, stdin, files, collect, snapshot, on_output, on_event
+        resolve(policy, fields),
+        order,
+        stdin,
+        files,
+        collect,
+        snapshot,
+        on_output,
+        Hooks(on_event, approve),
     )
 
 
@@ -95,7 +112,7 @@ async def _once(
     collect: object,
     snapshot: StrPath | None,
     on_output: OnOutput | None,
-    on_event: OnEvent | None,
+    hooks: Hooks,
 ) -> Result:
     data = orders.input_bytes(stdin)
     contents = transfer.check_files(files) if files is not None else {}
@@ -103,7 +120,7 @@ async def _once(
     order["last"] = True
     if policy.cpu_time:
         order["cpu"] = math.ceil(min(policy.cpu_time, 1e9)) + 1
-    session = await Session.open(policy, on_event)
+    session = await Session.open(policy, hooks)
     session.single_use = True
     try:
         if snapshot is not None:

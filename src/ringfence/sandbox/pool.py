@@ -11,6 +11,7 @@ from collections import deque
 
 from ringfence import backends
 from ringfence.backends.base import Blueprint
+from ringfence.backends.wiring import Needs
 from ringfence.errors import Busy, PolicyError, RingfenceError, SandboxError, Unavailable
 from ringfence.policy import Policy
 from ringfence.sandbox import link as links
@@ -99,7 +100,7 @@ _shelves: dict[Blueprint, _Shelf] = {}
 _in_use: set[object] = set()
 
 
-async def acquire(policy: Policy) -> Link:
+async def acquire(policy: Policy, needs: Needs) -> Link:
     """A ready box that nothing has used. Give it to `release` afterwards."""
     place = object()
     with loop.lock:
@@ -109,19 +110,19 @@ async def acquire(policy: Policy) -> Link:
     try:
         # A spare, or the spawner, may have died a moment ago; that is worth one more try.
         try:
-            link = await _obtain(policy)
+            link = await _obtain(policy, needs)
         except SandboxError:
-            link = await _obtain(policy)
+            link = await _obtain(policy, needs)
         _in_use.add(link)
         return link
     finally:
         _in_use.discard(place)
 
 
-async def _obtain(policy: Policy) -> Link:
+async def _obtain(policy: Policy, needs: Needs) -> Link:
     try:
-        blueprint = backends.prepared(policy) or await waiting.offload(
-            lambda: backends.prepare(policy)
+        blueprint = backends.prepared(policy, needs) or await waiting.offload(
+            lambda: backends.prepare(policy, needs)
         )
     except OSError as error:
         raise SandboxError(f"could not prepare a sandbox: {error}") from None

@@ -15,7 +15,7 @@ from ringfence.backends.base import Sample
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.policy import RunLimits
-from ringfence.result import Result, Usage
+from ringfence.result import Denial, Result, Usage
 from ringfence.sandbox import loop, reasons, waiting
 from ringfence.sandbox.capture import Backlog, Capture
 from ringfence.sandbox.link import Ending, Job
@@ -25,6 +25,7 @@ KILL_TIME = 5.0  # seconds that the guest has to end a run, before the whole box
 _NAMES = {wire.STDOUT: "stdout", wire.STDERR: "stderr"}
 _CORES = os.cpu_count() or 1
 _TAIL = 2048
+MAX_DENIALS = 100
 _FILE_TOO_LARGE = (signal.SIGXFSZ, 128 + signal.SIGXFSZ << 8)
 _COMPLAINTS = {
     "processes": (b"temporarily unavailable", b"new thread", b"EAGAIN", b"fork", b"native thread"),
@@ -44,6 +45,9 @@ class Run:
         self.in_background = self.done = self.settled = False
         self.alone = True
         self.on_terminal = False
+        self.denials: dict[Denial, None] = {}
+        redactor = monitor.redactor
+        self._masks = {kind: redactor.stream() for kind in _NAMES} if redactor else {}
         self.bell = waiting.Bell()
         self.backlog = Backlog()
         self.capture = Capture(limits.output, limits.overflow == "truncate")
@@ -54,6 +58,7 @@ class Run:
         self._ending: Ending | None = None
         self._problem = ""
         self._last_words = b""
+        self._owed = 0
         self._peak_memory = self._peak_tasks = 0
         self._disk_was_full = False
         self._others_cpu = 0.0
@@ -90,6 +95,10 @@ class Run:
             self.stop(reason)
         else:
             self._suspected = reason
+
+    def deny(self, denial: Denial) -> None:
+        if len(self.denials) < MAX_DENIALS:
+            self.denials[denial] = None
 
     def complains_of(self, limit: str) -> bool:
         return any(words in self._last_words for words in _COMPLAINTS[limit])
@@ -148,6 +157,17 @@ class Run:
     def output(self, kind: int, data: bytes) -> None:
         if kind not in _NAMES:
             raise wire.ProtocolError("an answer that nobody asked for")
+        self._record(kind, self._masks[kind].feed(data) if self._masks else data)
+        self._owed += len(data)
+        self._give_credit()
+
+    def _give_credit(self) -> None:
+        """The guest gets credit for all that has come, but for what a reader has yet to take."""
+        due = max(0, self._owed - self.backlog.size * self.paced)
+        self._owed -= due
+        self.job.consumed(due)
+
+    def _record(self, kind: int, data: bytes) -> None:
         stream, capture = _NAMES[kind], self.capture
         if kind == wire.STDERR or self.on_terminal:
             self._last_words = (self._last_words + data[-_TAIL:])[-_TAIL:]
@@ -155,21 +175,22 @@ class Run:
         if self.limits.output is None:
             passed = data
         if self.streamed and passed:
-            self.backlog.add(stream, passed, owed=self.paced)
+            self.backlog.add(stream, passed, keep_all=self.paced)
             self.bell.ring()
-        self.job.consumed(len(data) - len(passed) * self.paced)
         if self.limits.output is not None:
             self._monitor.warn("output", capture.total, self.limits.output, self._warned)
             if capture.truncated and self.limits.overflow == "kill":
                 self.stop("output")
 
     def ended(self, ending: Ending | None, problem: str) -> None:
+        for kind, mask in self._masks.items():
+            self._record(kind, mask.flush())
         self._ending, self._problem = ending, problem
         self._ended_at = time.monotonic()
         self.done = True
         if self.streamed and self.limits.output is not None:
             for stream, data in self.capture.tail():
-                self.backlog.add(stream, data, owed=True)
+                self.backlog.add(stream, data, keep_all=True)
         monitor = self._monitor
         try:
             monitor.throttle.charge(monitor.refresh(), ending.written if ending else 0)
@@ -198,8 +219,7 @@ class Run:
 
     def pace(self, paced: bool) -> None:
         self.paced = paced
-        if not paced:
-            self.job.consumed(self.backlog.forgive())
+        self._give_credit()
 
     async def next_chunk(self) -> tuple[str, bytes] | None:
         """The next piece of output, or None after the last."""
@@ -207,8 +227,8 @@ class Run:
         with loop.lock:
             if not self.backlog:
                 return None
-            chunk, owed = self.backlog.take()
-            self.job.consumed(owed)
+            chunk = self.backlog.take()
+            self._give_credit()
             return chunk
 
     async def abandon(self) -> None:
@@ -260,6 +280,7 @@ class Run:
             usage=Usage(self._ended_at - self._started_at, cpu_time, peak),
             backend=link.blueprint.backend,
             enforced=self._monitor.enforced(self.limits),
+            denials=list(self.denials),
         )
 
     def _own_cpu_time(self, ending: Ending) -> float:

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import codecs
-import dataclasses
 import inspect
 import itertools
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from ringfence.errors import SandboxError
+from ringfence.errors import PolicyError, SandboxError
 from ringfence.events import Event
 from ringfence.policy import Policy, RunLimits, format_time
 from ringfence.result import Denial, Result, Usage
-from ringfence.sandbox import loop, orders, pool, waiting
+from ringfence.sandbox import egress, loop, masking, orders, pool, waiting
+from ringfence.sandbox.approver import Approve, Approver
 from ringfence.sandbox.link import Link
 from ringfence.sandbox.monitor import WARNING_SHARE, Monitor
 from ringfence.sandbox.orders import Order, StrPath
@@ -23,17 +23,45 @@ from ringfence.sandbox.reporter import Reporter
 from ringfence.sandbox.run import Run
 from ringfence.sandbox.tripwire import Tripwire
 
+if TYPE_CHECKING:
+    from ringfence.sandbox.exposure import Exposure
+
+MAX_NOTES = 100_000  # for `explain`, in a sandbox's life
+
 OnOutput: TypeAlias = Callable[[str, str], object]
 OnEvent: TypeAlias = Callable[[Event], object]
 
 
+class Hooks(NamedTuple):
+    """The caller's own part in a sandbox."""
+
+    on_event: OnEvent | None = None
+    approve: Approve | None = None
+
+    def check(self) -> None:
+        for name, hook in self._asdict().items():
+            check_callback(name, hook)
+
+
+def check_callback(name: str, callback: object) -> None:
+    if callback is not None and not callable(callback):
+        raise PolicyError(f"{name}: it must be a function, not {type(callback).__name__}")
+
+
 class Session:
     def __init__(
-        self, policy: Policy, link: Link, on_event: OnEvent | None, opened_at: float
+        self, policy: Policy, link: Link, hooks: Hooks, secrets: dict[str, str], opened_at: float
     ) -> None:
+        """Hold the loop's lock."""
         self.policy = policy
         self.link = link
-        self.reporter = Reporter(on_event)
+        self.reporter = Reporter(hooks.on_event, masking.redactor_for(policy, secrets))
+        self.approver = Approver(hooks.approve, self.reporter) if hooks.approve else None
+        self._egress = egress.Egress(self, secrets)
+        self._exposures: dict[int, Exposure] = {}
+        self._followed: set[Run] = set()
+        self._notes_left = MAX_NOTES
+        link.on_note = self._on_note
         self.monitor = Monitor(link, policy, self.reporter)
         self._opened_at, self._closed_at = opened_at, 0.0
         self._scripts = itertools.count(1)
@@ -43,21 +71,57 @@ class Session:
         if lifetime := policy.lifetime:
             spent = time.monotonic() - opened_at
             early = WARNING_SHARE * lifetime
-            with loop.lock:
-                self._timers = [
-                    loop.later(
-                        early - spent, lambda: self.monitor.warn("lifetime", early, lifetime, set())
-                    ),
-                    loop.later(lifetime - spent, self._expire),
-                ]
+            self._timers = [
+                loop.later(
+                    early - spent, lambda: self.monitor.warn("lifetime", early, lifetime, set())
+                ),
+                loop.later(lifetime - spent, self._expire),
+            ]
 
     @classmethod
-    async def open(
-        cls, policy: Policy, on_event: OnEvent | None = None, earlier: Session | None = None
-    ) -> Session:
+    async def open(cls, policy: Policy, hooks: Hooks, earlier: Session | None = None) -> Session:
         """A session that follows an `earlier` one gets what is left of its lifetime."""
-        link = await pool.acquire(policy)
-        return cls(policy, link, on_event, earlier._opened_at if earlier else time.monotonic())
+        hooks.check()
+        secrets = egress.secret_values(policy)
+        link = await pool.acquire(policy, await egress.needs(policy, hooks.approve is not None))
+        with loop.lock:
+            try:
+                return cls(
+                    policy,
+                    link,
+                    hooks,
+                    secrets,
+                    earlier._opened_at if earlier else time.monotonic(),
+                )
+            except BaseException:
+                pool.release(link)
+                raise
+
+    def deny(self, denial: Denial) -> None:
+        """Tell of a refusal. Nothing says whose it was, so each run that is going on gets it."""
+        if redactor := self.reporter.redactor:
+            denial = masking.mask_denial(denial, redactor)
+        self.reporter.emit("denial", **denial.to_dict())
+        for run in (*self.monitor.runs, *self._followed):
+            run.deny(denial)
+
+    def _on_note(self, note: bytes) -> None:
+        self._notes_left -= 1
+        if self._notes_left > 0 and (denial := self.link.blueprint.explain(note)):
+            self.deny(denial)
+
+    def expose(self, port: int, host_port: int | None) -> tuple[str, int]:
+        from ringfence.sandbox.exposure import Exposure, check_port
+
+        check_port("port", port)
+        with loop.lock:
+            self.require_open()
+            for known in self._exposures.values():
+                if known.port == port and host_port in (None, known.address[1]):
+                    return known.address
+            exposure = Exposure(self.link, port, host_port and check_port("host_port", host_port))
+            self._exposures[exposure.address[1]] = exposure
+            return exposure.address
 
     def require_open(self) -> None:
         if self.link.problem:
@@ -66,7 +130,7 @@ class Session:
     def complete(
         self, order: Order, env: Mapping[str, str] | None = None, cwd: StrPath | None = None
     ) -> Order:
-        order["env"] = orders.variables(self.policy, env)
+        order["env"] = orders.variables(self.policy, env) | self._egress.placeholders
         if cwd is not None:
             order["cwd"] = orders.folder(cwd)
         if "name" in order and (number := next(self._scripts)) > 1:
@@ -85,6 +149,7 @@ class Session:
     async def execute(
         self, order: Order, limits: RunLimits, stdin: bytes | None, on_output: OnOutput | None
     ) -> Result:
+        check_callback("on_output", on_output)
         order["no_input"] = stdin is None
         with loop.lock:
             run = self.begin(order, limits, streamed=on_output is not None)
@@ -96,27 +161,34 @@ class Session:
     async def follow(self, run: Run, on_output: OnOutput | None) -> Result:
         """Wait for the result. If that is interrupted in any way, the run is ended."""
         try:
+            with loop.lock:
+                self._followed.add(run)
             if on_output:
                 text = TextStreams()
                 while chunk := await run.next_chunk():
                     await _call(on_output, *text.decode(*chunk))
                 for rest in text.finish():
                     await _call(on_output, *rest)
+            await run.bell.until(lambda: run.done)
+            await self._egress.settle()
+            if self._tripwire:
+                self._report(self._tripwire.after_run())
             result = await run.result()
         except GeneratorExit:
             raise
         except BaseException:
             await run.abandon()
             raise
-        if self._tripwire and (found := self._report(self._tripwire.after_run())):
-            result = dataclasses.replace(result, denials=[*result.denials, *found])
+        finally:
+            with loop.lock:
+                self._followed.discard(run)
         await self.reporter.flush()
         return result
 
     async def look_for_planted_files(self) -> None:
         """Call this once nothing runs any more."""
         tripwire, self._tripwire = self._tripwire, None
-        if tripwire and self.monitor.used:
+        if tripwire and self.link.has_run:
             for found in self._report(await waiting.offload(tripwire.on_close)):
                 if not self.reporter.is_heard:
                     warnings.warn(f"{found.target!r} is new or changed; {found.fix}", stacklevel=1)
@@ -124,7 +196,7 @@ class Session:
     def _report(self, denials: list[Denial]) -> list[Denial]:
         with loop.lock:
             for denial in denials:
-                self.reporter.emit("denial", kind=denial.kind, target=denial.target, fix=denial.fix)
+                self.deny(denial)
         return denials
 
     def usage(self) -> Usage:
@@ -139,6 +211,11 @@ class Session:
             self._closed_at = self._closed_at or time.monotonic()
             for timer in self._timers:
                 timer.cancel()
+            self._egress.close()
+            while self._exposures:
+                self._exposures.popitem()[1].close()
+            if self.approver:
+                self.approver.close()
             for run in self.monitor.runs:
                 if not run.done:
                     run.reason = run.reason or reason

@@ -9,28 +9,31 @@ import resource
 import threading
 from typing import Any, NamedTuple
 
-from ringfence.backends import scratch
+from ringfence.backends import scratch, wiring
 from ringfence.backends.access import resolve_access, within
 from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.meter import Limits
 from ringfence.backends.native import host, layout, spawner
 from ringfence.backends.native.box import NativeBox, Source
 from ringfence.backends.protected import is_protected
+from ringfence.backends.wiring import Needs
 from ringfence.errors import Unavailable
 from ringfence.guest import wire
 from ringfence.linux import cgroup, landlock, seccomp
 from ringfence.linux.mounts import STAGE, Mount
 from ringfence.policy import Policy, format_size
+from ringfence.result import Denial
 
 REMEMBERED = 32
 MAX_TMPFS = 1 << 30
 _TMPFS_XATTRS = (6, 6)  # An overlay needs them in its upper layer.
 
+_NETWORK = {"none": {"network": "namespace"}, "proxy": {"network": "namespace+proxy"}, "host": {}}
 _PRIVILEGE = ("non_root", "drop_capabilities", "no_new_privileges")
 _SHAPING = (
     *_PRIVILEGE,
     *("read_only", "noexec", "memory", "disk", "processes", "open_files", "stack", "cpus"),
-    *("disk_rate", "python", "preload"),
+    *("disk_rate", "python", "preload", "explain"),
 )
 _shape = operator.attrgetter(*_SHAPING)
 
@@ -43,6 +46,7 @@ class Wall(NamedTuple):
     user: host.Identity
     seccomp: tuple[bytes, ...]
     spawner: spawner.Spawner
+    wiring: wiring.Wiring
 
 
 class NativeBlueprint(Blueprint):
@@ -53,7 +57,7 @@ class NativeBlueprint(Blueprint):
         self.cwd = wall.layout.cwd
         self.python = wall.spawner.python.executable
         self.has_host_paths = not _is_plain(policy)
-        self._policy = policy.replace(env={}, pass_env=())
+        self._policy = policy.replace(env={}, pass_env=(), secrets={})
         self._groups = cgroup.find()
         version = landlock.abi()
         self._landlock = version if version >= landlock.OLDEST_USABLE else 0
@@ -83,6 +87,12 @@ class NativeBlueprint(Blueprint):
     def start(self, expect_python: bool) -> Box:
         return NativeBox(self._source, expect_python)
 
+    def explain(self, note: bytes) -> Denial | None:
+        from ringfence.backends.explanation import explain
+
+        policy = self._policy
+        return explain(note, policy, self.wall.layout.hidden) if policy.explain else None
+
     def protected(self, path: str) -> bool:
         whole = f"{self.cwd}/{path}"
         known = self.wall.layout.protected
@@ -106,9 +116,16 @@ class NativeBlueprint(Blueprint):
 
     def describe(self) -> dict[str, list[str]]:
         user, disk = self.wall.user, self._policy.disk
+        network = self.wall.wiring
         outside = f", {user.switch[0]} on the host" if user.switch else ""
         return {
-            "namespaces": ["user, mount, pid, network, IPC, UTS, cgroup"],
+            "namespaces": [
+                f"user, mount, pid, IPC, UTS, cgroup{', network' * (network.mode != 'host')}"
+            ],
+            "proxy's listeners": [
+                *(f"*:{port}" for port in network.ports),
+                *(f"localhost:{port}" for port in network.local_ports),
+            ],
             "user": [f"{user.name} ({user.inside[0]}{outside})"],
             "scratch space": [self._disk or f"tmpfs of {format_size(disk or 0)}"],
             "mounts": [_describe(step) for step in self.wall.layout.mounts],
@@ -126,7 +143,7 @@ class NativeBlueprint(Blueprint):
         files = "namespace+landlock" if self._landlock else "namespace"
         return {
             "files": files,
-            "network": "namespace",
+            **_NETWORK[self.wall.wiring.mode],
             **({"read_only": files} if policy.read_only else {}),
             **({"noexec": "mount"} if policy.noexec else {}),
             **{
@@ -176,6 +193,9 @@ class NativeBlueprint(Blueprint):
             "rlimits": list(rlimits.items()),
             "env": dict(wall.layout.env),
             "cwd": wall.layout.cwd,
+            "network": wall.wiring.mode,
+            "ports": (wall.wiring.ports, wall.wiring.local_ports),
+            "observed": seccomp.rules.path_calls(os.uname().machine) if policy.explain else None,
             "seed": wall.layout.seed,
             "layer": wall.layout.layer,
             "scripts": STAGE,
@@ -183,7 +203,9 @@ class NativeBlueprint(Blueprint):
 
 
 def _describe(step: Mount) -> str:
-    source = step.source if step.kind != "text" and step.source != step.target else ""
+    source = (
+        step.source if step.kind not in ("text", "cover") and step.source != step.target else ""
+    )
     notes = [
         source and f"from {source}",
         "writable" if step.writable else "",
@@ -213,32 +235,38 @@ _plain: dict[object, NativeBlueprint] = {}
 _guard = threading.Lock()
 
 
-def _plain_key(policy: Policy) -> object:
-    return _shape(policy), os.geteuid(), os.environ.get("HOME")
+def _plain_key(policy: Policy, needs: Needs) -> object:
+    return _shape(policy), os.geteuid(), os.environ.get("HOME"), wiring.plan(policy, needs)
 
 
-def recall(policy: Policy) -> Blueprint | None:
-    known = _plain.get(_plain_key(policy)) if _is_plain(policy) else None
+def recall(policy: Policy, needs: Needs) -> Blueprint | None:
+    known = _plain.get(_plain_key(policy, needs)) if _is_plain(policy) else None
     return known if known and known.is_current() else None
 
 
-def draw(policy: Policy) -> Blueprint:
-    if known := recall(policy):
+def draw(policy: Policy, needs: Needs) -> Blueprint:
+    if known := recall(policy, needs):
         return known
     user = host.identity(policy.non_root)
     disk = None if _fits_in_memory(policy) else scratch.parent()
     access = resolve_access(policy)
-    programs = seccomp.programs(policy.seccomp, noexec=policy.noexec)
+    programs = seccomp.programs(policy.seccomp, noexec=policy.noexec, explain=policy.explain)
+    network = wiring.plan(policy, needs)
     cgroup.find()  # On v2 this may move us, which is simplest before we have children.
     source = spawner.obtain(policy)
     wall = Wall(
-        _shape(policy), layout.plan(policy, access, user, source, disk), user, programs, source
+        _shape(policy),
+        layout.plan(policy, access, user, source, disk, network),
+        user,
+        programs,
+        source,
+        network,
     )
     with _guard:
         blueprint = _by_wall.pop(wall, None) or NativeBlueprint(policy, wall, disk)
         _by_wall[wall] = blueprint
         if _is_plain(policy):
-            _plain[_plain_key(policy)] = blueprint
+            _plain[_plain_key(policy, needs)] = blueprint
         for table in (_by_wall, _plain):
             if len(table) > REMEMBERED:
                 del table[next(iter(table))]  # type: ignore[arg-type]

@@ -8,6 +8,7 @@ import os
 import select
 import signal
 import socket
+import stat
 import threading
 from typing import Any
 
@@ -40,6 +41,7 @@ class Source:
         self.limits = limits
         self.disk = disk
         self.written = written
+        self.has_resolver = plan["network"] != "host"
         self.layer: str = plan["layer"]
         self._plan = plan
         self._fds: list[int] = []  # the plan as a file, then the template
@@ -81,7 +83,8 @@ class Source:
 class NativeBox(Box):
     def __init__(self, source: Source, expect_python: bool) -> None:
         self._source = source
-        self._fds: list[int] = []  # the guest's pidfd, its /proc, its scratch space
+        self._fds: list[int] = []  # the guest's pidfd, its /proc, its scratch space, its listeners
+        self.listeners = []
         self._meter: Meter | None = None
         self._folder: str | None = None
         limits = source.limits
@@ -122,11 +125,12 @@ class NativeBox(Box):
 
     def adopt(self, fds: list[int]) -> None:
         source = self._source
-        self._fds = fds[:3]
-        if len(fds) < 3:
+        self._fds = fds
+        if len(fds) < 3 + source.has_resolver:
             raise SandboxError("out of file descriptors; raise `ulimit -n`")
-        for template in fds[3:]:
-            source.offer_template(template)
+        if not stat.S_ISSOCK(os.fstat(fds[-1]).st_mode) and len(fds) > 3:
+            source.offer_template(fds.pop())
+        self.listeners = fds[3:]
         on_disk = source.limits.disk and (self._folder or source.written)
         gauge = DiskGauge(source.written, self._folder) if on_disk else None
         tmpfs = None if self._folder else fds[2]

@@ -5,18 +5,21 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ringfence.backends import environment, system
+from ringfence.backends import environment, system, trust
 from ringfence.backends.access import Access, home_folder, trace, within
 from ringfence.backends.native.host import Identity
 from ringfence.backends.native.spawner import Spawner
+from ringfence.backends.wiring import EXPLICIT_PORT, Wiring
 from ringfence.launcher.confine import HOSTNAME
 from ringfence.linux import landlock
 from ringfence.linux.calls import birth_time
+from ringfence.linux.listeners import RESOLVER
 from ringfence.linux.mounts import OWN, STAGE, Mount
 from ringfence.policy import Policy
 
 SCRATCH_WORKSPACE = "/workspace"
 _OUR_PROGRAMS = "/.ringfence/bin"
+_TRUSTED = "/.ringfence/certificates.pem"
 _SPARE_TEMP = "/.ringfence/tmp"
 _FROM_HOST = ("bind", "overlay", "pin")
 _STORAGE = ("scratch", "overlay", "bind")
@@ -36,13 +39,19 @@ class Layout(NamedTuple):
     cwd: str
     seed: str  # the scratch folder behind a read-only workspace, which `files` are put in
     layer: str  # the scratch folder that holds the workspace's changes
+    hidden: tuple[str, ...]
     protected: tuple[str, ...]
     watched: tuple[str, ...]
     env: tuple[tuple[str, str], ...]
 
 
 def plan(
-    policy: Policy, access: Access, user: Identity, spawner: Spawner, disk: str | None
+    policy: Policy,
+    access: Access,
+    user: Identity,
+    spawner: Spawner,
+    disk: str | None,
+    network: Wiring,
 ) -> Layout:
     """`disk` is the host folder for scratch space, if that isn't to be a tmpfs."""
     home = home_folder()
@@ -63,6 +72,14 @@ def plan(
             layered = takes_packages and not (policy.read_only or policy.noexec)
             tree.add_host(path, "overlay" if layered else "read", policy, optional=True)
             tree.pin_ancestors(path)
+    for step in _network(network):
+        if not tree.shows(step.target):
+            tree.add(step)
+        elif network.mode == "proxy":
+            # The host's /etc is granted, and its own file names a resolver that is out of reach.
+            real = os.path.realpath(step.target)
+            if os.path.exists(real) or not tree.shows(real):
+                tree.add(step._replace(kind="cover", target=real))
     for step in _system(policy, user, home, spawner.python.executable):
         if not tree.around(step.target, granted) and step.target not in tree.mounts:
             tree.add(step)
@@ -91,6 +108,10 @@ def plan(
     search = [*ours, os.path.dirname(spawner.python.executable), *system.PATH]
     search += [f"{home}/.local/bin"] if user_site else []
     env = environment.variables(policy, user=user.name, home=home, temp=temp, path=search)
+    if network.mode != "none":
+        env |= dict.fromkeys((*trust.VARIABLES, "AWS_CA_BUNDLE", "DENO_CERT"), _TRUSTED)
+    if network.mode == "proxy":
+        env["RINGFENCE_PROXY"] = f"127.0.0.1:{EXPLICIT_PORT}"
     rules = (*_rules(mounts, granted), *([(cwd, landlock.WRITE)] if seed_name else []))
     return Layout(
         mounts,
@@ -98,6 +119,7 @@ def plan(
         cwd,
         seed_name,
         layer.get(workspace.kind, ""),
+        tuple(access.hidden),
         tuple(access.protected),
         tuple(access.watched),
         tuple(env.items()),
@@ -232,6 +254,19 @@ def _system(policy: Policy, user: Identity, home: str, python: str) -> Iterator[
     if not (os.path.exists(beside) and os.path.samefile(beside, python)):
         yield Mount("link", f"{_OUR_PROGRAMS}/python", python)
         yield Mount("link", f"{_OUR_PROGRAMS}/python3", python)
+
+
+def _network(network: Wiring) -> Iterator[Mount]:
+    resolver = f"nameserver {RESOLVER}\n"
+    if network.mode == "host":
+        for path in filter(os.path.exists, ("/etc/resolv.conf", "/etc/hosts")):
+            yield Mount(
+                "copy", path, os.path.realpath(path), folder=False, born=os.stat(path).st_ctime_ns
+            )
+    else:
+        yield Mount("text", "/etc/resolv.conf", resolver, folder=False)
+    if network.mode != "none":
+        yield Mount("text", _TRUSTED, network.certificates + network.authority, folder=False)
 
 
 def _accounts(user: Identity, home: str) -> dict[str, str]:

@@ -9,23 +9,23 @@ from ringfence.linux.seccomp import rules
 from ringfence.linux.seccomp.numbers import MACHINES
 
 
-def programs(profile: str | None, *, noexec: bool) -> tuple[bytes, ...]:
+def programs(profile: str | None, *, noexec: bool, explain: bool = False) -> tuple[bytes, ...]:
     """Classic BPF programs to install in this order, with seccomp(2).
 
     `profile` is "default", the path of a profile in Docker's format, or None for no allowlist.
-    The guards in `rules` hold with all three.
+    The guards in `rules` hold with all three. With `explain`, the first needs a listener.
     """
     if profile is None or profile == "default":
-        return (_own(profile is not None, noexec),)
+        return (_own(profile is not None, noexec, explain),)
     from ringfence.linux.seccomp import docker
 
     # The user's goes last, since it may forbid installing another.
-    return _own(False, noexec), _compiled(profile, docker.read(profile), noexec)
+    return _own(False, noexec, explain), _compiled(profile, docker.read(profile), noexec)
 
 
 @functools.cache
-def _own(allowlist: bool, noexec: bool) -> bytes:
-    return rules.program(_machine(), allowlist=allowlist, noexec=noexec)
+def _own(allowlist: bool, noexec: bool, explain: bool) -> bytes:
+    return rules.program(_machine(), allowlist=allowlist, noexec=noexec, explain=explain)
 
 
 @functools.lru_cache(maxsize=16)

@@ -14,6 +14,23 @@ from ringfence.linux.seccomp.numbers import MACHINES, numbers
 REFUSE = bpf.ERRNO | errno.EPERM
 ABSENT = bpf.ERRNO | errno.ENOSYS  # Programs then fall back to an older call.
 
+NOTIFY = 0x7FC00000
+
+_ON_PATHS = {
+    ("open", -1, 0): "open",
+    ("open", 0, 1): "openat",
+    ("look", -1, 0): "stat lstat access chdir execve",
+    ("look", 0, 1): "newfstatat statx faccessat faccessat2",
+    ("write", -1, 0): "creat truncate chmod",
+    ("write", 0, 1): "fchmodat",
+    ("make", -1, 0): "mkdir",
+    ("make", 0, 1): "mkdirat",
+    ("entry", -1, 0): "unlink rmdir",
+    ("entry", 0, 1): "unlinkat",
+    ("entry", -1, 1): "rename link symlink",
+    ("entry", 2, 3): "renameat renameat2 linkat",
+    ("entry", 1, 2): "symlinkat",
+}
 _SET_ID_BITS = 0o6000
 _CREATING = 0o100 | 0o20000000  # O_CREAT, and the bit of its own that O_TMPFILE has.
 _NEW_USER = 0x10000000
@@ -68,7 +85,25 @@ def _narrowed() -> dict[str, Decision]:
     }
 
 
-def program(machine: str, *, allowlist: bool, noexec: bool) -> bytes:
+def path_calls(machine: str) -> dict[int, tuple[str, int, int]]:
+    """By number: what each does, and the places of its folder (or -1) and its path."""
+    table = numbers(machine)
+    return {
+        table[name]: row
+        for row, names in _ON_PATHS.items()
+        for name in names.split()
+        if name in table
+    }
+
+
+def _observed(decision: Decision, old: int) -> Decision:
+    if isinstance(decision, Test):
+        yes, no = _observed(decision.yes, old), _observed(decision.no, old)
+        return Test(decision.load, decision.operator, decision.value, yes, no)
+    return NOTIFY if decision == old else decision
+
+
+def program(machine: str, *, allowlist: bool, noexec: bool, explain: bool = False) -> bytes:
     """The guards, alone or merged with the default profile."""
     table = numbers(machine)
     special = _guards(noexec) | (_narrowed() if allowlist else {})
@@ -76,6 +111,12 @@ def program(machine: str, *, allowlist: bool, noexec: bool) -> bytes:
     decisions: list[Decision] = [ABSENT] * (max(table.values()) + 2)
     for name, number in table.items():
         decisions[number] = special.get(name, ALLOW if not allowlist or name in ALLOWED else REFUSE)
+    if explain:
+        # The observer lets a call on a path go on, and refuses any other; so neither gains.
+        paths = path_calls(machine)
+        decisions = [
+            _observed(each, ALLOW if n in paths else REFUSE) for n, each in enumerate(decisions)
+        ]
     # A program for another ABI could not even exit if its calls only failed.
     native = MACHINES[machine][0]
     return bpf.assemble(Test(bpf.ARCH, EQUALS, native, bpf.by_number(decisions), bpf.KILL_PROCESS))

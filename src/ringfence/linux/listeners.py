@@ -1,0 +1,91 @@
+"""Sets up a new network namespace so that whatever leaves it arrives at sockets of ours."""
+
+from __future__ import annotations
+
+import _socket as socket
+import ctypes
+import fcntl
+import os
+import struct
+
+RESOLVER = "127.0.0.53"
+_BACKLOG = 256
+_SIOCSIFFLAGS = 0x8914
+_LOOPBACK_UP = struct.pack("16sH22x", b"lo", 0x1 | 0x8 | 0x40)
+_SO_ATTACH_FILTER = 26
+_IP_FREEBIND = 15
+_NEW_ADDRESS, _NEW_ROUTE = 20, 24
+
+
+def open_resolver() -> int:
+    """Bring loopback up, and return the socket that look-ups go to."""
+    resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+    fcntl.ioctl(resolver.fileno(), _SIOCSIFFLAGS, _LOOPBACK_UP)
+    resolver.bind((RESOLVER, 53))
+    return resolver.detach()
+
+
+def open_listeners(ports: list[int], local_ports: list[int]) -> list[int]:
+    """Listen on `ports` at every address there is, and on `local_ports` at localhost."""
+    families = [socket.AF_INET, *[socket.AF_INET6] * os.path.exists("/proc/net/if_inet6")]
+    # With only 127.0.0.1, glibc takes IPv4 to be off, and some look-ups fail unasked.
+    _add_address(RESOLVER)
+    fds = []
+    for family in families:
+        _route_all_to_loopback(family)
+        fds.append(_watch_resets(family))
+    everywhere = (families[-1], "::" if len(families) > 1 else "0.0.0.0")
+    local = zip(families, ("127.0.0.1", "::1"))  # noqa: B905
+    places = [(*everywhere, port) for port in ports]
+    places += [(family, address, port) for family, address in local for port in local_ports]
+    for family, address, port in places:
+        listener = socket.socket(family)
+        listener.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
+        listener.bind((address, port))
+        listener.listen(_BACKLOG)
+        fds.append(listener.detach())
+    return fds
+
+
+def _route_all_to_loopback(family: int) -> None:
+    """`ip route add local default dev lo`."""
+    route = struct.pack("8BI", family, 0, 0, 0, 255, 3, 254, 2, 0) + struct.pack("HHI", 8, 4, 1)
+    try:
+        _configure(_NEW_ROUTE, route)
+    except OSError:
+        if family == socket.AF_INET:  # A host may have IPv6 turned off.
+            raise
+
+
+def _add_address(address: str) -> None:
+    """`ip address add ADDRESS/8 dev lo`."""
+    attribute = struct.pack("HH", 8, 2) + socket.inet_aton(address)
+    _configure(_NEW_ADDRESS, struct.pack("4BI", socket.AF_INET, 8, 0, 254, 1) + attribute)
+
+
+def _configure(kind: int, body: bytes) -> None:
+    netlink = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)
+    netlink.send(struct.pack("IHHII", 16 + len(body), kind, 0x605, 1, 0) + body)
+    (problem,) = struct.unpack_from("i", netlink.recv(256), 16)
+    netlink.close()
+    if problem:
+        raise OSError(-problem, f"setting up loopback: {os.strerror(-problem)}")
+
+
+def _watch_resets(family: int) -> int:
+    """A socket that gets only the kernel's answers to connections that nothing listens for."""
+    header = (0xB1, 0, 0, 0) if family == socket.AF_INET else (0x01, 0, 0, 0)  # X = its length
+    steps = [
+        header,
+        (0x50, 0, 0, 13),  # the flags
+        (0x15, 0, 3, 0x14),  # are RST and ACK
+        (0x40, 0, 0, 4),  # the sequence number
+        (0x15, 0, 1, 0),  # is 0
+        (0x06, 0, 0, 128),
+        (0x06, 0, 0, 0),
+    ]
+    program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    watcher = socket.socket(family, socket.SOCK_RAW, socket.IPPROTO_TCP)
+    address = ctypes.addressof(program)
+    watcher.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(steps), address))
+    return watcher.detach()

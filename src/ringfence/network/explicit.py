@@ -1,0 +1,69 @@
+"""Greets clients that know that they use a proxy: HTTP CONNECT, plain HTTP and SOCKS5."""
+
+import ipaddress
+
+from ringfence.network import requests
+from ringfence.network.rules import Host, Refused
+from ringfence.network.sniff import Malformed
+from ringfence.network.streams import Stream
+from ringfence.policy.hosts import parse_host
+
+_SOCKS_OK, _SOCKS_REFUSED = 0, 2
+
+
+class Greeting:
+    """Where a client wants to go. It must be told `accept` or `refuse`."""
+
+    def __init__(self, client: Stream, host: Host, port: int, protocol: str) -> None:
+        self.host = host
+        self.port = port
+        self._client = client
+        self._protocol = protocol
+
+    async def accept(self) -> None:
+        if self._protocol == "socks":
+            await self._socks_reply(_SOCKS_OK)
+        elif self._protocol == "connect":
+            await self._client.send(b"HTTP/1.1 200 Connection established\r\n\r\n")
+
+    async def refuse(self, refused: Refused) -> None:
+        if self._protocol == "socks":
+            await self._socks_reply(_SOCKS_REFUSED)
+        else:
+            await requests.refuse(self._client, "403 Forbidden", str(refused))
+
+    async def _socks_reply(self, code: int) -> None:
+        await self._client.send(bytes([5, code, 0, 1]) + bytes(6))
+
+
+async def greet(client: Stream) -> Greeting:
+    first = await client.exactly(1)
+    if first == b"\x05":
+        return await _socks(client)
+    client.held = first + client.held
+    head = await requests.read_head(client)
+    if head is None or not head.hosts:
+        raise Malformed("a proxy request for no host")
+    rest = head.parser.trailing_data[0]
+    if head.method == "CONNECT":
+        client.held = rest
+        return Greeting(client, head.hosts[0], head.port or 443, "connect")
+    head.drop(b"proxy-connection", b"proxy-authorization")
+    client.held = head.written() + rest
+    return Greeting(client, head.hosts[0], head.port or 80, "plain")
+
+
+async def _socks(client: Stream) -> Greeting:
+    if 0 not in await client.exactly((await client.exactly(1))[0]):
+        raise Malformed("a SOCKS client that insists on a password")
+    await client.send(b"\x05\x00")
+    _, command, _, kind = await client.exactly(4)
+    host: Host | None = None
+    if kind == 3:
+        name = await client.exactly((await client.exactly(1))[0])
+        host = parse_host(name.decode()) if name.isascii() else None
+    elif kind in (1, 4):
+        host = parse_host(str(ipaddress.ip_address(await client.exactly(4 if kind == 1 else 16))))
+    if host is None or command != 1:
+        raise Malformed("a SOCKS request that is not to connect to a host")
+    return Greeting(client, host, int.from_bytes(await client.exactly(2)), "socks")

@@ -1,0 +1,88 @@
+"""The caller's handle on the proxy's process."""
+
+import atexit
+import contextlib
+import marshal
+import os
+import select
+import socket
+import sys
+import threading
+from typing import Any
+
+import ringfence
+
+_BOOT = "import sys; sys.path.append({!r}); from ringfence.network.proxy import main; main()"
+_PASSED = ("HOME", "LD_LIBRARY_PATH", "RES_OPTIONS", "LOCALDOMAIN")
+
+_control: socket.socket | None = None
+_pid = _generation = 0
+_guard = threading.Lock()
+
+
+def ensure() -> socket.socket:
+    """Start it if it isn't running. That doesn't wait for it: its socket queues what is sent."""
+    global _control, _pid, _generation
+    with _guard:
+        if _control:
+            watch = select.poll()
+            watch.register(_control, select.POLLIN)
+            if not watch.poll(0):
+                return _control
+            _stop()
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with theirs:
+            boot = _BOOT.format(os.path.dirname(os.path.dirname(ringfence.__file__)))
+            env = {name: os.environ[name] for name in _PASSED if name in os.environ}
+            # Nothing relative: the current folder may be one that a sandbox writes.
+            paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+            env["PYTHONPATH"] = os.pathsep.join(filter(os.path.isabs, paths))
+            actions = [
+                (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0),
+                (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
+            ]
+            argv = [sys.executable, "-P", "-c", boot, str(os.getpid())]
+            _pid = os.posix_spawn(
+                argv[0], argv, env, file_actions=actions, setsid=True, setsigmask=()
+            )
+        _control, _generation = ours, _generation + 1
+        return ours
+
+
+def hand_over(listeners: list[int], settings: dict[str, Any]) -> socket.socket:
+    """Have the proxy serve a sandbox, until the socket that this returns is closed."""
+    control = ensure()
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with theirs, open(os.memfd_create("settings"), "wb") as file:
+        file.write(marshal.dumps({**settings, "generation": _generation}))
+        file.flush()
+        fds = [theirs.fileno(), file.fileno(), *listeners]
+        try:
+            socket.send_fds(control, [b"s"], fds)
+        except OSError:
+            ours.close()
+            raise
+    ours.setblocking(False)
+    return ours
+
+
+@atexit.register
+def _stop() -> None:
+    global _control
+    if _control:
+        _control.close()
+        _control = None
+        with contextlib.suppress(ChildProcessError, ProcessLookupError):
+            if os.waitpid(_pid, os.WNOHANG)[0] == 0:
+                os.kill(_pid, 9)
+                os.waitpid(_pid, 0)
+
+
+def _forget_in_child() -> None:
+    global _control, _guard
+    if _control:
+        _control.close()
+    _control, _guard = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,116 @@
+"""Puts secrets into requests in place of their placeholders, and takes them out of replies."""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import contextlib
+import json
+import re
+from collections.abc import Iterable
+from urllib.parse import quote, quote_plus
+
+from ringfence.network.rules import Host, RuleSet, permits
+
+
+class Secret:
+    def __init__(self, name: str, placeholder: str, value: str, hosts: Iterable[str]) -> None:
+        self.name = name
+        self.placeholder = placeholder.encode()
+        self.value = value.encode()
+        self._hosts = RuleSet(hosts)
+
+    def is_for(self, host: Host, port: int) -> bool:
+        return bool(self._hosts.on_any_port(host, port))
+
+    def fits(self, host: Host, port: int, method: str, path: str) -> bool:
+        return any(permits(rule, method, path) for rule in self._hosts.on_any_port(host, port))
+
+    def spellings(self) -> set[bytes]:
+        """How a server may repeat it."""
+        text = self.value.decode()
+        escaped = json.dumps(text)[1:-1]
+        forms = (text, quote(text), quote(text, safe=""), quote_plus(text), escaped)
+        plain = {form.encode() for form in (*forms, escaped.replace("/", "\\/"))}
+        return plain | {base64.b64encode(self.value).rstrip(b"="), self.value.hex().encode()}
+
+
+class Swapper:
+    """Replaces real values in a stream, wherever it is split."""
+
+    def __init__(self, secrets: Iterable[Secret]) -> None:
+        self._swaps = {
+            form: secret.placeholder for secret in secrets for form in secret.spellings()
+        }
+        self._held = b""
+        self.same_size = False
+        """Keep every length, for streams whose framing we don't rewrite."""
+        self._compile()
+
+    def __bool__(self) -> bool:
+        return bool(self._swaps)
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
+    def fill(self, header: bytes, secrets: Iterable[Secret]) -> bytes:
+        """A request header's value, with these secrets in place."""
+        scheme, _, token = header.partition(b" ")
+        text, is_basic = header, False
+        if scheme.lower() == b"basic":
+            with contextlib.suppress(binascii.Error):
+                text, is_basic = base64.b64decode(token.strip(), validate=True), True
+        filled = text
+        for secret in secrets:
+            filled = filled.replace(secret.placeholder, secret.value)
+        if not is_basic or filled == text:
+            return header if is_basic else filled
+        encoded = base64.b64encode(filled)
+        if encoded not in self._swaps:
+            if len(self._swaps) > 256:
+                raise ValueError("too many different credentials on one connection")
+            self._swaps[encoded] = token.strip()
+            self._compile()
+        return scheme + b" " + encoded
+
+    def whole(self, data: bytes) -> bytes:
+        return self._pattern.sub(self._swap, data) if self._swaps else data
+
+    def feed(self, data: bytes) -> bytes:
+        """All that is certain; a tail that could start a value waits for what follows."""
+        if not self._swaps:
+            return data
+        data, parts, done = self._held + data, [], 0
+        doubtful = self._doubtful(data, 0)
+        for found in self._pattern.finditer(data):
+            if found.start() >= doubtful:
+                break
+            parts += [data[done : found.start()], self._swap(found)]
+            done = found.end()
+            if done > doubtful:
+                doubtful = self._doubtful(data, done)
+        self._held = data[doubtful:]
+        return b"".join([*parts, data[done:doubtful]])
+
+    def flush(self) -> bytes:
+        held, self._held = self._held, b""
+        return self.whole(held)
+
+    def _doubtful(self, data: bytes, start: int) -> int:
+        """Where the longest tail begins that is the start of a value, and not all of it."""
+        earliest = len(data)
+        for form in self._swaps:
+            at = data.find(form[:1], max(start, len(data) - len(form) + 1))
+            while 0 <= at < earliest and not form.startswith(data[at:]):
+                at = data.find(form[:1], at + 1)
+            earliest = at if 0 <= at < earliest else earliest
+        return earliest
+
+    def _swap(self, found: re.Match[bytes]) -> bytes:
+        stand_in, size = self._swaps[found[0]], len(found[0])
+        return stand_in[:size].ljust(size, b"*") if self.same_size else stand_in
+
+    def _compile(self) -> None:
+        longest_first = sorted(self._swaps, key=len, reverse=True)
+        self._pattern = re.compile(b"|".join(map(re.escape, longest_first)))

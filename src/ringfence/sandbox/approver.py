@@ -1,0 +1,80 @@
+"""Puts a sandbox's requests to `approve`, one at a time. Anything but a timely yes is a no."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
+
+from ringfence.events import Request
+from ringfence.sandbox import loop, waiting
+from ringfence.sandbox.reporter import Reporter
+
+Approve: TypeAlias = Callable[[Request], bool | Awaitable[bool]]
+
+ANSWER_TIME = 300.0
+
+
+class Approver:
+    def __init__(self, approve: Approve, reporter: Reporter) -> None:
+        self._approve = approve
+        self._reporter = reporter
+        self._waiting: deque[tuple[Request, Callable[[bool], None]]] = deque()
+        self._closed = False
+        # An async callback belongs on the event loop that opened the sandbox.
+        self._events: Any = None
+        if not waiting.is_blocking() and (asyncio := sys.modules.get("asyncio")):
+            self._events = asyncio._get_running_loop()
+
+    def ask(self, request: Request, then: Callable[[bool], None]) -> None:
+        """Hold the loop's lock. `then` is called once, with it held."""
+        self._waiting.append((request, then))
+        if len(self._waiting) == 1:
+            self._ask_next()
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _ask_next(self) -> None:
+        question = self._waiting[0]
+
+        def conclude(yes: bool) -> None:
+            with loop.lock:
+                if not self._waiting or self._waiting[0] is not question:
+                    return
+                timer.cancel()
+                self._waiting.popleft()
+                request, then = question
+                self._reporter.emit(
+                    "approval", kind=request.kind, target=request.target, approved=yes
+                )
+                if self._waiting:
+                    self._ask_next()
+                then(yes)
+
+        timer = loop.later(0 if self._closed else ANSWER_TIME, lambda: conclude(False))
+        if not self._closed:
+            # A thread of its own: a person may take minutes, and the helpers are few.
+            threading.Thread(target=lambda: conclude(self._call(question[0])), daemon=True).start()
+
+    def _call(self, request: Request) -> bool:
+        try:
+            answer = self._approve(request)
+            if inspect.isawaitable(answer):
+                import asyncio
+
+                pending = _awaited(answer)
+                if self._events:
+                    return asyncio.run_coroutine_threadsafe(pending, self._events).result() is True
+                return asyncio.run(pending) is True
+            return answer is True
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+            return False
+
+
+async def _awaited(answer: Awaitable[bool]) -> bool:
+    return await answer

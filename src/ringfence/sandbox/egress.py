@@ -1,0 +1,203 @@
+"""A sandbox's network, from the caller's side: it lends the listeners to the proxy, and hears back.
+
+The listeners are made with the box, so the kernel queues whatever comes first. The proxy gets them
+only when something does, and so a sandbox that never uses the network costs it nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+import os
+import socket
+from typing import TYPE_CHECKING, Any
+
+from ringfence.backends import trust, wiring
+from ringfence.backends.wiring import Needs
+from ringfence.errors import PolicyError
+from ringfence.events import Request
+from ringfence.policy import Policy
+from ringfence.policy.network import check_secret
+from ringfence.result import Denial
+from ringfence.sandbox import loop, waiting
+
+if TYPE_CHECKING:
+    from ringfence.sandbox.session import Session
+
+_SETTLE_TIME = 1.0
+_MOST_LOOKUPS = 1000  # that a sandbox with no network gets an answer to
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+
+
+def secret_values(policy: Policy) -> dict[str, str]:
+    values = {}
+    for name, secret in policy.secrets.items():
+        if name in policy.env or name in policy.pass_env:
+            raise PolicyError(f"secrets: {name} is also in env or pass_env; remove it there")
+        if (value := secret.value or os.environ.get(name)) is None:
+            raise PolicyError(f"secrets: {name} has no value; set that variable, or give a value")
+        try:
+            check_secret(value)
+        except PolicyError as error:
+            raise PolicyError(f"secrets: {name}: {error}") from None
+        values[name] = value
+    return values
+
+
+def ends_tls(policy: Policy) -> bool:
+    """Whether the proxy may have to read inside TLS."""
+    # In its one spelling, only a rule for requests has a space.
+    return bool(policy.secrets) or any(
+        " " in rule for rule in policy.allow_hosts + policy.deny_hosts
+    )
+
+
+async def needs(policy: Policy, asks: bool) -> Needs:
+    asks = asks and not policy.host_network
+    if not (policy.allow_hosts or asks):
+        return wiring.NO_NEEDS
+    from ringfence.network import process
+
+    process.ensure()  # It starts while the sandbox does.
+    return Needs(asks, (await waiting.offload(_authority))[0] if ends_tls(policy) else "")
+
+
+def _authority() -> tuple[str, str]:
+    from ringfence.network import authority
+
+    with loop.lock:  # Two threads must not make one each.
+        return authority.create()
+
+
+class Egress:
+    """Make it, and call its plain methods, with the loop's lock held."""
+
+    def __init__(self, session: Session, values: dict[str, str]) -> None:
+        self._session = session
+        self._listeners = session.link.box.listeners
+        self._control: socket.socket | None = None
+        self._lookups = self._asked = self._settled = 0
+        self._bell = waiting.Bell()
+        self.placeholders = {name: f"ringfence-{os.urandom(16).hex()}" for name in values}
+        self._settings = self._settings_for(values) if len(self._listeners) > 1 else None
+        self._wait_for_use()
+
+    def _settings_for(self, values: dict[str, str]) -> dict[str, Any]:
+        session, policy, get = self._session, self._session.policy, os.environ.get
+        return {
+            "allow": policy.allow_hosts,
+            "deny": policy.deny_hosts,
+            "pins": dict(policy.pin_hosts),
+            "secrets": [
+                (name, self.placeholders[name], value, policy.secrets[name].hosts)
+                for name, value in values.items()
+            ],
+            "bandwidth": policy.bandwidth,
+            "authority": _authority() if ends_tls(policy) else ("", ""),
+            "trust": trust.bundle(),
+            "proxies": {name: get(name) or get(name.upper(), "") for name in _PROXY_VARIABLES},
+            "asks": session.approver is not None,
+            "reports_connections": session.reporter.is_heard,
+            "explicit_port": wiring.EXPLICIT_PORT,
+        }
+
+    def close(self) -> None:
+        for fd in self._listeners:
+            loop.unwatch(fd)
+        self._listeners = []
+        self._drop_control()
+
+    async def settle(self) -> None:
+        """Wait until all that was refused so far has been reported."""
+        with loop.lock:
+            if not self._control:
+                return
+            self._asked = number = self._asked + 1
+            self._send("settle", number)
+            timer = loop.later(_SETTLE_TIME, lambda: self._hear("settled", number), lax=True)
+        await self._bell.until(lambda: self._settled >= number or not self._control)
+        timer.cancel()
+
+    def _wait_for_use(self) -> None:
+        for fd in self._listeners:
+            loop.watch(fd, self._hand_over if self._settings else self._refuse_lookup)
+
+    def _hand_over(self, events: int) -> None:
+        from ringfence.network import process
+
+        assert self._settings
+        for fd in self._listeners:
+            loop.unwatch(fd)
+        try:
+            self._control = process.hand_over(self._listeners, self._settings)
+        except OSError:
+            loop.later(0.2, self._wait_for_use)
+        else:
+            loop.watch(self._control.fileno(), self._read)
+
+    def _refuse_lookup(self, events: int) -> None:
+        from ringfence.network import dns
+        from ringfence.policy.hosts import parse_host
+
+        resolver = socket.socket(fileno=self._listeners[0])
+        try:
+            with contextlib.suppress(OSError):
+                packet, sender = resolver.recvfrom(dns.MAX_QUERY + 1, socket.MSG_DONTWAIT)
+                if query := dns.parse(packet):
+                    if query.kind == dns.A and isinstance(name := parse_host(query.name), str):
+                        self._session.deny(Denial.fixed_by("network", name, "allow_hosts", name))
+                    reply = dns.answer(query, code=dns.NO_SUCH_NAME)
+                    resolver.sendto(reply, socket.MSG_DONTWAIT, sender)
+            self._lookups += 1
+            if self._lookups >= _MOST_LOOKUPS:
+                # Connected to itself, it leaves the kernel to refuse everybody else at once.
+                resolver.connect(resolver.getsockname())
+                self.close()
+        finally:
+            resolver.detach()
+
+    def _read(self, events: int) -> None:
+        assert self._control
+        try:
+            message = self._control.recv(1 << 16)
+        except BlockingIOError:
+            return
+        except OSError:
+            message = b""
+        if message:
+            return self._hear(*marshal.loads(message))  # The proxy is ours, unlike the guest.
+        # It died. Connections are lost, and the next one starts another.
+        self._drop_control()
+        loop.later(0.05, self._wait_for_use)
+
+    def _hear(self, kind: str, *details: Any) -> None:
+        session = self._session
+        if kind == "denial":
+            session.deny(Denial(*details))
+        elif kind == "connection":
+            session.reporter.emit("connection", host=details[0], port=details[1])
+        elif kind == "settled":
+            self._settled = max(self._settled, details[0])
+            self._bell.ring()
+        elif kind == "question" and session.approver:
+            control = self._control
+
+            def answer(yes: bool) -> None:
+                if control is self._control:
+                    self._send("answer", details[0], yes)
+
+            session.approver.ask(Request("network", details[0]), answer)
+
+    def _send(self, *message: Any) -> None:
+        if self._control:
+            with contextlib.suppress(OSError):
+                self._control.send(marshal.dumps(message), socket.MSG_NOSIGNAL)
+
+    def _drop_control(self) -> None:
+        if control := self._control:
+            self._control = None
+            loop.unwatch(control.fileno())
+            with contextlib.suppress(OSError):
+                control.shutdown(socket.SHUT_RDWR)  # A fork of ours may hold it too.
+            control.close()
+            self._bell.ring()
