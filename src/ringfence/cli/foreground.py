@@ -5,14 +5,17 @@ from __future__ import annotations
 import dataclasses
 import signal
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
 import click
 
 from ringfence.cli import terminal
+from ringfence.cli.asking import Asker
+from ringfence.cli.denials import Denials
 from ringfence.cli.messages import print_json, say
+from ringfence.cli.ports import Port, expose_all
 from ringfence.cli.relay import connected, stream_output
 from ringfence.cli.status import NOT_FOUND, exit_status
 from ringfence.errors import PolicyError
@@ -26,6 +29,9 @@ if TYPE_CHECKING:
 commit_option = click.option(
     "--commit", is_flag=True, help="Apply the changes to the workspace if the status is 0."
 )
+ask_option = click.option(
+    "--ask", is_flag=True, help="Ask on the terminal about each host that the policy doesn't list."
+)
 
 
 def attend(
@@ -33,6 +39,8 @@ def attend(
     argv: Sequence[str],
     *,
     commit: bool,
+    ask: bool,
+    expose: Sequence[Port],
     as_json: bool = False,
     env: Mapping[str, str] | None = None,
 ) -> int:
@@ -50,17 +58,24 @@ def attend(
     ours = {**(terminal.variables() if console.raw else {}), **(env or {})}
     ours = {name: value for name, value in ours.items() if name not in policy.env}
     details = {}
-    heard: list[Denial] = []  # Some are found only as the sandbox closes, so no result has them.
+    asker = Asker(console) if ask else None
+    heard = Denials()  # Some are found only as the sandbox closes, so no result has them.
     with (
-        _reporting(heard, as_json),
-        Sandbox(policy, on_event=partial(_hear, console, heard)) as box,
+        _reporting(heard, quiet=as_json, explain=policy.explain),
+        Sandbox(policy, on_event=partial(_hear, console, heard), approve=asker) as box,
     ):
-        with connected(
-            lambda: box.spawn(list(argv), pty=console.raw and terminal.size(), env=ours, **limits),
-            console,
-        ) as process:
+        expose_all(box, expose)
+        with (
+            connected(
+                lambda: box.spawn(
+                    list(argv), pty=console.raw and terminal.size(), env=ours, **limits
+                ),
+                console,
+            ) as process,
+            asker.during(process) if asker else nullcontext(),
+        ):
             result = process.wait() if as_json else stream_output(process, console)
-        heard += result.denials
+        heard.add(result.denials)
         if not as_json:
             _explain(result, policy, argv)
         if is_overlay(policy):
@@ -68,7 +83,7 @@ def attend(
 
             details["changes"] = settle(box, commit=commit and result.ok, quiet=as_json)
     if as_json:
-        result = dataclasses.replace(result, denials=list(dict.fromkeys(heard)))
+        result = dataclasses.replace(result, denials=heard.all())
         print_json({**result.to_dict(), **details})
     return exit_status(result)
 
@@ -83,18 +98,18 @@ def _why_no_commit(policy: Policy) -> str:
 
 
 @contextmanager
-def _reporting(denials: list[Denial], quiet: bool) -> Iterator[None]:
+def _reporting(denials: Denials, *, quiet: bool, explain: bool) -> Iterator[None]:
     """Print the denials afterwards, even if the run ended in an error."""
     try:
         yield
     finally:
-        for denial in () if quiet else dict.fromkeys(denials):
-            say(f"{denial.kind}: {denial.target}; {denial.fix}")
+        if not quiet:
+            denials.report(explain=explain)
 
 
-def _hear(console: terminal.Terminal, denials: list[Denial], event: Event) -> None:
+def _hear(console: terminal.Terminal, denials: Denials, event: Event) -> None:
     if event.kind == "denial":
-        denials.append(Denial(event.data["kind"], event.data["target"], event.data["fix"]))
+        denials.add([Denial(event.data["kind"], event.data["target"], event.data["fix"])])
     elif event.kind == "limit.warning" and (field := FIELDS.get(event.data["limit"])):
         flag = event.data["limit"].replace("_", "-")
         console.say(f"warning: nearing the limit --{flag} {field.show(event.data['max'])}")

@@ -1,6 +1,7 @@
 """What ringfence itself says on the terminal."""
 
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 
 
@@ -17,11 +18,12 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def say(text: str, newline: str = "\n") -> None:
-    """Print one line on stderr. If nobody listens there, the exit status still tells."""
+def say(text: str, newline: str = "\n", details: Iterable[str] = ()) -> None:
+    """Print a line on stderr, and any details below it. If nobody listens, the status tells."""
     start, cursor.mid_line = newline if cursor.mid_line else "", False
     with suppress(OSError, ValueError):
         sys.stderr.write(f"{start}ringfence: {printable(text)}{newline}")
+        sys.stderr.writelines(f"  {printable(line)}{newline}" for line in details)
         sys.stderr.flush()
 
 

@@ -10,7 +10,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from ringfence.cli.terminal import Terminal, in_foreground, size
@@ -43,7 +43,7 @@ def connected(start: Callable[[], Process], terminal: Terminal) -> Iterator[Proc
         _in_background(_forward_signals, process, terminal, os.dup(arrivals), caught)
         ended, end = os.pipe()
         forward = _forward_keys if terminal.raw else _forward_stdin
-        reader = _in_background(forward, process, _read_stdin(ended))
+        reader = _in_background(forward, process, _read_stdin(ended, terminal))
         try:
             yield process
         finally:
@@ -146,15 +146,19 @@ def _forward_keys(process: Process, keys: Iterator[bytes]) -> None:
             process.write(data)
 
 
-def _read_stdin(ended: int) -> Iterator[bytes]:
+def _read_stdin(ended: int, terminal: Terminal) -> Iterator[bytes]:
     """What comes on stdin, empty at its end, until the other end of `ended` is closed."""
     with open(ended, "rb", buffering=0):
         if os.isatty(0) and not in_foreground(0):
             yield b""
             return
+        turn = terminal.keys if os.isatty(0) else nullcontext()
         while ended not in select.select([0, ended], [], [])[0]:
             try:
-                data = os.read(0, _CHUNK)
+                with turn:
+                    if not select.select([0], [], [], 0)[0]:
+                        continue  # It was the answer to a question of ours.
+                    data = os.read(0, _CHUNK)
             except BlockingIOError:  # Whoever shares the stream made it non-blocking.
                 continue
             except OSError:
@@ -169,13 +173,15 @@ def stream_output(process: Process, terminal: Terminal) -> Result:
     """
     left: dict[str, float] = {}
     for stream, data in process.chunks():
-        terminal.saw(_DESCRIPTORS[stream], data)
         if stream in left:
             # The program's own pipe never breaks, so one that ignores SIGPIPE would run on.
             if time.monotonic() - left[stream] > _LAST_WORDS:
                 process.kill()
                 raise BrokenPipeError
-        elif not _write(stream, data, terminal):
+            continue
+        with terminal.showing(_DESCRIPTORS[stream], data):
+            written = _write(stream, data, terminal)
+        if not written:
             left[stream] = time.monotonic()
             process.signal(signal.SIGPIPE)
     return process.wait()

@@ -3,7 +3,8 @@
 import click
 
 from ringfence.cli.flags import PolicyCommand, in_current_folder, policy_options
-from ringfence.cli.foreground import attend, commit_option
+from ringfence.cli.foreground import ask_option, attend, commit_option
+from ringfence.cli.ports import Port, expose_option
 from ringfence.policy import Policy
 
 
@@ -11,10 +12,22 @@ from ringfence.policy import Policy
 @click.command("run", cls=PolicyCommand, context_settings={"allow_interspersed_args": False})
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON; don't stream.")
 @commit_option
+@ask_option
+@expose_option
 @policy_options
 @click.argument("argv", nargs=-1, metavar="-- COMMAND [ARGS]...")
-def command(policy: Policy, argv: tuple[str, ...], as_json: bool, commit: bool) -> int:
-    """Run a command in a fresh sandbox, with no network.
+def command(
+    policy: Policy,
+    argv: tuple[str, ...],
+    as_json: bool,
+    commit: bool,
+    ask: bool,
+    expose: list[Port],
+) -> int:
+    """Run a command in a fresh sandbox.
+
+    It reaches only the hosts in --allow-hosts, and those you agree to under --ask. What was
+    refused is listed at the end; --explain adds the flags that would allow it.
 
     The current folder is the workspace. Changes to it are kept aside for `ringfence diff` and
     `ringfence commit`, unless you pass --commit or --workspace-mode write. Give "none" to lift a
@@ -32,8 +45,12 @@ def command(policy: Policy, argv: tuple[str, ...], as_json: bool, commit: bool) 
       ringfence run --memory 1GiB --timeout 5m --read ~/data -- ./analyse
       ringfence run --commit -- sed -i s/colour/color/ README.md
       ringfence run --preset dev -- make test
+      ringfence run --allow-hosts example.com -- curl https://example.com
+      ringfence run --timeout none --expose 8000 -- python3 -m http.server 8000
       ringfence run --workspace none --json -- sh -c 'ls / | wc -l'
     """
     if not argv:
         raise click.UsageError("name a command to run, as in: ringfence run -- ls -l")
-    return attend(in_current_folder(policy), argv, commit=commit, as_json=as_json)
+    return attend(
+        in_current_folder(policy), argv, commit=commit, ask=ask, expose=expose, as_json=as_json
+    )

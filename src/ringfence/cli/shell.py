@@ -3,7 +3,8 @@
 import click
 
 from ringfence.cli.flags import PolicyCommand, in_current_folder, policy_options
-from ringfence.cli.foreground import attend, commit_option
+from ringfence.cli.foreground import ask_option, attend, commit_option
+from ringfence.cli.ports import Port, expose_option
 from ringfence.policy import Policy
 
 _PER_RUN = ("timeout", "cpu_time", "output")
@@ -16,9 +17,14 @@ _PROMPT = {
 
 @click.command("shell", cls=PolicyCommand)
 @commit_option
+@ask_option
+@expose_option
 @policy_options
-def command(policy: Policy, commit: bool) -> int:
-    """Open a shell in a fresh sandbox, with no network.
+def command(policy: Policy, commit: bool, ask: bool, expose: list[Port]) -> int:
+    """Open a shell in a fresh sandbox.
+
+    It reaches only the hosts in --allow-hosts, and those you agree to under --ask. What was
+    refused is listed at the end; --explain adds the flags that would allow it.
 
     The current folder is the workspace. Changes to it are kept aside for `ringfence diff` and
     `ringfence commit`, unless you pass --commit or --workspace-mode write. --timeout, --cpu-time
@@ -27,11 +33,11 @@ def command(policy: Policy, commit: bool) -> int:
     \b
     Examples:
       ringfence shell
-      ringfence shell --preset dev
+      ringfence shell --preset dev --ask
       ringfence shell --workspace none --read ~/data --memory 1GiB
     """
     from ringfence.backends.environment import shell
 
     unlimited = {name: None for name in _PER_RUN if name not in policy.named}
     policy = in_current_folder(policy).replace(**unlimited)
-    return attend(policy, [shell()], commit=commit, env=_PROMPT)
+    return attend(policy, [shell()], commit=commit, ask=ask, expose=expose, env=_PROMPT)

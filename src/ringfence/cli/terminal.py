@@ -65,6 +65,9 @@ class Terminal:
 
     def __init__(self, *, raw: bool) -> None:
         self.raw = raw
+        self.keys = threading.Lock()
+        """Held to read what the user types."""
+        self._display = threading.Lock()
         self._outputs = [descriptor for descriptor in (1, 2) if os.isatty(descriptor)]
         self._screen = Screen()
         self._lock = threading.Lock()
@@ -95,16 +98,40 @@ class Terminal:
             if self._found:
                 termios.tcsetattr(0, termios.TCSANOW, _raw(self._found))
 
-    def saw(self, descriptor: int, data: bytes) -> None:
-        """Take note of a program's output, before it is written."""
-        if descriptor in self._outputs:
-            with self._lock:
-                self._screen.feed(data)
-                messages.cursor.mid_line = self._screen.mid_line and 2 in self._outputs
+    @contextmanager
+    def showing(self, descriptor: int, data: bytes) -> Iterator[None]:
+        """Write a program's output in this block, which starts once no question is open."""
+        with self._display:
+            if descriptor in self._outputs:
+                with self._lock:
+                    self._screen.feed(data)
+                    messages.cursor.mid_line = self._screen.mid_line and 2 in self._outputs
+                yield
+                return
+        yield  # A pipe may stay full for good, and that must not keep us from asking.
+
+    @contextmanager
+    def borrowed(self) -> Iterator[bool]:
+        """Keep the program from the screen and the keys. Gives whether it fills the screen."""
+        with self._display, self.keys, _never_stopped():
+            before, after = self._screen.interlude()
+            if not (before and in_foreground(output := self._outputs[0])):
+                yield False
+                return
+            with suppress(OSError, termios.error):
+                _send(output, before)
+                if self._screen.may_reply:
+                    with _keyboard(output) as keyboard:
+                        _discard_replies(keyboard, output)
+            try:
+                yield self._screen.taken_over
+            finally:
+                with suppress(OSError):
+                    _send(output, after)
 
     def say(self, text: str) -> None:
         """Print a line of ours now, or afterwards if a full-screen program would wipe it."""
-        with self._lock:
+        with self._display, self._lock:
             if self._screen.taken_over:
                 self._postponed.append(text)
             else:

@@ -28,6 +28,8 @@ _DEFAULTS = b"".join(
         b"\x1b(B\x0f\x1b[0m",  # Letters in place of line drawing, in the usual colours.
     )
 )
+# The whole screen, with wrapping, drawn at once, in plain letters, and nothing below the cursor.
+_LEGIBLE = b"\x1b7\x1b[r\x1b8\x1b[?69l\x1b[?7h\x1b[?2026l\x1b(B\x0f\x1b[0m\x1b[J"
 
 
 class Screen:
@@ -80,6 +82,15 @@ class Screen:
         if self._recoloured:
             parts.append(_OWN_PALETTE)
         return b"".join((*parts, _DEFAULTS))
+
+    def interlude(self) -> tuple[bytes, bytes]:
+        """What goes before and after a question of ours, so that the program can't disguise it."""
+        if not (self._touched or self.may_reply):
+            return b"", b""
+        before = _LEGIBLE + (_OWN_PALETTE if self._recoloured else b"")
+        if not self.may_reply:
+            return before, b""
+        return _END_COMMAND + before + b"\x1b[>0u", b"\x1b[<u"  # Plain keys, then its own again.
 
     def _note_text(self, data: bytes) -> None:
         if text := _SILENT.sub(b"", data[-_LONGEST:]).rstrip(b"\r"):

@@ -1,0 +1,1 @@
+"""Ready-made ways to put a request to a person."""
