@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import ringfence
-from ringfence import PolicyError, Sandbox
+from ringfence import Conflict, PolicyError, Sandbox, SandboxError
 from ringfence.aio import AsyncSandbox
 
 SAMPLE = Path(__file__).with_name("snapshot-1.tar.gz")
@@ -182,6 +182,7 @@ def test_a_snapshot_that_cannot_be_read_says_why(tmp_path):
         (b"hello", "not a ringfence snapshot"),
         (other.getvalue(), "not a ringfence snapshot"),
         (crafted(tmp_path / "newer", version=b"2\n").read_bytes(), "upgrade ringfence"),
+        (crafted(tmp_path / "odd", version=b"1\n[]").read_bytes(), "origin is damaged"),
     ]
     os.mkfifo(tmp_path / "fifo")
     cases = {"gone": "No such file", "fifo": "Not a regular file", ".": "Is a directory"}
@@ -191,3 +192,64 @@ def test_a_snapshot_that_cannot_be_read_says_why(tmp_path):
     for name, problem in cases.items():
         with pytest.raises(PolicyError, match=problem):
             Sandbox(snapshot=tmp_path / name)
+
+
+@pytest.mark.parametrize("mode", ["overlay", "write"])
+def test_a_restored_snapshot_never_reverts_later_edits(project, tmp_path, mode):
+    with Sandbox(workspace=project, workspace_mode=mode) as box:
+        box.run("echo new > added")
+        path = box.snapshot(tmp_path / "saved")
+    (project / "edited").write_text("mine\n")
+    (project / "later").write_text("mine\n")
+    (project / "dropped").unlink()
+    with Sandbox(workspace=project, snapshot=path) as box:
+        for name in ("edited", "later", "dropped"):
+            with pytest.raises(Conflict, match=name):
+                box.commit(name)
+            box.rollback()
+        box.run("echo newer > added" if mode == "overlay" else "echo newer > same")
+        assert box.commit("added" if mode == "overlay" else "same")
+    assert (project / "edited").read_text() == "mine\n"
+
+
+def test_a_fork_knows_what_its_parent_committed(project):
+    with Sandbox(workspace=project) as box:
+        box.run("mkdir d; echo one | tee edited added same d/f; rm dropped")
+        box.commit()
+        with box.fork() as branch:
+            assert branch.changes() == []
+            branch.run("echo two | tee edited dropped same; rm -r d")
+            (project / "same").write_text("mine\n")
+            with pytest.raises(Conflict, match="same"):
+                branch.commit()
+            assert len(branch.commit(["edited", "dropped", "d"])) == 3
+    assert [(project / name).read_text() for name in ("edited", "added")] == ["two\n", "one\n"]
+    assert not (project / "d").exists()
+
+
+def test_a_rollback_goes_back_to_the_files_it_started_from(tmp_path):
+    with Sandbox() as box:
+        box.files.write("f", "one")
+        path = box.snapshot(tmp_path / "saved")
+        with box.fork() as branch, Sandbox(snapshot=path) as restored:
+            box.close()
+            path.unlink()
+            for other in (branch, restored) * 2:
+                other.run("echo two | tee f g")
+                other.rollback()
+                assert other.run("ls; cat f").stdout == "f\none"
+
+
+@pytest.mark.parametrize("delay", [0, 0.002, 0.01, 0.03])
+def test_closing_during_a_rollback_closes(delay):
+    async def main():
+        box = await AsyncSandbox.open(snapshot=SAMPLE)
+        rollback = asyncio.create_task(box.rollback())
+        await asyncio.sleep(delay)
+        await box.close()
+        (outcome,) = await asyncio.gather(rollback, return_exceptions=True)
+        assert outcome is None or isinstance(outcome, SandboxError)
+        with pytest.raises(SandboxError, match="closed"):
+            await box.run("true")
+
+    asyncio.run(main())

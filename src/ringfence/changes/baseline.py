@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from ringfence.changes.edits import Edit, Entry, parents
+from ringfence.changes.edits import Edit, Entry, join, parents
 
 # For some folders, the inode and the names that they had when the sandbox opened.
 Listings = Mapping[str, tuple[int, frozenset[str]]]
@@ -20,6 +20,24 @@ class Baseline:
         # Folders that the sandbox removed and the host has caught up with. The sandbox never sees
         # into them again, so what appears there later is the user's, and no deletion.
         self.sealed: set[str] = set()
+        # What an earlier layer agreed on. It says nothing of a path that this layer leaves alone.
+        self._inherited: dict[str, Entry | None] = {}
+
+    def branch(self) -> Baseline:
+        """A copy for another layer over the same folder."""
+        copy = Baseline(self.since_ns, self.listings)
+        copy.seen = set(self.seen)
+        copy._inherited = self._inherited | {
+            join(folder, name): entry
+            for folder, entries in self.agreed.items()
+            for name, entry in entries.items()
+        }
+        return copy
+
+    def inherit(self, path: str) -> None:
+        """The layer has come to decide what is at `path`."""
+        if path in self._inherited:
+            self.agree(path, self._inherited.pop(path))
 
     def agree(self, path: str, entry: Entry | None) -> None:
         folder, _, name = path.rpartition("/")

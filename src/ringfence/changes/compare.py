@@ -53,6 +53,7 @@ class Comparison:
     def _path(self, path: str, node: Node, place: _Place) -> None:
         check_extent(path, len(self.edits))
         baseline, new = self._baseline, node.entry
+        baseline.inherit(path)
         folder, _, name = path.rpartition("/")
         agreed = baseline.agreed.get(folder, {})
         if node.opaque and (new is None or is_folder(new)):

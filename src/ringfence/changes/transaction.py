@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from ringfence.changes import apply, patch, pending, selection, store
-from ringfence.changes.baseline import Baseline, Listings
+from ringfence.changes.baseline import Baseline
 from ringfence.changes.compare import Comparison
 from ringfence.changes.edits import Edit, listed
 from ringfence.changes.layer import Allowance, survey
@@ -35,7 +35,7 @@ class Transaction:
     """Owns `layer`, an overlay's upper folder above `root`. For one thread at a time.
 
     With no `layer` nothing can change, and with no `root` the workspace is scratch. Whatever
-    changed on the host after `since_ns` is the user's. `limit` is the policy's `disk`.
+    changed on the host since `baseline` is the user's. `limit` is the policy's `disk`.
     """
 
     def __init__(
@@ -43,14 +43,13 @@ class Transaction:
         *,
         layer: int | None,
         root: str | None,
-        since_ns: int,
+        baseline: Baseline,
         protected: Callable[[str], bool],
         limit: int | None,
-        listings: Listings | None = None,
     ) -> None:
         self._layer, self._root = layer, root
         self._protected, self._limit = protected, limit
-        self._baseline = Baseline(since_ns, listings or {})
+        self._baseline = baseline
 
     def changes(self) -> list[Change]:
         return self._look(lambda view: listed(view.edits)) or []

@@ -1,23 +1,25 @@
 """The snapshot format: a gzipped PAX tar. Every later ringfence must read what this one writes.
 
-The first member, `ringfence-snapshot`, holds the version and a newline. The rest lie beneath
-`workspace/`, each folder right before its content. A path that was hidden from the sandbox is an
-empty file whose `comment` record is `ringfence: unseen`.
+The first member, `ringfence-snapshot`, holds the version and a newline, then perhaps the origin as
+JSON. The rest lie beneath `workspace/`, each folder right before its content. A path that was
+hidden from the sandbox is an empty file whose `comment` record is `ringfence: unseen`.
 """
 
 from __future__ import annotations
 
 import gzip
+import json
 import os
 import re
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from ringfence.guest import records
 from ringfence.guest.records import Entry
 from ringfence.guest.wire import ProtocolError
+from ringfence.sandbox.review import Origin
 
 VERSION = 1
 _MARK = "ringfence-snapshot"
@@ -26,6 +28,7 @@ _UNSEEN = "ringfence: unseen"
 _BLOCK = tarfile.BLOCKSIZE
 _MAX_RECORDS = 4 * records.MAX_NAME
 _MAX_PADDING = 1 << 20
+_MAX_MARK = 4 << 20
 _TYPES = {
     records.FILE: tarfile.REGTYPE,
     records.FOLDER: tarfile.DIRTYPE,
@@ -39,12 +42,14 @@ class Unreadable(Exception):
 
 
 class Writer:
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, origin: Origin | None) -> None:
         self._output = gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0)
         self._padding = 0
-        version = b"%d\n" % VERSION
-        self._begin(_MARK, Entry(records.FILE, "", size=len(version)))
-        self._output.write(version)
+        mark = b"%d\n" % VERSION
+        if origin:
+            mark += json.dumps(origin._asdict(), default=sorted).encode() + b"\n"
+        self._begin(_MARK, Entry(records.FILE, "", size=len(mark)))
+        self._output.write(mark)
 
     def add(self, item: Entry | memoryview) -> None:
         if isinstance(item, Entry):
@@ -79,14 +84,15 @@ def _local(name: str) -> str:
     return os.fsdecode(name.encode(errors="surrogateescape"))
 
 
-def read(file: BinaryIO) -> Iterator[Entry | bytes]:
+def read(file: BinaryIO, on_origin: Callable[[Origin], object]) -> Iterator[Entry | bytes]:
     """Each entry, then its content. Names are as the file has them: check them with a `Tree`.
 
     `tarfile` parses only single blocks here, since its reader holds headers of any size in memory.
     """
     try:
         with gzip.GzipFile(fileobj=file, mode="rb") as source:
-            _check_version(source)
+            if origin := _read_mark(source):
+                on_origin(_origin(origin))
             while member := _member(source):
                 top, _, name = member.name.partition("/")
                 if top != _TOP:
@@ -104,18 +110,32 @@ def read(file: BinaryIO) -> Iterator[Entry | bytes]:
         raise Unreadable(f"is corrupt ({error})") from None
 
 
-def _check_version(source: gzip.GzipFile) -> None:
+def _read_mark(source: gzip.GzipFile) -> bytes:
+    """Check the version, and return what follows it."""
     try:
         mark = _member(source)
     except (gzip.BadGzipFile, tarfile.HeaderError, ProtocolError):
         mark = None
-    if mark is None or mark.name != _MARK or not 0 < mark.size <= _BLOCK:
+    if mark is None or mark.name != _MARK or not 0 < mark.size <= _MAX_MARK:
         raise Unreadable("is not a ringfence snapshot, or is corrupt")
-    version = int(_take(source, _BLOCK)[: mark.size].partition(b"\n")[0])
-    if version > VERSION:
+    first, _, rest = _take(source, mark.size + -mark.size % _BLOCK)[: mark.size].partition(b"\n")
+    if (version := int(first[:20])) > VERSION:
         raise Unreadable(
             f"has format version {version}, newer than the {VERSION} known here; upgrade ringfence"
         )
+    return rest
+
+
+def _origin(text: bytes) -> Origin:
+    try:
+        found = json.loads(text)
+        listings = {
+            folder: (int(inode), frozenset(names))
+            for folder, (inode, names) in found["listings"].items()
+        }
+        return Origin(found["root"], int(found["since_ns"]), listings)
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
+        raise ValueError("its origin is damaged") from None
 
 
 def _take(source: gzip.GzipFile, size: int) -> bytes:

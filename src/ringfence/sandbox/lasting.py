@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import TYPE_CHECKING, Self
 
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.policy import Policy, resolve, run_limits
 from ringfence.result import Change, Result, Usage
-from ringfence.sandbox import loop, orders, review
+from ringfence.sandbox import loop, orders, review, waiting
 from ringfence.sandbox.approver import Approve
 from ringfence.sandbox.capture import Capture
 from ringfence.sandbox.interpreter import Interpreter
@@ -22,7 +23,9 @@ from ringfence.sandbox.shell import Shell
 if TYPE_CHECKING:
     from pathlib import Path
 
+    from ringfence.changes.baseline import Baseline
     from ringfence.sandbox.files import AsyncFiles
+    from ringfence.sandbox.snapshots import Seed
 
 SPAWN_KEEPS = 4 << 20  # of output that has no limit, from its start and its end, in a Result
 
@@ -44,6 +47,10 @@ class AsyncSandbox:
         self._snapshot = snapshot
         self._hooks = Hooks(on_event, approve)
         self._opened: Session | None = None
+        self._closed = False
+        self._rollbacks = waiting.Turns()
+        # What a rollback goes back to, if that isn't the workspace as a new sandbox finds it.
+        self._start_state: tuple[Seed, Baseline] | None = None
 
     @classmethod
     async def open(
@@ -61,7 +68,14 @@ class AsyncSandbox:
 
     async def __aenter__(self) -> Self:
         if self._opened is None:
-            await self._start()
+            self._closed = False
+            try:
+                await self._start()
+                if (path := self._snapshot) is not None:
+                    await self._restore(path)
+            except BaseException:
+                await self.close()
+                raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -72,16 +86,34 @@ class AsyncSandbox:
         self._opened = session = await Session.open(self.policy, self._hooks, earlier)
         self._shell, self._interpreter = Shell(session), Interpreter(session)
         self._review = review.Review(session, since)
-        try:
-            if review.is_overlay(self.policy):
-                await review.fence(since)
-            if self._snapshot is not None:
-                from ringfence.sandbox import snapshots
+        if self._closed:  # while the session was being opened
+            raise SandboxError("the sandbox is closed")
+        if review.is_overlay(self.policy):
+            await review.fence(since)
 
-                await snapshots.restore(session, self._snapshot)
+    async def _restore(self, path: StrPath) -> None:
+        from ringfence.sandbox import snapshots
+
+        async with self._seeding() as seed:
+            self._review.date_back(await snapshots.restore(self._session, path, seed))
+
+    @contextlib.asynccontextmanager
+    async def _seeding(self) -> AsyncIterator[Seed]:
+        from ringfence.sandbox.snapshots import Seed
+
+        seed = Seed()
+        try:
+            yield seed
+            self._start_state = seed, await self._review.baseline()
+            self._session.require_open()
         except BaseException:
-            await self.close()
+            seed.close()
             raise
+
+    def _drop_start_state(self) -> None:
+        held, self._start_state = self._start_state, None
+        if held:
+            held[0].close()
 
     @property
     def _session(self) -> Session:
@@ -218,21 +250,33 @@ class AsyncSandbox:
         self._session.require_open()
         applied = await self._review.use(lambda transaction: transaction.commit(paths))
         if applied:
-            self._snapshot = None  # What a rollback goes back to is now the folder itself.
+            self._drop_start_state()  # What a rollback goes back to is now the folder itself.
         return applied
 
     async def rollback(self) -> None:
         """Drop every change that is not committed. All processes end, and all else is as new."""
-        self._session.require_open()
-        await self._review.use(lambda transaction: None)
-        await self.close()
-        await self._start()
+        async with self._rollbacks:
+            self._session.require_open()
+            await self._review.use(lambda transaction: None)
+            try:
+                await self._end()
+                await self._start()
+                if self._start_state:
+                    seed, baseline = self._start_state
+                    self._review.adopt(baseline)
+                    await seed.plant(self._session)
+            except BaseException as error:
+                was_closed = self._closed
+                await self.close()
+                if was_closed and isinstance(error, Exception):
+                    raise SandboxError("the sandbox is closed") from None
+                raise
 
     async def snapshot(self, path: StrPath | None = None) -> Path:
         """Save the workspace's files, for `Sandbox(snapshot=...)`, and return the file's path."""
         from ringfence.sandbox import snapshots
 
-        return await snapshots.save(self._session, path)
+        return await snapshots.save(self._session, path, await self._review.origin())
 
     async def fork(self, /, **fields: object) -> AsyncSandbox:
         """A new sandbox that starts with a copy of this one's workspace."""
@@ -243,10 +287,11 @@ class AsyncSandbox:
             fields = {"workspace_mode": "overlay"} | fields
         branch = await AsyncSandbox.open(resolve(self.policy, fields), **self._hooks._asdict())
         try:
-            if review.is_overlay(self.policy) and branch.policy.workspace == self.policy.workspace:
+            if review.is_overlay(self.policy) and branch._review.root == self._review.root:
                 # Its changes are as old as ours, and so is what they could overwrite.
-                branch._review.since_ns = self._review.since_ns
-            await snapshots.copy(self._session, branch._session)
+                branch._review.adopt(await self._review.baseline())
+            async with branch._seeding() as seed:
+                await snapshots.copy(self._session, branch._session, seed)
         except BaseException:
             await branch.close()
             raise
@@ -262,6 +307,13 @@ class AsyncSandbox:
 
     async def close(self) -> None:
         """End every process and drop every file. Changes to an overlay are not applied."""
+        self._closed = True
+        try:
+            await self._end()
+        finally:
+            self._drop_start_state()
+
+    async def _end(self) -> None:
         if session := self._opened:
             await self._review.close()
             session.close()

@@ -7,7 +7,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from ringfence.errors import PolicyError
 from ringfence.policy import Policy
@@ -16,7 +16,7 @@ from ringfence.sandbox.session import Session
 
 if TYPE_CHECKING:
     from ringfence.changes import Transaction
-    from ringfence.changes.baseline import Listings
+    from ringfence.changes.baseline import Baseline, Listings
 
 T = TypeVar("T")
 
@@ -48,15 +48,52 @@ def _list_top(root: str) -> Listings:
     return listings
 
 
+class Origin(NamedTuple):
+    """The host's folder that a workspace came from, and what is known of it at that time."""
+
+    root: str
+    since_ns: int
+    listings: Listings
+
+
 class Review:
     """Edits made on the host after `since_ns` are the user's own, and are never overwritten."""
 
     def __init__(self, session: Session, since_ns: int) -> None:
-        self.since_ns = since_ns
+        self._since_ns = since_ns
         self._session = session
+        self._baseline: Baseline | None = None
         self._transaction: Transaction | None = None
         self._turn = waiting.Turns()
         self._listings = _list_top(session.link.blueprint.cwd) if is_overlay(session.policy) else {}
+
+    @property
+    def root(self) -> str | None:
+        session = self._session
+        return os.path.realpath(session.link.blueprint.cwd) if session.policy.workspace else None
+
+    async def origin(self) -> Origin | None:
+        if (root := self.root) is None:
+            return None
+        if is_overlay(self._session.policy):
+            return Origin(root, self._since_ns, self._listings)
+        now = time.time_ns()  # With no layer between, the files are the host's of this moment.
+        await fence(now)
+        return Origin(root, now, _list_top(root))
+
+    def date_back(self, origin: Origin | None) -> None:
+        """Files from a snapshot of this folder are as old as it, and so is what they replace."""
+        if origin and origin.root == self.root:
+            self._since_ns, self._listings = min(self._since_ns, origin.since_ns), origin.listings
+
+    async def baseline(self) -> Baseline:
+        """A copy of what is known of the host's folder, for `adopt`."""
+        async with self._turn:
+            return self._known().branch()
+
+    def adopt(self, baseline: Baseline) -> None:
+        self._baseline = baseline.branch()
+        self._since_ns, self._listings = baseline.since_ns, baseline.listings
 
     async def use(self, work: Callable[[Transaction], T]) -> T:
         """Do `work` with the transaction, on a thread that may block."""
@@ -69,6 +106,12 @@ class Review:
             if self._transaction:
                 self._transaction.close()
                 self._transaction = None
+
+    def _known(self) -> Baseline:
+        from ringfence.changes.baseline import Baseline
+
+        self._baseline = self._baseline or Baseline(self._since_ns, self._listings)
+        return self._baseline
 
     def _open(self) -> Transaction:
         from ringfence.changes import Transaction
@@ -85,10 +128,9 @@ class Review:
                 blueprint = session.link.blueprint
                 self._transaction = Transaction(
                     layer=session.link.box.open_layer(),
-                    root=os.path.realpath(blueprint.cwd) if policy.workspace else None,
-                    since_ns=self.since_ns,
+                    root=self.root,
+                    baseline=self._known(),
                     protected=blueprint.protected,
                     limit=policy.disk,
-                    listings=self._listings,
                 )
             return self._transaction

@@ -6,8 +6,10 @@ import contextlib
 import errno
 import os
 import stat
+import tempfile
 import time
-from collections.abc import AsyncIterator, Generator
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from functools import partial
 from pathlib import Path
 
 from ringfence import state
@@ -18,16 +20,51 @@ from ringfence.policy import format_size
 from ringfence.policy.wording import quote
 from ringfence.sandbox import archive, room, transfer, trees
 from ringfence.sandbox.orders import StrPath
+from ringfence.sandbox.review import Origin
 from ringfence.sandbox.session import Session
 from ringfence.sandbox.transfer import Operation
 from ringfence.sandbox.waiting import offload
 
 
-async def save(session: Session, path: StrPath | None) -> Path:
+class Seed:
+    """The files that a sandbox started from, for a rollback, in a file that has no name."""
+
+    def __init__(self) -> None:
+        self._folder = state.state_folder("snapshots")
+        with self._keeping():
+            self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+
+    def keep(self, data: bytes) -> bytes:
+        with self._keeping():
+            self._file.write(data)
+            self._file.flush()
+        return data
+
+    async def plant(self, session: Session) -> None:
+        self._file.seek(0)
+        async with _mirror(session, "rollback") as job:
+            await job.send(iter(partial(self._file.read, records.CHUNK), b""), from_disk=True)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # What it fails to flush is being dropped anyway.
+            self._file.close()
+
+    @contextlib.contextmanager
+    def _keeping(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SandboxError(
+                f"can't keep the starting files in {self._folder!r} ({error.strerror}); "
+                "make room there, or set XDG_STATE_HOME"
+            ) from None
+
+
+async def save(session: Session, path: StrPath | None, origin: Origin | None) -> Path:
     """Write the workspace to `path`, or to a new file in the state folder."""
     session.require_open()
     limit = trees.size_limit(session.policy)
-    tree, draft = trees.Tree(limit, "."), _Draft(path)
+    tree, draft = trees.Tree(limit, "."), _Draft(path, origin)
 
     def write(data: bytes) -> None:
         for item in tree.feed(data):
@@ -45,16 +82,20 @@ async def save(session: Session, path: StrPath | None) -> Path:
         await offload(draft.close, finish=True)
 
 
-async def restore(session: Session, path: StrPath) -> None:
+async def restore(session: Session, path: StrPath, seed: Seed | None = None) -> Origin | None:
     """Make the workspace equal to the snapshot. Nothing may have run in `session` yet."""
     if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
         raise PolicyError(f"snapshot: {quote(path)} is not a path; give what `snapshot()` returned")
-    with contextlib.closing(_records(os.fsdecode(path), trees.size_limit(session.policy))) as items:
+    origins: list[Origin] = []
+    items = _records(os.fsdecode(path), trees.size_limit(session.policy), origins.append)
+    with contextlib.closing(items):
+        pieces = transfer.gather(items)
         async with _mirror(session, "snapshot") as job:
-            await job.send(transfer.gather(items), from_disk=True)
+            await job.send(map(seed.keep, pieces) if seed else pieces, from_disk=True)
+    return origins[0] if origins else None
 
 
-async def copy(source: Session, target: Session) -> None:
+async def copy(source: Session, target: Session, seed: Seed) -> None:
     """Make the workspace of `target`, in which nothing has run yet, equal to that of `source`."""
     limit = trees.size_limit(target.policy)
     tree = trees.Tree(limit, ".")
@@ -64,6 +105,7 @@ async def copy(source: Session, target: Session) -> None:
                 while data := await sender.receive():
                     for _ in tree.feed(data):
                         pass  # Checked, it goes on as it came.
+                    await offload(partial(seed.keep, data), finish=True)
                     if not await job.write(data):
                         break
                 else:
@@ -90,14 +132,16 @@ async def _mirror(session: Session, what: str) -> AsyncIterator[Operation]:
     await room.recount(session)
 
 
-def _records(path: str, limit: int) -> Generator[bytes, None, None]:
+def _records(
+    path: str, limit: int, on_origin: Callable[[Origin], object]
+) -> Generator[bytes, None, None]:
     tree = trees.Tree(limit, path)
     try:
         # Opening a FIFO would wait for a writer.
         with open(path, "rb", opener=lambda *how: os.open(how[0], how[1] | os.O_NONBLOCK)) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 raise OSError(errno.EINVAL, records.NOT_REGULAR)
-            for item in archive.read(file):
+            for item in archive.read(file, on_origin):
                 if isinstance(item, Entry):
                     tree.check(item)
                 yield item.pack() if isinstance(item, Entry) else item
@@ -116,8 +160,8 @@ def _records(path: str, limit: int) -> Generator[bytes, None, None]:
 class _Draft:
     """A snapshot that gets its name only when it is whole. Every method may block."""
 
-    def __init__(self, path: StrPath | None) -> None:
-        self._wanted = path
+    def __init__(self, path: StrPath | None, origin: Origin | None) -> None:
+        self._wanted, self._origin = path, origin
         self._undo = contextlib.ExitStack()
 
     def open(self) -> None:
@@ -138,7 +182,8 @@ class _Draft:
             raise OSError(error.errno, error.strerror, str(self._path)) from None
         self._undo.callback(self._draft.unlink, missing_ok=True)
         self._file = self._undo.enter_context(os.fdopen(fd, "wb"))
-        self.writer = self._undo.enter_context(contextlib.closing(archive.Writer(self._file)))
+        self.writer = archive.Writer(self._file, self._origin)
+        self._undo.callback(self.writer.close)
 
     def publish(self) -> Path:
         self.writer.finish()
