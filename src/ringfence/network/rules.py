@@ -7,7 +7,7 @@ import ipaddress
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from ringfence.policy.hosts import Address, Rule, is_localhost, parse_rule
 from ringfence.result import Denial
@@ -138,7 +138,9 @@ class Rules:
             if plain is None or _covers(rule, method, plain):
                 raise _denied(target, rule)
         if not any(permits(rule, method, path) for rule in self._allowing(host, port)):
-            raise Refused(Denial.fixed_by("network", target, "allow_hosts", target))
+            # The path is the program's, and must not widen the rule that is suggested for it.
+            rule_text = f"{quote(method)} {spell(host, port)}{quote(path[:200], safe='/%')}"
+            raise Refused(Denial.fixed_by("network", target, "allow_hosts", rule_text))
 
     def is_named(self, host: Host, port: int) -> bool:
         """Whether a rule names it exactly, as opposed to a wildcard."""
