@@ -146,7 +146,8 @@ def test_closing_early_ends_the_running_jobs(tmp_path):
     assert next(results).ok
     with open(tmp_path / "fifo") as fifo:
         results.close()
-        assert fifo.read() == ""
+        os.set_blocking(fifo.fileno(), False)
+        assert os.read(fifo.fileno(), 1) == b""
 
 
 def test_ctrl_c_ends_the_running_jobs_though_the_caller_lives_on(tmp_path):

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import subprocess
@@ -9,6 +10,7 @@ from leftovers import require
 
 import ringfence
 from ringfence import Sandbox
+from ringfence.aio import AsyncSandbox
 
 
 @pytest.fixture
@@ -142,3 +144,43 @@ def test_what_pip_installs_imports_at_once_and_stays_private(tmp_path, python):
         assert box.changes() == []
     assert not ringfence.run_code("import canary", python=python).ok
     assert not os.path.exists(f"{os.path.dirname(python)}/canary")
+
+
+def test_a_timeout_spares_what_earlier_cells_started(box):
+    box.run_cell("import subprocess; old = subprocess.Popen(['sleep', '25'])")
+    cell = "new = subprocess.Popen(['sleep', '25']); new.wait()"
+    assert box.run_cell(cell, timeout=0.3).reason == "timeout"
+    assert box.run_cell("new.wait() < 0, old.poll()").value == "(True, None)"
+
+
+def test_exit_does_not_wait_for_threads(box):
+    box.run_cell("import sys, threading, time; threading.Timer(25, print).start()")
+    result = box.run_cell("print('bye', end=''); sys.exit(3)", timeout=10)
+    assert (result.reason, result.exit_code, result.stdout) == ("exited", 3, "bye")
+
+
+def test_an_await_that_times_out_cleans_up_in_its_own_cell(box):
+    box.run_cell("import asyncio")
+    cell = "try: await asyncio.sleep(25)\nfinally: await asyncio.sleep(0); print('clean')"
+    assert box.run_cell(cell, timeout=0.3).stdout == "clean\n"
+    assert box.run_cell("await asyncio.sleep(0.01)").stdout == ""
+
+
+def test_only_a_real_semicolon_hides_the_value(box):
+    cells = {"1+1 # a;": "2", "1+1; # c": None, "0\n('é',\n'é') ;\n": None, "0; 1": "1"}
+    assert {cell: box.run_cell(cell).value for cell in cells} == cells
+
+
+def test_a_cancelled_call_does_not_swallow_a_restart():
+    def leave(*_):
+        raise asyncio.CancelledError
+
+    async def main():
+        async with AsyncSandbox() as box:
+            pid = (await box.run_cell("import os; os.getpid()")).value
+            await box.run(f"kill -9 {pid}; while kill -0 {pid}; do :; done")
+            with pytest.raises(asyncio.CancelledError):
+                await box.run_cell("print(1)", on_output=leave)
+            return (await box.run_cell("1")).restarted
+
+    assert asyncio.run(main())

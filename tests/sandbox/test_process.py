@@ -1,4 +1,5 @@
 import signal
+import threading
 
 import pytest
 
@@ -75,3 +76,51 @@ def test_output_that_nobody_reads_is_bounded_and_holds_nothing_up(box):
     assert result.ok and result.truncated and len(result.stdout_bytes) == 4 << 20
     assert result.stdout.startswith("first\n") and result.stdout.endswith("last\n")
     assert sum(map(len, process.output())) <= 16 << 20
+
+
+def test_a_suspended_iterator_holds_up_neither_wait_nor_write(box):
+    process = box.spawn("seq 2000000; wc -c", timeout=20)
+    output = process.output()
+    first = next(output)
+    process.write(bytes(10 << 20))
+    process.close_stdin()
+    assert process.wait().ok
+    assert (first + "".join(output)).endswith(f"2000000\n{10 << 20}\n")
+
+
+def test_a_wait_on_another_thread_costs_the_reader_nothing(box):
+    process = box.spawn("echo; read; head -c 60M /dev/zero", timeout=20)
+    chunks = process.chunks()
+    next(chunks)
+    process.write("\n")
+    waiter = threading.Thread(target=process.wait)
+    waiter.start()
+    waiter.join(0.5)
+    assert sum(len(data) for _, data in chunks) == 60 << 20
+    waiter.join()
+
+
+def test_input_that_was_never_sent_is_a_broken_pipe(box):
+    with pytest.raises(BrokenPipeError):
+        box.spawn("head -c 1").write(bytes(20 << 20))
+
+
+def test_a_kill_after_the_end_takes_what_was_left(box):
+    processes = [box.spawn("sleep 25 & echo $!") for _ in range(2)]
+    pids = [int(process.wait().stdout) for process in processes]
+    processes[0].kill()
+    gone = f"while kill -0 {pids[0]}; do :; done; kill -0 {pids[1]}"
+    assert box.run(gone, timeout=10).ok
+
+
+def test_wrong_arguments_are_refused_before_anything_runs(box):
+    process = box.spawn(["cat"])
+    for number in (15.0, [], True):
+        with pytest.raises(PolicyError, match="no signal"):
+            process.signal(number)
+    with pytest.raises(PolicyError, match="text or bytes"):
+        box.files.write("a", 5)
+    for call, code in ((box.shell, "touch a"), (box.run_cell, "open('a', 'w')")):
+        with pytest.raises(PolicyError, match="on_output"):
+            call(code, on_output=5)
+    assert box.files.list() == []

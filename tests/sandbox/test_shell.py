@@ -112,3 +112,34 @@ def test_output_streams(box):
     seen = []
     box.shell("echo a; sleep 0.1; echo b >&2", on_output=lambda *chunk: seen.append(chunk))
     assert seen == [("stdout", "a\n"), ("stdout", "b\n")]
+
+
+def test_set_e_exits_only_where_bash_would(box):
+    box.shell("set -eu")
+    for line in ("[ -f nope ] && echo y", "! true"):
+        result = box.shell(line)
+        assert (result.exit_code, result.restarted) == (1, False)
+    for line in ("sleep 20; echo no", "f() { sleep 20; }; f", "while :; do :; done"):
+        result = box.shell(line, timeout=0.2)
+        assert (result.reason, result.restarted, "no" in result.stdout) == ("timeout", False, False)
+    result = box.shell("false; echo no")
+    assert (result.exit_code, result.restarted, result.stdout) == (1, True, "")
+
+
+@pytest.mark.parametrize("line", ["exec bash", "exec bash -l"])
+def test_a_shell_that_replaces_it_gets_end_of_file(box, line):
+    result = box.shell(line)
+    assert (result.reason, result.restarted) == ("exited", True)
+    assert box.shell("echo a").stdout == "a\n"
+
+
+def test_line_editing_does_no_harm(box):
+    assert box.shell("x=1; set -o vi; echo a").stdout == "a\n"
+    assert box.shell("echo $x").stdout == "1\n"
+    assert box.shell("set +o vi; set -o emacs; echo $x").stdout == "1\n"
+
+
+def test_the_last_argument_lasts(box):
+    box.shell("mkdir foo # here")
+    assert box.shell("cd $_; pwd; false a").stdout == f"{box.cwd}/foo\n"
+    assert box.shell("echo $? $_").stdout == "1 a\n"

@@ -1,6 +1,8 @@
 """Many jobs, each in a sandbox of its own."""
 
 import os
+import sys
+import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping
 from typing import Any
@@ -11,7 +13,7 @@ from ringfence.errors import PolicyError
 from ringfence.policy import Policy, resolve
 from ringfence.policy.wording import quote
 from ringfence.result import Result
-from ringfence.sandbox import waiting
+from ringfence.sandbox import loop, waiting
 
 # For each worker, how many jobs may be started beyond the oldest result not yet taken. It is
 # what a slow job can be overtaken by, and so how many results can wait in memory.
@@ -70,6 +72,7 @@ async def _in_order(
 ) -> AsyncGenerator[Result, None]:
     started: deque[waiting.Task[Result]] = deque()
     running: list[waiting.Task[Result]] = []
+    pid = os.getpid()  # In a fork of the caller, the tasks never end.
     more = True
     failure = None
     try:
@@ -95,5 +98,14 @@ async def _in_order(
     finally:
         for task in running:
             task.cancel()
+        if os.getpid() == pid and _can_wait():
+            for task in running:
+                await waiting.first([task])
     if failure:
         raise failure
+
+
+def _can_wait() -> bool:
+    """The garbage collector may close an iterator where the loop can't run meanwhile."""
+    holds_lock: bool = loop.lock._is_owned()  # type: ignore[attr-defined]
+    return not (sys.is_finalizing() or holds_lock or threading.current_thread().name == "ringfence")

@@ -10,6 +10,7 @@ import select
 from typing import Any, NoReturn
 
 from ringfence.guest import farewell, tree, wire, worker
+from ringfence.guest.jobs import Job, Ledger
 from ringfence.guest.signals import signal
 from ringfence.guest.streams import Connection, Streams, widen, write_all
 
@@ -19,29 +20,13 @@ _SAMPLE_ORDER = marshal.dumps({"kind": "argv", "argv": ["true"], "env": {}, "las
 _FOR_ALL = {wire.PAUSE: signal.SIGSTOP, wire.RESUME: signal.SIGCONT, wire.KILL_ALL: signal.SIGKILL}
 
 
-class Job:
-    def __init__(self, tag: int, pid: int, streams: Streams) -> None:
-        self.number = 0  # the host's name for it; 0 until it starts and after it ends
-        self.tag = tag
-        self.pid = pid
-        self.streams = streams
-        self.credit = wire.WINDOW
-        self.last = False  # nothing may outlive it
-        self.alone = True  # no other job's process has existed in its time
-        self.cpu_before: dict[int, float] = {}
-        self.killed = False
-        self.turn_began = 0  # the last pid from before its present request
-        self.peak = 0
-        self.script = ""
-
-
 class Agent:
     def __init__(self, setup: worker.Setup, channel: int, expect_python: bool) -> None:
         self._setup = setup
         self._channel = channel
         self._jobs: dict[int, Job] = {}
         self._by_fd: dict[int, Job] = {}
-        self._reaped_cpu: dict[int, float] = {}
+        self._ledger = Ledger(setup.io)
         self._waiting_on_terminal: set[Job] = set()
         self._tags = 0
         self._poll = select.poll()
@@ -107,7 +92,8 @@ class Agent:
         elif kind == wire.KILL_CROWD:
             tree.kill(tree.largest())
         elif (job := self._jobs.get(number)) is None:
-            return
+            if kind == wire.KILL:
+                self._ledger.kill_remains(number)
         elif kind == wire.CREDIT:
             job.credit += wire.NUMBER.unpack(payload)[0]
             self._watch_output(job)
@@ -129,18 +115,18 @@ class Agent:
             job.turn_began = max(tree.last_pid(), job.pid)
             if job.streams.reset_terminal():
                 self._waiting_on_terminal.add(job)
+        elif kind == wire.INTERRUPT and job.streams.terminal >= 0:
+            # The shell first, or it takes its command's death for a failure and goes on, or exits.
+            os.kill(job.pid, signal.SIGINT)
+            in_front = job.streams.foreground() in (0, job.pid)
+            self._signal(job, signal.SIGINT if in_front else wire.NUMBER.unpack(payload)[0])
         elif kind == wire.INTERRUPT:
-            self._signal(job, signal.SIGINT)
-            if job.streams.terminal >= 0:
-                os.kill(job.pid, signal.SIGINT)  # Or the shell goes on to the next command.
+            # With no job control, the process group also holds what earlier turns started.
+            tree.interrupt(job.tag, job.pid, job.turn_began)
         elif kind == wire.SWEEP_TURN:
             tree.kill(job.tag, job.pid, job.turn_began)
-        elif kind == wire.MEASURE and job.turn_began:
-            others = tree.cpu_of_others(job.tag, job.pid, job.turn_began)
-            others += sum(used for tag, used in self._reaped_cpu.items() if tag != job.tag)
-            self._send(wire.MEASURED, number, wire.ENDING.pack(0, 0, others, 0, 0, 0, 0))
         elif kind == wire.MEASURE:
-            self._send(wire.MEASURED, number, self._ending(job, 0))
+            self._send(wire.MEASURED, number, self._ledger.measure(job))
 
     def _start(self, number: int, payload: bytes) -> None:
         order = marshal.loads(payload)
@@ -159,7 +145,7 @@ class Agent:
             os.close(self._orders)
         else:
             alone = tree.is_empty()
-            before = {} if alone else self._cpu()
+            before = {} if alone else self._ledger.cpu()
             try:
                 job = self._fork(order, order)
             except OSError as error:
@@ -225,7 +211,8 @@ class Agent:
         if job.streams.outputs[fd] == wire.SIDE:
             # An answer on the side channel must not overtake the output that came before it.
             answer = job.streams.read(fd)
-            self._waiting_on_terminal.discard(job)
+            if answer:  # After `exec` none comes, and the new program may read the terminal.
+                self._waiting_on_terminal.discard(job)
             self._drain(job, but=fd)
             self._forward(job, fd, answer)
         else:
@@ -237,7 +224,7 @@ class Agent:
         # With other processes, there is more to end and to count first.
         if job.number and (note := farewell.read(job.pid)) and tree.last_pid() == job.pid:
             tree.signal_all(signal.SIGKILL)
-            self._reaped_cpu[job.tag], job.peak = note
+            self._ledger.reaped_cpu[job.tag], job.peak = note
             self._finish(job, 0)
 
     def _forward(self, job: Job, fd: int, data: bytes | None) -> None:
@@ -270,12 +257,9 @@ class Agent:
 
     def _signal(self, job: Job, number: int) -> None:
         """Signal the job's foreground process group, as a terminal would."""
-        group = job.pid
         with contextlib.suppress(OSError):
-            if job.streams.terminal >= 0:
-                group = max(os.tcgetpgrp(job.streams.terminal), 0) or group
             try:
-                os.killpg(group, number)
+                os.killpg(job.streams.foreground() or job.pid, number)
             except ProcessLookupError:  # it has yet to start its session
                 os.kill(job.pid, number)
 
@@ -304,7 +288,8 @@ class Agent:
             job = next((job for job in self._jobs.values() if job.pid == found.si_pid), None)
             tag = job.tag if job else tree.tag_of(found.si_pid)
             _, status, usage = os.wait4(found.si_pid, 0)
-            self._reaped_cpu[tag] = self._reaped_cpu.get(tag, 0.0) + usage.ru_utime + usage.ru_stime
+            reaped = self._ledger.reaped_cpu
+            reaped[tag] = reaped.get(tag, 0.0) + usage.ru_utime + usage.ru_stime
             if job:
                 job.peak = usage.ru_maxrss * 1024
                 ended.append((job, status))
@@ -322,37 +307,19 @@ class Agent:
         if status == worker.SETUP_FAILED << 8 and (trouble := self._read_trouble()):
             self._send(wire.FAILED, job.number, trouble)
         else:
-            self._send(wire.EXIT, job.number, self._ending(job, status))
+            self._send(wire.EXIT, job.number, self._ledger.ending(job, status))
         del self._jobs[job.number]
         self._waiting_on_terminal.discard(job)
         job.streams.release_terminal()
-        job.number = 0
+        number, job.number = job.number, 0
         if job.last:
             return self._close_all(job)
         self._close_input(job)
         self._watch_output(job)
-        if tree.is_empty():
-            self._reaped_cpu.clear()
+        self._ledger.retire(number, job.tag)
         if job.script:
             with contextlib.suppress(OSError):
                 os.unlink(f"{self._setup.scripts}/{job.script}")
-
-    def _ending(self, job: Job, status: int) -> bytes:
-        used = self._reaped_cpu if job.last and job.alone else self._cpu()
-        own = used.get(job.tag, 0.0)
-        others = sum(used.values()) - own - sum(job.cpu_before.values())
-        written = resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock * 512
-        started = abs(tree.last_pid() - job.pid) + 1 if status else 0
-        others = -1 if job.alone else max(0, others)
-        counters = os.pread(self._setup.io, 256, 0).split() if status else []
-        output = int(counters[3]) if counters else 0  # wchar
-        return wire.ENDING.pack(status, own, others, job.peak, written, started, output)
-
-    def _cpu(self) -> dict[int, float]:
-        used = {} if tree.is_empty() else tree.cpu_by_tag()
-        for tag, seconds in self._reaped_cpu.items():
-            used[tag] = used.get(tag, 0.0) + seconds
-        return used
 
     def _read_trouble(self) -> bytes:
         try:

@@ -22,12 +22,13 @@ import signal
 import site
 import traceback
 import types
-from typing import Any
+from typing import Any, NoReturn
 
 sys.path[:] = _folders
 
 REQUESTS, ANSWERS = 10, 11  # as in `wire`
 CO_COROUTINE = 0x80
+CLEAN_UP_TIME = 0.6  # seconds; twice this is less than the host waits after an interrupt
 FORMATS = {
     "html": "text/html",
     "markdown": "text/markdown",
@@ -83,16 +84,16 @@ class Kernel:
                 self.show_figures()
             finally:
                 signal.signal(signal.SIGINT, ignore)
-        except SystemExit:
+        except SystemExit as request:
+            if has_threads():
+                exit_now(request.code)
             raise
         except BaseException as raised:
             signal.signal(signal.SIGINT, ignore)
             error = self.describe(raised)
             with contextlib.suppress(Exception):
                 self.show_figures()
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
+        flush()
         if not (value or error or self.displays or self.dropped):
             return b"0 "
         answer = {"value": value, "error": error, "displays": self.displays}
@@ -125,7 +126,7 @@ class Kernel:
         )
         self.evaluate(body)
         value = self.evaluate(tail) if tail else None
-        return None if text.rstrip().endswith(";") else value
+        return None if last and is_silenced(source, last) else value
 
     def evaluate(self, code: types.CodeType) -> object:
         value = eval(code, vars(self.main))
@@ -140,10 +141,13 @@ class Kernel:
         try:
             return self.loop.run_until_complete(task)
         finally:
+            # Its clean-up belongs to this cell. One that drags on is itself cancelled.
+            for _ in range(2):
+                if task.cancel():
+                    with contextlib.suppress(KeyboardInterrupt):
+                        self.loop.run_until_complete(asyncio.wait([task], timeout=CLEAN_UP_TIME))
             if task.done():
                 task.cancelled() or task.exception()
-            else:
-                task.cancel()
 
     def present(self, value: object) -> str | None:
         if value is None:
@@ -225,6 +229,32 @@ class PyplotHook:
 
 def ignore(*_: object) -> None:
     """Unlike SIG_IGN, this isn't inherited by a program that a thread starts."""
+
+
+def flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def has_threads() -> bool:
+    """Whether Python would wait for a thread before it exits."""
+    threading = sys.modules.get("threading")
+    return sum(not thread.daemon for thread in (threading.enumerate() if threading else ())) > 1
+
+
+def exit_now(code: object) -> NoReturn:
+    if code is not None and not isinstance(code, int):
+        with contextlib.suppress(Exception):
+            print(code, file=sys.stderr)
+    flush()
+    os._exit(code & 0xFF if isinstance(code, int) else int(code is not None))
+
+
+def is_silenced(source: bytes, last: ast.stmt) -> bool:
+    """Whether a semicolon follows the statement."""
+    rest = b"".join(source.splitlines()[(last.end_lineno or 1) - 1 :])[last.end_col_offset :]
+    return rest.lstrip(b" \t\f\\").startswith(b";")
 
 
 def formats(thing: Any) -> dict[str, Any]:

@@ -84,6 +84,12 @@ class Streams:
                 termios.tcflush(self._held, termios.TCIFLUSH)
                 os.write(self.terminal, b"\x04")
 
+    def foreground(self) -> int:
+        """The terminal's foreground process group, or 0."""
+        with contextlib.suppress(OSError):
+            return max(os.tcgetpgrp(self.terminal), 0)
+        return 0
+
     def release_terminal(self) -> None:
         if self._held >= 0:
             os.close(self._held)

@@ -93,6 +93,15 @@ def kill(tag: int, resident: int = 0, after: int = 0) -> None:
         signal_all(signal.SIGCONT)
 
 
+def interrupt(tag: int, resident: int, after: int) -> None:
+    """Send SIGINT to `resident` and to what it has started since the pid `after`."""
+    for pid in (resident, *_select(dict(_processes()), tag, resident, after)):
+        try:  # noqa: SIM105
+            os.kill(pid, signal.SIGINT)
+        except ProcessLookupError:
+            pass
+
+
 def _select(processes: dict[int, list[bytes]], tag: int, resident: int, after: int) -> list[int]:
     tagged = [pid for pid in processes if tag_of(pid) == tag]
     if not resident:

@@ -32,6 +32,7 @@ START, INPUT, END_INPUT, SIGNAL, KILL, RESIZE, MEASURE = range(1, 8)
 # From the host, for the whole sandbox. The crowd is the job with the most processes.
 PAUSE, RESUME, KILL_ALL, KILL_CROWD = range(8, 12)
 # From the host, for a job with a side channel. A turn is one request, with all that it starts.
+# INTERRUPT carries the signal for a command in the foreground of the job's terminal.
 BEGIN_TURN, INTERRUPT, SWEEP_TURN = range(12, 15)
 # From either side: this many bytes were consumed.
 CREDIT = 32

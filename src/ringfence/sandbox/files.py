@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ringfence.errors import SandboxError
+from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import records, wire
 from ringfence.sandbox import room, transfer, trees
 from ringfence.sandbox.landing import Landing
@@ -80,7 +80,10 @@ class AsyncFiles:
         if isinstance(data, str):
             data = data.encode(errors="surrogateescape")
         elif not isinstance(data, bytes):
-            data = bytes(memoryview(data))
+            try:
+                data = bytes(memoryview(data))
+            except TypeError:
+                raise PolicyError(f"data: give text or bytes, not {type(data).__name__}") from None
         await self._put(transfer.pack({_name(path): data}, mode), len(data), from_disk=False)
 
     async def list(self, path: StrPath = ".") -> builtins.list[str]:

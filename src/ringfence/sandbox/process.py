@@ -5,14 +5,19 @@ from __future__ import annotations
 import contextlib
 import errno
 import signal as signals
-from collections.abc import AsyncGenerator, AsyncIterator
+import threading
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from typing import TYPE_CHECKING
 
 from ringfence.errors import PolicyError
 from ringfence.guest import wire
 from ringfence.result import Result
-from ringfence.sandbox import loop, orders
+from ringfence.sandbox import loop, orders, waiting
 from ringfence.sandbox.run import Run
 from ringfence.sandbox.session import Session, TextStreams
+
+if TYPE_CHECKING:
+    import asyncio
 
 
 class AsyncProcess:
@@ -24,6 +29,10 @@ class AsyncProcess:
         self._session = session
         self._run = run
         self._result: Result | None = None
+        self._reader: threading.Thread | asyncio.Task[object] | None = None
+        self._writes = self._writes_sent = 0
+        self._input_closed = False
+        run.job.on_sent = self._count_sent
 
     async def write(self, data: str | bytes) -> None:
         """Send input, waiting while the program is behind. `BrokenPipeError` once it takes none."""
@@ -31,11 +40,25 @@ class AsyncProcess:
         with loop.lock:
             if not job.takes_input:
                 raise BrokenPipeError(errno.EPIPE, "The program takes no more input")
+            self._writes = number = self._writes + 1
             job.write(content)
-        await job.bell.until(lambda: job.input_sent)
+            self._count_sent()
+            if self._writes_sent >= number:
+                return
+        with self._not_reading():
+            await job.bell.until(lambda: job.input_sent)
+        if self._writes_sent < number:
+            raise BrokenPipeError(errno.EPIPE, "The program left some of its input unread")
+
+    def _count_sent(self) -> None:
+        """The queue also empties when it is dropped, since the program takes no more."""
+        job = self._run.job
+        if job.input_sent and (job.takes_input or self._input_closed):
+            self._writes_sent = self._writes
 
     async def close_stdin(self) -> None:
         with loop.lock:
+            self._input_closed |= self._run.job.takes_input
             self._run.job.write(None)
 
     async def output(self) -> AsyncIterator[str]:
@@ -58,31 +81,68 @@ class AsyncProcess:
 
     async def chunks(self) -> AsyncGenerator[tuple[str, bytes], None]:
         """The output as it comes: the stream's name, and exact bytes."""
-        with loop.lock:
-            self._run.pace(True)
         try:
-            while chunk := await self._run.next_chunk():
+            while True:
+                self._read_by(_caller())
+                if not (chunk := await self._run.next_chunk()):
+                    break
                 yield chunk
         finally:
-            with loop.lock:
+            self._read_by(None)
+
+    def _read_by(self, reader: threading.Thread | asyncio.Task[object] | None) -> None:
+        with loop.lock:
+            self._reader = reader
+            self._run.pace(reader is not None)
+
+    @contextlib.contextmanager
+    def _not_reading(self) -> Iterator[None]:
+        """The program mustn't wait for a reader that is waiting for it, or that has gone."""
+        with loop.lock:
+            if (reader := self._reader) and (
+                reader is _caller()
+                or (
+                    not reader.is_alive() if isinstance(reader, threading.Thread) else reader.done()
+                )
+            ):
                 self._run.pace(False)
+        try:
+            yield
+        finally:
+            with loop.lock:
+                self._read_by(self._reader)
 
     async def signal(self, number: int) -> None:
         """Signal the program's process group; on a terminal, the one in the foreground."""
-        if number not in signals.valid_signals():
+        if (
+            not isinstance(number, int)
+            or isinstance(number, bool)
+            or number not in signals.valid_signals()
+        ):
             raise PolicyError(f"signal: {number!r} is no signal; use one such as signal.SIGTERM")
         with loop.lock:
             self._run.job.send(wire.SIGNAL, wire.NUMBER.pack(number))
 
     async def kill(self) -> None:
-        """End the program and all that it started."""
+        """End the program and all that it started, even if the program itself has ended."""
         with loop.lock:
             if not self._run.done:
                 self._run.stop("cancelled")
+            else:
+                self._session.link.send(wire.KILL, self._run.job._number)
         await self._run.bell.until(lambda: self._run.done)
 
     async def wait(self) -> Result:
-        """Wait for the program's end."""
+        """Wait for the program's end. Cancelling or interrupting the wait kills the program."""
         if self._result is None:
-            self._result = await self._session.follow(self._run, None)
+            with self._not_reading():
+                self._result = await self._session.follow(self._run, None)
         return self._result
+
+
+def _caller() -> threading.Thread | asyncio.Task[object] | None:
+    if waiting.is_blocking():
+        return threading.current_thread()
+    import asyncio
+
+    return asyncio.current_task()

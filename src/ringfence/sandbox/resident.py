@@ -7,6 +7,7 @@ answer is a line that starts with the request's number.
 from __future__ import annotations
 
 import dataclasses
+import signal
 from abc import ABC, abstractmethod
 
 from ringfence.guest import wire
@@ -16,7 +17,7 @@ from ringfence.sandbox import loop, waiting
 from ringfence.sandbox.link import Ending, Job
 from ringfence.sandbox.orders import Order
 from ringfence.sandbox.run import Run
-from ringfence.sandbox.session import OnOutput, Session
+from ringfence.sandbox.session import OnOutput, Session, check_callback
 
 # After an interrupt: seconds until what the request started is killed, and then the program.
 _SWEEP_TIME, _GIVE_UP_TIME = 0.5, 2.0
@@ -25,6 +26,7 @@ _MEASURE_EVERY = 0.25
 
 class Resident(ABC):
     max_answer: int
+    command_signal = signal.SIGINT  # what an interrupt sends to the command in its foreground
 
     def __init__(self, session: Session) -> None:
         self.session = session
@@ -55,6 +57,7 @@ class Resident(ABC):
         self, number: int, request: bytes, limits: RunLimits, on_output: OnOutput | None
     ) -> tuple[Result, bytes]:
         """Hold `_turns`. The answer must start with `number`."""
+        check_callback("on_output", on_output)
         session = self.session
         turn = Turn(self, limits, streamed=on_output is not None)
         with loop.lock:
@@ -70,7 +73,11 @@ class Resident(ABC):
             turn.begin_on(self.job)
             self.job.send(wire.BEGIN_TURN)
             self.job.write(request)
-        result = await session.follow(turn, on_output)
+        try:
+            result = await session.follow(turn, on_output)
+        except BaseException:
+            self._lost |= lost  # No result tells of it, so the next one must.
+            raise
         if lost or turn.answer is None:
             result = dataclasses.replace(result, restarted=True)
         self._lost = self._lost and turn.answer is not None
@@ -154,12 +161,12 @@ class Turn(Run):
         return max(0.0, self._cpu_time())
 
     def _halt(self) -> None:
-        job = self.job
-        job.send(wire.INTERRUPT)
+        job, number = self.job, wire.NUMBER.pack(self._resident.command_signal)
+        job.send(wire.INTERRUPT, number)
 
         def sweep() -> None:
             job.send(wire.SWEEP_TURN)
-            job.send(wire.INTERRUPT)
+            job.send(wire.INTERRUPT, number)
             self._timers.append(loop.later(0.1, lambda: job.write(self._resident.reminder())))
 
         self._timers = [

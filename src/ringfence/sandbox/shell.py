@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 
 from ringfence.errors import PolicyError
 from ringfence.guest.wire import SIDE_IN, SIDE_OUT
@@ -25,12 +26,26 @@ set +o history; unset HISTFILE MAILCHECK
 __ringfence_status() {{ return "$1"; }}
 less() {{ command less "$@" | cat; }}; more() {{ command more "$@" | cat; }}
 """.encode()
+# `&& :` keeps `set -e` from taking the status of the whole line for a failure.
+_REQUEST = (
+    '__ringfence_end[0]=; __ringfence_status %d "${__ringfence_end[1]-}" '
+    '&& : "${__ringfence_end[1]-}"; '
+    f"\\builtin %s$'%s%s' <&{_TERMINAL} >&{_TERMINAL} 2>&1 {_TERMINAL}>&- {_ANSWERS}>&- && :\n"
+).encode()
+# Bash crashes if `eval` turns on line editing, but not if a sourced file does.
+_EVAL, _SOURCE = b"eval -- ", b". /dev/fd/16 16<<<"
+_MAY_EDIT = re.compile(r"""o\s+["']?(?:vi|emacs)\b""")
+# `eval` overwrites `$_`, so it is saved from within, unless the line could take that for its own.
+_LAST_WORDS = rb'\n{ __ringfence_end=("$?" "$_"); } 2>/dev/null'
+_MAY_GO_ON = re.compile(r"<<|(?:[\\|]|&&|\(\))\s*\Z")
+_MAY_SET_E = re.compile(r"\bset\s+(?:-\w+\s+)*-\w*e|errexit")
 _NEEDS_ESCAPE = re.compile(rb"[^ !#-&(-\[\]-~]")
 
 
 class Shell(Resident):
     max_answer = 4096
     _last_status = 0
+    _exits_on_error = False
 
     def order(self) -> Order:
         order = self.session.complete(orders.for_command(["bash", "-c", _START]))
@@ -44,6 +59,8 @@ class Shell(Resident):
         return b"\n" + _report(self.number)
 
     def status(self, answer: bytes) -> int:
+        answer, _, options = answer.partition(b" ")
+        self._exits_on_error = b"e" in options
         self._last_status = int(answer) if answer.isdigit() and len(answer) < 4 else 1
         return self._last_status
 
@@ -53,13 +70,15 @@ class Shell(Resident):
         quoted = _NEEDS_ESCAPE.sub(
             lambda found: b"\\%03o" % found[0][0], orders.encode("line", line)
         )
+        how = _SOURCE if _MAY_EDIT.search(line) else _EVAL
+        last_words = b"" if _MAY_GO_ON.search(line) else _LAST_WORDS
         async with self._turns:
             # Two lines, since an interrupt makes bash drop the rest of the one that it is on.
             status = self._last_status if self.job else 0
-            request = (
-                b"__ringfence_status %d && :; \\builtin eval -- $'%s' <&%d >&%d 2>&1 %d>&- %d>&-\n"
-                % (status, quoted, _TERMINAL, _TERMINAL, _TERMINAL, _ANSWERS)
-            )
+            # If its command dies of SIGINT too, bash acts on `set -e` before its own interrupt.
+            strict = (self.job and self._exits_on_error) or _MAY_SET_E.search(line)
+            self.command_signal = signal.SIGTERM if strict else signal.SIGINT
+            request = _REQUEST % (status, how, quoted, last_words)
             # Random, since a line can write to the descriptors that bash has put aside.
             number = int.from_bytes(os.urandom(7))
             result, _ = await self.ask(number, request + _report(number), limits, on_output)
@@ -67,4 +86,7 @@ class Shell(Resident):
 
 
 def _report(number: int) -> bytes:
-    return b"\\builtin printf '\\n%d %%d\\n' \"$?\" >&%d\n" % (number, _ANSWERS)
+    return b'\\builtin printf \'\\n%d %%d %%s\\n\' "${__ringfence_end[0]:-$?}" "$-" >&%d\n' % (
+        number,
+        _ANSWERS,
+    )

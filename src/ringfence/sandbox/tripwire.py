@@ -5,6 +5,7 @@ leaving a placeholder in the user's folder, so it is reported.
 """
 
 import contextlib
+import itertools
 import os
 import time
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ class Tripwire:
         self._roots = blueprint.written_folders
         self._known = {path: _changed_at(path) for path in blueprint.watched}
         self._since = time.time_ns()
+        self._left = MAX_SEARCHED
         self._reported: set[str] = set()
 
     def after_run(self) -> list[Denial]:
@@ -35,21 +37,34 @@ class Tripwire:
         return self._report(iter([*changed, *self._deeper()]))
 
     def _deeper(self) -> Iterator[str]:
-        pending, left = list(self._roots), MAX_SEARCHED
+        pending = list(self._roots)
         for folder in pending:
-            with contextlib.suppress(OSError), os.scandir(folder) as entries:
-                for entry in entries:
-                    if (left := left - 1) < 0:
-                        return
-                    if entry.name in _FIRST_NAMES and folder not in self._roots:
-                        yield from self._new_in(folder)
-                    elif entry.name != ".git" and entry.is_dir(follow_symlinks=False):
-                        pending.append(entry.path)
+            holds_some = False
+            for entry in self._scan(folder):
+                if entry.name in _FIRST_NAMES and folder not in self._roots:
+                    holds_some = True
+                elif entry.name != ".git" and entry.is_dir(follow_symlinks=False):
+                    pending.append(entry.path)
+            if holds_some:
+                yield from self._new_in(folder)
 
     def _new_in(self, folder: str) -> Iterator[str]:
-        for path in protected.places(folder):
-            if path not in self._known and (_changed_at(path) or 0) >= self._since:
+        pending = [path for path in protected.places(folder) if path not in self._known]
+        for path in pending:
+            if (_changed_at(path) or 0) >= self._since:
                 yield path
+            elif not os.path.islink(path):
+                # Writing to a file in place leaves its folder's time as it was.
+                pending += (entry.path for entry in self._scan(path))
+
+    def _scan(self, folder: str) -> list[os.DirEntry[str]]:
+        """As many of its entries as the budget has room for."""
+        entries = []
+        if self._left:
+            with contextlib.suppress(OSError), os.scandir(folder) as scan:
+                entries = list(itertools.islice(scan, self._left))
+        self._left -= len(entries)
+        return entries
 
     def _report(self, paths: Iterator[str]) -> list[Denial]:
         new = [path for path in dict.fromkeys(paths) if path not in self._reported]
