@@ -1,0 +1,92 @@
+"""What a sandbox holds to write its records."""
+
+import errno
+import os
+import sys
+from collections.abc import Mapping
+from json.encoder import encode_basestring_ascii as quoted
+from typing import Any
+
+from ringfence.audit import records
+from ringfence.audit.passwords import is_secret_variable
+from ringfence.audit.place import locate
+from ringfence.audit.writer import writer_for
+from ringfence.errors import SandboxError, Unavailable
+from ringfence.policy import Policy
+from ringfence.result import Result
+
+_FIXES = {
+    errno.ENOSPC: "free some space there",
+    errno.EDQUOT: "free some space there",
+    errno.EFBIG: "raise the limit on file size (ulimit -f)",
+    errno.ELOOP: "remove the link",
+    errno.EINVAL: "move it away",
+    errno.EAGAIN: "resume or end that process",
+}
+_INFO = 20
+
+
+class Recorder:
+    """Records the runs and events of one sandbox. Cheap to make, and with nothing to close."""
+
+    __slots__ = ("_origin", "_policy", "_secrets", "path")
+
+    def __init__(
+        self,
+        where: str | os.PathLike[str] | bool,
+        *,
+        sandbox: str = "",
+        policy: Policy | None = None,
+        backend: str = "",
+        secrets: Mapping[str, str] = {},
+    ) -> None:
+        self.path = locate(where)
+        self._origin = f'"sandbox":{quoted(sandbox)},"backend":{quoted(backend)}'
+        self._policy = policy
+        self._secrets = tuple(secrets.items())
+        if policy and (policy.env or policy.pass_env):
+            given = {**{name: os.environ.get(name, "") for name in policy.pass_env}, **policy.env}
+            guesses = {name: text for name, text in given.items() if is_secret_variable(name, text)}
+            self._secrets = records.with_guesses(self._secrets, guesses)
+
+    def ready(self) -> None:
+        """Make the log if need be. Raises `Unavailable` if a record couldn't be written."""
+        try:
+            writer_for(self.path).ready()
+        except OSError as error:
+            raise Unavailable(self._explain(error)) from None
+
+    def event(self, kind: str, data: Mapping[str, Any]) -> None:
+        """Record a tool call, a connection, a denial or the like."""
+        self._append(records.event(kind, data, self._origin, self._secrets))
+
+    def run(self, call: Mapping[str, Any], result: Result | None, problem: str = "") -> None:
+        """Record a run. There is a `problem` in place of a result if the sandbox broke."""
+        self._append(records.run(call, result, problem, self._origin, self._policy, self._secrets))
+
+    def _append(self, members: str) -> None:
+        try:
+            line = writer_for(self.path).append(members)
+        except OSError as error:
+            raise SandboxError(self._explain(error)) from None
+        # A program that never imported `logging` has no handler, and needn't pay for the import.
+        if (logger := _logger or _find_logger()) and logger.isEnabledFor(_INFO):
+            logger.info("%s", line[:-1].decode())
+
+    def _explain(self, error: OSError) -> str:
+        cause = "it is a link" if error.errno == errno.ELOOP else error.strerror
+        fix = _FIXES.get(error.errno or 0, "make it and its folder writable for this user")
+        return (
+            f"the audit log {self.path} can't be written: {cause}; "
+            f"{fix}, or name another file in `audit` (--audit FILE)"
+        )
+
+
+_logger: Any = None
+
+
+def _find_logger() -> Any:
+    global _logger
+    if get := getattr(sys.modules.get("logging"), "getLogger", None):
+        _logger = get("ringfence.audit")
+    return _logger
