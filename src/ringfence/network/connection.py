@@ -26,6 +26,13 @@ _OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
 _REWRITES = (b"x-original-url", b"x-rewrite-url", b"x-forwarded-host")
 
 
+class _Upgrade(Exception):
+    """A later request on a plain connection asks to switch protocols, so its reply must be read."""
+
+    def __init__(self, head: Head) -> None:
+        self.head = head
+
+
 class Connection:
     def __init__(self, gateway: Gateway, client: Stream, host: Host, port: int) -> None:
         self._gateway = gateway
@@ -40,11 +47,16 @@ class Connection:
     async def serve(self) -> None:
         try:
             await self._serve()
+        except _Upgrade as upgrade:
+            self._hang_up()
+            await self._exchange(upgrade.head, self._client)
         finally:
             self._hang_up()
 
     async def _serve(self) -> None:
         kind = await self._sniff()
+        if kind == sniff.UNDECIDED and self._secrets and not self._by_request:
+            kind = await self._sniff_again()
         if kind == sniff.TLS:
             await self._check_hello()
             if self._inspected:
@@ -53,7 +65,7 @@ class Connection:
             return await self._serve_http(self._client)
         if self._by_request:
             raise refusal(self._target, "only HTTP passes request rules; allow the host itself")
-        server = (await self._dial()).stream
+        server = (self._upstream or await self._dial()).stream
         outward = (
             self._pump_undecided(server) if kind == sniff.UNDECIDED else pump(self._client, server)
         )
@@ -81,8 +93,23 @@ class Connection:
                         wait.reschedule(asyncio.get_running_loop().time() + _WEB_PATIENCE)
         except TimeoutError:
             pass
-        client.held = data
-        return sniff.classify(data)
+        client.held = data + client.held
+        return sniff.classify(client.held)
+
+    async def _sniff_again(self) -> str:
+        """Secrets must not depend on a client's speed, so wait to see which side speaks first."""
+        server = (await self._dial()).stream
+        if not (self._client.held or server.held):
+            turns = [asyncio.ensure_future(s.ready(write=False)) for s in (self._client, server)]
+            try:
+                await asyncio.wait(turns, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for turn in turns:
+                    turn.cancel()
+                await asyncio.wait(turns)
+        if (kind := await self._sniff()) in (sniff.TLS, sniff.HTTP):
+            self._hang_up()
+        return kind
 
     async def _pump_undecided(self, server: Stream) -> None:
         """A slow starter is checked like any other client, once it shows what it speaks."""
@@ -100,6 +127,8 @@ class Connection:
                     sent = len(seen)
                     continue
             client.held = seen
+            if self._secrets and kind != sniff.OTHER:
+                raise Malformed("a request that started too slowly to be checked")
             if kind == sniff.HTTP:
                 head = await requests.read_head(client)
                 return await self._pump_requests(head, server, seen[:sent].lstrip(b"\r\n"))
@@ -169,6 +198,8 @@ class Connection:
     async def _pump_requests(self, head: Head | None, server: Stream, sent: bytes = b"") -> None:
         try:
             while head:
+                if b"upgrade" in head.names and not sent:
+                    raise _Upgrade(head)
                 self._check(head)
                 await self._send(head, self._client, server, sent)
                 head, sent = await requests.read_head(self._client), b""

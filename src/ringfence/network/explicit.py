@@ -49,6 +49,9 @@ async def greet(client: Stream) -> Greeting:
         client.held = rest
         return Greeting(client, head.hosts[0], head.port or 443, "connect")
     head.drop(b"proxy-connection", b"proxy-authorization")
+    if b"upgrade" not in head.names:  # The client's next request may be for another host.
+        head.drop(b"connection")
+        head.headers.append((b"Connection", b"close"))
     client.held = head.written() + rest
     return Greeting(client, head.hosts[0], head.port or 80, "plain")
 

@@ -32,6 +32,10 @@ class Secret:
         escaped = json.dumps(text)[1:-1]
         forms = (text, quote(text), quote(text, safe=""), quote_plus(text), escaped)
         plain = {form.encode() for form in (*forms, escaped.replace("/", "\\/"))}
+        for lead in range(3):  # Within longer base64, such as Basic auth, it has three spellings.
+            whole = base64.b64encode(bytes(lead) + self.value)
+            if len(core := whole[(lead * 4 + 2) // 3 : (lead + len(self.value)) * 4 // 3]) >= 8:
+                plain.add(core)
         return plain | {base64.b64encode(self.value).rstrip(b"="), self.value.hex().encode()}
 
 

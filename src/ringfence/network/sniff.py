@@ -17,8 +17,9 @@ class Malformed(Exception):
 
 
 def classify(data: bytes) -> str:
-    if data[:1] == b"\x16":
-        return UNDECIDED if len(data) < 2 else TLS if data[1] == 3 else OTHER
+    if data[:1] in (b"\x15", b"\x16"):
+        # Some servers skip warnings that come before the hello, or take any low version.
+        return UNDECIDED if len(data) < 2 else TLS if data[1] < 0x10 else OTHER
     if not _START.match(data):
         return OTHER
     line, newline, _ = data.lstrip().partition(b"\n")

@@ -41,6 +41,7 @@ class Stream:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = sock
         self.allowance = allowance
+        self._sends = 0
         self.held = b""
         """What was read and put back."""
         self._chunk = int(min(CHUNK, max(512, allowance.rate / 20))) if allowance else CHUNK
@@ -59,8 +60,10 @@ class Stream:
                 await self.ready(write=False)
                 continue
             if self.allowance or len(data) == CHUNK:
+                self.held = data  # A timeout that ends the wait must not lose it.
                 # A busy stream also gives the others their turn here.
                 await asyncio.sleep(self.allowance.spend(len(data)) if self.allowance else 0)
+                self.held = b""
             return data
 
     async def exactly(self, size: int) -> bytes:
@@ -74,6 +77,9 @@ class Stream:
 
     async def send(self, data: bytes) -> None:
         await asyncio.get_running_loop().sock_sendall(self.socket, data)
+        self._sends += 1
+        if self._sends % 8 == 0:  # One read can hold thousands of tiny requests or chunks.
+            await asyncio.sleep(0)
 
     async def finish(self) -> None:
         with contextlib.suppress(OSError):
