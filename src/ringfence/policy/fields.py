@@ -142,6 +142,24 @@ class Fields:
         ENVIRONMENT, kinds.MODULES, (), "Python modules to import ahead of need."
     )
 
+    allow_commands: tuple[str, ...] | None = _row(
+        RULES, kinds.COMMANDS, None, "The only programs that may be run; none allows any."
+    )
+    deny_patterns: tuple[str, ...] = _row(
+        RULES, kinds.REGEXES, (), "Regular expressions that no command may match.", protects=True
+    )
+    allow_imports: tuple[str, ...] | None = _row(
+        RULES, kinds.IMPORTS, None, "The only modules that code may import; none allows any."
+    )
+    tools: str = _row(
+        RULES,
+        kinds.choice("approved", "all", "read_only"),
+        "approved",
+        "Which of a grant's tools can be called: those it names, all, or the read-only ones.",
+    )
+    audit: str | None = _row(
+        RULES, kinds.LOG, None, "The audit log; default is the one in the state folder."
+    )
     redact: bool = _row(RULES, kinds.SWITCH, False, "Mask common keys and tokens in output.")
     explain: bool = _row(
         RULES, kinds.SWITCH, False, "Record refused paths and system calls too; it is slower."

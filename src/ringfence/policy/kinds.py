@@ -241,6 +241,51 @@ def _module(value: object, base: str) -> str:
     return name
 
 
+def _command(value: object, base: str) -> str:
+    name = _name(value, base)
+    if os.sep in name:
+        return _path(name, base)
+    if len(name.split()) > 1:
+        raise PolicyError(f"{quote(name)} has arguments; name the program, and use deny_patterns")
+    return name
+
+
+def _regex(value: object, base: str) -> str:
+    import re
+
+    text = _word(value, "a pattern")
+    try:
+        re.compile(text)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise PolicyError(f"{quote(text)} is no regular expression ({error}); correct it") from None
+    return text
+
+
+def _log(value: object, base: str) -> str | None:
+    word = str(value).strip().lower() if isinstance(value, (str, bool)) else ""
+    if _is_none(value) or word == "false":
+        return None
+    if word in ("true", "default"):
+        return "default"
+    path = os.path.abspath(os.path.join(base, _pattern(value, base)))
+    if os.path.isdir(path):
+        raise PolicyError(f"{quote(path)} is a folder; name a file in it, like audit.jsonl")
+    return path
+
+
+def _or_any(kind: Kind) -> Kind:
+    """An allowlist, where none allows everything. Adding to none starts a list."""
+
+    def parse(value: object, base: str) -> tuple[str, ...] | None:
+        lifted = _is_none(value) or value in (("none",), ["none"])
+        return None if lifted else kind.parse(value, base)
+
+    def combine(old: Any, new: Any) -> Any:
+        return new if old is None or new is None else tuple(dict.fromkeys(old + new))
+
+    return Kind(kind.metavar, parse, kind.show, combine)
+
+
 def items(value: object) -> Iterable[object]:
     """The members of a list, where one value stands for a list of one."""
     if value is None:
@@ -301,4 +346,8 @@ PATTERNS = list_of("GLOB", _pattern)
 DEVICES = list_of("DEVICE", _device)
 VARIABLE_NAMES = list_of("NAME", _variable, commas=True)
 MODULES = list_of("MODULE", _module, commas=True)
+COMMANDS = _or_any(list_of("PROGRAM", _command, commas=True))
+IMPORTS = _or_any(MODULES)
+REGEXES = list_of("REGEX", _regex)
+LOG = Kind("default|none|FILE", _log)
 VARIABLES = Kind("NAME=VALUE", _variables, _show_variables, Variables.__or__)

@@ -36,7 +36,7 @@ class Policy(Fields):
 
     @staticmethod
     def preset(name: str) -> Policy:
-        """A ready-made policy: "default", "strict", "dev" or "service"."""
+        """A ready-made policy: "strict", "dev", "service", or "trust-" low, medium or high."""
         policy = Policy(**preset_fields(name))
         vars(policy)["_found"] = frozenset(policy.read)
         return policy

@@ -25,6 +25,10 @@ PRESETS: dict[str, dict[str, object]] = {
         "processes": 1024,
     },
     "service": {"workspace": None, **_UNHURRIED, "memory": "1GiB"},
+    "trust-low": {"workspace": None, "read_only": True, "tools": "read_only"},
+    "trust-medium": {"write": ("~",), "tools": "approved"},
+    # Measuring what was written would mean walking every disk.
+    "trust-high": {"write": ("/",), "host_network": True, "tools": "all", "disk": None},
 }
 
 
