@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ringfence.errors import SandboxError as SandboxError
     from ringfence.errors import Unavailable as Unavailable
     from ringfence.events import Event as Event
+    from ringfence.gate import Gate as Gate
     from ringfence.policy import Policy as Policy
     from ringfence.policy import Secret as Secret
     from ringfence.result import Change as Change
@@ -28,6 +29,7 @@ _MODULES = {
     "batch": "run_many",
     "errors": "Busy Conflict Denied PolicyError RingfenceError RunFailed SandboxError Unavailable",
     "events": "Event",
+    "gate": "Gate",
     "policy": "Policy Secret",
     "result": "Change Result",
     "sandbox.blocking": "Process Sandbox run run_code",

@@ -121,6 +121,8 @@ def _protected(policy: Policy, grants: list[Grant]) -> tuple[list[str], list[str
     # The home folder's own may be links into a root, as with a repository of dot files.
     places = [path for top in {*roots, home_folder()} for path in protected.places(top)]
     places += filter(None, [source_file(policy)])
+    if policy.audit not in (None, "default"):  # That one is in the state folder, which is hidden.
+        places.append(policy.audit)
     watched = [path for path in places if path not in modes and mode_around(path) == "write"]
     found: set[str] = set()
     for path in places:

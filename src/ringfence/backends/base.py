@@ -48,6 +48,9 @@ class Box(ABC):
     listeners: list[int]
     """Sockets inside: the resolver's, then any for the proxy. They are the box's to close."""
 
+    tools: int | None = None
+    """A listener for the tool calls of its programs, if `Needs.tools` was set."""
+
     interval: float = 0.05
     """How many seconds may pass between samples while something runs."""
 
@@ -55,7 +58,7 @@ class Box(ABC):
     """Only sampling enforces the memory limit, so it must go on while the box seems idle."""
 
     @abstractmethod
-    def adopt(self, fds: list[int]) -> None:
+    def adopt(self, names: list[str], fds: list[int]) -> None:
         """Take the descriptors that came with READY, before anything untrusted ran."""
 
     @abstractmethod
@@ -111,6 +114,8 @@ class Blueprint(ABC):
     """The interpreter's path inside."""
 
     has_host_paths: bool = False
+    confines_programs: bool = False
+    """The kernel holds a job to the `programs` in its order."""
     written_folders: Sequence[str] = ()
     """The host's paths that a box writes directly."""
     watched: Sequence[str] = ()
@@ -127,6 +132,10 @@ class Blueprint(ABC):
     @abstractmethod
     def start(self, expect_python: bool) -> Box:
         """Begin to start a box, without waiting for it. The hint says what may run first."""
+
+    @abstractmethod
+    def start_beside(self, other: Box) -> Box:
+        """Begin to start a box that shares the files of `other`, which has `Needs.lends`."""
 
     @abstractmethod
     def describe(self) -> dict[str, list[str]]:

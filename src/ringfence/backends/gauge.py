@@ -21,10 +21,10 @@ class DiskGauge:
     space says when a walk is needed, and the walk says how much of the growth is the sandbox's.
     """
 
-    def __init__(self, folders: list[str], scratch: str | None) -> None:
+    def __init__(self, folders: list[str], scratch: list[str]) -> None:
         self._folders = folders
         self._scratch = scratch
-        self._disks = {os.stat(path).st_dev: path for path in filter(None, [*folders, scratch])}
+        self._disks = {os.stat(path).st_dev: path for path in (*folders, *scratch)}
         self._since = 0
         self._level = self._grown = self._grown_at_walk = 0
         self._next_walk = self._next_routine_walk = 0.0
@@ -93,10 +93,10 @@ class DiskGauge:
         return level
 
 
-def _reachable(scratch: str | None) -> list[str]:
+def _reachable(scratch: list[str]) -> list[str]:
     """The parts of a scratch folder that the sandbox fills: all but an overlay's work folder."""
-    names = os.listdir(scratch) if scratch else []
-    return [f"{scratch}/{name}" for name in names if not name.endswith(".work")]
+    paths = (f"{top}/{name}" for top in scratch for name in os.listdir(top))
+    return [path for path in paths if not path.endswith((".work", ".merged"))]
 
 
 def _stats(

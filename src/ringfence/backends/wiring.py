@@ -18,6 +18,8 @@ class Needs(NamedTuple):
 
     asks: bool = False  # somebody may approve hosts that the policy doesn't list
     authority: str = ""  # the certificate of the proxy's own CA
+    tools: bool = False  # there is a grant
+    lends: bool = False  # a second box may be started on its files
 
 
 class Wiring(NamedTuple):

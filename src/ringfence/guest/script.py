@@ -86,7 +86,7 @@ def make_own(env: dict[str, str]) -> None:
             time.tzset()
 
 
-def prepare(path: str, source: bytes, env: dict[str, str]) -> Callable[[], NoReturn]:
+def prepare(path: str, source: bytes, env: dict[str, str], prelude: str) -> Callable[[], NoReturn]:
     make_own(env)
     if site.ENABLE_USER_SITE and site.USER_SITE not in sys.path:
         known = len(sys.path)
@@ -94,7 +94,7 @@ def prepare(path: str, source: bytes, env: dict[str, str]) -> Callable[[], NoRet
         # What pip put there goes before the system's packages, as it would at a real start.
         first = next((n for n, path in enumerate(sys.path) if path.endswith("-packages")), known)
         sys.path[first:] = sys.path[known:] + sys.path[first:known]
-    sys.path.insert(0, os.getcwd())
+    sys.path[:0] = filter(None, [os.getcwd(), env.get("PYTHONPATH")])
     sys.argv = [path]
     sys.orig_argv = [sys.executable, path]
     main = sys.modules["__main__"] = ModuleType("__main__")
@@ -106,6 +106,8 @@ def prepare(path: str, source: bytes, env: dict[str, str]) -> Callable[[], NoRet
         __loader__=SourceFileLoader("__main__", path),
     )
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if prelude:
+        exec(prelude, {"__name__": "ringfence_prelude"})
     return partial(_run, path, source)
 
 

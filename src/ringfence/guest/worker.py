@@ -17,6 +17,10 @@ from ringfence.guest.streams import write_all
 
 # With a message on the trouble pipe, this status means that the job never started.
 SETUP_FAILED = 125
+_AFTER_PRELUDE = """import runpy, sys
+del sys.argv[0]
+exec({!r}, {{"__name__": "ringfence_prelude"}})
+runpy.run_path(sys.argv[0], run_name="__main__")"""
 _MAX_ARGUMENT = 128 * 1024 - 1
 
 
@@ -42,6 +46,7 @@ class Setup(NamedTuple):
     rlimits: list[tuple[int, int]]
     seal: Callable[[int], None]  # the last restrictions, which the guest itself can't live with
     observer: Observer | None  # `seal` is given its outbox
+    allow_only: Callable[[list[str], str], None] | None  # programs, and the PATH to find them on
     fork: Callable[[], int]
 
 
@@ -84,6 +89,8 @@ def begin(
             order = _receive(others[0])
         if order["kind"] != "files":
             os.close(workspace)
+        if "programs" in order and setup.allow_only:
+            setup.allow_only(order["programs"], order["search"] or setup.env["PATH"])
         if order.get("cpu"):
             # A backstop for when the host's monitor is held up.
             _limit(resource.RLIMIT_CPU, order["cpu"])
@@ -157,6 +164,8 @@ def _prepare(setup: Setup, order: dict[str, Any]) -> Callable[[], NoReturn]:
         os.chdir(order["cwd"])
     env = {**setup.env, **order["env"]}
     kind, argv = order["kind"], order.get("argv", [])
+    if "PYTHONPATH" in setup.env and "PYTHONPATH" in order["env"]:
+        env["PYTHONPATH"] += os.pathsep + setup.env["PYTHONPATH"]
     path = f"{setup.scripts}/{order.get('name')}"
     if kind == "shell":
         shell = "bash" if any(map(os.path.exists, ("/bin/bash", "/usr/bin/bash"))) else "sh"
@@ -171,9 +180,11 @@ def _prepare(setup: Setup, order: dict[str, Any]) -> Callable[[], NoReturn]:
                 _save(path, order["source"])
             except OSError:
                 pass  # On a full disk it runs all the same, and can make room.
-            return script.prepare(path, order["source"], env)
+            return script.prepare(path, order["source"], env, order.get("prelude", ""))
         # A script imports from its own folder, and this one stands for a script in the cwd.
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getcwd(), env.get("PYTHONPATH")]))
+        if "prelude" in order:
+            argv = [*argv, "-c", _AFTER_PRELUDE.format(order["prelude"])]
     if kind != "argv":
         _save(path, order["source"])
         argv = [*argv, path]

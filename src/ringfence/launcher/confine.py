@@ -13,6 +13,7 @@ from ringfence.guest import wire
 from ringfence.guest.agent import Agent
 from ringfence.guest.signals import signal
 from ringfence.guest.worker import Become, Setup
+from ringfence.launcher import programs
 from ringfence.launcher.observer import Observer
 from ringfence.linux import calls, landlock, listeners, privilege
 from ringfence.linux.mounts import Builder, Mount
@@ -22,15 +23,17 @@ _NAMESPACES = calls.CLONE_NEWIPC | calls.CLONE_NEWUTS | calls.CLONE_NEWCGROUP
 
 
 def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
-    """`fds` are the channel, a file with the plan, the cgroup entries and perhaps a template."""
+    """`fds` are the channel, a file with the plan, the cgroup entries, and those named below."""
     channel = fds[0]
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         plan = marshal.loads(os.pread(fds[1], os.fstat(fds[1]).st_size, 0))
-        cgroups, template = fds[2 : 2 + plan["cgroups"]], fds[2 + plan["cgroups"] :]
-        scratch, expect_python = marshal.loads(os.read(channel, 256))
-        handles, workspace, io = _confine(plan, template, scratch)
-        _close_all_but([channel, workspace, io, *cgroups, *handles])
+        cgroups, others = fds[2 : 2 + plan["cgroups"]], fds[2 + plan["cgroups"] :]
+        scratch, expect_python, borrowed = marshal.loads(os.read(channel, 65536))
+        names = ["their mounts", "their scratch"] * bool(borrowed) + ["template"]
+        given = dict(zip(names, others))  # noqa: B905
+        handles, workspace, io = _confine(plan, given, scratch, borrowed)
+        _close_all_but([channel, workspace, io, *cgroups, *(fd for _, fd in handles)])
         _announce(channel, handles)
         observer = Observer(plan["observed"]) if plan["observed"] else None
         setup = Setup(
@@ -43,6 +46,7 @@ def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
             rlimits=plan["rlimits"],
             seal=partial(_seal_worker, plan, observer),
             observer=observer,
+            allow_only=programs.allow_only if plan["landlock"] else None,
             fork=fork,
         )
         Agent(setup, channel, expect_python).serve()
@@ -56,22 +60,28 @@ def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
             os._exit(1)
 
 
-def _confine(plan: dict[str, Any], template: list[int], scratch: str) -> tuple[list[int], int, int]:
+def _confine(
+    plan: dict[str, Any], given: dict[str, int], scratch: str, borrowed: dict[str, str]
+) -> tuple[list[tuple[str, int]], int, int]:
     """The wall, in order. Returns the host's handles, and the guest's `workspace` and `io`."""
     user, own_network = plan["host_user"], plan["network"] != "host"
-    handles = [os.pidfd_open(1)]
+    handles = [("pid", os.pidfd_open(1))]
     proc = os.open("/proc/self", os.O_PATH)
     mounts = Builder(user)
-    if template:
-        calls.setns(template[0], calls.CLONE_NEWNS)
-    else:
+    if "template" not in given:
         mounts.build_template([Mount(*step) for step in marshal.loads(plan["template"])])
-    made = [] if template else [os.open("ns/mnt", os.O_RDONLY, dir_fd=proc)]
+        given["template"] = os.open("ns/mnt", os.O_RDONLY, dir_fd=proc)
+        handles.append(("template", given["template"]))
+    if borrowed:
+        calls.setns(given["their mounts"], calls.CLONE_NEWNS)
+        mounts.borrow(given["their scratch"], borrowed)
+    calls.setns(given["template"], calls.CLONE_NEWNS)
     calls.unshare(calls.CLONE_NEWNS)
     mounts.add_fresh([Mount(*step) for step in plan["mounts"]], scratch, plan["tmpfs"])
-    workspace = (
-        mounts.open_scratch(plan["seed"]) if plan["seed"] else os.open(plan["cwd"], os.O_PATH)
-    )
+    seeds = plan["seed"] and not borrowed
+    workspace = mounts.open_scratch(plan["seed"]) if seeds else os.open(plan["cwd"], os.O_PATH)
+    if plan["lends"]:
+        handles.append(("mounts", os.open("ns/mnt", os.O_RDONLY, dir_fd=proc)))
     if user:
         privilege.become(*user)
     privilege.enter_user_namespace(
@@ -80,7 +90,9 @@ def _confine(plan: dict[str, Any], template: list[int], scratch: str) -> tuple[l
     _socket.sethostname(HOSTNAME)
     sockets = [listeners.open_resolver()] if own_network else []
     sockets += listeners.open_listeners(*plan["ports"]) if plan["network"] == "proxy" else []
-    handles += [os.open("/proc", os.O_RDONLY), mounts.scratch, *sockets, *made]
+    handles += [("network", fd) for fd in sockets]
+    handles += [("tools", listeners.open_local(plan["tools"]))] if plan["tools"] else []
+    handles += [("proc", os.open("/proc", os.O_RDONLY)), ("scratch", mounts.scratch)]
     try:
         io = os.open("io", os.O_RDONLY, dir_fd=proc)  # It is root's once we aren't dumpable.
     except FileNotFoundError:
@@ -121,11 +133,12 @@ def _close_all_but(kept: list[int]) -> None:
     os.closerange(start, 0x7FFFFFFF)
 
 
-def _announce(channel: int, handles: list[int]) -> None:
+def _announce(channel: int, handles: list[tuple[str, int]]) -> None:
     """Tell the host that the wall stands, and give it the means to watch and end the sandbox."""
+    names, fds = zip(*handles)  # noqa: B905
     connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, channel)
-    rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(handles)}i", *handles))
-    connection.sendmsg([wire.frame(wire.READY)], [rights])
+    rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))
+    connection.sendmsg([wire.frame(wire.READY, 0, " ".join(names).encode())], [rights])
     connection.detach()
-    for fd in handles:
+    for fd in fds:
         os.close(fd)

@@ -15,6 +15,7 @@ EXECUTE = 1 << 0
 WRITE_FILE = 1 << 1
 READ = EXECUTE | 1 << 2 | 1 << 3
 _MAKE_DEVICE = 1 << 6 | 1 << 11
+_REFER = 1 << 13
 _TRUNCATE = 1 << 14
 CONNECT = 1 << 16  # to a unix socket that was made outside the sandbox
 WRITE = (1 << 15) - 1 & ~_MAKE_DEVICE
@@ -36,6 +37,16 @@ def restrict(version: int, rules: Iterable[tuple[str, int]]) -> None:
     handled |= _TRUNCATE if version >= 3 else 0
     handled |= CONNECT if version >= FIRST_WITH_CONNECT else 0
     scopes = 0b11 if version >= 6 else 0  # abstract sockets and signals
+    _enter(handled, scopes, rules)
+
+
+def restrict_execution(paths: Iterable[str]) -> None:
+    """Add a layer in which only what is at or beneath `paths` can be executed."""
+    # Every layer refuses renames between folders unless it grants them.
+    _enter(EXECUTE | _REFER, 0, [("/", _REFER), *((path, EXECUTE) for path in paths)])
+
+
+def _enter(handled: int, scopes: int, rules: Iterable[tuple[str, int]]) -> None:
     request = struct.pack("QQQ", handled, 0, scopes)
     ruleset = check(libc.syscall(_CREATE_RULESET, request, len(request), 0), "Landlock")
     for path, access in rules:

@@ -25,6 +25,13 @@ def open_resolver() -> int:
     return resolver.detach()
 
 
+def open_local(path: str) -> int:
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(path)
+    listener.listen(_BACKLOG)
+    return listener.detach()
+
+
 def open_listeners(ports: list[int], local_ports: list[int]) -> list[int]:
     """Listen on `ports` at every address there is, and on `local_ports` at localhost."""
     families = [socket.AF_INET, *[socket.AF_INET6] * os.path.exists("/proc/net/if_inet6")]

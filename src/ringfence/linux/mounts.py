@@ -6,6 +6,7 @@ read-only; it is built once. Each sandbox copies it and adds the `fresh` mounts.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import stat
 from collections.abc import Sequence
@@ -47,7 +48,7 @@ class Mount(NamedTuple):
     born: int = 0  # tells a file from an earlier one that had its inode number
     owner: tuple[int, int] | None = None  # whose files appear as the sandbox user's
     ours: bool = True  # the parent is no host folder, so a mount point may be made in it
-    optional: bool = False  # an overlay that may be left read-only, if it can't be mounted
+    optional: bool = False  # it may be left read-only, if it can't be made writable
     fresh: bool = False
     name: str = ""  # of its source in the stage
 
@@ -58,6 +59,7 @@ class Builder:
     def __init__(self, user: tuple[int, int] | None) -> None:
         self._user = user
         self._root = self._stage = self.scratch = -1
+        self._shared: dict[str, int] = {}
         self._unsealed: list[int] = []
         self._idmaps: dict[tuple[int, int], int] = {}
 
@@ -89,6 +91,16 @@ class Builder:
         calls.restrict_tree(self._root, ATTR_RDONLY, deep=False)
         calls.pivot_here()
 
+    def borrow(self, scratch: int, names: dict[str, str]) -> None:
+        """Use these folders of another sandbox's scratch space, by target, in place of new ones.
+
+        Call it from within that sandbox's mount namespace.
+        """
+        for target, name in names.items():
+            is_mounted = os.stat(name, dir_fd=scratch).st_dev != os.fstat(scratch).st_dev
+            if is_mounted or not name.endswith(".merged"):
+                self._shared[target] = calls.clone_tree(scratch, name)
+
     def add_fresh(self, plan: Sequence[Mount], scratch: str, options: str) -> None:
         """Add a sandbox's own mounts to a copy of the template.
 
@@ -109,7 +121,10 @@ class Builder:
 
     def _apply(self, step: Mount) -> None:
         try:
-            getattr(self, f"_{step.kind}")(step)
+            if step.target in self._shared:
+                self._attach_own(self._shared[step.target], step)
+            else:
+                getattr(self, f"_{step.kind}")(step)
         except OSError as error:
             raise OSError(error.errno, f"{step.kind} {step.target}: {error.strerror}") from None
 
@@ -139,7 +154,7 @@ class Builder:
             except OSError:
                 continue
         # Without the mapping there is only less to read, but there would be nothing to write.
-        if step.writable:
+        if step.writable and not step.optional:
             raise OSError(
                 0,
                 f"the file system of {step.source} has no id-mapped mounts, which a root caller "
@@ -174,7 +189,8 @@ class Builder:
     def _link(self, step: Mount) -> None:
         parent, name = os.path.split(step.target[1:])
         folder = self._folders(parent)
-        os.symlink(step.source, name, dir_fd=folder)
+        with contextlib.suppress(FileExistsError):  # In a borrowed folder, it is there already.
+            os.symlink(step.source, name, dir_fd=folder)
         os.close(folder)
 
     def _scratch(self, step: Mount) -> None:
@@ -259,8 +275,8 @@ class Builder:
 
     def _write(self, target: str, data: bytes) -> None:
         parent, name = os.path.split(target[1:])
-        folder = self._folders(parent)
-        fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder)
+        folder, mode = self._folders(parent), 0o755 if data.startswith(b"#!") else 0o644
+        fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
         os.write(fd, data)
         os.close(fd)
         os.close(folder)

@@ -35,8 +35,23 @@ class Approver:
         if len(self._waiting) == 1:
             self._ask_next()
 
+    async def answer(self, request: Request) -> bool:
+        answers: list[bool] = []
+        bell = waiting.Bell()
+
+        def hear(yes: bool) -> None:
+            answers.append(yes)
+            bell.ring()
+
+        with loop.lock:
+            self.ask(request, hear)
+        await bell.until(lambda: answers)
+        return answers[0]
+
     def close(self) -> None:
         self._closed = True
+        while self._waiting:
+            self._waiting.popleft()[1](False)
 
     def _ask_next(self) -> None:
         question = self._waiting[0]

@@ -11,10 +11,11 @@ from ringfence.sandbox.lasting import AsyncSandbox
 from ringfence.sandbox.orders import StrPath
 from ringfence.sandbox.process import AsyncProcess
 from ringfence.sandbox.session import OnEvent
-from ringfence.sandbox.twins import attribute, converted, function, iterate, method
+from ringfence.sandbox.twins import attribute, converted, enter, function, iterate, method
 from ringfence.sandbox.waiting import block
 
 if TYPE_CHECKING:
+    from ringfence.gate import Grant
     from ringfence.sandbox.files import Files
 
 run = function(once.run)
@@ -47,11 +48,12 @@ class Sandbox:
         snapshot: StrPath | None = None,
         on_event: OnEvent | None = None,
         approve: Approve | None = None,
+        grant: Grant | None = None,
         **fields: object,
     ) -> None:
         self._twin = block(
             AsyncSandbox.open(
-                policy, snapshot=snapshot, on_event=on_event, approve=approve, **fields
+                policy, snapshot=snapshot, on_event=on_event, approve=approve, grant=grant, **fields
             )
         )
 
@@ -86,6 +88,7 @@ class Sandbox:
     snapshot = method(AsyncSandbox.snapshot)
     fork = converted(AsyncSandbox.fork, lambda opened: _around(block(opened)))
     expose = method(AsyncSandbox.expose)
+    elevate = converted(AsyncSandbox.elevate, enter)
     usage = method(AsyncSandbox.usage)
     close = method(AsyncSandbox.close)
 

@@ -11,23 +11,21 @@ from typing import TYPE_CHECKING, Self
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.policy import Policy, resolve, run_limits
 from ringfence.result import Change, Result, Usage
-from ringfence.sandbox import loop, orders, review, waiting
+from ringfence.sandbox import elevation, loop, orders, review, waiting
 from ringfence.sandbox.approver import Approve
-from ringfence.sandbox.capture import Capture
-from ringfence.sandbox.interpreter import Interpreter
 from ringfence.sandbox.orders import Command, StrPath
+from ringfence.sandbox.oversight import Call
 from ringfence.sandbox.process import AsyncProcess
 from ringfence.sandbox.session import Hooks, OnEvent, OnOutput, Session
-from ringfence.sandbox.shell import Shell
+from ringfence.sandbox.workbench import Workbench
 
 if TYPE_CHECKING:
     from pathlib import Path
 
     from ringfence.changes.baseline import Baseline
+    from ringfence.gate import Grant
     from ringfence.sandbox.files import AsyncFiles
     from ringfence.sandbox.snapshots import Seed
-
-SPAWN_KEEPS = 4 << 20  # of output that has no limit, from its start and its end, in a Result
 
 
 class AsyncSandbox:
@@ -40,13 +38,15 @@ class AsyncSandbox:
         snapshot: StrPath | None = None,
         on_event: OnEvent | None = None,
         approve: Approve | None = None,
+        grant: Grant | None = None,
         **fields: object,
     ) -> None:
-        self.policy = resolve(policy, fields)
+        self._policy = resolve(policy, fields)
         self.id = os.urandom(8).hex()
         self._snapshot = snapshot
-        self._hooks = Hooks(on_event, approve)
-        self._opened: Session | None = None
+        self._hooks = Hooks(on_event, approve, grant)
+        self._opened: Workbench | None = None
+        self._elevated: Workbench | None = None
         self._closed = False
         self._rollbacks = waiting.Turns()
         # What a rollback goes back to, if that isn't the workspace as a new sandbox finds it.
@@ -60,10 +60,11 @@ class AsyncSandbox:
         snapshot: StrPath | None = None,
         on_event: OnEvent | None = None,
         approve: Approve | None = None,
+        grant: Grant | None = None,
         **fields: object,
     ) -> Self:
         return await cls(
-            policy, snapshot=snapshot, on_event=on_event, approve=approve, **fields
+            policy, snapshot=snapshot, on_event=on_event, approve=approve, grant=grant, **fields
         ).__aenter__()
 
     async def __aenter__(self) -> Self:
@@ -82,9 +83,9 @@ class AsyncSandbox:
         await self.close()
 
     async def _start(self) -> None:
-        since, earlier = time.time_ns(), self._opened
-        self._opened = session = await Session.open(self.policy, self._hooks, earlier)
-        self._shell, self._interpreter = Shell(session), Interpreter(session)
+        since, earlier = time.time_ns(), self._opened.session if self._opened else None
+        session = await Session.open(self._policy, self._hooks, name=self.id, earlier=earlier)
+        self._opened = Workbench(session)
         self._review = review.Review(session, since)
         if self._closed:  # while the session was being opened
             raise SandboxError("the sandbox is closed")
@@ -116,12 +117,23 @@ class AsyncSandbox:
             held[0].close()
 
     @property
-    def _session(self) -> Session:
+    def _bench(self) -> Workbench:
+        if self._elevated and not self._elevated.session.link.problem:
+            return self._elevated
         if self._opened is None:
             raise SandboxError(
                 "the sandbox is not open; use `async with`, or `await AsyncSandbox.open()`"
             )
         return self._opened
+
+    @property
+    def _session(self) -> Session:
+        return self._bench.session
+
+    @property
+    def policy(self) -> Policy:
+        """The policy that holds now, which is a wider one within `elevate`."""
+        return self._session.policy if self._opened else self._policy
 
     @property
     def cwd(self) -> str:
@@ -156,9 +168,9 @@ class AsyncSandbox:
         **limits: object,
     ) -> Result:
         """Run a command in a new process. A list is argv; a string goes to the shell."""
-        order = self._session.complete(orders.for_command(command), env, cwd)
-        chosen = run_limits(self.policy, limits)
-        return await self._session.execute(order, chosen, orders.input_bytes(stdin), on_output)
+        chosen, data = run_limits(self.policy, limits), orders.input_bytes(stdin)
+        call = Call("run", chosen, command=command, stdin=data, env=env, cwd=cwd)
+        return await self._bench.run(call, on_output)
 
     async def run_code(
         self,
@@ -173,17 +185,20 @@ class AsyncSandbox:
         **limits: object,
     ) -> Result:
         """Run code in a new process, as `python script.py` would."""
-        order = self._session.complete(orders.for_code(code, language), env, cwd)
-        chosen = run_limits(self.policy, limits)
-        return await self._session.execute(order, chosen, orders.input_bytes(stdin), on_output)
+        chosen, data, code = (
+            run_limits(self.policy, limits),
+            orders.input_bytes(stdin),
+            orders.text(code),
+        )
+        call = Call("run_code", chosen, code=code, language=language, stdin=data, env=env, cwd=cwd)
+        return await self._bench.run(call, on_output)
 
     async def shell(
         self, /, line: str, *, on_output: OnOutput | None = None, **limits: object
     ) -> Result:
         """Run a line in the one persistent shell. Both of its streams come as `stdout`."""
-        chosen = run_limits(self.policy, limits)
-        self._session.require_open()
-        return await self._shell.run(line, chosen, on_output)
+        call = Call("shell", run_limits(self.policy, limits), command=orders.text(line, "line"))
+        return await self._bench.shell(call, on_output)
 
     async def run_cell(
         self,
@@ -200,9 +215,8 @@ class AsyncSandbox:
             return await self.shell(code, on_output=on_output, **limits)
         if language != "python":
             raise PolicyError(f"language: cells are python or bash; use run_code for {language}")
-        chosen = run_limits(self.policy, limits)
-        self._session.require_open()
-        return await self._interpreter.run(code, chosen, on_output)
+        call = Call("run_cell", run_limits(self.policy, limits), code=orders.text(code))
+        return await self._bench.cell(call, on_output)
 
     async def spawn(
         self,
@@ -218,19 +232,12 @@ class AsyncSandbox:
 
         With `pty`, true or rows and columns, it gets a terminal, and all its output is `stdout`.
         """
-        order = self._session.complete(orders.for_command(command), env, cwd)
-        if pty:
-            order["terminal"] = orders.terminal_size(pty)
-            order["env"].setdefault("TERM", "xterm-256color")
-        chosen = run_limits(
-            self.policy, {"timeout": None, "cpu_time": None, "output": None} | limits
+        unlimited: dict[str, object] = dict.fromkeys(("timeout", "cpu_time", "output"))
+        call = Call(
+            "spawn", run_limits(self.policy, unlimited | limits), command=command, env=env, cwd=cwd
         )
-        with loop.lock:
-            run = self._session.begin(order, chosen, streamed=True)
-            run.in_background, run.paced = True, False
-            if "output" not in limits:
-                run.capture = Capture(SPAWN_KEEPS, keep_tail=True)
-        return AsyncProcess(self._session, run, bool(pty))
+        size = orders.terminal_size(pty) if pty else None
+        return await self._bench.spawn(call, size, keeps_all="output" in limits)
 
     async def changes(self) -> list[Change]:
         """What the sandbox has done to its workspace and has not committed, by path."""
@@ -248,8 +255,14 @@ class AsyncSandbox:
         Raises `Conflict`, with nothing applied, if one of those files was edited there meanwhile.
         """
         self._session.require_open()
+        reporter = self._session.reporter
+        reporter.require_log()
         applied = await self._review.use(lambda transaction: transaction.commit(paths))
         if applied:
+            with loop.lock:
+                changes = {change.path: change.kind for change in applied}
+                reporter.emit("commit", workspace=self.cwd, count=len(applied), changes=changes)
+            await reporter.flush()
             self._drop_start_state()  # What a rollback goes back to is now the folder itself.
         return applied
 
@@ -285,7 +298,7 @@ class AsyncSandbox:
         self._session.require_open()
         if self.policy.workspace and self.policy.workspace_mode == "write":
             fields = {"workspace_mode": "overlay"} | fields
-        branch = await AsyncSandbox.open(resolve(self.policy, fields), **self._hooks._asdict())
+        branch = await AsyncSandbox.open(resolve(self._policy, fields), **self._hooks._asdict())
         try:
             if review.is_overlay(self.policy) and branch._review.root == self._review.root:
                 # Its changes are as old as ours, and so is what they could overwrite.
@@ -301,6 +314,25 @@ class AsyncSandbox:
         """An address on the host's loopback that leads to `port` inside, listening yet or not."""
         return self._session.expose(port, host_port)
 
+    @contextlib.asynccontextmanager
+    async def elevate(
+        self, /, reason: str, seconds: float | str, **fields: object
+    ) -> AsyncIterator[None]:
+        """Add `fields` to the policy for the block, or for `seconds` if that ends first.
+
+        Raises `Denied` unless `approve` says yes. All that is started meanwhile ends with it.
+        """
+        if self._bench is self._elevated:
+            raise SandboxError(
+                "the sandbox is elevated already; ask for all that is needed at once"
+            )
+        session = await elevation.begin(self._session, reason, seconds, fields)
+        self._elevated = Workbench(session)
+        try:
+            yield
+        finally:
+            await session.finish()
+
     async def usage(self) -> Usage:
         """What the sandbox has used since it opened."""
         return self._session.usage()
@@ -314,9 +346,6 @@ class AsyncSandbox:
             self._drop_start_state()
 
     async def _end(self) -> None:
-        if session := self._opened:
+        if self._opened:
             await self._review.close()
-            session.close()
-            await session.link.bell.until(lambda: session.link.released)
-            await session.look_for_planted_files()
-            await session.reporter.flush()
+            await self._opened.session.finish()

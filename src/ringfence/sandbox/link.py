@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from ringfence.backends.base import Blueprint
+from ringfence.backends.base import Blueprint, Box
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import wire
 from ringfence.policy import format_size
@@ -59,7 +59,7 @@ class Job:
         self.bell = Bell()
         self.on_sent: Callable[[], None] | None = None
         self._link = link
-        self._number = number
+        self.number = number
         self._unsent: deque[memoryview | None] = deque()  # None ends the input
         self._input_credit = wire.WINDOW
         self._unacknowledged = self._consumed = 0
@@ -70,7 +70,7 @@ class Job:
 
     def send(self, kind: int, payload: bytes = b"") -> None:
         if self.running:
-            self._link.send(kind, self._number, payload)
+            self._link.send(kind, self.number, payload)
 
     def write(self, data: bytes | None) -> None:
         if self.takes_input:
@@ -133,7 +133,7 @@ class Job:
 
     def _end(self, ending: Ending | None, problem: str) -> None:
         self.running = False
-        del self._link.jobs[self._number]
+        del self._link.jobs[self.number]
         self._stop_input()
         self.listener.ended(ending, problem)
 
@@ -141,9 +141,13 @@ class Job:
 class Link:
     """Starts a box, which may take a moment, so don't hold the lock for that."""
 
-    def __init__(self, blueprint: Blueprint, expect_python: bool = False) -> None:
+    def __init__(
+        self, blueprint: Blueprint, expect_python: bool = False, beside: Link | None = None
+    ) -> None:
         self.blueprint = blueprint
-        self.box = blueprint.start(expect_python)
+        self.box: Box = (
+            blueprint.start_beside(beside.box) if beside else blueprint.start(expect_python)
+        )
         self.began_with_python = False
         self.jobs: dict[int, Job] = {}
         self.bell = Bell()
@@ -286,7 +290,7 @@ class Link:
                 job._receive(kind, payload)
             elif kind == wire.READY and not self.ready:
                 handles, self._handles = self._handles, []
-                self.box.adopt(handles)
+                self.box.adopt(payload.decode(errors="replace").split(), handles)
                 self.ready = True
                 self._deadline.cancel()
                 self.bell.ring()

@@ -23,6 +23,7 @@ WARNING_SHARE = 0.8
 # A tree that is at its process limit for this long, and keeps forking, is a fork bomb.
 BOMB_TIME = 0.4
 _BOMB_REFUSALS = 4
+_RULES = ("allow_commands", "allow_imports")
 _DISK_SLACK = 1 << 30
 _SLOWEST = 25  # times the box's interval, while nothing in it moves
 
@@ -53,7 +54,14 @@ class Monitor:
             (*limits[:3], self.policy.lifetime),
             strict=True,
         )
-        proxied = {name: "proxy" for name in ("secrets", "bandwidth") if getattr(self.policy, name)}
+        policy = self.policy
+        checked = {name: "check" for name in _RULES if getattr(policy, name) is not None}
+        checked |= {"deny_patterns": "check"} if policy.deny_patterns else {}
+        if policy.allow_commands is not None and self.link.blueprint.confines_programs:
+            checked["allow_commands"] = "landlock"
+        proxied = checked | {
+            name: "proxy" for name in ("secrets", "bandwidth") if getattr(self.policy, name)
+        }
         return (
             self.link.blueprint.enforced
             | proxied

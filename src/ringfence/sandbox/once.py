@@ -1,8 +1,11 @@
 """One run, in a sandbox that nothing has used before and nothing uses after."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from ringfence.errors import PolicyError
 from ringfence.policy import Policy, format_size, resolve, run_limits
@@ -10,8 +13,12 @@ from ringfence.result import Denial, Result
 from ringfence.sandbox import orders, transfer
 from ringfence.sandbox.approver import Approve
 from ringfence.sandbox.orders import Command, StrPath
+from ringfence.sandbox.oversight import Call
 from ringfence.sandbox.session import Hooks, OnEvent, OnOutput, Session
 from ringfence.sandbox.transfer import Content
+
+if TYPE_CHECKING:
+    from ringfence.gate import Grant
 
 COLLECT_WITHOUT_LIMIT = 4 << 30
 
@@ -27,6 +34,7 @@ async def run(
     on_output: OnOutput | None = None,
     on_event: OnEvent | None = None,
     approve: Approve | None = None,
+    grant: Grant | None = None,
     **fields: object,
 ) -> Result:
     """Run a command in a fresh sandbox. A list is argv; a string goes to the shell.
@@ -34,16 +42,10 @@ async def run(
     A `snapshot` and then `files` go into the workspace first, and what the globs in `collect`
     match comes back in `Result.files`. Any policy field can be given as a keyword.
     """
-    order = orders.for_command(command)
+    policy = resolve(policy, fields)
+    call = Call("run", run_limits(policy, {}), command=command, stdin=orders.input_bytes(stdin))
     return await _once(
-        resolve(policy, fields),
-        order,
-        stdin,
-        files,
-        collect,
-        snapshot,
-        on_output,
-        Hooks(on_event, approve),
+        policy, call, files, collect, snapshot, on_output, Hooks(on_event, approve, grant)
     )
 
 
@@ -59,19 +61,16 @@ async def run_code(
     on_output: OnOutput | None = None,
     on_event: OnEvent | None = None,
     approve: Approve | None = None,
+    grant: Grant | None = None,
     **fields: object,
 ) -> Result:
     """Run code in a fresh sandbox, as `python script.py` would. The rest is as for `run`."""
-    order = orders.for_code(code, language)
+    policy, data = resolve(policy, fields), orders.input_bytes(stdin)
+    call = Call(
+        "run_code", run_limits(policy, {}), code=orders.text(code), language=language, stdin=data
+    )
     return await _once(
-        resolve(policy, fields),
-        order,
-        stdin,
-        files,
-        collect,
-        snapshot,
-        on_output,
-        Hooks(on_event, approve),
+        policy, call, files, collect, snapshot, on_output, Hooks(on_event, approve, grant)
     )
 
 
@@ -106,31 +105,29 @@ async def run_job(
 
 async def _once(
     policy: Policy,
-    order: orders.Order,
-    stdin: object,
+    call: Call,
     files: object,
     collect: object,
     snapshot: StrPath | None,
     on_output: OnOutput | None,
     hooks: Hooks,
 ) -> Result:
-    data = orders.input_bytes(stdin)
     contents = transfer.check_files(files) if files is not None else {}
     patterns = transfer.check_patterns(collect) if collect else []
-    order["last"] = True
+    call.details |= {"files": list(contents), "snapshot": snapshot and orders.folder(snapshot)}
+    call.order["last"] = True
     if policy.cpu_time:
-        order["cpu"] = math.ceil(min(policy.cpu_time, 1e9)) + 1
+        call.order["cpu"] = math.ceil(min(policy.cpu_time, 1e9)) + 1
     session = await Session.open(policy, hooks)
-    session.single_use = True
     try:
+        await call.admit(session)
         if snapshot is not None:
             from ringfence.sandbox import snapshots
 
             await snapshots.restore(session, snapshot)
         if contents:
             await transfer.seed(session, contents)
-        limits = run_limits(policy, {})
-        result = await session.execute(session.complete(order), limits, data, on_output)
+        result = await call.execute(session, on_output)
         if patterns and not session.link.problem:
             result = await _with_files(result, session, patterns)
         return result

@@ -37,9 +37,13 @@ def language_named(language: object) -> str:
     return name
 
 
-def for_code(code: str, language: str) -> Order:
+def text(code: object, what: str = "code") -> str:
     if not isinstance(code, str):
-        raise PolicyError(f"code: it must be text, not {type(code).__name__}; decode or read it")
+        raise PolicyError(f"{what}: it must be text, not {type(code).__name__}; give a string")
+    return code
+
+
+def for_code(code: str, language: str) -> Order:
     language = language_named(language)
     if language == "bash":
         return for_command(code)
@@ -67,6 +71,12 @@ def terminal_size(size: object) -> tuple[int, int]:
     raise PolicyError(
         f"pty: {quote(size)} is no terminal size; give rows and columns, like (24, 80)"
     )
+
+
+def spelt_out(command: str | list[str]) -> str:
+    import shlex
+
+    return command if isinstance(command, str) else shlex.join(command)
 
 
 def folder(cwd: StrPath) -> str:

@@ -100,7 +100,7 @@ _shelves: dict[Blueprint, _Shelf] = {}
 _in_use: set[object] = set()
 
 
-async def acquire(policy: Policy, needs: Needs) -> Link:
+async def acquire(policy: Policy, needs: Needs, beside: Link | None) -> Link:
     """A ready box that nothing has used. Give it to `release` afterwards."""
     place = object()
     with loop.lock:
@@ -110,16 +110,16 @@ async def acquire(policy: Policy, needs: Needs) -> Link:
     try:
         # A spare, or the spawner, may have died a moment ago; that is worth one more try.
         try:
-            link = await _obtain(policy, needs)
+            link = await _obtain(policy, needs, beside)
         except SandboxError:
-            link = await _obtain(policy, needs)
+            link = await _obtain(policy, needs, beside)
         _in_use.add(link)
         return link
     finally:
         _in_use.discard(place)
 
 
-async def _obtain(policy: Policy, needs: Needs) -> Link:
+async def _obtain(policy: Policy, needs: Needs, beside: Link | None) -> Link:
     try:
         blueprint = backends.prepared(policy, needs) or await waiting.offload(
             lambda: backends.prepare(policy, needs)
@@ -131,7 +131,11 @@ async def _obtain(policy: Policy, needs: Needs) -> Link:
         _shelves[blueprint] = shelf
         if len(_shelves) > MAX_SHELVES:
             next(iter(_shelves.values())).close()
-        spare = shelf.take()
+        spare = None if beside else shelf.take()
+        if beside and beside.problem:
+            raise SandboxError(beside.problem)
+        # Under the lock, the other box can't be released while it lends its files.
+        spare = Link(blueprint, beside=beside) if beside else spare
     link = spare or Link(blueprint)
     try:
         await link.bell.until(lambda: link.ready or link.problem)

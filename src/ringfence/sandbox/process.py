@@ -129,7 +129,7 @@ class AsyncProcess:
             if not self._run.done:
                 self._run.stop("cancelled")
             else:
-                self._session.link.send(wire.KILL, self._run.job._number)
+                self._session.link.send(wire.KILL, self._run.job.number)
         await self._run.bell.until(lambda: self._run.done)
 
     async def wait(self) -> Result:

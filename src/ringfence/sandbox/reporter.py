@@ -1,4 +1,7 @@
-"""Hands a sandbox's events to the user's callback: in order, and never on the loop's thread."""
+"""Hands a sandbox's events to the audit log, `logging` and the user's callback.
+
+They go in order, and never on the loop's thread.
+"""
 
 from __future__ import annotations
 
@@ -8,35 +11,66 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from ringfence.errors import RingfenceError
 from ringfence.events import Event
 from ringfence.sandbox import loop
 from ringfence.sandbox.waiting import Bell
 
 if TYPE_CHECKING:
+    import logging
+
+    from ringfence.audit import Recorder
     from ringfence.redaction import Redactor
 
-MAX_WAITING = 10_000
+MAX_WAITING = 10_000  # Past this, the oldest are dropped; or, with an audit log, the sandbox ends.
+
+
+def logger() -> logging.Logger | None:
+    """Ours, if it is listened to. A program that never imported `logging` doesn't pay for it."""
+    if module := sys.modules.get("logging"):
+        found: logging.Logger = module.getLogger("ringfence")
+        return found if found.isEnabledFor(module.INFO) else None
+    return None
 
 
 class Reporter:
     def __init__(
-        self, callback: Callable[[Event], object] | None, redactor: Redactor | None
+        self,
+        callback: Callable[[Event], object] | None,
+        redactor: Redactor | None,
+        recorder: Recorder | None,
+        give_up: Callable[[str], None],
     ) -> None:
+        self.has_callback = callback is not None
         self.redactor = redactor
+        self.recorder = recorder
         self._callback = callback
-        self.is_heard = callback is not None
+        self._give_up = give_up
         self._waiting: deque[Event] = deque(maxlen=MAX_WAITING)
         self._busy = False
         self._thread: int | None = None
         self._bell = Bell()
 
+    @property
+    def is_heard(self) -> bool:
+        return bool(self._callback or self.recorder or logger())
+
+    def require_log(self) -> None:
+        if self.recorder:
+            self.recorder.ready()
+
     def emit(self, kind: str, /, **data: Any) -> None:
         """Hold the loop's lock."""
-        if self._callback:
-            self._waiting.append(Event(kind, self.redactor.value(data) if self.redactor else data))
-            if not self._busy:
-                self._busy = True
-                loop.in_background(self._deliver)
+        if not self.is_heard:
+            return
+        if self.recorder and len(self._waiting) == MAX_WAITING:
+            return self._give_up(
+                "the sandbox was ended, as the audit log could not keep up with it"
+            )
+        self._waiting.append(Event(kind, data))
+        if not self._busy:
+            self._busy = True
+            loop.in_background(self._deliver)
 
     async def flush(self) -> None:
         if self._busy and self._thread != threading.get_ident():
@@ -46,12 +80,26 @@ class Reporter:
         self._thread = threading.get_ident()
         while True:
             with loop.lock:
-                if not self._waiting or not self._callback:
+                if not self._waiting:
                     self._busy, self._thread = False, None
                     return self._bell.ring()
                 event = self._waiting.popleft()
             try:
-                self._callback(event)
+                self._pass_on(event)
             except BaseException:
                 # There is no caller to raise it to, and the limits must go on being enforced.
                 sys.excepthook(*sys.exc_info())
+
+    def _pass_on(self, event: Event) -> None:
+        if self.recorder:
+            try:
+                self.recorder.event(event.kind, event.data)
+            except RingfenceError as error:
+                with loop.lock:
+                    self._give_up(f"the sandbox was ended: {error}")
+        if self.redactor:
+            event = Event(event.kind, self.redactor.value(event.data), event.time)
+        if log := logger():
+            log.info("%s %.2000r", event.kind, event.data, extra={"event": event})
+        if self._callback:
+            self._callback(event)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import inspect
 import itertools
+import os
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -14,7 +15,7 @@ from ringfence.errors import PolicyError, SandboxError
 from ringfence.events import Event
 from ringfence.policy import Policy, RunLimits, format_time
 from ringfence.result import Denial, Result, Usage
-from ringfence.sandbox import egress, loop, masking, orders, pool, waiting
+from ringfence.sandbox import egress, loop, masking, orders, overlap, pool, waiting
 from ringfence.sandbox.approver import Approve, Approver
 from ringfence.sandbox.link import Link
 from ringfence.sandbox.monitor import WARNING_SHARE, Monitor
@@ -24,6 +25,8 @@ from ringfence.sandbox.run import Run
 from ringfence.sandbox.tripwire import Tripwire
 
 if TYPE_CHECKING:
+    from ringfence.audit import Recorder
+    from ringfence.gate import Grant
     from ringfence.sandbox.exposure import Exposure
 
 MAX_NOTES = 100_000  # for `explain`, in a sandbox's life
@@ -37,10 +40,16 @@ class Hooks(NamedTuple):
 
     on_event: OnEvent | None = None
     approve: Approve | None = None
+    grant: Grant | None = None
 
     def check(self) -> None:
-        for name, hook in self._asdict().items():
-            check_callback(name, hook)
+        check_callback("on_event", self.on_event)
+        check_callback("approve", self.approve)
+        if self.grant is not None:
+            from ringfence.gate import Grant
+
+            if not isinstance(self.grant, Grant):
+                raise PolicyError("grant: pass what gate.grant(...) returned, and not its token")
 
 
 def check_callback(name: str, callback: object) -> None:
@@ -50,14 +59,34 @@ def check_callback(name: str, callback: object) -> None:
 
 class Session:
     def __init__(
-        self, policy: Policy, link: Link, hooks: Hooks, secrets: dict[str, str], opened_at: float
+        self,
+        name: str,
+        policy: Policy,
+        link: Link,
+        hooks: Hooks,
+        secrets: dict[str, str],
+        opened_at: float,
     ) -> None:
         """Hold the loop's lock."""
+        self.id = name
         self.policy = policy
         self.link = link
-        self.reporter = Reporter(hooks.on_event, masking.redactor_for(policy, secrets))
+        self.recordings: list[waiting.Task[Result]] = []
+        self.beside: Session | None = None
+        """The elevated session on its files, which ends no later than it does."""
+        self._hooks = hooks
+        redactor, recorder = (
+            masking.redactor_for(policy, secrets),
+            _recorder(name, policy, link, secrets),
+        )
+        self.reporter = Reporter(hooks.on_event, redactor, recorder, link.fail)
         self.approver = Approver(hooks.approve, self.reporter) if hooks.approve else None
         self._egress = egress.Egress(self, secrets)
+        self._desk = None
+        if hooks.grant and link.box.tools is not None:
+            from ringfence.sandbox.desk import Desk
+
+            self._desk = Desk(self, hooks.grant, link.box.tools)
         self._exposures: dict[int, Exposure] = {}
         self._followed: set[Run] = set()
         self._notes_left = MAX_NOTES
@@ -65,7 +94,7 @@ class Session:
         self.monitor = Monitor(link, policy, self.reporter)
         self._opened_at, self._closed_at = opened_at, 0.0
         self._scripts = itertools.count(1)
-        self.single_use = False
+        self.single_use = self._is_elevated = False
         self._tripwire = Tripwire(link.blueprint) if link.blueprint.watched else None
         self._timers: list[loop.Timer] = []
         if lifetime := policy.lifetime:
@@ -79,29 +108,76 @@ class Session:
             ]
 
     @classmethod
-    async def open(cls, policy: Policy, hooks: Hooks, earlier: Session | None = None) -> Session:
-        """A session that follows an `earlier` one gets what is left of its lifetime."""
+    async def open(
+        cls,
+        policy: Policy,
+        hooks: Hooks,
+        *,
+        name: str | None = None,
+        earlier: Session | None = None,
+        base: Session | None = None,
+    ) -> Session:
+        """With no `name`, it is for one run.
+
+        One that follows an `earlier` one gets what is left of its lifetime. One that has a `base`
+        shares that one's files.
+        """
         hooks.check()
         secrets = egress.secret_values(policy)
-        link = await pool.acquire(policy, await egress.needs(policy, hooks.approve is not None))
+        if policy.audit:
+            from ringfence.audit import Recorder
+
+            Recorder(policy.audit).ready()  # It has to exist before the wall, to be kept read-only.
+        asks = hooks.approve is not None
+        needs = await egress.needs(policy, asks)
+        if asks or hooks.grant:
+            needs = needs._replace(tools=hooks.grant is not None, lends=asks and name is not None)
+        link = await pool.acquire(policy, needs, base.link if base else None)
+        opened_at = earlier._opened_at if earlier else time.monotonic()
         with loop.lock:
             try:
-                return cls(
-                    policy,
-                    link,
-                    hooks,
-                    secrets,
-                    earlier._opened_at if earlier else time.monotonic(),
-                )
+                session = cls(name or os.urandom(8).hex(), policy, link, hooks, secrets, opened_at)
             except BaseException:
                 pool.release(link)
                 raise
+            session.single_use, session._is_elevated = name is None, base is not None
+            try:
+                if not base:
+                    overlap.claim(session.id, link.blueprint.written_folders)
+            except BaseException:  # Warnings may be errors.
+                session.close()
+                raise
+        return session
+
+    async def open_beside(self, policy: Policy) -> Session:
+        session = await Session.open(policy, self._hooks, name=self.id, base=self)
+        with loop.lock:
+            if self.link.problem or (self.beside and not self.beside.link.problem):
+                session.close()
+                raise SandboxError(self.link.problem or "the sandbox is elevated already")
+            self.beside = session
+        return session
+
+    async def finish(self) -> None:
+        """Close it, and wait until nothing is left of it and all has been told."""
+        self.close()
+        if self.beside:
+            await self.beside.finish()
+        await self.link.bell.until(lambda: self.link.released)
+        await self._look_for_planted_files()
+        for recording in self.recordings:
+            await recording.bell.until(lambda: recording.done)  # noqa: B023
+        await self.reporter.flush()
+
+    @property
+    def importable(self) -> tuple[str, ...]:
+        return (*(self.policy.allow_imports or ()), *["ringfence_tools"] * bool(self._desk))
 
     def deny(self, denial: Denial) -> None:
         """Tell of a refusal. Nothing says whose it was, so each run that is going on gets it."""
         if redactor := self.reporter.redactor:
             denial = masking.mask_denial(denial, redactor)
-        self.reporter.emit("denial", **denial.to_dict())
+        self.reporter.emit("denial", **denial.to_dict(), allow=denial.allow)
         for run in (*self.monitor.runs, *self._followed):
             run.deny(denial)
 
@@ -137,6 +213,14 @@ class Session:
             order["name"] = order["name"].replace(".", f"{number}.")
         if order["kind"] == "python":
             order["argv"] = [self.link.blueprint.python]
+            if self.policy.allow_imports is not None:
+                from ringfence.rules import IMPORT_GUARD
+
+                order["prelude"] = f"{IMPORT_GUARD}\ninstall({self.importable!r})"
+        if self.policy.allow_commands is not None:
+            # The policy's PATH, since a call's own could make a listed name mean anything.
+            order["programs"] = list(self.policy.allow_commands)
+            order["search"] = orders.variables(self.policy).get("PATH", "")
         return order
 
     def begin(self, order: Order, limits: RunLimits, *, streamed: bool) -> Run:
@@ -185,12 +269,11 @@ class Session:
         await self.reporter.flush()
         return result
 
-    async def look_for_planted_files(self) -> None:
-        """Call this once nothing runs any more."""
+    async def _look_for_planted_files(self) -> None:
         tripwire, self._tripwire = self._tripwire, None
         if tripwire and self.link.has_run:
             for found in self._report(await waiting.offload(tripwire.on_close)):
-                if not self.reporter.is_heard:
+                if not self.reporter.has_callback:
                     warnings.warn(f"{found.target!r} is new or changed; {found.fix}", stacklevel=1)
 
     def _report(self, denials: list[Denial]) -> list[Denial]:
@@ -211,6 +294,12 @@ class Session:
             self._closed_at = self._closed_at or time.monotonic()
             for timer in self._timers:
                 timer.cancel()
+            if self.beside:
+                self.beside.close(reason, problem)
+            if self._desk:
+                self._desk.close()
+            if not self._is_elevated:
+                overlap.release(self.id)
             self._egress.close()
             while self._exposures:
                 self._exposures.popitem()[1].close()
@@ -229,6 +318,15 @@ class Session:
             return self.monitor.runs[0].stop("lifetime")  # Its files may yet be collected.
         lifetime = format_time(self.policy.lifetime or 0)
         self.close("lifetime", f"the sandbox reached its lifetime of {lifetime}; raise `lifetime`")
+
+
+def _recorder(name: str, policy: Policy, link: Link, secrets: dict[str, str]) -> Recorder | None:
+    if not policy.audit:
+        return None
+    from ringfence.audit import Recorder
+
+    backend = link.blueprint.backend
+    return Recorder(policy.audit, sandbox=name, policy=policy, backend=backend, secrets=secrets)
 
 
 class TextStreams:

@@ -3,6 +3,7 @@
 A synchronous object holds its asynchronous twin in `_twin`.
 """
 
+import contextlib
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -44,6 +45,16 @@ def iterate(source: AsyncIterator[T]) -> Iterator[T]:
         return
     finally:
         block(source.aclose())  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def enter(manager: contextlib.AbstractAsyncContextManager[T]) -> Iterator[T]:
+    """For a manager that swallows no exception."""
+    value = block(manager.__aenter__())
+    try:
+        yield value
+    finally:
+        block(manager.__aexit__(None, None, None))
 
 
 def attribute(name: str) -> Any:

@@ -47,6 +47,7 @@ class Wall(NamedTuple):
     seccomp: tuple[bytes, ...]
     spawner: spawner.Spawner
     wiring: wiring.Wiring
+    lends: bool
 
 
 class NativeBlueprint(Blueprint):
@@ -71,6 +72,7 @@ class NativeBlueprint(Blueprint):
                 f"processes=None. {self._groups.fix}"
             )
         self.enforced = self._mechanisms()
+        self.confines_programs = bool(self._landlock)
         limits = Limits(
             policy.memory,
             policy.processes,
@@ -86,6 +88,10 @@ class NativeBlueprint(Blueprint):
 
     def start(self, expect_python: bool) -> Box:
         return NativeBox(self._source, expect_python)
+
+    def start_beside(self, other: Box) -> Box:
+        assert isinstance(other, NativeBox)
+        return NativeBox(self._source, False, other)
 
     def explain(self, note: bytes) -> Denial | None:
         from ringfence.backends.explanation import explain
@@ -196,6 +202,9 @@ class NativeBlueprint(Blueprint):
             "network": wall.wiring.mode,
             "ports": (wall.wiring.ports, wall.wiring.local_ports),
             "observed": seccomp.rules.path_calls(os.uname().machine) if policy.explain else None,
+            "tools": wall.layout.tools,
+            "lends": wall.lends,
+            "own folders": layout.own_folders(wall.layout.mounts),
             "seed": wall.layout.seed,
             "layer": wall.layout.layer,
             "scripts": STAGE,
@@ -236,7 +245,7 @@ _guard = threading.Lock()
 
 
 def _plain_key(policy: Policy, needs: Needs) -> object:
-    return _shape(policy), os.geteuid(), os.environ.get("HOME"), wiring.plan(policy, needs)
+    return _shape(policy), os.geteuid(), os.environ.get("HOME"), wiring.plan(policy, needs), needs
 
 
 def recall(policy: Policy, needs: Needs) -> Blueprint | None:
@@ -256,11 +265,12 @@ def draw(policy: Policy, needs: Needs) -> Blueprint:
     source = spawner.obtain(policy)
     wall = Wall(
         _shape(policy),
-        layout.plan(policy, access, user, source, disk, network),
+        layout.plan(policy, access, user, source, disk, network, needs.tools),
         user,
         programs,
         source,
         network,
+        needs.lends,
     )
     with _guard:
         blueprint = _by_wall.pop(wall, None) or NativeBlueprint(policy, wall, disk)

@@ -8,7 +8,6 @@ import os
 import select
 import signal
 import socket
-import stat
 import threading
 from typing import Any
 
@@ -16,10 +15,12 @@ from ringfence.backends import scratch
 from ringfence.backends.base import Box, Sample
 from ringfence.backends.gauge import DiskGauge
 from ringfence.backends.meter import Limits, Meter
+from ringfence.backends.native.footprints import Footprints
 from ringfence.backends.native.spawner import Spawner
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.linux.cgroup import Cgroups
+from ringfence.linux.mounts import Mount
 
 _EXIT_TIME = 10  # seconds; only a process that is stuck in the kernel takes longer
 
@@ -41,7 +42,8 @@ class Source:
         self.limits = limits
         self.disk = disk
         self.written = written
-        self.has_resolver = plan["network"] != "host"
+        self.own_folders: dict[str, str] = plan.pop("own folders")
+        self.fresh = [Mount(*step) for step in plan["mounts"]]
         self.layer: str = plan["layer"]
         self._plan = plan
         self._fds: list[int] = []  # the plan as a file, then the template
@@ -58,7 +60,7 @@ class Source:
             self._retained = False
             _close(self._fds)
 
-    def request(self, channel: int, cgroups: list[int]) -> None:
+    def request(self, channel: int, cgroups: list[int], lent: list[int]) -> None:
         with self._guard:
             if not self._fds:
                 # As a file, the plan passes through the spawner without being read by it.
@@ -67,7 +69,7 @@ class Source:
                 with open(self._fds[0], "wb", closefd=False) as file:
                     marshal.dump(plan, file, wire.MARSHAL_VERSION)
             try:
-                self.spawner.fork([channel, self._fds[0], *cgroups, *self._fds[1:]])
+                self.spawner.fork([channel, self._fds[0], *cgroups, *lent, *self._fds[1:]])
             finally:
                 if not self._retained:
                     _close(self._fds)
@@ -81,9 +83,14 @@ class Source:
 
 
 class NativeBox(Box):
-    def __init__(self, source: Source, expect_python: bool) -> None:
+    def __init__(
+        self, source: Source, expect_python: bool, beside: NativeBox | None = None
+    ) -> None:
+        self._beside = beside
+        self._footprints: Footprints | None = None
+        self._named: dict[str, int] = {}
         self._source = source
-        self._fds: list[int] = []  # the guest's pidfd, its /proc, its scratch space, its listeners
+        self._fds: list[int] = []  # the guest's pidfd first
         self.listeners = []
         self._meter: Meter | None = None
         self._folder: str | None = None
@@ -113,28 +120,42 @@ class NativeBox(Box):
             name = scratch.make(source.disk)
             place, self._folder = f"disk/{name}", f"{source.disk}/{name}"
             undo.callback(scratch.remove, self._folder)
+        borrowed, lent = {}, []
+        if beside := self._beside:
+            borrowed = {
+                t: n for t, n in beside._source.own_folders.items() if t in source.own_folders
+            }
+            lent = [beside._named["mounts"], beside._named["scratch"]]
+            self._footprints = Footprints(lent[1], borrowed, source.fresh)
+            undo.callback(self._footprints.erase)
         self.channel, theirs = socket.socketpair()
         undo.callback(self.channel.close)
         with theirs:
-            self.channel.send(marshal.dumps((place, expect_python), wire.MARSHAL_VERSION))
+            self.channel.send(marshal.dumps((place, expect_python, borrowed), wire.MARSHAL_VERSION))
             entries = self._group.open_entries()
             try:
-                source.request(theirs.fileno(), entries)
+                source.request(theirs.fileno(), entries, lent)
             finally:
                 _close(entries)
 
-    def adopt(self, fds: list[int]) -> None:
-        source = self._source
+    def adopt(self, names: list[str], fds: list[int]) -> None:
+        source, beside = self._source, self._beside
         self._fds = fds
-        if len(fds) < 3 + source.has_resolver:
+        self._named = named = dict(zip(names, fds, strict=False))
+        if len(fds) < len(names):
             raise SandboxError("out of file descriptors; raise `ulimit -n`")
-        if not stat.S_ISSOCK(os.fstat(fds[-1]).st_mode) and len(fds) > 3:
-            source.offer_template(fds.pop())
-        self.listeners = fds[3:]
-        on_disk = source.limits.disk and (self._folder or source.written)
-        gauge = DiskGauge(source.written, self._folder) if on_disk else None
-        tmpfs = None if self._folder else fds[2]
-        self._meter = Meter(source.limits, self._group, fds[1], tmpfs, gauge)
+        self.listeners = [fd for name, fd in zip(names, fds, strict=True) if name == "network"]
+        self.tools = named.get("tools")
+        if "template" in named:
+            fds.remove(named["template"])
+            source.offer_template(named.pop("template"))
+        folders = [box._folder for box in (self, beside) if box and box._folder]
+        on_disk = source.limits.disk and (folders or source.written)
+        gauge = DiskGauge(source.written, folders) if on_disk else None
+        tmpfs = None if self._folder else named["scratch"]
+        if beside and not beside._folder:
+            fds.append(tmpfs := os.dup(beside._named["scratch"]))
+        self._meter = Meter(source.limits, self._group, named["proc"], tmpfs, gauge)
 
     def sample(self) -> Sample:
         return self._meter.sample() if self._meter else Sample()
@@ -152,7 +173,7 @@ class NativeBox(Box):
 
     def open_layer(self) -> int | None:
         layer = self._source.layer
-        return os.open(layer, os.O_RDONLY, dir_fd=self._fds[2]) if layer else None
+        return os.open(layer, os.O_RDONLY, dir_fd=self._named["scratch"]) if layer else None
 
     def kill(self) -> None:
         with contextlib.suppress(OSError):
@@ -160,6 +181,8 @@ class NativeBox(Box):
                 signal.pidfd_send_signal(self._fds[0], signal.SIGKILL)
             else:
                 self.channel.shutdown(socket.SHUT_WR)  # One that is still starting then leaves.
+        if self._footprints:
+            self._footprints.erase()
 
     @property
     def exit_fd(self) -> int | None:

@@ -5,6 +5,7 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ringfence import guest
 from ringfence.backends import environment, system, trust
 from ringfence.backends.access import Access, home_folder, trace, within
 from ringfence.backends.native.host import Identity
@@ -19,6 +20,7 @@ from ringfence.policy import Policy
 
 SCRATCH_WORKSPACE = "/workspace"
 _OUR_PROGRAMS = "/.ringfence/bin"
+_OUR_MODULES = "/.ringfence/python"
 _TRUSTED = "/.ringfence/certificates.pem"
 _SPARE_TEMP = "/.ringfence/tmp"
 _FROM_HOST = ("bind", "overlay", "pin")
@@ -39,6 +41,7 @@ class Layout(NamedTuple):
     cwd: str
     seed: str  # the scratch folder behind a read-only workspace, which `files` are put in
     layer: str  # the scratch folder that holds the workspace's changes
+    tools: str  # where its programs reach the gate, if they do
     hidden: tuple[str, ...]
     protected: tuple[str, ...]
     watched: tuple[str, ...]
@@ -52,13 +55,16 @@ def plan(
     spawner: Spawner,
     disk: str | None,
     network: Wiring,
+    tools: bool,
 ) -> Layout:
     """`disk` is the host folder for scratch space, if that isn't to be a tmpfs."""
     home = home_folder()
     real_home, home_links = trace(home)
     tree = _Tree(user)
     for grant in access.grants:
-        tree.add_host(grant.path, grant.mode, policy)
+        tree.add_host(
+            grant.path, grant.mode, policy, optional="/" in policy.write and grant.mode == "write"
+        )
     granted = dict(tree.mounts)
     temp = tree.add_scratch(policy, access, real_home)
     user_site = spawner.python.user_site and os.path.realpath(spawner.python.user_site)
@@ -95,6 +101,8 @@ def plan(
     for path in (*access.withheld, *filter(os.path.isdir, system.NOT_PROGRAMS)):
         if path not in granted:
             tree.mask(path)
+    for step in _tools(spawner.python.executable) if tools else ():
+        tree.add(step)
     if disk:
         tree.add(Mount("bind", f"{STAGE}/disk", disk, writable=True, identity=_identity(disk)))
 
@@ -104,7 +112,7 @@ def plan(
     seed = {"scratch": workspace.source, "overlay": f"{workspace.name}.merged"}
     layer = {"scratch": workspace.source, "overlay": f"{workspace.name}.upper"}
     seed_name = "" if workspace.writable else seed.get(workspace.kind, "")
-    ours = [_OUR_PROGRAMS] if f"{_OUR_PROGRAMS}/python" in tree.mounts else []
+    ours = [_OUR_PROGRAMS] if tools or f"{_OUR_PROGRAMS}/python" in tree.mounts else []
     search = [*ours, os.path.dirname(spawner.python.executable), *system.PATH]
     search += [f"{home}/.local/bin"] if user_site else []
     env = environment.variables(policy, user=user.name, home=home, temp=temp, path=search)
@@ -112,13 +120,20 @@ def plan(
         env |= dict.fromkeys((*trust.VARIABLES, "AWS_CA_BUNDLE", "DENO_CERT"), _TRUSTED)
     if network.mode == "proxy":
         env["RINGFENCE_PROXY"] = f"127.0.0.1:{EXPLICIT_PORT}"
-    rules = (*_rules(mounts, granted), *([(cwd, landlock.WRITE)] if seed_name else []))
+    env |= {"PYTHONPATH": _OUR_MODULES} if tools else {}
+    socket = f"{STAGE}/tools" * tools
+    rules = (
+        *[(socket, landlock.CONNECT)] * tools,
+        *_rules(mounts, granted),
+        *([(cwd, landlock.WRITE)] if seed_name else []),
+    )
     return Layout(
         mounts,
         rules,
         cwd,
         seed_name,
         layer.get(workspace.kind, ""),
+        socket,
         tuple(access.hidden),
         tuple(access.protected),
         tuple(access.watched),
@@ -254,6 +269,25 @@ def _system(policy: Policy, user: Identity, home: str, python: str) -> Iterator[
     if not (os.path.exists(beside) and os.path.samefile(beside, python)):
         yield Mount("link", f"{_OUR_PROGRAMS}/python", python)
         yield Mount("link", f"{_OUR_PROGRAMS}/python3", python)
+
+
+def own_folders(mounts: tuple[Mount, ...]) -> dict[str, str]:
+    """By target, the folders in scratch space that a second box can share."""
+    return {
+        step.target: step.source if step.kind == "scratch" else f"{step.name}.merged"
+        for step in mounts
+        if step.kind in ("scratch", "overlay") and step.target != STAGE
+    }
+
+
+def _tools(python: str) -> Iterator[Mount]:
+    import shlex
+
+    module = f"{_OUR_MODULES}/ringfence_tools.py"
+    source = os.path.join(os.path.dirname(guest.__file__), "tools.py")
+    yield Mount("copy", module, source, folder=False)
+    launcher = f'#!/bin/sh\nexec {shlex.quote(python)} -I -S {module} "$@"\n'
+    yield Mount("text", f"{_OUR_PROGRAMS}/ringfence-tool", launcher, folder=False)
 
 
 def _network(network: Wiring) -> Iterator[Mount]:

@@ -1,0 +1,47 @@
+"""Has the kernel hold a job to `allow_commands`."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+
+from ringfence.linux import calls, landlock
+
+_LOADER = rb"/[\w/.+-]*/ld-[\w.+-]+"
+
+
+def allow_only(names: list[str], search_path: str) -> None:
+    """From now on only these can be executed, and what running anything at all needs."""
+    folders = [folder for folder in search_path.split(":") if os.path.isabs(folder)]
+    pending = [path for name in names for path in _candidates(name, folders)]
+    pending += ["/bin/bash", "/bin/sh", sys.executable]
+    allowed: set[str] = set()
+    while pending:
+        path = os.path.realpath(pending.pop())
+        if path not in allowed and os.path.exists(path):
+            allowed.add(path)
+            pending += _interpreters(path, folders)
+    calls.prctl(calls.PR_SET_NO_NEW_PRIVS, 1)
+    landlock.restrict_execution(allowed)
+
+
+def _candidates(name: str, folders: list[str]) -> list[str]:
+    return [name] if "/" in name else [f"{folder}/{name}" for folder in folders]
+
+
+def _interpreters(path: str, folders: list[str]) -> Iterator[str]:
+    """What the kernel executes on behalf of `path`: a script's interpreter, or the loader."""
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return
+    with open(path, "rb") as file:
+        start = file.read(4096)
+    if start.startswith(b"#!"):
+        words = os.fsdecode(start[2:].partition(b"\n")[0]).replace("\0", "").split()
+        yield from words[:1]
+        if words and words[0].endswith("/env"):
+            for word in [word for word in words[1:] if word[0] != "-"][:1]:
+                yield from _candidates(word, folders)
+    elif loader := re.search(_LOADER, start):
+        yield os.fsdecode(loader[0])

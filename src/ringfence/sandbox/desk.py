@@ -1,0 +1,83 @@
+"""Takes a sandbox's tool calls to the gate. Only JSON crosses, and the token stays out here."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import socket
+import threading
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from ringfence.errors import RingfenceError
+from ringfence.gate import MAX_REQUEST, Binding, Grant
+from ringfence.result import Denial
+from ringfence.sandbox import loop
+
+if TYPE_CHECKING:
+    from ringfence.sandbox.session import Session
+
+MAX_CALLS = 16  # at once; more wait in the kernel's queue
+_STALL_TIME = 10.0  # seconds that a caller may keep us waiting to read or write
+
+
+class Desk:
+    """Make it and close it with the loop's lock held."""
+
+    def __init__(self, session: Session, grant: Grant, listener: int) -> None:
+        self._session = session
+        self._binding = Binding(grant, session.policy.tools, self._report)
+        self._listener = socket.socket(fileno=listener)
+        self._listener.setblocking(False)
+        self._calls = 0
+        loop.watch(listener, self._accept)
+
+    def close(self) -> None:
+        if self._listener.fileno() >= 0:
+            loop.unwatch(self._listener.detach())  # The box closes it.
+
+    def _accept(self, events: int) -> None:
+        try:
+            connection = self._listener.accept()[0]
+            # A thread for the call, since a tool may block for as long as it likes.
+            threading.Thread(target=partial(self._serve, connection), daemon=True).start()
+        except (OSError, RuntimeError):
+            loop.unwatch(self._listener.fileno())
+            loop.later(0.05, self._listen)
+            return
+        self._calls += 1
+        if self._calls >= MAX_CALLS:
+            loop.unwatch(self._listener.fileno())
+
+    def _listen(self) -> None:
+        if self._listener.fileno() >= 0:
+            loop.watch(self._listener.fileno(), self._accept)
+
+    def _serve(self, connection: socket.socket) -> None:
+        try:
+            with connection, contextlib.suppress(OSError):
+                connection.settimeout(_STALL_TIME)
+                request = bytearray()
+                while len(request) <= MAX_REQUEST and (part := connection.recv(1 << 16)):
+                    request += part
+                connection.sendall(self._answer(bytes(request)).rstrip(b"\n") + b"\n")
+        finally:
+            with loop.lock:
+                self._calls -= 1
+                if self._calls == MAX_CALLS - 1:
+                    self._listen()
+
+    def _answer(self, request: bytes) -> bytes:
+        try:
+            self._session.require_open()
+            self._session.reporter.require_log()
+        except RingfenceError as error:
+            return json.dumps({"denied": str(error)}).encode()
+        return self._binding.answer(request)
+
+    def _report(self, kind: str, /, **data: Any) -> None:
+        with loop.lock:
+            if kind == "denial":
+                self._session.deny(Denial(data["kind"], data["target"], data["fix"]))
+            else:
+                self._session.reporter.emit(kind, **data)

@@ -1,0 +1,65 @@
+"""More access for a while. A wall can't be widened, so it is a second box on the same files."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ringfence.errors import Denied, PolicyError
+from ringfence.events import Request
+from ringfence.policy import Policy, format_time
+from ringfence.policy.fields import FIELDS
+from ringfence.sandbox import loop
+from ringfence.sandbox.session import Session
+
+# What the two boxes have in common.
+_FIXED = (
+    "isolation backend workspace workspace_mode disk python preload stack non_root lifetime audit"
+).split()
+
+
+def widen(policy: Policy, seconds: object, fields: Mapping[str, object]) -> Policy:
+    for name in _FIXED:
+        if name in fields:
+            raise PolicyError(f"{name}: it can't be changed by elevate; open another sandbox")
+    try:
+        lifetime = Policy(lifetime=seconds).lifetime
+    except PolicyError as error:
+        raise PolicyError(
+            str(error).replace("lifetime", "seconds", 1).partition("; to lift")[0]
+        ) from None
+    if lifetime is None:
+        raise PolicyError("seconds: an elevation must end; give it a time, such as 60")
+    wider = policy.merge(**fields, lifetime=lifetime)
+    # Adding to an allowlist that isn't there would narrow the policy.
+    lifted = {n: None for n in ("allow_commands", "allow_imports") if getattr(policy, n) is None}
+    return wider.replace(**lifted)
+
+
+async def begin(
+    base: Session, reason: str, seconds: object, fields: Mapping[str, object]
+) -> Session:
+    """The second box, if the approver says yes."""
+    if not isinstance(reason, str) or not reason.strip():
+        raise PolicyError("reason: say why more access is needed, as a person will read it")
+    policy = widen(base.policy, seconds, fields)
+    base.require_open()
+    base.reporter.require_log()
+    # As they will hold, and not as they were written.
+    changed = {name: FIELDS[name].show(getattr(policy, name)) for name in fields}
+    asked = {"seconds": format_time(policy.lifetime or 0), **changed}
+    approved = base.approver is not None and await base.approver.answer(
+        Request("elevation", reason, asked)
+    )
+    with loop.lock:
+        base.reporter.emit(
+            "elevation", reason=reason, seconds=policy.lifetime, fields=changed, approved=approved
+        )
+    await base.reporter.flush()
+    if not approved:
+        why = (
+            "it was not approved"
+            if base.approver
+            else "there is nobody to ask; pass `approve` to the sandbox"
+        )
+        raise Denied(f"elevation refused: {why}")
+    return await base.open_beside(policy)

@@ -1,0 +1,134 @@
+"""What comes before and after every kind of run: the rules, approval, and the record of it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Awaitable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from ringfence.errors import Denied, RingfenceError
+from ringfence.events import Request
+from ringfence.policy import RunLimits
+from ringfence.result import Denial, Result
+from ringfence.sandbox import loop, orders, reporter, waiting
+from ringfence.sandbox.orders import Command, Order, StrPath
+
+if TYPE_CHECKING:
+    from ringfence.sandbox.run import Run
+    from ringfence.sandbox.session import OnOutput, Session
+
+
+class Call:
+    """One call of `run`, `run_code`, `shell`, `run_cell` or `spawn`, as it was asked for."""
+
+    def __init__(
+        self,
+        how: str,
+        limits: RunLimits,
+        *,
+        command: Command | None = None,
+        code: str | None = None,
+        language: str = "python",
+        stdin: bytes | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: StrPath | None = None,
+    ) -> None:
+        if code is None:
+            self.order = orders.for_command(command)  # type: ignore[arg-type]
+            what: dict[str, Any] = {"command": list(self.order.get("argv", ())) or command}
+        else:
+            self.order = orders.for_code(code, language)
+            what = {"code": code, "language": orders.language_named(language)}
+        self.limits, self.stdin, self.approved = limits, stdin, False
+        self.env, self.cwd = env, cwd
+        self.details = {"how": how, **what, "limits": limits, "stdin": stdin, "env": env}
+        self.details |= {"cwd": cwd and orders.folder(cwd), "files": (), "snapshot": None}
+
+    async def admit(self, session: Session, functions: set[str] | None = None) -> None:
+        """Raises unless it may run. `functions` are those that a persistent shell has."""
+        session.require_open()
+        session.reporter.require_log()
+        self.details["fresh"] = not session.link.has_run
+        policy = session.policy
+        if (
+            policy.allow_commands is None
+            and policy.allow_imports is None
+            and not policy.deny_patterns
+        ):
+            return
+        if not (denial := self._judge(session, functions)):
+            return
+        if denial.kind == "command" and session.approver:
+            shown = self.details.get("command") or self.details["code"]
+            details = {
+                "refused": f"{denial.target}; {denial.fix}",
+                "env": self.env,
+                "cwd": self.cwd,
+            }
+            details = {name: value for name, value in details.items() if value}
+            request = Request("command", orders.spelt_out(shown), details)
+            self.approved = await session.approver.answer(request)
+        if not self.approved:
+            with loop.lock:
+                session.reporter.emit("denial", **denial.to_dict(), allow=denial.allow)
+            await session.reporter.flush()
+            raise Denied(f"{denial.kind} refused: {denial.target}; {denial.fix}")
+
+    def _judge(self, session: Session, functions: set[str] | None) -> Denial | None:
+        from ringfence import rules
+
+        details, policy = self.details, session.policy
+        if details.get("language") == "python":
+            if policy.allow_imports is not None:
+                policy = policy.replace(allow_imports=session.importable)
+            return rules.judge_imports(details["code"], policy)
+        if details.get("language") == "javascript":
+            if policy.allow_imports is not None:
+                return Denial(
+                    "import", "javascript", "allow_imports can check only Python; lift it"
+                )
+            return rules.judge_command(["node"], policy)
+        line = details["code"] if "code" in details else details["command"]
+        return rules.judge_command(line, policy, functions=functions)
+
+    def completed(self, session: Session) -> Order:
+        order = session.complete(self.order, self.env, self.cwd)
+        if self.approved:
+            order.pop("programs", None)
+        return order
+
+    async def execute(self, session: Session, on_output: OnOutput | None) -> Result:
+        """Run it in a new process, once it has been admitted."""
+        order = self.completed(session)
+        return await self.recorded(
+            session, session.execute(order, self.limits, self.stdin, on_output)
+        )
+
+    async def recorded(self, session: Session, running: Awaitable[Result]) -> Result:
+        try:
+            result = await running
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            with contextlib.suppress(RingfenceError):  # The first failure is the one to tell.
+                self._record(session, None, str(error) or "the caller was interrupted")
+            raise
+        self._record(session, result)
+        return result
+
+    def record_when_done(self, session: Session, run: Run) -> None:
+        """For a spawned program, which nobody need wait for."""
+        if session.reporter.recorder or reporter.logger():
+            task = waiting.start(self.recorded(session, run.result()))
+            session.recordings = [*(each for each in session.recordings if not each.done), task]
+
+    def _record(self, session: Session, result: Result | None, problem: str = "") -> None:
+        if recorder := session.reporter.recorder:
+            recorder.run(self.details, result, problem)
+        if log := reporter.logger():
+            log.info(
+                "%s in %s: %r",
+                self.details["how"],
+                session.id,
+                result.message if result else problem,
+            )

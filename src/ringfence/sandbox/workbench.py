@@ -1,0 +1,71 @@
+"""One session with its shell and its interpreter: where a sandbox's calls go."""
+
+from __future__ import annotations
+
+from ringfence.policy import RunLimits
+from ringfence.result import Result
+from ringfence.sandbox import loop
+from ringfence.sandbox.capture import Capture
+from ringfence.sandbox.interpreter import Interpreter
+from ringfence.sandbox.oversight import Call
+from ringfence.sandbox.process import AsyncProcess
+from ringfence.sandbox.session import OnOutput, Session
+from ringfence.sandbox.shell import Shell
+
+SPAWN_KEEPS = 4 << 20  # of output that has no limit, from its start and its end, in a Result
+_SHELL_STATE = (
+    r"""(printf '%s\0' "$PWD"; for n in $(compgen -e); do printf '%s=%s\0' "$n" "${!n}"; done)"""
+)
+_STATE_LIMITS = RunLimits(10, None, 1 << 20, "kill")
+
+
+class Workbench:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._shell = Shell(session)
+        self._interpreter = Interpreter(session)
+        self._functions: set[str] = set()
+
+    async def run(self, call: Call, on_output: OnOutput | None) -> Result:
+        await call.admit(self.session)
+        return await call.execute(self.session, on_output)
+
+    async def shell(self, call: Call, on_output: OnOutput | None) -> Result:
+        session, line = self.session, call.details["command"]
+        if self._shell.job is None:
+            self._functions.clear()
+        await call.admit(session, self._functions)
+        if call.approved and session.policy.allow_commands is not None:
+            return await self._run_beside_shell(call, on_output)
+        return await call.recorded(session, self._shell.run(line, call.limits, on_output))
+
+    async def _run_beside_shell(self, call: Call, on_output: OnOutput | None) -> Result:
+        """The kernel holds the shell to `allow_commands` for good, so this needs a new process."""
+        state = await self._shell.run(_SHELL_STATE, _STATE_LIMITS, None)
+        folder, *pairs = state.stdout.split("\0")[:-1] or [""]
+        call.cwd = folder or None
+        call.env = dict(pair.split("=", 1) for pair in pairs if "=" in pair[1:])
+        call.order["source"] = b"exec 2>&1; " + call.order["source"]
+        return await call.execute(self.session, on_output)
+
+    async def cell(self, call: Call, on_output: OnOutput | None) -> Result:
+        await call.admit(self.session)
+        running = self._interpreter.run(call.details["code"], call.limits, on_output)
+        return await call.recorded(self.session, running)
+
+    async def spawn(
+        self, call: Call, size: tuple[int, int] | None, keeps_all: bool
+    ) -> AsyncProcess:
+        session = self.session
+        await call.admit(session)
+        order = call.completed(session)
+        if size:
+            order["terminal"] = size
+            order["env"].setdefault("TERM", "xterm-256color")
+        with loop.lock:
+            run = session.begin(order, call.limits, streamed=True)
+            run.in_background, run.paced = True, False
+            if not keeps_all:
+                run.capture = Capture(SPAWN_KEEPS, keep_tail=True)
+            call.record_when_done(session, run)
+        return AsyncProcess(session, run, size is not None)
