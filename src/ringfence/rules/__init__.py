@@ -1,0 +1,6 @@
+"""Early, clear refusals of commands and imports. The wall is the boundary; these are not."""
+
+from ringfence.rules.commands import judge_command
+from ringfence.rules.imports import IMPORT_GUARD, judge_imports
+
+__all__ = ["IMPORT_GUARD", "judge_command", "judge_imports"]
