@@ -1,0 +1,80 @@
+"""Answers one sandbox's requests under its grant. The token plays no part, so it can't leak."""
+
+import json
+import sys
+from typing import Any
+
+from ringfence.errors import PolicyError
+from ringfence.gate import payload
+from ringfence.gate.call import Call, Report, offered, target
+from ringfence.gate.grants import Grant
+from ringfence.gate.refusal import Refusal, describe
+from ringfence.gate.running import Blocking, running_loop
+from ringfence.policy.wording import quote, suggest
+
+MAX_REQUEST = payload.MAX_SIZE
+
+_MODES = ("all", "approved", "read_only")
+_KEYS = {"tool", "arguments", "positional"}
+
+
+class Binding:
+    """`mode` is the policy's `tools`. `report(kind, /, **data)` gets the events.
+
+    Async tools run on the event loop that is running here. Pass `blocking` if that loop will be
+    held up while the sandbox runs, as it is by a synchronous call.
+    """
+
+    def __init__(self, grant: Grant, mode: str, report: Report, *, blocking: bool = False) -> None:
+        if not isinstance(grant, Grant):
+            raise PolicyError("grant: pass what gate.grant() returned, not its token")
+        if mode not in _MODES:
+            raise PolicyError(f"tools: {quote(mode)} is unknown; {suggest(mode, _MODES)}")
+        self._grant = grant
+        self._mode = mode
+        self._listener = report
+        self._runner = Blocking(None if blocking else running_loop())
+
+    def answer(self, request: bytes) -> bytes:
+        """One line of JSON for any bytes. Thread-safe; may block; never raises."""
+        name: object = ""
+        try:
+            match payload.parse(request):
+                case {"list": True, **rest} if not rest:
+                    self._grant._require_live()
+                    tools = offered(self._grant, self._mode)
+                    return _line("result", [tool.described() for tool in tools])
+                case {"tool": str(name)} as fields if fields.keys() <= _KEYS:
+                    return self._call(name, fields)
+            raise Refusal(
+                'The request is malformed. Send {"tool": NAME, "arguments": {...}}.',
+                "correct the request",
+            )
+        except Refusal as refusal:
+            self._report("denial", kind="tool", target=target(name), fix=refusal.fix)
+            return _line("denied", refusal.message)
+        except BaseException as error:
+            return _line("failed", describe(error))
+
+    def _call(self, name: object, fields: dict[str, Any]) -> bytes:
+        positional = fields.get("positional", [])
+        if not isinstance(positional, list):
+            raise payload.invalid("given by position must be a list")
+        call = Call(self._grant, self._mode, self._runner, self._report)
+        outcome = Blocking.drive(call.make(name, fields.get("arguments", {}), positional))
+        if outcome.error is not None:
+            return _line("failed", describe(outcome.error))
+        if call.encoded is None:
+            kind = type(outcome.value).__name__
+            return _line("failed", f"TypeError: the result of {name}, a {kind}, is not JSON")
+        return b'{"result":%b}\n' % call.encoded
+
+    def _report(self, kind: str, /, **data: Any) -> None:
+        try:
+            self._listener(kind, **data)
+        except Exception:
+            sys.excepthook(*sys.exc_info())
+
+
+def _line(key: str, value: object) -> bytes:
+    return json.dumps({key: value}).encode() + b"\n"
