@@ -15,6 +15,7 @@ import binascii
 import builtins
 import contextlib
 import importlib.machinery
+import io
 import json
 import linecache
 import marshal
@@ -22,11 +23,13 @@ import signal
 import site
 import traceback
 import types
+from importlib import import_module  # as it is before any import guard
 from typing import Any, NoReturn
 
 sys.path[:] = _folders
 
 REQUESTS, ANSWERS = 10, 11  # as in `wire`
+PRELUDE = ""  # The host fills this in.
 CO_COROUTINE = 0x80
 CLEAN_UP_TIME = 0.6  # seconds; twice this is less than the host waits after an interrupt
 FORMATS = {
@@ -62,6 +65,7 @@ class Kernel:
         if "matplotlib.pyplot" in sys.modules:
             self.adopt_pyplot(sys.modules["matplotlib.pyplot"])
         vars(builtins)["display"] = self.display
+        exec(PRELUDE, {"__name__": "ringfence_prelude"})
         pid = os.getpid()
         with open(REQUESTS, "rb") as requests, open(ANSWERS, "wb") as answers:
             while header := requests.read(4):
@@ -132,7 +136,7 @@ class Kernel:
         value = eval(code, vars(self.main))
         if not code.co_flags & CO_COROUTINE:
             return value
-        import asyncio
+        asyncio = import_module("asyncio")
 
         # One loop for all cells, so that their tasks and connections last. It runs only while a
         # cell awaits, which leaves `asyncio.run` usable in the others.
@@ -262,8 +266,6 @@ def formats(thing: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     kind = type(thing)
     if hasattr(kind, "savefig") and hasattr(thing, "canvas"):
-        import io
-
         picture = io.BytesIO()
         thing.savefig(picture, format="png", bbox_inches="tight")
         found["image/png"] = picture.getvalue()
@@ -297,4 +299,5 @@ def encode(mime: str, data: Any) -> Any:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, ignore)
+    __name__ = "ringfence_kernel"  # The cells are __main__ from here on.
     Kernel().serve()

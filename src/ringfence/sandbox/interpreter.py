@@ -27,6 +27,12 @@ class Interpreter(Resident):
 
     def order(self) -> Order:
         order = self.session.complete(orders.for_code(_kernel(), "python"))
+        if prelude := order.pop(
+            "prelude", ""
+        ):  # It is for the cells, not for the kernel's imports.
+            order["source"] = order["source"].replace(
+                b'PRELUDE = ""', f"PRELUDE = {prelude!r}".encode(), 1
+            )
         return order | {"no_input": True}
 
     def status(self, answer: bytes) -> int:
