@@ -2,7 +2,6 @@
 
 import errno
 import os
-import sys
 from collections.abc import Mapping
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
@@ -23,7 +22,6 @@ _FIXES = {
     errno.EINVAL: "move it away",
     errno.EAGAIN: "resume or end that process",
 }
-_INFO = 20
 
 
 class Recorder:
@@ -66,12 +64,9 @@ class Recorder:
 
     def _append(self, members: str) -> None:
         try:
-            line = writer_for(self.path).append(members)
+            writer_for(self.path).append(members)
         except OSError as error:
             raise SandboxError(self._explain(error)) from None
-        # A program that never imported `logging` has no handler, and needn't pay for the import.
-        if (logger := _logger or _find_logger()) and logger.isEnabledFor(_INFO):
-            logger.info("%s", line[:-1].decode())
 
     def _explain(self, error: OSError) -> str:
         cause = "it is a link" if error.errno == errno.ELOOP else error.strerror
@@ -80,13 +75,3 @@ class Recorder:
             f"the audit log {self.path} can't be written: {cause}; "
             f"{fix}, or name another file in `audit` (--audit FILE)"
         )
-
-
-_logger: Any = None
-
-
-def _find_logger() -> Any:
-    global _logger
-    if get := getattr(sys.modules.get("logging"), "getLogger", None):
-        _logger = get("ringfence.audit")
-    return _logger

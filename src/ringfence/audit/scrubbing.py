@@ -58,7 +58,8 @@ class Scrubber:
         if isinstance(value, Mapping):
             return self._table(value, depth + 1)
         if isinstance(value, (list, tuple, set, frozenset)):
-            items, before = [], None
+            items: list[object] = []
+            before = None
             for item in value:
                 if self._left <= 0:
                     items.append(self._cut())
@@ -79,8 +80,8 @@ class Scrubber:
                 kept[CUT] = self._cut()
                 break
             name = str(self._value(key, _DEEPEST))
-            # A policy's `secrets` has names and hosts, and no values.
-            if self._field != "policy.secrets" and passwords.is_secret_name(name):
+            # A policy's tables hold hosts, but for `env`, which `variables` has masked.
+            if not self._field.startswith("policy.") and passwords.is_secret_name(name):
                 item = self.mask(self._field, name, item)
             kept[name] = self._value(item, depth)
         return kept

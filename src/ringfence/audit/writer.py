@@ -41,10 +41,10 @@ class Writer:
             if self._failed or not 0 <= size < self._limit or not self._has_room(size):
                 self._locked(None)
 
-    def append(self, members: str) -> bytes:
-        """Add a record, and return its line."""
+    def append(self, members: str) -> None:
+        """Add a record with these members."""
         with self._turn:
-            return self._locked(members)
+            self._locked(members)
 
     def retire(self) -> None:
         """Keep the file open no longer."""
@@ -52,15 +52,14 @@ class Writer:
             self._retired = True
             self._close()
 
-    def _locked(self, members: str | None) -> bytes:
+    def _locked(self, members: str | None) -> None:
         """Write a record, or with none, find out whether one would fit."""
-        line = b""
         try:
             self._acquire()
             while self._end[0] >= self._limit and self._rotate(required=members is None):
                 self._acquire()
             if members is not None:
-                line = self._write(members)
+                self._write(members)
             elif self._failed or not self._has_room(self._end[0]):
                 # Only a write knows about quotas, and about space that is kept for root.
                 self._put(bytes(chain.LONGEST))
@@ -75,7 +74,6 @@ class Writer:
                 self._close()
             elif self._descriptor >= 0:
                 fcntl.flock(self._descriptor, fcntl.LOCK_UN)
-        return line
 
     def _acquire(self) -> None:
         """Lock the file that is at the path now, and learn what others have added."""
@@ -161,12 +159,11 @@ class Writer:
         self._close()
         return True
 
-    def _write(self, members: str) -> bytes:
+    def _write(self, members: str) -> None:
         size, last = self._end
         line, link = chain.seal(members, last)
         self._put(line)
         self._end = size + len(line), link
-        return line
 
     def _put(self, data: bytes) -> None:
         """Write all of it, or none."""

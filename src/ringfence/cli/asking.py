@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Asker:
-    """An `approve` that asks only while the program runs."""
+    """An `approve` that asks only until the program has ended."""
 
     def __init__(self, console: Terminal) -> None:
         self._console = console
@@ -28,6 +28,10 @@ class Asker:
         self._started = threading.Event()
 
     def __call__(self, request: Request) -> bool:
+        if request.kind == "command" and not self._started.is_set():
+            # The program waits for this answer to start, so it has yet to touch the terminal.
+            with self._turn:
+                return ask_on_terminal(request)
         self._started.wait()  # A quick program asks before we have been handed its process.
         with self._turn:
             if not self._running:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ringfence.cli.audit_log import audited
 from ringfence.cli.flags import PolicyCommand, policy_options
 from ringfence.cli.messages import print_json, printable, say
 from ringfence.errors import PolicyError
@@ -53,7 +54,7 @@ def command(
     start = time.monotonic()
     try:
         with _progress(jobs) as on_progress:
-            summary = run_file(jobs, results, policy, workers, on_progress)
+            summary = run_file(jobs, results, audited(policy), workers, on_progress)
     except KeyboardInterrupt:
         say("interrupted; the same command carries on from here")
         raise

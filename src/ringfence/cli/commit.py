@@ -2,16 +2,21 @@
 
 import click
 
+from ringfence.audit import Recorder
 from ringfence.changes import apply, selection, store
 from ringfence.changes.edits import listed
 from ringfence.cli import changes
+from ringfence.cli.audit_log import audit_option, chosen_log
 from ringfence.cli.messages import print_json, say
 
 
 @click.command("commit")
 @changes.set_options
+@audit_option
 @click.argument("words", nargs=-1, metavar="[ID] [PATH]...")
-def command(words: tuple[str, ...], workspace: str | None, as_json: bool) -> None:
+def command(
+    words: tuple[str, ...], workspace: str | None, as_json: bool, audit: str | None
+) -> None:
     """Apply the changes that the latest run left in this folder, or those at some paths.
 
     If you have edited one of those files meanwhile, nothing is applied. Files that the host may
@@ -28,6 +33,9 @@ def command(words: tuple[str, ...], workspace: str | None, as_json: bool) -> Non
         raise changes.nothing_pending(workspace)
     root = summary.workspace
     named = selection.relative(paths, root)
+    recorder = Recorder(log) if (log := chosen_log(audit)) else None
+    if recorder:
+        recorder.ready()
     with store.locked(root):
         kept = store.load(summary)
         chosen = selection.choose(kept.edits, named, kept.protected_folders)
@@ -40,6 +48,9 @@ def command(words: tuple[str, ...], workspace: str | None, as_json: bool) -> Non
     done.update(edit.path for edit in chosen)
     committed = listed([*applied, *chosen])
     left = listed(edit for edit in kept.edits if edit.path not in done)
+    if recorder and committed:
+        details = {"id": summary.id, "workspace": root, "count": len(committed)}
+        recorder.event("commit", {**details, "changes": changes.as_data(committed)})
     if as_json:
         outcome = {"committed": changes.as_data(committed), "pending": changes.as_data(left)}
         print_json({"id": summary.id, "workspace": root, **outcome})

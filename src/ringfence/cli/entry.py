@@ -21,6 +21,7 @@ COMMANDS = {
     "discard": "Drop those changes.",
     "batch": "Run a file of jobs, each in its own sandbox.",
     "policy": "Show the effective policy and the plan it becomes.",
+    "audit": "Show, verify or replay what the audit log has recorded.",
     "doctor": "Show what this host can enforce, and how to fix the rest.",
     "verify": "Try to break out of a sandbox on this host.",
 }

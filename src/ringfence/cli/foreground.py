@@ -13,6 +13,7 @@ import click
 
 from ringfence.cli import terminal
 from ringfence.cli.asking import Asker
+from ringfence.cli.audit_log import audited
 from ringfence.cli.denials import Denials
 from ringfence.cli.messages import print_json, say
 from ringfence.cli.ports import Port, expose_all
@@ -30,7 +31,7 @@ commit_option = click.option(
     "--commit", is_flag=True, help="Apply the changes to the workspace if the status is 0."
 )
 ask_option = click.option(
-    "--ask", is_flag=True, help="Ask on the terminal about each host that the policy doesn't list."
+    "--ask", is_flag=True, help="Ask on the terminal about each unlisted host or refused command."
 )
 
 
@@ -62,7 +63,7 @@ def attend(
     heard = Denials()  # Some are found only as the sandbox closes, so no result has them.
     with (
         _reporting(heard, quiet=as_json, explain=policy.explain),
-        Sandbox(policy, on_event=partial(_hear, console, heard), approve=asker) as box,
+        Sandbox(audited(policy), on_event=partial(_hear, console, heard), approve=asker) as box,
     ):
         expose_all(box, expose)
         with (
@@ -109,7 +110,8 @@ def _reporting(denials: Denials, *, quiet: bool, explain: bool) -> Iterator[None
 
 def _hear(console: terminal.Terminal, denials: Denials, event: Event) -> None:
     if event.kind == "denial":
-        denials.add([Denial(event.data["kind"], event.data["target"], event.data["fix"])])
+        data, allow = event.data, event.data.get("allow")
+        denials.add([Denial(data["kind"], data["target"], data["fix"], allow and tuple(allow))])
     elif event.kind == "limit.warning" and (field := FIELDS.get(event.data["limit"])):
         flag = event.data["limit"].replace("_", "-")
         console.say(f"warning: nearing the limit --{flag} {field.show(event.data['max'])}")
