@@ -118,12 +118,11 @@ class _Reader:
         end = start
         while end := text.find(closer, end) + 1:
             # Unclosed, "$((1)" would be taken for something else.
-            if text.startswith("$((", start) and text.count("(", start, end) > text.count(
-                ")", start, end
-            ):
-                self._budget.spend(end - start)
+            candidate = text[start:end]
+            if candidate.startswith("$((") and candidate.count("(") > candidate.count(")"):
+                self._budget.spend(len(candidate))
                 continue
-            reader = self._reader(f'_="{text[start:end]}"')
+            reader = self._reader(f'v="{candidate}"')
             if not reader._root.has_error:
                 reader.read()
                 return end

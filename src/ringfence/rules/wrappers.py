@@ -243,7 +243,8 @@ def _find(words: Sequence[Word]) -> Iterator[Start]:
             at += at < len(words) and words[at].text not in _FIND_ACTIONS
         elif not word.known and ends[-1] > at and word.text[:1] in "$`-*?[":
             # It might be -exec itself, unless what follows can't be a program.
-            if not (words[at].known and words[at].text[:1] in "-(!;"):
+            follower = words[at]
+            if not (follower.known and follower.text[:1] in "-(!;"):
                 raise unknowable(show(words))
 
 
