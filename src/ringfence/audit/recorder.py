@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 from collections.abc import Mapping
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
@@ -27,7 +28,7 @@ _FIXES = {
 class Recorder:
     """Records the runs and events of one sandbox. Cheap to make, and with nothing to close."""
 
-    __slots__ = ("_origin", "_policy", "_secrets", "path")
+    __slots__ = ("_origin", "_policy", "_sandbox", "_secrets", "path")
 
     def __init__(
         self,
@@ -40,7 +41,7 @@ class Recorder:
     ) -> None:
         self.path = locate(where)
         self._origin = f'"sandbox":{quoted(sandbox)},"backend":{quoted(backend)}'
-        self._policy = policy
+        self._policy, self._sandbox = policy, sandbox
         self._secrets = tuple(secrets.items())
         if policy and (policy.env or policy.pass_env):
             given = {**{name: os.environ.get(name, "") for name in policy.pass_env}, **policy.env}
@@ -56,7 +57,11 @@ class Recorder:
 
     def event(self, kind: str, data: Mapping[str, Any]) -> None:
         """Record a tool call, a connection, a denial or the like."""
-        self._append(records.event(kind, data, self._origin, self._secrets))
+        members = records.event(kind, data, self._origin, self._secrets)
+        self._append(members)
+        # A sandbox tells `logging` itself. A program that never imported it has no handlers.
+        if not self._sandbox and (logging := sys.modules.get("logging")):
+            logging.getLogger("ringfence.audit").info("{%s}", members)
 
     def run(self, call: Mapping[str, Any], result: Result | None, problem: str = "") -> None:
         """Record a run. There is a `problem` in place of a result if the sandbox broke."""

@@ -49,12 +49,16 @@ def command(
     if results == "-":
         raise click.UsageError("-o takes a file, which is what lets a batch resume")
     # Imported late, so that --help and a bad policy answer at once.
+    from ringfence.audit import Recorder
     from ringfence.batch.files import run_file
 
+    policy = audited(policy)
+    if policy.audit:
+        Recorder(policy.audit).ready()  # One error, in place of the same result for every job.
     start = time.monotonic()
     try:
         with _progress(jobs) as on_progress:
-            summary = run_file(jobs, results, audited(policy), workers, on_progress)
+            summary = run_file(jobs, results, policy, workers, on_progress)
     except KeyboardInterrupt:
         say("interrupted; the same command carries on from here")
         raise
