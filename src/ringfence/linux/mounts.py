@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -204,6 +205,11 @@ class Builder:
             self._make_folder(self.scratch, name)
         lower = f"{STAGE}/{step.name}"
         os.chmod(upper, stat.S_IMODE(os.stat(lower).st_mode), dir_fd=self.scratch)
+        if step.optional and not self._user and os.stat(lower).st_uid != os.geteuid():
+            # Another user's folders can't be copied up, so pip gets folders of ours in their place.
+            version = f"python{sys.version_info[0]}.{sys.version_info[1]}"
+            for name in ("bin", "lib", f"lib/{version}", f"lib/{version}/site-packages"):
+                self._make_folder(self.scratch, f"{upper}/{name}")
         # Relative names keep users' paths out of the options. Without `volatile`, unmounting
         # would flush the host's whole disk.
         os.fchdir(self.scratch)

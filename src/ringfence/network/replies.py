@@ -60,6 +60,8 @@ async def relay(head: Head, server: Stream, client: Stream, swapper: Swapper) ->
     while isinstance(event := await next_event(parser, server), h11.Data):
         for piece in _inflate(inflater, event.data) if inflater else [bytes(event.data)]:
             await send(swapper.feed(piece))
+    if inflater and (not inflater.eof or inflater.unused_data):
+        raise ConnectionError("the server's compressed reply was cut short, or went on")
     await send(swapper.flush())
     if chunked:
         await client.send(b"0\r\n\r\n")

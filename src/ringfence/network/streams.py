@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 CHUNK = 1 << 16
 _SPLICE = 1 << 20
+_MOST_BIG_PIPES = 8  # They come out of an allowance that all of the user's programs share.
+_big_pipes: set[int] = set()
 _RESET = struct.pack("ii", 1, 0)
 
 
@@ -178,8 +180,10 @@ async def _splice(source: Stream, sink: Stream) -> None:
     """Let the kernel do the copying. The pipe is worth its descriptors only to a busy stream."""
     out, into = os.pipe()
     try:
-        with contextlib.suppress(OSError):
-            fcntl.fcntl(into, fcntl.F_SETPIPE_SZ, _SPLICE)
+        if len(_big_pipes) < _MOST_BIG_PIPES:
+            _big_pipes.add(into)
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(into, fcntl.F_SETPIPE_SZ, _SPLICE)
         while True:
             try:
                 left = os.splice(source.socket.fileno(), into, _SPLICE, flags=os.SPLICE_F_NONBLOCK)
@@ -195,6 +199,7 @@ async def _splice(source: Stream, sink: Stream) -> None:
                     await sink.ready(write=True)
             await asyncio.sleep(0)
     finally:
+        _big_pipes.discard(into)
         os.close(out)
         os.close(into)
 

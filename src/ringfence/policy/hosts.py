@@ -88,6 +88,11 @@ def parse_rule(text: str) -> Rule:
 
 def parse_host(text: str) -> str | Address | None:
     """A name or an address in its one spelling, or None if it is neither."""
+    return _parse_host(text) if len(text) < 1024 else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse_host(text: str) -> str | Address | None:
     text = text.removeprefix("[").removesuffix("]") if text.startswith("[") else text
     if ":" in text:
         try:
@@ -149,6 +154,7 @@ def _port(written: str | None, text: str) -> int | None:
     return int(written)
 
 
+@functools.lru_cache(maxsize=1024)
 def is_localhost(host: str | Network | Address) -> bool:
     """Whether it is what programs mean by "localhost"."""
     return str(host) in ("localhost", "127.0.0.1", "::1", "127.0.0.1/32", "::1/128")
