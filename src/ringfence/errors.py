@@ -21,7 +21,7 @@ class Unavailable(RingfenceError):
 
 
 class Denied(RingfenceError):
-    """A rule refused the action before anything ran."""
+    """A rule, a grant or an approver refused the action; the message says what to change."""
 
 
 class SandboxError(RingfenceError):

@@ -154,3 +154,16 @@ def test_two_live_sandboxes_that_write_the_same_place_warn(tmp_path, recwarn):
             Sandbox(write=[tmp_path / "inner"]).close()
     Sandbox(write=[tmp_path]).close()
     assert not recwarn
+
+
+def test_an_async_tool_works_from_a_blocking_call_inside_an_event_loop():
+    async def main():
+        gate = Gate()
+
+        @gate.tool(timeout=5)
+        async def echo(text: str) -> str:
+            return text
+
+        return ringfence.run_code(CALL.format("echo"), grant=gate.grant(["echo"])).stdout
+
+    assert asyncio.run(main()) == "x\n"

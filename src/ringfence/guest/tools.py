@@ -16,7 +16,7 @@ _USAGE = "usage: ringfence-tool [NAME [JSON | KEY=VALUE...]]"
 
 
 class Denied(Exception):
-    """The host refused the call, and the tool did not run."""
+    """The host refused the call or its result; the message says why."""
 
 
 class ToolError(Exception):
@@ -80,7 +80,8 @@ def _arguments(name: str, words: list[str]) -> Any:
         if not equals:
             raise ValueError(f"{word!r} is not KEY=VALUE")
         try:
-            is_text = properties.get(key, {}).get("type") == "string"
+            schema = properties.get(key, {})
+            is_text = any(each.get("type") == "string" for each in schema.get("anyOf", [schema]))
             arguments[key] = text if is_text else json.loads(text)
         except ValueError:
             arguments[key] = text

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 import socket
-import threading
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ringfence.errors import RingfenceError
 from ringfence.gate import MAX_REQUEST, Binding, Grant
 from ringfence.result import Denial
-from ringfence.sandbox import loop
+from ringfence.sandbox import loop, waiting
+from ringfence.sandbox.crew import Crew
 
 if TYPE_CHECKING:
     from ringfence.sandbox.session import Session
@@ -20,13 +20,18 @@ if TYPE_CHECKING:
 MAX_CALLS = 16  # at once; more wait in the kernel's queue
 _STALL_TIME = 10.0  # seconds that a caller may keep us waiting to read or write
 
+# Not the loop's helpers: a tool may block for as long as it likes.
+_callers = Crew("ringfence-tool", most=4096)
+
 
 class Desk:
     """Make it and close it with the loop's lock held."""
 
     def __init__(self, session: Session, grant: Grant, listener: int) -> None:
         self._session = session
-        self._binding = Binding(grant, session.policy.tools, self._report)
+        self._binding = Binding(
+            grant, session.policy.tools, self._report, blocking=waiting.is_blocking()
+        )
         self._listener = socket.socket(fileno=listener)
         self._listener.setblocking(False)
         self._calls = 0
@@ -39,8 +44,7 @@ class Desk:
     def _accept(self, events: int) -> None:
         try:
             connection = self._listener.accept()[0]
-            # A thread for the call, since a tool may block for as long as it likes.
-            threading.Thread(target=partial(self._serve, connection), daemon=True).start()
+            _callers.submit(partial(self._serve, connection))
         except (OSError, RuntimeError):
             loop.unwatch(self._listener.fileno())
             loop.later(0.05, self._listen)

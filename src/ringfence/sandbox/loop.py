@@ -9,16 +9,14 @@ import contextlib
 import heapq
 import itertools
 import os
-import queue
 import selectors
-import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 
-MAX_HELPERS = 32
-_HELPER_IDLE_TIME = 5.0
+from ringfence.sandbox.crew import Crew, guarded
+
 _LONGEST_SLEEP = 3600.0
 # Waking the thread costs a short run a tenth of its time. So for a while after each run it looks
 # by itself, often enough that setting the next run's timers needn't wake it.
@@ -78,21 +76,13 @@ class _Loop:
                 watched = selector.get_map()
                 for key, events in ready:
                     if watched.get(key.fd) is key:
-                        _guarded(key.data, events)
+                        guarded(key.data, events)
                 now = time.monotonic()
                 while timers and timers[0][0] <= now:
                     if callback := heapq.heappop(timers)[2].callback:
-                        _guarded(callback)
+                        guarded(callback)
             if self.chores:
-                _guarded(self.chores.popleft())
-
-
-def _guarded(callback: Callable[..., None], *arguments: object) -> None:
-    try:
-        callback(*arguments)
-    except Exception:
-        # A bug in one sandbox's handling must not leave all the others unwatched.
-        sys.excepthook(*sys.exc_info())
+                guarded(self.chores.popleft())
 
 
 _loop: _Loop | None = None
@@ -144,47 +134,19 @@ def chore(callback: Callable[[], None]) -> None:
         loop.wake_by(-1.0)
 
 
-_work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-_helpers = _idle_helpers = 0
-
-
-def in_background(callback: Callable[[], None]) -> None:
-    """Do something slow on one of a few threads, which end when there is no work."""
-    global _helpers, _idle_helpers
-    with lock:
-        _work.put(callback)
-        _idle_helpers -= 1
-        if _idle_helpers < 0 and _helpers < MAX_HELPERS:
-            _helpers += 1
-            _idle_helpers += 1
-            threading.Thread(target=_help, name="ringfence-helper", daemon=True).start()
-
-
-def _help() -> None:
-    global _helpers, _idle_helpers
-    while True:
-        try:
-            _guarded(_work.get(timeout=_HELPER_IDLE_TIME))
-        except queue.Empty:
-            with lock:
-                if _work.empty():
-                    _helpers -= 1
-                    _idle_helpers -= 1
-                    return
-        else:
-            with lock:
-                _idle_helpers += 1
+in_background = Crew("ringfence-helper", most=32).submit
+"""Do something slow on one of a few threads."""
 
 
 def _forget_in_child() -> None:
-    global _loop, _work, _helpers, _idle_helpers
+    global _loop
     lock._at_fork_reinit()  # type: ignore[attr-defined]
     if _loop:
         # Closing our copy leaves the parent's registrations alone; unregistering would not.
         _loop.selector.close()
         os.close(_loop.alarm)
         os.close(_loop.button)
-    _loop, _work, _helpers, _idle_helpers = None, queue.SimpleQueue(), 0, 0
+    _loop = None
 
 
 os.register_at_fork(after_in_child=_forget_in_child)
