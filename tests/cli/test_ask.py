@@ -121,3 +121,15 @@ def test_a_library_caller_can_ask_too_and_the_request_is_escaped(pane, tmp_path)
     assert pane.lines()[-2].endswith(r"network: a\x1b[2Jb")
     pane.type("yes")
     pane.shows("True")
+
+
+@pytest.mark.parametrize("tail", ["", "</dev/null"])
+@pytest.mark.parametrize(("answer", "status"), [("y", 0), ("n", 125)])
+def test_a_refused_command_is_asked_about_before_it_starts(pane, tail, answer, status):
+    pane.start("run", "--ask", "--allow-commands", "ls", "expr", "6", "*", "7", tail=tail)
+    pane.prompts(QUESTION)
+    assert "ringfence: the sandbox asks for command: expr 6 '*' 7" in pane.lines()
+    pane.type(answer)
+    pane.ends(status)
+    assert ("42" in pane.lines()) == (status == 0)
+    assert pane.state() == pane.found

@@ -22,6 +22,7 @@ COMMANDS = {
     "batch": "Run a file of jobs, each in its own sandbox.",
     "policy": "Show the effective policy and the plan it becomes.",
     "audit": "Show, verify or replay what the audit log has recorded.",
+    "approve": "Answer the requests that sandboxes have queued.",
     "doctor": "Show what this host can enforce, and how to fix the rest.",
     "verify": "Try to break out of a sandbox on this host.",
 }

@@ -1,0 +1,106 @@
+"""Real sandboxes, with a log."""
+
+import json
+import logging
+
+import pytest
+from servers import Web
+
+import ringfence
+from ringfence import Denied, Gate, Sandbox, Secret, Unavailable
+
+
+def test_each_kind_of_record_appears_in_a_log_that_verifies(log, tmp_path):
+    (tmp_path / "project").mkdir()
+    gate = Gate()
+
+    @gate.tool()
+    def login(user: str, password: str) -> str:
+        return f"{user} with {password}"
+
+    with Web() as web:
+        policy = ringfence.Policy(
+            audit=log.path,
+            workspace=tmp_path / "project",
+            allow_hosts=f"app.example.com:{web.port}",
+            pin_hosts={"app.example.com": "127.0.0.1"},
+            deny_patterns="^whoami",
+            secrets={"KEY": Secret("app.example.com", "declared-canary")},
+        )
+        grant = gate.grant(["login"])
+        with Sandbox(policy, grant=grant, approve=lambda asked: asked.kind != "command") as box:
+            code = (
+                "from ringfence_tools import login; login(user='ann', password='named' + '-canary')"
+            )
+            box.run_cell(code).check()
+            box.run_code(
+                f"import urllib.request as u; u.urlopen('http://app.example.com:{web.port}')"
+            ).check()
+            with pytest.raises(Denied):
+                box.run("whoami")
+            with box.elevate("more time", 20, timeout=100):
+                box.run("touch made # declared-canary").check()
+            box.run("head -c 900 /dev/zero; sleep 0.3", output=1000).check()
+            box.commit()
+    kinds = {
+        "run",
+        "tool",
+        "connection",
+        "denial",
+        "approval",
+        "elevation",
+        "commit",
+        "limit.warning",
+    }
+    assert {record["kind"] for record in log.records()} == kinds
+    assert {record["sandbox"] for record in log.records()} == {box.id}
+    assert [record["fresh"] for record in log.records("run")[:2]] == [True, False]
+    assert [
+        text for text in ("named-canary", "declared-canary", grant.token) if text in log.text()
+    ] == []
+    assert log.verify().fault is None
+
+
+def test_each_job_of_a_batch_has_its_record(log):
+    jobs = [{"code": f"exit({index})"} for index in range(12)]
+    assert len(list(ringfence.run_many(jobs, audit=log.path, workers=4))) == 12
+    assert sorted(record["exit_code"] for record in log.records("run")) == list(range(12))
+    assert all(record["fresh"] for record in log.records("run"))
+
+
+def test_a_program_that_nobody_waits_for_is_recorded(log):
+    with Sandbox(audit=log.path) as box:
+        box.spawn(["sleep", "20"])
+    assert [record["command"] for record in log.records("run")] == [["sleep", "20"]]
+
+
+@pytest.mark.parametrize("how", ["run", "shell", "spawn", "run_code", "run_cell"])
+def test_nothing_runs_once_the_log_cannot_be_written(log, tmp_path, how):
+    (project := tmp_path / "project").mkdir()
+    program = "open('made', 'w').close()" if "_" in how else "touch made"
+    with Sandbox(audit=log.path, workspace=project, workspace_mode="write") as box:
+        started = getattr(box, how)(program)
+        (started.wait() if how == "spawn" else started).check()
+        (project / "made").unlink()
+        log.path.parent.rename(tmp_path / "moved")
+        log.path.parent.touch()
+        with pytest.raises(Unavailable, match="audit log"):
+            getattr(box, how)(program)
+        with pytest.raises(Unavailable, match="audit log"):
+            ringfence.run("touch made", box.policy)
+    assert list(project.iterdir()) == []
+
+
+def test_a_sandbox_cannot_change_its_log(log):
+    folder = log.path.parent
+    folder.mkdir()
+    line = "echo x > other; echo x >> audit.jsonl; rm -f audit.jsonl"
+    ringfence.run(line, audit=log.path, workspace=folder, workspace_mode="write")
+    assert (folder / "other").exists()
+    assert (log.verify().fault, len(log.records("run"))) == (None, 1)
+
+
+def test_events_outside_a_sandbox_reach_logging_redacted(log, caplog):
+    with caplog.at_level(logging.INFO, "ringfence"):
+        log.recorder().event("tool", {"password": "canary"})
+    assert json.loads(caplog.messages[0])["data"] == {"password": "[REDACTED:by-name]"}
