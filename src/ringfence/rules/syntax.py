@@ -17,6 +17,7 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from ringfence.rules import words
+from ringfence.rules.builtins import KEYWORDS
 from ringfence.rules.limits import Budget
 from ringfence.rules.refusal import unknowable, unreadable
 from ringfence.rules.words import Word
@@ -24,6 +25,7 @@ from ringfence.rules.words import Word
 _SIMPLE = {"command", "declaration_command", "unset_command", "variable_assignments"}
 _REDIRECTS = {"file_redirect", "heredoc_redirect", "herestring_redirect"}
 _CHAINS = {"list", "pipeline", "negated_command"}
+_KEYWORDED = {"compound_statement", "negated_command"}  # Elsewhere, { } and ! are operators.
 _BLOCKS = {"program", "compound_statement", "subshell", "do_group", "command_substitution"}
 _EXPANSIONS = {"simple_expansion", "expansion", "arithmetic_expansion", "command_substitution"}
 _PARTS = {"command_name", "concatenation", "variable_assignment", "brace_expression", "number"}
@@ -39,6 +41,7 @@ _CLOSED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^\\"])*"|\$\{\w+\}""", re.DOTALL)
 _OPENER = re.compile(r"\\.|`|\$\$|\$[({\[]", re.DOTALL)
 _BACKQUOTED = re.compile(r"`((?:\\.|[^\\`])*)`", re.DOTALL)
 _DELIMITER = re.compile(rb"""'([^'\n]+)'|"([^"\\$`\n]+)"|\\([\w.-]+)|([\w.:@%+=,/!-]+)""")
+_CHUNK = 256
 _CLOSERS = {"$(": ")", "${": "}", "$[": "]"}
 
 
@@ -83,14 +86,25 @@ def _language() -> Language:
     return Language(tree_sitter_bash.language())
 
 
+def _parse(source: bytes, budget: Budget) -> Node:
+    """Recovering from errors takes quadratic time, so the input ends when the time does."""
+
+    def read(at: int, _: object) -> bytes:
+        return b"" if budget.is_late() else source[at : at + _CHUNK]
+
+    budget.spend(len(source))
+    root = Parser(_language()).parse(read).root_node
+    budget.spend(0)
+    return root
+
+
 class _Reader:
     def __init__(
         self, line: str, script: Script, functions: frozenset[str], budget: Budget, bash: bool
     ) -> None:
         self._source = line.encode(errors="replace")
         self._script, self._functions, self._budget, self._bash = script, functions, budget, bash
-        budget.spend(len(self._source))
-        self._root = Parser(_language()).parse(self._source).root_node
+        self._root = _parse(self._source, budget)
 
     def read(self) -> frozenset[str]:
         root = self._root
@@ -158,6 +172,14 @@ class _Reader:
             at = child.end_byte
             if not self._bash and child.type in _BASH_ONLY:
                 raise unreadable(self._text(node))
+            # A keyword is one only as a whole word: "[[a" is a command's name.
+            if child.type in KEYWORDS and (child.type not in "{!}" or node.type in _KEYWORDED):
+                around = (
+                    self._source[child.start_byte - 1 : child.start_byte],
+                    self._source[at : at + 1],
+                )
+                if any(side not in b" \t\n;&|()<>" for side in around):
+                    raise unreadable(self._text(node))
         self._gap(at, node.end_byte, one_line)
         return children
 
