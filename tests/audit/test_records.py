@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from ringfence import Policy, Result, Secret
 from ringfence.audit.chain import LONGEST
-from ringfence.audit.records import CODE_SIZE
+from ringfence.audit.records import CODE_SIZE, PLAIN
 from ringfence.policy import run_limits
+from ringfence.redaction.formats import FORMATS
 
 DONE = Result(reason="exited", message="", exit_code=3, stdout_bytes=b"out", stderr_bytes=b"e")
 TOKEN = "ghp_" + "a1" * 18
@@ -91,6 +92,20 @@ def test_values_named_like_passwords_are_masked(log, call):
     log.recorder().run(call, DONE)
     assert log.text().count(CANARY) == 1
     assert log.records()[1]["redacted"]
+
+
+def test_no_format_of_token_passes_for_a_plain_line():
+    assert PLAIN.fullmatch("echo 1")
+    assert [lead for form in FORMATS for lead in form.leads if PLAIN.fullmatch(lead.decode())] == []
+
+
+def test_a_secret_made_of_plain_letters_is_masked(log):
+    log.recorder(secrets={"A": "plainword"}).run({"command": "echo plainword"}, DONE)
+    log.recorder().run({"command": "echo otherword", "env": {"TOKEN": "otherword"}}, DONE)
+    assert [record["command"] for record in log.records()] == [
+        "echo [REDACTED:A]",
+        "echo [REDACTED:TOKEN]",
+    ]
 
 
 def test_a_password_is_masked_in_the_result_too(log):

@@ -1,6 +1,7 @@
 """What each kind of record holds, as the members of a JSON object. No I/O."""
 
 import json
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from hashlib import sha256
@@ -27,6 +28,9 @@ _GUESSED = range(
     6, 4096
 )  # Lengths of undeclared secrets to look for; shorter ones occur by chance.
 _MOST_GUESSED = 32
+
+# A short line with nothing that could start a token or give a value needs no closer look.
+PLAIN = re.compile(r"""[a-z0-9AC-HL-Z \n()\[\]{}+*/,;&|<>$'"]{0,1024}""")
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -100,7 +104,7 @@ def run(
     # Joined as text, since every run pays for this and most parts are already JSON.
     return (
         f'"kind":"run",{origin},"how":{quoted(call.get("how", "run"))},'
-        f"{_program(scrubber, call)},{_outcome(result)},"
+        f"{_program(scrubber, call, bool(secrets or scrubber.found))},{_outcome(result)},"
         f'"fresh":{"true" if call.get("fresh", True) else "false"},'
         f"{_encode(given)[1:-1] + ',' if given else ''}"
         f'"limits":{_limits(call.get("limits"))},"policy":{policy_text}'
@@ -108,14 +112,19 @@ def run(
     )
 
 
-def _program(scrubber: Scrubber, call: Mapping[str, Any]) -> str:
+def _program(scrubber: Scrubber, call: Mapping[str, Any], has_secrets: bool) -> str:
+    def kept(name: str, value: object, code: bool = False) -> str:
+        if not has_secrets and isinstance(value, str) and PLAIN.fullmatch(value):
+            return quoted(value)
+        return _encode(scrubber.field(name, value, CODE_SIZE, code=code))
+
     if (source := call.get("code")) is not None:
         language = str(call.get("language") or "python")[:_WORD_SIZE]
-        code = scrubber.field("code", source, CODE_SIZE, code=language != "bash")
-        members = f'"command":null,"language":{quoted(language)},"code":{_encode(code)}'
+        code = kept("code", source, code=language != "bash")
+        members = f'"command":null,"language":{quoted(language)},"code":{code}'
     else:
         source = call.get("command")
-        members = f'"command":{_encode(scrubber.field("command", source, CODE_SIZE))}'
+        members = f'"command":{kept("command", source)}'
     if isinstance(source, (list, tuple)):
         data = b"\0".join(map(_bytes, source))
     else:
