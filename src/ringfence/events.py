@@ -30,4 +30,4 @@ class Request:
 
 
 def _visible(character: str) -> str:
-    return character if character.isprintable() else ascii(character)[1:-1]
+    return character if character.isprintable() and character != "\\" else ascii(character)[1:-1]

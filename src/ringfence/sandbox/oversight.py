@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ringfence.errors import Denied, RingfenceError
 from ringfence.events import Request
-from ringfence.policy import RunLimits
+from ringfence.policy import Policy, RunLimits
 from ringfence.result import Denial, Result
 from ringfence.sandbox import loop, orders, reporter, waiting
 from ringfence.sandbox.orders import Command, Order, StrPath
@@ -56,7 +56,7 @@ class Call:
             and not policy.deny_patterns
         ):
             return
-        if not (denial := self._judge(session, functions)):
+        if not (denial := await waiting.offload(lambda: self._judge(session, functions))):
             return
         if denial.kind == "command" and session.approver:
             shown = self.details.get("command") or self.details["code"]
@@ -64,6 +64,8 @@ class Call:
                 "refused": f"{denial.target}; {denial.fix}",
                 "env": self.env,
                 "cwd": self.cwd,
+                "stdin": self.stdin and self.stdin.decode(errors="backslashreplace"),
+                "files": self.details["files"],
             }
             details = {name: value for name, value in details.items() if value}
             request = Request("command", orders.spelt_out(shown), details)
@@ -75,6 +77,8 @@ class Call:
             raise Denied(f"{denial.kind} refused: {denial.target}; {denial.fix}")
 
     def _judge(self, session: Session, functions: set[str] | None) -> Denial | None:
+        import shlex
+
         from ringfence import rules
 
         details, policy = self.details, session.policy
@@ -89,7 +93,12 @@ class Call:
                 )
             return rules.judge_command(["node"], policy)
         line = details["code"] if "code" in details else details["command"]
-        return rules.judge_command(line, policy, functions=functions)
+        # A call's variables can start or redirect programs just as a line's own can.
+        settings = " ".join(
+            f"{shlex.quote(name)}=" for name in orders.variables(Policy(), self.env)
+        )
+        denial = rules.judge_command(settings, policy) if settings else None
+        return denial or rules.judge_command(line, policy, functions=functions)
 
     def completed(self, session: Session) -> Order:
         order = session.complete(self.order, self.env, self.cwd)
