@@ -36,7 +36,9 @@ def test_a_refused_name_is_an_event_and_a_denial_with_its_fix(allowed):
     [denial] = result.denials
     assert "gaierror" in result.stderr
     assert (denial.kind, denial.target, denial.allow) == ("network", NAME, ("allow_hosts", NAME))
-    assert [(event.kind, event.data) for event in events] == [("denial", denial.to_dict() | {"allow": denial.allow})]
+    assert [(event.kind, event.data) for event in events] == [
+        ("denial", denial.to_dict() | {"allow": denial.allow})
+    ]
 
 
 def test_a_port_that_no_rule_names_is_reported_and_its_fix_works(port):

@@ -121,8 +121,6 @@ def _protected(policy: Policy, grants: list[Grant]) -> tuple[list[str], list[str
     # The home folder's own may be links into a root, as with a repository of dot files.
     places = [path for top in {*roots, home_folder()} for path in protected.places(top)]
     places += filter(None, [source_file(policy)])
-    if policy.audit not in (None, "default"):  # That one is in the state folder, which is hidden.
-        places.append(policy.audit)
     watched = [path for path in places if path not in modes and mode_around(path) == "write"]
     found: set[str] = set()
     for path in places:
@@ -176,6 +174,11 @@ def _withheld(policy: Policy, grants: list[Grant]) -> list[str]:
     home = os.path.realpath(home_folder())
     named = {grant.path for grant in grants}
     paths = [f"{home}/{name}" for name in CREDENTIALS]
+    if policy.audit not in (None, "default"):  # That one is in the state folder.
+        from ringfence.audit.place import generations
+
+        # Read-only isn't enough: whoever can open the log can lock it, and so stop the record.
+        paths += generations(policy.audit)
     found = [os.path.realpath(path) for path in paths if os.path.exists(path)]
     ours = [state.state_root(), state.fallback_root()]
     if any(within(os.path.realpath(root), path) for root in ours for path in named):

@@ -48,7 +48,7 @@ class Call:
         """Raises unless it may run. `functions` are those that a persistent shell has."""
         session.require_open()
         session.reporter.require_log()
-        self.details["fresh"] = not session.link.has_run
+        self.details["fresh"] = not (session.is_elevated or session.link.has_run)
         policy = session.policy
         if (
             policy.allow_commands is None

@@ -94,7 +94,7 @@ class Session:
         self.monitor = Monitor(link, policy, self.reporter)
         self._opened_at, self._closed_at = opened_at, 0.0
         self._scripts = itertools.count(1)
-        self.single_use = self._is_elevated = False
+        self.single_use = self.is_elevated = False
         self._tripwire = Tripwire(link.blueprint) if link.blueprint.watched else None
         self._timers: list[loop.Timer] = []
         if lifetime := policy.lifetime:
@@ -127,7 +127,7 @@ class Session:
         if policy.audit:
             from ringfence.audit import Recorder
 
-            Recorder(policy.audit).ready()  # It has to exist before the wall, to be kept read-only.
+            Recorder(policy.audit).ready()  # It has to exist before the wall, to be hidden.
         asks = hooks.approve is not None
         needs = await egress.needs(policy, asks)
         if asks or hooks.grant:
@@ -140,7 +140,7 @@ class Session:
             except BaseException:
                 pool.release(link)
                 raise
-            session.single_use, session._is_elevated = name is None, base is not None
+            session.single_use, session.is_elevated = name is None, base is not None
             try:
                 if not base:
                     overlap.claim(session.id, link.blueprint.written_folders)
@@ -298,7 +298,7 @@ class Session:
                 self.beside.close(reason, problem)
             if self._desk:
                 self._desk.close()
-            if not self._is_elevated:
+            if not self.is_elevated:
                 overlap.release(self.id)
             self._egress.close()
             while self._exposures:

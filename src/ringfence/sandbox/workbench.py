@@ -60,7 +60,7 @@ class Workbench:
         await call.admit(session)
         order = call.completed(session)
         if size:
-            order["terminal"] = size
+            order["terminal"], call.details["pty"] = size, True
             order["env"].setdefault("TERM", "xterm-256color")
         with loop.lock:
             run = session.begin(order, call.limits, streamed=True)
