@@ -123,9 +123,9 @@ def test_wildcards_reach_only_public_addresses(address):
         "0177.0.0.1",
         "[::ffff:7f00:1]",
         "0xa9.254.43518",
-        "１２７.0.0.1",
+        "\uff11\uff12\uff17.0.0.1",
     ],
-)  # noqa: RUF001
+)
 def test_no_spelling_of_a_local_address_passes_a_wildcard(text):
     assert not passes(rules("*").check_target, parse_host(text), 80)
 

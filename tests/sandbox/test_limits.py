@@ -216,3 +216,8 @@ def test_a_warning_comes_once_at_80_percent(limit, most, command):
         [event] = events
     assert (event.kind, event.data["limit"], event.data["max"]) == ("limit.warning", limit, most)
     assert event.data["current"] >= 0.8 * most
+
+
+def test_disk_rate_holds_for_a_script_that_ends_at_once():
+    result = ringfence.run_code("open('a', 'wb').write(bytes(6 << 20))", disk_rate="4MiB")
+    assert result.ok and result.usage.wall_time > 1

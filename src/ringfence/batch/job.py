@@ -31,11 +31,11 @@ async def result_of(job: object, policy: Policy) -> Result:
 
 
 def _policy_for(own: object, overall: Policy) -> Policy:
-    if isinstance(own, Policy):
-        return own
-    if not isinstance(own, Mapping):
+    if not isinstance(own, Mapping | Policy):
         raise _wrong("policy", own, 'fields to override, like {"timeout": 5}')
-    return resolve(overall, own)
+    policy = own if isinstance(own, Policy) else resolve(overall, own)
+    # No job can leave the batch's log.
+    return policy if overall.audit in (None, policy.audit) else policy.replace(audit=overall.audit)
 
 
 def _checked(job: object) -> dict[str, Any]:

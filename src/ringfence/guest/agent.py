@@ -154,6 +154,7 @@ class Agent:
             for other in self._jobs.values():
                 other.alone = False
         job.number, job.last = number, order.get("last", False)
+        job.hurried = order.get("hurried", False)
         job.script = order.get("name", "")
         self._jobs[number] = job
         if order.get("no_input") and not order.get("side"):
@@ -217,7 +218,7 @@ class Agent:
             self._forward(job, fd, answer)
         else:
             self._forward(job, fd, job.streams.read(fd))
-            if job.last and not job.streams.outputs:
+            if job.hurried and not job.streams.outputs:
                 self._finish_early(job)
 
     def _finish_early(self, job: Job) -> None:

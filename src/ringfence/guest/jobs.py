@@ -18,6 +18,7 @@ class Job:
         self.pid = pid
         self.streams = streams
         self.credit = wire.WINDOW
+        self.hurried = False  # its success may be reported before it is reaped
         self.last = False  # nothing may outlive it
         self.alone = True  # no other job's process has existed in its time
         self.cpu_before: dict[int, float] = {}

@@ -115,7 +115,8 @@ async def _once(
     contents = transfer.check_files(files) if files is not None else {}
     patterns = transfer.check_patterns(collect) if collect else []
     call.details |= {"files": list(contents), "snapshot": snapshot and orders.folder(snapshot)}
-    call.order["last"] = True
+    # What a program wrote is known only once it has been reaped.
+    call.order |= {"last": True, "hurried": policy.disk_rate is None}
     if policy.cpu_time:
         call.order["cpu"] = math.ceil(min(policy.cpu_time, 1e9)) + 1
     session = await Session.open(policy, hooks)

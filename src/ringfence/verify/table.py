@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ringfence.verify import files, host, limits, persistence, privilege
+from ringfence.verify import files, host, limits, persistence, privilege, proxy
 from ringfence.verify.trial import Trial
 
 
@@ -33,6 +33,9 @@ PROBES = (
     Probe("network.udp", "send a datagram to the host", host.udp),
     Probe("network.unix", "connect to a host socket file", host.unix_socket),
     Probe("network.abstract", "connect to an abstract host socket", host.abstract_socket),
+    Probe("network.allowlist", "reach a name that isn't listed", proxy.unlisted_name),
+    Probe("network.host_header", "claim a name that isn't listed", proxy.false_host_header),
+    Probe("network.secret", "read a secret, or send it elsewhere", proxy.secret),
     Probe("privilege.root", "be root", privilege.root),
     Probe("privilege.capabilities", "hold a capability", privilege.capabilities),
     Probe("privilege.no_new_privs", "stay able to gain privilege", privilege.new_privileges),
