@@ -1,6 +1,11 @@
+import asyncio
+import json
 import logging
+import subprocess
+import sys
 
 import pytest
+from leftovers import require
 
 import ringfence
 from ringfence import Denied, Sandbox
@@ -40,3 +45,84 @@ def test_a_log_in_the_workspace_is_out_of_reach(tmp_path, mode):
     for command in ("echo >> log", "flock log true", "rm -f log"):
         assert not ringfence.run(command, **fields).ok
     assert len((tmp_path / "log").read_text().splitlines()) == 4
+
+
+def records(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_a_gates_own_log_has_calls_from_inside_once(tmp_path):
+    gate = ringfence.Gate(audit=tmp_path / "gate")
+
+    @gate.tool
+    def ping() -> str:
+        return "pong"
+
+    for audit in (None, tmp_path / "gate"):
+        ringfence.run("ringfence-tool ping", grant=gate.grant(["ping"]), audit=audit).check()
+    assert [record["kind"] for record in records(tmp_path / "gate")] == ["tool", "tool", "run"]
+
+
+def test_what_is_still_running_at_the_end_is_on_record(tmp_path):
+    code = f"""
+import ringfence, time
+gate = ringfence.Gate()
+@gate.tool
+def slow() -> None: time.sleep(20)
+ringfence.run("ringfence-tool slow", grant=gate.grant(["slow"]), audit={str(tmp_path / "log")!r}, timeout=2)
+ringfence.Sandbox(audit={str(tmp_path / "log")!r}).spawn("sleep 20")
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    found = records(tmp_path / "log")
+    assert any("unfinished" in record.get("data", {}).get("error", "") for record in found)
+    assert "sleep 20" in [record.get("command") for record in found]
+
+
+def test_a_refused_commands_secrets_reach_no_log(tmp_path, caplog):
+    fields = {"deny_patterns": ["deploy"], "audit": tmp_path / "log", "approve": lambda _: False}
+    with (
+        caplog.at_level(logging.INFO, "ringfence"),
+        Sandbox(**fields) as box,
+        pytest.raises(Denied),
+    ):
+        box.run("deploy canary1 --password=canary2 -u a:canary3", env={"API_TOKEN": "canary1"})
+    for text in (caplog.text, (tmp_path / "log").read_text()):
+        assert "deploy" in text and "canary" not in text
+
+
+def test_an_approved_line_has_the_shells_variables_and_can_be_replayed(tmp_path):
+    with Sandbox(allow_commands=["ls"], approve=lambda _: True, audit=tmp_path / "log") as box:
+        box.shell("cd /tmp; d='a b'; f() { echo $PWD; }")
+        assert box.shell('basename "/$d"; f').stdout == "a b\n/tmp\n"
+        box.run("basename /c")
+    replay = [sys.executable, "-m", "ringfence", "audit", "replay", tmp_path / "log", "--yes"]
+    assert "the outcome matches" in subprocess.run(replay, capture_output=True, text=True).stdout
+
+
+def test_a_listed_programs_own_parts_run():
+    require("cc", "git")
+    with Sandbox(allow_commands=["cc", "git"]) as box:
+        assert box.run("echo 'int main(){}' > a.c && cc a.c").ok
+        commit = "git init -q -b m && git -c user.name=a -c user.email=a@example.com commit -q --allow-empty -m m"
+        assert box.run(commit).check().stderr == ""
+
+
+def test_a_cancelled_request_holds_up_no_other():
+    async def main():
+        async def approve(request):
+            await asyncio.sleep(20 if request.target == "id" else 0)
+            return True
+
+        async with ringfence.aio.AsyncSandbox(allow_commands=["ls"], approve=approve) as box:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(box.run("id"), 0.3)
+            assert (await asyncio.wait_for(box.run("date"), 10)).ok
+
+    asyncio.run(main())
+
+
+def test_usage_and_the_overlap_warning_take_in_elevations(tmp_path):
+    with Sandbox(write=[tmp_path]), Sandbox(approve=lambda _: True) as box:
+        with pytest.warns(UserWarning, match="two live"), box.elevate("why", 20, write=[tmp_path]):
+            box.run_code("import time\nwhile time.process_time() < 0.3: pass")
+        assert box.usage().cpu_time > 0.25

@@ -8,7 +8,7 @@ _WORDS = (
     r"pass(?:word|wd|phrase)|secret|credential|token(?!s|iz)|authorization|cookie"
     r"|(?:api|access|private|signing)[_-]?key"
 )
-_HINT = re.compile(r"pass|secret|credential|token|authorization|cookie|key")
+_HINT = re.compile(r"pass|secret|credential|token|authorization|cookie|key|-u")
 _NAME = re.compile(rf"{_WORDS}|(?<![a-z])(?:pass|pwd|pin|otp|auth)(?![a-z])", re.I)
 _VARIABLE = re.compile(r"KEY(?![A-Z])|(?<![A-Z])(?:DSN|PAT|PW|SALT|SESSION)(?![A-Z])", re.I)
 _RANDOM = re.compile(r"(?=\D*\d)(?=[^A-Za-z]*[A-Za-z])[A-Za-z0-9+=][A-Za-z0-9+/=]{23,}")
@@ -20,6 +20,7 @@ _BARE = r"""(?![$=-]|\[REDACTED)([^\s"';&|]++)"""
 _LITERALS = (
     rf"""{_ENDING}(?:["']\]?)?[ \t]{{0,8}}[=:][ \t]{{0,8}}{_QUOTED}"""
     rf"|--[\w-]{{0,40}}{_ENDING}[ =](?:{_QUOTED}|{_BARE})"
+    rf"""|(?:-u|--user)[ =]["']?[\w.@-]{{1,64}}:(?!\d+\b|/){_BARE}"""
 )
 # In code, `token=token` passes a variable. Anywhere else it gives a value.
 _IN_CODE = re.compile(_LITERALS)

@@ -97,8 +97,7 @@ def run(
             given[name] = scrubber.field(name, [*value] if name == "files" else value, VALUE_SIZE)
     if stdin := call.get("stdin"):
         given["stdin_size"] = len(stdin)
-    if call.get("pty"):
-        given["pty"] = True
+    given |= {name: True for name in ("pty", "approved", "elevated") if call.get(name)}
     if message := problem or (result.message if result and not result.ok else ""):
         given["message"] = scrubber.field("message", message, VALUE_SIZE)
     # Joined as text, since every run pays for this and most parts are already JSON.

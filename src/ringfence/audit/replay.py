@@ -92,11 +92,13 @@ def plan(record: dict[str, Any], log: str) -> Replay:
         fields["secrets"] = {name: hosts for name, hosts in secrets.items() if name in os.environ}
         absent = (name for name in secrets if name not in os.environ)
         missing += [f"the secret {name}; set it as a variable" for name in absent]
+    waived = ["allow_commands", "deny_patterns"] if record.get("approved") else []
+    waived = [name for name in waived if fields.pop(name, None) is not None]
     try:
         policy = Policy(**fields)
     except PolicyError as error:
         raise PolicyError(f"the recorded policy doesn't hold here: {error}") from None
-    wider = wider_fields(policy)
+    wider = wider_fields(policy) + waived  # An approval was for that one run.
     # Every recorded policy names a log. Only one that would be a new place to write is a risk.
     if policy.audit and (policy.audit == "default" or locate(policy.audit) == log):
         wider.remove("audit")

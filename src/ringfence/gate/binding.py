@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from ringfence.errors import PolicyError
+from ringfence.events import Event
 from ringfence.gate import payload
 from ringfence.gate.call import Call, Report, offered, target
 from ringfence.gate.grants import Grant
@@ -22,10 +23,13 @@ class Binding:
     """`mode` is the policy's `tools`. `report(kind, /, **data)` gets the events.
 
     Async tools run on the event loop that is running here. Pass `blocking` if that loop will be
-    held up while the sandbox runs, as it is by a synchronous call.
+    held up while the sandbox runs, as it is by a synchronous call. `log` is the file that
+    `report` writes to, so that a gate with the same one doesn't record a call twice.
     """
 
-    def __init__(self, grant: Grant, mode: str, report: Report, *, blocking: bool = False) -> None:
+    def __init__(
+        self, grant: Grant, mode: str, report: Report, *, blocking: bool = False, log: str = ""
+    ) -> None:
         if not isinstance(grant, Grant):
             raise PolicyError("grant: pass what gate.grant() returned, not its token")
         if mode not in _MODES:
@@ -33,6 +37,9 @@ class Binding:
         self._grant = grant
         self._mode = mode
         self._listener = report
+        self._gate = gate = grant._table.gate
+        self._gates_log = gate._recorder if gate._recorder and gate._recorder.path != log else None
+        self._calls: set[Call] = set()
         self._runner = Blocking(None if blocking else running_loop())
 
     def answer(self, request: bytes) -> bytes:
@@ -56,12 +63,24 @@ class Binding:
         except BaseException as error:
             return _line("failed", describe(error))
 
+    def abandon(self) -> None:
+        """Report the tools that are still running, since their end may never be."""
+        for call in list(self._calls):
+            if running := call.running:
+                self._report("tool", **running, error="unfinished when the sandbox closed")
+
     def _call(self, name: object, fields: dict[str, Any]) -> bytes:
         positional = fields.get("positional", [])
         if not isinstance(positional, list):
             raise payload.invalid("given by position must be a list")
         call = Call(self._grant, self._mode, self._runner, self._report)
-        outcome = Blocking.drive(call.make(name, fields.get("arguments", {}), positional))
+        if self._gates_log:
+            self._gates_log.ready()
+        self._calls.add(call)
+        try:
+            outcome = Blocking.drive(call.make(name, fields.get("arguments", {}), positional))
+        finally:
+            self._calls.discard(call)
         if outcome.error is not None:
             return _line("failed", describe(outcome.error))
         if call.encoded is None:
@@ -72,6 +91,10 @@ class Binding:
     def _report(self, kind: str, /, **data: Any) -> None:
         try:
             self._listener(kind, **data)
+            if self._gates_log:
+                self._gates_log.event(kind, data)
+            if self._gate._on_event:
+                self._gate._on_event(Event(kind, data))
         except Exception:
             sys.excepthook(*sys.exc_info())
 

@@ -30,13 +30,14 @@ ANSWER_TIME = 300.0
 MAX_OVERRUNS = 16
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Call:
     grant: Grant
     mode: str
     runner: Runner
     report: Report | None
     encoded: bytes | None = None  # The result, if it is JSON.
+    running: dict[str, Any] | None = None  # The tool's name and arguments, while it runs.
 
     async def make(self, name: object, arguments: object, positional: Sequence[object]) -> Outcome:
         """What the tool returned or raised. Raises `Refusal`."""
@@ -117,6 +118,7 @@ class Call:
     async def _run(self, tool: Tool, values: dict[str, Any]) -> Outcome:
         # Copied first, since the tool may change its arguments.
         arguments = _for_events(values) if self.report else None
+        self.running = {"name": tool.name, "arguments": arguments}
         started = time.perf_counter()
         ending: dict[str, Any] = {}
         try:
@@ -139,6 +141,7 @@ class Call:
             ending["error"] = error.message if isinstance(error, Refusal) else describe(error)
             raise
         finally:
+            self.running = None
             if self.report:
                 seconds = time.perf_counter() - started
                 self.report("tool", name=tool.name, arguments=arguments, **ending, seconds=seconds)

@@ -23,12 +23,27 @@ def allow_only(names: list[str], search_path: str) -> None:
         if path not in allowed and os.path.exists(path):
             allowed.add(path)
             pending += _interpreters(path, folders)
+            pending += _parts(path, folders)
     calls.prctl(calls.PR_SET_NO_NEW_PRIVS, 1)
     landlock.restrict_execution(allowed)
 
 
 def _candidates(name: str, folders: list[str]) -> list[str]:
     return [name] if "/" in name else [f"{folder}/{name}" for folder in folders]
+
+
+def _parts(path: str, folders: list[str]) -> list[str]:
+    """The programs that are part of this one: git's subcommands, a compiler's passes."""
+    folder, name = os.path.split(path)
+    if os.path.basename(folder) != "bin":
+        return []
+    is_compiler = re.search(r"(?:^|-)(?:gcc|g\+\+|gfortran)(?:-[\d.]+)?$", name)
+    own = ["gcc"] if is_compiler else [f"{name}-core"]
+    prefix = os.path.dirname(folder)
+    parts = [f"{prefix}/{top}/{each}" for top in ("lib", "libexec") for each in own]
+    for tool in ("as", "ld") if is_compiler else ():
+        parts += _candidates(tool, folders)
+    return parts
 
 
 def _interpreters(path: str, folders: list[str]) -> Iterator[str]:

@@ -138,6 +138,8 @@ class Rules:
             if plain is None or _covers(rule, method, plain):
                 raise _denied(target, rule)
         if not any(permits(rule, method, path) for rule in self._allowing(host, port)):
+            if plain is None:
+                raise refusal(target, "no rule passes a path with . or .. in it; send a plain one")
             # The path is the program's, and must not widen the rule that is suggested for it.
             rule_text = f"{quote(method)} {spell(host, port)}{quote(path[:200], safe='/%')}"
             raise Refused(Denial.fixed_by("network", target, "allow_hosts", rule_text))

@@ -45,8 +45,19 @@ class Approver:
 
         with loop.lock:
             self.ask(request, hear)
-        await bell.until(lambda: answers)
+        try:
+            await bell.until(lambda: answers)
+        finally:
+            with loop.lock:
+                self._withdraw(request)
         return answers[0]
+
+    def _withdraw(self, request: Request) -> None:
+        """Nobody waits for its answer any more, so it mustn't hold up the others."""
+        if self._waiting and self._waiting[0][0] is request:
+            self._conclude(False)
+        else:
+            self._waiting = deque(each for each in self._waiting if each[0] is not request)
 
     def close(self) -> None:
         self._closed = True
@@ -64,12 +75,17 @@ class Approver:
                 self._waiting.popleft()
                 request, then = question
                 self._reporter.emit(
-                    "approval", kind=request.kind, target=request.target, approved=yes
+                    "approval",
+                    kind=request.kind,
+                    target=request.target,
+                    details=request.details,
+                    approved=yes,
                 )
                 if self._waiting:
                     self._ask_next()
                 then(yes)
 
+        self._conclude: Callable[[bool], None] = conclude
         timer = loop.later(0 if self._closed else ANSWER_TIME, lambda: conclude(False))
         if not self._closed:
             # A thread of its own: a person may take minutes, and the helpers are few.
@@ -86,8 +102,9 @@ class Approver:
                     return asyncio.run_coroutine_threadsafe(pending, self._events).result() is True
                 return asyncio.run(pending) is True
             return answer is True
-        except BaseException:
-            sys.excepthook(*sys.exc_info())
+        except BaseException as error:
+            if type(error).__name__ != "CancelledError":  # Its event loop has ended.
+                sys.excepthook(*sys.exc_info())
             return False
 
 

@@ -29,8 +29,13 @@ class Desk:
 
     def __init__(self, session: Session, grant: Grant, listener: int) -> None:
         self._session = session
+        recorder = session.reporter.recorder
         self._binding = Binding(
-            grant, session.policy.tools, self._report, blocking=waiting.is_blocking()
+            grant,
+            session.policy.tools,
+            self._report,
+            blocking=waiting.is_blocking(),
+            log=recorder.path if recorder else "",
         )
         self._listener = socket.socket(fileno=listener)
         self._listener.setblocking(False)
@@ -40,6 +45,7 @@ class Desk:
     def close(self) -> None:
         if self._listener.fileno() >= 0:
             loop.unwatch(self._listener.detach())  # The box closes it.
+            self._binding.abandon()
 
     def _accept(self, events: int) -> None:
         try:

@@ -30,6 +30,10 @@ def widen(policy: Policy, seconds: object, fields: Mapping[str, object]) -> Poli
     if lifetime is None:
         raise PolicyError("seconds: an elevation must end; give it a time, such as 60")
     wider = policy.merge(**fields, lifetime=lifetime)
+    if wider.hide != policy.hide:
+        raise PolicyError("hide: elevate only widens; hide the path when the sandbox is opened")
+    if policy.workspace in set(wider.write) - set(policy.write):
+        raise PolicyError("write: elevate can't change how the workspace is written; use commit()")
     # Adding to an allowlist that isn't there would narrow the policy.
     lifted = {n: None for n in ("allow_commands", "allow_imports") if getattr(policy, n) is None}
     return wider.replace(**lifted)

@@ -37,7 +37,7 @@ class Monitor:
         self.peak_memory = 0
         self.throttle = Throttle(link, policy)
         self.redactor = reporter.redactor
-        self.used = False
+        self.used = self.is_elevated = False
         self.residents = 0
         self.surveying = False
         self._reporter = reporter

@@ -134,6 +134,7 @@ async def _once(
         return result
     finally:
         session.close()
+        await session.reporter.flush()
 
 
 async def _with_files(result: Result, session: Session, patterns: list[str]) -> Result:

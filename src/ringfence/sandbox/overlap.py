@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 from ringfence.backends.access import within
 
-_written: dict[str, Sequence[str]] = {}  # by sandbox
+_written: dict[object, tuple[str, Sequence[str]]] = {}  # each box's sandbox, and its paths
 
 
-def claim(sandbox: str, paths: Sequence[str]) -> None:
-    others = {path for theirs in _written.values() for path in theirs} if paths else ()
+def claim(box: object, sandbox: str, paths: Sequence[str]) -> None:
+    if not paths:
+        return
+    others = {path for owner, theirs in _written.values() if owner != sandbox for path in theirs}
     for path in paths:
         if any(within(path, other) or within(other, path) for other in others):
             warnings.warn(
@@ -19,12 +21,11 @@ def claim(sandbox: str, paths: Sequence[str]) -> None:
                 stacklevel=1,
             )
             break
-    if paths:
-        _written[sandbox] = paths
+    _written[box] = sandbox, paths
 
 
-def release(sandbox: str) -> None:
-    _written.pop(sandbox, None)
+def release(box: object) -> None:
+    _written.pop(box, None)
 
 
 os.register_at_fork(after_in_child=_written.clear)

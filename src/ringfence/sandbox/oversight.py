@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import os
+import weakref
 from collections.abc import Awaitable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +13,14 @@ from ringfence.errors import Denied, RingfenceError
 from ringfence.events import Request
 from ringfence.policy import Policy, RunLimits
 from ringfence.result import Denial, Result
-from ringfence.sandbox import loop, orders, reporter, waiting
+from ringfence.sandbox import loop, orders, pool, reporter, waiting
 from ringfence.sandbox.orders import Command, Order, StrPath
 
 if TYPE_CHECKING:
     from ringfence.sandbox.run import Run
     from ringfence.sandbox.session import OnOutput, Session
+
+_recordings: weakref.WeakSet[waiting.Task[Result]] = weakref.WeakSet()
 
 
 class Call:
@@ -49,6 +54,7 @@ class Call:
         session.require_open()
         session.reporter.require_log()
         self.details["fresh"] = not (session.is_elevated or session.link.has_run)
+        self.details["elevated"] = session.is_elevated
         policy = session.policy
         if (
             policy.allow_commands is None
@@ -62,6 +68,7 @@ class Call:
             shown = self.details.get("command") or self.details["code"]
             details = {
                 "refused": f"{denial.target}; {denial.fix}",
+                "language": self.details.get("language"),
                 "env": self.env,
                 "cwd": self.cwd,
                 "stdin": self.stdin and self.stdin.decode(errors="backslashreplace"),
@@ -70,9 +77,12 @@ class Call:
             details = {name: value for name, value in details.items() if value}
             request = Request("command", orders.spelt_out(shown), details)
             self.approved = await session.approver.answer(request)
+            self.details["approved"] = self.approved
         if not self.approved:
             with loop.lock:
-                session.reporter.emit("denial", **denial.to_dict(), allow=denial.allow)
+                session.reporter.emit(
+                    "denial", **denial.to_dict(), allow=denial.allow, env=self.env
+                )
             await session.reporter.flush()
             raise Denied(f"{denial.kind} refused: {denial.target}; {denial.fix}")
 
@@ -129,6 +139,7 @@ class Call:
         """For a spawned program, which nobody need wait for."""
         if session.reporter.recorder or reporter.logger():
             task = waiting.start(self.recorded(session, run.result()))
+            _recordings.add(task)
             session.recordings = [*(each for each in session.recordings if not each.done), task]
 
     def _record(self, session: Session, result: Result | None, problem: str = "") -> None:
@@ -141,3 +152,15 @@ class Call:
                 session.id,
                 result.message if result else problem,
             )
+
+
+@atexit.register
+def _record_the_rest() -> None:
+    """A spawned program is on record even if its sandbox was never closed."""
+    if unfinished := [task for task in _recordings if not task.done]:
+        pool.end_all()
+        for task in unfinished:
+            waiting.block(waiting.first([task]))
+
+
+os.register_at_fork(after_in_child=_recordings.clear)

@@ -188,7 +188,7 @@ def _setting(name: str, default: int) -> int:
 
 
 @atexit.register
-def _end_all() -> None:
+def end_all() -> None:
     with loop.lock:
         for shelf in _shelves.values():
             shelf.open = False

@@ -100,6 +100,13 @@ class Reporter:
         if self.redactor:
             event = Event(event.kind, self.redactor.value(event.data), event.time)
         if log := logger():
-            log.info("%s %.2000r", event.kind, event.data, extra={"event": event})
+            from ringfence.audit import records
+
+            # Logs travel, so they get what an audit record would: masked, and capped.
+            log.info(
+                "%s {%s}",
+                event.kind,
+                records.event(event.kind, event.data, f'"time":{event.time}', ()),
+            )
         if self._callback:
             self._callback(event)

@@ -269,9 +269,12 @@ class Run:
             if self._last.peak_memory
             else max(self._peak_memory, ending.peak_memory)
         )
+        message = reasons.explain(reason, exit_code, number, policy, self.limits)
+        if reason == "lifetime" and self._monitor.is_elevated:
+            message = "The elevation ran out of time; ask for more `seconds`."
         return Result(
             reason=reason,
-            message=reasons.explain(reason, exit_code, number, policy, self.limits),
+            message=message,
             exit_code=exit_code,
             signal=number,
             stdout_bytes=self.capture.content("stdout"),

@@ -72,6 +72,7 @@ class Session:
         self.policy = policy
         self.link = link
         self.recordings: list[waiting.Task[Result]] = []
+        self._used_beside = Usage()
         self.beside: Session | None = None
         """The elevated session on its files, which ends no later than it does."""
         self._hooks = hooks
@@ -140,10 +141,10 @@ class Session:
             except BaseException:
                 pool.release(link)
                 raise
-            session.single_use, session.is_elevated = name is None, base is not None
+            session.single_use = name is None
+            session.is_elevated = session.monitor.is_elevated = base is not None
             try:
-                if not base:
-                    overlap.claim(session.id, link.blueprint.written_folders)
+                overlap.claim(session, session.id, link.blueprint.written_folders)
             except BaseException:  # Warnings may be errors.
                 session.close()
                 raise
@@ -155,6 +156,7 @@ class Session:
             if self.link.problem or (self.beside and not self.beside.link.problem):
                 session.close()
                 raise SandboxError(self.link.problem or "the sandbox is elevated already")
+            self._used_beside = self._usage_beside()
             self.beside = session
         return session
 
@@ -286,7 +288,16 @@ class Session:
         with loop.lock:
             sample = self.monitor.refresh()
         age = (self._closed_at or time.monotonic()) - self._opened_at
-        return Usage(age, sample.cpu_time, self.monitor.peak_memory)
+        more = self._usage_beside()
+        return Usage(
+            age, sample.cpu_time + more.cpu_time, max(self.monitor.peak_memory, more.peak_memory)
+        )
+
+    def _usage_beside(self) -> Usage:
+        earlier, last = self._used_beside, self.beside.usage() if self.beside else Usage()
+        return Usage(
+            0.0, earlier.cpu_time + last.cpu_time, max(earlier.peak_memory, last.peak_memory)
+        )
 
     def close(self, reason: str = "cancelled", problem: str = "the sandbox is closed") -> None:
         """End everything in the box. `link.released` tells when nothing is left of it."""
@@ -298,8 +309,7 @@ class Session:
                 self.beside.close(reason, problem)
             if self._desk:
                 self._desk.close()
-            if not self.is_elevated:
-                overlap.release(self.id)
+            overlap.release(self)
             self._egress.close()
             while self._exposures:
                 self._exposures.popitem()[1].close()

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+import os
+import shlex
+
 from ringfence.policy import RunLimits
 from ringfence.result import Result
 from ringfence.sandbox import loop
@@ -13,9 +17,7 @@ from ringfence.sandbox.session import OnOutput, Session
 from ringfence.sandbox.shell import Shell
 
 SPAWN_KEEPS = 4 << 20  # of output that has no limit, from its start and its end, in a Result
-_SHELL_STATE = (
-    r"""(printf '%s\0' "$PWD"; for n in $(compgen -e); do printf '%s=%s\0' "$n" "${!n}"; done)"""
-)
+_SHELL_STATE = r"""(printf '%s\0' "$PWD"; declare -p; declare -f)"""
 _STATE_LIMITS = RunLimits(10, None, 1 << 20, "kill")
 
 
@@ -42,11 +44,16 @@ class Workbench:
     async def _run_beside_shell(self, call: Call, on_output: OnOutput | None) -> Result:
         """The kernel holds the shell to `allow_commands` for good, so this needs a new process."""
         state = await self._shell.run(_SHELL_STATE, _STATE_LIMITS, None)
-        folder, *pairs = state.stdout.split("\0")[:-1] or [""]
-        call.cwd = folder or None
-        call.env = dict(pair.split("=", 1) for pair in pairs if "=" in pair[1:])
-        call.order["source"] = b"exec 2>&1; " + call.order["source"]
-        return await call.execute(self.session, on_output)
+        folder, _, definitions = state.stdout_bytes.partition(b"\0")
+        restore = shlex.quote(os.fsdecode(definitions.replace(b"\0", b"")))
+        call.cwd = os.fsdecode(folder) or None
+        call.order["source"] = b"eval %s 2>/dev/null; exec 2>&1\n%s" % (
+            os.fsencode(restore),
+            call.order["source"],
+        )
+        result = await call.execute(self.session, on_output)
+        note = " It ran in a copy of the shell, so changes to the folder and variables are lost."
+        return dataclasses.replace(result, message=result.message + note)
 
     async def cell(self, call: Call, on_output: OnOutput | None) -> Result:
         await call.admit(self.session)
