@@ -5,6 +5,15 @@ import pytest
 
 from ringfence import PolicyError, Sandbox
 
+WATCH_SIZE = """
+import os, signal, time
+def show(*_): print(*reversed(os.get_terminal_size()))
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+signal.signal(signal.SIGWINCH, show)
+show()
+for _ in range(400): time.sleep(0.05)
+"""
+
 
 @pytest.fixture
 def box():
@@ -31,9 +40,7 @@ def test_input_and_output_stream_with_no_limit_unless_given(box):
 
 
 def test_a_terminal_has_a_size_that_can_change_and_a_ctrl_c(box):
-    process = box.spawn(
-        "trap 'stty size' WINCH; stty size; while sleep 0.05; do :; done", pty=(30, 100), timeout=20
-    )
+    process = box.spawn(["python", "-c", WATCH_SIZE], pty=(30, 100), timeout=20)
     output = process.output()
     until(output, "30 100")
     process.resize(40, 120)
