@@ -15,7 +15,7 @@ def group_of(pid):
 
 def joins(found):
     """Whether a process can really enter a new group."""
-    group = found.create(memory=2**26, processes=9, cpus=1, freezable=False)
+    group = found.create(memory=2**26, processes=9, cpus=1)
     entries = group.open_entries()
     subprocess.run(["true"], preexec_fn=lambda: [os.write(fd, b"0") for fd in entries], check=True)
     return group.cpu_time() > 0

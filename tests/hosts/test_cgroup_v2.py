@@ -12,7 +12,7 @@ from hosts import vm
 pytestmark = pytest.mark.timeout(480)
 
 HERE = Path(__file__).parent
-ALL = ["cpu", "cpuacct", "freezer", "memory", "pids"]
+ALL = ["cpu", "cpuacct", "memory", "pids"]
 USER, ROOT = f"User={vm.USER}", "User=root"
 DELEGATE, LOGIN = "Delegate=yes", "PAMName=login"
 

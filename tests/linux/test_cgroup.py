@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,9 +14,9 @@ from ringfence.linux import cgroup
 from ringfence.linux.cgroup import layout
 
 MIB = 2**20
-ALL = {"memory", "pids", "cpuacct", "cpu", "freezer"}
+ALL = {"memory", "pids", "cpuacct", "cpu"}
 FIND = "import os, sys; from ringfence.linux import cgroup; found = cgroup.find()\n"
-CREATE = "group = found.create(memory=2**26, processes=9, cpus=1, freezable=True)\n"
+CREATE = "group = found.create(memory=2**26, processes=9, cpus=1)\n"
 WHERE = "print(*(os.readlink(f'/proc/self/fd/{fd}') for fd in group.open_entries()), flush=True)\n"
 
 
@@ -35,8 +34,8 @@ def found():
 def create(found):
     with contextlib.ExitStack() as stack:
 
-        def create(memory=None, processes=None, cpus=None, freezable=False):
-            group = found.create(memory=memory, processes=processes, cpus=cpus, freezable=freezable)
+        def create(memory=None, processes=None, cpus=None):
+            group = found.create(memory=memory, processes=processes, cpus=cpus)
             stack.callback(group.remove)
             return group
 
@@ -63,7 +62,6 @@ def member(group, code, before=""):
         try:
             yield process
         finally:
-            group.freeze(False)
             process.kill()
 
 
@@ -174,20 +172,6 @@ print(time.monotonic() - wall); os._exit(0)
     assert slowed > max(free, 1.0)
 
 
-def test_a_frozen_group_uses_no_cpu_until_it_thaws(create):
-    group = create(freezable=True)
-    with member(group, "print()\nwhile time.process_time() < 20: pass") as process:
-        process.stdout.readline()
-        group.freeze(True)
-        time.sleep(0.1)
-        before = group.cpu_time()
-        time.sleep(0.2)
-        assert group.cpu_time() == before
-        group.freeze(False)
-        time.sleep(0.2)
-        assert group.cpu_time() > before
-
-
 def test_a_process_in_other_namespaces_can_join(create):
     before = """
 import ctypes
@@ -203,12 +187,11 @@ if os.fork():
         assert group.tasks() == 1
 
 
-def test_remove_ends_even_a_frozen_member_and_can_be_repeated(create):
-    group = create(memory=64 * MIB, processes=5, cpus=1, freezable=True)
+def test_remove_ends_a_member_and_can_be_repeated(create):
+    group = create(memory=64 * MIB, processes=5, cpus=1)
     paths = folders(group)
     with member(group, "print(); input()") as process:
         process.stdout.readline()
-        group.freeze(True)
         group.remove()
         assert process.wait(10) == -signal.SIGKILL
     group.remove()
@@ -223,7 +206,7 @@ def test_absurd_limits_are_clamped_rather_than_wrapped(create):
 
 def test_an_idle_group_holds_no_descriptor(create):
     before = os.listdir("/proc/self/fd")
-    group = create(memory=64 * MIB, processes=5, cpus=1, freezable=True)
+    group = create(memory=64 * MIB, processes=5, cpus=1)
     assert (group.oom_kills(), group.tasks(), group.refusals()) == (0, 0, 0)
     assert os.listdir("/proc/self/fd") == before
 
@@ -242,7 +225,7 @@ def test_a_process_removes_its_groups_at_exit(found):
 
 def test_the_next_start_sweeps_a_killed_process_but_not_a_live_one(create):
     live = folders(create())
-    code = CREATE + "group.freeze(True)\n" + WHERE + "input()"
+    code = CREATE + WHERE + "input()"
     command = [sys.executable, "-c", FIND + code]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         leases = [Path(entry.decode()).parent.parent for entry in process.stdout.readline().split()]
@@ -280,7 +263,7 @@ def test_a_parent_that_is_no_cgroup_is_reported_and_not_replaced(found, tmp_path
 
 def test_with_cgroups_off_a_group_is_empty_and_harmless():
     code = """
-group.set_memory(1); group.freeze(True)
+group.set_memory(1)
 print(found.version, set(found.controllers), group.open_entries(), group.peak(), group.memory())
 group.remove()
 print(found.fix)

@@ -130,8 +130,11 @@ class Blueprint(ABC):
         return False
 
     @abstractmethod
-    def start(self, expect_python: bool) -> Box:
-        """Begin to start a box, without waiting for it. The hint says what may run first."""
+    def start(self, expected: str) -> Box:
+        """Begin to start a box, without waiting for it.
+
+        `expected` is the kind of order that it may warm up for, if there is time to spare.
+        """
 
     @abstractmethod
     def start_beside(self, other: Box) -> Box:

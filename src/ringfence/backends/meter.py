@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ringfence.backends.base import Sample
 from ringfence.backends.gauge import DiskGauge
+from ringfence.linux import calls
 from ringfence.linux.cgroup import Cgroup
 from ringfence.linux.processes import Process, ProcessTable
 
@@ -139,7 +140,7 @@ class Meter:
 
 @functools.cache
 def _memfd_device() -> int:
-    probe = os.memfd_create("probe")
+    probe = calls.memfd_create("probe")
     try:
         return os.fstat(probe).st_dev
     finally:

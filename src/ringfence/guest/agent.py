@@ -21,9 +21,10 @@ _FOR_ALL = {wire.PAUSE: signal.SIGSTOP, wire.RESUME: signal.SIGCONT, wire.KILL_A
 
 
 class Agent:
-    def __init__(self, setup: worker.Setup, channel: int, expect_python: bool) -> None:
+    def __init__(self, setup: worker.Setup, channel: int, expected: str) -> None:
         self._setup = setup
         self._channel = channel
+        self._expected = expected
         self._jobs: dict[int, Job] = {}
         self._by_fd: dict[int, Job] = {}
         self._ledger = Ledger(setup.io)
@@ -42,12 +43,13 @@ class Agent:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         # The first job's process is made now, so that the job doesn't wait for it.
         orders, self._orders = os.pipe()
-        self._spare: Job | None = self._fork({}, worker.Pending(orders, expect_python))
+        self._spare: Job | None = self._fork({}, worker.Pending(orders, expected))
         os.close(orders)
 
     def serve(self) -> NoReturn:
         decoder = wire.Decoder(wire.MAX_ORDER)
-        self._rehearse(decoder)
+        if self._expected:
+            self._rehearse(decoder)
         while True:
             ready = self._poll.poll(_END_OF_FILE_EVERY if self._waiting_on_terminal else None)
             for job in self._waiting_on_terminal:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any, Callable, NamedTuple, NoReturn, Protocol  # noqa: UP035
 
 from ringfence.guest import script, transfer, tree, wire
+from ringfence.guest.descriptors import close_from
 from ringfence.guest.signals import signal
 from ringfence.guest.streams import write_all
 
@@ -54,7 +55,7 @@ class Pending(NamedTuple):
     """An order that has yet to come."""
 
     pipe: int
-    expect_python: bool
+    expected: str
 
 
 class Become(BaseException):
@@ -84,8 +85,9 @@ def begin(
             _limit(which, limit)
         setup.seal(others[-1] if setup.observer else -1)
         if isinstance(order, Pending):
-            if not setup.observer:  # The guest may be busy sending the order, and not observing.
-                _rehearse(setup, order.expect_python)
+            # An observer may be busy sending the order, and would leave a call unanswered.
+            if order.expected and not setup.observer:
+                _rehearse(setup, order.expected == "python")
             order = _receive(others[0])
         if order["kind"] != "files":
             os.close(workspace)
@@ -133,7 +135,7 @@ def _arrange(fds: dict[int, int], kept: list[int]) -> list[int]:
     os.closerange(3, first)
     for number, fd in zip(fds, moved[len(kept) :]):  # noqa: B905
         os.dup2(fd, number)
-    os.closerange(first + len(kept), 0x7FFFFFFF)
+    close_from(first + len(kept))
     return moved[: len(kept)]
 
 

@@ -11,6 +11,7 @@ from typing import Any, Callable, NoReturn  # noqa: UP035
 
 from ringfence.guest import wire
 from ringfence.guest.agent import Agent
+from ringfence.guest.descriptors import close_from
 from ringfence.guest.signals import signal
 from ringfence.guest.worker import Become, Setup
 from ringfence.launcher import programs
@@ -29,7 +30,7 @@ def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         plan = marshal.loads(os.pread(fds[1], os.fstat(fds[1]).st_size, 0))
         cgroups, others = fds[2 : 2 + plan["cgroups"]], fds[2 + plan["cgroups"] :]
-        scratch, expect_python, borrowed = marshal.loads(os.read(channel, 65536))
+        scratch, expected, borrowed = marshal.loads(os.read(channel, 65536))
         names = ["their mounts", "their scratch"] * bool(borrowed) + ["template"]
         given = dict(zip(names, others))  # noqa: B905
         handles, workspace, io = _confine(plan, given, scratch, borrowed)
@@ -49,7 +50,7 @@ def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
             allow_only=programs.allow_only if plan["landlock"] else None,
             fork=fork,
         )
-        Agent(setup, channel, expect_python).serve()
+        Agent(setup, channel, expected).serve()
     except Become:
         raise
     except BaseException as error:
@@ -65,7 +66,7 @@ def _confine(
 ) -> tuple[list[tuple[str, int]], int, int]:
     """The wall, in order. Returns the host's handles, and the guest's `workspace` and `io`."""
     user, own_network = plan["host_user"], plan["network"] != "host"
-    handles = [("pid", os.pidfd_open(1))]
+    handles = [("pid", calls.pidfd_open(1))]
     proc = os.open("/proc/self", os.O_PATH)
     mounts = Builder(user)
     if "template" not in given:
@@ -130,7 +131,7 @@ def _close_all_but(kept: list[int]) -> None:
         if start < fd:
             os.closerange(start, fd)
         start = fd + 1
-    os.closerange(start, 0x7FFFFFFF)
+    close_from(start)
 
 
 def _announce(channel: int, handles: list[tuple[str, int]]) -> None:

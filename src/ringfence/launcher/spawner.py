@@ -18,6 +18,7 @@ import sys
 from typing import Any, Callable, NoReturn  # noqa: UP035
 
 from ringfence.guest import script, wire
+from ringfence.guest.descriptors import close_from
 from ringfence.guest.signals import signal
 from ringfence.guest.worker import Become
 from ringfence.launcher import confine
@@ -33,12 +34,12 @@ MAX_DESCRIPTORS = 16
 
 def main() -> Callable[[], NoReturn]:
     """Returns only in a worker, with the job that it is to run."""
-    os.closerange(3, 0x7FFFFFFF)
+    close_from(3)
     control = _socket.socket(fileno=os.dup(0))
     try:
         settings = marshal.loads(bytes.fromhex(sys.argv[1]))
         _match_stack(settings["stack"])
-        caller = os.pidfd_open(settings["caller"])
+        caller = calls.pidfd_open(settings["caller"])
         _enter_namespaces(settings["privileged"])
         _warm_up(settings["preload"], control)
         control.send(marshal.dumps(("ready", _describe_python())))

@@ -28,7 +28,6 @@ _ATTR_IDMAP = 0x100000
 
 PR_SET_PDEATHSIG = 1
 PR_SET_DUMPABLE = 4
-PR_GET_SECCOMP = 21
 PR_SET_SECCOMP = 22
 PR_CAPBSET_DROP = 24
 PR_SET_NO_NEW_PRIVS = 38
@@ -41,6 +40,8 @@ _BTIME = 0x800
 
 # Calls added since Linux 5.1 have one number everywhere; pivot_root is older.
 _OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}
 _SIGACTION = {"x86_64": 13, "aarch64": 134}
 SECCOMP = {"x86_64": 317, "aarch64": 277}
 PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
@@ -63,6 +64,19 @@ def unshare(flags: int) -> None:
 
 def setns(fd: int, kind: int) -> None:
     check(libc.setns(fd, kind), "setns")
+
+
+# Python has these three only if it was built against new headers, which conda's and uv's are not.
+def pidfd_open(pid: int) -> int:
+    return check(libc.syscall(_PIDFD_OPEN, pid, 0), "pidfd_open")
+
+
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    check(libc.syscall(_PIDFD_SEND_SIGNAL, pidfd, int(number), None, 0), "pidfd_send_signal")
+
+
+def memfd_create(name: str) -> int:
+    return check(libc.syscall(_MEMFD_CREATE[os.uname().machine], name.encode(), 1), "memfd_create")
 
 
 def prctl(option: int, first: int = 0, second: int | bytes = 0) -> int:

@@ -6,6 +6,8 @@ import signal
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ringfence.linux import calls
+
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
@@ -80,7 +82,7 @@ class ProcessTable:
         with contextlib.suppress(OSError):
             fd = os.open(process.pid.partition("/")[0], os.O_RDONLY, dir_fd=self._proc)
             try:
-                signal.pidfd_send_signal(fd, signal.SIGKILL)
+                calls.pidfd_send_signal(fd, signal.SIGKILL)
             finally:
                 os.close(fd)
 

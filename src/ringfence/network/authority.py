@@ -11,6 +11,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from ringfence.linux import calls
+
 _SIGNS_CERTIFICATES = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
 _PEM = serialization.Encoding.PEM
 
@@ -51,7 +53,7 @@ def server_context(authority: tuple[str, str], host: str, day: int) -> ssl.SSLCo
     )
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.set_alpn_protocols(["http/1.1"])
-    with open(os.memfd_create("certificate"), "wb", buffering=0) as file:
+    with open(calls.memfd_create("certificate"), "wb", buffering=0) as file:
         file.write(certificate.public_bytes(_PEM) + _export(key))
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
     return context

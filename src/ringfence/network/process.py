@@ -11,6 +11,7 @@ import threading
 from typing import Any
 
 import ringfence
+from ringfence.linux import calls
 
 _BOOT = "import sys; sys.path.append({!r}); from ringfence.network.proxy import main; main()"
 _PASSED = ("HOME", "LD_LIBRARY_PATH", "RES_OPTIONS", "LOCALDOMAIN")
@@ -53,7 +54,7 @@ def hand_over(listeners: list[int], settings: dict[str, Any]) -> socket.socket:
     """Have the proxy serve a sandbox, until the socket that this returns is closed."""
     control = ensure()
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    with theirs, open(os.memfd_create("settings"), "wb") as file:
+    with theirs, open(calls.memfd_create("settings"), "wb") as file:
         file.write(marshal.dumps({**settings, "generation": _generation}))
         file.flush()
         fds = [theirs.fileno(), file.fileno(), *listeners]

@@ -13,6 +13,8 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+from ringfence.guest.descriptors import close_from
+from ringfence.linux import calls
 from ringfence.network.gateway import Gateway
 
 _LOOKUP_THREADS = 64
@@ -20,7 +22,7 @@ _MAX_DESCRIPTORS = 253  # in one message, by the kernel
 
 
 def main() -> None:
-    os.closerange(3, 0x7FFFFFFF)
+    close_from(3)
     os.chdir("/")
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -33,7 +35,7 @@ async def _serve(control: socket.socket, caller: int) -> None:
     loop = asyncio.get_running_loop()
     loop.set_default_executor(ThreadPoolExecutor(_LOOKUP_THREADS))
     loop.add_reader(control, _adopt, control)
-    loop.add_reader(os.pidfd_open(caller), os._exit, 0)
+    loop.add_reader(calls.pidfd_open(caller), os._exit, 0)
     await loop.create_future()
 
 

@@ -142,13 +142,11 @@ class Link:
     """Starts a box, which may take a moment, so don't hold the lock for that."""
 
     def __init__(
-        self, blueprint: Blueprint, expect_python: bool = False, beside: Link | None = None
+        self, blueprint: Blueprint, expected: str = "", beside: Link | None = None
     ) -> None:
         self.blueprint = blueprint
-        self.box: Box = (
-            blueprint.start_beside(beside.box) if beside else blueprint.start(expect_python)
-        )
-        self.began_with_python = False
+        self.box: Box = blueprint.start_beside(beside.box) if beside else blueprint.start(expected)
+        self.first_kind = ""
         self.jobs: dict[int, Job] = {}
         self.bell = Bell()
         self.ready = self.closed = self.released = False
@@ -178,7 +176,7 @@ class Link:
             raise PolicyError(
                 f"the command or code is above {format_size(wire.MAX_ORDER)}; pass data in `files`"
             )
-        self.began_with_python |= not self._last_number and order["kind"] == "python"
+        self.first_kind = self.first_kind or order["kind"]
         self._last_number += 1
         self.send(wire.START, self._last_number, payload)
         if self.problem:

@@ -37,8 +37,8 @@ class Monitor:
         self.peak_memory = 0
         self.throttle = Throttle(link, policy)
         self.redactor = reporter.redactor
-        self.used = self.is_elevated = False
-        self.residents = 0
+        self.is_elevated = False
+        self.residents = self._written_at_survey = 0
         self.surveying = False
         self._reporter = reporter
         self._warned: set[str] = set()
@@ -78,7 +78,6 @@ class Monitor:
             other.alone = False
         if not self.runs:
             self.link.box.begin_run()
-        self.used = True
         self.runs.append(run)
         self._interval = self.link.box.interval
         return self.sample
@@ -113,6 +112,22 @@ class Monitor:
             run.stop("disk")
         if everything:
             self.link.send(wire.KILL_ALL)
+
+    def needs_survey(self, written: int) -> bool:
+        """Whether the disk must be measured as a run ends, with `written` bytes sent to it so far.
+
+        The box goes by free space, in which somebody's deletions can hide a burst.
+        """
+        unseen = self.sample.disk + written - self._written_at_survey
+        by_walking = self.link.blueprint.enforced.get("disk") == "monitor"
+        if (
+            by_walking
+            and written > self._written_at_survey
+            and unseen >= WARNING_SHARE * (self.policy.disk or 0)
+        ):
+            self._written_at_survey = written
+            return True
+        return self.link.box.survey_due(final=True)
 
     def warn(self, limit: str, current: float, most: float | None, warned: set[str]) -> None:
         if most is not None and current >= WARNING_SHARE * most and limit not in warned:

@@ -115,11 +115,12 @@ async def _once(
     contents = transfer.check_files(files) if files is not None else {}
     patterns = transfer.check_patterns(collect) if collect else []
     call.details |= {"files": list(contents), "snapshot": snapshot and orders.folder(snapshot)}
-    # What a program wrote is known only once it has been reaped.
-    call.order |= {"last": True, "hurried": policy.disk_rate is None}
+    call.order["last"] = True
     if policy.cpu_time:
         call.order["cpu"] = math.ceil(min(policy.cpu_time, 1e9)) + 1
     session = await Session.open(policy, hooks)
+    # What a program wrote to the host's disk is known only once it has been reaped.
+    call.order["hurried"] = session.link.blueprint.enforced.get("disk") == "tmpfs"
     try:
         await call.admit(session)
         if snapshot is not None:

@@ -22,6 +22,7 @@ MAX_SHELVES = 8
 IDLE_TIME = 60.0
 # A refill would take the CPU from the run that caused it, so a short run gets to finish first.
 _REFILL_DELAY = 0.02
+_BACK_TO_BACK = 0.003
 _AFTER_RUN = 0.0005
 
 
@@ -38,12 +39,16 @@ class _Shelf:
         self.open = True
         self._refill: loop.Timer | None = None
         self._refill_due = math.inf
-        self.expects_python = False
+        self.last_kind = ""
+        self.released_at = 0.0
+        self._has_time = True
         self._expiry = loop.later(IDLE_TIME, self._expire)
         blueprint.retain()
 
     def take(self) -> Link | None:
         self.used = time.monotonic()
+        # Warming a spare up shortens its run but adds work, which back-to-back runs can't hide.
+        self._has_time = self.used - self.released_at > _BACK_TO_BACK
         loop.doze()
         while self.spares and self.spares[0].problem:
             self.spares.popleft().close()
@@ -71,7 +76,7 @@ class _Shelf:
         spare = None
         if self.open:
             with contextlib.suppress(RingfenceError):  # The next caller meets the same error.
-                spare = Link(self.blueprint, self.expects_python)
+                spare = Link(self.blueprint, self.last_kind if self._has_time else "")
         with loop.lock:
             self._refill, self._refill_due = None, math.inf
             if spare and self.open:
@@ -159,7 +164,7 @@ def release(link: Link, *, spent: bool = False) -> None:
         else:
             link.close()
         if shelf := _shelves.get(link.blueprint):
-            shelf.expects_python = link.began_with_python
+            shelf.last_kind, shelf.released_at = link.first_kind, time.monotonic()
             shelf.refill(_AFTER_RUN)
 
 

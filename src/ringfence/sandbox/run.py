@@ -197,7 +197,7 @@ class Run:
         finally:
             status = ending.status if ending else 0
             too_large = status in _FILE_TOO_LARGE or (status and self.complains_of("disk"))
-            if ending and (too_large or monitor.link.box.survey_due(final=True)):
+            if ending and (too_large or monitor.needs_survey(ending.written)):
                 loop.in_background(self._survey)
             else:
                 self._settle()

@@ -86,12 +86,12 @@ class NativeBlueprint(Blueprint):
         changing = {*wall.spawner.python_paths, "/etc/ld.so.cache", disk}
         self._watched = [(s.source, s.identity) for s in wall.layout.mounts if s.source in changing]
 
-    def start(self, expect_python: bool) -> Box:
-        return NativeBox(self._source, expect_python)
+    def start(self, expected: str) -> Box:
+        return NativeBox(self._source, expected)
 
     def start_beside(self, other: Box) -> Box:
         assert isinstance(other, NativeBox)
-        return NativeBox(self._source, False, other)
+        return NativeBox(self._source, "", other)
 
     def explain(self, note: bytes) -> Denial | None:
         from ringfence.backends.explanation import explain

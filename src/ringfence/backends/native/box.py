@@ -19,6 +19,7 @@ from ringfence.backends.native.footprints import Footprints
 from ringfence.backends.native.spawner import Spawner
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
+from ringfence.linux import calls
 from ringfence.linux.cgroup import Cgroups
 from ringfence.linux.mounts import Mount
 
@@ -64,7 +65,7 @@ class Source:
         with self._guard:
             if not self._fds:
                 # As a file, the plan passes through the spawner without being read by it.
-                self._fds.append(os.memfd_create("plan"))
+                self._fds.append(calls.memfd_create("plan"))
                 plan = {**self._plan, "cgroups": len(cgroups)}
                 with open(self._fds[0], "wb", closefd=False) as file:
                     marshal.dump(plan, file, wire.MARSHAL_VERSION)
@@ -83,9 +84,7 @@ class Source:
 
 
 class NativeBox(Box):
-    def __init__(
-        self, source: Source, expect_python: bool, beside: NativeBox | None = None
-    ) -> None:
+    def __init__(self, source: Source, expected: str, beside: NativeBox | None = None) -> None:
         self._beside = beside
         self._footprints: Footprints | None = None
         self._named: dict[str, int] = {}
@@ -99,20 +98,19 @@ class NativeBox(Box):
         self.interval = 0.01 if self.polices_memory or source.disk or source.written else 0.02
         try:
             with contextlib.ExitStack() as undo:
-                self._start(undo, expect_python)
+                self._start(undo, expected)
                 undo.pop_all()
         except OSError as error:
             raise SandboxError(f"could not start a sandbox: {error}") from None
         source.spawner.hold()
 
-    def _start(self, undo: contextlib.ExitStack[bool | None], expect_python: bool) -> None:
+    def _start(self, undo: contextlib.ExitStack[bool | None], expected: str) -> None:
         source, limits = self._source, self._source.limits
         self._group = source.groups.create(
             memory=limits.memory,
             # A limit that is never reached, so that tasks are counted.
             processes=limits.processes or 1 << 22,
             cpus=limits.cpus,
-            freezable=False,
         )
         undo.callback(self._group.remove)
         place = "scratch"
@@ -131,7 +129,7 @@ class NativeBox(Box):
         self.channel, theirs = socket.socketpair()
         undo.callback(self.channel.close)
         with theirs:
-            self.channel.send(marshal.dumps((place, expect_python, borrowed), wire.MARSHAL_VERSION))
+            self.channel.send(marshal.dumps((place, expected, borrowed), wire.MARSHAL_VERSION))
             entries = self._group.open_entries()
             try:
                 source.request(theirs.fileno(), entries, lent)
@@ -178,7 +176,7 @@ class NativeBox(Box):
     def kill(self) -> None:
         with contextlib.suppress(OSError):
             if self._fds:
-                signal.pidfd_send_signal(self._fds[0], signal.SIGKILL)
+                calls.pidfd_send_signal(self._fds[0], signal.SIGKILL)
             else:
                 self.channel.shutdown(socket.SHUT_WR)  # One that is still starting then leaves.
         if self._footprints:

@@ -68,8 +68,6 @@ def _kill_members(path: str) -> None:
             if pid:  # Zero stands for a process in a pid namespace that we can't see.
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, _SIGKILL)
-    with contextlib.suppress(OSError):
-        write(f"{path}/freezer.state", "THAWED")  # On v1 a frozen process can't even die.
 
 
 def clear(folder: str, patience: float) -> None:

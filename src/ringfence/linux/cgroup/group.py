@@ -101,16 +101,6 @@ class Cgroup(ABC):
         """How many forks the process limit has refused."""
         return _field(self._read("pids", "pids.events"), b"max")
 
-    def freeze(self, frozen: bool) -> None:
-        """Stop every member and wait until they have stopped, or let them go on."""
-        if "freezer" not in self._homes:
-            return
-        self._ask_freeze(frozen)
-        if frozen:
-            for _ in files.attempts(_PATIENCE):
-                if self._is_frozen():
-                    break
-
     def remove(self) -> None:
         """Remove the group, killing any member that is left."""
         made, self._made, self._homes = self._made, [], {}
@@ -123,12 +113,6 @@ class Cgroup(ABC):
 
     @abstractmethod
     def _set_quota(self, quota: int) -> None: ...
-
-    @abstractmethod
-    def _ask_freeze(self, frozen: bool) -> None: ...
-
-    @abstractmethod
-    def _is_frozen(self) -> bool: ...
 
     def _read(self, controller: str, file: str) -> bytes:
         home = self._homes.get(controller)
@@ -191,12 +175,6 @@ class CgroupV1(Cgroup):
             if error.errno != errno.EINVAL:  # A parent's quota is tighter, and binds us too.
                 raise
 
-    def _ask_freeze(self, frozen: bool) -> None:
-        self._write("freezer", "freezer.state", "FROZEN" if frozen else "THAWED")
-
-    def _is_frozen(self) -> bool:
-        return self._read("freezer", "freezer.state") == b"FROZEN\n"
-
 
 class CgroupV2(Cgroup):
     _ENTRY = "cgroup.procs"
@@ -249,12 +227,6 @@ class CgroupV2(Cgroup):
 
     def _set_quota(self, quota: int) -> None:
         self._write("cpu", "cpu.max", quota)
-
-    def _ask_freeze(self, frozen: bool) -> None:
-        self._write("freezer", "cgroup.freeze", int(frozen))
-
-    def _is_frozen(self) -> bool:
-        return _field(self._read("freezer", "cgroup.events"), b"frozen") == 1
 
 
 def _field(text: bytes, key: bytes) -> int:

@@ -11,8 +11,7 @@ from ringfence.linux.cgroup import delegation, files, layout
 from ringfence.linux.cgroup.group import Cgroup, CgroupV1, CgroupV2
 from ringfence.linux.lease import Lease, abandoned
 
-# The freezer leads, because on v1 nothing else can be emptied until it has thawed.
-CONTROLLERS = ("freezer", "memory", "pids", "cpuacct", "cpu")
+CONTROLLERS = ("memory", "pids", "cpuacct", "cpu")
 _SWEEP_PATIENCE = 0.2
 _EXIT_PATIENCE = 1.0
 
@@ -43,16 +42,14 @@ class Cgroups:
         self._homes = {name: homes[name] for name in CONTROLLERS if name in homes}
         self._serial = itertools.count()
 
-    def create(
-        self, *, memory: int | None, processes: int | None, cpus: float | None, freezable: bool
-    ) -> Cgroup:
+    def create(self, *, memory: int | None, processes: int | None, cpus: float | None) -> Cgroup:
         """An empty group with these limits, but for those whose controller is missing.
 
         Memory and CPU time are always counted. On v1, tasks are counted only under a limit.
         """
         homes = dict(self._homes)
         if self.version == 1:  # Each hierarchy costs a mkdir, a move and a rmdir.
-            needed = {"pids": processes is not None, "cpu": cpus is not None, "freezer": freezable}
+            needed = {"pids": processes is not None, "cpu": cpus is not None}
             homes = {name: home for name, home in homes.items() if needed.get(name, True)}
         group = (CgroupV1 if self.version == 1 else CgroupV2)(str(next(self._serial)), homes)
         try:
@@ -163,9 +160,7 @@ def _on_v2(hierarchy: layout.Hierarchy, parent: str | None) -> Cgroups:
         cause = f"{parent} holds other processes, or has no controllers"
     else:
         cause, fix = f"not delegated to {parent}", _FIX_CONTROLLER
-    working.add("cpuacct")  # This and the freezer are part of every v2 group.
-    if os.path.exists(f"{home.path}/cgroup.freeze"):
-        working.add("freezer")
+    working.add("cpuacct")  # This is part of every v2 group.
     if not os.path.exists(f"{home.path}/cpu.max"):
         working.discard("cpu")
     return _outcome(2, dict.fromkeys(working, home), cause, fix)

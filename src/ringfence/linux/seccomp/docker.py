@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from ringfence.errors import PolicyError, Unavailable
+from ringfence.linux import calls
 from ringfence.linux.seccomp import bpf, rules
 from ringfence.linux.seccomp.numbers import numbers
 
@@ -188,7 +189,7 @@ def _preamble(absent: set[int], end: int) -> bytes:
 
 
 def _export(compiler: Any) -> bytes:
-    with open(os.memfd_create("seccomp"), "w+b", buffering=0) as file:
+    with open(calls.memfd_create("seccomp"), "w+b", buffering=0) as file:
         compiler.export_bpf(file)
         file.seek(0)
         return file.read()
