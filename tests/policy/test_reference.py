@@ -25,7 +25,8 @@ def reference():
     for preset, fields in PRESETS.items():
         policy = Policy(**fields)
         sets = (f"`{name}={FIELDS[name].show(getattr(policy, name))}`" for name in fields)
-        lines.append(f"| `{preset}` | {', '.join(sets) or 'Nothing.'} |")
+        shown = ", ".join(sets).replace(f"={Path.home()}`", "=~`")
+        lines.append(f"| `{preset}` | {shown or 'Nothing.'} |")
     return "\n".join([*lines, "", ""])
 
 
