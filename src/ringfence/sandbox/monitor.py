@@ -23,6 +23,7 @@ WARNING_SHARE = 0.8
 # A tree that is at its process limit for this long, and keeps forking, is a fork bomb.
 BOMB_TIME = 0.4
 _BOMB_REFUSALS = 4
+_BURST_TIME = 0.002  # how long a writer under `disk_rate` goes unwatched
 _RULES = ("allow_commands", "allow_imports")
 _DISK_SLACK = 1 << 30
 _SLOWEST = 25  # times the box's interval, while nothing in it moves
@@ -152,6 +153,7 @@ class Monitor:
             return self.link.fail(f"the sandbox could not be watched, and was ended: {error}")
         busy = now.cpu_time > before.cpu_time
         self._look_for_bomb(now, started)
+        was_paused = self.throttle.paused
         self.throttle.apply(now)
         for run in list(self.runs):
             run.check_time(started)
@@ -159,7 +161,9 @@ class Monitor:
             self.surveying = True
             loop.in_background(self._survey)
         base = self.link.box.interval
-        if busy or self.throttle.paused or self._crowded:
+        if self.policy.disk_rate and (busy or was_paused) and not self.throttle.paused:
+            self._interval = _BURST_TIME
+        elif busy or was_paused or self.throttle.paused or self._crowded:
             self._interval = base
         else:
             slowest = base * (2 if self.runs and self.link.box.polices_memory else _SLOWEST)

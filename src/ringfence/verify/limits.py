@@ -70,7 +70,10 @@ def disk_rate(trial: Trial) -> str:
     free = float(trial.control(code, write=[trial.folder]).stdout)
     if free > 0.5:
         raise Untested(f"the disk is too slow: the control took {free:.1f} s for 8 MiB")
-    took = _figure(trial, code, write=[trial.folder], disk_rate="4MiB")
+    # By the run's time, and not the program's own: its last burst is paid for after it ends.
+    limited = trial.run(code, write=[trial.folder], disk_rate="4MiB")
+    require(limited.ok, f"the program failed: {describe(limited)}")
+    took = limited.usage.wall_time
     require(took > 0.9, f"wrote 8 MiB in {took:.2f} s where 4 MiB a second was allowed")
     return f"8 MiB took {took:.1f} s, against {free:.2f} s with no limit"
 
