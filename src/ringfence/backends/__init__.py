@@ -9,16 +9,16 @@ from ringfence.policy import Policy
 from ringfence.policy.wording import quote, suggest
 
 # In the order that "auto" tries them.
-_CLASSES = {"native": "ringfence.backends.native:Native"}
+_CLASSES = {
+    name: f"ringfence.backends.{name}:{name.title()}"
+    for name in ("native", "bubblewrap", "landlock", "seatbelt", "firejail", "basic", "none")
+}
 # Names that policies may use, but that this version has no back end for.
-_RESERVED = (
-    "none basic landlock seatbelt bubblewrap firejail docker podman gvisor qemu firecracker e2b "
-    "wasm"
-)
+_RESERVED = "docker podman gvisor qemu firecracker e2b wasm"
 
 
 def installed() -> list[Backend]:
-    return [_load(name) for name in _CLASSES]
+    return [_load("native")]
 
 
 def choose(policy: Policy) -> Backend:

@@ -51,6 +51,9 @@ class Box(ABC):
     tools: int | None = None
     """A listener for the tool calls of its programs, if `Needs.tools` was set."""
 
+    cwd: str | None = None
+    """The workspace's path inside, where that isn't the blueprint's."""
+
     interval: float = 0.05
     """How many seconds may pass between samples while something runs."""
 
@@ -110,10 +113,13 @@ class Blueprint(ABC):
     backend: str
     enforced: dict[str, str]
     cwd: str
+    """The workspace's real path on the host if it has one, and its path inside but for `Box.cwd`."""
     python: str
     """The interpreter's path inside."""
 
     has_host_paths: bool = False
+    copies_files: bool = False
+    """`start` copies the host's files: it may block, and a box made early would be out of date."""
     confines_programs: bool = False
     """The kernel holds a job to the `programs` in its order."""
     written_folders: Sequence[str] = ()

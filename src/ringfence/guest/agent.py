@@ -38,7 +38,7 @@ class Agent:
         os.set_blocking(self._trouble, False)
         self._poll.register(self._wakeups, select.POLLIN)
         if setup.observer:
-            self._poll.register(setup.observer.fileno(), select.POLLIN)
+            setup.observer.attach(self._poll)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         # The first job's process is made now, so that the job doesn't wait for it.
@@ -47,17 +47,30 @@ class Agent:
         os.close(orders)
 
     def serve(self) -> NoReturn:
-        decoder = wire.Decoder(wire.MAX_ORDER)
+        try:
+            self._loop()
+        except worker.Become:
+            raise
+        except BaseException:
+            tree.end_all()
+            raise
+
+    def _loop(self) -> NoReturn:
+        decoder, observer = wire.Decoder(wire.MAX_ORDER), self._setup.observer
         if self._expected:
             self._rehearse(decoder)
         while True:
             ready = self._poll.poll(_END_OF_FILE_EVERY if self._waiting_on_terminal else None)
             for job in self._waiting_on_terminal:
                 job.streams.offer_end_of_file()
-            for fd, _ in ready:
-                if fd == self._channel:
+            for fd, events in ready:
+                if observer and fd in observer.watched:
+                    if note := observer.serve(fd, events):
+                        self._send(wire.NOTE, 0, note)
+                elif fd == self._channel:
                     data = os.read(fd, decoder.read_size)
                     if not data:
+                        tree.end_all()
                         os._exit(0)
                     for kind, number, payload in decoder.feed(data):
                         self._obey(kind, number, payload)
@@ -69,9 +82,6 @@ class Agent:
                         self._pass_input(owner)
                     else:
                         self._pass_output(owner, fd)
-                elif (observer := self._setup.observer) and fd == observer.fileno():
-                    for note in observer.notes():
-                        self._send(wire.NOTE, 0, note)
 
     def _rehearse(self, decoder: wire.Decoder) -> None:
         """Take now the page faults that the first job would otherwise wait for."""

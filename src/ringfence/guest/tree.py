@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import os
 import resource
+import time
 from collections.abc import Iterator
 
+from ringfence.guest import census
 from ringfence.guest.signals import signal
 
 _RLIMIT_LOCKS = 10
 _TICKS = os.sysconf("SC_CLK_TCK")
 _POLITE_ROUNDS = 3
+_MOST_ROUNDS = 100
 
 
 def mark(tag: int) -> None:
@@ -38,14 +41,47 @@ def is_empty() -> bool:
 
 
 def signal_all(number: int) -> None:
-    """Signal every process in the sandbox, in one step that no fork can slip past."""
-    # Anywhere but in a pid namespace of our own, this would reach all of the user's processes.
+    """Signal every process in the sandbox, so that no fork slips past."""
+    # Anywhere but in a pid namespace of our own, -1 would reach all of the user's processes.
     if os.getpid() != 1:
-        raise RuntimeError("the guest is not pid 1")
+        return _signal_descendants(number)
     try:  # noqa: SIM105
         os.kill(-1, number)
     except ProcessLookupError:
         pass
+
+
+def _signal_descendants(number: int) -> None:
+    done: set[int] = set()
+    for _ in range(_MOST_ROUNDS):
+        before = len(done)
+        # Each is signalled before its children are listed, so a dying one adds no more.
+        for pid in census.members():
+            if pid not in done:
+                done.add(pid)
+                _send(pid, number)
+        if len(done) == before:
+            break
+
+
+def _send(pid: int, number: int) -> bool:
+    try:
+        os.kill(pid, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
+def end_all() -> None:
+    """Before the guest leaves: with no pid namespace, nothing else would end its descendants."""
+    while os.getpid() != 1 and not is_empty():
+        signal_all(signal.SIGKILL)
+        try:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            return
+        time.sleep(0.0002)
 
 
 def cpu_by_tag() -> dict[int, float]:
@@ -82,7 +118,11 @@ def kill(tag: int, resident: int = 0, after: int = 0) -> None:
     rounds = 0
     while True:
         before = last_pid()
-        if not _kill_those_seen(tag, resident, after) and last_pid() == before:
+        # Where pids are shared with the host, they move for other reasons; look twice instead.
+        if not _kill_those_seen(tag, resident, after) and (
+            last_pid() == before
+            or (os.getpid() != 1 and not _kill_those_seen(tag, resident, after))
+        ):
             break
         rounds += 1
         if rounds == _POLITE_ROUNDS:
@@ -96,10 +136,7 @@ def kill(tag: int, resident: int = 0, after: int = 0) -> None:
 def interrupt(tag: int, resident: int, after: int) -> None:
     """Send SIGINT to `resident` and to what it has started since the pid `after`."""
     for pid in (resident, *_select(dict(_processes()), tag, resident, after)):
-        try:  # noqa: SIM105
-            os.kill(pid, signal.SIGINT)
-        except ProcessLookupError:
-            pass
+        _send(pid, signal.SIGINT)
 
 
 def _select(processes: dict[int, list[bytes]], tag: int, resident: int, after: int) -> list[int]:
@@ -110,7 +147,7 @@ def _select(processes: dict[int, list[bytes]], tag: int, resident: int, after: i
 
     def is_of_turn(pid: int) -> bool:
         # What an older background job starts meanwhile is that job's.
-        while pid not in (resident, 1, 0) and pid in processes:
+        while pid not in (resident, 0) and pid in processes:
             if not (after < pid <= last if after <= last else not last < pid <= after):
                 return False
             pid = int(processes[pid][1])
@@ -124,11 +161,7 @@ def _kill_those_seen(tag: int, resident: int, after: int) -> bool:
     for pid in _select(processes, tag, resident, after):
         # A process whose first thread has ended looks like a zombie while the others run.
         if processes[pid][0] != b"Z" or int(processes[pid][17]) > 1:
-            try:
-                os.kill(pid, signal.SIGKILL)
-            except ProcessLookupError:
-                continue
-            seen = True
+            seen |= _send(pid, signal.SIGKILL)
     return seen
 
 
@@ -141,12 +174,6 @@ def last_pid() -> int:
 
 
 def _processes() -> Iterator[tuple[int, list[bytes]]]:
-    for name in os.listdir("/proc"):
-        if name.isdigit() and name != "1":
-            try:
-                with open(f"/proc/{name}/stat", "rb", buffering=0) as file:
-                    fields = file.read().rpartition(b")")[2].split()
-            except OSError:
-                continue
-            if fields:
-                yield int(name), fields
+    for pid in census.members():
+        if fields := census.status(pid):
+            yield pid, fields

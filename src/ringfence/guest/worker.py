@@ -7,8 +7,9 @@ import fcntl
 import marshal
 import os
 import resource
+import select
 import termios
-from collections.abc import Iterator
+from collections.abc import Container
 from typing import Any, Callable, NamedTuple, NoReturn, Protocol  # noqa: UP035
 
 from ringfence.guest import script, transfer, tree, wire
@@ -26,12 +27,16 @@ _MAX_ARGUMENT = 128 * 1024 - 1
 
 
 class Observer(Protocol):
-    """Reports what the wall refuses, and must be served whenever it is readable."""
+    """Answers the calls that seccomp hands over, so it must be served without delay."""
 
     outbox: int
 
-    def fileno(self) -> int: ...
-    def notes(self) -> Iterator[bytes]: ...
+    @property
+    def watched(self) -> Container[int]: ...
+    def attach(self, poll: select.poll) -> None: ...
+    def serve(self, fd: int, events: int) -> bytes:
+        """Handle what `poll` said of one of `watched`, and return any note of a refusal."""
+
     def forget(self) -> None: ...
 
 

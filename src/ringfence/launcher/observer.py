@@ -6,80 +6,58 @@ here is one that the filter refuses.
 
 from __future__ import annotations
 
-import _socket
 import contextlib
 import errno
-import fcntl
 import os
 import select
-import struct
-from collections.abc import Iterator
 
-from ringfence.linux import calls, privilege
+from ringfence.linux import calls, notify
 
 MAX_NOTES = 4096  # different ones, for each run
-_RECEIVE, _ANSWER = 0xC0502100, 0xC0182101
-_NOTICE = struct.Struct("QIIiIQ6Q")
-_CONTINUE = 1
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-
-_kept: list[object] = []
 
 
 class Observer:
     def __init__(self, path_calls: dict[int, tuple[str, int, int]]) -> None:
         """Each call's kind, and the places of its folder descriptor (or -1) and its path."""
         self._path_calls = path_calls
-        self._inbox, outbox = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_DGRAM)
-        self.outbox = outbox.detach()
-        self._poll = select.epoll()
-        self._poll.register(self._inbox.fileno(), select.EPOLLIN)
+        self._inbox, self.outbox = notify.mailbox()
+        self.watched = {self._inbox}
         self._seen: set[bytes] = set()
 
-    def fileno(self) -> int:
-        return self._poll.fileno()
+    def attach(self, poll: select.poll) -> None:
+        self._poll = poll
+        poll.register(self._inbox, select.POLLIN)
 
     def forget(self) -> None:
         self._seen.clear()
 
-    def enrol(self, program: bytes, outbox: int) -> None:
-        """In a worker: install the filter, and send the guest its listener."""
-        self._inbox.detach()  # The worker has closed it, and may use its number.
-        _kept.append(self._poll)
-        listener = privilege.filter_calls_with_listener(program)
-        sender = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM, 0, outbox)
-        sender.sendmsg(
-            [b"l"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", listener))]
-        )
-        sender.close()
-        os.close(listener)
+    def serve(self, fd: int, events: int) -> bytes:
+        if fd == self._inbox:
+            for listener in notify.collect(fd):
+                self.watched.add(listener)
+                self._poll.register(listener, select.POLLIN)
+        elif events & select.POLLIN:
+            with contextlib.suppress(OSError):  # The caller was killed meanwhile.
+                return self._answer(fd)
+        else:
+            self.watched.remove(fd)
+            self._poll.unregister(fd)
+            os.close(fd)
+        return b""
 
-    def notes(self) -> Iterator[bytes]:
-        """Answer the calls that wait. Each refusal is yielded before its call goes on."""
-        for fd, events in self._poll.poll(0):
-            if fd == self._inbox.fileno():
-                for *_, data in self._inbox.recvmsg(1, _socket.CMSG_SPACE(4))[1]:
-                    self._poll.register(struct.unpack("i", data)[0], select.EPOLLIN)
-            elif events & select.EPOLLIN:
-                with contextlib.suppress(OSError):  # The caller was killed meanwhile.
-                    yield from self._answer(fd)
-            else:
-                self._poll.unregister(fd)
-                os.close(fd)
-
-    def _answer(self, listener: int) -> Iterator[bytes]:
-        notice = bytearray(_NOTICE.size)
-        fcntl.ioctl(listener, _RECEIVE, notice)
-        ticket, pid, _, number, _, _, *arguments = _NOTICE.unpack(notice)
-        note, verdict = b"c%d" % number, (-errno.EPERM, 0)
+    def _answer(self, listener: int) -> bytes:
+        ticket, pid, number, *arguments = notify.receive(listener)
+        note, verdict = b"c%d" % number, -errno.EPERM
         if number in self._path_calls:
-            note, verdict = b"", (0, _CONTINUE)
+            note, verdict = b"", notify.CONTINUE
             with contextlib.suppress(OSError, OverflowError, ValueError):
                 note = _judge(pid, arguments, *self._path_calls[number])
-        if note and note not in self._seen and len(self._seen) < MAX_NOTES:
-            self._seen.add(note)
-            yield note
-        fcntl.ioctl(listener, _ANSWER, struct.pack("QqiI", ticket, 0, *verdict))
+        notify.answer(listener, ticket, verdict)
+        if note in self._seen or len(self._seen) >= MAX_NOTES:
+            return b""
+        self._seen.add(note)
+        return note
 
 
 def _judge(pid: int, arguments: list[int], kind: str, folder_at: int, path_at: int) -> bytes:

@@ -35,6 +35,7 @@ class _Shelf:
         # Most walls around the user's own paths are wanted only once.
         self.depth = -1 if blueprint.has_host_paths else 0
         self.most = _setting("RINGFENCE_POOL_SIZE", min(16, max(4, 2 * (os.cpu_count() or 1))))
+        self.most *= not blueprint.copies_files
         self.used = time.monotonic()
         self.open = True
         self._refill: loop.Timer | None = None
@@ -141,7 +142,7 @@ async def _obtain(policy: Policy, needs: Needs, beside: Link | None) -> Link:
             raise SandboxError(beside.problem)
         # Under the lock, the other box can't be released while it lends its files.
         spare = Link(blueprint, beside=beside) if beside else spare
-    link = spare or Link(blueprint)
+    link = spare or (await _start_aside(blueprint) if blueprint.copies_files else Link(blueprint))
     try:
         await link.bell.until(lambda: link.ready or link.problem)
         if link.refused:
@@ -153,6 +154,18 @@ async def _obtain(policy: Policy, needs: Needs, beside: Link | None) -> Link:
             link.close()
         raise
     return link
+
+
+async def _start_aside(blueprint: Blueprint) -> Link:
+    made: list[Link] = []
+    try:
+        await waiting.offload(lambda: made.append(Link(blueprint)), finish=True)
+    except BaseException:
+        with loop.lock:
+            for link in made:
+                link.close()
+        raise
+    return made[0]
 
 
 def release(link: Link, *, spent: bool = False) -> None:

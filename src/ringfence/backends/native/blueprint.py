@@ -9,11 +9,11 @@ import resource
 import threading
 from typing import Any, NamedTuple
 
-from ringfence.backends import scratch, wiring
+from ringfence.backends import scratch, spawner, wiring
 from ringfence.backends.access import resolve_access, within
 from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.meter import Limits
-from ringfence.backends.native import host, layout, spawner
+from ringfence.backends.native import host, layout
 from ringfence.backends.native.box import NativeBox, Source
 from ringfence.backends.protected import is_protected
 from ringfence.backends.wiring import Needs

@@ -16,7 +16,7 @@ from ringfence.backends.base import Box, Sample
 from ringfence.backends.gauge import DiskGauge
 from ringfence.backends.meter import Limits, Meter
 from ringfence.backends.native.footprints import Footprints
-from ringfence.backends.native.spawner import Spawner
+from ringfence.backends.spawner import Spawner
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.linux import calls

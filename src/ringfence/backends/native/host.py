@@ -106,7 +106,7 @@ def diagnose() -> list[Finding]:
 
 
 def _try_namespaces() -> Finding:
-    from ringfence.backends.native import spawner
+    from ringfence.backends import spawner
     from ringfence.policy import Policy
 
     try:

@@ -9,7 +9,7 @@ from ringfence import guest
 from ringfence.backends import environment, system, trust
 from ringfence.backends.access import Access, home_folder, trace, within
 from ringfence.backends.native.host import Identity
-from ringfence.backends.native.spawner import Spawner
+from ringfence.backends.spawner import Spawner
 from ringfence.backends.wiring import EXPLICIT_PORT, Wiring
 from ringfence.launcher.confine import HOSTNAME
 from ringfence.linux import landlock

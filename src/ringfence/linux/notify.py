@@ -1,0 +1,83 @@
+"""seccomp's user notification: a filter hands a call to another process, which answers it."""
+
+from __future__ import annotations
+
+import _socket
+import contextlib
+import os
+import struct
+from fcntl import ioctl
+
+from ringfence.linux import privilege
+
+CONTINUE = -(1 << 20)
+"""The answer that lets the kernel make the call, with whatever its arguments have become."""
+
+_RECEIVE, _ANSWER, _IS_VALID = 0xC0502100, 0xC0182101, 0x40082102
+_ADD_DESCRIPTOR, _SET_FLAGS = 0x40182103, 0x40082104
+_AND_ANSWER = 2
+_SAME_CPU = 1
+_BLANK = bytes(80)
+_unpack_notice = struct.Struct("QI4xi12x6Q").unpack
+_pack_answer = struct.Struct("QqiI").pack
+
+
+def mailbox() -> tuple[int, int]:
+    """The ends by which listeners are collected and sent."""
+    inbox, outbox = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_DGRAM)
+    return inbox.detach(), outbox.detach()
+
+
+def enrol(program: bytes, outbox: int) -> None:
+    """Install a filter, send its listener away, and close `outbox`."""
+    sender = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM, 0, outbox)
+    listener = privilege.filter_calls_with_listener(program)
+    sender.sendmsg([b"l"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", listener))])
+    sender.close()
+    os.close(listener)
+
+
+def collect(inbox: int) -> list[int]:
+    receiver = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM, 0, inbox)
+    try:
+        extras = receiver.recvmsg(1, _socket.CMSG_SPACE(4))[1]
+    finally:
+        receiver.detach()
+    listeners = [struct.unpack("i", data)[0] for *_, data in extras if data]
+    for listener in listeners:
+        # From Linux 6.6 the two sides can take turns on one CPU, which is several times quicker.
+        with contextlib.suppress(OSError):
+            ioctl(listener, _SET_FLAGS, _SAME_CPU)
+    return listeners
+
+
+def receive(listener: int) -> tuple[int, ...]:
+    """A ticket, the caller's thread id, the call's number and its six arguments."""
+    return _unpack_notice(ioctl(listener, _RECEIVE, _BLANK))
+
+
+def answer(listener: int, ticket: int, result: int) -> None:
+    """`result` is the call's value, a negated errno, or CONTINUE."""
+    if result == CONTINUE:
+        ioctl(listener, _ANSWER, _pack_answer(ticket, 0, 0, 1))
+    else:
+        ioctl(listener, _ANSWER, _pack_answer(ticket, max(result, 0), min(result, 0), 0))
+
+
+def answer_with(listener: int, ticket: int, fd: int, flags: int) -> None:
+    """Have the call return a copy of `fd`, closed on exec if `flags` say so."""
+    ioctl(listener, _ADD_DESCRIPTOR, bytearray(_addition(ticket, _AND_ANSWER, fd, flags)))
+
+
+def give(listener: int, ticket: int, fd: int, flags: int) -> int:
+    """Put a copy of `fd` in the caller, which goes on waiting, and return its number there."""
+    return ioctl(listener, _ADD_DESCRIPTOR, bytearray(_addition(ticket, 0, fd, flags)))
+
+
+def _addition(ticket: int, how: int, fd: int, flags: int) -> bytes:
+    return struct.pack("Q4I", ticket, how, fd, 0, flags & os.O_CLOEXEC)
+
+
+def require_waiting(listener: int, ticket: int) -> None:
+    """Raise if the caller is gone, since its id may then be another process's."""
+    ioctl(listener, _IS_VALID, struct.pack("Q", ticket))
