@@ -27,11 +27,17 @@ class Limits(NamedTuple):
 
 class Meter:
     def __init__(
-        self, limits: Limits, group: Cgroup, proc: int, tmpfs: int | None, gauge: DiskGauge | None
+        self,
+        limits: Limits,
+        group: Cgroup,
+        proc: int,
+        tmpfs: int | None,
+        gauge: DiskGauge | None,
+        guest_pid: int = 1,
     ) -> None:
         self._limits = limits
         self._group = group
-        self._table = ProcessTable(proc)
+        self._table = ProcessTable(proc, guest_pid)
         self._tmpfs = tmpfs
         self._gauge = gauge
         self._scans = not {"memory", "pids", "cpuacct"} <= limits.by_cgroup

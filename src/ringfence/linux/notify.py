@@ -71,7 +71,7 @@ def answer_with(listener: int, ticket: int, fd: int, flags: int) -> None:
 
 def give(listener: int, ticket: int, fd: int, flags: int) -> int:
     """Put a copy of `fd` in the caller, which goes on waiting, and return its number there."""
-    return ioctl(listener, _ADD_DESCRIPTOR, bytearray(_addition(ticket, 0, fd, flags)))
+    return int(ioctl(listener, _ADD_DESCRIPTOR, bytearray(_addition(ticket, 0, fd, flags))))
 
 
 def _addition(ticket: int, how: int, fd: int, flags: int) -> bytes:

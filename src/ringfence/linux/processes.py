@@ -1,4 +1,4 @@
-"""Watches a sandbox's processes from outside, through a descriptor of its own /proc."""
+"""Watches a sandbox's processes from outside, through a descriptor of the /proc that it sees."""
 
 import contextlib
 import os
@@ -19,10 +19,11 @@ class Process(NamedTuple):
 
 
 class ProcessTable:
-    """Every process but the guest, which is pid 1 and ours."""
+    """Every process but the guest, which is ours: all in `proc` for pid 1, else its descendants."""
 
-    def __init__(self, proc: int) -> None:
+    def __init__(self, proc: int, guest_pid: int = 1) -> None:
         self._proc = proc
+        self._guest = str(guest_pid)
 
     def scan(self) -> tuple[list[Process], float, float]:
         """The processes; their CPU seconds, with those of the reaped; and the kernel's part."""
@@ -32,7 +33,7 @@ class ProcessTable:
             if not fields:
                 continue
             user, kernel = user + int(fields[13]), kernel + int(fields[14])
-            if pid != "1":
+            if pid != self._guest:
                 user, kernel = user + int(fields[11]), kernel + int(fields[12])
                 threads, resident = int(fields[17]), int(fields[21]) * _PAGE
                 if fields[0] == b"Z" and threads > 1:
@@ -57,7 +58,7 @@ class ProcessTable:
         """
         seen = set()
         for pid in self._pids():
-            for name in self._held_files(pid) if pid != "1" else ():
+            for name in self._held_files(pid) if pid != self._guest else ():
                 try:
                     found = os.stat(name, dir_fd=self._proc)
                 except OSError:
@@ -74,7 +75,7 @@ class ProcessTable:
         """Bytes sent to disk by the processes that exist, and the children they waited for."""
         total = 0
         for pid in self._pids():
-            text = self._read(f"{pid}/io") if pid != "1" else b""
+            text = self._read(f"{pid}/io") if pid != self._guest else b""
             total += int(text.partition(b"\nwrite_bytes:")[2].partition(b"\n")[0] or 0)
         return total
 
@@ -91,7 +92,13 @@ class ProcessTable:
         return f"{pid}/task/{others[0]}" if others else pid
 
     def _pids(self) -> list[str]:
-        return [name for name in self._list(".") if name.isdigit()]
+        if self._guest == "1":
+            return [name for name in self._list(".") if name.isdigit()]
+        found = [self._guest]
+        for pid in found:
+            for thread in self._list(f"{pid}/task"):
+                found += self._read(f"{pid}/task/{thread}/children").decode().split()
+        return list(dict.fromkeys(found))  # An orphan may move while we look.
 
     def _list(self, folder: str) -> list[str]:
         try:
@@ -111,7 +118,10 @@ class ProcessTable:
         except (FileNotFoundError, PermissionError, ProcessLookupError):
             return b""
         try:
-            return os.read(fd, 8192)
+            text = part = os.read(fd, 4096)
+            while len(part) > 4000:
+                text += (part := os.read(fd, 4096))
+            return text
         except OSError:
             return b""
         finally:
