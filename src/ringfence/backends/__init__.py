@@ -10,7 +10,7 @@ from ringfence.policy.wording import quote, suggest
 
 # In the order that "auto" tries them.
 _CLASSES = {
-    name: f"ringfence.backends.{name}:{name.title()}"
+    name: f"ringfence.backends.{name}:{name.title() if name != 'none' else 'Unconfined'}"
     for name in ("native", "bubblewrap", "landlock", "seatbelt", "firejail", "basic", "none")
 }
 # Names that policies may use, but that this version has no back end for.
