@@ -11,6 +11,8 @@ import ringfence
 from ringfence import PolicyError
 from ringfence.linux import landlock
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 MISSING = "No such file or directory"
 READ_ONLY = "Read-only file system"
 

@@ -5,6 +5,8 @@ import pytest
 
 import ringfence
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 
 def status(**fields):
     lines = ringfence.run(["cat", "/proc/self/status"], **fields).check().stdout.splitlines()

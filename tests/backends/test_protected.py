@@ -8,6 +8,8 @@ import ringfence
 from ringfence import Policy, Sandbox
 from ringfence.backends.protected import is_protected
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 GIT = "git -c user.name=a -c user.email=a@example.com"
 
 

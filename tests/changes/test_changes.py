@@ -9,6 +9,8 @@ import pytest
 
 from ringfence import PolicyError, Sandbox, SandboxError
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 EDITS = {
     "edit": ("sed -i s/15/x/ a.txt; printf tail >> a.txt", {"a.txt": "modified"}),
     "same": ("touch a.txt; echo b > b.txt; cp src/c.txt t; mv t src/c.txt; ln -sf a.txt link", {}),

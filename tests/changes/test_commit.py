@@ -5,6 +5,8 @@ import pytest
 from ringfence import Conflict, PolicyError
 from ringfence.sandbox import review
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 
 @pytest.fixture(params=["listed", "unlisted"])
 def any_size(request, monkeypatch):

@@ -10,6 +10,8 @@ from ringfence import Conflict
 from ringfence.changes import store
 from ringfence.cli.changes import settle
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 EDIT = "echo x > a.txt; rm -r src b.txt; echo x > src; mkdir b.txt; echo x > b.txt/x"
 
 # Dies by SIGKILL just before its Nth call that changes a folder or a mode.

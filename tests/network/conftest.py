@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 
+import matrix
 import pytest
 from servers import Authority, Web
 
@@ -51,6 +52,7 @@ def second_pytest(config, tests):
     script = f'ip link set lo up && ip address add 198.51.100.7/32 dev lo && exec {shed} "$@"'
     argv = [*unshare, "sh", "-c", script, "sh", sys.executable, "-m", "pytest"]
     argv += ["-p", "no:cacheprovider", f"--tb={config.option.tbstyle}", *tests]
+    argv += [f"--backend={name}" for name in matrix.chosen(config)]
     ours, theirs = os.pipe()
     env = {**os.environ, REPORTS: str(theirs), "PATH": os.environ["PATH"] + ":/usr/sbin"}
 

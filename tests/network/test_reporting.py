@@ -11,6 +11,8 @@ import pytest
 import ringfence
 from ringfence import PolicyError, Sandbox, aio
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 NAME = "a.example.com"
 PINS = {NAME: "127.0.0.1"}
 TALK = "import socket; s = socket.create_connection(({!r}, {})); s.send(b'hi\\n'); print(s.recv(9))"

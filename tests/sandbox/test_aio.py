@@ -6,6 +6,8 @@ import pytest
 
 from ringfence import Sandbox, aio
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 
 def test_it_has_every_call_of_the_synchronous_api():
     for name in filter(lambda name: not name.startswith("_"), vars(Sandbox)):

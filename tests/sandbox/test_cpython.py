@@ -34,7 +34,7 @@ IS_ROOT = os.geteuid() == 0
 PYTHON = "/usr/bin/python3" if IS_ROOT else sys.executable
 SECONDS = 300
 
-pytestmark = pytest.mark.timeout(3 * SECONDS)
+pytestmark = [pytest.mark.timeout(3 * SECONDS), pytest.mark.usefixtures("backend")]
 
 
 def outside(names):

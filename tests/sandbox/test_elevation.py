@@ -5,6 +5,8 @@ import pytest
 from ringfence import Denied, PolicyError, Sandbox, SandboxError, aio
 from ringfence.sandbox import approver
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 SLEEPERS = "grep -l '^sleep' /proc/[0-9]*/comm | wc -l"
 
 

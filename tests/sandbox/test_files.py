@@ -13,6 +13,8 @@ from ringfence.guest.records import Entry
 from ringfence.guest.wire import ProtocolError
 from ringfence.sandbox.trees import Tree
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 ODD = os.fsdecode(b"caf\xe9 \n-x")
 ON_TMPFS = {"disk": "8MiB"}
 ON_DISK = {"disk": "40MiB", "memory": "64MiB"}

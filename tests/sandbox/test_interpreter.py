@@ -12,6 +12,8 @@ import ringfence
 from ringfence import Sandbox
 from ringfence.aio import AsyncSandbox
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 
 @pytest.fixture
 def box():

@@ -4,6 +4,8 @@ import pytest
 
 from ringfence import PolicyError, Sandbox, SandboxError
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 SLEEPERS = "grep -l '^sleep' /proc/[0-9]*/comm | wc -l"
 
 

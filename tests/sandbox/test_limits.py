@@ -5,6 +5,8 @@ import pytest
 import ringfence
 from ringfence import Sandbox
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 MIB = 1 << 20
 HOLD = "import time; x = b'x' * ({} << 20); time.sleep(0.5); print('held')"
 SPIN = "import time\nwhile time.process_time() < {}: pass"

@@ -9,6 +9,8 @@ from leftovers import require
 import ringfence
 from ringfence import Policy, PolicyError, RunFailed, Unavailable
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 
 def test_a_list_is_argv_and_a_string_goes_to_the_shell():
     assert ringfence.run(["echo", "$HOME;", "é"]).stdout == "$HOME; é\n"

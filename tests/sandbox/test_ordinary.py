@@ -8,6 +8,8 @@ from leftovers import require
 
 import ringfence
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 CASES = tomllib.loads((Path(__file__).parents[1] / "cases/ordinary.toml").read_text())["case"]
 
 

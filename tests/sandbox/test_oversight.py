@@ -11,6 +11,8 @@ import ringfence
 from ringfence import Denied, Sandbox
 from ringfence.events import Request
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 
 def test_the_approver_sees_what_a_command_is_fed():
     asked = []

@@ -13,6 +13,8 @@ from leftovers import eventually
 import ringfence
 from ringfence import Busy, Sandbox, SandboxError
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 
 def caller(code):
     return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True)

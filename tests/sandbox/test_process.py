@@ -5,6 +5,8 @@ import pytest
 
 from ringfence import PolicyError, Sandbox
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 WATCH_SIZE = """
 import os, signal, time
 def show(*_): print(*reversed(os.get_terminal_size()))

@@ -5,6 +5,8 @@ import pytest
 
 from ringfence import Sandbox
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 CASES = tomllib.loads((Path(__file__).parents[1] / "cases/shell.toml").read_text())["case"]
 SLEEPERS = "grep -l '^sleep' /proc/[0-9]*/comm | wc -l"
 

@@ -12,6 +12,8 @@ import ringfence
 from ringfence import Conflict, PolicyError, Sandbox, SandboxError
 from ringfence.aio import AsyncSandbox
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 SAMPLE = Path(__file__).with_name("snapshot-1.tar.gz")
 FILL = r"""
 mkdir -p empty locked/in; echo a > locked/in/f; head -c 3000000 /dev/urandom > big

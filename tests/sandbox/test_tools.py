@@ -9,6 +9,8 @@ import pytest
 import ringfence
 from ringfence import Gate, Policy, PolicyError, Sandbox, aio
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 CALL = "from ringfence_tools import {0}; print({0}('x'))"
 
 

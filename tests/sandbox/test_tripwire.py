@@ -1,6 +1,10 @@
 import time
 
+import pytest
+
 from ringfence import Sandbox
+
+pytestmark = pytest.mark.usefixtures("backend")
 
 
 def test_a_change_in_place_within_a_nested_protected_folder_is_reported(tmp_path):

@@ -10,6 +10,8 @@ from ringfence.verify import verify
 from ringfence.verify.host import VARIABLE
 from ringfence.verify.table import PROBES, Probe
 
+pytestmark = pytest.mark.usefixtures("backend")
+
 # Their controls depend on the host: its load, its disk, and what its kernel lets this user do.
 MAY_BE_UNTESTED = {
     *("limits.cpus", "limits.disk_rate", "privilege.root"),
