@@ -48,6 +48,7 @@ def test_capabilities_inside_cannot_undo_the_mounts():
     assert ringfence.run_code(code, **fields).stdout == "1\n"
 
 
+@pytest.mark.only("native")
 def test_the_guest_cannot_be_read_or_ended_from_inside():
     with ringfence.Sandbox() as box:
         assert box.run("ls /proc/$$/fd").ok

@@ -12,7 +12,7 @@ from servers import Recorder, Web
 
 import ringfence
 
-pytestmark = [pytest.mark.offline, pytest.mark.usefixtures("authority")]
+pytestmark = [pytest.mark.offline, pytest.mark.usefixtures("authority", "backend")]
 
 API = "api.example.com"
 PRELUDE = f"""

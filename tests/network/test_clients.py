@@ -14,7 +14,7 @@ from servers import Recorder, Server, Web, git_pages, postgresql
 
 import ringfence
 
-pytestmark = [pytest.mark.offline, pytest.mark.usefixtures("authority")]
+pytestmark = [pytest.mark.offline, pytest.mark.usefixtures("authority", "backend")]
 
 API, OTHER = "api.example.com", "other.example.com"
 PINS = {API: "127.0.0.1", OTHER: "127.0.0.1"}

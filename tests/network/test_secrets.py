@@ -13,7 +13,7 @@ from servers import PATIENCE, Authority, Web, git_pages
 
 import ringfence
 
-pytestmark = [pytest.mark.offline, pytest.mark.usefixtures("authority")]
+pytestmark = [pytest.mark.offline, pytest.mark.usefixtures("authority", "backend")]
 
 API, OTHER = "api.example.com", "other.example.com"
 VALUE = "canary-7f3a9c51e2d84b06"
