@@ -5,7 +5,7 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ringfence.linux.calls import birth_time
 
@@ -21,8 +21,12 @@ class DiskGauge:
     space says when a walk is needed, and the walk says how much of the growth is the sandbox's.
     """
 
-    def __init__(self, folders: list[str], scratch: list[str]) -> None:
-        self._folders = folders
+    def __init__(
+        self, folders: list[str], scratch: list[str], copies: Sequence[str] = (), copied_ns: int = 0
+    ) -> None:
+        """What the `copies`, which are in `scratch`, held before `copied_ns` doesn't count."""
+        self._folders = [*folders, *copies]
+        self._copied_ns = copied_ns
         self._scratch = scratch
         self._disks = {os.stat(path).st_dev: path for path in (*folders, *scratch)}
         self._since = 0
@@ -32,7 +36,8 @@ class DiskGauge:
         """As of the last walk."""
 
     def begin(self) -> None:
-        self._since = time.time_ns() - 20_000_000  # File times come from a coarser clock.
+        # File times come from a coarser clock.
+        self._since = max(time.time_ns() - 20_000_000, self._copied_ns)
         self._level = self._read_level()
         self._next_routine_walk = time.monotonic() + 1
 
@@ -76,7 +81,8 @@ class DiskGauge:
 
     def _changed(self, nameless: Iterable[os.stat_result]) -> Iterator[tuple[os.stat_result, bool]]:
         for top in _reachable(self._scratch):
-            yield from ((found, True) for _, _, found in _stats(top, None, 0))
+            if top not in self._folders:
+                yield from ((found, True) for _, _, found in _stats(top, None, 0))
         for top in self._folders:
             for folder, name, found in _stats(top, None, 0):
                 if found.st_ctime_ns >= self._since:

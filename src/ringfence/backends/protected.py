@@ -46,10 +46,8 @@ def places(root: str) -> Iterator[str]:
 
 def linked_git_folder(workspace: str) -> str | None:
     """The shared git folder of a linked worktree, if that folder agrees that it is one."""
-    pointer = _read(f"{workspace}/.git")
-    if not pointer.startswith("gitdir:"):
+    if not (own := _own_git_folder(workspace)):
         return None
-    own = os.path.realpath(os.path.join(workspace, pointer.removeprefix("gitdir:").strip()))
     back = os.path.realpath(os.path.join(own, _read(f"{own}/gitdir").strip()))
     shared, middle = os.path.split(os.path.dirname(own))
     agrees = back == f"{workspace}/.git" and middle == "worktrees"
@@ -57,6 +55,28 @@ def linked_git_folder(workspace: str) -> str | None:
     if agrees and not f"{own}/".startswith(f"{workspace}/") and os.path.isdir(f"{shared}/objects"):
         return shared
     return None
+
+
+def git_pointers(workspace: str) -> dict[str, str]:
+    """For the files that tie a linked worktree to its repository, texts that hold in a copy.
+
+    Git writes absolute paths there, which would lead from the copy back to the real files.
+    """
+    if not (shared := linked_git_folder(workspace)):
+        return {}
+    own = _own_git_folder(workspace)
+    return {
+        f"{workspace}/.git": f"gitdir: {os.path.relpath(own, workspace)}\n",
+        f"{own}/commondir": f"{os.path.relpath(shared, own)}\n",
+        f"{own}/gitdir": f"{os.path.relpath(workspace, own)}/.git\n",
+    }
+
+
+def _own_git_folder(workspace: str) -> str:
+    pointer = _read(f"{workspace}/.git")
+    if not pointer.startswith("gitdir:"):
+        return ""
+    return os.path.realpath(os.path.join(workspace, pointer.removeprefix("gitdir:").strip()))
 
 
 def _in_repository(root: str) -> Iterator[str]:

@@ -13,6 +13,7 @@ from ringfence.changes.compare import Comparison
 from ringfence.changes.edits import Edit, listed
 from ringfence.changes.layer import Allowance, survey
 from ringfence.changes.pending import PendingSet
+from ringfence.changes.replica import Manifest, Survey
 from ringfence.changes.tree import Tree, Vanished
 from ringfence.errors import PolicyError
 from ringfence.result import Change
@@ -34,6 +35,7 @@ class _View(NamedTuple):
 class Transaction:
     """Owns `layer`, an overlay's upper folder above `root`. For one thread at a time.
 
+    With a `manifest`, `layer` is instead a whole copy of `root`, which began as that says.
     With no `layer` nothing can change, and with no `root` the workspace is scratch. Whatever
     changed on the host since `baseline` is the user's. `limit` is the policy's `disk`.
     """
@@ -46,8 +48,9 @@ class Transaction:
         baseline: Baseline,
         protected: Callable[[str], bool],
         limit: int | None,
+        manifest: Manifest | None = None,
     ) -> None:
-        self._layer, self._root = layer, root
+        self._layer, self._root, self._manifest = layer, root, manifest
         self._protected, self._limit = protected, limit
         self._baseline = baseline
 
@@ -123,7 +126,11 @@ class Transaction:
             layer = stack.enter_context(Tree(os.dup(fd)))
             host = stack.enter_context(Tree.of_workspace(self._root)) if self._root else None
             allowance = Allowance(self._limit)
-            found = Comparison(survey(layer, allowance), layer, host, self._baseline)
+            if self._manifest is None:
+                top = survey(layer, allowance)
+            else:
+                top = Survey(layer, self._manifest, allowance, self._baseline).top
+            found = Comparison(top, layer, host, self._baseline)
             folders = selection.protect(found.edits, self._protected)
             return work(_View(layer, host, found.edits, found.covers, folders, allowance))
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Self
 
 from ringfence.changes import deputy, gitindex
-from ringfence.changes.edits import FILE, FOLDER, LINK, SPECIAL, Entry
+from ringfence.changes.edits import FILE, FOLDER, LINK, SPECIAL, Entry, join
 from ringfence.errors import SandboxError
 
 _CHUNK = 1 << 20
@@ -90,6 +90,18 @@ class Tree:
     def names(self, path: str) -> Iterator[str]:
         with self._opened(path, os.O_DIRECTORY) as fd, os.scandir(fd) as entries:
             yield from (entry.name for entry in entries)
+
+    def statuses(self, path: str) -> Iterator[tuple[str, os.stat_result]]:
+        """What is in a folder, by name."""
+        with self._opened(path, os.O_DIRECTORY) as fd, os.scandir(fd) as entries:
+            for entry in entries:
+                try:
+                    yield entry.name, entry.stat(follow_symlinks=False)
+                except FileNotFoundError:
+                    pass
+                except PermissionError:
+                    if status := self.status(join(path, entry.name)):
+                        yield entry.name, status[1]
 
     def marks(self, path: str) -> int:
         with self._opened(path, 0) as fd:

@@ -88,12 +88,7 @@ def make_own(env: dict[str, str]) -> None:
 
 def prepare(path: str, source: bytes, env: dict[str, str], prelude: str) -> Callable[[], NoReturn]:
     make_own(env)
-    if site.ENABLE_USER_SITE and site.USER_SITE not in sys.path:
-        known = len(sys.path)
-        site.addusersitepackages(set())
-        # What pip put there goes before the system's packages, as it would at a real start.
-        first = next((n for n, path in enumerate(sys.path) if path.endswith("-packages")), known)
-        sys.path[first:] = sys.path[known:] + sys.path[first:known]
+    _see_installed(env.get("RINGFENCE_PACKAGES"))
     sys.path[:0] = filter(None, [os.getcwd(), env.get("PYTHONPATH")])
     sys.argv = [path]
     sys.orig_argv = [sys.executable, path]
@@ -109,6 +104,26 @@ def prepare(path: str, source: bytes, env: dict[str, str], prelude: str) -> Call
     if prelude:
         exec(prelude, {"__name__": "ringfence_prelude"})
     return partial(_run, path, source)
+
+
+def _see_installed(layer: str | None) -> None:
+    """`layer` is the site folder of a private virtual environment, where a back end has one."""
+    known = len(sys.path)
+    if layer:
+        sys.prefix = sys.exec_prefix = layer.rsplit("/", 3)[0]
+        sys.executable = f"{sys.prefix}/bin/python"
+        sys.path.append(layer)
+        with contextlib.suppress(OSError):
+            for name in sorted(os.listdir(layer)):
+                if name.endswith(".pth") and name != "~host.pth":  # We have those packages.
+                    site.addpackage(layer, name, None)
+    elif site.ENABLE_USER_SITE and site.USER_SITE not in sys.path:
+        site.addusersitepackages(set())
+    else:
+        return
+    # What pip put there goes before the system's packages, as it would at a real start.
+    first = next((n for n, path in enumerate(sys.path) if path.endswith("-packages")), known)
+    sys.path[first:] = sys.path[known:] + sys.path[first:known]
 
 
 def _reseed() -> None:

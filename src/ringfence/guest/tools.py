@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import _socket
 import json
+import os
 import sys
 from typing import Any
 
-SOCKET = "/.ringfence/run/tools"
+SOCKET = os.environ.get("RINGFENCE_TOOLS", "/.ringfence/run/tools")
+_LONGEST_ADDRESS = 103  # bytes, on macOS; Linux takes 107
 _USAGE = "usage: ringfence-tool [NAME [JSON | KEY=VALUE...]]"
 
 
@@ -23,12 +25,31 @@ class ToolError(Exception):
     """The tool ran, and failed."""
 
 
+def _connect(connection: _socket.socket) -> None:
+    if len(os.fsencode(SOCKET)) <= _LONGEST_ADDRESS:
+        return connection.connect(SOCKET)
+    folder, name = os.path.split(SOCKET)
+    # Changing folder would disturb other threads, so it is the last resort.
+    by_descriptor = sys.platform == "linux"
+    fd = os.open(folder if by_descriptor else ".", os.O_RDONLY)
+    try:
+        if by_descriptor:
+            return connection.connect(f"/proc/self/fd/{fd}/{name}")
+        os.chdir(folder)
+        try:
+            connection.connect(name)
+        finally:
+            os.fchdir(fd)
+    finally:
+        os.close(fd)
+
+
 def _ask(request: dict[str, Any]) -> Any:
     data = json.dumps(request).encode()
     parts: list[bytes] = []
     connection = _socket.socket(_socket.AF_UNIX)
     try:
-        connection.connect(SOCKET)
+        _connect(connection)
         try:
             connection.sendall(data, _socket.MSG_NOSIGNAL)
             connection.shutdown(_socket.SHUT_WR)

@@ -138,7 +138,7 @@ class AsyncSandbox:
     @property
     def cwd(self) -> str:
         """The workspace's path inside, where every run starts."""
-        return self._session.link.blueprint.cwd
+        return self._session.link.cwd
 
     @property
     def backend(self) -> str:
@@ -261,7 +261,8 @@ class AsyncSandbox:
         if applied:
             with loop.lock:
                 changes = {change.path: change.kind for change in applied}
-                reporter.emit("commit", workspace=self.cwd, count=len(applied), changes=changes)
+                root = self._session.link.blueprint.cwd
+                reporter.emit("commit", workspace=root, count=len(applied), changes=changes)
             await reporter.flush()
             self._drop_start_state()  # What a rollback goes back to is now the folder itself.
         return applied

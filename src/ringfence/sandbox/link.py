@@ -167,6 +167,11 @@ class Link:
             loop.watch(self._channel.fileno(), self._on_event)
 
     @property
+    def cwd(self) -> str:
+        """The workspace's path inside."""
+        return self.box.cwd or self.blueprint.cwd
+
+    @property
     def has_run(self) -> bool:
         return self._last_number > 0
 

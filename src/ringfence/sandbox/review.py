@@ -125,9 +125,11 @@ class Review:
                     'review; use "overlay"'
                 )
             if self._transaction is None:
-                blueprint = session.link.blueprint
+                blueprint, layer = session.link.blueprint, session.link.box.open_layer()
+                fd, manifest = layer if isinstance(layer, tuple) else (layer, None)
                 self._transaction = Transaction(
-                    layer=session.link.box.open_layer(),
+                    layer=fd,
+                    manifest=manifest,
                     root=self.root,
                     baseline=self._known(),
                     protected=blueprint.protected,

@@ -125,7 +125,7 @@ async def _mirror(session: Session, what: str) -> AsyncIterator[Operation]:
     link = session.link
     try:
         async with room.reserve(session, 0) as space:
-            with Operation(link, "mirror", link.blueprint.cwd, space, seed=True) as job:
+            with Operation(link, "mirror", link.cwd, space, seed=True) as job:
                 yield job
     except OSError as error:
         raise transfer.refusal(what, error) from None

@@ -1,0 +1,195 @@
+"""One box's folder on the host, for the back ends that have no mounts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+from collections.abc import Iterator, Mapping
+
+from ringfence import guest
+from ringfence.backends import environment, packages, protected, scratch, system, trust
+from ringfence.backends.access import Access, home_folder, within
+from ringfence.backends.gauge import DiskGauge
+from ringfence.backends.replica import Copier, Manifest, Replica
+from ringfence.backends.wiring import Wiring
+from ringfence.policy import Policy
+
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+class Grounds:
+    """Makes a new folder in `parent`, with a copy of each overlay grant, so it may block.
+
+    With `beside`, it shares that box's files. With `owner`, a uid and gid, all that programs may
+    write is given to that user; a later chown would make every file look changed.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        access: Access,
+        parent: str,
+        beside: Grounds | None = None,
+        *,
+        owner: tuple[int, int] | None = None,
+    ) -> None:
+        self._policy, self._access, self._beside, self._owner = policy, access, beside, owner
+        self.root = f"{parent}/{scratch.make(parent)}"
+        self._shared = shared = beside.root if beside else self.root
+        self.roots = [self.root, shared] if beside else [self.root]
+        """What must be readable inside."""
+        self.home, self.temp, self.shm = f"{shared}/home", f"{shared}/tmp", f"{shared}/shm"
+        self.run = f"{self.root}/run"
+        self.tools = f"{self.run}/tools"
+        """Where the tools socket is to be. It may be too long to bind but from within `run`."""
+        # Copies keep their places relative to each other, as a worktree and its repository must.
+        self.copies: dict[str, str] = {
+            path: f"{shared}/copy{path}" for path, mode in access.grants if mode == "overlay"
+        }
+        self.cwd = self.inside(access.workspace) if access.workspace else f"{shared}/workspace"
+        self._packages = f"{shared}/python"
+        scratch_cwd = [] if access.workspace else [self.cwd]
+        lasting = [self.home, self._packages, *scratch_cwd]
+        self.own = [self.temp, self.shm, self.run]
+        self.own += [] if policy.read_only else [*lasting, *self.copies.values()]
+        self._manifest: Manifest = beside._manifest if beside else {}
+        self._copied_ns: int = beside._copied_ns if beside else 0
+        self._has_packages: bool = beside._has_packages if beside else False
+        self._home_links: list[str] = []
+        try:
+            for folder in [self.run] if beside else [self.temp, self.shm, self.run, *lasting]:
+                os.mkdir(folder)
+                self._give(folder)
+            if self.copies and not beside:
+                self._copy()
+            self._link_home()
+        except BaseException:
+            self.remove()
+            raise
+
+    def inside(self, real_path: str) -> str:
+        """Where a program finds the host's `real_path`."""
+        around = [grant for grant in self._access.grants if within(real_path, grant.path)]
+        is_copied = around and max(around, key=lambda grant: len(grant.path)).mode == "overlay"
+        return f"{self._shared}/copy{real_path}" if is_copied else real_path
+
+    def variables(
+        self, user: str, interpreter: system.Interpreter, network: Wiring, tools: bool
+    ) -> dict[str, str]:
+        """The whole environment but for the proxy's address. Call it once, before the start."""
+        policy, python = self._policy, interpreter.executable
+        programs, modules = f"{self.root}/bin", f"{self.root}/modules"
+        files: dict[str, str] = {}
+        links: dict[str, str] = {}
+        env = {"GIT_CEILING_DIRECTORIES": self._shared}  # The home folder may be a repository.
+        search = [os.path.dirname(python), *system.PATH]
+        if not (self._beside or policy.read_only or policy.noexec):
+            self._has_packages = True
+            top = self._packages
+            self._write(packages.files(top, interpreter), packages.links(top, interpreter))
+            for folder, _, _ in os.walk(top) if self._owner else ():
+                self._give(folder)
+        if self._has_packages:
+            search.insert(0, f"{self._packages}/bin")
+            files[f"{modules}/sitecustomize.py"] = packages.sitecustomize(
+                self._packages, interpreter
+            )
+            env["RINGFENCE_PACKAGES"] = packages.site_folder(self._packages, interpreter)
+        else:
+            links = {f"{programs}/{name}": python for name in ("python", "python3")}
+            # Through a link from elsewhere, a virtual environment's Python would forget it is one.
+            links = {} if os.path.exists(f"{search[0]}/python") else links
+        if tools:
+            module = f"{modules}/ringfence_tools.py"
+            with open(os.path.join(os.path.dirname(guest.__file__), "tools.py")) as source:
+                files[module] = source.read()
+            command = f'#!/bin/sh\nexec {shlex.join([python, "-I", "-S", module])} "$@"\n'
+            files[f"{programs}/ringfence-tool"] = command
+            env["RINGFENCE_TOOLS"] = self.tools
+        if network.mode != "none" and (trusted := network.certificates + network.authority):
+            files[bundle := f"{self.root}/certificates.pem"] = trusted
+            env |= dict.fromkeys((*trust.VARIABLES, "AWS_CA_BUNDLE", "DENO_CERT"), bundle)
+        self._write(files, links)
+        env |= {"PYTHONPATH": modules} if tools or self._has_packages else {}
+        search = [programs] * bool(tools or links) + search
+        if interpreter.user_site:
+            search.append(f"{home_folder()}/.local/bin")
+        home = os.path.realpath(home_folder())
+        is_granted = any(within(home, grant.path) for grant in self._access.grants)
+        home = self.inside(home) if is_granted else self.home
+        return env | environment.variables(
+            policy, user=user, home=home, temp=self.temp, path=search
+        )
+
+    def gauge(self, written: list[str]) -> DiskGauge:
+        """Measures what is added here and in the host's `written` paths."""
+        copies = [f"{self._shared}/copy"] if self.copies else []
+        return DiskGauge(written, self.roots, copies, self._copied_ns)
+
+    def open_layer(self) -> int | Replica | None:
+        """What `Box.open_layer` returns."""
+        workspace = self._access.workspace
+        if workspace and workspace not in self.copies:
+            return None
+        fd = os.open(self.cwd, _FOLDER)
+        return Replica(fd, self._manifest) if workspace else fd
+
+    def remove(self) -> None:
+        """Call it when no process of the box is left. What stays is swept with `parent`."""
+        for path in self._home_links if self._beside else ():
+            with contextlib.suppress(OSError), self._in_home(path) as (folder, name):
+                os.readlink(name, dir_fd=folder)
+                os.unlink(name, dir_fd=folder)
+        with contextlib.suppress(OSError):
+            scratch.remove(self.root)
+
+    def _copy(self) -> None:
+        access = self._access
+        # A grant inside a copied folder has a mode of its own, so a link leads to the real one.
+        links = {path: path for path, _ in access.grants if path not in self.copies}
+        omitted = {*access.hidden, *access.withheld, *self.copies, os.path.dirname(self.root)}
+        texts = protected.git_pointers(access.workspace or "")
+        copier = Copier(omitted, links, texts, self._owner)
+        for path in sorted(self.copies):
+            manifest = copier.copy(path, self.copies[path])
+            if path == access.workspace:
+                self._manifest = manifest
+        self._copied_ns = copier.settle(self.root)
+
+    def _link_home(self) -> None:
+        access, home = self._access, os.path.realpath(home_folder())
+        for path in sorted({*(grant.path for grant in access.grants), *access.links}):
+            if path != home and within(path, home):
+                relative = os.path.relpath(path, home)
+                # It fails beneath a link that was made already, which leads there too.
+                with contextlib.suppress(OSError), self._in_home(relative) as (folder, name):
+                    os.symlink(self.inside(os.path.realpath(path)), name, dir_fd=folder)
+                    self._home_links.append(relative)
+
+    @contextlib.contextmanager
+    def _in_home(self, path: str) -> Iterator[tuple[int, str]]:
+        """The folder and name of `path`. The box beside may have put links on the way."""
+        *above, name = path.split("/")
+        with contextlib.ExitStack() as stack:
+            stack.callback(os.close, folder := os.open(self.home, _FOLDER))
+            for step in above:
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(step, dir_fd=folder)
+                    self._give(step, folder)
+                stack.callback(os.close, folder := os.open(step, _FOLDER, dir_fd=folder))
+            yield folder, name
+
+    def _write(self, files: Mapping[str, str], links: Mapping[str, str]) -> None:
+        for folder in {os.path.dirname(path) for path in (*files, *links)}:
+            os.makedirs(folder, exist_ok=True)
+        for path, text in files.items():
+            mode = 0o755 if text.startswith("#!") else 0o644
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                file.write(os.fsencode(text))
+        for path, target in links.items():
+            os.symlink(target, path)
+
+    def _give(self, path: str, folder: int | None = None) -> None:
+        if self._owner:
+            os.chown(path, *self._owner, dir_fd=folder, follow_symlinks=False)

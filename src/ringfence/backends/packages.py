@@ -1,0 +1,62 @@
+"""A private layer for `pip install`, where no overlay can lie on the host's packages.
+
+It is a virtual environment that also sees all that the host's interpreter does. pip counts those
+packages as installed, and never removes one, since they are outside its environment.
+"""
+
+import os
+import re
+import shlex
+
+from ringfence.backends.system import Interpreter
+
+# The host's own commands, such as pytest, name its interpreter, and must see the layer as well.
+_SITECUSTOMIZE = """\
+import os, site, sys
+if sys.prefix == {prefix!r}:
+    known = len(sys.path)
+    site.addsitedir({site!r})
+    first = next((n for n, path in enumerate(sys.path) if path.endswith("-packages")), known)
+    sys.path[first:] = sys.path[known:] + sys.path[first:known]
+ours, whole = sys.modules.pop(__name__), sys.path[:]
+sys.path[:] = [path for path in whole if path != os.path.dirname(__file__)]
+try:
+    import sitecustomize
+except ImportError:
+    sys.modules[__name__] = ours
+finally:
+    sys.path[:0] = [os.path.dirname(__file__)]
+"""
+
+
+def site_folder(top: str, python: Interpreter) -> str:
+    names = map(os.path.basename, python.packages)
+    version = next((name for name in names if re.fullmatch(r"[a-z]+3\.\d+t?", name)), "python3")
+    return f"{top}/lib/{version}/site-packages"
+
+
+def files(top: str, python: Interpreter) -> dict[str, str]:
+    """The text of each file of a layer at `top`."""
+    sites = [path for path in python.packages if path.endswith("-packages")]
+    seen = "".join(f"; site.addsitedir({path!a})" for path in sites)
+    return {
+        f"{top}/pyvenv.cfg": (
+            f"home = {python.prefixes[1]}/bin\ninclude-system-site-packages = false\n"
+        ),
+        # These are read in order of name, and what was installed inside comes first.
+        f"{site_folder(top, python)}/~host.pth": f"import site{seen}\n",
+        f"{top}/bin/pip": f'#!/bin/sh\nexec {shlex.quote(f"{top}/bin/python")} -m pip "$@"\n',
+    }
+
+
+def links(top: str, python: Interpreter) -> dict[str, str]:
+    version = os.path.basename(os.path.dirname(site_folder(top, python)))
+    return {
+        f"{top}/lib64": "lib",
+        f"{top}/bin/pip3": "pip",
+        **{f"{top}/bin/{name}": python.executable for name in ("python", "python3", version)},
+    }
+
+
+def sitecustomize(top: str, python: Interpreter) -> str:
+    return _SITECUSTOMIZE.format(prefix=python.prefixes[0], site=site_folder(top, python))

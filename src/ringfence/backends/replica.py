@@ -1,0 +1,198 @@
+"""Copies a host's folder for a back end that has no overlay, and notes what it copied."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import stat
+import sys
+import time
+from collections.abc import Container, Mapping
+from typing import NamedTuple
+
+from ringfence.errors import Unavailable
+from ringfence.policy import format_size
+
+MAX_FILES = 500_000
+MAX_BYTES = 8 << 30  # of those that can't be reflinked
+MAX_DEPTH = 128
+
+_FICLONE = 0x40049409
+_CHUNK = 1 << 20
+_SOURCE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+_FOLDER = os.O_RDONLY | os.O_NOFOLLOW | os.O_DIRECTORY
+_GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+_SLOWEST_CLOCK = 3  # seconds
+_OTHER_WAYS = 'name a smaller folder, `hide` what is not needed, or use workspace_mode="write"'
+
+Stamp = tuple[int, int]
+"""A copy's inode and ctime. A sandbox can set any mtime, but every change moves the ctime."""
+
+Manifest = dict[str, dict[str, Stamp | None]]
+"""By relative folder and name, what was copied. None marks a path that is never a change."""
+
+
+class Replica(NamedTuple):
+    """A whole copy of a workspace. Whoever gets it closes `fd`."""
+
+    fd: int
+    manifest: Manifest
+
+
+class Copier:
+    """Each path here is a real one on the host.
+
+    Those in `omitted` are left out. In place of the keys of `links` come links, and the files in
+    `texts` get that content.
+    """
+
+    def __init__(
+        self,
+        omitted: Container[str],
+        links: Mapping[str, str],
+        texts: Mapping[str, str],
+        owner: tuple[int, int] | None,
+    ) -> None:
+        self._omitted, self._links, self._texts, self._owner = omitted, links, texts, owner
+        self._files = self._bytes = self._latest = 0
+        self._clones = sys.platform == "linux"
+        self._top = self._at = ""
+
+    def copy(self, source: str, target: str) -> Manifest:
+        """Make the new folder `target` equal to `source`."""
+        self._top = self._at = source
+        manifest: Manifest = {}
+        try:
+            os.makedirs(target)
+            with _Opened(source, _FOLDER) as old, _Opened(target, _FOLDER) as new:
+                self._fill(old, new, "", manifest)
+        except OSError as error:
+            fix = "make room in the state folder, or set XDG_STATE_HOME"
+            raise Unavailable(
+                f"workspace: this back end works on a copy, and could not copy {self._at!r} "
+                f"({error.strerror}); {fix if error.errno == errno.ENOSPC else _OTHER_WAYS}"
+            ) from None
+        return manifest
+
+    def settle(self, folder: str) -> int:
+        """Wait until any change gets a later ctime than the copies have, and return such a time.
+
+        `folder` is ours and on their file system, whose clock may tick slowly.
+        """
+        deadline = time.monotonic() + _SLOWEST_CLOCK
+        while True:
+            os.utime(folder)
+            if (now := os.stat(folder).st_ctime_ns) > self._latest or time.monotonic() > deadline:
+                return now
+            time.sleep(0.001)
+
+    def _fill(self, source: int, target: int, folder: str, manifest: Manifest) -> Stamp:
+        if folder.count("/") >= MAX_DEPTH:
+            raise self._too_big(f"{MAX_DEPTH} levels of folders")
+        stamps = manifest[folder] = {}
+        with os.scandir(source) as scan:
+            entries = list(scan)
+        self._files += len(entries)
+        if self._files > MAX_FILES:
+            raise self._too_big(f"{MAX_FILES:,} files")
+        for entry in entries:
+            path = f"{folder}/{entry.name}" if folder else entry.name
+            self._at = f"{self._top}/{path}"
+            try:
+                stamps[entry.name] = self._entry(source, target, entry, path, manifest)
+            except PermissionError:
+                stamps[entry.name] = None  # The sandbox couldn't have read it either.
+            except OSError as error:
+                if error.errno not in _GONE:
+                    raise
+        return self._finish(target, os.fstat(source))
+
+    def _entry(
+        self, source: int, target: int, entry: os.DirEntry[str], path: str, manifest: Manifest
+    ) -> Stamp | None:
+        name, real = entry.name, self._at
+        if real in self._omitted:
+            return None
+        if real in self._links:
+            os.symlink(self._links[real], name, dir_fd=target)
+            return None
+        if entry.is_symlink():
+            return self._link(source, target, name)
+        if entry.is_dir(follow_symlinks=False):
+            with _Opened(name, _FOLDER, source) as old:
+                os.mkdir(name, 0o700, dir_fd=target)
+                with _Opened(name, _FOLDER, target) as new:
+                    return self._fill(old, new, path, manifest)
+        if not entry.is_file(follow_symlinks=False):
+            return None
+        with _Opened(name, _SOURCE, source) as old:
+            if not stat.S_ISREG((found := os.fstat(old)).st_mode):
+                return None
+            with _Opened(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, target) as new:
+                if real in self._texts:
+                    os.write(new, os.fsencode(self._texts[real]))
+                elif found.st_size:
+                    self._pour(old, new, found.st_size)
+                stamp = self._finish(new, found)
+        return None if real in self._texts else stamp
+
+    def _link(self, source: int, target: int, name: str) -> Stamp:
+        found = os.lstat(name, dir_fd=source)
+        os.symlink(os.readlink(name, dir_fd=source), name, dir_fd=target)
+        if self._owner:
+            os.chown(name, *self._owner, dir_fd=target, follow_symlinks=False)
+        times = found.st_atime_ns, found.st_mtime_ns
+        os.utime(name, ns=times, dir_fd=target, follow_symlinks=False)
+        return self._stamp(os.lstat(name, dir_fd=target))
+
+    def _pour(self, source: int, target: int, size: int) -> None:
+        if self._clones:
+            try:
+                fcntl.ioctl(target, _FICLONE, source)
+            except OSError:
+                self._clones = False
+            else:
+                return
+        self._bytes += size
+        if self._bytes > MAX_BYTES:
+            raise self._too_big(format_size(MAX_BYTES))
+        # It is missing on some systems, and refused between some file systems.
+        with contextlib.suppress(OSError, AttributeError):
+            while size and (count := os.copy_file_range(source, target, size)):
+                size -= count
+        if size:
+            with open(target, "wb", closefd=False) as file:
+                while size and (data := os.read(source, min(size, _CHUNK))):
+                    size -= file.write(data)
+
+    def _finish(self, fd: int, like: os.stat_result) -> Stamp:
+        if self._owner:
+            os.fchown(fd, *self._owner)
+        os.fchmod(fd, like.st_mode & 0o777)
+        os.utime(fd, ns=(like.st_atime_ns, like.st_mtime_ns))
+        return self._stamp(os.fstat(fd))
+
+    def _stamp(self, found: os.stat_result) -> Stamp:
+        self._latest = max(self._latest, found.st_ctime_ns)
+        return found.st_ino, found.st_ctime_ns
+
+    def _too_big(self, limit: str) -> Unavailable:
+        return Unavailable(
+            f"workspace: this back end works on a copy, and {self._top!r} has more than {limit}; "
+            f"{_OTHER_WAYS}"
+        )
+
+
+class _Opened:
+    """A descriptor for a `with` block. A generator would cost more than the system call."""
+
+    def __init__(self, name: str, flags: int, folder: int | None = None) -> None:
+        self._fd = os.open(name, flags, 0o600, dir_fd=folder)
+
+    def __enter__(self) -> int:
+        return self._fd
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._fd)
