@@ -1,4 +1,7 @@
-"""What a back end is: it says how it would enforce a policy, and it starts boxes."""
+"""What a back end is: it says how it would enforce a policy, and it starts boxes.
+
+Back ends of other distributions may rely on the names in `__all__`, and on no other module here.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,8 @@ from ringfence.backends.wiring import NO_NEEDS, Needs
 from ringfence.policy import Policy
 from ringfence.result import Denial
 
+__all__ = ["LEVELS", "NO_NEEDS", "Backend", "Blueprint", "Box", "Finding", "Needs", "Sample"]
+
 LEVELS = ("none", "process", "container", "vm")
 
 
@@ -20,7 +25,7 @@ class Finding(NamedTuple):
     name: str
     ok: bool
     detail: str
-    fix: str = ""
+    fix: str = ""  # A sentence; any further lines are commands to paste.
 
 
 class Sample(NamedTuple):
@@ -113,7 +118,7 @@ class Blueprint(ABC):
     backend: str
     enforced: dict[str, str]
     cwd: str
-    """The workspace's real path on the host if it has one, and its path inside but for `Box.cwd`."""
+    """The workspace's real path on the host, if any; also its path inside, but for `Box.cwd`."""
     python: str
     """The interpreter's path inside."""
 
@@ -165,7 +170,9 @@ class Backend(ABC):
     def prepare(self, policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:
         """The wall for `policy` as the host is now; the same object while that is the same.
 
-        Raises `Unavailable`, with the reason and the fix, if any of it can't be enforced.
+        Raises `Unavailable`, with the reason and the fix, if any of it can't be enforced. The
+        message starts with "FIELD: " if one field is why. "auto" then takes a weaker back end, so
+        what is in a folder that sandboxes write must never be why: that is a `PolicyError`.
         """
 
     def prepared(self, policy: Policy, needs: Needs) -> Blueprint | None:

@@ -2,14 +2,16 @@
 
 import os
 import platform
+import shutil
+import textwrap
 from typing import Any
 
 import click
 
 from ringfence import __version__, backends
-from ringfence.backends.base import Backend
+from ringfence.backends.registry import AUTOMATIC
 from ringfence.cli.messages import print_json, printable
-from ringfence.errors import RingfenceError, Unavailable
+from ringfence.errors import RingfenceError
 from ringfence.policy import Policy
 from ringfence.sandbox.blocking import run
 
@@ -17,7 +19,7 @@ from ringfence.sandbox.blocking import run
 @click.command("doctor")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def command(as_json: bool) -> int:
-    """Check what this host can enforce, and run `true` in a real sandbox.
+    """Show what each back end enforces here, or its fix, and run `true` in a real sandbox.
 
     The exit status is 0 if that run worked, and 1 if not.
 
@@ -33,7 +35,8 @@ def command(as_json: bool) -> int:
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "uid": os.geteuid(),
-        "backends": [_examine(backend) for backend in backends.installed()],
+        "auto": trial["backend"],
+        "backends": [_examine(name) for name in backends.names()],
         "trial": trial,
     }
     if as_json:
@@ -51,47 +54,72 @@ def _trial() -> dict[str, Any]:
     return {"ok": result.ok, "backend": result.backend, "message": result.message}
 
 
-def _examine(backend: Backend) -> dict[str, Any]:
-    enforced, problem = {}, None
+def _examine(name: str) -> dict[str, Any]:
+    entry: dict[str, Any] = {"name": name, "level": None, "automatic": name in AUTOMATIC}
+    entry |= {"available": False, "problem": None, "enforced": {}, "findings": []}
     try:
-        enforced = backend.assess(Policy(backend=backend.name))
-    except Unavailable as error:
-        problem = str(error)
-    return {
-        "name": backend.name,
-        "level": backend.level,
-        "available": problem is None,
-        "problem": problem,
-        "enforced": enforced,
-        "findings": [
-            {"name": found.name, "ok": found.ok, "detail": found.detail, "fix": found.fix}
-            for found in backend.diagnose()
-        ],
-    }
+        backend = backends.load(name)
+        entry["level"] = backend.level
+        entry["findings"] = [found._asdict() for found in backend.diagnose()]
+        # At its own level, or one that is weaker than the default would count as missing.
+        policy = Policy(backend=name, isolation=backend.level)
+        entry["enforced"] = backends.choose(policy).assess(policy)
+        entry["available"] = True
+    except RingfenceError as error:
+        entry["problem"] = str(error)
+    except Exception as error:  # One broken back end must not hide the others.
+        entry["problem"] = f"it is broken ({type(error).__name__}: {error})"
+    return entry
 
 
 def _draw(report: dict[str, Any]) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    console = Console(markup=False, highlight=False, emoji=False)
-    heading = "ringfence {version}, Python {python}, {system}, uid {uid}"
-    console.print(heading.format_map(report), soft_wrap=True)
+    click.echo("ringfence {version}, Python {python}, {system}, uid {uid}".format_map(report))
     for backend in report["backends"]:
-        console.print(f"\n{backend['name']} ({backend['level']})", style="bold")
-        # Folded, never cut: a fix may be a long command.
-        table = Table("", "", Column(overflow="fold"), box=None, show_header=False)
+        title = f"{backend['name']} ({backend['level'] or 'level unknown'})"
+        status = _status(backend, report["auto"])
+        click.echo(f"\n{click.style(printable(title), bold=True)}: {status}")
         for found in backend["findings"]:
-            mark = Text("ok", "green") if found["ok"] else Text("no", "yellow")
-            table.add_row(mark, found["name"], printable(found["detail"]))
-            if found["fix"] and not found["ok"]:
-                table.add_row("", "", f"fix: {printable(found['fix'])}")
-        console.print(table)
+            _draw_finding(found)
         if backend["problem"]:
-            console.print(f" Can't enforce the default policy: {printable(backend['problem'])}")
+            _item("why", backend["problem"].removeprefix("backend: "))
+        if backend["enforced"]:
+            _item("enforces", _by_mechanism(backend["enforced"]))
     trial = report["trial"]
     if trial["ok"]:
-        console.print(f"\nReady: `true` ran in a sandbox on {trial['backend']}.", style="green")
+        click.secho(f"\nReady: `true` ran in a sandbox on {trial['backend']}.", fg="green")
     else:
-        console.print(f"\nNot ready: {printable(trial['message'])}", style="red", soft_wrap=True)
+        lines = map(printable, trial["message"].splitlines())
+        click.secho("\nNot ready: " + "\n  ".join(lines), fg="red")
+
+
+def _status(backend: dict[str, Any], auto: str | None) -> str:
+    if not backend["available"]:
+        return click.style("unavailable", fg="yellow")
+    if backend["name"] == auto:
+        return click.style("available, and auto takes it", fg="green")
+    return "available" if backend["automatic"] else "available, only by name"
+
+
+def _draw_finding(found: dict[str, Any]) -> None:
+    _item("ok" if found["ok"] else "no", f"{found['name']}: {found['detail']}")
+    if found["fix"] and not found["ok"]:
+        sentence, *commands = found["fix"].splitlines()
+        _item("fix", sentence)
+        # Neither indented nor wrapped, so that they can be pasted.
+        for line in ["", *commands, ""] if commands else ():
+            click.echo(printable(line))
+
+
+def _by_mechanism(enforced: dict[str, str]) -> str:
+    groups: dict[str, list[str]] = {}
+    for restriction, mechanism in enforced.items():
+        groups.setdefault(mechanism, []).append(restriction)
+    return "; ".join(f"{', '.join(names)} ({mechanism})" for mechanism, names in groups.items())
+
+
+def _item(label: str, text: str) -> None:
+    start, width = f"  {label:<9}", min(shutil.get_terminal_size((100, 0)).columns, 100)
+    lines = textwrap.wrap(
+        printable(text), max(width - len(start), 30), break_long_words=False, break_on_hyphens=False
+    )
+    click.echo(start + f"\n{' ' * len(start)}".join(lines))

@@ -8,8 +8,9 @@ import math
 import os
 import time
 from collections import deque
+from functools import partial
 
-from ringfence import backends
+from ringfence.backends import selection
 from ringfence.backends.base import Blueprint
 from ringfence.backends.wiring import Needs
 from ringfence.errors import Busy, PolicyError, RingfenceError, SandboxError, Unavailable
@@ -126,12 +127,29 @@ async def acquire(policy: Policy, needs: Needs, beside: Link | None) -> Link:
 
 
 async def _obtain(policy: Policy, needs: Needs, beside: Link | None) -> Link:
-    try:
-        blueprint = backends.prepared(policy, needs) or await waiting.offload(
-            lambda: backends.prepare(policy, needs)
-        )
-    except OSError as error:
-        raise SandboxError(f"could not prepare a sandbox: {error}") from None
+    if beside:  # Only the same back end can share its files.
+        policy = policy.replace(backend=beside.blueprint.backend)
+    while True:
+        try:
+            blueprint = selection.prepared(policy, needs) or await waiting.offload(
+                lambda: selection.prepare(policy, needs)
+            )
+        except OSError as error:
+            raise SandboxError(f"could not prepare a sandbox: {error}") from None
+        try:
+            link = await _start(blueprint, beside)
+        except (Unavailable, SandboxError):
+            if not await waiting.offload(partial(selection.rules_out, blueprint.backend, policy)):
+                raise
+            with loop.lock:
+                if shelf := _shelves.get(blueprint):
+                    shelf.close()
+        else:
+            selection.confirm(blueprint.backend, policy)
+            return link
+
+
+async def _start(blueprint: Blueprint, beside: Link | None) -> Link:
     with loop.lock:
         shelf = _shelves.pop(blueprint) if blueprint in _shelves else _Shelf(blueprint)
         _shelves[blueprint] = shelf
@@ -146,7 +164,10 @@ async def _obtain(policy: Policy, needs: Needs, beside: Link | None) -> Link:
     try:
         await link.bell.until(lambda: link.ready or link.problem)
         if link.refused:
-            raise Unavailable(f"{blueprint.backend}: could not build the sandbox: {link.problem}")
+            raise Unavailable(
+                f"backend: {blueprint.backend} could not build the sandbox: {link.problem}; "
+                "see `ringfence doctor`, or name another back end"
+            )
         if link.problem:
             raise SandboxError(link.problem)
     except BaseException:

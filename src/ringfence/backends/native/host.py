@@ -7,6 +7,7 @@ import re
 from typing import NamedTuple
 
 from ringfence.backends.base import Finding
+from ringfence.backends.native.advice import namespace_fix as namespace_fix
 from ringfence.errors import Unavailable
 from ringfence.linux import calls, cgroup, landlock, privilege
 
@@ -64,24 +65,6 @@ def identity(non_root: bool) -> Identity:
         return Identity("sandbox", (uid, gid), None, False)
 
 
-def namespace_fix() -> str:
-    """Why user namespaces are refused, as far as the host's settings tell."""
-    if _sysctl("kernel/apparmor_restrict_unprivileged_userns") == "1":
-        return (
-            "AppArmor restricts user namespaces: give this Python a profile with `userns,`, or run "
-            "`sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`"
-        )
-    if _sysctl("user/max_user_namespaces") == "0":
-        return "user namespaces are off: run `sudo sysctl user.max_user_namespaces=15000`"
-    if _sysctl("kernel/unprivileged_userns_clone") == "0":
-        return "user namespaces are off: run `sudo sysctl kernel.unprivileged_userns_clone=1`"
-    return (
-        "the host must allow user namespaces and mounts in them; for Docker, start the container "
-        "with --security-opt seccomp=unconfined --security-opt apparmor=unconfined "
-        "--security-opt systempaths=unconfined"
-    )
-
-
 def diagnose() -> list[Finding]:
     version, groups = landlock.abi(), cgroup.find()
     have = ", ".join(sorted(groups.controllers))
@@ -106,13 +89,12 @@ def diagnose() -> list[Finding]:
 
 
 def _try_namespaces() -> Finding:
-    from ringfence.backends import spawner
+    """A whole wall is built, since some hosts allow a namespace and refuse the mounts in it."""
+    from ringfence.backends import registry, trial
     from ringfence.policy import Policy
 
-    try:
-        spawner.obtain(Policy())
-    except Unavailable as error:
-        return Finding("namespaces", False, str(error).partition("; ")[0], namespace_fix())
+    if problem := trial.attempt(registry.load("native"), Policy()):
+        return Finding("namespaces", False, problem.partition("; ")[0], namespace_fix(in_full=True))
     return Finding("namespaces", True, "as root" if is_privileged() else "as an ordinary user")
 
 
@@ -131,14 +113,6 @@ def _id_map(kind: str) -> list[tuple[int, ...]]:
             return [tuple(map(int, line.split())) for line in file]
     except FileNotFoundError:
         raise Unavailable("this kernel has no user namespaces, or /proc is not mounted") from None
-
-
-def _sysctl(name: str) -> str:
-    try:
-        with open(f"/proc/sys/{name}") as file:
-            return file.read().strip()
-    except OSError:
-        return ""
 
 
 os.register_at_fork(after_in_child=_id_map.cache_clear)

@@ -1,0 +1,76 @@
+"""The back ends by name: ours, and those that other distributions register."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+from ringfence.backends.base import LEVELS, Backend
+from ringfence.errors import PolicyError, Unavailable
+from ringfence.policy.wording import quote, suggest
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+GROUP = "ringfence.backends"
+AUTOMATIC = ("native", "bubblewrap", "landlock", "seatbelt", "firejail")
+"""In the order that "auto" tries them. Every other back end runs only when it is named."""
+
+_OURS = {name: name.title() for name in (*AUTOMATIC, "basic")} | {"none": "Unconfined"}
+# Names that policies may use, but that this version has no back end for.
+_RESERVED = ("docker", "podman", "gvisor", "qemu", "firecracker", "e2b", "wasm")
+
+
+def names() -> list[str]:
+    """Ours, then the registered ones, whether or not they work here."""
+    return [*_OURS, *sorted({entry.name for entry in _entries()})]
+
+
+@functools.cache
+def load(name: str) -> Backend:
+    if name in _RESERVED:
+        have = ", ".join(_OURS)
+        raise Unavailable(f"backend: {quote(name)} is not in this version; use auto or {have}")
+    if name not in _OURS:
+        return _load_registered(name)
+    try:  # TEMPORARY
+        module = __import__(f"ringfence.backends.{name}", fromlist=[_OURS[name]])
+        backend: Backend = getattr(module, _OURS[name])()
+    except (ImportError, AttributeError):
+        raise Unavailable(f"backend: {name} is not written yet") from None
+    return backend
+
+
+def _entries() -> list[EntryPoint]:
+    # The import alone takes longer than starting a sandbox, so our own names never get here.
+    from importlib.metadata import entry_points
+
+    taken = {"auto", *_OURS, *_RESERVED}
+    return [entry for entry in entry_points(group=GROUP) if entry.name not in taken]
+
+
+def _load_registered(name: str) -> Backend:
+    entries = [entry for entry in _entries() if entry.name == name]
+    if not entries:
+        raise PolicyError(f"backend: unknown {quote(name)}; {suggest(name, ['auto', *names()])}")
+    owners = " and ".join(sorted(e.dist.name if e.dist else e.value for e in entries))
+    if len(entries) > 1:
+        raise Unavailable(f"backend: {quote(name)} is registered by {owners}; uninstall one")
+    try:
+        return _instantiate(entries[0])
+    except (Exception, SystemExit) as error:
+        raise Unavailable(
+            f"backend: {quote(name)} from {owners} is broken ({type(error).__name__}: {error}); "
+            f"upgrade or uninstall {owners}"
+        ) from error
+
+
+def _instantiate(entry: EntryPoint) -> Backend:
+    kind = entry.load()
+    if not (isinstance(kind, type) and issubclass(kind, Backend)):
+        raise TypeError(f"{entry.value} is not a subclass of ringfence.backends.base.Backend")
+    if kind.name != entry.name:
+        raise ValueError(f"its class is named {quote(kind.name)}")
+    if kind.level not in (*LEVELS, "wasm"):
+        raise ValueError(f"its level is {quote(kind.level)}, not one of {', '.join(LEVELS)}, wasm")
+    return kind()

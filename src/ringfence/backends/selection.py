@@ -1,0 +1,194 @@
+"""Which back end a policy gets.
+
+"auto" passes one over for two reasons only: it says that it can't enforce the policy, or the host
+refuses it even an empty box. Any other failure is an error, so that neither a shortage nor a file
+that a sandbox left can bring about a weaker wall. For the same reason, what is learnt stays in
+this process's memory.
+"""
+
+import os
+import time
+from collections.abc import Hashable
+
+from ringfence.backends import registry
+from ringfence.backends.base import LEVELS, Backend, Blueprint
+from ringfence.backends.wiring import NO_NEEDS, Needs
+from ringfence.errors import Unavailable
+from ringfence.policy import Policy
+from ringfence.policy.fields import FIELDS
+from ringfence.policy.wording import quote
+
+RETRY_AFTER = 300.0  # seconds until a back end that was passed over gets another try
+REMEMBERED = 256
+
+
+class _Refusals(dict[Hashable, tuple[float, str]]):
+    """Reasons that lapse."""
+
+    def note(self, key: Hashable, reason: str) -> str:
+        if len(self) >= REMEMBERED:
+            self.clear()
+        self[key] = time.monotonic() + RETRY_AFTER, reason
+        return reason
+
+    def reason(self, key: Hashable) -> str:
+        until, reason = self.get(key, (0.0, ""))
+        return reason if reason and time.monotonic() < until else ""
+
+
+_working: set[Hashable] = set()  # It has built a box, so the host is never again blamed.
+_suspects: set[Hashable] = set()
+_by_host = _Refusals()
+_by_policy = _Refusals()
+
+
+def prepare(policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:
+    """The wall of the first back end that enforces all of `policy` and isn't known to fail."""
+    return _select(policy, needs)[1]
+
+
+def prepared(policy: Policy, needs: Needs) -> Blueprint | None:
+    """What `prepare` would return, if that is known without blocking."""
+    if policy.backend != "auto":
+        return _named(policy).prepared(policy, needs)
+    for name in registry.AUTOMATIC:
+        if not _known_refusal(name, policy, needs):
+            try:  # TEMPORARY
+                backend = registry.load(name)
+            except Unavailable:
+                return None
+            if _reaches(backend.level, policy.isolation):
+                return backend.prepared(policy, needs)
+    return None
+
+
+def choose(policy: Policy) -> Backend:
+    """The back end that a run would get. It has been seen to build a box here."""
+    while True:
+        backend = _select(policy, NO_NEEDS)[0]
+        if not (problem := _examine(backend, policy)):
+            return backend
+        if policy.backend != "auto":
+            raise Unavailable(_blame(backend.name, problem))
+
+
+def confirm(name: str, policy: Policy) -> None:
+    """A box of this back end has become ready."""
+    _working.add(_circumstances(name, policy))
+
+
+def rules_out(name: str, policy: Policy) -> bool:
+    """A box has failed to start. Whether the host is why, and `prepare` now has another answer."""
+    return policy.backend == "auto" and bool(_examine(registry.load(name), policy))
+
+
+def _select(policy: Policy, needs: Needs) -> tuple[Backend, Blueprint]:
+    if policy.backend != "auto":
+        backend = _named(policy)
+        try:
+            return backend, backend.prepare(policy, needs)
+        except Unavailable as error:
+            raise Unavailable(_blame(backend.name, str(error))) from None
+    reasons, weaker = [], []
+    for name in registry.AUTOMATIC:
+        if not (reason := _known_refusal(name, policy, needs)):
+            try:  # TEMPORARY
+                backend = registry.load(name)
+            except Unavailable as error:
+                _by_host.note(_circumstances(name, policy), str(error))
+                continue
+            if not _reaches(backend.level, policy.isolation):
+                weaker.append(f"{name}: its level is {quote(backend.level)}")
+                continue
+            try:
+                return backend, backend.prepare(policy, needs)
+            except Unavailable as error:
+                reason = _pass_over(backend, policy, needs, str(error))
+        reasons.append(f"{name}: {reason}")
+    headline = (
+        f"isolation: no back end here enforces this policy at the level {quote(policy.isolation)}; "
+        "lower `isolation` if that is enough, or see `ringfence doctor`."
+        if weaker
+        else "backend: none here enforces this policy; see `ringfence doctor`."
+    )
+    raise Unavailable("\n".join([headline, *reasons, *weaker]))
+
+
+def _named(policy: Policy) -> Backend:
+    backend = registry.load(policy.backend)
+    waived = backend.name == "none" and "isolation" not in policy.named
+    if not (waived or _reaches(backend.level, policy.isolation)):
+        raise Unavailable(
+            f"isolation: {backend.name} gives {quote(backend.level)}, not "
+            f"{quote(policy.isolation)}; name another back end, or lower `isolation`"
+        )
+    return backend
+
+
+def _pass_over(backend: Backend, policy: Policy, needs: Needs, reason: str) -> str:
+    """Take note of what `backend.prepare` said, or raise if that is no ground to go on."""
+    if not _names_a_field(reason):
+        from ringfence.backends import trial
+
+        trial.raise_if_shortage(backend, reason)
+        key = _circumstances(backend.name, policy)
+        # A trial would double what one run loses, so only a second policy pays for it.
+        if key in _suspects:
+            _examine(backend, policy)
+        if key in _working:
+            raise Unavailable(_blame(backend.name, reason))
+        _suspects.add(key)
+    return _by_policy.note((backend.name, policy, policy.named, needs), reason)
+
+
+def _examine(backend: Backend, policy: Policy) -> str:
+    """Why the host refuses `backend` whatever the policy, or ""."""
+    key = _circumstances(backend.name, policy)
+    if key in _working:
+        return ""
+    from ringfence.backends import trial
+
+    problem = trial.attempt(backend, policy)
+    if not problem:
+        _working.add(key)
+    if key in _working or _names_a_field(problem):
+        return ""
+    return _by_host.note(key, problem)
+
+
+def _known_refusal(name: str, policy: Policy, needs: Needs) -> str:
+    reason = ""
+    if _by_host and (key := _circumstances(name, policy)) not in _working:
+        reason = _by_host.reason(key)
+    if _by_policy and not reason:
+        reason = _by_policy.reason((name, policy, policy.named, needs))
+    return reason
+
+
+def _circumstances(name: str, policy: Policy) -> Hashable:
+    # AppArmor allows namespaces to one interpreter and not to another.
+    return name, policy.python, policy.non_root, os.geteuid()
+
+
+def _names_a_field(reason: str) -> bool:
+    field = reason.partition(":")[0]
+    return field in FIELDS and field != "backend"
+
+
+def _blame(name: str, reason: str) -> str:
+    named = reason.partition(":")[0] in FIELDS
+    return reason if named else f"backend: {name} can't run here: {reason}"
+
+
+def _reaches(level: str, wanted: str) -> bool:
+    if level not in LEVELS or wanted not in LEVELS:
+        return level == wanted
+    return LEVELS.index(level) >= LEVELS.index(wanted)
+
+
+def _forget_in_child() -> None:
+    for known in (_working, _suspects, _by_host, _by_policy):
+        known.clear()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
