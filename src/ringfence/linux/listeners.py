@@ -17,6 +17,18 @@ _IP_FREEBIND = 15
 _NEW_ADDRESS, _NEW_ROUTE = 20, 24
 
 
+def open_all(mode: str, ports: list[int], local_ports: list[int]) -> list[int]:
+    """The sockets of a network namespace that we own: the resolver's, then any for the proxy."""
+    return [open_resolver(), *(open_listeners(ports, local_ports) if mode == "proxy" else [])]
+
+
+def open_unprivileged(local_ports: list[int]) -> list[int]:
+    """The same in another's namespace. No look-up arrives, and only localhost has listeners."""
+    resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+    resolver.bind((RESOLVER, 0))
+    return [resolver.detach(), *_listen(_at_localhost(local_ports))]
+
+
 def open_resolver() -> int:
     """Bring loopback up, and return the socket that look-ups go to."""
     resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
@@ -34,7 +46,7 @@ def open_local(path: str) -> int:
 
 def open_listeners(ports: list[int], local_ports: list[int]) -> list[int]:
     """Listen on `ports` at every address there is, and on `local_ports` at localhost."""
-    families = [socket.AF_INET, *[socket.AF_INET6] * os.path.exists("/proc/net/if_inet6")]
+    families = _families()
     # With only 127.0.0.1, glibc takes IPv4 to be off, and some look-ups fail unasked.
     _add_address(RESOLVER)
     fds = []
@@ -42,9 +54,20 @@ def open_listeners(ports: list[int], local_ports: list[int]) -> list[int]:
         _route_all_to_loopback(family)
         fds.append(_watch_resets(family))
     everywhere = (families[-1], "::" if len(families) > 1 else "0.0.0.0")
-    local = zip(families, ("127.0.0.1", "::1"))  # noqa: B905
-    places = [(*everywhere, port) for port in ports]
-    places += [(family, address, port) for family, address in local for port in local_ports]
+    return fds + _listen([*((*everywhere, port) for port in ports), *_at_localhost(local_ports)])
+
+
+def _families() -> list[int]:
+    return [socket.AF_INET, *[socket.AF_INET6] * os.path.exists("/proc/net/if_inet6")]
+
+
+def _at_localhost(ports: list[int]) -> list[tuple[int, str, int]]:
+    local = zip(_families(), ("127.0.0.1", "::1"))  # noqa: B905
+    return [(family, address, port) for family, address in local for port in ports]
+
+
+def _listen(places: list[tuple[int, str, int]]) -> list[int]:
+    fds = []
     for family, address, port in places:
         listener = socket.socket(family)
         listener.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)

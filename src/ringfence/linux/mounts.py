@@ -66,11 +66,7 @@ class Builder:
 
     def build_template(self, plan: Sequence[Mount]) -> None:
         """Leave the host's mounts for a new namespace that holds only the template."""
-        calls.unshare(calls.CLONE_NEWNS)
-        calls.mount(None, "/", calls.MS_REC | calls.MS_PRIVATE)
-        # No source lies under /proc/sys, so the new root can be put together there.
-        calls.mount("tmpfs", "/proc/sys", calls.MS_NOSUID, "mode=755,size=16m")
-        self._root = os.open("/proc/sys", os.O_PATH)
+        self._begin_root()
         self._stage = self._point(Mount("", STAGE))
         os.mkdir("scratch", dir_fd=self._stage)
         os.close(os.open("unreadable", os.O_CREAT, 0, dir_fd=self._stage))
@@ -91,6 +87,19 @@ class Builder:
         self._seal()
         calls.restrict_tree(self._root, ATTR_RDONLY, deep=False)
         calls.pivot_here()
+
+    def build_stage(self, plan: Sequence[Mount], place: str) -> None:
+        """In a new namespace, gather host paths at `place`, for our user to mount from there."""
+        self._begin_root()
+        for step in plan:
+            self._apply(step)
+        calls.attach_tree(self._root, os.open(place, os.O_PATH))
+
+    def amend(self, plan: Sequence[Mount]) -> None:
+        """Add to a root that another program has built. Call it from within its namespace."""
+        self._root = os.open("/", os.O_PATH)
+        for step in plan:
+            self._apply(step)
 
     def borrow(self, scratch: int, names: dict[str, str]) -> None:
         """Use these folders of another sandbox's scratch space, by target, in place of new ones.
@@ -119,6 +128,13 @@ class Builder:
     def open_scratch(self, name: str) -> int:
         """A writable view of a scratch folder, from which `..` leads nowhere."""
         return calls.clone_tree(self.scratch, name)
+
+    def _begin_root(self) -> None:
+        calls.unshare(calls.CLONE_NEWNS)
+        calls.mount(None, "/", calls.MS_REC | calls.MS_PRIVATE)
+        # No source lies under /proc/sys, so the new root can be put together there.
+        calls.mount("tmpfs", "/proc/sys", calls.MS_NOSUID, "mode=755,size=16m")
+        self._root = os.open("/proc/sys", os.O_PATH)
 
     def _apply(self, step: Mount) -> None:
         try:

@@ -23,7 +23,7 @@ from ringfence.linux import calls
 from ringfence.linux.cgroup import Cgroups
 from ringfence.linux.mounts import Mount
 
-_EXIT_TIME = 10  # seconds; only a process that is stuck in the kernel takes longer
+EXIT_TIME = 10  # seconds; only a process that is stuck in the kernel takes longer
 
 
 class Source:
@@ -59,7 +59,7 @@ class Source:
         self.spawner.drop()
         with self._guard:
             self._retained = False
-            _close(self._fds)
+            close_all(self._fds)
 
     def request(self, channel: int, cgroups: list[int], lent: list[int]) -> None:
         with self._guard:
@@ -73,7 +73,7 @@ class Source:
                 self.spawner.fork([channel, self._fds[0], *cgroups, *lent, *self._fds[1:]])
             finally:
                 if not self._retained:
-                    _close(self._fds)
+                    close_all(self._fds)
 
     def offer_template(self, template: int) -> None:
         with self._guard:
@@ -83,7 +83,27 @@ class Source:
                 os.close(template)
 
 
-class NativeBox(Box):
+class MeteredBox(Box):
+    """A box on this kernel, which has a meter from READY on."""
+
+    _meter: Meter | None = None
+
+    def sample(self) -> Sample:
+        return self._meter.sample() if self._meter else Sample()
+
+    def begin_run(self) -> None:
+        if self._meter:
+            self._meter.begin_run()
+
+    def survey_due(self, *, final: bool) -> bool:
+        return self._meter is not None and self._meter.survey_due(final=final)
+
+    def survey(self) -> None:
+        if meter := self._meter:
+            meter.survey()
+
+
+class NativeBox(MeteredBox):
     def __init__(self, source: Source, expected: str, beside: NativeBox | None = None) -> None:
         self._beside = beside
         self._footprints: Footprints | None = None
@@ -91,7 +111,6 @@ class NativeBox(Box):
         self._source = source
         self._fds: list[int] = []  # the guest's pidfd first
         self.listeners = []
-        self._meter: Meter | None = None
         self._folder: str | None = None
         limits = source.limits
         self.polices_memory = "memory" not in limits.by_cgroup
@@ -134,7 +153,7 @@ class NativeBox(Box):
             try:
                 source.request(theirs.fileno(), entries, lent)
             finally:
-                _close(entries)
+                close_all(entries)
 
     def adopt(self, names: list[str], fds: list[int]) -> None:
         source, beside = self._source, self._beside
@@ -154,20 +173,6 @@ class NativeBox(Box):
         if beside and not beside._folder:
             fds.append(tmpfs := os.dup(beside._named["scratch"]))
         self._meter = Meter(source.limits, self._group, named["proc"], tmpfs, gauge)
-
-    def sample(self) -> Sample:
-        return self._meter.sample() if self._meter else Sample()
-
-    def begin_run(self) -> None:
-        if self._meter:
-            self._meter.begin_run()
-
-    def survey_due(self, *, final: bool) -> bool:
-        return self._meter is not None and self._meter.survey_due(final=final)
-
-    def survey(self) -> None:
-        if meter := self._meter:
-            meter.survey()
 
     def open_layer(self) -> int | None:
         layer = self._source.layer
@@ -196,7 +201,7 @@ class NativeBox(Box):
         end = select.poll()
         # A hang-up is reported whatever is asked for.
         end.register(*((self._fds[0], select.POLLIN) if self._fds else (self.channel.fileno(), 0)))
-        end.poll(_EXIT_TIME * 1000)
+        end.poll(EXIT_TIME * 1000)
         self._group.remove()
         self.forget()
         self._source.spawner.drop()
@@ -206,9 +211,9 @@ class NativeBox(Box):
 
     def forget(self) -> None:
         self.channel.close()
-        _close(self._fds)
+        close_all(self._fds)
 
 
-def _close(fds: list[int]) -> None:
+def close_all(fds: list[int]) -> None:
     while fds:
         os.close(fds.pop())

@@ -3,13 +3,12 @@
 import os
 import stat
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ringfence import guest
 from ringfence.backends import environment, system, trust
 from ringfence.backends.access import Access, home_folder, trace, within
 from ringfence.backends.native.host import Identity
-from ringfence.backends.spawner import Spawner
 from ringfence.backends.wiring import EXPLICIT_PORT, Wiring
 from ringfence.launcher.confine import HOSTNAME
 from ringfence.linux import landlock
@@ -20,7 +19,7 @@ from ringfence.policy import Policy
 
 SCRATCH_WORKSPACE = "/workspace"
 _OUR_PROGRAMS = "/.ringfence/bin"
-_OUR_MODULES = "/.ringfence/python"
+OUR_MODULES = "/.ringfence/python"
 _TRUSTED = "/.ringfence/certificates.pem"
 _SPARE_TEMP = "/.ringfence/tmp"
 _FROM_HOST = ("bind", "overlay", "pin")
@@ -33,6 +32,14 @@ _DEVICE_LINKS = {
     "/dev/ptmx": "pts/ptmx",
     "/etc/mtab": "/proc/self/mounts",
 }
+
+
+class Runtime(Protocol):
+    """The sandbox's Python, with what `system.python_paths` says of it."""
+
+    python: system.Interpreter
+    python_paths: list[str]
+    python_links: dict[str, str]
 
 
 class Layout(NamedTuple):
@@ -52,7 +59,7 @@ def plan(
     policy: Policy,
     access: Access,
     user: Identity,
-    spawner: Spawner,
+    runtime: Runtime,
     disk: str | None,
     network: Wiring,
     tools: bool,
@@ -67,11 +74,11 @@ def plan(
         )
     granted = dict(tree.mounts)
     temp = tree.add_scratch(policy, access, real_home)
-    user_site = spawner.python.user_site and os.path.realpath(spawner.python.user_site)
-    for path in spawner.python_paths:
+    user_site = runtime.python.user_site and os.path.realpath(runtime.python.user_site)
+    for path in runtime.python_paths:
         # The host runs this Python, so it stays read-only even inside a writable folder.
         around = tree.around(path, granted)
-        is_prefix = any(within(path, os.path.realpath(top)) for top in spawner.python.prefixes)
+        is_prefix = any(within(path, os.path.realpath(top)) for top in runtime.python.prefixes)
         if path not in tree.mounts and (not around or (around.writable and is_prefix)):
             # Where pip installs, it does so into a private layer.
             takes_packages = path == user_site or os.path.exists(f"{path}/pyvenv.cfg")
@@ -86,10 +93,10 @@ def plan(
             real = os.path.realpath(step.target)
             if os.path.exists(real) or not tree.shows(real):
                 tree.add(step._replace(kind="cover", target=real))
-    for step in _system(policy, user, home, spawner.python.executable):
+    for step in _system(policy, user, home, runtime.python.executable):
         if not tree.around(step.target, granted) and step.target not in tree.mounts:
             tree.add(step)
-    for link, text in {**home_links, **spawner.python_links, **access.links}.items():
+    for link, text in {**home_links, **runtime.python_links, **access.links}.items():
         if not tree.shows(link) and link not in tree.mounts:
             tree.add(Mount("link", link, text))
     for path in access.protected:
@@ -97,14 +104,14 @@ def plan(
             tree.pin_ancestors(path)
             tree.add(_over("pin", path))
     for path in access.hidden:
-        tree.hide(path, keep=spawner.python_paths)
+        tree.hide(path, keep=runtime.python_paths)
     for path in (*access.withheld, *filter(os.path.isdir, system.NOT_PROGRAMS)):
         if path not in granted:
             tree.mask(path)
-    for step in _tools(spawner.python.executable) if tools else ():
+    for step in _tools(runtime.python.executable) if tools else ():
         tree.add(step)
     if disk:
-        tree.add(Mount("bind", f"{STAGE}/disk", disk, writable=True, identity=_identity(disk)))
+        tree.add(Mount("bind", f"{STAGE}/disk", disk, writable=True, identity=identity(disk)))
 
     mounts = tree.ordered()
     cwd = access.workspace or SCRATCH_WORKSPACE
@@ -113,14 +120,14 @@ def plan(
     layer = {"scratch": workspace.source, "overlay": f"{workspace.name}.upper"}
     seed_name = "" if workspace.writable else seed.get(workspace.kind, "")
     ours = [_OUR_PROGRAMS] if tools or f"{_OUR_PROGRAMS}/python" in tree.mounts else []
-    search = [*ours, os.path.dirname(spawner.python.executable), *system.PATH]
+    search = [*ours, os.path.dirname(runtime.python.executable), *system.PATH]
     search += [f"{home}/.local/bin"] if user_site else []
     env = environment.variables(policy, user=user.name, home=home, temp=temp, path=search)
     if network.mode != "none":
         env |= dict.fromkeys((*trust.VARIABLES, "AWS_CA_BUNDLE", "DENO_CERT"), _TRUSTED)
     if network.mode == "proxy":
         env["RINGFENCE_PROXY"] = f"127.0.0.1:{EXPLICIT_PORT}"
-    env |= {"PYTHONPATH": _OUR_MODULES} if tools else {}
+    env |= {"PYTHONPATH": OUR_MODULES} if tools else {}
     socket = f"{STAGE}/tools" * tools
     rules = (
         *[(socket, landlock.CONNECT)] * tools,
@@ -234,12 +241,12 @@ def _is_workspace(path: str, policy: Policy) -> bool:
 def _over(kind: str, path: str, writable: bool = False) -> Mount:
     """A mount on the host's `path`. It falls off if that is removed, so a new one is a new plan."""
     found = os.lstat(path)
-    folder, identity = stat.S_ISDIR(found.st_mode), (found.st_dev, found.st_ino)
+    folder, known = stat.S_ISDIR(found.st_mode), (found.st_dev, found.st_ino)
     born = (folder and birth_time(None, path)) or found.st_ctime_ns
-    return Mount(kind, path, writable=writable, folder=folder, identity=identity, born=born)
+    return Mount(kind, path, writable=writable, folder=folder, identity=known, born=born)
 
 
-def _identity(path: str) -> tuple[int, int]:
+def identity(path: str) -> tuple[int, int]:
     found = os.stat(path)
     return found.st_dev, found.st_ino
 
@@ -250,9 +257,9 @@ def _system(policy: Policy, user: Identity, home: str, python: str) -> Iterator[
         if real != path and any(within(real, top) for top in system.PROGRAMS):
             yield Mount("link", path, real)
         elif os.path.isdir(real):
-            yield Mount("bind", path, real, identity=_identity(real))
+            yield Mount("bind", path, real, identity=identity(real))
         elif os.path.isfile(real) and os.stat(real).st_mode & stat.S_IROTH:
-            yield Mount("copy", path, real, folder=False, identity=_identity(real))
+            yield Mount("copy", path, real, folder=False, identity=identity(real))
     for path, text in _accounts(user, home).items():
         yield Mount("text", path, text, folder=False)
     for path, text in _DEVICE_LINKS.items():
@@ -283,7 +290,7 @@ def own_folders(mounts: tuple[Mount, ...]) -> dict[str, str]:
 def _tools(python: str) -> Iterator[Mount]:
     import shlex
 
-    module = f"{_OUR_MODULES}/ringfence_tools.py"
+    module = f"{OUR_MODULES}/ringfence_tools.py"
     source = os.path.join(os.path.dirname(guest.__file__), "tools.py")
     yield Mount("copy", module, source, folder=False)
     launcher = f'#!/bin/sh\nexec {shlex.quote(python)} -I -S {module} "$@"\n'

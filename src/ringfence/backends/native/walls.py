@@ -1,0 +1,233 @@
+"""What the back ends that give a sandbox its own mounts have in common, and their memory."""
+
+from __future__ import annotations
+
+import operator
+import os
+import resource
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ringfence.backends import wiring
+from ringfence.backends.access import within
+from ringfence.backends.base import Blueprint
+from ringfence.backends.meter import Limits
+from ringfence.backends.native import host, layout
+from ringfence.backends.protected import is_protected
+from ringfence.backends.wiring import Needs
+from ringfence.errors import Unavailable
+from ringfence.linux import cgroup, landlock, seccomp
+from ringfence.linux.mounts import STAGE, Mount
+from ringfence.policy import Policy
+from ringfence.result import Denial
+
+REMEMBERED = 32
+
+_NETWORK = {"none": {"network": "namespace"}, "proxy": {"network": "namespace+proxy"}, "host": {}}
+_PRIVILEGE = ("non_root", "drop_capabilities", "no_new_privileges")
+_SHAPING = (
+    *_PRIVILEGE,
+    *("read_only", "noexec", "memory", "disk", "processes", "open_files", "stack", "cpus"),
+    *("disk_rate", "python", "preload", "explain"),
+)
+shape = operator.attrgetter(*_SHAPING)
+
+
+class Wall(NamedTuple):
+    """Two sandboxes with equal walls can stand in for each other."""
+
+    shape: tuple[object, ...]
+    layout: layout.Layout
+    user: host.Identity
+    seccomp: tuple[bytes, ...]
+    runtime: layout.Runtime
+    wiring: wiring.Wiring
+    lends: bool
+
+
+class WallBlueprint(Blueprint):
+    def __init__(self, policy: Policy, wall: Wall, disk: str | None) -> None:
+        """`disk` is the host folder for scratch space, if that isn't to be a tmpfs."""
+        self.wall = wall
+        self.cwd = wall.layout.cwd
+        self.python = wall.runtime.python.executable
+        self.has_host_paths = not _is_plain(policy)
+        self.policy = policy.replace(env={}, pass_env=(), secrets={})
+        self.groups = cgroup.find()
+        version = landlock.abi()
+        self._landlock = version if version >= landlock.OLDEST_USABLE else 0
+        mounts = [step for step in wall.layout.mounts if step.source != disk]
+        self._written = [step.source for step in mounts if step.kind == "bind" and step.writable]
+        self.written_folders, self.watched = self._written, wall.layout.watched
+        self._disk = disk
+        if wall.user.is_root and policy.processes and "pids" not in self.groups.controllers:
+            raise Unavailable(
+                "processes: only a cgroup can limit root's processes; keep non_root=True, or set "
+                f"processes=None. {self.groups.fix}"
+            )
+        self.enforced = self._mechanisms()
+        self.confines_programs = bool(self._landlock)
+        self.limits = Limits(
+            policy.memory,
+            policy.processes,
+            policy.cpus,
+            policy.disk,
+            policy.disk_rate is not None,
+            self.groups.controllers,
+        )
+        # What an upgrade or a new virtual environment replaces, and so must be looked at again.
+        changing = {*wall.runtime.python_paths, "/etc/ld.so.cache"}
+        self._watched = [(s.source, s.identity) for s in wall.layout.mounts if s.source in changing]
+        self._watched += [(disk, layout.identity(disk))] if disk else []
+
+    def explain(self, note: bytes) -> Denial | None:
+        from ringfence.backends.explanation import explain
+
+        policy = self.policy
+        return explain(note, policy, self.wall.layout.hidden) if policy.explain else None
+
+    def protected(self, path: str) -> bool:
+        whole = f"{self.cwd}/{path}"
+        known = self.wall.layout.protected
+        return is_protected(path) or any(within(whole, p) or within(p, whole) for p in known)
+
+    def is_current(self) -> bool:
+        for path, identity in self._watched:
+            try:
+                found = os.stat(path)
+            except OSError:
+                return False
+            if (found.st_dev, found.st_ino) != identity:
+                return False
+        return True
+
+    def _description(self) -> dict[str, list[str]]:
+        user, network = self.wall.user, self.wall.wiring
+        outside = f", {user.switch[0]} on the host" if user.switch else ""
+        return {
+            "proxy's listeners": [
+                *(f"*:{port}" for port in network.ports),
+                *(f"localhost:{port}" for port in network.local_ports),
+            ],
+            "user": [f"{user.name} ({user.inside[0]}{outside})"],
+            "mounts": [_describe(step) for step in self.wall.layout.mounts],
+            "landlock": [
+                f"{'write' if access & landlock.WRITE_FILE else 'read'} {path}"
+                for path, access in self.wall.layout.rules * bool(self._landlock)
+            ],
+            "seccomp": [f"{len(program) // 8} instructions" for program in self.wall.seccomp],
+            "environment": [f"{name}={value}" for name, value in self.wall.layout.env],
+        }
+
+    def _mechanisms(self) -> dict[str, str]:
+        policy, have = self.policy, self.groups.controllers
+        on_disk = self._disk or self._written
+        files = "namespace+landlock" if self._landlock else "namespace"
+        return {
+            "files": files,
+            **_NETWORK[self.wall.wiring.mode],
+            **({"read_only": files} if policy.read_only else {}),
+            **({"noexec": "mount"} if policy.noexec else {}),
+            **{
+                name: mechanism
+                for name, mechanism in {
+                    "memory": "cgroup" if "memory" in have else "monitor",
+                    "processes": "cgroup" if "pids" in have else "rlimit",
+                    "cpus": "cgroup" if "cpu" in have else "monitor",
+                    "disk": "monitor" if on_disk else "tmpfs",
+                    "disk_rate": "monitor",
+                    "open_files": "rlimit",
+                    "stack": "rlimit",
+                    "non_root": "namespace",
+                    "drop_capabilities": "capset",
+                    "no_new_privileges": "prctl",
+                    "seccomp": "seccomp",
+                }.items()
+                if getattr(policy, name)
+            },
+        }
+
+    def _guest_plan(self, ours: int = 1) -> dict[str, Any]:
+        """What the guest needs once its mounts stand. `ours` processes are no program's."""
+        policy, wall = self.policy, self.wall
+        rlimits = {
+            resource.RLIMIT_CORE: 0,
+            resource.RLIMIT_NOFILE: policy.open_files or -1,
+            resource.RLIMIT_STACK: policy.stack or -1,
+        }
+        if policy.processes and "pids" not in self.groups.controllers:
+            rlimits[resource.RLIMIT_NPROC] = policy.processes + ours
+        if policy.disk and (self._disk or self._written):
+            # Between two looks of the monitor, one call could reserve the whole disk.
+            rlimits[resource.RLIMIT_FSIZE] = policy.disk
+        return {
+            "host_user": wall.user.switch,
+            "landlock": self._landlock,
+            "rules": wall.layout.rules,
+            "seccomp": wall.seccomp,
+            "drop_capabilities": policy.drop_capabilities,
+            "no_new_privileges": policy.no_new_privileges,
+            "rlimits": list(rlimits.items()),
+            "env": dict(wall.layout.env),
+            "cwd": wall.layout.cwd,
+            "network": wall.wiring.mode,
+            "ports": (wall.wiring.ports, wall.wiring.local_ports),
+            "observed": seccomp.rules.path_calls(os.uname().machine) if policy.explain else None,
+            "tools": wall.layout.tools,
+            "seed": wall.layout.seed,
+            "scripts": STAGE,
+        }
+
+
+def _describe(step: Mount) -> str:
+    source = (
+        step.source if step.kind not in ("text", "cover") and step.source != step.target else ""
+    )
+    notes = [
+        source and f"from {source}",
+        "writable" if step.writable else "",
+        "noexec" if step.noexec else "",
+        "id-mapped" if step.owner else "",
+    ]
+    return f"{step.kind} {step.target} {', '.join(filter(None, notes))}".rstrip()
+
+
+def _is_plain(policy: Policy) -> bool:
+    """Whether it names nothing on the host, so that its wall needn't be planned each time."""
+    named = policy.workspace or policy.read or policy.write or policy.hide or policy.devices
+    return not named and policy.seccomp == "default"
+
+
+class Drawings:
+    """The blueprints that one back end has made lately."""
+
+    def __init__(self) -> None:
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)
+
+    def recall(self, policy: Policy, needs: Needs) -> WallBlueprint | None:
+        known = self._plain.get(_plain_key(policy, needs)) if _is_plain(policy) else None
+        return known if known and known.is_current() else None
+
+    def obtain(
+        self, policy: Policy, needs: Needs, key: object, make: Callable[[], WallBlueprint]
+    ) -> WallBlueprint:
+        with self._guard:
+            blueprint = self._by_wall.pop(key, None) or make()
+            self._by_wall[key] = blueprint
+            if _is_plain(policy):
+                self._plain[_plain_key(policy, needs)] = blueprint
+            for table in (self._by_wall, self._plain):
+                if len(table) > REMEMBERED:
+                    del table[next(iter(table))]
+        return blueprint
+
+    def _forget(self) -> None:
+        self._guard = threading.Lock()
+        self._by_wall: dict[object, WallBlueprint] = {}
+        self._plain: dict[object, WallBlueprint] = {}
+
+
+def _plain_key(policy: Policy, needs: Needs) -> object:
+    return shape(policy), os.geteuid(), os.environ.get("HOME"), wiring.plan(policy, needs), needs
