@@ -178,5 +178,7 @@ class Table:
 
 
 def _now() -> float:
+    if not hasattr(time, "clock_gettime"):  # Windows
+        return time.monotonic()
     # Unlike the monotonic clock, this one runs on while a laptop sleeps.
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))

@@ -72,4 +72,5 @@ def _forget() -> None:
     _lock, _idle, _loop = threading.Lock(), [], None
 
 
-os.register_at_fork(after_in_child=_forget)
+if hasattr(os, "register_at_fork"):  # Windows has no fork.
+    os.register_at_fork(after_in_child=_forget)

@@ -1,13 +1,70 @@
-"""Which processes are the sandbox's.
+"""Which processes are the sandbox's, and which job's, on Linux.
 
 A guest that is pid 1 has a /proc of its own. Any other adopts its orphans, so they are its
 descendants.
+
+Each job carries its number in RLIMIT_LOCKS, a limit that the kernel no longer uses. Children
+inherit it through setsid, double forks and exec, and seccomp refuses to change it.
 """
 
 from __future__ import annotations
 
 import os
+import resource
 from collections.abc import Iterator
+from typing import NamedTuple
+
+_RLIMIT_LOCKS = 10
+_TICKS = os.sysconf("SC_CLK_TCK")
+
+
+class Status(NamedTuple):
+    parent: int
+    runs: bool
+    threads: int
+    cpu_time: float  # with that of the children that it has waited for
+
+
+def mark(tag: int) -> None:
+    """Called in a job's first process."""
+    resource.setrlimit(_RLIMIT_LOCKS, (tag, tag))
+
+
+def adopt(pid: int, tag: int) -> None:
+    """Called in the guest, which needs no note of a job that marks itself."""
+
+
+def tag_of(pid: int) -> int:
+    try:
+        return resource.prlimit(pid, _RLIMIT_LOCKS)[1]
+    except OSError:
+        return -1
+
+
+def is_empty() -> bool:
+    """Whether the guest is the only process. Orphans come to it, so its children tell."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return True
+    return False
+
+
+def last_pid() -> int:
+    fd = os.open("/proc/loadavg", os.O_RDONLY)
+    try:
+        return int(os.read(fd, 256).split()[-1])
+    finally:
+        os.close(fd)
+
+
+def reap(flags: int) -> tuple[int, int, int, float, int] | None:
+    """The pid, tag, wait status, CPU seconds and peak bytes of a child that has ended."""
+    if not (found := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT | flags)):
+        return None
+    tag = tag_of(found.si_pid)
+    pid, status, used = os.wait4(found.si_pid, 0)
+    return pid, tag, status, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024
 
 
 def members() -> Iterator[int]:
@@ -40,9 +97,13 @@ def threads(pid: int) -> list[str]:
         return []
 
 
-def status(pid: int) -> list[bytes]:
-    """The fields of /proc/PID/stat that follow the name; none if it is gone."""
-    return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+def status(pid: int) -> Status | None:
+    if not (fields := read(f"/proc/{pid}/stat").rpartition(b")")[2].split()):
+        return None
+    count = int(fields[17])
+    # A process whose first thread has ended looks like a zombie while the others run.
+    runs = fields[0] != b"Z" or count > 1
+    return Status(int(fields[1]), runs, count, sum(map(int, fields[11:15])) / _TICKS)
 
 
 def read(path: str) -> bytes:

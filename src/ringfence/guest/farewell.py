@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import resource
+import sys
 import time
 
 _MAILBOX = 15  # RLIMIT_RTTIME
@@ -15,6 +16,8 @@ _MARK = 0x5246 << 44
 
 
 def leave() -> None:
+    if sys.platform != "linux":
+        return
     try:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         resource.setrlimit(_MAILBOX, (_MARK | peak, resource.RLIM_INFINITY))
@@ -25,6 +28,8 @@ def leave() -> None:
 
 def read(pid: int) -> tuple[float, int] | None:
     """The CPU seconds and peak bytes of a worker that has said farewell."""
+    if sys.platform != "linux":
+        return None
     try:
         note = resource.prlimit(pid, _MAILBOX)[0] ^ _MARK
         if not 0 <= note < 1 << 44:

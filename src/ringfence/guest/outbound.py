@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import stat
+import sys
 
 from ringfence.guest import folders, globs, records
 from ringfence.guest.records import Entry
@@ -86,7 +87,7 @@ def _head(name: str, found: os.stat_result, size: int) -> bytes:
 
 
 def _send_content(fd: int, path: str, left: int) -> None:
-    if left > records.CHUNK:
+    if sys.platform == "linux" and left > records.CHUNK:
         widen(1)
         with contextlib.suppress(OSError):  # Not every file system can; reading says what is wrong.
             while left and (count := os.sendfile(1, fd, None, min(left, records.CHUNK))):

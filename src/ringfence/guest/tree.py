@@ -1,43 +1,25 @@
-"""Finds the processes of one job among all those in the sandbox.
-
-Each job carries its number in RLIMIT_LOCKS, a limit that the kernel no longer uses. Children
-inherit it through setsid, double forks and exec, and seccomp refuses to change it.
-"""
+"""Finds the processes of one job among all those in the sandbox, and ends them."""
 
 from __future__ import annotations
 
 import os
-import resource
+import sys
 import time
 from collections.abc import Iterator
 
-from ringfence.guest import census
+from ringfence.guest.census import Status
 from ringfence.guest.signals import signal
 
-_RLIMIT_LOCKS = 10
-_TICKS = os.sysconf("SC_CLK_TCK")
+if sys.platform == "darwin":
+    from ringfence.guest import kin as census
+else:
+    from ringfence.guest import census
+
 _POLITE_ROUNDS = 3
 _MOST_ROUNDS = 100
 
-
-def mark(tag: int) -> None:
-    resource.setrlimit(_RLIMIT_LOCKS, (tag, tag))
-
-
-def tag_of(pid: int) -> int:
-    try:
-        return resource.prlimit(pid, _RLIMIT_LOCKS)[1]
-    except OSError:
-        return -1
-
-
-def is_empty() -> bool:
-    """Whether the guest is the only process. Orphans come to it, so its children tell."""
-    try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
-        return True
-    return False
+mark, adopt, tag_of = census.mark, census.adopt, census.tag_of
+is_empty, last_pid, reap = census.is_empty, census.last_pid, census.reap
 
 
 def signal_all(number: int) -> None:
@@ -80,25 +62,25 @@ def end_all() -> None:
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
         except ChildProcessError:
-            return
+            pass  # On macOS, orphans are not ours.
         time.sleep(0.0002)
 
 
 def cpu_by_tag() -> dict[int, float]:
     """CPU seconds of the processes that exist, and of the children that they waited for."""
     used: dict[int, float] = {}
-    for pid, fields in _processes():
+    for pid, found in _processes():
         tag = tag_of(pid)
-        used[tag] = used.get(tag, 0.0) + sum(map(int, fields[11:15])) / _TICKS
+        used[tag] = used.get(tag, 0.0) + found.cpu_time
     return used
 
 
 def largest() -> int:
     """The tag of the job with the most threads."""
     threads = {0: 0}
-    for pid, fields in _processes():
+    for pid, found in _processes():
         tag = tag_of(pid)
-        threads[tag] = threads.get(tag, 0) + int(fields[17]) * (tag > 0)
+        threads[tag] = threads.get(tag, 0) + found.threads * (tag > 0)
     return max(threads, key=threads.__getitem__)
 
 
@@ -106,8 +88,7 @@ def cpu_of_others(tag: int, resident: int, after: int) -> float:
     """CPU seconds of the processes that are neither `resident` nor part of its present turn."""
     processes = dict(_processes())
     own = {resident, *_select(processes, tag, resident, after)}
-    others = (fields for pid, fields in processes.items() if pid not in own)
-    return sum(int(ticks) for fields in others for ticks in fields[11:15]) / _TICKS
+    return sum(found.cpu_time for pid, found in processes.items() if pid not in own)
 
 
 def kill(tag: int, resident: int = 0, after: int = 0) -> None:
@@ -139,7 +120,7 @@ def interrupt(tag: int, resident: int, after: int) -> None:
         _send(pid, signal.SIGINT)
 
 
-def _select(processes: dict[int, list[bytes]], tag: int, resident: int, after: int) -> list[int]:
+def _select(processes: dict[int, Status], tag: int, resident: int, after: int) -> list[int]:
     tagged = [pid for pid in processes if tag_of(pid) == tag]
     if not resident:
         return tagged
@@ -150,7 +131,7 @@ def _select(processes: dict[int, list[bytes]], tag: int, resident: int, after: i
         while pid not in (resident, 0) and pid in processes:
             if not (after < pid <= last if after <= last else not last < pid <= after):
                 return False
-            pid = int(processes[pid][1])
+            pid = processes[pid].parent
         return True
 
     return [pid for pid in tagged if pid != resident and is_of_turn(pid)]
@@ -159,21 +140,12 @@ def _select(processes: dict[int, list[bytes]], tag: int, resident: int, after: i
 def _kill_those_seen(tag: int, resident: int, after: int) -> bool:
     seen, processes = False, dict(_processes())
     for pid in _select(processes, tag, resident, after):
-        # A process whose first thread has ended looks like a zombie while the others run.
-        if processes[pid][0] != b"Z" or int(processes[pid][17]) > 1:
+        if processes[pid].runs:
             seen |= _send(pid, signal.SIGKILL)
     return seen
 
 
-def last_pid() -> int:
-    fd = os.open("/proc/loadavg", os.O_RDONLY)
-    try:
-        return int(os.read(fd, 256).split()[-1])
-    finally:
-        os.close(fd)
-
-
-def _processes() -> Iterator[tuple[int, list[bytes]]]:
+def _processes() -> Iterator[tuple[int, Status]]:
     for pid in census.members():
-        if fields := census.status(pid):
-            yield pid, fields
+        if found := census.status(pid):
+            yield pid, found

@@ -1,17 +1,17 @@
 """The certificate authority for hosts whose TLS the proxy ends. Its key is never in a file."""
 
+import contextlib
 import datetime
 import functools
 import ipaddress
 import os
 import ssl
+from collections.abc import Iterator
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
-
-from ringfence.linux import calls
 
 _SIGNS_CERTIFICATES = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
 _PEM = serialization.Encoding.PEM
@@ -53,10 +53,19 @@ def server_context(authority: tuple[str, str], host: str, day: int) -> ssl.SSLCo
     )
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.set_alpn_protocols(["http/1.1"])
-    with open(calls.memfd_create("certificate"), "wb", buffering=0) as file:
-        file.write(certificate.public_bytes(_PEM) + _export(key))
-        context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+    with _path_to(certificate.public_bytes(_PEM)) as public, _path_to(_export(key)) as private:
+        context.load_cert_chain(public, private)
     return context
+
+
+@contextlib.contextmanager
+def _path_to(data: bytes) -> Iterator[str]:
+    """`ssl` takes only paths. This one can be read once, and `data` must fit in a pipe."""
+    out, into = os.pipe()
+    with open(out, "rb"):
+        with open(into, "wb") as pipe:
+            pipe.write(data)
+        yield f"/dev/fd/{out}"
 
 
 def _builder(

@@ -1,5 +1,7 @@
 """Greets clients that know that they use a proxy: HTTP CONNECT, plain HTTP and SOCKS5."""
 
+import base64
+import hmac
 import ipaddress
 
 from ringfence.network import requests
@@ -9,6 +11,8 @@ from ringfence.network.streams import Stream
 from ringfence.policy.hosts import parse_host
 
 _SOCKS_OK, _SOCKS_REFUSED = 0, 2
+_NO_LOGIN, _PASSWORD = 0, 2  # SOCKS methods
+_CHALLENGE = 'Proxy-Authenticate: Basic realm="ringfence"\r\n'
 
 
 class Greeting:
@@ -36,12 +40,17 @@ class Greeting:
         await self._client.send(bytes([5, code, 0, 1]) + bytes(6))
 
 
-async def greet(client: Stream) -> Greeting:
+async def greet(client: Stream, login: str = "") -> Greeting:
+    """`login` is the USER:PASSWORD to ask for, where others on the host can reach the listener.
+
+    A client without it may be anybody, so its error is one that isn't held against the sandbox.
+    """
     first = await client.exactly(1)
     if first == b"\x05":
+        await _socks_login(client, login)
         return await _socks(client)
     client.held = first + client.held
-    head = await requests.read_head(client)
+    head = await (_head_with(client, login) if login else requests.read_head(client))
     if head is None or not head.hosts:
         raise Malformed("a proxy request for no host")
     rest = head.parser.trailing_data[0]
@@ -56,14 +65,49 @@ async def greet(client: Stream) -> Greeting:
     return Greeting(client, head.hosts[0], head.port or 80, "plain")
 
 
+async def _head_with(client: Stream, login: str) -> requests.Head:
+    try:
+        head = await requests.read_head(client)
+    except Malformed:
+        head = None
+    if head:
+        scheme, _, given = head.names.get(b"proxy-authorization", b"").partition(b" ")
+        wanted = base64.b64encode(login.encode())
+        if scheme.lower() == b"basic" and hmac.compare_digest(given.strip(), wanted):
+            return head
+    advice = "ringfence: use the login in the variable https_proxy"
+    await requests.refuse(client, "407 Proxy Authentication Required", advice, _CHALLENGE)
+    raise PermissionError("no login")
+
+
+async def _socks_login(client: Stream, login: str) -> None:
+    methods = await _counted(client)
+    if not login:
+        if _NO_LOGIN not in methods:
+            raise Malformed("a SOCKS client that insists on a password")
+        return await client.send(bytes([5, _NO_LOGIN]))
+    if _PASSWORD not in methods:
+        await client.send(b"\x05\xff")
+        raise PermissionError("no login")
+    await client.send(bytes([5, _PASSWORD]))
+    await client.exactly(1)
+    given = await _counted(client) + b":" + await _counted(client)
+    is_right = hmac.compare_digest(given, login.encode())
+    await client.send(bytes([1, not is_right]))
+    if not is_right:
+        raise PermissionError("a wrong login")
+
+
+async def _counted(client: Stream) -> bytes:
+    size = (await client.exactly(1))[0]
+    return await client.exactly(size) if size else b""
+
+
 async def _socks(client: Stream) -> Greeting:
-    if 0 not in await client.exactly((await client.exactly(1))[0]):
-        raise Malformed("a SOCKS client that insists on a password")
-    await client.send(b"\x05\x00")
     _, command, _, kind = await client.exactly(4)
     host: Host | None = None
     if kind == 3:
-        name = await client.exactly((await client.exactly(1))[0])
+        name = await _counted(client)
         host = parse_host(name.decode()) if name.isascii() else None
     elif kind in (1, 4):
         host = parse_host(str(ipaddress.ip_address(await client.exactly(4 if kind == 1 else 16))))

@@ -8,10 +8,11 @@ import select
 import socket
 import sys
 import threading
-from typing import Any
+from typing import Any, BinaryIO
 
 import ringfence
 from ringfence.linux import calls
+from ringfence.network import packets
 
 _BOOT = "import sys; sys.path.append({!r}); from ringfence.network.proxy import main; main()"
 _PASSED = ("HOME", "LD_LIBRARY_PATH", "RES_OPTIONS", "LOCALDOMAIN")
@@ -31,7 +32,7 @@ def ensure() -> socket.socket:
             if not watch.poll(0):
                 return _control
             _stop()
-        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        ours, theirs = socket.socketpair()
         with theirs:
             boot = _BOOT.format(os.path.dirname(os.path.dirname(ringfence.__file__)))
             env = {name: os.environ[name] for name in _PASSED if name in os.environ}
@@ -43,9 +44,11 @@ def ensure() -> socket.socket:
                 (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
             ]
             argv = [sys.executable, "-P", "-c", boot, str(os.getpid())]
-            _pid = os.posix_spawn(
-                argv[0], argv, env, file_actions=actions, setsid=True, setsigmask=()
+            # Out of the terminal's reach. Not every Python on macOS can start a session.
+            apart: dict[str, Any] = (
+                {"setsid": True} if sys.platform == "linux" else {"setpgroup": 0}
             )
+            _pid = os.posix_spawn(argv[0], argv, env, file_actions=actions, setsigmask=(), **apart)
         _control, _generation = ours, _generation + 1
         return ours
 
@@ -53,18 +56,32 @@ def ensure() -> socket.socket:
 def hand_over(listeners: list[int], settings: dict[str, Any]) -> socket.socket:
     """Have the proxy serve a sandbox, until the socket that this returns is closed."""
     control = ensure()
-    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    with theirs, open(calls.memfd_create("settings"), "wb") as file:
-        file.write(marshal.dumps({**settings, "generation": _generation}))
-        file.flush()
+    ours, theirs = packets.pair()
+    with theirs, _readable(marshal.dumps({**settings, "generation": _generation})) as file:
         fds = [theirs.fileno(), file.fileno(), *listeners]
         try:
             socket.send_fds(control, [b"s"], fds)
         except OSError:
             ours.close()
             raise
-    ours.setblocking(False)
     return ours
+
+
+def _readable(data: bytes) -> BinaryIO:
+    """Something to read `data` from, which is on no disk, since it holds secrets."""
+    if sys.platform == "linux":
+        file = open(calls.memfd_create("settings"), "w+b")  # noqa: SIM115
+        file.write(data)
+        file.seek(0)
+        return file
+    out, into = os.pipe()
+
+    def fill() -> None:
+        with contextlib.suppress(BrokenPipeError), open(into, "wb") as pipe:
+            pipe.write(data)
+
+    threading.Thread(target=fill, name="ringfence-settings", daemon=True).start()
+    return open(out, "rb")
 
 
 @atexit.register

@@ -15,10 +15,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ringfence.guest.descriptors import close_from
 from ringfence.linux import calls
+from ringfence.network import packets
 from ringfence.network.gateway import Gateway
 
 _LOOKUP_THREADS = 64
 _MAX_DESCRIPTORS = 253  # in one message, by the kernel
+_MAC_OPEN_MAX = 10240  # Its hard limit may be one that can't be had.
 
 
 def main() -> None:
@@ -26,6 +28,8 @@ def main() -> None:
     os.chdir("/")
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if sys.platform == "darwin":
+        files = min(files, _MAC_OPEN_MAX)
     resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # It holds secrets.
     asyncio.run(_serve(socket.socket(fileno=0), caller=int(sys.argv[1])))
@@ -35,8 +39,12 @@ async def _serve(control: socket.socket, caller: int) -> None:
     loop = asyncio.get_running_loop()
     loop.set_default_executor(ThreadPoolExecutor(_LOOKUP_THREADS))
     loop.add_reader(control, _adopt, control)
-    loop.add_reader(calls.pidfd_open(caller), os._exit, 0)
-    await loop.create_future()
+    if sys.platform == "linux":
+        loop.add_reader(calls.pidfd_open(caller), os._exit, 0)
+        await loop.create_future()
+    while os.getppid() == caller:
+        await asyncio.sleep(1)
+    os._exit(0)
 
 
 def _adopt(control: socket.socket) -> None:
@@ -48,6 +56,5 @@ def _adopt(control: socket.socket) -> None:
             os.close(fd)
         return
     with open(fds[1], "rb") as file:
-        file.seek(0)
-        settings = marshal.loads(file.read())
-    Gateway(socket.socket(fileno=fds[0]), [socket.socket(fileno=fd) for fd in fds[2:]], settings)
+        settings = marshal.load(file)
+    Gateway(packets.adopt(fds[0]), [socket.socket(fileno=fd) for fd in fds[2:]], settings)

@@ -114,9 +114,9 @@ def split_host(authority: str) -> tuple[Host, int | None]:
     return host, int(port) if port else None
 
 
-async def refuse(client: Stream, status: str, text: str) -> None:
+async def refuse(client: Stream, status: str, text: str, headers: str = "") -> None:
     body = f"{text}\n".encode(errors="replace")
-    head = f"HTTP/1.1 {status}\r\nContent-Type: text/plain\r\nConnection: close\r\n"
+    head = f"HTTP/1.1 {status}\r\n{headers}Content-Type: text/plain\r\nConnection: close\r\n"
     await client.send(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
     await client.finish()
     # Closing with unread input would be a reset, which can overtake the answer.

@@ -16,6 +16,7 @@ from ringfence.backends import trust, wiring
 from ringfence.backends.wiring import Needs
 from ringfence.errors import PolicyError
 from ringfence.events import Request
+from ringfence.guest.portable import NO_SIGNAL
 from ringfence.policy import Policy
 from ringfence.policy.network import check_secret
 from ringfence.result import Denial
@@ -79,11 +80,14 @@ class Egress:
         self._lookups = self._asked = self._settled = 0
         self._bell = waiting.Bell()
         self.placeholders = {name: f"ringfence-{os.urandom(16).hex()}" for name in values}
-        self._settings = self._settings_for(values) if len(self._listeners) > 1 else None
+        self._on_host = getattr(session.link.box, "proxy", None)
+        proxied = self._on_host or len(self._listeners) > 1
+        self._settings = self._settings_for(values) if proxied else None
         self._wait_for_use()
 
     def _settings_for(self, values: dict[str, str]) -> dict[str, Any]:
         session, policy, get = self._session, self._session.policy, os.environ.get
+        port, login = self._on_host or (wiring.EXPLICIT_PORT, "")
         return {
             "allow": policy.allow_hosts,
             "deny": policy.deny_hosts,
@@ -98,7 +102,8 @@ class Egress:
             "proxies": {name: get(name) or get(name.upper(), "") for name in _PROXY_VARIABLES},
             "asks": session.approver is not None,
             "reports_connections": session.reporter.is_heard,
-            "explicit_port": wiring.EXPLICIT_PORT,
+            "explicit_port": port,
+            "login": login,
         }
 
     def close(self) -> None:
@@ -191,7 +196,7 @@ class Egress:
     def _send(self, *message: Any) -> None:
         if self._control:
             with contextlib.suppress(OSError):
-                self._control.send(marshal.dumps(message), socket.MSG_NOSIGNAL)
+                self._control.send(marshal.dumps(message), NO_SIGNAL)
 
     def _drop_control(self) -> None:
         if control := self._control:

@@ -10,6 +10,7 @@ import socket
 
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import wire
+from ringfence.guest.portable import NO_SIGNAL
 from ringfence.sandbox import loop
 from ringfence.sandbox.link import Ending, Link
 
@@ -100,7 +101,7 @@ class _Carried:
         try:
             with contextlib.suppress(BlockingIOError):
                 if self._unsent:
-                    count = client.send(self._unsent, socket.MSG_NOSIGNAL)
+                    count = client.send(self._unsent, NO_SIGNAL)
                     del self._unsent[:count]
                     job.consumed(count)
             with contextlib.suppress(BlockingIOError):

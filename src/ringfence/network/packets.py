@@ -1,0 +1,56 @@
+"""Whole messages between the caller and the proxy, also where the kernel has no SEQPACKET."""
+
+from __future__ import annotations
+
+import socket
+import struct
+import sys
+from typing import Any
+
+from ringfence.guest.portable import NO_SIGNAL
+
+_LENGTH = struct.Struct("=I")
+_BUFFER = 1 << 18  # macOS starts with 8 KiB.
+
+
+class _Framed(socket.socket):
+    """A non-blocking stream on which each `recv` returns what one `send` was given."""
+
+    def send(self, data: Any, flags: int = 0, /) -> int:
+        framed = _LENGTH.pack(len(data)) + data
+        if super().send(framed, flags | NO_SIGNAL) < len(framed):
+            # The other side is far behind, and could make no sense of what followed.
+            self.shutdown(socket.SHUT_RDWR)
+            raise BrokenPipeError("half a message was sent")
+        return len(data)
+
+    def recv(self, size: int, flags: int = 0, /) -> bytes:
+        """A message that is cut short counts as the end."""
+        head = self._exactly(super().recv(_LENGTH.size), _LENGTH.size)
+        return head and self._exactly(b"", _LENGTH.unpack(head)[0])
+
+    def _exactly(self, data: bytes, size: int) -> bytes:
+        if len(data) < size:
+            self.settimeout(1)  # The rest is in the same `send`, so it is on its way.
+            try:
+                while len(data) < size and (more := super().recv(size - len(data))):
+                    data += more
+            finally:
+                self.setblocking(False)
+        return data if len(data) == size else b""
+
+
+def pair() -> tuple[socket.socket, socket.socket]:
+    """Our end, which doesn't block, and one whose descriptor is for `adopt`."""
+    kind = socket.SOCK_SEQPACKET if sys.platform == "linux" else socket.SOCK_STREAM
+    ours, theirs = socket.socketpair(socket.AF_UNIX, kind)
+    return adopt(ours.detach()), theirs
+
+
+def adopt(fd: int) -> socket.socket:
+    end = (socket.socket if sys.platform == "linux" else _Framed)(fileno=fd)
+    if sys.platform != "linux":
+        for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+            end.setsockopt(socket.SOL_SOCKET, option, _BUFFER)
+    end.setblocking(False)
+    return end
