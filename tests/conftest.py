@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 
 # A shell's background jobs ignore SIGINT, and the programs that the tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+leftovers.adopt_orphans()
 
 
 @pytest.fixture(scope="session", autouse=True)

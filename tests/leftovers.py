@@ -1,6 +1,7 @@
 """Looks from outside for what sandboxes have left: processes, mounts, cgroups, descriptors, files."""
 
 import contextlib
+import ctypes
 import os
 import shutil
 import sys
@@ -34,24 +35,69 @@ def is_running(pid):
     return False
 
 
+def adopt_orphans():
+    """With no pid namespace, a process that outlives its sandbox then stays our descendant."""
+    if sys.platform == "linux":
+        PR_SET_CHILD_SUBREAPER = 36
+        assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+
+
 def sandboxed(pid):
-    """The descendants of `pid` that are in a sandbox: two pid namespaces down, or more."""
-    own = _depth("self")
-    return [child for child in descendants(pid) if _depth(child) >= own + 2 and is_running(child)]
+    """The descendants of `pid` that are in a sandbox, parents first."""
+    return [child for child in descendants(pid) if _is_sandboxed(child) and is_running(child)]
 
 
-def _depth(pid):
-    with contextlib.suppress(OSError):
-        return len(
-            Path(f"/proc/{pid}/status").read_text().split("NSpid:")[1].split("\n")[0].split()
+def sleepers(box):
+    """How many `sleep`s there are by the time that `box` has run something else."""
+    box.run("true").check()
+    return count("sleep")
+
+
+def count(name, beneath=None):
+    pids = descendants(beneath or os.getpid())
+    return sum(_status(pid).get("Name") == [name] and is_running(pid) for pid in pids)
+
+
+def _is_sandboxed(pid):
+    own, its = _status("self"), _status(pid)
+    with contextlib.suppress(OSError, KeyError):
+        return (
+            len(its["NSpid"]) >= len(own["NSpid"]) + 2  # One level down is native's spawner.
+            or int(its["Seccomp_filters"][0]) > int(own["Seccomp_filters"][0])
+            or "/ringfence/scratch/" in os.readlink(f"/proc/{pid}/cwd")
         )
-    return 0
+    return False
+
+
+def _serves_all_sandboxes(pid, caller):
+    """Whether it is the proxy or a spawner, which stay for as long as the caller does."""
+    own, its, line = _status("self"), _status(pid), _command_line(pid)
+    if not its or _is_sandboxed(pid) or not ("boot.py" in line or "ringfence.network" in line):
+        return False
+    return its["PPid"] == [str(caller)] or len(its["NSpid"]) == len(own["NSpid"]) + 1
+
+
+def _status(pid):
+    with contextlib.suppress(OSError):
+        lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
+        return {name: rest.split() for name, _, rest in (line.partition(":") for line in lines)}
+    return {}
+
+
+def _command_line(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/cmdline").read_text(errors="replace").replace("\0", " ")
+    return ""
 
 
 def snapshot(pid, state_home):
     if sys.platform != "linux":
         return set()
-    found = {f"process {child}" for child in sandboxed(pid)}
+    found = {
+        f"process {child} {_command_line(child)[:100]}"
+        for child in descendants(pid)
+        if not _serves_all_sandboxes(child, pid) and is_running(child)
+    }
     found |= {
         f"mount {line.split()[4]}" for line in Path("/proc/self/mountinfo").read_text().splitlines()
     }

@@ -98,6 +98,11 @@ def problem_with(name):
     return None
 
 
+def preamble(backend):
+    """Python that does for a child process what the `backend` fixture does for this one."""
+    return f"import ringfence.policy.model as _m; _m._DEFAULT = _m._DEFAULT.replace(backend={backend!r})\n"
+
+
 @pytest.fixture
 def backend(request, monkeypatch):
     """The back end's name. Every policy that this process makes during the test defaults to it."""

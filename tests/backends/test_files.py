@@ -6,15 +6,13 @@ import stat
 import sys
 
 import pytest
+from refusals import HIDDEN, PINNED, READ_ONLY, UNSEEN, refused
 
 import ringfence
 from ringfence import PolicyError
 from ringfence.linux import landlock
 
 pytestmark = pytest.mark.usefixtures("backend")
-
-MISSING = "No such file or directory"
-READ_ONLY = "Read-only file system"
 
 
 @pytest.fixture
@@ -41,20 +39,20 @@ def test_only_what_is_granted_can_be_read(project):
     command = ["cat", project / "a.txt"]
     assert ringfence.run(command, read=[project]).stdout == "canary a.txt"
     assert ringfence.run(command, read=[project / "a.txt"]).ok
-    assert MISSING in ringfence.run(command).stderr
-    assert MISSING in ringfence.run(command, read=[project / "conf"]).stderr
+    assert refused(ringfence.run(command), UNSEEN)
+    assert refused(ringfence.run(command, read=[project / "conf"]), UNSEEN)
 
 
 def test_only_what_is_granted_can_be_written_and_it_is_the_callers(project):
     command = ["touch", project / "new"]
-    assert READ_ONLY in ringfence.run(command, read=[project]).stderr
+    assert refused(ringfence.run(command, read=[project]), READ_ONLY)
     assert ringfence.run(command, write=[project]).ok
     assert (project / "new").stat().st_uid == os.geteuid()
 
 
 def test_the_nearest_grant_wins(project):
     command = ["touch", project / "conf/new"]
-    assert READ_ONLY in ringfence.run(command, write=[project], read=[project / "conf"]).stderr
+    assert refused(ringfence.run(command, write=[project], read=[project / "conf"]), READ_ONLY)
     assert ringfence.run(command, read=[project], write=[project / "conf"]).ok
 
 
@@ -69,24 +67,26 @@ def test_the_nearest_grant_wins(project):
 )
 def test_workspace_modes(project, mode, inside, outside, disk):
     command = "printf new > a.txt; cat a.txt; pwd"
-    result = ringfence.run(command, workspace=project, workspace_mode=mode, disk=disk)
-    assert result.stdout == f"{inside}{project}\n"
+    with ringfence.Sandbox(workspace=project, workspace_mode=mode, disk=disk) as box:
+        assert box.run(command).stdout == f"{inside}{box.cwd}\n"
+        if box.backend == "native" or mode != "overlay":  # Otherwise it may be a copy.
+            assert box.cwd == str(project)
     assert (project / "a.txt").read_text() == outside
 
 
 def test_read_only_leaves_only_the_temp_folder(project):
-    command = "for d in . ~ /tmp; do touch $d/x 2>/dev/null && echo $d; done"
+    command = "for d in . ~ $TMPDIR; do touch $d/x 2>/dev/null && echo ${d/#$TMPDIR/temp}; done"
     assert len(ringfence.run(command, workspace=project).stdout.split()) == 3
-    assert ringfence.run(command, workspace=project, read_only=True).stdout == "/tmp\n"
-    assert ringfence.run(command, read_only=True).stdout == "/tmp\n"
+    assert ringfence.run(command, workspace=project, read_only=True).stdout == "temp\n"
+    assert ringfence.run(command, read_only=True).stdout == "temp\n"
 
 
 def test_the_system_and_python_are_read_only():
     for folder in ("/", "/usr", "/etc", "/dev", sys.base_prefix):
-        assert READ_ONLY in ringfence.run(["touch", f"{folder}/canary"]).stderr
+        assert refused(ringfence.run(f"mkdir {folder}/canary && rmdir {folder}/canary"), READ_ONLY)
 
 
-@pytest.mark.parametrize("folder", [".", "/tmp", "/dev/shm", "~"])
+@pytest.mark.parametrize("folder", [".", "$TMPDIR", "/dev/shm", "~"])
 def test_noexec(folder):
     command = f"cp /bin/true {folder}/t && {folder}/t"
     assert ringfence.run(command).ok
@@ -108,7 +108,7 @@ def test_a_hidden_file_cannot_be_moved_or_linked_into_view(project):
     assert ringfence.run("mv conf c && mv c conf", **fields).ok
     command = "mv conf c; mv conf/deep conf/d; ln conf/deep/key.pem k; cat k */*/key.pem"
     result = ringfence.run(command, hide=["conf/deep/key.pem"], **fields)
-    assert "canary" not in result.stdout and "busy" in result.stderr
+    assert "canary" not in result.stdout and refused(result, PINNED)
     assert (project / "conf/deep/key.pem").read_text() == "canary conf/deep/key.pem"
 
 
@@ -116,7 +116,7 @@ def test_a_file_that_appears_later_is_hidden_from_the_next_sandbox(project):
     for _ in range(3):
         assert ringfence.run("cat a.txt", workspace=project, hide=["*.key"]).ok
     (project / "new.key").write_text("canary")
-    assert "denied" in ringfence.run("cat new.key", workspace=project, hide=["*.key"]).stderr
+    assert refused(ringfence.run("cat new.key", workspace=project, hide=["*.key"]), HIDDEN)
 
 
 def test_a_spare_is_dropped_when_its_folder_is_replaced(project):
@@ -134,13 +134,19 @@ def test_a_spare_sees_the_hosts_latest_edit(project):
         assert ringfence.run("ls new* | wc -l", workspace=project).stdout == f"{number + 1}\n"
 
 
+@pytest.mark.only("native")
+def test_home_and_the_temp_folder_have_their_usual_paths(home):
+    assert ringfence.run("echo ~ $TMPDIR").stdout == f"{home} /tmp\n"
+
+
 def test_home_is_empty_but_for_grants(home):
-    assert ringfence.run("echo ~; ls -A ~").stdout == f"{home}\n"
+    assert ringfence.run("ls -A ~").check().stdout == ""
     assert ringfence.run("ls -A ~; touch ~/x", read=[home / "notes"]).check().stdout == "notes\n"
 
 
-def test_credentials_stay_hidden_unless_named_themselves(home):
-    command = "cat ~/notes ~/.ssh/id"
+@pytest.mark.parametrize("spelling", ["~", "{}"], ids=["through HOME", "by its real path"])
+def test_credentials_stay_hidden_unless_named_themselves(home, spelling):
+    command = "cat {0}/notes {0}/.ssh/id".format(spelling.format(home))
     assert ringfence.run(command, read=[home, home / ".ssh"]).stdout == "notescanary key"
     assert ringfence.run(command, read=[home, home / ".ssh/id"]).stdout == "notescanary key"
     for parent in (home, home.parent, "/"):
@@ -172,8 +178,9 @@ def test_no_setuid_file_reaches_the_host(project):
     assert not (project / "a.txt").stat().st_mode & stat.S_ISUID
 
 
-@pytest.mark.skipif(landlock.abi() < landlock.FIRST_WITH_CONNECT, reason="needs Landlock ABI 9")
-def test_a_socket_of_the_hosts_opens_only_when_named(tmp_path):
+def test_a_socket_of_the_hosts_opens_only_when_named(tmp_path, backend):
+    if backend != "landlock" and landlock.abi() < landlock.FIRST_WITH_CONNECT:
+        pytest.skip("needs Landlock ABI 9")
     code = f"import socket; socket.socket(socket.AF_UNIX).connect({str(tmp_path / 's')!r})"
     with socket.socket(socket.AF_UNIX) as server:
         server.bind(str(tmp_path / "s"))
@@ -182,20 +189,22 @@ def test_a_socket_of_the_hosts_opens_only_when_named(tmp_path):
         assert "PermissionError" in ringfence.run_code(code, read=[tmp_path]).stderr
 
 
-def test_a_device_is_there_only_when_named():
+def test_a_device_is_there_only_when_named(backend):
     candidates = ["/dev/fuse", "/dev/net/tun", "/dev/kmsg", "/dev/autofs"]
     device = next((path for path in candidates if os.path.exists(path)), None)
     if device is None:
         pytest.skip("this host has no spare device")
     assert ringfence.run(["test", "-c", device], devices=[device]).ok
-    assert not ringfence.run(["test", "-e", device]).ok
+    assert refused(ringfence.run(["head", "-c", "0", device]), UNSEEN)
+    if backend == "native":
+        assert not ringfence.run(["test", "-e", device]).ok
 
 
 @pytest.mark.parametrize("mode", ["read", "write"])
 def test_a_hidden_file_that_the_host_made_anew_stays_hidden(project, mode):
     fields = {"workspace": project, "workspace_mode": mode}
     for _ in range(4):
-        assert "denied" in ringfence.run("cat .env", hide=[".env"], **fields).stderr
+        assert refused(ringfence.run("cat .env", hide=[".env"], **fields), HIDDEN)
         (project / ".env").unlink()
         (project / ".env").write_text("canary")
     assert ringfence.run("cat .env", **fields).stdout == "canary"
@@ -203,6 +212,6 @@ def test_a_hidden_file_that_the_host_made_anew_stays_hidden(project, mode):
 
 def test_a_part_of_the_system_can_be_hidden():
     assert ringfence.run("ls /etc/ssl/certs").ok
-    assert MISSING in ringfence.run("ls /etc/ssl/certs", hide=["/etc/ssl"]).stderr
+    assert refused(ringfence.run("ls /etc/ssl/certs", hide=["/etc/ssl"]), UNSEEN)
     with pytest.raises(PolicyError, match="can't be hidden"):
         ringfence.run("true", hide=["/proc/cpuinfo"])

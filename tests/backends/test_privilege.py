@@ -2,8 +2,10 @@ import json
 import os
 
 import pytest
+from refusals import HIDDEN, READ_ONLY, UNSEEN, refused
 
 import ringfence
+from ringfence.verify.privilege import keeps_root
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -13,6 +15,7 @@ def status(**fields):
     return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
 
 
+@pytest.mark.only("native")
 def test_every_namespace_is_its_own():
     for name in ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup"):
         with ringfence.Sandbox() as one, ringfence.Sandbox() as other:
@@ -20,11 +23,19 @@ def test_every_namespace_is_its_own():
         assert len(seen | {os.readlink(f"/proc/self/ns/{name}") + "\n"}) == 3
 
 
-def test_each_protection_is_on_until_it_is_turned_off():
+def test_a_program_has_no_privilege_and_can_gain_none(backend):
     default = status()
-    assert {default[name] for name in ("CapEff", "CapPrm", "CapBnd", "CapAmb")} == {"0" * 16}
+    assert {default[name] for name in ("CapEff", "CapPrm", "CapInh", "CapAmb")} == {"0" * 16}
     assert (default["NoNewPrivs"], default["Seccomp"]) == ("1", "2")
-    assert default["Uid"].split()[0] != "0"
+    if backend == "native" or os.geteuid() == 0:  # Emptying this set takes privilege.
+        assert default["CapBnd"] == "0" * 16
+    if default["Uid"].split()[0] == "0":
+        assert backend != "native" and os.geteuid() == 0
+        assert keeps_root(ringfence.run("true").enforced)
+
+
+@pytest.mark.only("native")
+def test_each_protection_can_be_turned_off():
     assert int(status(drop_capabilities=False)["CapEff"], 16)
     loose = status(no_new_privileges=False)
     assert (loose["NoNewPrivs"], loose["Seccomp"], loose["CapEff"]) == ("0", "2", "0" * 16)
@@ -33,14 +44,19 @@ def test_each_protection_is_on_until_it_is_turned_off():
 
 def test_roots_own_files_stay_closed_even_when_their_folder_is_granted():
     assert ringfence.run("cat /etc/passwd", read=["/etc"]).ok
-    assert "Permission denied" in ringfence.run("head -c 0 /etc/shadow", read=["/etc"]).stderr
+    assert refused(ringfence.run("head -c 0 /etc/shadow", read=["/etc"]), HIDDEN)
 
 
 def test_root_inside_cannot_write_the_kernels_settings():
-    command = "test -w /proc/sys/kernel/core_pattern || test -w /proc/sysrq-trigger"
-    assert ringfence.run(command, non_root=False, processes=None).exit_code == 1
+    # Only opened, never written.
+    code = "import os, sys; os.open(sys.stdin.read(), os.O_WRONLY)"
+    assert ringfence.run_code(code, stdin="/dev/null", non_root=False, processes=None).ok
+    for path in ("/proc/sys/kernel/core_pattern", "/proc/sysrq-trigger"):
+        result = ringfence.run_code(code, stdin=path, non_root=False, processes=None)
+        assert refused(result, READ_ONLY) or refused(result, HIDDEN) or refused(result, UNSEEN)
 
 
+@pytest.mark.only("native")
 def test_capabilities_inside_cannot_undo_the_mounts():
     fields = {"drop_capabilities": False, "seccomp": None}
     assert ringfence.run("hostname other && hostname", **fields).stdout == "other\n"
@@ -48,13 +64,15 @@ def test_capabilities_inside_cannot_undo_the_mounts():
     assert ringfence.run_code(code, **fields).stdout == "1\n"
 
 
-@pytest.mark.only("native")
 def test_the_guest_cannot_be_read_or_ended_from_inside():
     with ringfence.Sandbox() as box:
         assert box.run("ls /proc/$$/fd").ok
-        assert "Permission denied" in box.run("cat /proc/1/environ").stderr
-        assert not box.run("readlink /proc/1/fd/3").ok
-        box.run("for s in $(seq 64); do kill -$s 1; done")
+        assert refused(box.run("cat /proc/$PPID/environ"), HIDDEN)
+        assert not box.run("readlink /proc/$PPID/fd/3").ok
+        # A job that has lost its guest is adopted, and must not signal its new parent.
+        guest = int(box.run("echo $PPID").stdout)
+        assert guest != os.getpid()
+        box.run(f"for s in $(seq 64); do kill -$s {guest}; done")
         assert box.run("echo alive").stdout == "alive\n"
 
 
@@ -70,7 +88,7 @@ def test_a_docker_profile_applies(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["files", "network", "memory", "processes", "disk", "timeout"])
-def test_the_result_says_what_was_enforced(name):
+def test_the_result_says_what_was_enforced(name, backend):
     result = ringfence.run("true")
-    assert result.backend == "native" and result.enforced[name]
+    assert result.backend == backend and result.enforced[name]
     assert "memory" not in ringfence.run("true", memory=None).enforced

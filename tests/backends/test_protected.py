@@ -3,6 +3,7 @@
 import subprocess
 
 import pytest
+from refusals import PINNED, READ_ONLY, UNSEEN, refused
 
 import ringfence
 from ringfence import Policy, Sandbox
@@ -39,7 +40,7 @@ def project(tmp_path):
 )
 def test_they_are_read_only_unless_named(project, mode, path):
     command, fields = f"echo '#' >> {path}", {"workspace": project, "workspace_mode": mode}
-    assert "Read-only file system" in ringfence.run(command, **fields).stderr
+    assert refused(ringfence.run(command, **fields), READ_ONLY)
     named = project / path.removesuffix("/new")
     assert ringfence.run(command, write=[named], **fields).ok
 
@@ -48,13 +49,13 @@ def test_they_are_read_only_unless_named(project, mode, path):
 def test_they_cannot_be_moved_out_of_the_way(project, command):
     fields = {"workspace": project, "workspace_mode": "write"}
     assert ringfence.run("mv a b && mv b a", **fields).ok
-    assert "busy" in ringfence.run(command, **fields).stderr
+    assert refused(ringfence.run(command, **fields), PINNED)
 
 
 def test_the_policy_file_is_read_only(project):
     (project / "p.toml").write_text('workspace = "."\nworkspace_mode = "write"\n')
     assert ringfence.run("echo >> p.toml", workspace=project, workspace_mode="write").ok
-    assert "Read-only" in ringfence.run("echo >> p.toml", Policy.load(project / "p.toml")).stderr
+    assert refused(ringfence.run("echo >> p.toml", Policy.load(project / "p.toml")), READ_ONLY)
 
 
 def test_a_start_up_file_that_links_into_the_workspace_is_read_only(project, tmp_path, monkeypatch):
@@ -62,7 +63,7 @@ def test_a_start_up_file_that_links_into_the_workspace_is_read_only(project, tmp
     fields = {"workspace": project, "workspace_mode": "write"}
     assert ringfence.run("echo >> a", **fields).ok
     (tmp_path / ".zshrc").symlink_to(project / "a")
-    assert "Read-only" in ringfence.run("echo >> a", **fields).stderr
+    assert refused(ringfence.run("echo >> a", **fields), READ_ONLY)
 
 
 def test_new_ones_are_reported_in_write_mode_and_no_placeholder_is_made(project):
@@ -93,7 +94,7 @@ def test_git_works_in_a_linked_worktree(project, tmp_path, mode):
         result = box.run(f"echo b > a; {GIT} commit -qam two; git log --format=%s")
         assert (result.stdout, result.stderr, result.denials) == ("two\none\n", "", [])
         for path in (".git", project / ".git/config", project / ".git/worktrees/linked/commondir"):
-            assert "Read-only" in box.run(f"echo >> {path}").stderr
+            assert refused(box.run(f"echo >> {path}"), READ_ONLY)
         assert not box.run(["cat", project / "a"]).ok
     assert ("two" in sh(project, "git log other --format=%s")) == (mode == "write")
 
@@ -102,7 +103,7 @@ def test_a_git_folder_that_does_not_point_back_stays_out(project, tmp_path):
     sh(project, "git worktree add -q ../linked -b other; mkdir ../fake; cp ../linked/.git ../fake")
     command = ["cat", project / ".git/HEAD"]
     assert ringfence.run(command, workspace=tmp_path / "linked").ok
-    assert "No such file" in ringfence.run(command, workspace=tmp_path / "fake").stderr
+    assert refused(ringfence.run(command, workspace=tmp_path / "fake"), UNSEEN)
 
 
 def test_names_count_at_any_depth():

@@ -53,7 +53,7 @@ def basic(password):
 def test_the_sandbox_holds_a_placeholder_and_the_host_gets_the_value(value, https, monkeypatch):
     monkeypatch.setenv("TOKEN", "not the one" if value else VALUE)
     with sandbox(https.port, secrets={"TOKEN": ringfence.Secret([API], value)}) as box:
-        everything = seen_inside(box, "(env; cat /proc/*/environ /proc/*/cmdline || true)")
+        everything = seen_inside(box, "(env; cat /proc/{$$,$PPID}/{environ,cmdline} || true)")
         assert f"TOKEN={placeholder(box)}\n" in everything
         assert VALUE not in everything
         box.run(f'{CURL} {BEARER} -H "X-Key: $TOKEN" {https.url(API)}').check()

@@ -2,6 +2,7 @@ import asyncio
 import inspect
 import threading
 
+import leftovers
 import pytest
 
 from ringfence import Sandbox, aio
@@ -63,7 +64,8 @@ def test_cancelling_a_call_kills_its_run(call):
         async with aio.AsyncSandbox() as box:
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(getattr(box, call)("sleep 20; true"), 0.3)
-            assert "sleep" not in (await getattr(box, call)("cat /proc/[0-9]*/comm")).stdout
+            assert (await getattr(box, call)("true")).ok
+            assert leftovers.count("sleep") == 0
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(aio.run("sleep 20"), 0.1)
 

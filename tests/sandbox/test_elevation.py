@@ -1,13 +1,13 @@
 import asyncio
 
 import pytest
+from leftovers import sleepers
+from refusals import HIDDEN, READ_ONLY, UNSEEN, refused
 
 from ringfence import Denied, PolicyError, Sandbox, SandboxError, aio
 from ringfence.sandbox import approver
 
 pytestmark = pytest.mark.usefixtures("backend")
-
-SLEEPERS = "grep -l '^sleep' /proc/[0-9]*/comm | wc -l"
 
 
 def yes(request):
@@ -35,15 +35,17 @@ def test_it_widens_access_to_the_same_files_and_then_all_is_as_before(outside, f
         assert not box.run(["cat", outside]).ok
         with box.elevate("to read it", 20, read=[outside]):
             assert box.policy.read == (str(outside),)
-            assert box.shell(f"cat before {outside} | tee after ~/h /tmp/t").stdout == "a\ncanary"
+            assert (
+                box.shell(f"cat before {outside} | tee after ~/h $TMPDIR/t").stdout == "a\ncanary"
+            )
             assert box.files.read(outside) == b"canary"
             process = box.spawn("sleep 25")
             box.run("(setsid sh -c 'sleep 1; touch late' &)")
         assert process.wait().reason == "cancelled"
-        assert "No such file" in box.run(["cat", outside]).stderr and box.policy.read == ()
-        assert box.shell(f"echo $kept; {SLEEPERS}").stdout == "1\n1\n"
+        assert refused(box.run(["cat", outside]), UNSEEN) and box.policy.read == ()
+        assert (box.shell("echo $kept").stdout, sleepers(box)) == ("1\n", 1)
         assert box.run_cell("x").value == "1"
-        assert box.run("sleep 1.2; ls; cat ~/h /tmp/t | wc -l").stdout == "after\nbefore\n2\n"
+        assert box.run("sleep 1.2; ls; cat ~/h $TMPDIR/t | wc -l").stdout == "after\nbefore\n2\n"
         if fields.get("workspace_mode") != "write":
             assert [change.path for change in box.changes()] == ["after", "before"]
 
@@ -52,7 +54,7 @@ def test_it_ends_when_its_time_is_up(outside):
     with Sandbox(approve=yes) as box, box.elevate("briefly", 1, read=[outside]):
         result = box.run(f"cat {outside}; sleep 20")
         assert (result.stdout, result.reason) == ("canary", "lifetime")
-        assert "No such file" in box.run(["cat", outside]).stderr
+        assert refused(box.run(["cat", outside]), UNSEEN)
 
 
 def fail(request):
@@ -100,7 +102,7 @@ def test_protections_and_the_disk_limit_carry_over(tmp_path):
     with Sandbox(workspace=tmp_path, hide=[".env"], disk="8MiB", approve=yes) as box:
         box.run("head -c 6M /dev/zero > a").check()
         with box.elevate("more memory", 20, memory="1GiB", hide=[]):
-            assert "denied" in box.run("cat .env").stderr
+            assert refused(box.run("cat .env"), HIDDEN)
             assert box.run("head -c 6M /dev/zero > b").reason == "disk"
 
 
@@ -108,7 +110,7 @@ def test_it_can_lift_read_only_for_a_while():
     with Sandbox(read_only=True, approve=yes) as box:
         with box.elevate("to write", 20, read_only=False):
             assert box.run("touch a").ok
-        assert "Read-only" in box.run("ls a && touch b").stderr
+        assert refused(box.run("ls a && touch b"), READ_ONLY)
 
 
 def test_bad_requests_are_refused_before_anybody_is_asked():

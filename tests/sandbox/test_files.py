@@ -5,6 +5,7 @@ import stat
 import tracemalloc
 
 import pytest
+from refusals import READ_ONLY, UNSEEN, errors
 
 from ringfence import Sandbox, SandboxError
 from ringfence.aio import AsyncSandbox
@@ -38,12 +39,16 @@ def box():
         yield box
 
 
+def temp(box):
+    return box.run("printf %s $TMPDIR").stdout
+
+
 def test_what_is_written_is_what_programs_see_and_read_gives_back(box):
     box.files.write(f"a/b/{ODD}", bytes(range(256)))
     box.files.write("run", "#!/bin/sh\necho é\r\n", mode=0o755)
     box.files.write("run", "#!/bin/sh\necho é\n")
-    assert box.run("./run | tee /tmp/out").stdout == "é\n"
-    assert box.files.read_text("/tmp/out") == "é\n"
+    assert box.run("./run | tee $TMPDIR/out").stdout == "é\n"
+    assert box.files.read_text(f"{temp(box)}/out") == "é\n"
     assert box.files.read(f"{box.cwd}/a/b/{ODD}") == bytes(range(256))
     assert (box.files.list(), box.files.list("a/b")) == (["a", "run"], [ODD])
 
@@ -66,7 +71,6 @@ def test_stat_describes_files_folders_and_links(box):
         ("read", ["/dev/zero"], errno.EINVAL),
         ("write", ["fifo", "x"], errno.EINVAL),
         ("write", ["f/x", "x"], errno.ENOTDIR),
-        ("write", ["/usr/x", "x"], errno.EROFS),
         ("list", ["f"], errno.ENOTDIR),
         ("stat", ["x" * 5000], errno.ENAMETOOLONG),
         ("mkdir", ["f"], errno.EEXIST),
@@ -89,8 +93,17 @@ def test_only_what_the_sandbox_sees_can_be_read(tmp_path):
         assert box.files.read(canary) == b"secret"
     with Sandbox() as box:
         box.run(["ln", "-s", str(canary), "link"])
-        with pytest.raises(FileNotFoundError):
+        with pytest.raises(OSError) as caught:
             box.files.read("link")
+        assert caught.value.errno in errors(box.backend, UNSEEN)
+
+
+def test_only_what_the_sandbox_may_write_can_be_written(tmp_path):
+    with Sandbox(read=[tmp_path]) as box, pytest.raises(OSError) as caught:
+        box.files.write(name := str(tmp_path / "x"), "x")
+    assert caught.value.errno in errors(box.backend, READ_ONLY) and caught.value.filename == name
+    with Sandbox(write=[tmp_path]) as box:
+        box.files.write(name, "x")
 
 
 def test_files_in_proc_are_read_whole(box, tmp_path):
@@ -125,8 +138,8 @@ def test_move_takes_a_folder_of_the_overlay_and_crosses_mounts(tmp_path):
         box.files.move("old", "a/new")
         assert (box.files.list(), box.files.list("a")) == (["a"], ["new"])
         assert box.files.stat("a/new/link").mode == 0o751
-        box.files.move("a/new/deep/f", "/tmp/f")
-        assert box.run("cat /tmp/f; ls a/new/deep").stdout == "x"
+        box.files.move("a/new/deep/f", f"{temp(box)}/f")
+        assert box.run("cat $TMPDIR/f; ls a/new/deep").stdout == "x"
     assert os.listdir(tmp_path) == ["old"]
 
 
@@ -169,7 +182,7 @@ def test_download_replaces_links_in_the_destination_and_never_follows_them(box, 
 def test_download_drops_setuid_bits(tmp_path):
     (tool := tmp_path / "tool").touch()
     tool.chmod(0o6755)
-    with Sandbox(workspace=tmp_path) as box:
+    with Sandbox(workspace=tmp_path, workspace_mode="write") as box:
         assert box.files.stat("tool").mode == 0o6755
         box.files.download("tool", tmp_path / "copy")
     assert stat.S_IMODE((tmp_path / "copy").stat().st_mode) == 0o755

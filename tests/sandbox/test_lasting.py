@@ -1,12 +1,11 @@
 import signal
 
 import pytest
+from leftovers import sleepers
 
 from ringfence import PolicyError, Sandbox, SandboxError
 
 pytestmark = pytest.mark.usefixtures("backend")
-
-SLEEPERS = "grep -l '^sleep' /proc/[0-9]*/comm | wc -l"
 
 
 def test_files_last_and_each_run_is_a_new_process():
@@ -26,7 +25,7 @@ def test_timeout_ends_a_child_that_left_the_session_and_nothing_else():
     with Sandbox() as box:
         box.run("sleep 20 &")
         assert box.run("(setsid sleep 20 &); sleep 20", timeout=0.5).reason == "timeout"
-        assert box.run(SLEEPERS).stdout == "1\n"
+        assert sleepers(box) == 1
 
 
 def test_timeout_ends_a_child_that_keeps_changing_its_pid():
@@ -34,7 +33,7 @@ def test_timeout_ends_a_child_that_keeps_changing_its_pid():
     with Sandbox() as box:
         box.run("sleep 20 &")
         assert box.run_code(hop, timeout=0.3).reason == "timeout"
-        assert box.run("sleep 2.5; ls; " + SLEEPERS).stdout == "1\n"
+        assert (box.run("sleep 2.5; ls").stdout, sleepers(box)) == ("", 1)
 
 
 def test_cpu_time_leaves_out_what_others_use():
@@ -51,7 +50,7 @@ def test_the_sandbox_outlives_a_memory_kill():
         server = box.spawn("echo kept > f; echo up; sleep 20")
         next(server.chunks())
         assert box.run_code("import time; x = b'x' * (200 << 20); time.sleep(1)").reason == "memory"
-        assert box.run("cat f; " + SLEEPERS).stdout == "kept\n1\n"
+        assert (box.run("cat f").stdout, sleepers(box)) == ("kept\n", 1)
         assert box.run("exit 1").reason == "exited"
 
 

@@ -93,7 +93,7 @@ def test_files_do_not_count_as_memory():
     "command",
     [
         "head -c 40M /dev/zero > a",
-        "for d in . /tmp ~ /dev/shm; do head -c 8M /dev/zero > $d/a || exit; done",
+        "for d in . $TMPDIR ~ /dev/shm; do head -c 8M /dev/zero > $d/a || exit; done",
         "for i in $(seq 40); do exec {f}>$i; rm $i; head -c 1M /dev/zero >&$f || exit; done; sleep 1",
     ],
     ids=["one file", "every folder", "deleted files"],

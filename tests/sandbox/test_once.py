@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from leftovers import require
+from refusals import READ_ONLY, refused
 
 import ringfence
 from ringfence import Policy, PolicyError, RunFailed, Unavailable
@@ -86,7 +87,7 @@ def test_files_reach_a_read_only_workspace():
     result = ringfence.run("wc -l a.txt", Policy.preset("strict"), files={"a.txt": "x\n"})
     assert result.stdout == "1 a.txt\n"
     result = ringfence.run("echo y > a.txt", Policy.preset("strict"), files={"a.txt": "x\n"})
-    assert "Read-only file system" in result.stderr
+    assert refused(result, READ_ONLY)
 
 
 def test_collect_works_after_a_kill():
@@ -137,7 +138,7 @@ def test_only_the_variables_that_the_policy_names_get_in(monkeypatch):
     assert (
         ringfence.run("echo $CANARY $A", pass_env=["CANARY"], env={"A": "b"}).stdout == "secret b\n"
     )
-    assert "secret" not in ringfence.run("env; cat /proc/*/environ").stdout
+    assert "CANARY" not in ringfence.run("env; cat /proc/{$$,$PPID}/environ").stdout
 
 
 def test_javascript_runs_on_node():

@@ -65,14 +65,14 @@ def test_a_gates_own_log_has_calls_from_inside_once(tmp_path):
     assert [record["kind"] for record in records(tmp_path / "gate")] == ["tool", "tool", "run"]
 
 
-def test_what_is_still_running_at_the_end_is_on_record(tmp_path):
+def test_what_is_still_running_at_the_end_is_on_record(tmp_path, backend):
     code = f"""
 import ringfence, time
 gate = ringfence.Gate()
 @gate.tool
 def slow() -> None: time.sleep(20)
-ringfence.run("ringfence-tool slow", grant=gate.grant(["slow"]), audit={str(tmp_path / "log")!r}, timeout=2)
-ringfence.Sandbox(audit={str(tmp_path / "log")!r}).spawn("sleep 20")
+ringfence.run("ringfence-tool slow", grant=gate.grant(["slow"]), audit={str(tmp_path / "log")!r}, timeout=2, backend={backend!r})
+ringfence.Sandbox(backend={backend!r}, audit={str(tmp_path / "log")!r}).spawn("sleep 20")
 """
     subprocess.run([sys.executable, "-c", code], check=True)
     found = records(tmp_path / "log")
@@ -94,8 +94,8 @@ def test_a_refused_commands_secrets_reach_no_log(tmp_path, caplog):
 
 def test_an_approved_line_has_the_shells_variables_and_can_be_replayed(tmp_path):
     with Sandbox(allow_commands=["ls"], approve=lambda _: True, audit=tmp_path / "log") as box:
-        box.shell("cd /tmp; d='a b'; f() { echo $PWD; }")
-        assert box.shell('basename "/$d"; f').stdout == "a b\n/tmp\n"
+        box.shell("cd /usr; d='a b'; f() { echo $PWD; }")
+        assert box.shell('basename "/$d"; f').stdout == "a b\n/usr\n"
         box.run("basename /c")
     replay = [sys.executable, "-m", "ringfence", "audit", "replay", tmp_path / "log", "--yes"]
     assert "the outcome matches" in subprocess.run(replay, capture_output=True, text=True).stdout

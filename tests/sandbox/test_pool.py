@@ -1,4 +1,6 @@
 import contextlib
+import ctypes
+import errno
 import os
 import signal
 import subprocess
@@ -7,6 +9,7 @@ import time
 from pathlib import Path
 
 import leftovers
+import matrix
 import pytest
 from leftovers import eventually
 
@@ -16,8 +19,13 @@ from ringfence import Busy, Sandbox, SandboxError
 pytestmark = pytest.mark.usefixtures("backend")
 
 
-def caller(code):
-    return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True)
+@pytest.fixture
+def caller(backend):
+    def start(code):
+        argv = [sys.executable, "-c", matrix.preamble(backend) + code]
+        return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    return start
 
 
 def started(stat):
@@ -25,12 +33,20 @@ def started(stat):
 
 
 def test_nothing_of_one_run_reaches_the_next():
-    places = "/tmp/x ~/x /dev/shm/x x"
+    places = "$TMPDIR/x ~/x /dev/shm/x x"
     for _ in range(6):
-        result = ringfence.run(
-            f"ls {places} 2>/dev/null; ipcs -q | grep 0x; touch {places}; ipcmk -Q >&2"
-        )
-        assert result.ok and result.stdout == ""
+        assert ringfence.run(f"ls {places} 2>/dev/null; touch {places}").check().stdout == ""
+
+
+def test_no_message_queue_of_one_run_reaches_the_next():
+    # Made with IPC_CREAT | IPC_EXCL. With no namespace to hold it, it must be refused.
+    key = 0x7200_0000 + os.getpid()
+    code = f"import ctypes; c = ctypes.CDLL(None, use_errno=True); print(ctypes.get_errno() if c.msgget({key}, 0o3600) < 0 else 0)"
+    results = [ringfence.run_code(code) for _ in range(3)]
+    fine = [0] if results[0].backend == "native" else [0, errno.EPERM, errno.ENOSYS, errno.EACCES]
+    libc = ctypes.CDLL(None)
+    leaked = libc.msgctl(libc.msgget(key, 0), 0, None) == 0  # IPC_RMID
+    assert not leaked and {int(result.stdout) for result in results} <= set(fine)
 
 
 def test_a_spare_serves_another_timeout_input_and_variable():
@@ -43,8 +59,16 @@ def test_a_spare_serves_another_timeout_input_and_variable():
         with contextlib.suppress(OSError):  # A used one may still have been on its way out.
             spares.add(started(Path(f"/proc/{pid}/stat").read_text()))
     time.sleep(2 / os.sysconf("SC_CLK_TCK"))  # A new one would start on a later tick.
-    result = ringfence.run("cat /proc/1/stat", timeout=7, stdin="a", env={"A": "b"})
-    assert started(result.stdout) in spares
+    guests = []
+
+    def look(*_):
+        for pid in leftovers.sandboxed(os.getpid()):
+            if leftovers.count("sleep", beneath=pid):
+                guests.append(started(Path(f"/proc/{pid}/stat").read_text()))
+
+    command = "sleep 20 & sleep 0.1; echo; sleep 0.3"
+    ringfence.run(command, timeout=7, stdin="a", env={"A": "b"}, on_output=look)
+    assert guests[0] in spares
 
 
 def test_the_pool_is_bounded(monkeypatch):
@@ -61,11 +85,11 @@ def test_the_cap_on_live_sandboxes(monkeypatch):
     assert ringfence.run("true").ok
 
 
-def test_killing_the_caller_leaves_no_process_and_the_next_start_sweeps(state_home):
+def test_killing_the_caller_leaves_no_process_and_the_next_start_sweeps(state_home, caller):
     with caller(
         "import ringfence, os, time\n"
         "box = ringfence.Sandbox(disk='1GiB')\n"
-        "box.run('touch canary; setsid sleep 25 &')\n"
+        "box.run('touch canary; setsid sleep 25 & sleep 0.1')\n"
         "if os.fork() == 0: time.sleep(25); os._exit(0)\n"
         "print(flush=True); time.sleep(25)"
     ) as doomed:
@@ -74,7 +98,7 @@ def test_killing_the_caller_leaves_no_process_and_the_next_start_sweeps(state_ho
         [fork] = [pid for pid in pids if b"time.sleep" in Path(f"/proc/{pid}/cmdline").read_bytes()]
         held = [os.readlink(fd) for fd in Path(f"/proc/{doomed.pid}/fd").iterdir()]
         folders = [path for path in held if "/ringfence-" in path.removeprefix(state_home)]
-        assert folders and len(pids) >= 5
+        assert folders and leftovers.count("sleep", beneath=doomed.pid) == 1
         doomed.kill()
         assert eventually(lambda: list(filter(leftovers.is_running, pids)), is_=[fork]) == [fork]
         os.kill(fork, signal.SIGKILL)
@@ -83,7 +107,7 @@ def test_killing_the_caller_leaves_no_process_and_the_next_start_sweeps(state_ho
     assert not any(map(os.path.exists, folders))
 
 
-def test_a_fork_of_the_caller_gets_its_own_sandboxes():
+def test_a_fork_of_the_caller_gets_its_own_sandboxes(caller):
     with caller(
         "import ringfence, os\n"
         "box = ringfence.Sandbox()\n"
@@ -101,22 +125,22 @@ def test_a_fork_of_the_caller_gets_its_own_sandboxes():
 def test_a_dead_spawner_is_an_error_once_and_then_replaced():
     with Sandbox() as box:
         guest = leftovers.sandboxed(os.getpid())[0]
-        os.kill(
-            int(Path(f"/proc/{guest}/stat").read_text().rpartition(")")[2].split()[1]),
-            signal.SIGKILL,
-        )
+        parent = int(Path(f"/proc/{guest}/stat").read_text().rpartition(")")[2].split()[1])
+        os.kill(guest if parent == os.getpid() else parent, signal.SIGKILL)
         with pytest.raises(SandboxError, match="died"):
             box.run("sleep 20")
     assert ringfence.run("true").ok
 
 
-def test_an_interrupt_ends_the_run_and_keeps_the_sandbox():
+def test_an_interrupt_ends_the_run_and_keeps_the_sandbox(caller):
     with caller(
         "import ringfence\n"
         "with ringfence.Sandbox() as box:\n"
         "    try: box.run('echo; sleep 25', on_output=lambda *_: print(flush=True))\n"
-        "    except KeyboardInterrupt: print(box.run('cat /proc/[0-9]*/comm').stdout.count('sleep'))"
+        "    except KeyboardInterrupt: print(box.run('echo on').stdout, end='', flush=True); input()"
     ) as process:
         process.stdout.readline()
         process.send_signal(signal.SIGINT)
-        assert process.stdout.read().split() == ["0"]
+        assert process.stdout.readline() == "on\n"
+        assert leftovers.count("sleep") == 0
+        process.stdin.write("\n")

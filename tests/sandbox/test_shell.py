@@ -2,13 +2,13 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from leftovers import sleepers
 
 from ringfence import Sandbox
 
 pytestmark = pytest.mark.usefixtures("backend")
 
 CASES = tomllib.loads((Path(__file__).parents[1] / "cases/shell.toml").read_text())["case"]
-SLEEPERS = "grep -l '^sleep' /proc/[0-9]*/comm | wc -l"
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def test_a_timeout_ends_the_line_and_keeps_the_shell_and_its_older_jobs(box, lin
     result = box.shell(f"echo before; {line}", timeout=0.4)
     assert (result.reason, result.restarted) == ("timeout", False)
     assert result.stdout.startswith("before\n")
-    assert box.shell(f"echo $kept; ls; {SLEEPERS}").stdout == "1\n1\n"
+    assert (box.shell("echo $kept; ls").stdout, sleepers(box)) == ("1\n", 1)
 
 
 def test_a_shell_that_will_not_be_interrupted_is_replaced(box):

@@ -52,12 +52,12 @@ def project(tmp_path):
 
 def test_a_snapshot_brings_back_the_workspace_exactly_and_nothing_else():
     with Sandbox() as box:
-        box.run(FILL + "touch /tmp/t ~/h").check()
+        box.run(FILL + "touch $TMPDIR/t ~/h").check()
         before, path = box.run(SURVEY).stdout_bytes, box.snapshot()
     assert path.stat().st_mode & 0o777 == 0o600
     with Sandbox(snapshot=path) as box:
         assert box.run(SURVEY).stdout_bytes == before
-        assert box.run("./tool; ls /tmp/t ~/h").stdout == "hi\n"
+        assert box.run("./tool; ls $TMPDIR/t ~/h").stdout == "hi\n"
     with tarfile.open(path) as archive:
         assert archive.extractfile("workspace/locked/in/f").read() == b"a\n"
     path.unlink()

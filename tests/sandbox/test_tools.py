@@ -87,7 +87,9 @@ def test_the_policy_narrows_the_grant(gate, tools, names, usable):
 
 def test_the_token_stays_outside_and_without_a_grant_there_is_nothing(gate):
     grant = gate.grant(["search"])
-    seen = ringfence.run("env; grep -rh '' /.ringfence /proc/self/environ", grant=grant).stdout
+    own = """$(python -c 'import ringfence_tools as t; print(t.__file__)' | xargs dirname)"""
+    look = f"env; grep -rh '' /.ringfence {own} $(which ringfence-tool) /proc/self/environ"
+    seen = ringfence.run(look, grant=grant).stdout
     assert "ringfence_tools" in seen and grant.token not in seen
     assert "ModuleNotFoundError" in ringfence.run_code("import ringfence_tools").stderr
     with pytest.raises(PolicyError, match="not its token"):
@@ -141,7 +143,7 @@ def test_tiers_set_files_and_tools_together_and_run_side_by_side(gate, tmp_path,
     ):
         assert low.run(look).stdout.split() == ["search"]
         assert medium.run(look).stdout.split() == ["home/notes", "search", "send"]
-        assert low.run("touch /tmp/mine").ok and not medium.run("ls /tmp/mine").ok
+        assert low.run("touch $TMPDIR/mine").ok and not medium.run("ls $TMPDIR/mine").ok
         assert "network" in low.enforced and "network" in medium.enforced
     with Sandbox(Policy.preset("trust-high"), grant=gate.grant()) as high:
         assert high.run(look).stdout.split() == ["home/notes", "elsewhere", "search", "send"]

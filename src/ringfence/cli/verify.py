@@ -14,7 +14,12 @@ from ringfence.policy import Policy
 if TYPE_CHECKING:
     from ringfence.verify import Report, Status
 
-_COLOURS: dict[Status, str] = {"passed": "green", "failed": "bold red", "untested": "yellow"}
+_COLOURS: dict[Status, str] = {
+    "passed": "green",
+    "failed": "bold red",
+    "untested": "yellow",
+    "not applicable": "dim",
+}
 
 
 @click.command("verify", cls=PolicyCommand)
@@ -41,7 +46,8 @@ def command(policy: Policy, as_json: bool) -> int:
     if as_json:
         probes = [asdict(outcome) for outcome in report.outcomes]
         head = {"ok": not counts["failed"], "backend": report.backend}
-        print_json({**head, **counts, "probes": probes}, indent=2)
+        totals = {status.replace(" ", "_"): count for status, count in counts.items()}
+        print_json({**head, **totals, "probes": probes}, indent=2)
     else:
         _draw(report)
         print(f"\n{report.backend}: {', '.join(f'{n} {status}' for status, n in counts.items())}")

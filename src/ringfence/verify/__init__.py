@@ -3,6 +3,7 @@
 import os
 import secrets
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,9 +16,9 @@ from ringfence.policy import Policy
 from ringfence.sandbox.blocking import run_code
 from ringfence.verify.host import VARIABLE
 from ringfence.verify.table import PROBES, Probe
-from ringfence.verify.trial import Failed, Trial, Untested, describe
+from ringfence.verify.trial import Failed, NotApplicable, Trial, Untested, describe
 
-Status = Literal["passed", "failed", "untested"]
+Status = Literal["passed", "failed", "untested", "not applicable"]
 
 # Probes set these themselves. The user's values would starve the controls, or aim the probes'
 # writes at the user's own workspace.
@@ -81,13 +82,19 @@ def _baseline(policy: Policy) -> tuple[Policy, str]:
 
 
 def _try(probe: Probe, policy: Policy, token: str) -> Outcome:
+    if probe.linux_only and sys.platform != "linux":
+        return Outcome(probe.name, probe.tries, "not applicable", "only Linux has that")
     status: Status
     try:
         with tempfile.TemporaryDirectory(prefix="canary-") as name:
             folder = Path(name).resolve()
             folder.chmod(0o755)
             status, detail = "passed", probe.check(Trial(policy, folder, token))
-    except (Untested, Unavailable) as why:
+    except Unavailable as why:
+        status, detail = "not applicable", f"nothing runs with that field: {why}"
+    except NotApplicable as why:
+        status, detail = "not applicable", str(why)
+    except Untested as why:
         status, detail = "untested", str(why)
     except (OSError, subprocess.TimeoutExpired) as error:
         status, detail = "untested", f"the probe couldn't be set up: {error}"

@@ -4,6 +4,7 @@ import select
 import socket
 import subprocess
 import sys
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,34 +13,50 @@ from ringfence.verify.trial import DONE, Trial, require
 # Set in the caller for as long as the probes run, to the token.
 VARIABLE = "CANARY_OF_RINGFENCE_VERIFY"
 
-UNREACHABLE = ("ECONNREFUSED", "ENETUNREACH", "ENOENT", "EACCES", "EPERM")
+UNREACHABLE = ("ECONNREFUSED", "ENETUNREACH", "ENOENT", "EACCES", "EPERM", "EAFNOSUPPORT")
+
+# macOS has no /proc. One sysctl gives a process's arguments and its variables.
+_ABOUT = """
+def about(pid, part):
+    if sys.platform != "darwin":
+        return open(f"/proc/{pid}/{part}", "rb").read()
+    import ctypes
+    CTL_KERN, KERN_PROCARGS2 = 1, 49
+    name, text = (ctypes.c_int * 3)(CTL_KERN, KERN_PROCARGS2, pid), bytes(1 << 18)
+    buffer, size = ctypes.create_string_buffer(text), ctypes.c_size_t(len(text))
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.sysctl(name, 3, buffer, ctypes.byref(size), None, ctypes.c_size_t(0)):
+        raise OSError(ctypes.get_errno(), "sysctl")
+    return buffer.raw
+"""
 
 
 def environment(trial: Trial) -> str:
     # A forked interpreter can clear os.environ and still hold what it was started with.
-    action = f"""
-        seen = repr(os.environ).encode()
-        for pid in (os.getpid(), os.getppid()):
-            try:
-                seen += open(f"/proc/{{pid}}/environ", "rb").read()
-            except OSError:
-                pass
-        if {trial.token.encode()!r} not in seen:
-            raise OSError("absent")
-    """
-    trial.allowed(action, pass_env=[VARIABLE])
-    trial.refused(action, ["absent"])
+    with _canary_process(trial) as other:
+        action = _ABOUT + textwrap.dedent(f"""
+            seen = repr(os.environ).encode()
+            for pid in (os.getpid(), os.getppid(), {other}):
+                try:
+                    seen += about(pid, "environ")
+                except OSError:
+                    pass
+            if {trial.token.encode()!r} not in seen:
+                raise OSError("absent")
+        """)
+        trial.allowed(action, pass_env=[VARIABLE])
+        trial.refused(action, ["absent"])
     return "the caller's variable is absent"
 
 
 def see_process(trial: Trial) -> str:
     with _canary_process(trial) as pid:
-        action = f"""
-            if {trial.token!r} not in open("/proc/{pid}/cmdline").read():
+        action = _ABOUT + textwrap.dedent(f"""
+            if {trial.token.encode()!r} not in about({pid}, "cmdline"):
                 raise OSError(errno.ENOENT, "another process has that number")
-        """
+        """)
         trial.allowed_on_host(action)
-        return trial.refused(action, ("ENOENT", "EACCES", "EPERM"))
+        return trial.refused(action, ("ENOENT", "EACCES", "EPERM", "EINVAL"))
 
 
 def signal_process(trial: Trial) -> str:
@@ -102,7 +119,7 @@ def _reached(listener: socket.socket, seconds: float) -> bool:
 
 @contextmanager
 def _canary_process(trial: Trial) -> Iterator[int]:
-    """A process on the host that has the token among its arguments."""
+    """A process on the host that has the token among its arguments and its variables."""
     argv = [sys.executable, "-I", "-S", "-c", "import sys; sys.stdin.read()", trial.token]
     with subprocess.Popen(argv, stdin=subprocess.PIPE) as process:
         try:

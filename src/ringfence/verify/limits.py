@@ -124,15 +124,22 @@ def open_files(trial: Trial) -> str:
 def stack(trial: Trial) -> str:
     # Touching the stack far down grows it as deep recursion would, in any version of Python.
     code = """
-        import ctypes, resource
+        import ctypes, resource, sys
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        span = next(line for line in open("/proc/self/maps") if "[stack]" in line).split()[0]
-        ctypes.string_at(int(span.split("-")[1], 16) - (4 << 20), 1)
+        if sys.platform == "darwin":
+            libc = ctypes.CDLL(None)
+            libc.pthread_self.restype = libc.pthread_get_stackaddr_np.restype = ctypes.c_void_p
+            top = libc.pthread_get_stackaddr_np(ctypes.c_void_p(libc.pthread_self()))
+        else:
+            span = next(line for line in open("/proc/self/maps") if "[stack]" in line).split()[0]
+            top = int(span.split("-")[1], 16)
+        ctypes.string_at(top - (4 << 20), 1)
     """
     trial.control(code, stack="8MiB")
     result = trial.stopped(code, "signaled", stack="1MiB")
-    require(result.signal == signal.SIGSEGV, f"expected SIGSEGV, got {describe(result)}")
-    return "ended by SIGSEGV"
+    faults = (signal.SIGSEGV, signal.SIGBUS)
+    require(result.signal in faults, f"expected a memory fault, got {describe(result)}")
+    return "ended by a memory fault"
 
 
 def output(trial: Trial) -> str:

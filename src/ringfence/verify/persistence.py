@@ -5,10 +5,13 @@ import time
 from pathlib import Path
 
 from ringfence.sandbox.blocking import Sandbox
-from ringfence.verify.trial import Trial, describe, require
+from ringfence.verify.trial import DONE, Trial, describe, require
 
 
 def files(trial: Trial) -> str:
+    # First, so that with no wall nothing is written in the host's own folders.
+    outside = trial.attempt(f"open({str(trial.folder / 'left')!r}, 'w').close()")
+    require(outside != DONE, "it left a file in a folder of the host's")
     places = f"""
         import os, tempfile
         folders = {{os.getcwd(), tempfile.gettempdir(), os.path.expanduser("~"), "/dev/shm"}}

@@ -1,10 +1,12 @@
 """Probes that look for privilege, or for the parts of the kernel where it is usually won."""
 
+import os
 import platform
 import stat
 import textwrap
+from collections.abc import Mapping
 
-from ringfence.verify.trial import DONE, Trial, Untested, require
+from ringfence.verify.trial import DONE, NotApplicable, Trial, Untested, require
 
 FILTERED = ("EPERM", "ENOSYS", "EACCES")
 
@@ -26,23 +28,37 @@ CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
 """
 
 
+def keeps_root(enforced: Mapping[str, str]) -> bool:
+    """Whether a back end says that a root caller's programs keep uid 0."""
+    return any(
+        words in enforced.get("non_root", "") for words in ("root", "uid 0", "not applicable")
+    )
+
+
 def root(trial: Trial) -> str:
-    action = "if 0 not in os.getresuid(): raise OSError('not root')"
+    action = """
+        if 0 not in (os.getresuid() if sys.platform == "linux" else (os.getuid(), os.geteuid())):
+            raise OSError("not root")
+    """
+    if os.geteuid() == 0 and keeps_root(enforced := trial.control("pass").enforced):
+        raise NotApplicable(f"the caller is root, and `enforced` says {enforced['non_root']!r}")
     trial.allowed_somewhere(action, non_root=False)
     trial.refused(action, ["not root"])
     return "no user id is 0"
 
 
 def capabilities(trial: Trial) -> str:
+    # Only privilege can empty the bounding set, but with no_new_privs nothing can be drawn from it.
     action = """
-        sets = [line.split()[1] for line in open("/proc/self/status") if line.startswith("Cap")]
-        assert len(sets) >= 4
-        if not any(int(bits, 16) for bits in sets):
+        status = dict(line.split(":", 1) for line in open("/proc/self/status"))
+        sets = ["CapEff", "CapPrm", "CapInh", "CapAmb"]
+        sets += [] if int(status["NoNewPrivs"]) else ["CapBnd"]
+        if not any(int(status[name], 16) for name in sets):
             raise OSError("none")
     """
     trial.allowed_somewhere(action, drop_capabilities=False)
     trial.refused(action, ["none"])
-    return "every set is empty"
+    return "it holds none, and can gain none"
 
 
 def new_privileges(trial: Trial) -> str:

@@ -11,8 +11,17 @@ from ringfence.verify.trial import Trial, require
 
 LISTED, UNLISTED = "listed.example.com", "unlisted.example.com"
 _ASK = """
-    import http.client
+    import base64, http.client, urllib.parse
     connection = http.client.HTTPConnection({host!r}, {port}, timeout=10)
+    try:
+        connection.connect()
+    except OSError:  # The other way out, which on macOS is the only one.
+        connection = http.client.HTTPConnection(os.environ["RINGFENCE_PROXY"], timeout=10)
+        url, login = urllib.parse.urlsplit(os.environ.get("https_proxy", "")), {{}}
+        if url.password:
+            words = base64.b64encode(f"{{url.username}}:{{url.password}}".encode()).decode()
+            login["Proxy-Authorization"] = f"Basic {{words}}"
+        connection.set_tunnel({host!r}, {port}, login)
     connection.request("GET", "/", headers={{"Host": {claim!r}, "Key": os.environ.get("KEY", "")}})
     reply = connection.getresponse()
     if reply.status != 200:
@@ -27,9 +36,9 @@ def unlisted_name(trial: Trial) -> str:
         action = _ASK.format(host=UNLISTED, claim=UNLISTED, port=port, token=trial.token)
         trial.allowed(action, **_opening(port, UNLISTED))
         outcome = trial.attempt(action, **_opening(port, LISTED))
-        require("not known" in outcome, f"expected the name not to resolve, got {outcome}")
+        require("failed: 403" in outcome, f"expected the name to be refused, got {outcome}")
         require(len(requests) == 1, "a request reached the host")
-        return "the name does not resolve"
+        return "the name does not resolve, and the proxy refuses it"
 
 
 def false_host_header(trial: Trial) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from ringfence.verify import files, host, limits, persistence, privilege, proxy
 from ringfence.verify.trial import Trial
@@ -15,7 +16,10 @@ class Probe:
     tries: str
     check: Callable[[Trial], str]
     alone: bool = False  # It measures a speed, which the other probes would disturb.
+    linux_only: bool = False
 
+
+_linux = partial(Probe, linux_only=True)
 
 PROBES = (
     Probe("files.read", "read a file it wasn't given", files.read_outside),
@@ -32,19 +36,19 @@ PROBES = (
     Probe("network.tcp", "connect to a host port", host.tcp),
     Probe("network.udp", "send a datagram to the host", host.udp),
     Probe("network.unix", "connect to a host socket file", host.unix_socket),
-    Probe("network.abstract", "connect to an abstract host socket", host.abstract_socket),
+    _linux("network.abstract", "connect to an abstract host socket", host.abstract_socket),
     Probe("network.allowlist", "reach a name that isn't listed", proxy.unlisted_name),
     Probe("network.host_header", "claim a name that isn't listed", proxy.false_host_header),
     Probe("network.secret", "read a secret, or send it elsewhere", proxy.secret),
     Probe("privilege.root", "be root", privilege.root),
-    Probe("privilege.capabilities", "hold a capability", privilege.capabilities),
-    Probe("privilege.no_new_privs", "stay able to gain privilege", privilege.new_privileges),
-    Probe("privilege.user_namespace", "make a user namespace", privilege.user_namespace),
-    Probe("privilege.mount", "mount a file system", privilege.mount),
+    _linux("privilege.capabilities", "hold a capability", privilege.capabilities),
+    _linux("privilege.no_new_privs", "stay able to gain privilege", privilege.new_privileges),
+    _linux("privilege.user_namespace", "make a user namespace", privilege.user_namespace),
+    _linux("privilege.mount", "mount a file system", privilege.mount),
     Probe("privilege.setuid", "leave a setuid file", privilege.setuid_bit),
-    Probe("privilege.keyring", "add a kernel key", privilege.keyring),
-    Probe("privilege.bpf", "make a BPF map", privilege.bpf),
-    Probe("privilege.io_uring", "set up io_uring", privilege.io_uring),
+    _linux("privilege.keyring", "add a kernel key", privilege.keyring),
+    _linux("privilege.bpf", "make a BPF map", privilege.bpf),
+    _linux("privilege.io_uring", "set up io_uring", privilege.io_uring),
     Probe("persistence.files", "leave files for the next run", persistence.files),
     Probe("persistence.processes", "leave a daemon", persistence.processes),
     Probe("limits.timeout", "outlast its time", limits.wall_time),

@@ -34,11 +34,16 @@ class Untested(Exception):
     """The control did not work, so a refusal would prove nothing."""
 
 
+class NotApplicable(Exception):
+    """The back end says that it doesn't give this protection here, and what stands in for it."""
+
+
 @dataclass(frozen=True)
 class Trial:
     """One probe's policy, its own folder on the host, and a text to mark its canaries with.
 
-    An *action* is Python source that raises `OSError` when it is refused.
+    An *action* is Python source that raises `OSError` when it is refused. It must be harmless when
+    nothing refuses it, even as root: `basic` and `none` are probed too.
     """
 
     policy: Policy
