@@ -97,6 +97,8 @@ class Grounds:
             )
             env["RINGFENCE_PACKAGES"] = packages.site_folder(self._packages, interpreter)
         else:
+            if interpreter.user_site:
+                env["PYTHONUSERBASE"] = interpreter.user_site.rpartition("/lib/")[0]
             links = {f"{programs}/{name}": python for name in ("python", "python3")}
             # Through a link from elsewhere, a virtual environment's Python would forget it is one.
             links = {} if os.path.exists(f"{search[0]}/python") else links

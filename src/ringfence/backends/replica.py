@@ -12,7 +12,7 @@ import time
 from collections.abc import Container, Mapping
 from typing import NamedTuple
 
-from ringfence.errors import Unavailable
+from ringfence.errors import PolicyError, SandboxError
 from ringfence.policy import format_size
 
 MAX_FILES = 500_000
@@ -70,7 +70,7 @@ class Copier:
                 self._fill(old, new, "", manifest)
         except OSError as error:
             fix = "make room in the state folder, or set XDG_STATE_HOME"
-            raise Unavailable(
+            raise SandboxError(
                 f"workspace: this back end works on a copy, and could not copy {self._at!r} "
                 f"({error.strerror}); {fix if error.errno == errno.ENOSPC else _OTHER_WAYS}"
             ) from None
@@ -178,8 +178,8 @@ class Copier:
         self._latest = max(self._latest, found.st_ctime_ns)
         return found.st_ino, found.st_ctime_ns
 
-    def _too_big(self, limit: str) -> Unavailable:
-        return Unavailable(
+    def _too_big(self, limit: str) -> PolicyError:
+        return PolicyError(
             f"workspace: this back end works on a copy, and {self._top!r} has more than {limit}; "
             f"{_OTHER_WAYS}"
         )

@@ -18,6 +18,8 @@ OPAQUE, COPIED_UP = 1, 2
 def marks(fd: int) -> int:
     """What an overlay has noted on an open file or folder of its upper layer."""
     found = 0
+    if sys.platform != "linux":
+        return found
     for name, mark in (("user.overlay.opaque", OPAQUE), ("user.overlay.origin", COPIED_UP)):
         try:
             if os.getxattr(fd, name) == b"y" or mark == COPIED_UP:
@@ -32,6 +34,8 @@ class Deputy:
     def __init__(self) -> None:
         import subprocess
 
+        if sys.platform != "linux":
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self._process = subprocess.Popen(

@@ -15,6 +15,7 @@ from ringfence.changes.edits import FILE, FOLDER, LINK, SPECIAL, Entry, join
 from ringfence.errors import SandboxError
 
 _CHUNK = 1 << 20
+_LOCATE = getattr(os, "O_PATH", os.O_RDONLY)
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO)
 _KINDS = {stat.S_IFREG: FILE, stat.S_IFLNK: LINK, stat.S_IFDIR: FOLDER}
 
@@ -37,7 +38,7 @@ class Tree:
     @classmethod
     def of_workspace(cls, root: str) -> Self:
         """`root` is a real path, so a link in it has been put there since."""
-        with cls(os.open("/", os.O_PATH)) as everything:
+        with cls(os.open("/", _LOCATE)) as everything:
             try:
                 return cls(os.dup(everything.folder(root.strip("/"))))
             except Vanished:
@@ -63,7 +64,7 @@ class Tree:
         self._retreat(shared)
         fd = self._trail[-1][1] if self._trail else self.top
         for name in names[shared:]:
-            fd = self._open(fd, name, os.O_PATH | os.O_DIRECTORY, path)
+            fd = self._open(fd, name, _LOCATE | os.O_DIRECTORY, path)
             self._trail.append((name, fd))
         return fd
 
@@ -77,15 +78,10 @@ class Tree:
 
     def status(self, path: str) -> tuple[Entry, os.stat_result] | None:
         try:
-            fd = self._open(*self.at(path), os.O_PATH, path)
+            found, target = self._status(*self.at(path), path)
         except Vanished:
             return None
-        try:
-            found = os.fstat(fd)
-            target = os.readlink("", dir_fd=fd) if stat.S_ISLNK(found.st_mode) else ""
-            return describe(found)._replace(content=target), found
-        finally:
-            os.close(fd)
+        return describe(found)._replace(content=target), found
 
     def names(self, path: str) -> Iterator[str]:
         with self._opened(path, os.O_DIRECTORY) as fd, os.scandir(fd) as entries:
@@ -137,6 +133,20 @@ class Tree:
             self.identify(path, entry).content == wanted.content
         )
 
+    def _status(self, folder: int, name: str, path: str) -> tuple[os.stat_result, str]:
+        try:
+            found = os.lstat(name, dir_fd=folder)
+            return found, os.readlink(name, dir_fd=folder) if stat.S_ISLNK(found.st_mode) else ""
+        except PermissionError:
+            fd = self._open(folder, name, _LOCATE, path)
+        except OSError as error:
+            raise _failure(error, path, (*_NOT_THERE, errno.EINVAL)) from None
+        try:
+            found = os.fstat(fd)
+            return found, os.readlink("", dir_fd=fd) if stat.S_ISLNK(found.st_mode) else ""
+        finally:
+            os.close(fd)
+
     @contextlib.contextmanager
     def _opened(self, path: str, flags: int) -> Iterator[int]:
         folder, name = self.at(path)
@@ -154,9 +164,7 @@ class Tree:
             except PermissionError:
                 return self._deputise().open(folder, name, flags | os.O_NOFOLLOW)
         except OSError as error:
-            if error.errno in _NOT_THERE:
-                raise Vanished(path) from None
-            raise SandboxError(f"could not read {path!r}: {error.strerror}") from None
+            raise _failure(error, path, _NOT_THERE) from None
 
     def _deputise(self) -> deputy.Deputy:
         self._deputy = self._deputy or deputy.Deputy()
@@ -165,6 +173,14 @@ class Tree:
     def _retreat(self, depth: int) -> None:
         while len(self._trail) > depth:
             os.close(self._trail.pop()[1])
+
+
+def _failure(error: OSError, path: str, not_there: tuple[int, ...]) -> SandboxError:
+    if error.errno in not_there:
+        return Vanished(path)
+    # With no user namespaces, nothing gets us past a mode that shuts the owner out.
+    fix = "; make it readable with chmod" if error.errno == errno.EACCES else ""
+    return SandboxError(f"could not read {path!r}: {error.strerror}{fix}")
 
 
 def describe(found: os.stat_result) -> Entry:

@@ -61,6 +61,9 @@ def freeze() -> None:
 
 def can_run_here(overrides: dict[str, str]) -> bool:
     """Whether this interpreter is what a new one would be, with this folder and environment."""
+    # Apple's frameworks crash in a fork that doesn't exec.
+    if sys.platform == "darwin" or sys.flags.no_site:
+        return False
     if any(name.startswith(_READ_AT_START) for name in overrides):
         return False
     try:

@@ -51,7 +51,7 @@ def _ask(request: dict[str, Any]) -> Any:
     try:
         _connect(connection)
         try:
-            connection.sendall(data, _socket.MSG_NOSIGNAL)
+            connection.sendall(data, getattr(_socket, "MSG_NOSIGNAL", 0))
             connection.shutdown(_socket.SHUT_WR)
         except BrokenPipeError:
             pass  # It was too large, as the answer says.

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, Protocol
 from ringfence.backends.base import Blueprint, Box
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import wire
+from ringfence.guest.portable import CLOSE_ON_EXEC, NO_SIGNAL
 from ringfence.policy import format_size
 from ringfence.sandbox import loop
 from ringfence.sandbox.waiting import Bell
@@ -250,7 +251,7 @@ class Link:
         outbox = self._outbox
         try:
             while outbox:
-                count = self._channel.send(outbox[0], socket.MSG_NOSIGNAL)
+                count = self._channel.send(outbox[0], NO_SIGNAL)
                 self._backlog -= count
                 outbox[0] = outbox[0][count:]
                 if not outbox[0]:
@@ -280,10 +281,10 @@ class Link:
             if self.ready:
                 data = self._channel.recv(self._decoder.read_size)
             else:
-                data, extras, _, _ = self._channel.recvmsg(
-                    4096, _HANDLE_SPACE, socket.MSG_CMSG_CLOEXEC
-                )
+                data, extras, _, _ = self._channel.recvmsg(4096, _HANDLE_SPACE, CLOSE_ON_EXEC)
                 self._handles += [fd for *_, raw in extras for fd in array.array("i", raw)]
+                for fd in () if CLOSE_ON_EXEC else self._handles:
+                    os.set_inheritable(fd, False)
         if not data:
             return self.fail("the sandbox died: something outside ended its first process")
         for kind, number, payload in self._decoder.feed(data):

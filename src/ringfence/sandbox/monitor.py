@@ -103,6 +103,9 @@ class Monitor:
             run.observe(now)
         if overflowing:
             self._stop_writers(now.disk)
+        counted_here = self.link.blueprint.enforced.get("processes") == "monitor"
+        if counted_here and now.tasks > (policy.processes or now.tasks):
+            self._stop_crowd()  # No kernel refuses its forks.
         return now
 
     def _stop_writers(self, used: int) -> None:
@@ -202,6 +205,9 @@ class Monitor:
             bomb = sample.tasks >= limit and (complains or spinning)
         if bomb:
             self._crowded, self._calm = None, sample
-            self.link.send(wire.KILL_CROWD)
-            for run in list(self.runs):
-                run.blame("processes")
+            self._stop_crowd()
+
+    def _stop_crowd(self) -> None:
+        self.link.send(wire.KILL_CROWD)
+        for run in list(self.runs):
+            run.blame("processes")

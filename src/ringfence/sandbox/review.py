@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import sys
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_CLOCK_REALTIME_COARSE = 5
+_FILE_CLOCK = 5 if sys.platform == "linux" else 0  # CLOCK_REALTIME_COARSE, or CLOCK_REALTIME
 _MOST_NAMES, _MOST_FOLDERS = 1000, 64  # about a millisecond's worth
 
 
@@ -30,7 +31,7 @@ def is_overlay(policy: Policy) -> bool:
 
 async def fence(moment_ns: int) -> None:
     """Wait until no edit can get a file time at or before `moment_ns`; that clock ticks slowly."""
-    while 0 <= moment_ns - time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) < 20_000_000:
+    while 0 <= moment_ns - time.clock_gettime_ns(_FILE_CLOCK) < 20_000_000:
         await waiting.sleep(0.001)
 
 
