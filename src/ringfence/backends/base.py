@@ -8,11 +8,14 @@ from __future__ import annotations
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from ringfence.backends.wiring import NO_NEEDS, Needs
 from ringfence.policy import Policy
 from ringfence.result import Denial
+
+if TYPE_CHECKING:
+    from ringfence.backends.replica import Replica
 
 __all__ = ["LEVELS", "NO_NEEDS", "Backend", "Blueprint", "Box", "Finding", "Needs", "Sample"]
 
@@ -53,6 +56,9 @@ class Box(ABC):
     listeners: list[int]
     """Sockets inside: the resolver's, then any for the proxy. They are the box's to close."""
 
+    proxy: tuple[int, str] | None = None
+    """The port and USER:PASSWORD of `listeners`, if they are on the host's own loopback."""
+
     tools: int | None = None
     """A listener for the tool calls of its programs, if `Needs.tools` was set."""
 
@@ -84,10 +90,11 @@ class Box(ABC):
         """Measure what is too slow for `sample`. It is called on a thread that may block."""
 
     @abstractmethod
-    def open_layer(self) -> int | None:
+    def open_layer(self) -> int | Replica | None:
         """A new descriptor for the workspace's changes, laid out as an overlay's upper folder.
 
-        None if the workspace can have none, or takes them directly.
+        None if the workspace can have none, or takes them directly. A back end that works on a
+        whole copy returns a `Replica`.
         """
 
     @abstractmethod

@@ -7,6 +7,7 @@ this process's memory.
 """
 
 import os
+import sys
 import time
 from collections.abc import Hashable
 
@@ -83,6 +84,11 @@ def rules_out(name: str, policy: Policy) -> bool:
 
 
 def _select(policy: Policy, needs: Needs) -> tuple[Backend, Blueprint]:
+    if sys.platform == "win32":
+        raise Unavailable(
+            "backend: there is none for Windows itself; run this program in WSL 2 "
+            "(`wsl --install`), or in a Linux container or virtual machine"
+        )
     if policy.backend != "auto":
         backend = _named(policy)
         try:
@@ -191,4 +197,5 @@ def _forget_in_child() -> None:
         known.clear()
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_in_child)
