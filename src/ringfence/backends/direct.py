@@ -239,7 +239,7 @@ class DirectBox(Box):
         if meter := self._meter:
             meter.survey()
 
-    def open_layer(self) -> int | Replica | None:
+    def open_layer(self) -> Replica | None:
         return self.grounds.open_layer()
 
     def kill(self) -> None:

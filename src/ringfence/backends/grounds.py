@@ -13,6 +13,7 @@ from ringfence.backends.access import Access, home_folder, within
 from ringfence.backends.gauge import DiskGauge
 from ringfence.backends.replica import Copier, Manifest, Replica
 from ringfence.backends.wiring import Wiring
+from ringfence.errors import SandboxError
 from ringfence.policy import Policy
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -129,13 +130,15 @@ class Grounds:
         copies = [f"{self._shared}/copy"] if self.copies else []
         return DiskGauge(written, self.roots, copies, self._copied_ns)
 
-    def open_layer(self) -> int | Replica | None:
+    def open_layer(self) -> Replica | None:
         """What `Box.open_layer` returns."""
         workspace = self._access.workspace
         if workspace and workspace not in self.copies:
             return None
-        fd = os.open(self.cwd, _FOLDER)
-        return Replica(fd, self._manifest) if workspace else fd
+        try:
+            return Replica(os.open(self.cwd, _FOLDER), self._manifest)
+        except OSError as error:
+            raise SandboxError(f"could not open the sandbox's workspace: {error}") from None
 
     def remove(self) -> None:
         """Call it when no process of the box is left. What stays is swept with `parent`."""

@@ -40,12 +40,21 @@ class Replica(NamedTuple):
     fd: int
     manifest: Manifest
 
+    def spared(self) -> list[str]:
+        """The paths that only stand in for the host's."""
+        return [
+            os.path.join(folder, name)
+            for folder, stamps in self.manifest.items()
+            for name, stamp in stamps.items()
+            if stamp is None
+        ]
+
 
 class Copier:
     """Each path here is a real one on the host.
 
-    Those in `omitted` are left out. In place of the keys of `links` come links, and the files in
-    `texts` get that content.
+    Those in `omitted` get an empty stand-in, or git would take them to be deleted. In place of the
+    keys of `links` come links, and the files in `texts` get that content.
     """
 
     def __init__(
@@ -65,7 +74,8 @@ class Copier:
         self._top = self._at = source
         manifest: Manifest = {}
         try:
-            os.makedirs(target)
+            os.makedirs(target, exist_ok=True)
+            os.chmod(target, 0o700)  # It may have been a stand-in in another copy.
             with _Opened(source, _FOLDER) as old, _Opened(target, _FOLDER) as new:
                 self._fill(old, new, "", manifest)
         except OSError as error:
@@ -103,7 +113,9 @@ class Copier:
             try:
                 stamps[entry.name] = self._entry(source, target, entry, path, manifest)
             except PermissionError:
-                stamps[entry.name] = None  # The sandbox couldn't have read it either.
+                # The sandbox couldn't have read it either.
+                stamps[entry.name] = None
+                _stand_in(target, entry)
             except OSError as error:
                 if error.errno not in _GONE:
                     raise
@@ -114,6 +126,7 @@ class Copier:
     ) -> Stamp | None:
         name, real = entry.name, self._at
         if real in self._omitted:
+            _stand_in(target, entry)
             return None
         if real in self._links:
             os.symlink(self._links[real], name, dir_fd=target)
@@ -183,6 +196,14 @@ class Copier:
             f"workspace: this back end works on a copy, and {self._top!r} has more than {limit}; "
             f"{_OTHER_WAYS}"
         )
+
+
+def _stand_in(target: int, entry: os.DirEntry[str]) -> None:
+    with contextlib.suppress(FileExistsError):
+        if entry.is_dir(follow_symlinks=False):
+            os.mkdir(entry.name, 0o555, dir_fd=target)
+        else:
+            os.close(os.open(entry.name, os.O_CREAT | os.O_EXCL, 0, dir_fd=target))
 
 
 class _Opened:

@@ -30,16 +30,20 @@ class Node:
 class Allowance:
     """Bounds the bytes that come out. Holes and hard links cost the sandbox nothing."""
 
-    def __init__(self, limit: int | None) -> None:
+    def __init__(self, limit: int | None, *, of_copy: bool = False) -> None:
         self._limit = limit
+        self._credits = limit is None or of_copy
         self.most = _UNLIMITED_SLACK if limit is None else 2 * limit + _SLACK
         self._spent = 0
         self._largest = (0, "")
         self._linked: set[int] = set()
 
     def credit(self, found: os.stat_result) -> None:
-        """With no `disk` limit, what a file really occupies is allowed on top."""
-        if self._limit is None and found.st_ino not in self._linked:
+        """What a file really occupies is allowed on top, unless `disk` has counted it.
+
+        In a copy it may not have: a file that is only moved takes no new space.
+        """
+        if self._credits and found.st_ino not in self._linked:
             self.most += found.st_blocks * 512
             if found.st_nlink > 1:
                 self._linked.add(found.st_ino)

@@ -123,9 +123,10 @@ class Transaction:
 
     def _look_once(self, fd: int, work: Callable[[_View], T]) -> T:
         with contextlib.ExitStack() as stack:
-            layer = stack.enter_context(Tree(os.dup(fd)))
+            is_copy = self._manifest is not None
+            layer = stack.enter_context(Tree(os.dup(fd), unlocks=is_copy))
             host = stack.enter_context(Tree.of_workspace(self._root)) if self._root else None
-            allowance = Allowance(self._limit)
+            allowance = Allowance(self._limit, of_copy=is_copy)
             if self._manifest is None:
                 top = survey(layer, allowance)
             else:

@@ -12,6 +12,7 @@ from typing import Self
 
 from ringfence.changes import deputy, gitindex
 from ringfence.changes.edits import FILE, FOLDER, LINK, SPECIAL, Entry, join
+from ringfence.changes.keys import Keys
 from ringfence.errors import SandboxError
 
 _CHUNK = 1 << 20
@@ -28,10 +29,14 @@ class Vanished(SandboxError):
 
 
 class Tree:
-    """Owns `top`. Open one for each operation: it remembers the folders that it last passed."""
+    """Owns `top`. Open one for each operation: it remembers the folders that it last passed.
 
-    def __init__(self, top: int) -> None:
+    With `unlocks`, the files are ours, and modes that shut us out may be changed for a while.
+    """
+
+    def __init__(self, top: int, *, unlocks: bool = False) -> None:
         self.top = top
+        self._keys = Keys() if unlocks else None
         self._trail: list[tuple[str, int]] = []
         self._deputy: deputy.Deputy | None = None
 
@@ -52,6 +57,8 @@ class Tree:
         os.close(self.top)
         if self._deputy:
             self._deputy.close()
+        if self._keys:
+            self._keys.close()
 
     def folder(self, path: str) -> int:
         """A descriptor that is good until the next call."""
@@ -81,7 +88,10 @@ class Tree:
             found, target = self._status(*self.at(path), path)
         except Vanished:
             return None
-        return describe(found)._replace(content=target), found
+        entry = describe(found)._replace(content=target)
+        if self._keys:
+            entry = entry._replace(mode=self._keys.modes.get(entry.inode, entry.mode))
+        return entry, found
 
     def names(self, path: str) -> Iterator[str]:
         with self._opened(path, os.O_DIRECTORY) as fd, os.scandir(fd) as entries:
@@ -162,7 +172,8 @@ class Tree:
             try:
                 return os.open(name, flags | os.O_NOFOLLOW, dir_fd=folder)
             except PermissionError:
-                return self._deputise().open(folder, name, flags | os.O_NOFOLLOW)
+                opener = self._keys or self._deputise()
+                return opener.open(folder, name, flags | os.O_NOFOLLOW)
         except OSError as error:
             raise _failure(error, path, _NOT_THERE) from None
 
@@ -178,9 +189,7 @@ class Tree:
 def _failure(error: OSError, path: str, not_there: tuple[int, ...]) -> SandboxError:
     if error.errno in not_there:
         return Vanished(path)
-    # With no user namespaces, nothing gets us past a mode that shuts the owner out.
-    fix = "; make it readable with chmod" if error.errno == errno.EACCES else ""
-    return SandboxError(f"could not read {path!r}: {error.strerror}{fix}")
+    return SandboxError(f"could not read {path!r}: {error.strerror}")
 
 
 def describe(found: os.stat_result) -> Entry:

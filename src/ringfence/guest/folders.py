@@ -12,6 +12,9 @@ from ringfence.guest import records
 _NAME_COST = 64  # what Python spends on a name besides its letters
 _SIGN_OF_LIFE_EVERY = 2000  # entries
 
+spared: list[str] = []
+"""In a job on a whole copied workspace: the names that count as hidden, though no mount is."""
+
 
 class Names:
     """Counts the names that a job holds. File jobs are outside the memory limit."""
@@ -49,6 +52,10 @@ class Mounts:
         self.held: set[str] = set()  # those that can't be removed: these, and the folders above
         self.foreign: set[str] = set()  # read-only, or not the workspace's own files
         self.hidden: set[str] = set()
+        for name in spared:
+            self.foreign.add(name)
+            self.hidden.add(name)
+            self._hold(name)
         real, table = os.path.realpath(top), _mount_table()
         around = max((path for path in table if f"{real}/".startswith(f"{path}/")), default=None)
         if around is None:
@@ -62,9 +69,12 @@ class Mounts:
                 self.foreign.add(name)
                 if mount[2] and mount[3] == "tmpfs" and _shows_nothing(path):
                     self.hidden.add(name)
-            while name not in self.held:
-                self.held.add(name)
-                name = os.path.dirname(name)
+            self._hold(name)
+
+    def _hold(self, name: str) -> None:
+        while name not in self.held:
+            self.held.add(name)
+            name = os.path.dirname(name)
 
 
 def _mount_table() -> dict[str, tuple[bytes, str, bool, str]]:

@@ -122,7 +122,9 @@ def remove(path: str) -> None:
 def _removable(path: str) -> str:
     """Refuse before anything is lost, rather than half way."""
     path = path.rstrip("/") or path
-    if not stat.S_ISLNK(os.lstat(path).st_mode) and folders.Mounts(path).held:
+    found = os.lstat(path)
+    is_workspace = os.path.samestat(found, os.stat("."))  # Not every back end mounts it.
+    if is_workspace or (not stat.S_ISLNK(found.st_mode) and folders.Mounts(path).held):
         raise OSError(errno.EBUSY, records.MOUNTED, path)
     if os.path.basename(path) in ("", ".", ".."):
         raise OSError(errno.EINVAL, "", path)

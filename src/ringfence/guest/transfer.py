@@ -10,7 +10,7 @@ import errno
 import os
 from typing import Any, NoReturn
 
-from ringfence.guest import inbound, outbound
+from ringfence.guest import folders, inbound, outbound
 
 _OPERATIONS: dict[str, Any] = {
     "read": outbound.read,
@@ -34,6 +34,7 @@ def perform(order: dict[str, Any], workspace: int, cwd: str) -> NoReturn:
         else:
             os.chdir(cwd)
         os.close(workspace)
+        folders.spared += order.get("spared", ())
         _OPERATIONS[order["operation"]](*order["arguments"])
     except OSError as error:
         # Where a call has two paths, the second is the one that was to be made.

@@ -72,7 +72,7 @@ async def save(session: Session, path: StrPath | None, origin: Origin | None) ->
 
     try:
         await offload(draft.open, finish=True)
-        with Operation(session.link, "send", ".", limit, True) as job:
+        with Operation(session.link, "send", ".", limit, True, whole=True) as job:
             await job.pour(write)
         tree.finish()
         return await offload(draft.publish, finish=True)
@@ -101,7 +101,7 @@ async def copy(source: Session, target: Session, seed: Seed) -> None:
     tree = trees.Tree(limit, ".")
     try:
         async with _mirror(target, "fork") as job:
-            with Operation(source.link, "send", ".", limit, True) as sender:
+            with Operation(source.link, "send", ".", limit, True, whole=True) as sender:
                 while data := await sender.receive():
                     for _ in tree.feed(data):
                         pass  # Checked, it goes on as it came.
@@ -125,7 +125,7 @@ async def _mirror(session: Session, what: str) -> AsyncIterator[Operation]:
     link = session.link
     try:
         async with room.reserve(session, 0) as space:
-            with Operation(link, "mirror", link.cwd, space, seed=True) as job:
+            with Operation(link, "mirror", link.cwd, space, seed=True, whole=True) as job:
                 yield job
     except OSError as error:
         raise transfer.refusal(what, error) from None

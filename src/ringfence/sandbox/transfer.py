@@ -27,10 +27,20 @@ _MAX_SIGNS_OF_LIFE = 1 << 16
 _MAX_COMPLAINT = 2 * records.MAX_NAME
 
 
+def _spared(link: Link) -> list[str]:
+    if link.problem or not link.blueprint.copies_files or (layer := link.box.open_layer()) is None:
+        return []
+    os.close(layer if isinstance(layer, int) else layer.fd)
+    return [] if isinstance(layer, int) else layer.spared()
+
+
 class Operation:
     """A file job in the guest. Use it in `with`, which ends the job if it is left early."""
 
-    def __init__(self, link: Link, operation: str, *arguments: Any, seed: bool = False) -> None:
+    def __init__(
+        self, link: Link, operation: str, *arguments: Any, seed: bool = False, whole: bool = False
+    ) -> None:
+        """With `whole`, it is about the whole workspace, and spares what only stands in there."""
         self._bell = Bell()
         self._chunks: deque[bytes] = deque()
         self._complaint = b""
@@ -39,7 +49,7 @@ class Operation:
         self._link = link
         order = {"kind": "files", "operation": operation, "arguments": arguments, "seed": seed}
         with loop.lock:
-            self._job = link.start(order, self)
+            self._job = link.start(order | {"spared": _spared(link) if whole else []}, self)
 
     def __enter__(self) -> Operation:
         return self
