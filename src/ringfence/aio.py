@@ -3,14 +3,22 @@
 Cancelling a call kills its run.
 """
 
+import sys
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from typing import Any
 
-from ringfence import batch
 from ringfence.policy import Policy, resolve
 from ringfence.result import Result
-from ringfence.sandbox.lasting import AsyncSandbox
-from ringfence.sandbox.once import run, run_code
+
+if sys.platform == "win32":
+    from ringfence.windows import Absent as AsyncSandbox
+    from ringfence.windows import refuse as _results
+    from ringfence.windows import refuse as run
+    from ringfence.windows import refuse as run_code
+else:
+    from ringfence.batch import results as _results
+    from ringfence.sandbox.lasting import AsyncSandbox
+    from ringfence.sandbox.once import run, run_code
 
 __all__ = ["AsyncSandbox", "run", "run_code", "run_many"]
 
@@ -23,4 +31,4 @@ def run_many(
     **fields: object,
 ) -> AsyncGenerator[Result, None]:
     """Run each job in its own sandbox. Use it with `async for`; results come in order."""
-    return batch.results(jobs, resolve(policy, fields), workers)
+    return _results(jobs, resolve(policy, fields), workers)

@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -98,7 +99,7 @@ def receive(peer: socket.socket) -> dict[str, Any]:
 @contextmanager
 def _address(path: str) -> Iterator[str]:
     """A socket's address is short, and a state folder's path may not be."""
-    if len(os.fsencode(path)) <= _LONGEST_ADDRESS:
+    if len(os.fsencode(path)) <= _LONGEST_ADDRESS or sys.platform != "linux":
         yield path
         return
     parent = os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)

@@ -33,6 +33,15 @@ class _LazyGroup(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in COMMANDS and sys.platform == "win32":
+            from ringfence.windows import refuse
+
+            return click.Command(
+                cmd_name,
+                context_settings={"ignore_unknown_options": True, "allow_extra_args": True},
+                callback=refuse,
+                help=f"{COMMANDS[cmd_name]} On Windows, it works only inside WSL 2.",
+            )
         if cmd_name in COMMANDS:
             command: click.Command = import_module(f"ringfence.cli.{cmd_name}").command
             return command

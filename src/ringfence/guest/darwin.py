@@ -39,7 +39,6 @@ class Process(NamedTuple):
 class Usage(NamedTuple):
     cpu_time: float = 0.0
     children_cpu_time: float = 0.0  # of those that it has waited for
-    kernel_time: float = 0.0  # the kernel's part of both
     memory: int = 0  # dirty and compressed pages: the "Memory" of Activity Monitor
     written: int = 0
 
@@ -93,9 +92,7 @@ def usage(pid: int) -> Usage:
     if _system().proc_pid_rusage(pid, 2, answer) != 0:
         return Usage()
     user, kernel, memory, their_user, their_kernel, written = _USAGE_INFO.unpack(answer.raw)
-    times = (user + kernel, their_user + their_kernel, kernel + their_kernel)
-    own, theirs, in_kernel = (ticks * _tick() for ticks in times)
-    return Usage(own, theirs, in_kernel, memory, written)
+    return Usage((user + kernel) * _tick(), (their_user + their_kernel) * _tick(), memory, written)
 
 
 def nameless_files(pid: int) -> Iterator[os.stat_result]:

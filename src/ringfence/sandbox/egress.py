@@ -80,7 +80,7 @@ class Egress:
         self._lookups = self._asked = self._settled = 0
         self._bell = waiting.Bell()
         self.placeholders = {name: f"ringfence-{os.urandom(16).hex()}" for name in values}
-        self._on_host = getattr(session.link.box, "proxy", None)
+        self._on_host = session.link.box.proxy
         proxied = self._on_host or len(self._listeners) > 1
         self._settings = self._settings_for(values) if proxied else None
         self._wait_for_use()

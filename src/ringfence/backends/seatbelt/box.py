@@ -1,0 +1,172 @@
+"""A direct box whose guest starts under sandbox-exec."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import resource
+import socket
+import subprocess
+import time
+from collections.abc import Iterable, Iterator
+
+from ringfence.backends import direct, system
+from ringfence.backends.base import Blueprint
+from ringfence.backends.direct import DirectBlueprint, DirectBox, Wall
+from ringfence.backends.seatbelt import admission, places, profile
+from ringfence.backends.seatbelt.profile import Place, Profile
+from ringfence.backends.wiring import Needs
+from ringfence.errors import PolicyError, Unavailable
+from ringfence.guest import darwin
+from ringfence.policy import Policy
+
+MAX_ARGUMENTS = 768 << 10  # bytes of profile and paths; macOS allows a program 1 MiB
+_LINUX_ONLY = ("drop_capabilities", "seccomp")
+_NETWORK = {"none": {"network": "seatbelt"}, "proxy": {"network": "seatbelt+proxy"}, "host": {}}
+_SPARE_PROCESSES = 512
+_KILL_TIME = 10  # seconds
+_BACKLOG = 128
+# Python can't lower its own stack limit on macOS, since it is linked with a stack of its own size.
+_LIMIT_THEN_RUN = 'ulimit -s "$1" && ulimit -u "$2" && shift 2 && exec "$@"'
+
+
+def draw(policy: Policy, needs: Needs) -> Blueprint:
+    for refusal in _refusals(policy):
+        raise Unavailable(refusal)
+    if problem := admission.problem():
+        raise Unavailable(problem)
+    return direct.draw(SeatbeltBlueprint, policy, needs)
+
+
+def _refusals(policy: Policy) -> Iterator[str]:
+    for name in (*_LINUX_ONLY, "explain"):
+        if name in policy.named and getattr(policy, name):
+            yield f"{name}: macOS has no means for it; leave it out, or use a Linux VM"
+    if "gpu" in policy.devices:
+        yield "devices: seatbelt can't open the GPU to a sandbox; leave it out"
+    if policy.non_root and os.geteuid() == 0:
+        yield "non_root: seatbelt keeps the caller's user; run as another, or set non_root=False"
+
+
+class SeatbeltBlueprint(DirectBlueprint):
+    backend = "seatbelt"
+
+    def __init__(self, wall: Wall) -> None:
+        super().__init__(wall)
+        policy = wall.policy
+        mechanisms = {
+            **dict.fromkeys(("read_only", "noexec", "no_new_privileges"), "seatbelt"),
+            **dict.fromkeys(_LINUX_ONLY, "not applicable"),
+            "non_root": "check",
+        }
+        self.enforced |= {"files": "seatbelt", **_NETWORK[wall.network.mode]}
+        self.enforced |= {name: how for name, how in mechanisms.items() if getattr(policy, name)}
+        self._places, self._links = places.of_host(policy, wall.access, wall.interpreter)
+        self._devices = system.devices(policy.devices)
+
+    def box(self, expected: str, beside: DirectBox | None) -> DirectBox:
+        return SeatbeltBox(self, expected, beside)
+
+    def profile(self, mark: str, own: Iterable[Place], port: int) -> Profile:
+        own = list(own)
+        return profile.write(
+            profile.Wall(
+                [*self._places, *own],
+                mark,
+                self._links,
+                sockets=[path for path, mode in own if mode == profile.WRITE],
+                devices=self._devices,
+                noexec=self.wall.policy.noexec,
+                host_network=self.wall.network.mode == "host",
+                proxy_port=port,
+            )
+        )
+
+    def describe(self) -> dict[str, list[str]]:
+        text, parameters = self.profile("", [], 0)
+        return {
+            **super().describe(),
+            "profile, but for each box's folder and proxy port": text.splitlines(),
+            "parameters": [f"{name}={path}" for name, path in parameters.items() if path],
+        }
+
+
+class SeatbeltBox(DirectBox):
+    blueprint: SeatbeltBlueprint
+    interval = 0.02  # A sample looks at every process of the user's.
+
+    def variables(self) -> dict[str, str]:
+        self.mark = f"ringfence.{os.urandom(16).hex()}"
+        env = super().variables()
+        # Only the newest versions have C.UTF-8.
+        env["LANG"] = "en_US.UTF-8"
+        if os.path.isdir(brewed := f"{places.HOMEBREW[0]}/bin"):
+            env["PATH"] = env["PATH"].replace(system.PATH[0], f"{brewed}:{system.PATH[0]}", 1)
+        if self.wall.network.mode == "proxy":
+            self.listeners += _listen_on_loopback()
+            port, login = self.proxy = _port_of(self.listeners[0]), f"box:{os.urandom(16).hex()}"
+            names = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
+            env |= dict.fromkeys(names, f"http://{login}@127.0.0.1:{port}")
+            env |= {"RINGFENCE_PROXY": f"127.0.0.1:{port}", "NODE_USE_ENV_PROXY": "1"}
+        return env
+
+    def command(self, argv: list[str]) -> list[str]:
+        own = places.of_box(self.wall.access, self.grounds)
+        port = self.proxy[0] if self.proxy else 0
+        arguments = self.blueprint.profile(self.mark, own, port).arguments()
+        if sum(len(os.fsencode(each)) + 9 for each in arguments) > MAX_ARGUMENTS:
+            raise PolicyError("hide: too many paths for one profile; hide their folders")
+        stack, processes = self.wall.policy.stack, self.wall.policy.processes
+        # The kernel counts all of the user's processes. So this only keeps a fork bomb from
+        # filling their table before the monitor's next look.
+        crowd = processes and len(darwin.processes()) + 2 * processes + _SPARE_PROCESSES
+        limits = (
+            _capped(resource.RLIMIT_STACK, stack, 1024),
+            _capped(resource.RLIMIT_NPROC, crowd, 1),
+        )
+        confined = [admission.SANDBOX_EXEC, *arguments, "--", *argv]
+        return ["/bin/bash", "-c", _LIMIT_THEN_RUN, "ringfence", *limits, *confined]
+
+    def release(self) -> None:
+        self.kill()
+        deadline = time.monotonic() + _KILL_TIME
+        while self._kill_strays and self._kill_strays() and time.monotonic() < deadline:
+            time.sleep(0.001)
+        super().release()
+        if os.path.exists(root := self.grounds.root):
+            # A program can flag its files, or give them an ACL, so that nobody may delete them.
+            for unlock in (["/usr/bin/chflags", "-RP", "0"], ["/bin/chmod", "-RPN"]):
+                with contextlib.suppress(OSError):
+                    subprocess.run([*unlock, root], capture_output=True)
+            self.grounds.remove()
+
+
+def _capped(which: int, wanted: int | None, unit: int) -> str:
+    """A limit as `ulimit` takes it."""
+    hard = resource.getrlimit(which)[1]
+    if hard == resource.RLIM_INFINITY:
+        return str(wanted // unit) if wanted else "unlimited"
+    return str(min(wanted or hard, hard) // unit)
+
+
+def _listen_on_loopback() -> list[int]:
+    """One port in both families: a profile can only say "localhost", and both must be ours."""
+    for _ in range(20):
+        with socket.create_server(("127.0.0.1", 0), backlog=_BACKLOG) as first:
+            address = "::1", first.getsockname()[1]
+            try:
+                second = socket.create_server(address, family=socket.AF_INET6, backlog=_BACKLOG)
+            except OSError as error:
+                if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                    return [first.detach()]
+                if error.errno != errno.EADDRINUSE:
+                    raise
+            else:
+                return [first.detach(), second.detach()]
+    raise OSError(errno.EADDRINUSE, "no free port for the proxy")
+
+
+def _port_of(listener: int) -> int:
+    with socket.socket(fileno=os.dup(listener)) as copy:
+        return int(copy.getsockname()[1])
