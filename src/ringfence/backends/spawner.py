@@ -24,6 +24,7 @@ from ringfence.policy import Policy
 
 START_TIME = 120  # seconds, most of which only heavy preloads need
 MAX_IDLE = 4
+NATIVE, LANDLOCK = "native", "landlock"
 _BOOT = os.path.join(os.path.dirname(launcher.__file__), "boot.py")
 
 
@@ -33,6 +34,7 @@ class Key(NamedTuple):
     stack: int | None
     env: tuple[tuple[str, str], ...]
     uid: int
+    kind: str
 
 
 class Spawner:
@@ -77,7 +79,12 @@ class Spawner:
             return system.Interpreter(**detail)
         if kind == "preload":
             raise PolicyError(f"preload: can't import {detail}; install it for {key.python}")
-        if kind == "namespaces":
+        if kind == "host" and key.kind == LANDLOCK:
+            raise Unavailable(
+                f"backend: a process can't watch its children here ({detail}); it needs "
+                "kernel.yama.ptrace_scope at 0 or 1, and a kernel with CONFIG_PROC_CHILDREN"
+            )
+        if kind == "host":
             raise Unavailable(f"can't make namespaces ({detail}); {host.namespace_fix()}")
         last = said.decode(errors="replace").strip().rpartition("\n")[2]
         raise PolicyError(
@@ -118,7 +125,8 @@ class Spawner:
 def _launch(key: Key, control: int, output: int) -> int:
     settings = {
         "caller": os.getpid(),
-        "privileged": host.is_privileged(),
+        "kind": key.kind,
+        "privileged": key.kind == NATIVE and host.is_privileged(),
         "preload": list(key.preload),
         "stack": -1 if key.stack is None else key.stack,
     }
@@ -144,13 +152,13 @@ _guard = threading.Lock()
 _starting = threading.Lock()
 
 
-def obtain(policy: Policy) -> Spawner:
+def obtain(policy: Policy, kind: str = NATIVE) -> Spawner:
     host.require_kernel()
     env = {**environment.PYTHON, "HOME": home_folder(), "PATH": ":".join(system.PATH)}
     if policy.preload:
         env |= environment.thread_counts(policy)
     python = policy.python or sys.executable
-    key = Key(python, policy.preload, policy.stack, tuple(env.items()), os.geteuid())
+    key = Key(python, policy.preload, policy.stack, tuple(env.items()), os.geteuid(), kind)
     with _starting:
         spawner = _spawners.pop(key, None)
         if spawner and not spawner.alive:

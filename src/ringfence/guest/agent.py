@@ -145,7 +145,8 @@ class Agent:
         if order["kind"] == "dial":
             return self._dial(number, order)
         job, self._spare = self._spare, None
-        if job and (order.get("side") or order.get("terminal") is not None):
+        is_apart = self._setup.seeds_apart and worker.is_seed(order)
+        if job and (order.get("side") or order.get("terminal") is not None or is_apart):
             os.kill(job.pid, signal.SIGKILL)
             os.waitpid(job.pid, 0)
             self._close_all(job)
@@ -175,6 +176,8 @@ class Agent:
     def _dial(self, number: int, order: dict[str, Any]) -> None:
         """A job with no process: its streams are a connection to a port in the sandbox."""
         try:
+            if locate := self._setup.locate_server:
+                order["address"] = locate(order["port"])
             job = self._jobs[number] = Job(0, 0, Connection(order))
         except OSError as error:
             return self._send(wire.FAILED, number, str(error).encode())
@@ -198,6 +201,7 @@ class Agent:
             raise
         if job.pid == 0:
             worker.begin(self._setup, job.tag, streams.theirs, self._trouble_end, order)
+        tree.adopt(job.pid, job.tag)
         streams.close_theirs()
         self._adopt_streams(job)
         return job
@@ -290,26 +294,27 @@ class Agent:
 
     def _reap(self) -> None:
         ended: list[tuple[Job, int]] = []
-        flags = os.WNOHANG
+        ending, pid = False, 0
         while True:
+            # Where pids are shared, an orphan may have come to light only now.
+            if ending and (os.getpid() != 1 or ended[-1][0].pid == pid):
+                tree.signal_all(signal.SIGKILL)
             try:
-                found = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT | flags)
+                found = tree.reap(0 if ending else os.WNOHANG)
             except ChildProcessError:
                 break
             if found is None:
                 break
-            job = next((job for job in self._jobs.values() if job.pid == found.si_pid), None)
-            tag = job.tag if job else tree.tag_of(found.si_pid)
-            _, status, usage = os.wait4(found.si_pid, 0)
-            reaped = self._ledger.reaped_cpu
-            reaped[tag] = reaped.get(tag, 0.0) + usage.ru_utime + usage.ru_stime
+            pid, tag, status, cpu_time, peak = found
+            job = next((job for job in self._jobs.values() if job.pid == pid), None)
+            tag = job.tag if job else tag
+            self._ledger.reaped_cpu[tag] = self._ledger.reaped_cpu.get(tag, 0.0) + cpu_time
             if job:
-                job.peak = usage.ru_maxrss * 1024
+                job.peak = peak
                 ended.append((job, status))
                 if job.last or (job.killed and job.alone):
-                    tree.signal_all(signal.SIGKILL)
-                    flags = 0
-            elif self._spare and self._spare.pid == found.si_pid:
+                    ending = True
+            elif self._spare and self._spare.pid == pid:
                 self._send(wire.FAILED, 0, self._read_trouble() or b"its first process died")
                 os._exit(1)
         for job, status in ended:

@@ -50,7 +50,7 @@ class Ledger:
         written = resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock * 512
         started = abs(tree.last_pid() - job.pid) + 1 if status else 0
         others = -1 if job.alone else max(0, others)
-        counters = os.pread(self._io, 256, 0).split() if status else []
+        counters = os.pread(self._io, 256, 0).split() if status and self._io >= 0 else []
         output = int(counters[3]) if counters else 0  # wchar
         return wire.ENDING.pack(status, own, others, job.peak, written, started, output)
 

@@ -6,6 +6,7 @@ import _socket
 import contextlib
 import fcntl
 import os
+import sys
 import termios
 import time
 from typing import Any
@@ -141,14 +142,18 @@ class Streams:
 
 
 def widen(pipe: int) -> None:
-    with contextlib.suppress(OSError):
-        fcntl.fcntl(pipe, _F_SETPIPE_SZ, wire.MAX_REPLY)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(pipe, _F_SETPIPE_SZ, wire.MAX_REPLY)
 
 
 class Connection(Streams):
     def _open(self, order: dict[str, Any]) -> None:
         port = order["port"]
-        for family, address in ((_socket.AF_INET, "127.0.0.1"), (_socket.AF_INET6, "::1")):
+        places = [(_socket.AF_INET, "127.0.0.1"), (_socket.AF_INET6, "::1")]
+        for family, address in (
+            [(_socket.AF_INET, order["address"])] if "address" in order else places
+        ):
             connection = _socket.socket(family)
             connection.setblocking(False)
             connection.connect_ex((address, port))

@@ -54,6 +54,11 @@ class Setup(NamedTuple):
     observer: Observer | None  # `seal` is given its outbox
     allow_only: Callable[[list[str], str], None] | None  # programs, and the PATH to find them on
     fork: Callable[[], int]
+    # A wall around each job, entered while the guest's descriptors are still open. It is told
+    # whether the job fills the workspace, for which a spare's is too narrow if `seeds_apart`.
+    fence: Callable[[bool], None] | None = None
+    seeds_apart: bool = False
+    locate_server: Callable[[int], str] | None = None  # by port, if not at localhost
 
 
 class Pending(NamedTuple):
@@ -82,6 +87,8 @@ def begin(
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.setsid()
+        if setup.fence:
+            setup.fence(setup.seeds_apart and isinstance(order, dict) and is_seed(order))
         kept = [trouble, setup.workspace, *([order.pipe] if isinstance(order, Pending) else [])]
         kept += [setup.observer.outbox] if setup.observer else []
         trouble, workspace, *others = _arrange(fds, kept)
@@ -118,6 +125,10 @@ def begin(
         name = os.fsdecode(error.filename or "saving the script")
         os.write(2, os.fsencode(f"ringfence: {name}: {error.strerror}\n"))
         os._exit(126)
+
+
+def is_seed(order: dict[str, Any]) -> bool:
+    return order["kind"] == "files" and bool(order.get("seed"))
 
 
 def _rehearse(setup: Setup, python: bool) -> None:

@@ -34,31 +34,49 @@ def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
         names = ["their mounts", "their scratch"] * bool(borrowed) + ["template"]
         given = dict(zip(names, others))  # noqa: B905
         handles, workspace, io = _confine(plan, given, scratch, borrowed)
-        _close_all_but([channel, workspace, io, *cgroups, *(fd for _, fd in handles)])
-        _announce(channel, handles)
-        observer = Observer(plan["observed"]) if plan["observed"] else None
-        setup = Setup(
-            env=plan["env"],
-            cwd=plan["cwd"],
-            scripts=plan["scripts"],
-            workspace=workspace,
-            io=io,
-            cgroups=cgroups,
-            rlimits=plan["rlimits"],
-            seal=partial(_seal_worker, plan, observer),
-            observer=observer,
-            allow_only=programs.allow_only if plan["landlock"] else None,
-            fork=fork,
-        )
-        Agent(setup, channel, expected).serve()
+        serve(plan, channel, handles, workspace, io, cgroups, fork, expected)
     except Become:
         raise
     except BaseException as error:
-        try:
-            text = error.strerror if isinstance(error, OSError) and not error.filename else error
-            os.write(channel, wire.frame(wire.FAILED, 0, os.fsencode(f"{text}")))
-        finally:
-            os._exit(1)
+        refuse(channel, error)
+
+
+def serve(
+    plan: dict[str, Any],
+    channel: int,
+    handles: list[tuple[str, int]],
+    workspace: int,
+    io: int,
+    cgroups: list[int],
+    fork: Callable[[], int],
+    expected: str,
+) -> NoReturn:
+    """Be the guest behind a wall of namespaces that now stands."""
+    close_all_but([channel, workspace, io, *cgroups, *(fd for _, fd in handles)])
+    announce(channel, handles)
+    observer = Observer(plan["observed"]) if plan["observed"] else None
+    setup = Setup(
+        env=plan["env"],
+        cwd=plan["cwd"],
+        scripts=plan["scripts"],
+        workspace=workspace,
+        io=io,
+        cgroups=cgroups,
+        rlimits=plan["rlimits"],
+        seal=partial(_seal_worker, plan, observer),
+        observer=observer,
+        allow_only=programs.allow_only if plan["landlock"] else None,
+        fork=fork,
+    )
+    Agent(setup, channel, expected).serve()
+
+
+def refuse(channel: int, error: BaseException) -> NoReturn:
+    try:
+        text = error.strerror if isinstance(error, OSError) and not error.filename else error
+        os.write(channel, wire.frame(wire.FAILED, 0, os.fsencode(f"{text}")))
+    finally:
+        os._exit(1)
 
 
 def _confine(
@@ -125,7 +143,7 @@ def _seal_worker(plan: dict[str, Any], observer: Observer | None, outbox: int) -
         privilege.drop_capabilities()
 
 
-def _close_all_but(kept: list[int]) -> None:
+def close_all_but(kept: list[int]) -> None:
     start = 3
     for fd in sorted(kept):
         if start < fd:
@@ -134,7 +152,7 @@ def _close_all_but(kept: list[int]) -> None:
     close_from(start)
 
 
-def _announce(channel: int, handles: list[tuple[str, int]]) -> None:
+def announce(channel: int, handles: list[tuple[str, int]]) -> None:
     """Tell the host that the wall stands, and give it the means to watch and end the sandbox."""
     names, fds = zip(*handles)  # noqa: B905
     connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, channel)
@@ -143,3 +161,6 @@ def _announce(channel: int, handles: list[tuple[str, int]]) -> None:
     connection.detach()
     for fd in fds:
         os.close(fd)
+
+
+_announce, _close_all_but = announce, close_all_but

@@ -17,24 +17,39 @@ MAX_NOTES = 4096  # different ones, for each run
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
+class Notes:
+    def __init__(self) -> None:
+        self._seen: set[bytes] = set()
+
+    def forget(self) -> None:
+        self._seen.clear()
+
+    def new(self, note: bytes) -> bytes:
+        """`note`, unless it has been told in this run, or enough have."""
+        if note in self._seen or len(self._seen) >= MAX_NOTES:
+            return b""
+        self._seen.add(note)
+        return note
+
+
 class Observer:
     def __init__(self, path_calls: dict[int, tuple[str, int, int]]) -> None:
         """Each call's kind, and the places of its folder descriptor (or -1) and its path."""
         self._path_calls = path_calls
         self._inbox, self.outbox = notify.mailbox()
         self.watched = {self._inbox}
-        self._seen: set[bytes] = set()
+        self._notes = Notes()
 
     def attach(self, poll: select.poll) -> None:
         self._poll = poll
         poll.register(self._inbox, select.POLLIN)
 
     def forget(self) -> None:
-        self._seen.clear()
+        self._notes.forget()
 
     def serve(self, fd: int, events: int) -> bytes:
         if fd == self._inbox:
-            for listener in notify.collect(fd):
+            for listener in notify.collect(fd)[1]:
                 self.watched.add(listener)
                 self._poll.register(listener, select.POLLIN)
         elif events & select.POLLIN:
@@ -54,10 +69,7 @@ class Observer:
             with contextlib.suppress(OSError, OverflowError, ValueError):
                 note = _judge(pid, arguments, *self._path_calls[number])
         notify.answer(listener, ticket, verdict)
-        if note in self._seen or len(self._seen) >= MAX_NOTES:
-            return b""
-        self._seen.add(note)
-        return note
+        return self._notes.new(note)
 
 
 def _judge(pid: int, arguments: list[int], kind: str, folder_at: int, path_at: int) -> bytes:

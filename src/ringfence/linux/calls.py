@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import struct
+import sys
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWCGROUP = 0x02000000
@@ -30,6 +31,7 @@ PR_SET_PDEATHSIG = 1
 PR_SET_DUMPABLE = 4
 PR_SET_SECCOMP = 22
 PR_CAPBSET_DROP = 24
+PR_SET_CHILD_SUBREAPER = 36
 PR_SET_NO_NEW_PRIVS = 38
 PR_CAP_AMBIENT = 47
 
@@ -48,7 +50,7 @@ PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
 
 # PyDLL keeps the interpreter's lock, which `fork` needs and which saves time on short calls.
 libc = ctypes.PyDLL(None, use_errno=True)
-_NO_LINKS = 0x04
+_NO_MAGIC_LINKS, _NO_LINKS = 0x02, 0x04
 
 
 def check(result: int, what: str) -> int:
@@ -112,8 +114,19 @@ def locate(folder: int, path: str, *, may_be_link: bool = False) -> int:
     return check(libc.syscall(_OPENAT2, folder, os.fsencode(path), how, len(how)), path)
 
 
+def resolve(folder: int, path: bytes, *, follow: bool) -> int:
+    """An O_PATH descriptor for `path`, through ordinary links but not those of /proc."""
+    how = struct.pack("QQQ", os.O_PATH | os.O_NOFOLLOW * (not follow), 0, _NO_MAGIC_LINKS)
+    return check(libc.syscall(_OPENAT2, folder, path, how, len(how)), "")
+
+
 def birth_time(folder: int | None, name: str) -> int | None:
     """When a file was made, in nanoseconds, if its file system says."""
+    if sys.platform == "darwin":
+        try:
+            return int(os.lstat(name, dir_fd=folder).st_birthtime * 1e9)
+        except OSError:
+            return None
     found = ctypes.create_string_buffer(256)
     at = AT_FDCWD if folder is None else folder
     if not hasattr(libc, "statx") or libc.statx(at, os.fsencode(name), 0x100, _BTIME, found) < 0:

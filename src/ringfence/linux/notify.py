@@ -28,19 +28,19 @@ def mailbox() -> tuple[int, int]:
     return inbox.detach(), outbox.detach()
 
 
-def enrol(program: bytes, outbox: int) -> None:
+def enrol(program: bytes, outbox: int, label: bytes = b"l") -> None:
     """Install a filter, send its listener away, and close `outbox`."""
     sender = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM, 0, outbox)
     listener = privilege.filter_calls_with_listener(program)
-    sender.sendmsg([b"l"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", listener))])
+    sender.sendmsg([label], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", listener))])
     sender.close()
     os.close(listener)
 
 
-def collect(inbox: int) -> list[int]:
+def collect(inbox: int) -> tuple[bytes, list[int]]:
     receiver = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM, 0, inbox)
     try:
-        extras = receiver.recvmsg(1, _socket.CMSG_SPACE(4))[1]
+        label, extras = receiver.recvmsg(1, _socket.CMSG_SPACE(4))[:2]
     finally:
         receiver.detach()
     listeners = [struct.unpack("i", data)[0] for *_, data in extras if data]
@@ -48,7 +48,7 @@ def collect(inbox: int) -> list[int]:
         # From Linux 6.6 the two sides can take turns on one CPU, which is several times quicker.
         with contextlib.suppress(OSError):
             ioctl(listener, _SET_FLAGS, _SAME_CPU)
-    return listeners
+    return label, listeners
 
 
 def receive(listener: int) -> tuple[int, ...]:

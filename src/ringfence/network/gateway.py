@@ -50,7 +50,11 @@ class Gateway:
         self._activity = Allowance(RATE, BURST)
         self._resting: asyncio.TimerHandle | None = None
         self._handlers: dict[socket.socket, Callable[[socket.socket], None]] = {}
-        by_type = {socket.SOCK_DGRAM: self._resolve, socket.SOCK_RAW: self._notice_reset}
+        by_type = {
+            socket.SOCK_DGRAM: self._resolve,
+            socket.SOCK_RAW: self._notice_reset,
+            socket.SOCK_SEQPACKET: self._take_over,
+        }
         for each in sockets:
             each.setblocking(False)
             self._handlers[each] = by_type.get(each.type, self._accept)
@@ -139,20 +143,37 @@ class Gateway:
         """The kernel refused a connection to a port that no rule names, so none listens on."""
         packet, sender = watcher.recvfrom(128)
         start = (packet[0] & 15) * 4 if watcher.family == socket.AF_INET else 0
-        host = self._host_at(sender[0])
-        if host != "localhost" and len(packet) >= start + 2:
+        if len(packet) >= start + 2:
+            self._report_unheard(sender[0], *struct.unpack_from("!H", packet, start))
+
+    def _report_unheard(self, address: str, port: int) -> None:
+        if (host := self._host_at(address)) != "localhost":
             try:
-                self.rules.check_target(host, *struct.unpack_from("!H", packet, start))
+                self.rules.check_target(host, port)
             except Refused as refused:
                 self.deny(refused.denial)
 
+    def _take_over(self, supervisor: socket.socket) -> None:
+        """With no network namespace, each connection is sent, with the address that it was for."""
+        message, fds, _, _ = socket.recv_fds(supervisor, 64, 1)
+        connections = [socket.socket(fileno=fd) for fd in fds]
+        address, port = socket.inet_ntoa(message[:4]), int.from_bytes(message[4:6])
+        if connections:
+            self._begin(connections[0], address, port)
+        else:
+            self._report_unheard(address, port)
+
     def _accept(self, listener: socket.socket) -> None:
-        client = Stream(listener.accept()[0], self._bandwidth)
+        connection = listener.accept()[0]
+        self._begin(connection, *connection.getsockname()[:2])
+
+    def _begin(self, connection: socket.socket, address: str, port: int) -> None:
+        client = Stream(connection, self._bandwidth)
         if len(self._tasks) >= MAX_CONNECTIONS:
             self.deny(Denial("network", "connections", f"keep at most {MAX_CONNECTIONS} open"))
             client.reset()
             return client.socket.close()
-        task = self._loop.create_task(self._serve(client))
+        task = self._loop.create_task(self._serve(client, address, port))
         self._tasks.add(task)
         task.add_done_callback(partial(self._served, client))
 
@@ -160,13 +181,12 @@ class Gateway:
         self._tasks.discard(task)
         client.socket.close()
 
-    async def _serve(self, client: Stream) -> None:
-        text, port = client.socket.getsockname()[:2]
-        host, greeting = self._host_at(text), None
+    async def _serve(self, client: Stream, address: str, port: int) -> None:
+        host, greeting = self._host_at(address), None
         try:
             if (host, port) == ("localhost", self._settings["explicit_port"]):
                 async with asyncio.timeout(HEAD_TIME):
-                    greeting = await explicit.greet(client)
+                    greeting = await explicit.greet(client, self._settings["login"])
                 host = (
                     greeting.host
                     if isinstance(greeting.host, str)
@@ -214,6 +234,8 @@ class Gateway:
     def _obey(self) -> None:
         try:
             message = self._control.recv(4096)
+        except BlockingIOError:
+            return
         except OSError:
             message = b""
         if not message:

@@ -25,21 +25,21 @@ def programs(profile: str | None, *, noexec: bool, explain: bool = False) -> tup
 
 @functools.cache
 def _own(allowlist: bool, noexec: bool, explain: bool) -> bytes:
-    return rules.program(_machine(), allowlist=allowlist, noexec=noexec, explain=explain)
+    return rules.program(machine(), allowlist=allowlist, noexec=noexec, explain=explain)
 
 
 @functools.lru_cache(maxsize=16)
 def _compiled(path: str, text: bytes, noexec: bool) -> bytes:
     from ringfence.linux.seccomp import docker
 
-    return docker.compile_profile(path, text, _machine(), noexec)
+    return docker.compile_profile(path, text, machine(), noexec)
 
 
-def _machine() -> str:
-    machine = os.uname().machine
-    if machine not in MACHINES or sys.maxsize < 2**32:
+def machine() -> str:
+    name = os.uname().machine
+    if name not in MACHINES or sys.maxsize < 2**32:
         raise Unavailable(
-            f"seccomp: no table of system calls for this Python on {machine}; "
+            f"seccomp: no table of system calls for this Python on {name}; "
             "use a 64-bit Python on x86-64 or aarch64"
         )
-    return machine
+    return name

@@ -14,18 +14,28 @@ NUMBER, ARCH = 0, 4
 EQUALS, AT_LEAST, HAS_BITS = 0x15, 0x35, 0x45
 INSTRUCTION = struct.Struct("=HBBI")
 LOAD, RETURN = 0x20, 0x06
+_AND, _JUMP = 0x54, 0x05
+_NEAR = 250  # A test jumps at most 255 instructions.
 MOST_INSTRUCTIONS = 4096
 
 
 class Test:
     """Compare a word with `value`: the word at offset `load`, or else the one last loaded."""
 
-    __slots__ = ("load", "no", "operator", "value", "yes")
+    __slots__ = ("load", "mask", "no", "operator", "value", "yes")
 
     def __init__(
-        self, load: int | None, operator: int, value: int, yes: "Decision", no: "Decision"
+        self,
+        load: int | None,
+        operator: int,
+        value: int,
+        yes: "Decision",
+        no: "Decision",
+        mask: int = 0,
     ) -> None:
         self.load, self.operator, self.value, self.yes, self.no = load, operator, value, yes, no
+        self.mask = mask
+        """If set, only these bits of the word are loaded."""
 
 
 Decision = Test | int
@@ -41,10 +51,12 @@ def high(argument: int) -> int:
     return low(argument) + 4
 
 
-def one_of(load: int, values: tuple[int, ...], yes: Decision, no: Decision) -> Decision:
+def one_of(
+    load: int, values: tuple[int, ...], yes: Decision, no: Decision, mask: int = 0
+) -> Decision:
     for value in reversed(values[1:]):
         no = Test(None, EQUALS, value, yes, no)
-    return Test(load, EQUALS, values[0], yes, no)
+    return Test(load, EQUALS, values[0], yes, no, mask)
 
 
 def by_number(decisions: list[Decision]) -> Decision:
@@ -85,15 +97,24 @@ def assemble(root: Decision) -> bytes:
     backwards: list[bytes] = []  # Jumps only go forwards, so targets are laid down first.
     placed: dict[Decision, int] = {}
 
+    def within_reach(target: int) -> int:
+        if len(backwards) - target <= _NEAR:
+            return target
+        backwards.append(INSTRUCTION.pack(_JUMP, 0, 0, len(backwards) - target))
+        return len(backwards)
+
     def place(decision: Decision) -> int:
         if decision not in placed:
             if isinstance(decision, int):
                 backwards.append(INSTRUCTION.pack(RETURN, 0, 0, decision))
             else:
                 yes, no = place(decision.yes), place(decision.no)
+                yes, no = within_reach(yes), within_reach(no)
                 here = len(backwards)
                 jump = INSTRUCTION.pack(decision.operator, here - yes, here - no, decision.value)
                 backwards.append(jump)
+                if decision.mask:
+                    backwards.append(INSTRUCTION.pack(_AND, 0, 0, decision.mask))
                 if decision.load is not None:
                     backwards.append(INSTRUCTION.pack(LOAD, 0, 0, decision.load))
             placed[decision] = len(backwards)

@@ -36,7 +36,7 @@ _CREATING = 0o100 | 0o20000000  # O_CREAT, and the bit of its own that O_TMPFILE
 _NEW_USER = 0x10000000
 _NEW_NAMESPACE = 0x7E020080
 _RLIMIT_LOCKS = 10
-_TERMINAL_INJECTION = (0x5412, 0x541C)  # TIOCSTI, TIOCLINUX
+TERMINAL_INJECTION = (0x5412, 0x541C)  # TIOCSTI, TIOCLINUX
 _UNIX_INET_INET6 = (1, 2, 10)
 _NETLINK, _NETLINK_ROUTE = 16, 0
 # Plain Linux, 32-bit uname, no address randomisation (debuggers and sanitisers), and the query.
@@ -80,7 +80,7 @@ def _narrowed() -> dict[str, Decision]:
     return {
         **dict.fromkeys(("socket", "socketpair"), family),
         **dict.fromkeys(("clone", "unshare"), no_namespace),
-        "ioctl": one_of(low(1), _TERMINAL_INJECTION, REFUSE, ALLOW),
+        "ioctl": one_of(low(1), TERMINAL_INJECTION, REFUSE, ALLOW),
         "personality": one_of(low(0), _PERSONALITIES, ALLOW, REFUSE),
     }
 
@@ -96,27 +96,35 @@ def path_calls(machine: str) -> dict[int, tuple[str, int, int]]:
     }
 
 
-def _observed(decision: Decision, old: int) -> Decision:
+def handed_over(decision: Decision, old: int) -> Decision:
+    """`decision`, with the listener in place of each `old`."""
     if isinstance(decision, Test):
-        yes, no = _observed(decision.yes, old), _observed(decision.no, old)
-        return Test(decision.load, decision.operator, decision.value, yes, no)
+        yes, no = handed_over(decision.yes, old), handed_over(decision.no, old)
+        return Test(decision.load, decision.operator, decision.value, yes, no, decision.mask)
     return NOTIFY if decision == old else decision
 
 
-def program(machine: str, *, allowlist: bool, noexec: bool, explain: bool = False) -> bytes:
-    """The guards, alone or merged with the default profile."""
+def decisions(machine: str, *, allowlist: bool, noexec: bool) -> list[Decision]:
+    """By number: the guards, alone or merged with the default profile."""
     table = numbers(machine)
     special = _guards(noexec) | (_narrowed() if allowlist else {})
     # A call newer than the table might get round a guard. The x32 ABI's numbers are up there too.
-    decisions: list[Decision] = [ABSENT] * (max(table.values()) + 2)
+    found: list[Decision] = [ABSENT] * (max(table.values()) + 2)
     for name, number in table.items():
-        decisions[number] = special.get(name, ALLOW if not allowlist or name in ALLOWED else REFUSE)
+        found[number] = special.get(name, ALLOW if not allowlist or name in ALLOWED else REFUSE)
+    return found
+
+
+def program(machine: str, *, allowlist: bool, noexec: bool, explain: bool = False) -> bytes:
+    found = decisions(machine, allowlist=allowlist, noexec=noexec)
     if explain:
         # The observer lets a call on a path go on, and refuses any other; so neither gains.
         paths = path_calls(machine)
-        decisions = [
-            _observed(each, ALLOW if n in paths else REFUSE) for n, each in enumerate(decisions)
-        ]
+        found = [handed_over(each, ALLOW if n in paths else REFUSE) for n, each in enumerate(found)]
+    return assemble(machine, found)
+
+
+def assemble(machine: str, by_number: list[Decision]) -> bytes:
     # A program for another ABI could not even exit if its calls only failed.
     native = MACHINES[machine][0]
-    return bpf.assemble(Test(bpf.ARCH, EQUALS, native, bpf.by_number(decisions), bpf.KILL_PROCESS))
+    return bpf.assemble(Test(bpf.ARCH, EQUALS, native, bpf.by_number(by_number), bpf.KILL_PROCESS))

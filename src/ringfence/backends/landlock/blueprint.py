@@ -1,0 +1,204 @@
+"""Turns a policy into all that a `landlock` guest needs."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+import resource
+from dataclasses import dataclass
+from typing import Any
+
+from ringfence.backends import direct, scratch, spawner, wiring
+from ringfence.backends.base import Blueprint, Box
+from ringfence.backends.landlock import host
+from ringfence.backends.landlock.box import LandlockBox, Source
+from ringfence.backends.landlock.zones import Zones
+from ringfence.backends.meter import Limits
+from ringfence.backends.native.host import Identity
+from ringfence.backends.wiring import Needs
+from ringfence.launcher.supervisor import table, view
+from ringfence.linux import cgroup, seccomp
+from ringfence.linux.seccomp import supervised
+from ringfence.linux.seccomp.numbers import numbers
+from ringfence.policy import Policy
+from ringfence.result import Denial
+
+KEPT_ROOT = "uid 0 kept, with no capabilities"
+_WALL = "landlock+supervisor"
+_NETWORK = {"none": {"network": "supervisor"}, "proxy": {"network": "supervisor+proxy"}, "host": {}}
+_SHAPING = (
+    "non_root drop_capabilities no_new_privileges read_only noexec memory disk processes "
+    "open_files stack cpus disk_rate python preload explain"
+)
+_shape = operator.attrgetter(*_SHAPING.split())
+
+
+class LandlockBlueprint(direct.DirectBlueprint):
+    backend = "landlock"
+    confines_programs = True
+
+    def __init__(self, wall: direct.Wall, parent: spawner.Spawner) -> None:
+        super().__init__(wall)
+        policy, version, groups = wall.policy, host.require_landlock(), cgroup.find()
+        other = host.other_user(policy, wall.access, parent.python_paths)
+        ids = other or (os.geteuid(), os.getegid())
+        self._user = Identity("sandbox" if other else direct._user_name(), ids, other, not ids[0])
+        self._zones = Zones(policy, wall.access, parent, self._user, wall.network.mode)
+        paced, have = policy.disk_rate is not None, groups.controllers
+        limits = Limits(policy.memory, policy.processes, policy.cpus, policy.disk, paced, have)
+        self.enforced |= self._mechanisms(have)
+        self._plan = self._common_plan(version, have)
+        self._source = Source(
+            wall,
+            parent,
+            self._zones,
+            self._user,
+            groups,
+            limits,
+            self._plan,
+            list(self.written_folders),
+        )
+        self._identities = [(path, _identity(path)) for path in parent.python_paths]
+
+    def start(self, expected: str) -> Box:
+        return LandlockBox(self._source, expected)
+
+    def start_beside(self, other: Box) -> Box:
+        assert isinstance(other, LandlockBox)
+        return LandlockBox(self._source, "", other)
+
+    def retain(self) -> None:
+        self._source.spawner.hold()
+
+    def retire(self) -> None:
+        self._source.spawner.drop()
+
+    def is_current(self) -> bool:
+        same = all(_identity(path) == identity for path, identity in self._identities)
+        return same and self._source.spawner.alive
+
+    def explain(self, note: bytes) -> Denial | None:
+        from ringfence.backends.explanation import explain
+
+        policy = self.wall.policy
+        return explain(note, policy, self.wall.access.hidden) if policy.explain else None
+
+    def describe(self) -> dict[str, list[str]]:
+        words = {view.WRITE: "write", view.READ: "read", view.DEVICE: "device", 0: "withhold"}
+        return super().describe() | {
+            "user": [f"{self._user.name} ({self._user.inside[0]})"],
+            "landlock": [
+                f"{next(word for bit, word in words.items() if rights & bit == bit)} {path}"
+                for path, rights in sorted(self._zones.rights.items())
+            ],
+            "seccomp": [f"{len(program) // 8} instructions" for program in self._plan["seccomp"]],
+        }
+
+    def _mechanisms(self, controllers: frozenset[str]) -> dict[str, str]:
+        policy = self.wall.policy
+        by_cgroup = {"memory": "memory", "processes": "pids", "cpus": "cpu"}
+        optional = {
+            "read_only": _WALL,
+            "noexec": _WALL,
+            "processes": "supervisor",
+            **{name: "cgroup" for name, needed in by_cgroup.items() if needed in controllers},
+            "non_root": KEPT_ROOT if self._user.is_root else "uid",
+        }
+        return {
+            "files": _WALL,
+            **_NETWORK[self.wall.network.mode],
+            **{name: how for name, how in optional.items() if getattr(policy, name)},
+            # The wall rests on these, so they hold even if the policy would do without.
+            "drop_capabilities": "capset",
+            "no_new_privileges": "prctl",
+            "seccomp": "seccomp",
+        }
+
+    def _common_plan(self, version: int, controllers: frozenset[str]) -> dict[str, Any]:
+        policy, network, machine = self.wall.policy, self.wall.network, seccomp.machine()
+        ours = supervised.Host(version, bool(policy.devices), policy.noexec, policy.explain)
+        known = numbers(machine)
+        rlimits = {
+            resource.RLIMIT_CORE: 0,
+            resource.RLIMIT_NOFILE: policy.open_files or -1,
+            resource.RLIMIT_STACK: policy.stack or -1,
+            # Between two looks of the monitor, one call could reserve the whole disk.
+            resource.RLIMIT_FSIZE: policy.disk or -1,
+        }
+        return {
+            "landlock": version,
+            "host_user": self._user.switch,
+            "seccomp": (
+                _program(machine, ours),
+                *seccomp.programs(policy.seccomp, noexec=policy.noexec)[1:],
+            ),
+            "numbers": {
+                name: known[name] for name in (*table.OUR_CALLS, *table.FORKS) if name in known
+            },
+            "names": {known[name]: name for name in table.HANDLERS if name in known},
+            "usually plain": {
+                known[n]: row for n, row in table.USUALLY_PLAIN.items() if n in known
+            },
+            "processes": None if "pids" in controllers else policy.processes,
+            "rlimits": list(rlimits.items()),
+            "network": network.mode,
+            "ports": (network.ports, network.local_ports),
+            "explain": policy.explain,
+        }
+
+
+_program = functools.cache(supervised.program)
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
+
+
+@dataclass(frozen=True)
+class _Maker:
+    """Blueprints are reused only while their makers are equal."""
+
+    parent: spawner.Spawner
+    state: object
+
+    def __call__(self, wall: direct.Wall) -> LandlockBlueprint:
+        return LandlockBlueprint(wall, self.parent)
+
+
+_plain: dict[object, LandlockBlueprint] = {}
+os.register_at_fork(after_in_child=_plain.clear)
+
+
+def _plain_key(policy: Policy, needs: Needs) -> object:
+    """None if the policy names something on the host, and so has to be planned each time."""
+    named = policy.workspace or policy.read or policy.write or policy.hide or policy.devices
+    if named or policy.seccomp != "default":
+        return None
+    return _shape(policy), os.geteuid(), os.environ.get("HOME"), wiring.plan(policy, needs), needs
+
+
+def recall(policy: Policy, needs: Needs) -> Blueprint | None:
+    known = _plain.get(_plain_key(policy, needs))
+    return known if known and known.is_current() else None
+
+
+def draw(policy: Policy, needs: Needs) -> Blueprint:
+    if known := recall(policy, needs):
+        return known
+    host.require_landlock()
+    cgroup.find()  # On v2 this may move us, which is simplest before we have children.
+    scratch.parent()  # It has to exist to be withheld.
+    parent = spawner.obtain(policy, spawner.LANDLOCK)
+    profile = seccomp.programs(policy.seccomp, noexec=policy.noexec)
+    state = profile, tuple(map(_identity, parent.python_paths)), os.environ.get("HOME")
+    blueprint = direct.draw(_Maker(parent, state), policy, needs)
+    if (key := _plain_key(policy, needs)) is not None:
+        if len(_plain) >= direct.REMEMBERED:
+            _plain.clear()
+        _plain[key] = blueprint
+    return blueprint

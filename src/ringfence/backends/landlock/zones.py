@@ -1,0 +1,119 @@
+"""A policy's paths as the supervisor wants them: rights by real path, aliases, and stand-ins."""
+
+import os
+from typing import Any
+
+from ringfence.backends import system
+from ringfence.backends.access import Access, home_folder, trace, within
+from ringfence.backends.grounds import Grounds
+from ringfence.backends.native import layout
+from ringfence.backends.native.host import Identity
+from ringfence.backends.spawner import Spawner
+from ringfence.launcher.supervisor.view import DEVICE, READ, RUN, WRITE
+from ringfence.linux.listeners import RESOLVER
+from ringfence.policy import Policy
+
+_PROGRAM = READ | RUN
+_NETWORK_FILES = ("/etc/resolv.conf", "/etc/hosts")
+
+
+class Zones:
+    """What all boxes of one blueprint have in common."""
+
+    def __init__(
+        self, policy: Policy, access: Access, spawner: Spawner, user: Identity, network: str
+    ) -> None:
+        self._policy, self._access = policy, access
+        self._data = READ if policy.noexec else _PROGRAM
+        self.rights: dict[str, int] = {}
+        self._home, home_links = trace(home_folder())
+        self._links = {*home_links, *spawner.python_links, *access.links, "/proc/self"}
+        self._links.update(f"/dev/{name}" for name in ("fd", "stdin", "stdout", "stderr", "ptmx"))
+        self._texts = layout._accounts(user, home_folder())
+        self._texts["/etc/resolv.conf"] = f"nameserver {RESOLVER}\noptions use-vc\n"
+        self._texts["/etc/hosts"] = f"127.0.0.1 localhost {os.uname().nodename}\n"
+        self._texts["/etc/hostname"] = f"{os.uname().nodename}\n"
+        self._add_grants()
+        if self._around("/etc"):
+            self._texts = {path: self._texts[path] for path in _NETWORK_FILES}
+        shared = _NETWORK_FILES * (network == "host")
+        self._texts = {path: text for path, text in self._texts.items() if path not in shared}
+        self._add_system([*system.PROGRAMS, *system.settings(), *shared], spawner)
+        self._withhold(spawner)
+        self.sockets = [path for path, _ in access.grants if not os.path.isdir(path)]
+        self._encoded = {os.fsencode(path): rights for path, rights in self.rights.items()}
+
+    def _around(self, path: str) -> int:
+        while path and path not in self.rights:
+            path = path.rpartition("/")[0]
+        return self.rights.get(path, 0)
+
+    def _add_grants(self) -> None:
+        policy, access = self._policy, self._access
+        for path, mode in sorted(access.grants):
+            if mode == "write" and not policy.read_only:
+                self.rights[path] = self._data | WRITE
+            elif mode != "overlay":
+                self.rights[path] = (
+                    self._data if mode == "write" or path == access.workspace else _PROGRAM
+                )
+            elif self._around(path):
+                self.rights[path] = 0  # Only its copy is there.
+
+    def _add_system(self, paths: list[str], spawner: Spawner) -> None:
+        for path in filter(os.path.exists, paths):
+            real, links = trace(path)
+            self._links.update(links)
+            if not self._around(real):
+                self.rights[real] = _PROGRAM
+        prefixes = [os.path.realpath(prefix) for prefix in spawner.python.prefixes]
+        for path in spawner.python_paths:
+            # The host runs this Python, so it stays read-only even inside a writable folder.
+            if not self._around(path) or any(within(path, prefix) for prefix in prefixes):
+                self.rights.setdefault(path, _PROGRAM)
+        for path in (
+            *filter(os.path.exists, system.DEVICES),
+            *system.devices(self._policy.devices),
+        ):
+            self.rights[os.path.realpath(path)] = DEVICE
+            self._links.add(path)
+        if "gpu" in self._policy.devices:
+            self.rights.setdefault("/sys", READ)  # Drivers look their devices up there.
+
+    def _withhold(self, spawner: Spawner) -> None:
+        access = self._access
+        for path in access.protected:
+            if (rights := self._around(path)) & WRITE:
+                self.rights[path] = rights & ~WRITE
+        for path in access.hidden:
+            for inner in [each for each in self.rights if within(each, path)]:
+                if inner not in spawner.python_paths:
+                    del self.rights[inner]
+        for path in (*access.hidden, *access.withheld, *filter(os.path.isdir, system.NOT_PROGRAMS)):
+            if self._around(path) and path not in self.rights:
+                self.rights[path] = 0
+
+    def for_box(self, grounds: Grounds) -> dict[str, Any]:
+        access, encode = self._access, os.fsencode
+        own = dict.fromkeys(grounds.roots, self._data)
+        own |= dict.fromkeys(grounds.own, self._data | WRITE)
+        own[f"{grounds.root}/bin"] = _PROGRAM
+        for path in access.protected:
+            if (copied := grounds.inside(path)) != path:
+                own[copied] = self._data
+        is_ours = within(grounds.cwd, grounds.roots[-1])
+        seed = {grounds.cwd: READ | WRITE} if self._policy.read_only and is_ours else {}
+        aliases = {"/tmp": grounds.temp, "/dev/shm": grounds.shm, self._home: grounds.home}
+        aliases |= {} if access.workspace else {layout.SCRATCH_WORKSPACE: grounds.cwd}
+        aliases = {path: target for path, target in aliases.items() if not self._around(path)}
+        # A link on the way to the home folder has to lead to the sandbox's own.
+        aliases |= {home_folder(): grounds.home} if self._home in aliases else {}
+        aliases |= grounds.copies
+        return {
+            "zones": self._encoded | {encode(path): rights for path, rights in own.items()},
+            "seed": {encode(path): rights for path, rights in seed.items()},
+            "aliases": {encode(path): encode(target) for path, target in aliases.items()},
+            "links": [encode(link) for link in self._links],
+            "texts": {encode(path): encode(text) for path, text in self._texts.items()},
+            "sockets": [encode(path) for path in self.sockets],
+        }

@@ -1,0 +1,117 @@
+"""One system call that waits for an answer, and the means to look at the thread that made it."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import struct
+
+from ringfence.guest import census
+from ringfence.linux import notify
+from ringfence.linux.calls import check, libc
+
+ANSWERED = notify.CONTINUE - 1
+_PATH_MAX = 4096
+
+_buffer = ctypes.create_string_buffer(_PATH_MAX + 1)
+_BUFFER = struct.pack("QQ", ctypes.addressof(_buffer), _PATH_MAX)
+_span = struct.Struct("QQ").pack
+_read = libc.process_vm_readv
+
+
+class Later(Exception):
+    """The call would block the supervisor, so it is to be tried again in a moment."""
+
+
+def failure(number: int) -> OSError:
+    return OSError(number, os.strerror(number))
+
+
+def signed(argument: int) -> int:
+    """An `int` argument, of which the kernel reads only the low half."""
+    return (argument & 0xFFFFFFFF ^ 1 << 31) - (1 << 31)
+
+
+def peek(thread: int, address: int) -> bytes | None:
+    """A short string that lies in one page, or None. It is quick, and not to be acted on."""
+    count = _read(thread, _BUFFER, 1, _span(address, min(512, 4096 - address % 4096)), 1, 0)
+    text = _buffer.value
+    return text if len(text) < count else None
+
+
+class Call:
+    __slots__ = ("_opened", "arguments", "listener", "note", "number", "thread", "ticket")
+
+    def __init__(self, listener: int, notice: tuple[int, ...]) -> None:
+        self.listener = listener
+        self.ticket, self.thread, self.number = notice[:3]
+        self.arguments = notice[3:]
+        self.note = b""
+        self._opened: list[int] = []
+
+    def hold(self, fd: int) -> int:
+        """Have `fd` closed when the call has been dealt with."""
+        self._opened.append(fd)
+        return fd
+
+    def release(self) -> None:
+        while self._opened:
+            os.close(self._opened.pop())
+
+    def confirm(self) -> None:
+        """Make sure that what was learnt by the thread's id was learnt of this thread."""
+        notify.require_waiting(self.listener, self.ticket)
+
+    def read(self, address: int, size: int) -> bytes:
+        copy = ctypes.create_string_buffer(size)
+        here = _span(ctypes.addressof(copy), size)
+        if size and _read(self.thread, here, 1, _span(address, size), 1, 0) != size:
+            raise failure(errno.EFAULT)
+        return copy.raw
+
+    def text(self, address: int) -> bytes:
+        if (text := peek(self.thread, address)) is not None:
+            return text
+        text = b""
+        while b"\0" not in text and len(text) < _PATH_MAX:
+            at = address + len(text)
+            text += self.read(at, 4096 - at % 4096)
+        text = text.partition(b"\0")[0]
+        if len(text) >= _PATH_MAX:
+            raise failure(errno.ENAMETOOLONG)
+        return text
+
+    def write(self, address: int, data: bytes) -> None:
+        self.confirm()
+        copy = ctypes.create_string_buffer(data, len(data))
+        here, there = _span(ctypes.addressof(copy), len(data)), _span(address, len(data))
+        if check(libc.process_vm_writev(self.thread, here, 1, there, 1, 0), "") != len(data):
+            raise failure(errno.EFAULT)
+
+    def link(self, fd: int) -> bytes:
+        """The path in /proc of one of its descriptors, or with AT_FDCWD of its folder."""
+        if (fd := signed(fd)) == -100:
+            return b"/proc/%d/cwd" % self.thread
+        return b"/proc/%d/fd/%d" % (self.thread, fd)
+
+    def status(self, *keys: bytes) -> list[bytes]:
+        text = census.read(f"/proc/{self.thread}/status")
+        if not text:
+            raise failure(errno.ESRCH)
+        return [text.partition(b"\n%s:" % key)[2].split(None, 1)[0] for key in keys]
+
+    def take_umask(self) -> None:
+        """Create files as the caller would, until the call has been dealt with."""
+        os.umask(int(self.status(b"Umask")[0], 8))
+
+    def is_interrupted(self) -> bool:
+        """Whether a signal waits for this very thread, which the kernel won't wake for it."""
+        *masks, threads = self.status(b"SigPnd", b"ShdPnd", b"SigBlk", b"Threads")
+        own, shared, blocked = (int(mask, 16) for mask in masks)
+        return bool((own | shared * (threads == b"1")) & ~blocked)
+
+    def give(self, fd: int, flags: int) -> int:
+        """Answer with a copy of `fd`."""
+        notify.answer_with(self.listener, self.ticket, fd, flags)
+        return ANSWERED

@@ -1,0 +1,137 @@
+"""The program for a sandbox with no namespaces: the default profile, less all that is host-wide.
+
+What Landlock can't judge goes to the supervisor. A user's profile can only narrow this.
+"""
+
+import errno
+from typing import NamedTuple
+
+from ringfence.linux.seccomp import bpf, rules
+from ringfence.linux.seccomp.bpf import (
+    ALLOW,
+    AT_LEAST,
+    EQUALS,
+    HAS_BITS,
+    Decision,
+    Test,
+    high,
+    low,
+    one_of,
+)
+from ringfence.linux.seccomp.numbers import numbers
+from ringfence.linux.seccomp.rules import ABSENT, NOTIFY, REFUSE, handed_over
+
+_SUPERVISED = """
+    open openat creat stat lstat access faccessat faccessat2 readlink readlinkat getxattr lgetxattr
+    listxattr llistxattr statfs chdir execve inotify_add_watch
+    mkdir mkdirat mknod mknodat unlink unlinkat rmdir rename renameat renameat2 link linkat symlink
+    symlinkat chmod fchmod fchmodat fchmodat2 chown lchown fchown fchownat truncate utime utimes
+    futimesat utimensat setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr
+    socket bind listen connect clone fork vfork kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo
+    pidfd_open
+"""
+_ON_A_PROCESS = "prlimit64 sched_setaffinity sched_setattr sched_setparam sched_setscheduler"
+# Their objects are named by keys that every process of the user shares.
+_HOST_WIDE = """
+    msgctl msgget msgrcv msgsnd semctl semget semop semtimedop shmat shmctl shmdt shmget mq_open
+    mq_unlink
+"""
+_WITH_FALLBACKS = "getxattrat listxattrat setxattrat removexattrat"
+
+_PRETEND = bpf.ERRNO  # It returns 0, and does nothing.
+_EMPTY_PATH, _TRUNCATING, _FOR_WRITING = 0x1000, 0o1000, 0o3
+_FAST_OPEN, _NEW_LISTENER, _SET_DUMPABLE, _SIGCHLD = 0x20000000, 8, 4, 17
+_SET_OWNER, _SET_OWNER_EX = 8, 15
+_SOCKET_OWNER = (0x8901, 0x8902)
+# Beyond the terminals' and the sockets' ranges: pty numbers and locks, termios2, FICLONE and
+# FICLONERANGE (which need a descriptor for writing), and reading flags and extents.
+_HARMLESS = (0x80045430, 0x40045431, 0x802C542A, 0x402C542B, 0x402C542C, 0x402C542D)
+_HARMLESS_ON_FILES = (0x40049409, 0x4020940D, 0x80086601, 0x801C581F, 0xC020660B)
+# The types of request that file systems take, even through a descriptor for reading.
+_FILE_SYSTEM_TYPES = (0x15, 0x58, 0x66, 0x6E, 0x72, 0x76, 0x94, 0x97, 0xBC, 0xCF, 0xF5)
+
+
+class Host(NamedTuple):
+    """What shapes the program, besides the machine."""
+
+    landlock: int
+    devices: bool
+    noexec: bool
+    explain: bool
+
+
+def program(machine: str, host: Host) -> bytes:
+    table = numbers(machine)
+    decisions = rules.decisions(machine, allowlist=True, noexec=host.noexec)
+    usual = {name: decisions[number] for name, number in table.items()}
+    special = {
+        name: handed_over(usual[name], ALLOW) for name in _SUPERVISED.split() if name in usual
+    }
+    for name in _ON_A_PROCESS.split():
+        special[name] = Test(low(0), EQUALS, 0, usual[name], handed_over(usual[name], ALLOW))
+    special |= dict.fromkeys(_HOST_WIDE.split(), REFUSE)
+    special |= dict.fromkeys(_WITH_FALLBACKS.split(), ABSENT)
+    special |= _by_arguments(host) | _for_old_landlock(host.landlock, special)
+    for name in special.keys() & table.keys():
+        decisions[table[name]] = special[name]
+    if host.explain:
+        decisions = [NOTIFY if each == REFUSE else each for each in decisions]
+    return rules.assemble(machine, decisions)
+
+
+def _by_arguments(host: Host) -> dict[str, Decision]:
+    def only_a_process(kind: int) -> Decision:
+        return Test(low(0), EQUALS, kind, Test(low(1), EQUALS, 0, ALLOW, NOTIFY), REFUSE)
+
+    def sending(flags: int) -> Decision:
+        return Test(low(flags), HAS_BITS, _FAST_OPEN, bpf.ERRNO | errno.EOPNOTSUPP, ALLOW)
+
+    is_set = Test(low(1), EQUALS, 0, Test(high(1), EQUALS, 0, ALLOW, NOTIFY), NOTIFY)
+    maps_code = Test(low(2), HAS_BITS, 4, Test(low(3), HAS_BITS, 0x20, ALLOW, NOTIFY), ALLOW)
+    return {
+        "newfstatat": Test(low(3), HAS_BITS, _EMPTY_PATH, ALLOW, NOTIFY),
+        "statx": Test(low(2), HAS_BITS, _EMPTY_PATH, ALLOW, NOTIFY),
+        "setpriority": only_a_process(0),
+        "ioprio_set": only_a_process(1),
+        # With this flag, sending connects.
+        "sendto": sending(3),
+        "sendmsg": sending(2),
+        "sendmmsg": sending(3),
+        # A listener of its own would be asked in the supervisor's place, once that was gone.
+        "seccomp": Test(low(1), HAS_BITS, _NEW_LISTENER, REFUSE, ALLOW),
+        # The supervisor can't read the arguments of a process that isn't dumpable.
+        "prctl": Test(low(0), EQUALS, _SET_DUMPABLE, _PRETEND, ALLOW),
+        "rt_sigaction": Test(low(0), EQUALS, _SIGCHLD, is_set, ALLOW),
+        "ioctl": _ioctl(host.devices),
+        "mmap": maps_code if host.noexec else ALLOW,
+    }
+
+
+def _for_old_landlock(version: int, special: dict[str, Decision]) -> dict[str, Decision]:
+    unix_only = Test(low(0), EQUALS, 1, ALLOW if version >= 9 else NOTIFY, REFUSE)
+    decisions: dict[str, Decision] = {"socketpair": unix_only}
+    if version < 6:  # A file's owner is sent signals.
+        others = Test(None, EQUALS, _SET_OWNER_EX, REFUSE, ALLOW)
+        decisions["fcntl"] = Test(low(1), EQUALS, _SET_OWNER, NOTIFY, others)
+    if version < 3:  # O_TRUNC empties even a file that is opened for reading.
+        for name, at in (("open", 1), ("openat", 2)):
+            if usual := special.get(name):
+                writes = Test(None, HAS_BITS, _FOR_WRITING, usual, REFUSE)
+                not_both = Test(None, HAS_BITS, 1, Test(None, HAS_BITS, 2, REFUSE, usual), writes)
+                decisions[name] = Test(low(at), HAS_BITS, _TRUNCATING, not_both, usual)
+    return decisions
+
+
+def _ioctl(devices: bool) -> Decision:
+    """With no read-only mount, a request could change the flags of any file that can be read."""
+    unknown = bpf.ERRNO | errno.ENOTTY
+    if devices:
+        kinds = tuple(kind << 8 for kind in _FILE_SYSTEM_TYPES)
+        rest = one_of(low(1), kinds, unknown, ALLOW, mask=0xFF00)
+    else:
+        sockets = Test(None, AT_LEAST, 0x8A00, unknown, ALLOW)
+        above = Test(None, AT_LEAST, 0x8900, sockets, unknown)
+        terminals = Test(None, AT_LEAST, 0x5500, above, ALLOW)
+        rest = Test(low(1), AT_LEAST, 0x5400, terminals, unknown)
+    allowed = one_of(low(1), _HARMLESS + _HARMLESS_ON_FILES, ALLOW, rest)
+    return one_of(low(1), rules.TERMINAL_INJECTION + _SOCKET_OWNER, REFUSE, allowed)
