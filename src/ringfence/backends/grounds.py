@@ -85,10 +85,11 @@ class Grounds:
         links: dict[str, str] = {}
         env = {"GIT_CEILING_DIRECTORIES": self._shared}  # The home folder may be a repository.
         search = [os.path.dirname(python), *system.PATH]
-        if not (self._beside or policy.read_only or policy.noexec):
+        if not (self._beside or policy.read_only):
             self._has_packages = True
             top = self._packages
-            self._write(packages.files(top, interpreter), packages.links(top, interpreter))
+            layer = packages.files(top, interpreter, self.inside if self.copies else str)
+            self._write(layer, packages.links(top, interpreter))
             for folder, _, _ in os.walk(top) if self._owner else ():
                 self._give(folder)
         if self._has_packages:

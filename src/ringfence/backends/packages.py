@@ -7,7 +7,9 @@ packages as installed, and never removes one, since they are outside its environ
 import os
 import re
 import shlex
+from collections.abc import Callable
 
+from ringfence.backends.access import within
 from ringfence.backends.system import Interpreter
 
 # The host's own commands, such as pytest, name its interpreter, and must see the layer as well.
@@ -35,18 +37,31 @@ def site_folder(top: str, python: Interpreter) -> str:
     return f"{top}/lib/{version}/site-packages"
 
 
-def files(top: str, python: Interpreter) -> dict[str, str]:
-    """The text of each file of a layer at `top`."""
+def files(top: str, python: Interpreter, inside: Callable[[str], str]) -> dict[str, str]:
+    """The text of each file of a layer at `top`. `inside` maps a real path to that of its copy."""
     sites = [path for path in python.packages if path.endswith("-packages")]
     seen = "".join(f"; site.addsitedir({path!a})" for path in sites)
+    site, copied = site_folder(top, python), _editable_copies(python, inside)
     return {
         f"{top}/pyvenv.cfg": (
             f"home = {python.prefixes[1]}/bin\ninclude-system-site-packages = false\n"
         ),
+        **({f"{site}/~copied.pth": f"import sys; sys.path += {copied!a}\n"} if copied else {}),
         # These are read in order of name, and what was installed inside comes first.
-        f"{site_folder(top, python)}/~host.pth": f"import site{seen}\n",
+        f"{site}/~host.pth": f"import site{seen}\n",
         f"{top}/bin/pip": f'#!/bin/sh\nexec {shlex.quote(f"{top}/bin/python")} -m pip "$@"\n',
     }
+
+
+def _editable_copies(python: Interpreter, inside: Callable[[str], str]) -> list[str]:
+    """A project that is installed editable must be imported from its copy, or edits won't show."""
+    found = []
+    for path in python.packages:
+        if not any(within(path, prefix) for prefix in python.prefixes):
+            is_module = path.endswith(".py") or os.path.exists(f"{path}/__init__.py")
+            real = os.path.realpath(os.path.dirname(path) if is_module else path)
+            found += [copy] if (copy := inside(real)) != real else []
+    return list(dict.fromkeys(found))
 
 
 def links(top: str, python: Interpreter) -> dict[str, str]:

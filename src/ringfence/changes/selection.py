@@ -38,8 +38,11 @@ def protect(edits: list[Edit], protected: Callable[[str], bool]) -> list[str]:
     return sorted(path for path in folders if path and protected(f"{path}/{_ANYTHING}"))
 
 
-def relative(paths: Paths, root: str | None) -> set[str] | None:
-    """The named paths from the workspace down, where "" is the workspace itself."""
+def relative(paths: Paths, root: str | None, inside: str = "") -> set[str] | None:
+    """The named paths from the workspace down, where "" is the workspace itself.
+
+    `inside` is the sandbox's name for `root`.
+    """
     if paths is None:
         return None
     found = set()
@@ -47,6 +50,8 @@ def relative(paths: Paths, root: str | None) -> set[str] | None:
         if not given:
             raise PolicyError('paths: an empty path names nothing; "." is the whole workspace')
         path = os.path.normpath(given)
+        if inside and f"{path}/".startswith(f"{inside}/"):
+            path = os.path.relpath(path, inside)
         if root and os.path.isabs(path):
             if os.path.commonpath([path.replace("//", "/"), root]) != root:
                 path = _through_links(path, root)

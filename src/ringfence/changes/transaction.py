@@ -60,10 +60,10 @@ class Transaction:
     def diff(self) -> str:
         return self._look(lambda view: patch.render(view.edits, view.host, view.layer.read)) or ""
 
-    def commit(self, paths: selection.Paths = None) -> list[Change]:
+    def commit(self, paths: selection.Paths = None, inside: str = "") -> list[Change]:
         """Apply the changes, or those at and beneath `paths`, and return them."""
         root = self._require_root()
-        named = selection.relative(paths, root)
+        named = selection.relative(paths, root, inside)
         if self._layer is None:
             return listed(selection.beneath([], named))
 

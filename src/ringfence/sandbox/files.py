@@ -63,7 +63,7 @@ class AsyncFiles:
 
     async def read(self, path: StrPath) -> bytes:
         """The content of a file of at most 256 MiB. `download` takes larger ones."""
-        name = _name(path)
+        name = self._inside(path)
         with self._job("read", name, READ_LIMIT) as job:
             if (data := await job.answer(READ_LIMIT)) is None:
                 raise OSError(errno.EFBIG, records.TOO_BIG_TO_READ, name)
@@ -84,11 +84,11 @@ class AsyncFiles:
                 data = bytes(memoryview(data))
             except TypeError:
                 raise PolicyError(f"data: give text or bytes, not {type(data).__name__}") from None
-        await self._put(transfer.pack({_name(path): data}, mode), len(data), from_disk=False)
+        await self._put(transfer.pack({self._inside(path): data}, mode), len(data), from_disk=False)
 
     async def list(self, path: StrPath = ".") -> builtins.list[str]:
         """The names in a folder, sorted."""
-        name = _name(path)
+        name = self._inside(path)
         with self._job("list", name) as job:
             data = await job.answer(records.MAX_LISTING)
         if data is None or data.count(b"\0") > records.MAX_ENTRIES:
@@ -100,7 +100,7 @@ class AsyncFiles:
 
     async def stat(self, path: StrPath) -> FileInfo:
         """The size, mode, time and kind of what is at `path`."""
-        with self._job("stat", _name(path)) as job:
+        with self._job("stat", self._inside(path)) as job:
             data = await job.answer(records.STAT.size)
         if data is None or len(data) != records.STAT.size:
             raise SandboxError("the sandbox answered `stat` with nonsense")
@@ -109,12 +109,12 @@ class AsyncFiles:
 
     async def mkdir(self, path: StrPath) -> None:
         """Make a folder and its parents. One that exists is fine."""
-        with self._job("mkdir", _name(path)) as job:
+        with self._job("mkdir", self._inside(path)) as job:
             await job.finish()
 
     async def move(self, path: StrPath, new_path: StrPath) -> None:
         """Give a file or folder a new path, copying it if it can't be renamed."""
-        names = _name(path), _name(new_path)
+        names = self._inside(path), self._inside(new_path)
         try:
             with self._job("rename", *names) as job:
                 return await job.finish()
@@ -127,7 +127,7 @@ class AsyncFiles:
 
     async def remove(self, path: StrPath) -> None:
         """Remove a file, a link, or a folder with all that is in it."""
-        with self._job("remove", _name(path)) as job:
+        with self._job("remove", self._inside(path)) as job:
             await job.finish()
 
     async def upload(self, host_path: StrPath, path: StrPath) -> None:
@@ -138,12 +138,12 @@ class AsyncFiles:
         is_folder = stat.S_ISDIR(found.st_mode)
         if not (is_folder or stat.S_ISREG(found.st_mode)):
             raise OSError(errno.EINVAL, records.NOT_REGULAR, source)
-        pieces = transfer.pack({_name(path): Path(source)})
+        pieces = transfer.pack({self._inside(path): Path(source)})
         await self._put(pieces, None if is_folder else found.st_size, from_disk=True)
 
     async def download(self, path: StrPath, host_path: StrPath) -> None:
         """Copy a file or folder to `host_path`, whole or not at all. A folder is merged."""
-        name, limit = _name(path), trees.size_limit(self._get_session().policy)
+        name, limit = self._inside(path), trees.size_limit(self._get_session().policy)
         tree, landing = trees.Tree(limit, name), Landing(_name(host_path))
 
         def land(data: bytes) -> None:
@@ -159,6 +159,9 @@ class AsyncFiles:
             raise SandboxError(f"the sandbox answered `download` with {error}") from None
         finally:
             await offload(landing.close, finish=True)
+
+    def _inside(self, path: StrPath) -> str:
+        return self._get_session().inside(_name(path))
 
     async def _put(self, pieces: Iterator[bytes], size: int | None, *, from_disk: bool) -> None:
         session = self._get_session()

@@ -257,7 +257,7 @@ class AsyncSandbox:
         self._session.require_open()
         reporter = self._session.reporter
         reporter.require_log()
-        applied = await self._review.use(lambda transaction: transaction.commit(paths))
+        applied = await self._review.use(lambda transaction: transaction.commit(paths, self.cwd))
         if applied:
             with loop.lock:
                 changes = {change.path: change.kind for change in applied}

@@ -201,6 +201,15 @@ class Session:
             self._exposures[exposure.address[1]] = exposure
             return exposure.address
 
+    def inside(self, path: str) -> str:
+        """The caller's name for a path in the workspace leads to the copy, where there is one."""
+        link = self.link
+        if link.blueprint.copies_files and self.policy.workspace:
+            for top in (link.blueprint.cwd, self.policy.workspace):
+                if f"{path}/".startswith(f"{top}/") and ".." not in path.split("/"):
+                    return link.cwd + path.removeprefix(top)
+        return path
+
     def require_open(self) -> None:
         if self.link.problem:
             raise SandboxError(self.link.problem)
@@ -210,7 +219,7 @@ class Session:
     ) -> Order:
         order["env"] = orders.variables(self.policy, env) | self._egress.placeholders
         if cwd is not None:
-            order["cwd"] = orders.folder(cwd)
+            order["cwd"] = self.inside(orders.folder(cwd))
         if "name" in order and (number := next(self._scripts)) > 1:
             order["name"] = order["name"].replace(".", f"{number}.")
         if order["kind"] == "python":
