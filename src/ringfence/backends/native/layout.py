@@ -260,7 +260,7 @@ def _system(policy: Policy, user: Identity, home: str, python: str) -> Iterator[
             yield Mount("bind", path, real, identity=identity(real))
         elif os.path.isfile(real) and os.stat(real).st_mode & stat.S_IROTH:
             yield Mount("copy", path, real, folder=False, identity=identity(real))
-    for path, text in _accounts(user, home).items():
+    for path, text in accounts(user, home).items():
         yield Mount("text", path, text, folder=False)
     for path, text in _DEVICE_LINKS.items():
         yield Mount("link", path, text)
@@ -310,7 +310,7 @@ def _network(network: Wiring) -> Iterator[Mount]:
         yield Mount("text", _TRUSTED, network.certificates + network.authority, folder=False)
 
 
-def _accounts(user: Identity, home: str) -> dict[str, str]:
+def accounts(user: Identity, home: str) -> dict[str, str]:
     uid, gid = user.inside
     home = "/" if set(home) & set(":\n") else home
     users = {"root": "0:0::/root:/bin/sh", "nobody": "65534:65534::/:/bin/false"}

@@ -1,0 +1,264 @@
+"""Puts a layout in firejail's words.
+
+Firejail starts from the host's root and mounts nothing elsewhere than it is. So each folder at the
+top is either blacklisted, or emptied but for what is whitelisted in it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import glob
+import os
+import pwd
+import re
+from typing import NamedTuple
+
+from ringfence import state
+from ringfence.backends.access import Access, within
+from ringfence.backends.grounds import Grounds
+from ringfence.backends.native.walls import Wall
+from ringfence.backends.wrapped.blueprint import PACKAGE
+from ringfence.errors import PolicyError, Unavailable
+from ringfence.launcher.confine import HOSTNAME
+from ringfence.linux.listeners import RESOLVER
+from ringfence.linux.mounts import Mount
+from ringfence.policy import Policy
+
+OWN_NETWORK = (f"dns {RESOLVER}",)
+_ALWAYS = (
+    *"nonewprivs nogroups ipc-namespace private-dev".split(),
+    *"no3d nodvd noinput nosound notv nou2f novideo".split(),
+    "caps.drop all",
+    f"hostname {HOSTNAME}",
+    "blacklist /dev/log",
+    # They tell of other sandboxes, and firejail leaves them open to root.
+    *(f"blacklist /run/firejail/{name}" for name in ("name", "network", "profile", "sandbox")),
+)
+# Patterns, macros, comments, separators, and the spaces that it squeezes. It has no way to quote.
+_SPECIAL = re.compile(r"""[&!?"<>%^{};,*\[\]#$]|(?<= ) | \Z""")
+_HOPELESS = re.compile(r"[\x00-\x1f\x7f\\]|(?<=\.)\.")
+_LONGEST = 4000  # bytes
+_ABSENT = ".ringfence-absent"  # Whitelisting a name empties its folder, even if nothing has it.
+_REPLACED = ("/boot", "/etc", "/selinux", "/sys")  # Firejail covers these, whatever it is told.
+_ACCOUNTS = ("passwd", "group", "nsswitch.conf", "hosts", "resolv.conf")
+
+
+class Place(NamedTuple):
+    writable: bool = False
+    noexec: bool = False
+    identity: tuple[int, int] | None = None
+    is_pin: bool = False  # it is a mount point only so that it can't be renamed
+
+
+def spell(path: str) -> str:
+    """A pattern for `path`, with a `?` for each character that firejail would interpret."""
+    return _SPECIAL.sub("?", _HOPELESS.sub("?", path))
+
+
+def can_name(path: str) -> bool:
+    """Whether firejail takes `spell(path)` to mean that path, and no other."""
+    if _HOPELESS.search(path) or len(os.fsencode(path)) > _LONGEST:
+        return False
+    return not _SPECIAL.search(path) or set(glob.iglob(spell(path))) <= {path}
+
+
+@dataclasses.dataclass
+class View:
+    """What is to be seen of the host, by real path."""
+
+    places: dict[str, Place]
+    masks: dict[str, tuple[int, int]]
+    links: list[str]
+    held_links: list[str]
+    copied: dict[str, Place]  # protected paths, in what each box has a copy of
+    noexec: bool
+    unsealed: str = ""  # read-only by the porter's doing, and not firejail's
+
+    @property
+    def tmpfs(self) -> list[str]:
+        """The writable folders that firejail makes."""
+        return [path for path in ("/tmp", "/dev/shm") if path not in self.places]
+
+    def of_box(self, grounds: Grounds, policy: Policy, *, seeded: bool) -> View:
+        places = self.places | {root: _place(root) for root in grounds.roots}
+        places |= {path: _place(path, True, policy.noexec) for path in grounds.own}
+        if unsealed := grounds.cwd * (
+            seeded and policy.read_only and grounds.cwd not in self.places
+        ):
+            places[unsealed] = _place(unsealed, False, policy.noexec)
+        for path, place in self.copied.items():
+            # With a second box, the first may have put a link there.
+            if os.path.exists(copy := grounds.inside(path)) and os.path.realpath(copy) == copy:
+                places[copy] = place
+        return dataclasses.replace(self, places=places, unsealed=unsealed)
+
+    def lines(self) -> list[str]:
+        shown = [path for path in self.places if not _around(os.path.dirname(path), self.places)]
+        emptied, closed = self._tops()
+        steps = [("whitelist", f"{folder}/{_ABSENT}") for folder in emptied]
+        steps += [("whitelist", path) for path in (*shown, *self.links) if path.count("/") > 1]
+        steps += [("blacklist", path) for path in closed]
+        steps += [("read-only", folder) for folder in emptied if folder not in ("/tmp", "/run")]
+        steps += [("noexec", path) for path in self.tmpfs if self.noexec]
+        for path in sorted(self.places, key=lambda path: path.split("/")):
+            place = self.places[path]
+            writable = place.writable or path == self.unsealed
+            steps += [("read-only", path)] * (place.is_pin or not writable)
+            steps += [("read-write", path)] * writable + [("noexec", path)] * place.noexec
+        steps += [("blacklist", path) for path in self.masks]
+        return [*_ALWAYS, *(f"{verb} {spell(path)}" for verb, path in steps)]
+
+    def amendments(self) -> list[Mount]:
+        """What firejail can't do: hold a link in place, and close a hidden file to root."""
+        files = [path for path in self.masks if _around(path, self.places) and os.path.isfile(path)]
+        return [
+            *(Mount("pin", link, folder=False, ours=False) for link in self.held_links),
+            *(Mount("bind", path, os.devnull, folder=False, ours=False) for path in files),
+        ]
+
+    def patterns(self) -> dict[str, str]:
+        """Those that must still match one path only, or firejail has opened another."""
+        return {path: spell(path) for path in (*self.places, *self.links) if _SPECIAL.search(path)}
+
+    def covered(self) -> dict[str, tuple[int, int]]:
+        emptied, closed = self._tops()
+        found = dict(self.masks)
+        for path in (*emptied, *closed, "/dev", "/dev/shm"):
+            with contextlib.suppress(OSError):
+                found[path] = _identity(path)
+        return found
+
+    def _tops(self) -> tuple[list[str], list[str]]:
+        """The folders to empty, and what to blacklist."""
+        home = _home()
+        # Firejail needs its own folder in /run, and puts the user's two folders back.
+        needed = {*self.places, *self.links, "/run/firejail", "/tmp", home}
+        emptied: list[str] = []
+        closed: list[str] = []
+        for entry in sorted(os.scandir("/"), key=lambda entry: entry.name):
+            if not (entry.is_symlink() or entry.path in (*self.places, "/proc", "/dev")):
+                is_needed = any(within(path, entry.path) for path in needed)
+                (emptied if is_needed else closed).append(entry.path)
+        if os.path.isdir(home) and home != "/" and not _around(home, self.places):
+            emptied += [] if home in emptied else [home]
+            # It copies these into the empty home.
+            restored = [f"{home}/.Xauthority", f"{home}/.asoundrc"]
+            closed += [path for path in restored if path not in self.places]
+        runtime = f"/run/user/{os.getuid()}"
+        if os.path.isdir(runtime) and not _around(runtime, self.places):
+            emptied.append(runtime)
+        return emptied, closed
+
+
+def plan(policy: Policy, access: Access, wall: Wall, scratch: str) -> View:
+    view = View({PACKAGE: _place(PACKAGE)}, {}, [], [], {}, policy.noexec)
+    modes = {grant.path: grant.mode for grant in access.grants}
+    for path, mode in modes.items():
+        field = "workspace" if path == access.workspace or mode == "overlay" else mode
+        _require_name(field, path)
+        if within(path, "/dev") or within(path, "/run/firejail"):
+            raise Unavailable(f"{field}: firejail has its own {path}; use bubblewrap")
+    links = []
+    for step in wall.layout.mounts:
+        in_copy = modes.get(_around(step.target, modes)) == "overlay"
+        if step.kind == "link":
+            links.append(step.target)
+        elif step.kind in ("pin", "mask") and not can_name(step.target):
+            if not (in_copy and step.kind == "mask"):
+                # Not Unavailable, since a sandbox may have made it.
+                raise PolicyError(f"hide: {_unsayable(step.target)}")
+        elif step.kind == "pin" and os.path.islink(step.target):
+            view.held_links += [] if in_copy else [step.target]
+        elif step.kind == "pin":
+            pin = Place(step.writable, policy.noexec, None if in_copy else step.identity, True)
+            (view.copied if in_copy else view.places)[step.target] = pin
+        elif step.kind == "mask" and step.identity and not in_copy:
+            view.masks[step.target] = step.identity
+        elif step.kind == "bind" or (step.kind == "overlay" and step.optional):
+            writable = step.writable and step.kind == "bind"
+            noexec = step.noexec and step.kind == "bind"
+            is_replaced = step.source in _REPLACED or (step.source == "/root" and os.getuid())
+            identity = None if is_replaced else step.identity
+            view.places[step.source] = Place(writable, noexec, identity)
+            links += [step.target] * (step.target != step.source)
+        elif step.kind == "copy" and within(step.target, "/etc"):
+            view.places[step.source] = Place()
+            links += [step.target] * (step.target != step.source)
+    for path in filter(os.path.isfile, (f"/etc/{name}" for name in _ACCOUNTS)):
+        view.places.setdefault(os.path.realpath(path), Place())
+        links += [path] * os.path.islink(path)
+    if _around(os.path.dirname(PACKAGE), view.places) and PACKAGE not in modes:
+        del view.places[PACKAGE]
+    for folder in (scratch, _home()):  # These go where it takes no pattern.
+        if spell(folder) != folder:
+            raise Unavailable(f"backend: {_unsayable(folder)}")
+    for path in view.places:
+        _require_name("python", path)
+    # A box's own folder is in the first, so it can't be blacklisted. Firejail works in the second.
+    roots = map(os.path.realpath, (state.state_root(), state.fallback_root()))
+    _leave_out(next(root for root in roots if within(os.path.realpath(scratch), root)), view, links)
+    for mask in list(view.masks):
+        if any(within(path, mask) for path in view.places):
+            _leave_out(mask, view, links)
+    _leave_out("/run/firejail", view, links)
+    _leave_out(f"/home/{_ABSENT}", view, links)  # It empties /home unasked.
+    # Whitelisting a link shows what it leads to, so that must be on show already.
+    view.links = [
+        link
+        for link in links
+        if os.path.islink(link) and can_name(link) and not _around(link, view.places)
+        if not within(link, "/dev") and _around(os.path.realpath(link), view.places)
+    ]
+    return view
+
+
+def _leave_out(root: str, view: View, links: list[str]) -> None:
+    """Replace a grant that holds `root` with all that stands beside the way to it."""
+    view.masks.pop(root, None)
+    while folder := _around(root, view.places):
+        place = view.places.pop(folder)
+        if place.writable:
+            raise Unavailable(
+                f"write: firejail can't keep {root} out of {folder!r}; name the folders beside "
+                "it, or use bubblewrap"
+            )
+        for entry in list(os.scandir(folder)) if folder != root else ():
+            if entry.is_symlink():
+                links.append(entry.path)
+            elif can_name(entry.path) and entry.path not in view.masks:
+                # Others may come and go meanwhile, so it needn't be there.
+                view.places.setdefault(entry.path, place._replace(identity=None))
+
+
+def _require_name(field: str, path: str) -> None:
+    if not can_name(path):
+        raise Unavailable(f"{field}: {_unsayable(path)}")
+
+
+def _unsayable(path: str) -> str:
+    return f"firejail would misread the path {path!r}; rename it, or use bubblewrap"
+
+
+def _around(path: str, among: dict[str, Place] | dict[str, str]) -> str:
+    """The one of `among` that `path` is or lies in, or ""."""
+    while path and path not in among:
+        path = path.rpartition("/")[0]
+    return path
+
+
+def _home() -> str:
+    """As firejail finds it, which is not by `HOME`."""
+    try:
+        return os.path.realpath(pwd.getpwuid(os.getuid()).pw_dir)
+    except KeyError:
+        raise Unavailable("backend: firejail needs the user to be in /etc/passwd") from None
+
+
+def _identity(path: str) -> tuple[int, int]:
+    found = os.lstat(path)
+    return found.st_dev, found.st_ino
+
+
+def _place(path: str, writable: bool = False, noexec: bool = False) -> Place:
+    return Place(writable, noexec, _identity(path))

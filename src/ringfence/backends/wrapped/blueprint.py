@@ -1,0 +1,160 @@
+"""What every wrapper is asked for, before that is put in its own words."""
+
+from __future__ import annotations
+
+import os
+import sys
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from ringfence import launcher
+from ringfence.backends import interpreter, scratch, system, wiring
+from ringfence.backends.access import Access, resolve_access
+from ringfence.backends.base import Box
+from ringfence.backends.grounds import Grounds
+from ringfence.backends.native import host, layout
+from ringfence.backends.native.walls import Drawings, Wall, WallBlueprint, shape
+from ringfence.backends.wiring import EXPLICIT_PORT, Needs
+from ringfence.backends.wrapped.box import WrappedBox
+from ringfence.errors import Unavailable
+from ringfence.launcher.wrapped import lodger, porter  # noqa: F401  # Their bytecode gets cached.
+from ringfence.linux import cgroup, seccomp
+from ringfence.linux.mounts import Mount
+from ringfence.policy import Policy
+
+PACKAGE = os.path.realpath(os.path.dirname(os.path.dirname(launcher.__file__)))
+START = "launcher/wrapped/start.py"
+_FIRST_FREE_PORT = 1024
+
+
+@dataclass
+class Orders:
+    """One box's plan. The lodger checks `terms` and what follows, whatever the wrapper says."""
+
+    argv: list[str]
+    cwd: str
+    env: dict[str, str]
+    files: list[bytes] = field(default_factory=list)  # for the wrapper, as descriptors
+    stage: list[Mount] = field(default_factory=list)  # what a root caller hands to its user
+    amendments: list[Mount] = field(default_factory=list)  # mounts that the porter adds
+    tmpfs: list[str] = field(default_factory=list)  # those that count towards `disk`
+    overrides: dict[str, Any] = field(default_factory=dict)  # of the guest's plan
+    terms: dict[str, tuple[bool, bool]] = field(default_factory=dict)  # writable, noexec
+    points: list[str] = field(default_factory=list)  # must be mount points
+    shown: dict[str, tuple[int, int]] = field(default_factory=dict)  # must be this inode
+    covered: dict[str, tuple[int, int]] = field(default_factory=dict)  # must not be
+    patterns: dict[str, str] = field(default_factory=dict)  # may match only their path
+
+
+class _Runtime:
+    def __init__(self, python: system.Interpreter) -> None:
+        self.python = python
+        self.python_paths, self.python_links = system.python_paths(python)
+
+
+class WrappedBlueprint(WallBlueprint):
+    own_processes: ClassVar[int] = 1
+    reaches_in: bool
+    """The caller owns the sandbox's namespaces, so the porter can finish them."""
+
+    def __init__(self, program: str, policy: Policy, wall: Wall, access: Access) -> None:
+        super().__init__(policy, wall, scratch.parent())
+        self.program = program
+        self.access = access
+        self.copies_files = any(mode == "overlay" for _, mode in access.grants)
+        for name in ("drop_capabilities", "no_new_privileges"):
+            if not getattr(policy, name):
+                raise Unavailable(f"{name}: it is always on with {self.backend}; use native")
+        low = [port for port in wall.wiring.local_ports if port < _FIRST_FREE_PORT]
+        if low and not self.reaches_in:
+            raise Unavailable(
+                f"allow_hosts: here {self.backend} can't listen on localhost:{low[0]}; "
+                "use a port above 1023, or the native back end"
+            )
+
+    @staticmethod
+    @abstractmethod
+    def identity(policy: Policy) -> host.Identity: ...
+
+    @abstractmethod
+    def lay_grounds(self, beside: Grounds | None) -> Grounds: ...
+
+    @abstractmethod
+    def orders(self, grounds: Grounds, beside: WrappedBox | None) -> Orders: ...
+
+    def footprints(self, beside: WrappedBox) -> Any:
+        """What a second box will leave in the folders of the first, if anything."""
+        return None
+
+    def start(self, expected: str) -> Box:
+        return WrappedBox(self, expected, None)
+
+    def start_beside(self, other: Box) -> Box:
+        assert isinstance(other, WrappedBox)
+        return WrappedBox(self, "", other)
+
+    def lodger_command(self, package: str, beside: WrappedBox | None) -> list[str]:
+        # A second box starts among hostile files, so no start-up hook may run before seccomp.
+        return [self.python, *(["-I", "-S"] if beside else []), f"{package}/{START}", "lodger"]
+
+    def porter_command(self) -> list[str]:
+        return [sys.executable, "-I", "-S", f"{PACKAGE}/{START}", "porter"]
+
+    def plan(self, grounds: Grounds, expected: str, beside: WrappedBox | None) -> dict[str, Any]:
+        """All that the porter and the lodger are told."""
+        policy, network = self.policy, self.wall.wiring
+        orders = self.orders(grounds, beside)
+        if network.mode == "proxy":
+            orders.env |= self._proxy_variables()
+        kinds = ["mnt", "pid", "ipc", *["net"] * (network.mode != "host")]
+        # The kernel counts a user's processes by user namespace.
+        kinds += ["user"] * (self.enforced.get("processes") == "rlimit")
+        seeds = bool(self.wall.layout.seed and self.reaches_in and not beside)
+        needy = {
+            "allow_hosts": network.mode == "proxy",
+            "noexec": policy.noexec,
+            "read_only": seeds,
+        }
+        return {
+            **self._guest_plan(self.own_processes),
+            **vars(orders),
+            "stage": [tuple(step) for step in orders.stage],
+            "amendments": [tuple(step) for step in orders.amendments],
+            "outside": {kind: os.stat(f"/proc/self/ns/{kind}").st_ino for kind in kinds},
+            "privileged": host.is_privileged(),
+            "reaches_in": self.reaches_in,
+            "needs_reach": next((name for name, needs in needy.items() if needs), ""),
+            "seed": seeds,
+            "stack": -1 if policy.stack is None else policy.stack,
+            "preload": [] if beside else list(policy.preload),
+            "boot_env": interpreter.variables(policy),
+            "expected": expected,
+            **orders.overrides,
+        }
+
+    def _proxy_variables(self) -> dict[str, str]:
+        env = {"RINGFENCE_PROXY": f"127.0.0.1:{EXPLICIT_PORT}"}
+        if not self.reaches_in:
+            # Nothing can listen at the addresses that programs dial, so they have to be told.
+            told = dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{EXPLICIT_PORT}")
+            told["no_proxy"] = "localhost,127.0.0.1,::1"
+            env |= told | {name.upper(): value for name, value in told.items()}
+            env["NODE_USE_ENV_PROXY"] = "1"
+        return env
+
+
+def draw(
+    kind: type[WrappedBlueprint], program: str, policy: Policy, needs: Needs, drawings: Drawings
+) -> WallBlueprint:
+    host.require_kernel()
+    user = kind.identity(policy)
+    access = resolve_access(policy)
+    programs = seccomp.programs(policy.seccomp, noexec=policy.noexec, explain=policy.explain)
+    network = wiring.plan(policy, needs)
+    cgroup.find()  # On v2 this may move us, which is simplest before we have children.
+    runtime = _Runtime(interpreter.describe(policy))
+    planned = layout.plan(policy, access, user, runtime, None, network, needs.tools)
+    wall = Wall(shape(policy), planned, user, programs, runtime, network, needs.lends)
+    key = wall._replace(runtime=None), program, scratch.parent()  # type: ignore[arg-type]
+    return drawings.obtain(policy, needs, key, lambda: kind(program, policy, wall, access))

@@ -1,0 +1,153 @@
+"""The caller's side of one wrapped sandbox."""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+import os
+import select
+import signal
+import socket
+from typing import TYPE_CHECKING, Any
+
+from ringfence.backends.base import Sample
+from ringfence.backends.grounds import Grounds
+from ringfence.backends.meter import Meter
+from ringfence.backends.native.box import EXIT_TIME, MeteredBox, close_all
+from ringfence.backends.replica import Replica
+from ringfence.errors import SandboxError
+from ringfence.guest import wire
+from ringfence.launcher.wrapped import parcels
+from ringfence.linux import calls
+
+if TYPE_CHECKING:
+    from ringfence.backends.native.footprints import Footprints
+    from ringfence.backends.wrapped.blueprint import WrappedBlueprint
+
+
+class WrappedBox(MeteredBox):
+    interval = 0.01
+
+    def __init__(
+        self, blueprint: WrappedBlueprint, expected: str, beside: WrappedBox | None
+    ) -> None:
+        self.blueprint = blueprint
+        self.listeners = []
+        self.polices_memory = "memory" not in blueprint.limits.by_cgroup
+        self._fds: list[int] = []  # the pidfd of the sandbox's first process, then the rest
+        self._porter: list[int] = []  # its pidfd
+        self._tmpfs: list[int] = []
+        self._footprints: Footprints | None = None
+        try:
+            with contextlib.ExitStack() as undo:
+                self._start(undo, expected, beside)
+                undo.pop_all()
+        except OSError as error:
+            raise SandboxError(f"could not start a sandbox: {error}") from None
+
+    def _start(
+        self, undo: contextlib.ExitStack[bool | None], expected: str, beside: WrappedBox | None
+    ) -> None:
+        blueprint, limits = self.blueprint, self.blueprint.limits
+        self.grounds: Grounds = blueprint.lay_grounds(beside.grounds if beside else None)
+        undo.callback(self.grounds.remove)
+        plan = blueprint.plan(self.grounds, expected, beside)
+        self.cwd = plan["cwd"]
+        self._group = blueprint.groups.create(
+            memory=limits.memory, processes=limits.processes or 1 << 22, cpus=limits.cpus
+        )
+        undo.callback(self._group.remove)
+        if beside and (footprints := blueprint.footprints(beside)):
+            self._footprints = footprints
+            undo.callback(footprints.erase)
+        self.channel, theirs = socket.socketpair()
+        undo.callback(self.channel.close)
+        with theirs:
+            self._pid = self._launch(plan, theirs.fileno())
+        undo.callback(self._reap)
+        self._porter.append(calls.pidfd_open(self._pid))
+
+    def _launch(self, plan: dict[str, Any], channel: int) -> int:
+        with contextlib.ExitStack() as stack:
+            stack.callback(close_all, fds := [calls.pidfd_open(os.getpid())])
+            fds.append(calls.memfd_create("plan"))
+            with open(fds[1], "wb", closefd=False) as file:
+                marshal.dump(plan, file, wire.MARSHAL_VERSION)
+            fds += self._group.open_entries()
+            line, theirs = (stack.enter_context(contextlib.closing(end)) for end in parcels.pair())
+            parcels.send(line, "", [fds[0], channel, *fds[1:]])
+            argv = self.blueprint.porter_command()
+            silent = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
+            return os.posix_spawn(
+                argv[0],
+                argv,
+                {"LANG": plan["boot_env"]["LANG"]},
+                file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), *silent],
+                setsid=True,
+                setsigmask=(),
+                setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
+            )
+
+    def adopt(self, names: list[str], fds: list[int]) -> None:
+        self._fds = fds
+        if len(fds) < len(names):
+            raise SandboxError("out of file descriptors; raise `ulimit -n`")
+        named = list(zip(names, fds, strict=True))
+        self.listeners = [fd for name, fd in named if name == "network"]
+        self.tools = dict(named).get("tools")
+        self._tmpfs = [fd for name, fd in named if name == "tmpfs"]
+        limits, guest_pid = self.blueprint.limits, int(names[1].removeprefix("proc:"))
+        gauge = self.grounds.gauge(list(self.blueprint.written_folders)) if limits.disk else None
+        tmpfs = next(iter(self._tmpfs), None)
+        self._meter = Meter(limits, self._group, fds[1], tmpfs, gauge, guest_pid)
+
+    def sample(self) -> Sample:
+        sample = super().sample()
+        if self._meter is None or len(self._tmpfs) < 2:
+            return sample
+        others = map(os.fstatvfs, self._tmpfs[1:])
+        used = sum((space.f_blocks - space.f_bfree) * space.f_frsize for space in others)
+        return sample._replace(disk=sample.disk + used)
+
+    def open_layer(self) -> int | Replica | None:
+        return self.grounds.open_layer()
+
+    def kill(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._fds:
+                calls.pidfd_send_signal(self._fds[0], signal.SIGKILL)
+            else:
+                self.channel.shutdown(socket.SHUT_WR)  # One that is still starting then leaves.
+        if self._footprints and self._fds:
+            self._footprints.erase()
+
+    @property
+    def exit_fd(self) -> int | None:
+        return next(iter(self._porter), None)
+
+    def release(self) -> None:
+        self.kill()
+        self._meter = None
+        end = select.poll()
+        end.register(self._porter[0], select.POLLIN)
+        end.poll(EXIT_TIME * 1000)
+        self._reap()
+        self._group.remove()
+        if self._footprints:
+            self._footprints.erase()
+        self.forget()
+        self.grounds.remove()
+
+    def _reap(self) -> None:
+        # A caller that ignores SIGCHLD has no zombie, so the pid may be somebody else's by now.
+        with contextlib.suppress(OSError):
+            if self._porter:
+                calls.pidfd_send_signal(self._porter[0], signal.SIGKILL)
+            else:
+                os.kill(self._pid, signal.SIGKILL)
+            os.waitpid(self._pid, 0)
+
+    def forget(self) -> None:
+        self.channel.close()
+        close_all(self._fds)
+        close_all(self._porter)

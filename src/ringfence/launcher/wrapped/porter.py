@@ -1,0 +1,148 @@
+"""Stays outside one sandbox: starts the wrapper, finishes its work, and ends it with the caller.
+
+The wrapper is never given the channel or the cgroup, which go straight to the lodger.
+"""
+
+from __future__ import annotations
+
+import _socket
+import errno
+import fcntl
+import os
+import resource
+import select
+from typing import Any, NoReturn
+
+from ringfence.guest import wire
+from ringfence.guest.descriptors import close_from
+from ringfence.guest.signals import signal
+from ringfence.launcher.wrapped import inspection, parcels
+from ringfence.linux import calls, listeners, privilege
+from ringfence.linux.mounts import Builder, Mount
+
+FIRST_FILE = 10
+"""The wrapper finds the plan's `files` at the descriptors from this one on."""
+STAGED = "/tmp"
+"""Where it finds the plan's `stage`."""
+
+_GET_OWNER = 0xB701  # NS_GET_USERNS
+
+
+def main() -> NoReturn:
+    close_from(3)
+    _, (caller, *given) = parcels.receive(_socket.socket(fileno=0))
+    channel, plan = given[0], parcels.read_plan(given[1])
+    os.chdir("/")
+    line, theirs = parcels.pair()
+    complaints, their_complaints = os.pipe()
+    if not (wrapper := os.fork()):
+        _become_wrapper(plan, theirs.fileno(), their_complaints)
+    theirs.close()
+    os.close(their_complaints)
+    ended, first = calls.pidfd_open(wrapper), -1
+    try:
+        parcels.send(line, "", given)
+        if _first_ready(line.fileno(), caller, ended) != line.fileno():
+            raise EOFError
+        _, (first, mounts, network) = parcels.receive(line)
+        handles = _finish(plan, mounts, network) if plan["reaches_in"] else []
+        parcels.send(line, " ".join(name for name, _ in handles), [fd for _, fd in handles])
+    except (EOFError, ConnectionError):
+        _report(channel, _last_words(complaints))
+    except OSError as error:
+        _report(channel, f"{error if error.filename else error.strerror}")
+    else:
+        for fd in (*given, mounts, network, *(fd for _, fd in handles)):
+            os.close(fd)
+        _first_ready(caller, ended)
+    try:  # noqa: SIM105
+        calls.pidfd_send_signal(first if first >= 0 else ended, signal.SIGKILL)
+    except OSError:
+        pass
+    line.close()
+    os.waitpid(wrapper, 0)
+    os._exit(0)
+
+
+def _become_wrapper(plan: dict[str, Any], line: int, complaints: int) -> NoReturn:
+    try:
+        for number, fd in enumerate((line, complaints, complaints)):
+            os.dup2(fd, number)
+        calls.restore_hidden_signals()
+        os.umask(0o022)
+        _set_limits(plan["stack"])
+        if user := plan["host_user"]:
+            Builder(user).build_stage([Mount(*step) for step in plan["stage"]], STAGED)
+            privilege.become(*user)
+        close_from(3)
+        for number, data in enumerate(plan["files"], FIRST_FILE):
+            with open(calls.memfd_create("file"), "w+b") as file:
+                file.write(data)
+                file.seek(0)
+                os.dup2(file.fileno(), number)
+        os.execve(plan["argv"][0], plan["argv"], plan["boot_env"])
+    except BaseException as error:
+        os.write(2, os.fsencode(f"{error}\n"))
+    finally:
+        os._exit(1)
+
+
+def _set_limits(stack: int) -> None:
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
+    # The address space and threads' stacks are laid out by the limit that holds at exec.
+    hard = resource.getrlimit(resource.RLIMIT_STACK)[1]
+    size = hard if stack < 0 or 0 <= hard < stack else max(stack, 1 << 20)
+    resource.setrlimit(resource.RLIMIT_STACK, (size, hard))
+
+
+def _finish(plan: dict[str, Any], mounts: int, network: int) -> list[tuple[str, int]]:
+    """Do what the wrapper has no option for, as the owner of its namespaces."""
+    proc = os.open("/proc/self", os.O_PATH)
+    if os.fstat(mounts).st_ino == plan["outside"]["mnt"]:
+        raise OSError(errno.EPERM, "it has no mounts of its own")
+    try:
+        if not plan["privileged"]:
+            calls.setns(fcntl.ioctl(mounts, _GET_OWNER), calls.CLONE_NEWUSER)
+        if own_network := plan["network"] != "host":
+            calls.setns(network, calls.CLONE_NEWNET)
+        sockets = listeners.open_all(plan["network"], *plan["ports"]) if own_network else []
+        calls.setns(mounts, calls.CLONE_NEWNS)
+    except PermissionError:
+        if field := plan["needs_reach"]:
+            problem = f"{field}: this host won't let us enter the sandbox's namespaces to set it up"
+            raise OSError(errno.EPERM, f"{problem}; use the native or landlock back end") from None
+        return []
+    handles = [("network", fd) for fd in sockets]
+    Builder(None).amend([Mount(*step) for step in plan["amendments"]])
+    if plan["seed"]:
+        handles.append(("workspace", calls.clone_tree(calls.locate(calls.AT_FDCWD, plan["cwd"]))))
+    for point, writable, noexec in inspection.mount_points(proc, plan["terms"]):
+        if attributes := calls.ATTR_RDONLY * (not writable) | calls.ATTR_NOEXEC * noexec:
+            try:
+                fd = calls.locate(calls.AT_FDCWD, point)
+                calls.restrict_tree(fd, attributes, deep=False)
+                os.close(fd)
+            except OSError:
+                pass  # A later mount covers it. The lodger checks what can be seen.
+    return handles
+
+
+def _first_ready(*fds: int) -> int:
+    poll = select.poll()
+    for fd in fds:
+        poll.register(fd, select.POLLIN)
+    ready = dict(poll.poll())
+    return next(fd for fd in fds if fd in ready)
+
+
+def _last_words(complaints: int) -> str:
+    said = os.read(complaints, 65536) if select.select([complaints], [], [], 1)[0] else b""
+    return " ".join(os.fsdecode(said).splitlines()[-3:]) or "the sandbox ended as it started"
+
+
+def _report(channel: int, problem: str) -> None:
+    try:  # noqa: SIM105
+        os.write(channel, wire.frame(wire.FAILED, 0, os.fsencode(problem)[:1000]))
+    except OSError:
+        pass
