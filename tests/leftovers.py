@@ -21,6 +21,8 @@ def require(*needs):
 
 
 def descendants(pid):
+    if sys.platform != "linux":
+        pytest.skip("looking at processes needs /proc")
     found = []
     for task in Path(f"/proc/{pid}/task").glob("*"):
         with contextlib.suppress(OSError):
@@ -64,7 +66,7 @@ def _is_sandboxed(pid):
         return (
             len(its["NSpid"]) >= len(own["NSpid"]) + 2  # One level down is native's spawner.
             or int(its["Seccomp_filters"][0]) > int(own["Seccomp_filters"][0])
-            or "/ringfence/scratch/" in os.readlink(f"/proc/{pid}/cwd")
+            or "/ringfence/scratch/" in _command_line(pid) + os.readlink(f"/proc/{pid}/cwd")
         )
     return False
 

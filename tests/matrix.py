@@ -3,7 +3,8 @@
     pytest --backend landlock tests/sandbox     one back end; the option can be repeated
     pytest --backend all -m shared              every back end, and no test that needs none
 
-`basic` and `none` confine nothing, so they get only the tests marked `harmless`.
+`basic` and `none` confine nothing, so they get only the tests marked `harmless`. So does `seatbelt`,
+as the others lean on Linux.
 """
 
 import functools
@@ -32,6 +33,7 @@ def pytest_configure(config):
     for line in (
         "shared: runs on each back end (set on every test that uses the `backend` fixture)",
         "harmless: can do no harm with no confinement, so it runs on basic and none too",
+        "once: needs a sandbox, but of any back end, so it isn't shared",
         "only(*backends): is about a mechanism that only these back ends have",
     ):
         config.addinivalue_line("markers", line)
@@ -53,6 +55,7 @@ def pytest_generate_tests(metafunc):
     given = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
     if "backend" in metafunc.fixturenames and "backend" not in re.findall(r"\w+", str(given)):
         names = [pytest.param(name, marks=pytest.mark.shared) for name in chosen(metafunc.config)]
+        names = ["auto"] if metafunc.definition.get_closest_marker("once") else names
         metafunc.parametrize("backend", names, indirect=True, ids=lambda name: f"@{name}")
 
 
@@ -61,21 +64,27 @@ def backend_of(item):
 
 
 def applies(item, backend):
-    only = item.get_closest_marker("only")
-    if only and backend not in only.args:
+    lists = [mark.args for mark in item.iter_markers("only")]
+    if not all(backend in names for names in lists):
         return False
-    return backend not in UNCONFINED or bool(item.get_closest_marker("harmless"))
+    if backend in UNCONFINED or (backend == "seatbelt" and not lists):
+        return bool(item.get_closest_marker("harmless"))
+    return True
 
 
 def names_of(item):
     """How `gaps.toml` may name a test: as a whole, or with its parameters."""
     whole = item.nodeid.removeprefix("tests/").partition("[")[0]
-    return {whole, f"{whole}[{re.sub(r'@[a-z]+-?', '', item.callspec.id, count=1).rstrip('-')}]"}
+    case = re.sub(f"@{backend_of(item)}-?", "", item.callspec.id).rstrip("-")
+    return {whole, f"{whole}[{case}]"}
 
 
-def gap_for(backend, names):
+def gap_for(backend, kind, names):
+    """The gap of this back end, for this user, that has one of `names` among its tests or probes."""
+    caller = "root" if os.geteuid() == 0 else "user"
     for gap in GAPS:
-        if backend in gap["backends"] and not names.isdisjoint(gap["tests"]):
+        is_ours = backend in gap["backends"] and gap.get("caller", caller) == caller
+        if is_ours and not names.isdisjoint(gap.get(kind, ())):
             return gap
     return None
 
@@ -84,9 +93,9 @@ def gap_for(backend, names):
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if not (name := backend_of(item)) or applies(item, name)]
     for item in items:
-        if (name := backend_of(item)) and (gap := gap_for(name, names_of(item))):
+        if (name := backend_of(item)) and (gap := gap_for(name, "tests", names_of(item))):
             # Strict, so that a gap that has closed must leave the manual.
-            item.add_marker(pytest.mark.xfail(reason=gap["reason"], strict=True))
+            item.add_marker(pytest.mark.xfail(reason=gap["reason"], strict=not gap.get("varies")))
 
 
 @functools.cache

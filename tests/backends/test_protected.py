@@ -106,6 +106,7 @@ def test_a_git_folder_that_does_not_point_back_stays_out(project, tmp_path):
     assert refused(ringfence.run(command, workspace=tmp_path / "fake"), UNSEEN)
 
 
+@pytest.mark.once
 def test_names_count_at_any_depth():
     yes = ".git .git/hooks/a a/.git/config .git/modules/a/b/hooks/c .GIT/Config .claude a/.envrc"
     no = ".git/HEAD .git/refs/heads/config .gitignore config hooks/a .claude/notes.md a.envrc"

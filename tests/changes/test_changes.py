@@ -52,6 +52,7 @@ def assert_commit_and_patch_match(box, project):
 
 
 @pytest.mark.parametrize(("line", "expected"), EDITS.values(), ids=EDITS)
+@pytest.mark.harmless
 def test_an_edit_is_listed_and_comes_through_both_ways(project, listing, line, expected):
     before = project.tree()
     with project.open() as box:
@@ -112,6 +113,7 @@ def test_changes_never_look_into_an_untouched_folder(project, listing, monkeypat
     assert not {"src", "a.txt"} & set(opened)
 
 
+@pytest.mark.harmless
 def test_a_scratch_workspace_is_all_added_and_has_nowhere_to_commit(listing):
     with Sandbox() as box:
         box.run("mkdir d; echo x > d/x").check()

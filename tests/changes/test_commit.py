@@ -29,6 +29,7 @@ def any_size(request, monkeypatch):
         ("echo x > src/new", "mv src ../out; ln -s ../out src", "src"),
     ],
 )
+@pytest.mark.harmless
 def test_the_users_edit_is_a_conflict_and_nothing_is_applied(
     project, any_size, look_first, inside, user, named
 ):
@@ -69,6 +70,7 @@ def test_edits_to_other_files_and_equal_edits_are_no_conflict(project, any_size,
     assert (project / "a.txt").read_text() == "y\n"
 
 
+@pytest.mark.harmless
 def test_the_sandbox_lives_on_after_a_commit(project, any_size, listing):
     with project.open() as box:
         box.run("echo 1 > a.txt; rm b.txt; mkdir new; echo 1 > new/x; rm -r src; mkdir src").check()
@@ -136,6 +138,7 @@ def repository(project):
     return project
 
 
+@pytest.mark.harmless
 def test_a_git_commit_made_inside_comes_through(repository):
     with repository.open() as box:
         box.run("echo x > b.txt; git commit -qam second").check()

@@ -87,6 +87,7 @@ def test_a_conflict_is_still_found_later(project, user):
     cli(project.path, "commit", "a.txt")
 
 
+@pytest.mark.once
 def test_a_second_run_keeps_the_first_runs_changes_apart(project, capsys):
     first = leave(project, "echo 1 > one")["id"]
     leave(project, "echo 2 > two")
@@ -100,6 +101,7 @@ def test_a_second_run_keeps_the_first_runs_changes_apart(project, capsys):
     assert (project / "one").exists() and not (project / "two").exists()
 
 
+@pytest.mark.once
 def test_the_list_is_bounded_escaped_and_leads_with_protected_files(project, capsys):
     leave(project, "touch $'\\e[2J' f{1..50} src/.envrc", quiet=False)
     lines = capsys.readouterr().err.split("\n")
@@ -118,6 +120,7 @@ def test_a_commit_that_conflicts_at_the_end_of_a_run_keeps_the_changes(project):
 
 
 @pytest.mark.parametrize(("bound", "value"), [("MAX_SETS", 2), ("MAX_BYTES", 250_000)])
+@pytest.mark.once
 def test_the_store_is_bounded_and_says_what_it_drops(project, monkeypatch, capsys, bound, value):
     monkeypatch.setattr(store, bound, value)
     ids = [leave(project, f"head -c 100000 /dev/zero > {n}", quiet=False)["id"] for n in "abc"]
@@ -126,6 +129,7 @@ def test_the_store_is_bounded_and_says_what_it_drops(project, monkeypatch, capsy
 
 
 @pytest.mark.parametrize(("text", "message"), [('{"version": 2}', "upgrade"), ("{", "damaged")])
+@pytest.mark.once
 def test_a_newer_or_damaged_set_is_refused(project, text, message):
     leave(project, "echo x > new")
     (summary,) = store.summaries()
@@ -135,6 +139,7 @@ def test_a_newer_or_damaged_set_is_refused(project, text, message):
     store.discard(summary)
 
 
+@pytest.mark.once
 def test_a_commit_killed_at_any_step_is_completed_by_the_next(project):
     expected = project.copy()
     expected.sh(EDIT)

@@ -6,7 +6,7 @@ However broken the proxy is, they can reach nothing but their own listeners, and
 import contextlib
 import json
 import os
-import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -15,35 +15,40 @@ import matrix
 import pytest
 from servers import Authority, Web
 
-REPORTS = "OFFLINE_TEST_REPORTS"  # Set in the second pytest: the descriptor that it reports on.
+CHANNEL = "OFFLINE_TEST_CHANNEL"  # Set in the second pytest: its socket to the first.
 SECOND = pytest.StashKey()
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "offline: runs in a network namespace of its own")
-    if REPORTS in os.environ:
-        config.pluginmanager.register(Reporter(config, int(os.environ[REPORTS])))
+    if CHANNEL in os.environ:
+        config.pluginmanager.register(
+            OnDemand(config, socket.socket(fileno=int(os.environ[CHANNEL])))
+        )
 
 
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
-    # Last, or the second pytest's sandboxes would count as leftovers of the tests in between.
-    items.sort(key=lambda item: bool(item.get_closest_marker("offline")))
+class OnDemand:
+    """Runs each test that the first pytest names, since an xdist worker learns them one by one."""
 
+    def __init__(self, config, channel):
+        channel.set_inheritable(False)
+        self.config, self.channel = config, channel
 
-class Reporter:
-    def __init__(self, config, descriptor):
-        self.config, self.descriptor = config, descriptor
+    def pytest_runtestloop(self, session):
+        items = {item.nodeid: item for item in session.items}
+        for line in self.channel.makefile():
+            # With the session as what comes next, its fixtures last.
+            self.config.hook.pytest_runtest_protocol(item=items[json.loads(line)], nextitem=session)
+        return True
 
     def pytest_runtest_logreport(self, report):
         data = self.config.hook.pytest_report_to_serializable(config=self.config, report=report)
-        with open(self.descriptor, "w", closefd=False) as pipe:
-            print(json.dumps(data), file=pipe)
+        self.channel.sendall(json.dumps(data).encode() + b"\n")
 
 
 @contextlib.contextmanager
-def second_pytest(config, tests):
-    """Yield its reports, as they come."""
+def second_pytest(config, files):
+    """Yield a function that runs one test there, and yields its reports."""
     unshare, shed = ["unshare", "--net"], ""
     if os.getuid() != 0:  # An ordinary user stays one, but for the moment that the set-up takes.
         unshare += ["--map-current-user", "--keep-caps"]
@@ -51,48 +56,56 @@ def second_pytest(config, tests):
     # The second address is for a server of ours that must not count as loopback.
     script = f'ip link set lo up && ip address add 198.51.100.7/32 dev lo && exec {shed} "$@"'
     argv = [*unshare, "sh", "-c", script, "sh", sys.executable, "-m", "pytest"]
-    argv += ["-p", "no:cacheprovider", f"--tb={config.option.tbstyle}", *tests]
+    argv += ["-p", "no:cacheprovider", f"--tb={config.option.tbstyle}", *files]
     argv += [f"--backend={name}" for name in matrix.chosen(config)]
-    ours, theirs = os.pipe()
-    env = {**os.environ, REPORTS: str(theirs), "PATH": os.environ["PATH"] + ":/usr/sbin"}
+    ours, theirs = socket.socketpair()
+    env = {**os.environ, CHANNEL: str(theirs.fileno()), "PATH": os.environ["PATH"] + ":/usr/sbin"}
 
-    def reports():
-        for line in pipe:
-            yield config.hook.pytest_report_from_serializable(config=config, data=json.loads(line))
+    def run(test):
+        with contextlib.suppress(ConnectionError):
+            ours.sendall(json.dumps(test).encode() + b"\n")
+            for line in answers:
+                data = json.loads(line)
+                yield config.hook.pytest_report_from_serializable(config=config, data=data)
+                if data["when"] == "teardown":
+                    return
         log.seek(0)
         pytest.exit(f"the offline tests ended early:\n{log.read()}", returncode=1)
 
     with (
-        open(ours) as pipe,
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
-            argv, cwd=config.rootpath, env=env, stdout=log, stderr=log, pass_fds=[theirs]
-        ) as process,
+            argv, cwd=config.rootpath, env=env, stdout=log, stderr=log, pass_fds=[theirs.fileno()]
+        ),
+        ours,
+        ours.makefile() as answers,
     ):
-        os.close(theirs)
+        theirs.close()
         try:
-            yield reports()
+            yield run
         finally:
-            process.send_signal(signal.SIGINT)
+            ours.shutdown(socket.SHUT_RDWR)
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_runtest_protocol(item):
-    if REPORTS in os.environ or not item.get_closest_marker("offline"):
+def pytest_runtest_protocol(item, nextitem):
+    if CHANNEL in os.environ or not item.get_closest_marker("offline"):
         return None
     config = item.config
     config.hook.pytest_timeout_cancel_timer(item=item)  # The second pytest keeps the time.
     if SECOND not in config.stash:
-        tests = [test.nodeid for test in item.session.items if test.get_closest_marker("offline")]
+        files = {
+            str(test.path) for test in item.session.items if test.get_closest_marker("offline")
+        }
         stack = contextlib.ExitStack()
         config.add_cleanup(stack.close)
-        config.stash[SECOND] = stack.enter_context(second_pytest(config, tests))
+        config.stash[SECOND] = stack.enter_context(second_pytest(config, files))
     item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-    for report in config.stash[SECOND]:
+    for report in config.stash[SECOND](item.nodeid):
         item.ihook.pytest_runtest_logreport(report=report)
-        if report.when == "teardown":
-            break
     item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+    # The test before this one left its folder's fixtures standing for it.
+    item.session._setupstate.teardown_exact(nextitem)
     return True
 
 

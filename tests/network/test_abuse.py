@@ -114,6 +114,7 @@ MALFORMED = {
 
 
 @pytest.mark.parametrize("flaw", MALFORMED)
+@pytest.mark.once
 def test_malformed_requests_and_hellos_never_reach_the_server(flaw):
     with Recorder() as server, sandbox(server) as box:
         play(box, r's = connect(); s.sendall(HEAD + b"\r\n"); assert s.recv(5) == b"heard"')
@@ -123,6 +124,7 @@ def test_malformed_requests_and_hellos_never_reach_the_server(flaw):
         assert {denial.kind for denial in result.denials} == {"network"}
 
 
+@pytest.mark.once
 def test_malformed_greetings_to_the_proxy_are_hung_up_on(http):
     code = r"""
 for greeting in (
@@ -137,6 +139,7 @@ for greeting in (
     assert http.connections == 1
 
 
+@pytest.mark.once
 def test_senders_that_never_finish_are_hung_up_on(http):
     code = r"""
 slow = {connect(): HEAD + b"X-Slow: ", connect(): b"\x16\3\1\x20\0\1", connect(proxy): b"CONNECT "}
@@ -167,6 +170,7 @@ FLOODS = {
 
 @pytest.mark.parametrize("rule", ["{}", "{}/*"], ids=["tunnelled", "inspected"])
 @pytest.mark.parametrize("flood", FLOODS)
+@pytest.mark.once
 def test_a_flood_leaves_others_working_and_the_proxy_as_it_was(flood, rule, http):
     code = f"""
 socket.setdefaulttimeout(0.5)

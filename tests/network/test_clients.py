@@ -76,11 +76,21 @@ def assert_works_only_when_allowed(command, port, connections, **fields):
     assert connections() == before > 0
 
 
-@pytest.mark.parametrize("client", CLIENTS)
-def test_a_client_works_only_when_allowed(client, web):
+def assert_client_works_only_when_allowed(client, web):
     require(client)
     env = {"URL": web.url(API)}
     assert_works_only_when_allowed(CLIENTS[client], web.port, lambda: web.connections, env=env)
+
+
+@pytest.mark.parametrize("client", ["curl", "urllib", "node"])
+def test_a_client_works_only_when_allowed(client, web):
+    assert_client_works_only_when_allowed(client, web)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("client", ["requests", "httpx"])
+def test_a_python_library_works_only_when_allowed(client, web):
+    assert_client_works_only_when_allowed(client, web)
 
 
 def test_java_works_only_when_allowed(https, authority):
@@ -196,6 +206,7 @@ def test_naming_the_proxy_opens_no_other_port_or_address(how, http):
         assert (http.connections, closed.connections) == (1, 0)
 
 
+@pytest.mark.once
 def test_a_kept_connection_to_the_proxy_takes_each_request_to_its_own_host(http):
     with Web({"/": b" again"}) as second:
         fetch = f"{CURL} -x http://$RINGFENCE_PROXY {http.url(API)} {second.url(OTHER)}"
@@ -203,6 +214,7 @@ def test_a_kept_connection_to_the_proxy_takes_each_request_to_its_own_host(http)
         assert_says(result, "hello again")
 
 
+@pytest.mark.once
 def test_a_kept_connection_may_switch_protocols(http):
     def switch(exchange):
         exchange.wfile.write(b"HTTP/1.1 101 OK\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n")
@@ -234,6 +246,7 @@ def test_the_host_header_must_be_allowed_too(http):
     assert len(http.requests) == 1
 
 
+@pytest.mark.once
 def test_the_host_header_is_checked_again_on_a_kept_connection(http):
     fetch = f"{CURL} {http.url(API, '/first')} --next -fsS {http.url(API, '/second')} -w %{{num_connects}} -H 'Host: {OTHER}:{http.port}'"
     assert_says(run(fetch, f"{API}:{http.port}", f"{OTHER}:{http.port}"), "hellohello0")
@@ -259,6 +272,7 @@ def test_the_host_header_is_checked_again_on_a_kept_connection(http):
     ],
     ids=["Host", "SNI"],
 )
+@pytest.mark.once
 def test_the_name_is_checked_however_the_first_bytes_arrive(first, send):
     with Recorder() as server:
         client = python(
@@ -278,6 +292,7 @@ def test_the_name_is_checked_however_the_first_bytes_arrive(first, send):
     [r"b'\x16\2' + hello[2:]", r"b'\x15\3\1\0\2\1\x5a' + hello"],
     ids=["an odd version", "a warning first"],
 )
+@pytest.mark.once
 def test_a_hello_that_a_lenient_server_would_take_is_checked_too(disguise):
     with Recorder() as server:
         client = (
@@ -301,6 +316,7 @@ def test_a_hello_that_a_lenient_server_would_take_is_checked_too(disguise):
         ("GET", "/v1/%2e%2e/admin"),
     ],
 )
+@pytest.mark.once
 def test_a_request_rule_allows_only_its_method_and_paths(method, path, web):
     rule = f"GET {API}:{web.port}/v1/*"
     first = f"{CURL} {web.url(API, '/v1/items?page=2')}"
@@ -316,6 +332,7 @@ def test_a_request_rule_allows_only_its_method_and_paths(method, path, web):
     "denied",
     [API, "API.example.com.:{port}", "*.example.com", "127.0.0.0/8", "GET " + API + ":{port}/*"],
 )
+@pytest.mark.once
 def test_deny_wins(denied, https):
     fetch, rule = f"{CURL} {https.url(API)}", f"{API}:{https.port}"
     assert_says(run(fetch, rule), "hello")
@@ -331,6 +348,7 @@ def test_host_network_is_the_hosts_own(http):
 
 
 @pytest.mark.parametrize("way", ["{url}big", "--data-binary @part {url}"], ids=["down", "up"])
+@pytest.mark.once
 def test_bandwidth_is_shared_by_all_connections_and_loses_nothing(way, http):
     part = http.pages["/big"] = os.urandom(150_000)
     fetch = f"for n in 1 2 3 4; do {CURL} -o $n {way.format(url=http.url(API))} & done; wait"
@@ -342,6 +360,7 @@ def test_bandwidth_is_shared_by_all_connections_and_loses_nothing(way, http):
     assert result.usage.wall_time > 1.5  # Only a floor, which a slow machine can't break.
 
 
+@pytest.mark.once
 def test_the_callers_own_proxy_is_used_unless_it_is_excepted(https, monkeypatch):
     asked = []
 

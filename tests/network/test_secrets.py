@@ -81,6 +81,7 @@ def test_clients_trust_the_proxys_authority(client, command, https, tmp_path):
     assert set(credentials(https)) == {f"Bearer {VALUE}"}
 
 
+@pytest.mark.once
 def test_basic_auth_gets_the_value_and_its_echo_does_not(https):
     https.pages["/"] = lambda exchange: exchange.reply(exchange.headers["Authorization"].encode())
     with sandbox(https.port) as box:
@@ -89,6 +90,7 @@ def test_basic_auth_gets_the_value_and_its_echo_does_not(https):
         assert echo == basic(placeholder(box))
 
 
+@pytest.mark.once
 def test_basic_auth_that_the_server_kept_does_not_come_back_later(https):
     https.pages["/log"] = lambda exchange: exchange.reply(credentials(https)[0].encode())
     with sandbox(https.port) as box:
@@ -99,6 +101,7 @@ def test_basic_auth_that_the_server_kept_does_not_come_back_later(https):
     assert log != basic(VALUE)
 
 
+@pytest.mark.once
 def test_a_client_that_is_slow_to_start_is_treated_like_any_other(web):
     web.pages["/"] = VALUE.encode()
     secure = f"s = ssl.create_default_context().wrap_socket(s, server_hostname='{API}')"
@@ -113,6 +116,7 @@ def test_a_client_that_is_slow_to_start_is_treated_like_any_other(web):
         assert reply.stdout[::-1].endswith(placeholder(box))
 
 
+@pytest.mark.once
 def test_only_headers_get_the_value(https):
     with sandbox(https.port) as box:
         box.run(f'{CURL} {BEARER} -d "$TOKEN" "{https.url(API)}?$TOKEN"').check()
@@ -130,6 +134,7 @@ def test_each_secret_goes_only_to_its_own_hosts(web):
 
 
 @pytest.mark.parametrize(("dialled", "named"), [(API, OTHER), (OTHER, API)])
+@pytest.mark.once
 def test_a_host_header_can_not_steer_the_value_elsewhere(dialled, named, web):
     with sandbox(web.port) as box:
         box.run(f"{CURL} {BEARER} {web.url(API)}").check()
@@ -138,6 +143,7 @@ def test_a_host_header_can_not_steer_the_value_elsewhere(dialled, named, web):
     assert f"Bearer {VALUE}" not in credentials(web)[1:]
 
 
+@pytest.mark.once
 def test_a_secret_does_not_allow_its_host(https):
     fetch = f"{CURL} {BEARER} {https.url(API)}"
     with sandbox(https.port) as box:
@@ -148,6 +154,7 @@ def test_a_secret_does_not_allow_its_host(https):
 
 
 @pytest.mark.parametrize(("address", "sent"), [("127.0.0.1", True), ("198.51.100.7", False)])
+@pytest.mark.once
 def test_without_tls_the_value_goes_only_to_loopback(address, sent):
     with Web(host=address) as web, sandbox(web.port, pin_hosts={API: address}) as box:
         box.run(f"{CURL} {web.url(API)}").check()
@@ -156,6 +163,7 @@ def test_without_tls_the_value_goes_only_to_loopback(address, sent):
 
 
 @pytest.mark.parametrize("flaw", [None, "another name", "expired", "another authority"])
+@pytest.mark.once
 def test_the_value_goes_only_to_a_server_that_proves_its_name(flaw, authority, tmp_path):
     signer = Authority(tmp_path) if flaw == "another authority" else authority
     tls = signer.context(
@@ -196,6 +204,7 @@ REFLECTIONS = {
 
 
 @pytest.mark.parametrize("how", REFLECTIONS)
+@pytest.mark.once
 def test_the_value_in_a_reply_becomes_the_placeholder(how, https):
     https.pages["/"] = REFLECTIONS[how]
     with sandbox(https.port) as box:
@@ -203,6 +212,7 @@ def test_the_value_in_a_reply_becomes_the_placeholder(how, https):
         assert body == f"before {placeholder(box)} after"
 
 
+@pytest.mark.once
 def test_the_value_in_a_replys_head_or_trailer_does_not_get_in(https):
     reply = f"HTTP/1.1 200 {VALUE}\r\nX-Echo: {VALUE}\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nX-Late: {VALUE}\r\n\r\n"
     https.pages["/"] = lambda exchange: exchange.wfile.write(reply.encode())
@@ -212,12 +222,14 @@ def test_the_value_in_a_replys_head_or_trailer_does_not_get_in(https):
         assert VALUE not in head
 
 
+@pytest.mark.once
 def test_a_reply_that_ends_like_the_start_of_the_value_is_whole(https):
     https.pages["/"] = lambda exchange: exchange.stream([b"a ", VALUE[:8].encode()])
     with sandbox(https.port) as box:
         assert seen_inside(box, f"{CURL} {https.url(API)}") == f"a {VALUE[:8]}"
 
 
+@pytest.mark.once
 def test_a_streamed_reply_arrives_before_it_ends(https):
     first_was_seen, waits = threading.Event(), []
 
@@ -235,6 +247,7 @@ def test_a_streamed_reply_arrives_before_it_ends(https):
     assert (result.stdout, waits) == ("data: one\n\ndata: two\n\n", [True])
 
 
+@pytest.mark.once
 def test_a_websocket_passes_with_the_value_in_its_handshake(authority):
     require("websockets")
     from websockets.sync.server import serve
@@ -259,6 +272,7 @@ def test_a_websocket_passes_with_the_value_in_its_handshake(authority):
 
 
 @pytest.mark.parametrize("why", ["a secret", "a request rule"])
+@pytest.mark.once
 def test_tls_is_opened_only_for_hosts_that_need_it(why, https):
     ruled = {"secrets": {}, "allow_hosts": [f"GET {API}:{https.port}/*", f"{OTHER}:{https.port}"]}
     with sandbox(https.port, **({} if why == "a secret" else ruled)) as box:

@@ -10,6 +10,7 @@ from ringfence import Sandbox, aio
 pytestmark = pytest.mark.usefixtures("backend")
 
 
+@pytest.mark.once
 def test_it_has_every_call_of_the_synchronous_api():
     for name in filter(lambda name: not name.startswith("_"), vars(Sandbox)):
         if callable(getattr(Sandbox, name)):
@@ -18,6 +19,7 @@ def test_it_has_every_call_of_the_synchronous_api():
             assert inspect.signature(twin) == inspect.signature(getattr(Sandbox, name))
 
 
+@pytest.mark.harmless
 def test_the_same_calls_awaited():
     async def main():
         seen = []
@@ -59,6 +61,7 @@ def test_sandboxes_take_no_thread_each():
 
 
 @pytest.mark.parametrize("call", ["run", "shell"])
+@pytest.mark.harmless
 def test_cancelling_a_call_kills_its_run(call):
     async def main():
         async with aio.AsyncSandbox() as box:

@@ -62,6 +62,7 @@ def fail(request):
 
 
 @pytest.mark.parametrize("approve", [None, lambda _: False, lambda _: "yes", lambda _: None, fail])
+@pytest.mark.once
 def test_anything_but_a_yes_is_a_no(outside, approve):
     with Sandbox(approve=approve) as box:
         with (
@@ -72,6 +73,7 @@ def test_anything_but_a_yes_is_a_no(outside, approve):
         assert not box.run(["cat", outside]).ok
 
 
+@pytest.mark.once
 def test_a_late_yes_is_a_no(monkeypatch):
     import threading
 
@@ -83,6 +85,7 @@ def test_a_late_yes_is_a_no(monkeypatch):
         late.set()
 
 
+@pytest.mark.once
 def test_the_request_shows_exactly_what_is_asked(outside):
     asked = []
     with Sandbox(approve=asked.append) as box, pytest.raises(Denied):
@@ -113,6 +116,7 @@ def test_it_can_lift_read_only_for_a_while():
         assert refused(box.run("ls a && touch b"), READ_ONLY)
 
 
+@pytest.mark.once
 def test_bad_requests_are_refused_before_anybody_is_asked():
     with Sandbox(approve=fail) as box:
         for seconds, fields in [(None, {}), (-1, {}), (5, {"disk": "1GiB"}), (5, {"raed": []})]:

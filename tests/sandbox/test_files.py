@@ -43,6 +43,7 @@ def temp(box):
     return box.run("printf %s $TMPDIR").stdout
 
 
+@pytest.mark.harmless
 def test_what_is_written_is_what_programs_see_and_read_gives_back(box):
     box.files.write(f"a/b/{ODD}", bytes(range(256)))
     box.files.write("run", "#!/bin/sh\necho é\r\n", mode=0o755)
@@ -53,6 +54,7 @@ def test_what_is_written_is_what_programs_see_and_read_gives_back(box):
     assert (box.files.list(), box.files.list("a/b")) == (["a", "run"], [ODD])
 
 
+@pytest.mark.harmless
 def test_stat_describes_files_folders_and_links(box):
     box.run("printf abc > f; chmod 640 f; touch -d @1000 f; ln -s f link; ln -s gone broken")
     file, link, broken = map(box.files.stat, ["f", "link", "broken"])
@@ -112,6 +114,7 @@ def test_files_in_proc_are_read_whole(box, tmp_path):
     assert box.files.read("/proc/version") == (tmp_path / "version").read_bytes() == expected != b""
 
 
+@pytest.mark.once
 def test_a_closed_sandbox_says_so(box, tmp_path):
     files = box.files
     box.close()
@@ -129,6 +132,7 @@ def test_remove_takes_a_locked_folder_but_not_what_a_link_leads_to(box):
     assert (box.files.list(), box.files.list("kept")) == (["kept"], ["inner"])
 
 
+@pytest.mark.harmless
 def test_move_takes_a_folder_of_the_overlay_and_crosses_mounts(tmp_path):
     (tmp_path / "old/deep").mkdir(parents=True)
     (tmp_path / "old/deep/f").write_text("x")
@@ -143,6 +147,7 @@ def test_move_takes_a_folder_of_the_overlay_and_crosses_mounts(tmp_path):
     assert os.listdir(tmp_path) == ["old"]
 
 
+@pytest.mark.harmless
 def test_a_folder_goes_up_and_comes_down_exactly(box, tmp_path):
     source = tmp_path / "source"
     (source / "empty").mkdir(parents=True)
@@ -212,6 +217,7 @@ def test_a_failed_download_leaves_the_host_as_it_was(tmp_path, spoil, path, prob
 
 
 @pytest.mark.parametrize("name", ["../x", "/x", "d/../../x", "link/x", "gone/x", "", "d//x", "a\0"])
+@pytest.mark.once
 def test_a_name_that_leads_outside_is_refused(name):
     def check(name):
         entries = [Entry(records.FOLDER, ""), Entry(records.LINK, "link", link="/")]
@@ -223,6 +229,7 @@ def test_a_name_that_leads_outside_is_refused(name):
         check(name)
 
 
+@pytest.mark.once
 def test_a_big_file_is_refused_by_read_and_streamed_by_download_and_upload(tmp_path):
     with Sandbox(disk="1GiB") as box:
         box.run("yes | head -c 300M > big").check()

@@ -21,6 +21,7 @@ def box():
         yield box
 
 
+@pytest.mark.harmless
 def test_variables_last_and_the_last_expression_is_the_value(box):
     assert box.run_cell("x = 41").value is None
     result = box.run_cell("print('a'); import os; os.system('echo b >&2')\nx + 1")
@@ -29,6 +30,7 @@ def test_variables_last_and_the_last_expression_is_the_value(box):
     assert box.run_cell("''").value == "''"
 
 
+@pytest.mark.harmless
 def test_await_works_at_the_top_and_tasks_last(box):
     box.run_cell(
         "import asyncio\nawait asyncio.sleep(0)\ntask = asyncio.create_task(asyncio.sleep(0.05, 7))"
@@ -37,6 +39,7 @@ def test_await_works_at_the_top_and_tasks_last(box):
     assert box.run_cell("asyncio.run(asyncio.sleep(0, 8))").value == "8"
 
 
+@pytest.mark.harmless
 def test_an_error_has_only_the_users_frames_and_keeps_the_state(box):
     box.run_cell("def f():\n    return {}['k']")
     result = box.run_cell("y = 1\nf()")
@@ -78,6 +81,7 @@ def test_values_and_displays_are_bounded(box):
 @pytest.mark.parametrize(
     "code", ["time.sleep(20)", "await asyncio.sleep(20)", "subprocess.run(['sleep', '20'])"]
 )
+@pytest.mark.harmless
 def test_a_timeout_interrupts_and_keeps_the_state(box, code):
     box.run_cell("import asyncio, subprocess, time; x = 1")
     result = box.run_cell(code, timeout=0.3)
@@ -118,6 +122,7 @@ def test_workspace_modules_import_even_with_the_name_of_one_of_ours(box):
     assert box.run_cell("import m; m.x").value == "1"
 
 
+@pytest.mark.harmless
 def test_a_pool_can_use_a_function_from_an_earlier_cell(box):
     box.run_cell("def double(n): return 2 * n")
     code = "import multiprocessing as m\nwith m.get_context('fork').Pool(2) as p: r = p.map(double, [1])\nr"
@@ -148,6 +153,7 @@ def test_what_pip_installs_imports_at_once_and_stays_private(tmp_path, python):
     assert not os.path.exists(f"{os.path.dirname(python)}/canary")
 
 
+@pytest.mark.harmless
 def test_a_timeout_spares_what_earlier_cells_started(box):
     box.run_cell("import subprocess; old = subprocess.Popen(['sleep', '25'])")
     cell = "new = subprocess.Popen(['sleep', '25']); new.wait()"

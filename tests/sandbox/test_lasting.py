@@ -8,6 +8,7 @@ from ringfence import PolicyError, Sandbox, SandboxError
 pytestmark = pytest.mark.usefixtures("backend")
 
 
+@pytest.mark.harmless
 def test_files_last_and_each_run_is_a_new_process():
     with Sandbox() as box:
         box.run("mkdir d; echo a > d/f; export A=1")
@@ -15,12 +16,14 @@ def test_files_last_and_each_run_is_a_new_process():
         assert box.run_code("import os; print(os.getcwd())").stdout == f"{box.cwd}\n"
 
 
+@pytest.mark.harmless
 def test_a_run_returns_while_its_child_lives_on():
     with Sandbox() as box:
         assert box.run("(sleep 0.3; echo late; touch done) & echo now").stdout == "now\n"
         assert box.run("until [ -e done ]; do sleep 0.05; done", timeout=10).ok
 
 
+@pytest.mark.harmless
 def test_timeout_ends_a_child_that_left_the_session_and_nothing_else():
     with Sandbox() as box:
         box.run("sleep 20 &")
@@ -28,6 +31,7 @@ def test_timeout_ends_a_child_that_left_the_session_and_nothing_else():
         assert sleepers(box) == 1
 
 
+@pytest.mark.harmless
 def test_timeout_ends_a_child_that_keeps_changing_its_pid():
     hop = "import os, time\nif os.fork(): time.sleep(20)\nfor _ in range(400):\n    time.sleep(.004)\n    if os.fork(): os._exit(0)\nopen('survived', 'w')"
     with Sandbox() as box:
@@ -36,6 +40,7 @@ def test_timeout_ends_a_child_that_keeps_changing_its_pid():
         assert (box.run("sleep 2.5; ls").stdout, sleepers(box)) == ("", 1)
 
 
+@pytest.mark.harmless
 def test_cpu_time_leaves_out_what_others_use():
     with Sandbox() as box:
         box.spawn("timeout 20 sh -c 'while :; do :; done'")
@@ -45,6 +50,7 @@ def test_cpu_time_leaves_out_what_others_use():
         assert box.usage().cpu_time > 0.5
 
 
+@pytest.mark.harmless
 def test_the_sandbox_outlives_a_memory_kill():
     with Sandbox(memory="64MiB") as box:
         server = box.spawn("echo kept > f; echo up; sleep 20")
@@ -55,6 +61,7 @@ def test_the_sandbox_outlives_a_memory_kill():
 
 
 @pytest.mark.parametrize("memory", ["256MiB", "12MiB"], ids=["in memory", "on disk"])
+@pytest.mark.harmless
 def test_a_full_disk_can_be_emptied(memory):
     with Sandbox(disk="8MiB", memory=memory) as box:
         assert box.run("head -c 20M /dev/zero > a").reason == "disk"
@@ -63,6 +70,7 @@ def test_a_full_disk_can_be_emptied(memory):
         assert box.run("head -c 4M /dev/zero > a").ok
 
 
+@pytest.mark.harmless
 def test_limits_can_be_set_and_lifted_for_one_run():
     with Sandbox(timeout=0.2) as box:
         assert box.run("sleep 0.5").reason == "timeout"
@@ -71,6 +79,7 @@ def test_limits_can_be_set_and_lifted_for_one_run():
             box.run("true", memory="1GiB")
 
 
+@pytest.mark.harmless
 def test_a_spawned_program_takes_input_and_signals():
     with Sandbox() as box:
         process = box.spawn(["cat"])
@@ -82,6 +91,7 @@ def test_a_spawned_program_takes_input_and_signals():
             process.write("b")
 
 
+@pytest.mark.harmless
 def test_closing_cancels_what_runs_and_refuses_more():
     with Sandbox() as box:
         process = box.spawn("sleep 20")
@@ -91,6 +101,7 @@ def test_closing_cancels_what_runs_and_refuses_more():
         box.run("true")
 
 
+@pytest.mark.harmless
 def test_a_kill_does_not_reach_the_next_run():
     with Sandbox() as box:
         for _ in range(5):

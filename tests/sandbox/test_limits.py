@@ -19,6 +19,7 @@ print('forked')
 """
 
 
+@pytest.mark.harmless
 def test_a_timeout_keeps_pythons_output():
     result = ringfence.run_code("import time; print('a', end=''); time.sleep(20)", timeout=1)
     assert (result.reason, result.stdout, result.signal) == ("timeout", "a", signal.SIGKILL)
@@ -29,6 +30,7 @@ def test_a_timeout_keeps_pythons_output():
     )
 
 
+@pytest.mark.harmless
 def test_cpu_time_counts_the_whole_tree_and_no_waiting():
     assert ringfence.run("sleep 0.6", cpu_time=0.3).ok
     command = f"for i in 1 2 3 4 5 6; do python -c '{SPIN.format(0.2)}'; done"
@@ -38,6 +40,7 @@ def test_cpu_time_counts_the_whole_tree_and_no_waiting():
     assert stopped.reason == "cpu" and "`cpu_time`" in stopped.message
 
 
+@pytest.mark.harmless
 def test_cpu_time_counts_children_that_nobody_waits_for():
     code = f"""
 import os, signal, time
@@ -50,11 +53,13 @@ for _ in range(40):
     assert ringfence.run_code(code, cpu_time=0.5).reason == "cpu"
 
 
+@pytest.mark.harmless
 def test_cpus_is_a_share_of_the_clock():
     result = ringfence.run_code(SPIN.format(0.4), cpus=0.25)
     assert result.ok and result.usage.cpu_time / result.usage.wall_time < 0.4
 
 
+@pytest.mark.harmless
 def test_memory():
     allowed = ringfence.run_code(HOLD.format(100))
     assert allowed.ok and 99 * MIB < allowed.usage.peak_memory < 130 * MIB
@@ -63,17 +68,20 @@ def test_memory():
     assert "64" in stopped.message and "`memory`" in stopped.message
 
 
+@pytest.mark.harmless
 def test_memory_is_for_the_whole_tree():
     command = f'for i in 1 2 3 4; do python -c "{HOLD.format(40).replace("0.5", "2")}" & done; wait'
     assert ringfence.run(command).ok
     assert ringfence.run(command, memory="100MiB").reason == "memory"
 
 
+@pytest.mark.harmless
 def test_shared_pages_count_once():
     code = "x = b'x' * (60 << 20)\n" + FORK.format(6) + "time.sleep(0.3)"
     assert ringfence.run_code(code, memory="128MiB").ok
 
 
+@pytest.mark.harmless
 def test_memory_in_a_file_with_no_name_counts():
     code = "import os, time\nf = os.memfd_create('a')\nfor _ in range(100): os.write(f, bytes(1 << 20))\ntime.sleep(1)"
     assert ringfence.run_code(code).ok
@@ -104,6 +112,7 @@ def test_disk(command, memory):
     assert stopped.reason == "disk" and "`disk`" in stopped.message
 
 
+@pytest.mark.harmless
 def test_disk_holds_in_the_hosts_own_folders(tmp_path):
     (tmp_path / "old").write_bytes(bytes(30 * MIB))
     fields = {"workspace": tmp_path, "workspace_mode": "write", "disk": "16MiB"}
@@ -125,6 +134,7 @@ def test_a_program_cannot_talk_its_way_into_a_reason():
     assert ringfence.run(command).reason == "exited"
 
 
+@pytest.mark.harmless
 def test_disk_rate():
     result = ringfence.run("head -c 6M /dev/zero > a", disk_rate="4MiB")
     assert result.ok and result.usage.wall_time > 1
@@ -133,12 +143,14 @@ def test_disk_rate():
     )
 
 
+@pytest.mark.harmless
 def test_processes_is_exact_and_leaves_out_our_own():
     assert ringfence.run_code(FORK.format(7), processes=8).stdout == "forked\n"
     stopped = ringfence.run_code(FORK.format(8), processes=8)
     assert stopped.reason == "processes" and "`processes`" in stopped.message
 
 
+@pytest.mark.harmless
 def test_threads_count_as_processes():
     code = "import threading; threading.Thread(target=print).start()"
     assert ringfence.run_code(code, processes=2).ok
@@ -159,16 +171,19 @@ while time.time() < end:
     ],
     ids=["shell", "python"],
 )
+@pytest.mark.harmless
 def test_a_fork_bomb_is_ended(command):
-    assert ringfence.run(command, timeout=5).reason == "processes"
+    assert ringfence.run(command, timeout=5, processes=64).reason == "processes"
 
 
+@pytest.mark.harmless
 def test_open_files():
     code = "files = [open('/dev/null') for _ in range(100)]"
     assert ringfence.run_code(code).ok
     assert "Too many open files" in ringfence.run_code(code, open_files=64).stderr
 
 
+@pytest.mark.harmless
 def test_stack():
     command = "f() { [ $1 = 0 ] || f $(($1 - 1)); }; f 3000"
     assert ringfence.run(command, stack="32MiB").ok
@@ -176,6 +191,7 @@ def test_stack():
     assert stopped.signal == signal.SIGSEGV and "`stack`" in stopped.message
 
 
+@pytest.mark.harmless
 def test_output_may_reach_its_limit_but_not_pass_it():
     assert ringfence.run("head -c 1000 /dev/zero", output=1000).ok
     for command in ("head -c 1001 /dev/zero", "timeout 20 cat /dev/zero"):
@@ -184,6 +200,7 @@ def test_output_may_reach_its_limit_but_not_pass_it():
         assert stopped.stdout_bytes == bytes(1000)
 
 
+@pytest.mark.harmless
 def test_truncate_keeps_head_and_tail_and_lets_it_finish():
     result = ringfence.run("seq 1000000; echo done >&2", output=100, overflow="truncate")
     assert result.ok and result.truncated and result.stderr == "done\n"
@@ -191,6 +208,7 @@ def test_truncate_keeps_head_and_tail_and_lets_it_finish():
     assert len(result.stdout + result.stderr) == 100
 
 
+@pytest.mark.harmless
 def test_lifetime():
     with Sandbox(lifetime=1) as box:
         assert box.run("echo a; sleep 20").reason == "lifetime"

@@ -13,11 +13,13 @@ from ringfence import Policy, PolicyError, RunFailed, Unavailable
 pytestmark = pytest.mark.usefixtures("backend")
 
 
+@pytest.mark.harmless
 def test_a_list_is_argv_and_a_string_goes_to_the_shell():
     assert ringfence.run(["echo", "$HOME;", "é"]).stdout == "$HOME; é\n"
     assert ringfence.run("echo $((6 * 7)) ${BASH_VERSION:+bash}").stdout == "42 bash\n"
 
 
+@pytest.mark.harmless
 def test_a_failure_is_a_result():
     result = ringfence.run("echo out; echo err >&2; exit 137")
     assert (result.ok, result.reason, result.exit_code, result.signal) == (
@@ -32,6 +34,7 @@ def test_a_failure_is_a_result():
     assert failure.value.result is result
 
 
+@pytest.mark.harmless
 def test_a_signal_is_told_from_an_exit_code():
     result = ringfence.run("kill -KILL $$")
     assert (result.reason, result.exit_code, result.signal) == ("signaled", None, signal.SIGKILL)
@@ -41,12 +44,14 @@ def test_exit_125_is_the_programs_own():
     assert ringfence.run("exit 125").exit_code == 125
 
 
+@pytest.mark.harmless
 def test_a_program_that_cannot_start_exits_as_in_a_shell():
     missing = ringfence.run(["no-such-program"])
     assert missing.exit_code == 127 and "no-such-program: command not found" in missing.stderr
     assert ringfence.run(["./a"], files={"a": "echo hi"}).exit_code == 126
 
 
+@pytest.mark.harmless
 def test_bytes_are_exact_in_both_directions():
     data = os.urandom(9 << 20)
     result = ringfence.run(["cat"], stdin=data, output=None)
@@ -54,14 +59,17 @@ def test_bytes_are_exact_in_both_directions():
     assert ringfence.run("printf 'a\\377'").stdout == "a\ufffd"
 
 
+@pytest.mark.harmless
 def test_input_that_is_never_read_holds_nothing_up():
     assert ringfence.run("head -c 1", stdin=b"x" * (20 << 20)).stdout == "x"
 
 
+@pytest.mark.harmless
 def test_a_command_may_pass_the_kernels_limit_on_arguments():
     assert ringfence.run(f"x={'a' * 300_000}; echo ${{#x}}").stdout == "300000\n"
 
 
+@pytest.mark.harmless
 def test_on_output_gets_whole_characters_as_they_come():
     seen = []
     command = "printf '\\303'; sleep 0.1; printf '\\251'; sleep 0.1; echo e >&2"
@@ -69,11 +77,13 @@ def test_on_output_gets_whole_characters_as_they_come():
     assert seen == [("stdout", "é"), ("stderr", "e\n")]
 
 
+@pytest.mark.harmless
 def test_a_failing_callback_ends_the_run():
     with pytest.raises(ZeroDivisionError):
         ringfence.run("echo a; sleep 20", on_output=lambda *_: 1 / 0)
 
 
+@pytest.mark.harmless
 def test_files_go_in_with_their_modes_and_results_come_out(tmp_path):
     tool = tmp_path / "tool"
     tool.write_text("#!/bin/sh\nmkdir -p out/deep; cat d/a b > out/deep/c; touch out/.e")
@@ -90,6 +100,7 @@ def test_files_reach_a_read_only_workspace():
     assert refused(result, READ_ONLY)
 
 
+@pytest.mark.harmless
 def test_collect_works_after_a_kill():
     result = ringfence.run("echo partial > log; sleep 20", timeout=1, collect=["log"])
     assert (result.reason, result.files) == ("timeout", {"log": b"partial\n"})
@@ -123,16 +134,19 @@ def test_bad_input_is_named(arguments, says):
 
 
 @pytest.mark.parametrize("command", [[], None, [3], "a\0b", [""]])
+@pytest.mark.once
 def test_a_bad_command_is_named(command):
     with pytest.raises(PolicyError, match="command: "):
         ringfence.run(command)
 
 
+@pytest.mark.once
 def test_a_stronger_wall_than_there_is_is_refused():
     with pytest.raises(Unavailable, match="isolation"):
         ringfence.run("true", isolation="vm")
 
 
+@pytest.mark.harmless
 def test_only_the_variables_that_the_policy_names_get_in(monkeypatch):
     monkeypatch.setenv("CANARY", "secret")
     assert (
@@ -141,11 +155,13 @@ def test_only_the_variables_that_the_policy_names_get_in(monkeypatch):
     assert "CANARY" not in ringfence.run("env; cat /proc/{$$,$PPID}/environ").stdout
 
 
+@pytest.mark.harmless
 def test_javascript_runs_on_node():
     require("node")
     assert ringfence.run_code("console.log(6 * 7)", language="javascript").stdout == "42\n"
 
 
+@pytest.mark.harmless
 def test_32_threads_get_their_own_answers():
     barrier = threading.Barrier(32)
 
@@ -165,6 +181,7 @@ def test_collect_follows_no_link_that_a_wildcard_matched():
     assert list(ringfence.run(command, collect=["*/*/*"]).files) == ["a/b/c"]
 
 
+@pytest.mark.harmless
 def test_collect_works_at_the_end_of_the_lifetime():
     result = ringfence.run("echo a > o; sleep 20", lifetime=1, collect=["o"])
     assert (result.reason, result.files) == ("lifetime", {"o": b"a\n"})

@@ -10,11 +10,16 @@ import ringfence
 
 pytestmark = pytest.mark.usefixtures("backend")
 
+HAS_TMPFS = pytest.mark.only("native", "bubblewrap")
 CASES = tomllib.loads((Path(__file__).parents[1] / "cases/ordinary.toml").read_text())["case"]
 
 
-@pytest.mark.parametrize("scratch", [{}, {"disk": "1GiB"}], ids=["in memory", "on disk"])
+@pytest.mark.parametrize(
+    "scratch",
+    [pytest.param({}, id="usual"), pytest.param({"disk": "1GiB"}, id="on disk", marks=HAS_TMPFS)],
+)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+@pytest.mark.harmless
 def test_case(case, scratch):
     require(*case.get("needs", ()))
     fields = scratch | case.get("policy", {})
@@ -26,6 +31,7 @@ def test_case(case, scratch):
     assert result.ok
 
 
+@pytest.mark.harmless
 def test_time_zones_certificates_and_terminals_are_there():
     code = """
 import datetime, os, ssl, zoneinfo
@@ -36,6 +42,7 @@ print(os.isatty(os.openpty()[1]))
     assert ringfence.run_code(code).stdout == "9:00:00\nTrue\nTrue\n"
 
 
+@pytest.mark.harmless
 def test_no_signal_is_ignored_or_blocked_and_no_descriptor_is_inherited():
     status = ringfence.run(["grep", "-E", "^Sig(Ign|Blk)", "/proc/self/status"]).stdout
     assert status.split()[1::2] == ["0" * 16] * 2

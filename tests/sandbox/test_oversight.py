@@ -14,6 +14,7 @@ from ringfence.events import Request
 pytestmark = pytest.mark.usefixtures("backend")
 
 
+@pytest.mark.once
 def test_the_approver_sees_what_a_command_is_fed():
     asked = []
     with pytest.raises(Denied):
@@ -21,11 +22,13 @@ def test_the_approver_sees_what_a_command_is_fed():
     assert "stdin: echo unseen" in str(asked[0])
 
 
+@pytest.mark.once
 def test_a_newline_cannot_pass_for_its_escape():
     assert str(Request("command", "a\nb")) != str(Request("command", "a\\nb"))
 
 
 @pytest.mark.parametrize("name", ["BASH_ENV", "PATH", "BASH_FUNC_ls%%"])
+@pytest.mark.once
 def test_a_calls_own_variables_are_judged(name):
     with Sandbox(allow_commands=["ls"]) as box:
         assert box.run("ls", env={"COLUMNS": "9"}).ok
@@ -33,6 +36,7 @@ def test_a_calls_own_variables_are_judged(name):
             box.run("ls", env={name: "."})
 
 
+@pytest.mark.once
 def test_runs_and_events_reach_logging(caplog):
     with caplog.at_level(logging.INFO, logger="ringfence"):
         ringfence.run("printf %90s", output=100)
@@ -65,14 +69,15 @@ def test_a_gates_own_log_has_calls_from_inside_once(tmp_path):
     assert [record["kind"] for record in records(tmp_path / "gate")] == ["tool", "tool", "run"]
 
 
-def test_what_is_still_running_at_the_end_is_on_record(tmp_path, backend):
+@pytest.mark.once
+def test_what_is_still_running_at_the_end_is_on_record(tmp_path):
     code = f"""
 import ringfence, time
 gate = ringfence.Gate()
 @gate.tool
 def slow() -> None: time.sleep(20)
-ringfence.run("ringfence-tool slow", grant=gate.grant(["slow"]), audit={str(tmp_path / "log")!r}, timeout=2, backend={backend!r})
-ringfence.Sandbox(backend={backend!r}, audit={str(tmp_path / "log")!r}).spawn("sleep 20")
+ringfence.run("ringfence-tool slow", grant=gate.grant(["slow"]), audit={str(tmp_path / "log")!r}, timeout=2)
+ringfence.Sandbox(audit={str(tmp_path / "log")!r}).spawn("sleep 20")
 """
     subprocess.run([sys.executable, "-c", code], check=True)
     found = records(tmp_path / "log")
@@ -80,6 +85,7 @@ ringfence.Sandbox(backend={backend!r}, audit={str(tmp_path / "log")!r}).spawn("s
     assert "sleep 20" in [record.get("command") for record in found]
 
 
+@pytest.mark.once
 def test_a_refused_commands_secrets_reach_no_log(tmp_path, caplog):
     fields = {"deny_patterns": ["deploy"], "audit": tmp_path / "log", "approve": lambda _: False}
     with (
@@ -109,6 +115,7 @@ def test_a_listed_programs_own_parts_run():
         assert box.run(commit).check().stderr == ""
 
 
+@pytest.mark.once
 def test_a_cancelled_request_holds_up_no_other():
     async def main():
         async def approve(request):

@@ -49,6 +49,7 @@ def test_no_message_queue_of_one_run_reaches_the_next():
     assert not leaked and {int(result.stdout) for result in results} <= set(fine)
 
 
+@pytest.mark.harmless
 def test_a_spare_serves_another_timeout_input_and_variable():
     for _ in range(3):
         ringfence.run("true")
@@ -71,6 +72,7 @@ def test_a_spare_serves_another_timeout_input_and_variable():
     assert guests[0] in spares
 
 
+@pytest.mark.harmless
 def test_the_pool_is_bounded(monkeypatch):
     monkeypatch.setenv("RINGFENCE_POOL_SIZE", "0")
     for _ in range(5):
@@ -85,10 +87,11 @@ def test_the_cap_on_live_sandboxes(monkeypatch):
     assert ringfence.run("true").ok
 
 
+@pytest.mark.harmless
 def test_killing_the_caller_leaves_no_process_and_the_next_start_sweeps(state_home, caller):
     with caller(
         "import ringfence, os, time\n"
-        "box = ringfence.Sandbox(disk='1GiB')\n"
+        "box = ringfence.Sandbox(disk=None)\n"
         "box.run('touch canary; setsid sleep 25 & sleep 0.1')\n"
         "if os.fork() == 0: time.sleep(25); os._exit(0)\n"
         "print(flush=True); time.sleep(25)"
@@ -107,17 +110,18 @@ def test_killing_the_caller_leaves_no_process_and_the_next_start_sweeps(state_ho
     assert not any(map(os.path.exists, folders))
 
 
+@pytest.mark.harmless
 def test_a_fork_of_the_caller_gets_its_own_sandboxes(caller):
     with caller(
         "import ringfence, os\n"
         "box = ringfence.Sandbox()\n"
         "for _ in range(3): ringfence.run('true')\n"
-        "if os.fork() == 0:\n"
+        "if (child := os.fork()) == 0:\n"
         "    print(ringfence.run('echo child').stdout, end='')\n"
         "    try: box.run('true')\n"
         "    except ringfence.SandboxError as error: print('fork' in str(error))\n"
         "    box.close(); raise SystemExit\n"
-        "os.wait(); print(box.run('echo box').stdout + ringfence.run('echo parent').stdout, end='')"
+        "os.waitpid(child, 0); print(box.run('echo box').stdout + ringfence.run('echo parent').stdout, end='')"
     ) as process:
         assert process.stdout.read() == "child\nTrue\nbox\nparent\n"
 
@@ -132,6 +136,7 @@ def test_a_dead_spawner_is_an_error_once_and_then_replaced():
     assert ringfence.run("true").ok
 
 
+@pytest.mark.harmless
 def test_an_interrupt_ends_the_run_and_keeps_the_sandbox(caller):
     with caller(
         "import ringfence\n"

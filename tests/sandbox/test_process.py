@@ -30,6 +30,7 @@ def until(output, text):
     return seen
 
 
+@pytest.mark.harmless
 def test_input_and_output_stream_with_no_limit_unless_given(box):
     process = box.spawn("sleep 0.4; cat")
     output = process.output()
@@ -41,6 +42,7 @@ def test_input_and_output_stream_with_no_limit_unless_given(box):
     assert box.spawn("sleep 20", timeout=0.1).wait().reason == "timeout"
 
 
+@pytest.mark.harmless
 def test_a_terminal_has_a_size_that_can_change_and_a_ctrl_c(box):
     process = box.spawn(["python", "-c", WATCH_SIZE], pty=(30, 100), timeout=20)
     output = process.output()
@@ -53,6 +55,7 @@ def test_a_terminal_has_a_size_that_can_change_and_a_ctrl_c(box):
         box.spawn("true").resize(1, 1)
 
 
+@pytest.mark.harmless
 def test_closing_a_terminals_input_is_end_of_file(box):
     process = box.spawn("wc -c", pty=True, timeout=20)
     process.write("abc")
@@ -60,6 +63,7 @@ def test_closing_a_terminals_input_is_end_of_file(box):
     assert process.wait().stdout == "abc3\r\n"
 
 
+@pytest.mark.harmless
 def test_many_run_at_once_and_a_kill_takes_only_its_own(box):
     processes = [box.spawn(["cat"]) for _ in range(20)]
     processes[0].kill()
@@ -114,6 +118,7 @@ def test_input_that_was_never_sent_is_a_broken_pipe(box):
         box.spawn("head -c 1").write(bytes(20 << 20))
 
 
+@pytest.mark.harmless
 def test_a_kill_after_the_end_takes_what_was_left(box):
     processes = [box.spawn("sleep 25 & echo $!") for _ in range(2)]
     pids = [int(process.wait().stdout) for process in processes]

@@ -18,6 +18,7 @@ def box():
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+@pytest.mark.harmless
 def test_case(box, case):
     for line, status, output in case["steps"]:
         result = box.shell(line)
@@ -25,12 +26,14 @@ def test_case(box, case):
         assert output in ("*", result.stdout)
 
 
+@pytest.mark.harmless
 def test_it_is_on_a_terminal_and_remembers_the_last_status(box):
     assert box.shell("[ -t 0 ] && [ -t 1 ] && [ -t 2 ] && echo yes >/dev/tty").stdout == "yes\n"
     box.shell("(exit 3)")
     assert box.shell("echo $? >&2").stdout == "3\n"
 
 
+@pytest.mark.harmless
 def test_a_virtual_environment_lasts(box):
     box.shell("python -m venv --without-pip v && . v/bin/activate").check()
     assert box.shell("python -c 'import sys; print(sys.prefix)'").stdout == f"{box.cwd}/v\n"
@@ -46,11 +49,13 @@ def test_a_virtual_environment_lasts(box):
         "seq 999 | more",
     ],
 )
+@pytest.mark.harmless
 def test_what_waits_for_input_gets_end_of_file(box, line):
     assert box.shell(line).reason == "exited"
     assert box.shell("echo next").stdout == "next\n"
 
 
+@pytest.mark.harmless
 def test_a_line_may_have_any_length_and_any_character(box):
     text = "é!'\\$`\t\x03\x04\x1b" * 10 + "x" * 300_000
     assert box.shell(f"cat <<'END'\n{text}\nEND").stdout == f"{text}\n"
@@ -78,6 +83,7 @@ def test_nothing_that_a_line_prints_or_sets_confuses_the_next(box, line):
         "(setsid sleep 20 &); sleep 20 & sh -c 'trap \"\" INT; sleep 20'; touch later",
     ],
 )
+@pytest.mark.harmless
 def test_a_timeout_ends_the_line_and_keeps_the_shell_and_its_older_jobs(box, line):
     box.shell("kept=1; sleep 25 &")
     result = box.shell(f"echo before; {line}", timeout=0.4)
@@ -86,12 +92,14 @@ def test_a_timeout_ends_the_line_and_keeps_the_shell_and_its_older_jobs(box, lin
     assert (box.shell("echo $kept; ls").stdout, sleepers(box)) == ("1\n", 1)
 
 
+@pytest.mark.harmless
 def test_a_shell_that_will_not_be_interrupted_is_replaced(box):
     result = box.shell("trap '' INT; while [ $SECONDS -lt 25 ]; do :; done", timeout=0.2)
     assert (result.reason, result.restarted) == ("timeout", True)
     assert not box.shell("true").check().restarted
 
 
+@pytest.mark.harmless
 def test_exit_is_reported_by_the_call_that_lost_the_state(box):
     assert not box.shell("a=1").restarted
     assert box.shell("exit 9").restarted
@@ -110,12 +118,14 @@ def test_limits_hold_for_each_line():
         assert box.shell("echo $kept").stdout == "1\n"
 
 
+@pytest.mark.harmless
 def test_output_streams(box):
     seen = []
     box.shell("echo a; sleep 0.1; echo b >&2", on_output=lambda *chunk: seen.append(chunk))
     assert seen == [("stdout", "a\n"), ("stdout", "b\n")]
 
 
+@pytest.mark.harmless
 def test_set_e_exits_only_where_bash_would(box):
     box.shell("set -eu")
     for line in ("[ -f nope ] && echo y", "! true"):

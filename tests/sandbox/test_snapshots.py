@@ -50,6 +50,7 @@ def project(tmp_path):
     return top
 
 
+@pytest.mark.harmless
 def test_a_snapshot_brings_back_the_workspace_exactly_and_nothing_else():
     with Sandbox() as box:
         box.run(FILL + "touch $TMPDIR/t ~/h").check()
@@ -76,6 +77,7 @@ def test_what_its_owner_locked_is_saved_and_stays_locked():
             assert branch.run(look).stdout == box.run(look).stdout == "0\n0\na\n"
 
 
+@pytest.mark.harmless
 def test_restoring_onto_an_overlay_changes_only_what_differs(project, tmp_path):
     (project / "big").write_bytes(b"x" * (3 << 20))
     with Sandbox(workspace=project) as box:
@@ -123,6 +125,7 @@ def test_restoring_never_writes_the_host(project, tmp_path):
     assert (project / "folder/f").exists() and (project / "same").exists()
 
 
+@pytest.mark.harmless
 def test_a_fork_goes_its_own_way():
     async def main():
         async with AsyncSandbox() as box:
@@ -166,12 +169,14 @@ LINK = {"name": "workspace/link", "type": tarfile.SYMTYPE, "linkname": "/tmp"}
         ([{"name": "workspace/x", "pax_headers": {"comment": "x" * 100_000}}], "too long"),
     ],
 )
+@pytest.mark.once
 def test_a_hostile_snapshot_is_refused(tmp_path, members, problem):
     assert ringfence.run("ls", snapshot=crafted(tmp_path / "good", LINK)).stdout == "link\n"
     with pytest.raises(PolicyError, match=problem):
         Sandbox(snapshot=crafted(tmp_path / "bad", *members))
 
 
+@pytest.mark.once
 def test_a_snapshot_that_cannot_be_read_says_why(tmp_path):
     good = SAMPLE.read_bytes()
     other = io.BytesIO()
@@ -214,6 +219,7 @@ def test_a_restored_snapshot_never_reverts_later_edits(project, tmp_path, mode):
     assert (project / "edited").read_text() == "mine\n"
 
 
+@pytest.mark.harmless
 def test_a_fork_knows_what_its_parent_committed(project):
     with Sandbox(workspace=project) as box:
         box.run("mkdir d; echo one | tee edited added same d/f; rm dropped")
@@ -229,6 +235,7 @@ def test_a_fork_knows_what_its_parent_committed(project):
     assert not (project / "d").exists()
 
 
+@pytest.mark.harmless
 def test_a_rollback_goes_back_to_the_files_it_started_from(tmp_path):
     with Sandbox() as box:
         box.files.write("f", "one")

@@ -36,6 +36,7 @@ def gate():
 
 
 @pytest.mark.parametrize("fields", [{}, {"host_network": True}, {"env": {"PYTHONPATH": "/x"}}])
+@pytest.mark.harmless
 def test_a_tool_can_be_called_from_every_kind_of_run(gate, fields):
     with Sandbox(grant=gate.grant(["search"]), **fields) as box:
         cell = box.run_cell(
@@ -52,6 +53,7 @@ def test_a_tool_can_be_called_from_every_kind_of_run(gate, fields):
         assert "search(query, limit)  Finds things." in box.run("ringfence-tool").stdout
 
 
+@pytest.mark.harmless
 def test_a_refusal_is_an_exception_inside_and_a_denial_outside(gate):
     grant = gate.grant(["search"])
     with Sandbox(grant=grant) as box:
@@ -64,6 +66,7 @@ def test_a_refusal_is_an_exception_inside_and_a_denial_outside(gate):
     assert gate.calls == ["x"]
 
 
+@pytest.mark.once
 def test_a_tools_failure_comes_in_without_a_traceback(gate):
     result = ringfence.run_code(
         "import ringfence_tools as t; t.send('fail')", grant=gate.grant(["send"])
@@ -80,11 +83,13 @@ def test_a_tools_failure_comes_in_without_a_traceback(gate):
         ("read_only", ["search", "send"], ["search"]),
     ],
 )
+@pytest.mark.once
 def test_the_policy_narrows_the_grant(gate, tools, names, usable):
     with Sandbox(grant=gate.grant(names), tools=tools) as box:
         assert [name for name in ("search", "send") if box.run_code(CALL.format(name)).ok] == usable
 
 
+@pytest.mark.harmless
 def test_the_token_stays_outside_and_without_a_grant_there_is_nothing(gate):
     grant = gate.grant(["search"])
     own = """$(python -c 'import ringfence_tools as t; print(t.__file__)' | xargs dirname)"""

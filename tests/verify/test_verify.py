@@ -1,8 +1,11 @@
 import json
+import os
 import subprocess
 import sys
 import tempfile
+import types
 
+import matrix
 import pytest
 
 from ringfence import Policy
@@ -15,6 +18,7 @@ pytestmark = pytest.mark.usefixtures("backend")
 # Their controls depend on the host: its load, its disk, and what its kernel lets this user do.
 MAY_BE_UNTESTED = {
     *("limits.cpus", "limits.disk_rate", "privilege.root"),
+    *("privilege.user_namespace", "privilege.mount") * (not os.environ.get("CI")),
     *("privilege.bpf", "privilege.io_uring", "privilege.keyring"),
 }
 
@@ -24,6 +28,13 @@ def command(*flags):
     return subprocess.run(argv, capture_output=True, text=True)
 
 
+def is_as_listed(probe, backend):
+    gap = matrix.gap_for(backend, "probes", {probe["name"]})
+    if probe["status"] == "untested":
+        return probe["name"] in MAY_BE_UNTESTED
+    return probe["status"] == (gap["outcome"] if gap else "passed")
+
+
 def outcome_of(probe, policy):
     if isinstance(probe, str):
         [probe] = [each for each in PROBES if each.name == probe]
@@ -31,17 +42,21 @@ def outcome_of(probe, policy):
     return outcome
 
 
-def test_every_protection_of_the_default_policy_holds():
-    done = command("--json")
+@pytest.mark.harmless
+def test_every_protection_holds_but_for_the_listed_gaps(backend):
+    done = command("--json", "--backend", backend)
     report = json.loads(done.stdout)
     assert [probe["name"] for probe in report["probes"]] == [probe.name for probe in PROBES]
-    others = [probe for probe in report["probes"] if probe["status"] != "passed"]
-    assert [p for p in others if p["status"] == "failed" or p["name"] not in MAY_BE_UNTESTED] == []
-    assert (done.returncode, report["ok"]) == (0, True)
+    assert [probe for probe in report["probes"] if not is_as_listed(probe, backend)] == []
+    assert (done.returncode, report["ok"]) == ((1, False) if report["failed"] else (0, True))
+    assert report["backend"] == backend and (report["ok"] or backend in matrix.UNCONFINED)
 
 
+@pytest.mark.once
 def test_a_hole_shows_in_the_table_and_the_exit_status():
-    done = command("--pass-env", VARIABLE)
+    few = "import ringfence.verify.table as t, ringfence.verify as v; v.verify.__defaults__ = ([p for p in t.PROBES if 'host.' in p.name],)"
+    argv = [sys.executable, "-c", f"{few}; from ringfence.cli import main; main()", "verify"]
+    done = subprocess.run([*argv, "--pass-env", VARIABLE], capture_output=True, text=True)
     assert done.returncode == 1
     assert ["failed", "host.environment"] in [line.split()[:2] for line in done.stdout.split("\n")]
 
@@ -53,6 +68,7 @@ def test_a_hole_shows_in_the_table_and_the_exit_status():
         ("privilege.capabilities", {"drop_capabilities": False}),
     ],
 )
+@pytest.mark.only("native")
 def test_a_protection_that_is_off_fails_its_probe(name, hole):
     outcome = outcome_of(name, Policy(**hole))
     assert (outcome.status, outcome.detail) == ("failed", "the action succeeded")
@@ -73,6 +89,7 @@ def test_a_seccomp_profile_that_allows_everything_fails_a_probe(tmp_path):
     assert (outcome.status, outcome.detail) == ("failed", "the action succeeded")
 
 
+@pytest.mark.once
 def test_a_probe_whose_control_fails_is_untested_and_says_why():
     def check(trial):
         trial.allowed("open('absent')")
@@ -83,6 +100,7 @@ def test_a_probe_whose_control_fails_is_untested_and_says_why():
 
 
 @pytest.mark.parametrize("action", ["1 / 0", "open('absent')"])
+@pytest.mark.once
 def test_failing_for_another_reason_is_no_refusal(action):
     probe = Probe("p", "", lambda trial: trial.refused(action, ["EPERM"]))
     assert outcome_of(probe, Policy()).status == "failed"
@@ -92,3 +110,10 @@ def test_tight_limits_and_the_users_workspace_are_left_out_of_the_probes(tmp_pat
     policy = Policy(workspace=tmp_path, workspace_mode="write", processes=1, noexec=True)
     assert outcome_of("files.noexec", policy).status == "passed"
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.once
+def test_a_probe_of_what_only_linux_has_does_not_apply_elsewhere(monkeypatch):
+    monkeypatch.setattr("ringfence.verify.sys", types.SimpleNamespace(platform="darwin"))
+    outcome = outcome_of("privilege.bpf", Policy())
+    assert (outcome.status, outcome.detail) == ("not applicable", "only Linux has that")
