@@ -34,7 +34,11 @@ IS_ROOT = os.geteuid() == 0
 PYTHON = "/usr/bin/python3" if IS_ROOT else sys.executable
 SECONDS = 300
 
-pytestmark = [pytest.mark.timeout(3 * SECONDS), pytest.mark.usefixtures("backend")]
+pytestmark = [
+    pytest.mark.timeout(3 * SECONDS),
+    pytest.mark.usefixtures("backend"),
+    pytest.mark.only("native", "landlock"),
+]
 
 
 def outside(names):
