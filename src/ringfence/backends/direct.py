@@ -142,7 +142,7 @@ class DirectBox(Box):
         """The environment of every job."""
         wall = self.wall
         return self.grounds.variables(
-            _user_name(), wall.interpreter, wall.network, wall.needs.tools
+            user_name(), wall.interpreter, wall.network, wall.needs.tools
         )
 
     def command(self, argv: list[str]) -> list[str]:
@@ -278,7 +278,7 @@ class DirectBox(Box):
         self.fds, self.listeners = [], []
 
 
-def _user_name() -> str:
+def user_name() -> str:
     try:
         return pwd.getpwuid(os.geteuid()).pw_name
     except KeyError:

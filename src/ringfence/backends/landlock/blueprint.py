@@ -43,7 +43,7 @@ class LandlockBlueprint(direct.DirectBlueprint):
         policy, version, groups = wall.policy, host.require_landlock(), cgroup.find()
         other = host.other_user(policy, wall.access, parent.python_paths)
         ids = other or (os.geteuid(), os.getegid())
-        self._user = Identity("sandbox" if other else direct._user_name(), ids, other, not ids[0])
+        self._user = Identity("sandbox" if other else direct.user_name(), ids, other, not ids[0])
         self._zones = Zones(policy, wall.access, parent, self._user, wall.network.mode)
         paced, have = policy.disk_rate is not None, groups.controllers
         limits = Limits(policy.memory, policy.processes, policy.cpus, policy.disk, paced, have)
