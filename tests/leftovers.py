@@ -65,6 +65,7 @@ def _is_sandboxed(pid):
     with contextlib.suppress(OSError, KeyError):
         return (
             len(its["NSpid"]) >= len(own["NSpid"]) + 2  # One level down is native's spawner.
+            or its["NoNewPrivs"] > own["NoNewPrivs"]
             or int(its["Seccomp_filters"][0]) > int(own["Seccomp_filters"][0])
             or "/ringfence/scratch/" in _command_line(pid) + os.readlink(f"/proc/{pid}/cwd")
         )

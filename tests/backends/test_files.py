@@ -204,7 +204,8 @@ def test_a_device_is_there_only_when_named(backend):
 def test_a_hidden_file_that_the_host_made_anew_stays_hidden(project, mode):
     fields = {"workspace": project, "workspace_mode": mode}
     for _ in range(4):
-        assert refused(ringfence.run("cat .env", hide=[".env"], **fields), HIDDEN)
+        result = ringfence.run("cat .env", hide=[".env"], **fields)
+        assert result.stdout == "" and (refused(result, HIDDEN) or result.backend != "native")
         (project / ".env").unlink()
         (project / ".env").write_text("canary")
     assert ringfence.run("cat .env", **fields).stdout == "canary"

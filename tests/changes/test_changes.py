@@ -151,7 +151,7 @@ def test_files_come_out_whatever_their_modes_but_never_setuid(project, listing):
 @pytest.mark.parametrize(
     ("code", "message"),
     [
-        ("open('big', 'w').truncate(1 << 40)", "sparse or hard-linked"),
+        ("from resource import *; most = getrlimit(RLIMIT_FSIZE)[0]; [open(f'big{n}', 'w').truncate(most if most > 0 else 1 << 40) for n in range(300 if most > 0 else 1)]", "sparse or hard-linked"),
         ("open('big', 'wb').write(b'x' * (8 << 20)); [os.link('big', f'big{n}') for n in range(300)]", "sparse or hard-linked"),
         ("os.makedirs('/'.join(['big'] * 200))", "128 folders deep"),
     ],

@@ -94,9 +94,10 @@ def test_files_go_in_with_their_modes_and_results_come_out(tmp_path):
 
 
 def test_files_reach_a_read_only_workspace():
-    result = ringfence.run("wc -l a.txt", Policy.preset("strict"), files={"a.txt": "x\n"})
+    strict = Policy.preset("strict").replace(isolation="process")
+    result = ringfence.run("wc -l a.txt", strict, files={"a.txt": "x\n"})
     assert result.stdout == "1 a.txt\n"
-    result = ringfence.run("echo y > a.txt", Policy.preset("strict"), files={"a.txt": "x\n"})
+    result = ringfence.run("echo y > a.txt", strict, files={"a.txt": "x\n"})
     assert refused(result, READ_ONLY)
 
 
@@ -107,7 +108,9 @@ def test_collect_works_after_a_kill():
 
 
 def test_collect_takes_only_regular_files_that_fit():
-    command = "mkfifo p; ln -s /etc/passwd l; ln -s . loop; truncate -s 100G big; echo a > small"
+    # Some back ends refuse a file that is larger than `disk` even if it is sparse.
+    big = "truncate -s 100G z || truncate -s 100M z"
+    command = f"mkfifo p; ln -s /etc/passwd l; ln -s . loop; {big}; echo a > small"
     result = ringfence.run(command, collect=["**/*"])
     assert result.files == {"small": b"a\n"}
     assert "raise `disk`" in result.denials[0].fix

@@ -48,7 +48,7 @@ def test_runs_and_events_reach_logging(caplog):
 def test_a_log_in_the_workspace_is_out_of_reach(tmp_path, mode):
     fields = {"workspace": tmp_path, "workspace_mode": mode, "audit": tmp_path / "log"}
     assert ringfence.run("echo >> other && flock other true && rm other", **fields).ok
-    for command in ("echo >> log", "flock log true", "rm -f log"):
+    for command in ("echo >> log", "flock log true", "rm log"):
         assert not ringfence.run(command, **fields).ok
     assert len((tmp_path / "log").read_text().splitlines()) == 4
 
