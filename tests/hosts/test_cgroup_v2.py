@@ -1,15 +1,16 @@
-"""Cgroup v2 under systemd, which is what most users have. All of it takes one boot."""
+"""Cgroup v2 under systemd, which is what most users have. It takes one boot of each kernel."""
 
 import json
-import os
 import shlex
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from hosts import vm
+from hosts import verdict, vm
 
-pytestmark = pytest.mark.timeout(480)
+BOOT_TIME = 900
+pytestmark = pytest.mark.timeout(BOOT_TIME + 60)
 
 HERE = Path(__file__).parent
 ALL = ["cpu", "cpuacct", "memory", "pids"]
@@ -31,38 +32,78 @@ SUITE = [
     ),
     *(str(HERE.parent / "linux/test_cgroup.py"), str(HERE / "sandbox_runs.py")),
 ]
+BACKENDS = ("native", "landlock")
+# These measure a speed, or are slow under emulation and rest on no part of the kernel.
+SKIPPED = "limits.cpus limits.disk_rate limits.fork_bomb network.host_header network.secret".split()
+CHECKUP = verdict.checkup(*BACKENDS, skip=SKIPPED)
+LIMITED = [*IN_A_TERMINAL, "--property=MemoryMax=1G", *UNDER_A_SHELL]
+ON_BOTH = {"root": (CHECKUP, ROOT, DELEGATE), "user": (CHECKUP, USER, DELEGATE)}
+SERVICES = {
+    "6.1": {"suite": (SUITE, USER, DELEGATE), **ON_BOTH},
+    "6.12": {
+        "delegated": (ALONE, USER, DELEGATE),
+        "not delegated": (ALONE, USER),
+        "shared": (UNDER_A_SHELL, USER, DELEGATE),
+        "login": (UNDER_A_SHELL, USER, LOGIN),
+        "terminal": ([*IN_A_TERMINAL, *UNDER_A_SHELL], USER, LOGIN),
+        "limited": (LIMITED, USER, LOGIN),
+        "root login": (UNDER_A_SHELL, ROOT, LOGIN),
+        "suite": (SUITE, ROOT, DELEGATE),
+        **ON_BOTH,
+    },
+}
+
+on_each_kernel = pytest.mark.parametrize("kernel", vm.KERNELS)
+as_each_user = pytest.mark.parametrize("who", ON_BOTH)
 
 
 @pytest.fixture(scope="module")
 def guest(tmp_path_factory):
-    """Boot the guest; give the output of each of its commands, which must have succeeded."""
-    if problem := vm.missing():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(problem)
-    limited = [*IN_A_TERMINAL, "--property=MemoryMax=1G", *UNDER_A_SHELL]
-    commands = {
-        "delegated": vm.service(ALONE, USER, DELEGATE),
-        "not delegated": vm.service(ALONE, USER),
-        "shared": vm.service(UNDER_A_SHELL, USER, DELEGATE),
-        "login": vm.service(UNDER_A_SHELL, USER, LOGIN),
-        "terminal": vm.service([*IN_A_TERMINAL, *UNDER_A_SHELL], USER, LOGIN),
-        "limited": vm.service(limited, USER, LOGIN),
-        "root login": vm.service(UNDER_A_SHELL, ROOT, LOGIN),
-        "root": vm.service(SUITE, ROOT, DELEGATE),
-        "user": vm.service(SUITE, USER, DELEGATE),
-    }
-    outcomes = vm.boot(tmp_path_factory.mktemp("guest"), commands, timeout=420)
+    """Boot the guests side by side; give the output of a service, which must have succeeded."""
+    verdict.require(vm.missing())
+    with ThreadPoolExecutor() as threads:
+        boots = {
+            kernel: threads.submit(
+                vm.boot,
+                kernel,
+                tmp_path_factory.mktemp("guest"),
+                {name: vm.service(*service) for name, service in services.items()},
+                BOOT_TIME,
+            )
+            for kernel, services in SERVICES.items()
+        }
 
-    def output(name):
-        if outcomes[name].status != 0:
-            pytest.fail(outcomes[name].output, pytrace=False)
-        return outcomes[name].output
+    def output(name, kernel="6.12"):
+        outcome = boots[kernel].result()[name]
+        if outcome.status != 0:
+            pytest.fail(outcome.output, pytrace=False)
+        return outcome.output
 
     return output
 
 
-@pytest.mark.parametrize("who", ["root", "user"])
-def test_cgroups_and_sandboxes_work_in_a_delegated_group(guest, who):
-    summary = guest(who).splitlines()[-1]
+@on_each_kernel
+@as_each_user
+def test_auto_takes_native(guest, kernel, who):
+    report = verdict.parse(guest(who, kernel))
+    assert report["uid"] == {"root": 0, "user": vm.UID}[who]
+    assert report["abi"] == {"6.1": 2, "6.12": 6}[kernel]
+    assert report["auto"] == report["container"] == "native"
+
+
+@on_each_kernel
+@as_each_user
+@pytest.mark.parametrize("name", BACKENDS)
+def test_the_probes_and_the_ordinary_cases_pass(guest, kernel, who, name):
+    report = verdict.parse(guest(who, kernel))
+    # Debian refuses an ordinary user BPF even with no sandbox.
+    assert verdict.faults(report, name, ["privilege.bpf"] * (who == "user")) == {}
+    assert report[name]["enforced"]["memory"] == report[name]["enforced"]["processes"] == "cgroup"
+
+
+@on_each_kernel
+def test_cgroups_and_sandboxes_work_in_a_delegated_group(guest, kernel):
+    summary = guest("suite", kernel).splitlines()[-1]
     assert "passed" in summary
     assert "skipped" not in summary
 

@@ -16,11 +16,13 @@ from pathlib import Path
 
 USER = "ringfence-tester"
 UID = 4321
+KERNELS = ("6.1", "6.12")
 
 _KERNEL = Path(os.environ.get("RINGFENCE_TEST_KERNEL", "/var/cache/ringfence-test-kernel"))
 _MACHINE = os.uname().machine
 _QEMU = f"qemu-system-{_MACHINE}"
 _BOARD, _CONSOLE = ("virt", "ttyAMA0") if _MACHINE == "aarch64" else ("q35", "ttyS0")
+_CPU = "max" if _MACHINE == "aarch64" else "Nehalem"  # Wide vectors are slow to emulate.
 _SYSTEMD = "/lib/systemd/systemd"
 _MODULES = "virtio_pci virtio_blk 9pnet_virtio 9p overlay crc32c_generic ext4"
 _PATH = os.environ.get("PATH", "") + ":/usr/sbin:/sbin"
@@ -88,8 +90,8 @@ def missing() -> str | None:
     for program in (_QEMU, "busybox", "mkfs.ext4", _SYSTEMD):
         if not shutil.which(program, path=_PATH):
             return f"{program} is not installed; run .ci/install-vm"
-    if not any(_KERNEL.glob("boot/vmlinuz-*")):
-        return f"there is no kernel in {_KERNEL}; run .ci/install-vm"
+    if not all((_KERNEL / kernel).is_dir() for kernel in KERNELS):
+        return f"a kernel is missing from {_KERNEL}; run .ci/install-vm"
     return None if os.geteuid() == 0 else "only root can share the whole of its system with a guest"
 
 
@@ -100,18 +102,18 @@ def service(command: list[str], *properties: str) -> str:
     return shlex.join([*start, "--setenv=TMPDIR=/var/tmp", *command])
 
 
-def boot(folder: Path, commands: dict[str, str], timeout: float) -> dict[str, Outcome]:
+def boot(kernel: str, folder: Path, commands: dict[str, str], timeout: float) -> dict[str, Outcome]:
     """Boot once and run the shell commands in order, as root. `folder` takes the guest's files."""
     job = folder / "job"
     job.mkdir()
     steps = (_STEP.format(command=command, n=n) for n, command in enumerate(commands.values()))
     (job / "script").write_text("".join(steps))
-    (folder / "initrd").write_bytes(_initramfs())
+    (folder / "initrd").write_bytes(_initramfs(kernel))
     disk = folder / "disk"
     try:
         mkfs = shutil.which("mkfs.ext4", path=_PATH)
         subprocess.run([mkfs, "-q", "-O^has_journal", disk, "2G"], check=True, capture_output=True)
-        console = _emulate(folder, timeout)
+        console = _emulate(kernel, folder, timeout)
     finally:
         disk.unlink(missing_ok=True)
 
@@ -125,13 +127,15 @@ def boot(folder: Path, commands: dict[str, str], timeout: float) -> dict[str, Ou
     return {name: outcome(n) for n, name in enumerate(commands)}
 
 
-def _emulate(folder: Path, timeout: float) -> str:
+def _emulate(kernel: str, folder: Path, timeout: float) -> str:
     # One CPU: with more, QEMU 7.2 can crash a kernel that patches its own code.
     options = f"console={_CONSOLE} quiet panic=-1 mitigations=off no_timer_check fstab=no"
+    # With addresses that repeat, QEMU translates each program once and not at every exec.
+    options += " norandmaps init_on_alloc=0"
     command = [
-        *(_QEMU, "-accel", "tcg", "-M", _BOARD, "-cpu", "max", "-m", "1536"),
+        *(_QEMU, "-accel", "tcg", "-M", _BOARD, "-cpu", _CPU, "-m", "1536"),
         *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-serial", "stdio"),
-        *("-kernel", max(_KERNEL.glob("boot/vmlinuz-*")), "-initrd", "initrd", "-append", options),
+        *("-kernel", _KERNEL / kernel / "vmlinuz", "-initrd", "initrd", "-append", options),
         *("-drive", "file=disk,format=raw,if=virtio,cache=unsafe"),
         *("-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"),
         *("-virtfs", "local,path=job,mount_tag=job,security_model=none"),
@@ -145,9 +149,10 @@ def _emulate(folder: Path, timeout: float) -> str:
     return (folder / "console").read_text(errors="replace")[-4000:]
 
 
-def _modules() -> Iterator[bytes]:
+def _modules(kernel: str) -> Iterator[bytes]:
     """The kernel modules that mounting the root takes, each after those it depends on."""
-    paths = {p.name.split(".")[0].replace("-", "_"): p for p in _KERNEL.glob("modules/**/*.ko*")}
+    files = _KERNEL.glob(f"{kernel}/modules/**/*.ko*")
+    paths = {path.name.split(".")[0].replace("-", "_"): path for path in files}
 
     def load(name: str) -> Iterator[bytes]:
         if path := paths.pop(name.replace("-", "_"), None):  # Else it is built in, or loaded.
@@ -161,13 +166,13 @@ def _modules() -> Iterator[bytes]:
         yield from load(name)
 
 
-def _initramfs() -> bytes:
+def _initramfs(kernel: str) -> bytes:
     """A cpio archive in the "newc" format."""
     files = {
         "init": _INIT.format(user=USER, uid=UID, systemd=_SYSTEMD).encode(),
         "job.service": _SERVICE.encode(),
         "busybox": Path(shutil.which("busybox", path=_PATH)).read_bytes(),
-        **{f"{n:02}.ko": module for n, module in enumerate(_modules())},
+        **{f"{n:02}.ko": module for n, module in enumerate(_modules(kernel))},
         "TRAILER!!!": b"",
     }
     archive = bytearray()

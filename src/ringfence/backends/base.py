@@ -101,6 +101,10 @@ class Box(ABC):
     def kill(self) -> None:
         """End every process in the box, without waiting."""
 
+    def last_words(self) -> bytes:
+        """What the guest's command printed before it died without a READY."""
+        return b""
+
     @property
     def exit_fd(self) -> int | None:
         """Becomes readable when the last process is gone, after which `release` is quick."""

@@ -33,11 +33,8 @@ def load(name: str) -> Backend:
         raise Unavailable(f"backend: {quote(name)} is not in this version; use auto or {have}")
     if name not in _OURS:
         return _load_registered(name)
-    try:  # TEMPORARY
-        module = __import__(f"ringfence.backends.{name}", fromlist=[_OURS[name]])
-        backend: Backend = getattr(module, _OURS[name])()
-    except (ImportError, AttributeError):
-        raise Unavailable(f"backend: {name} is not written yet") from None
+    module = __import__(f"ringfence.backends.{name}", fromlist=[_OURS[name]])
+    backend: Backend = getattr(module, _OURS[name])()
     return backend
 
 

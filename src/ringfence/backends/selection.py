@@ -54,10 +54,7 @@ def prepared(policy: Policy, needs: Needs) -> Blueprint | None:
         return _named(policy).prepared(policy, needs)
     for name in registry.AUTOMATIC:
         if not _known_refusal(name, policy, needs):
-            try:  # TEMPORARY
-                backend = registry.load(name)
-            except Unavailable:
-                return None
+            backend = registry.load(name)
             if _reaches(backend.level, policy.isolation):
                 return backend.prepared(policy, needs)
     return None
@@ -98,11 +95,7 @@ def _select(policy: Policy, needs: Needs) -> tuple[Backend, Blueprint]:
     reasons, weaker = [], []
     for name in registry.AUTOMATIC:
         if not (reason := _known_refusal(name, policy, needs)):
-            try:  # TEMPORARY
-                backend = registry.load(name)
-            except Unavailable as error:
-                _by_host.note(_circumstances(name, policy), str(error))
-                continue
+            backend = registry.load(name)
             if not _reaches(backend.level, policy.isolation):
                 weaker.append(f"{name}: its level is {quote(backend.level)}")
                 continue
@@ -110,7 +103,7 @@ def _select(policy: Policy, needs: Needs) -> tuple[Backend, Blueprint]:
                 return backend, backend.prepare(policy, needs)
             except Unavailable as error:
                 reason = _pass_over(backend, policy, needs, str(error))
-        reasons.append(f"{name}: {reason}")
+        reasons.append(f"{name}: {reason.removeprefix('backend: ')}")
     headline = (
         f"isolation: no back end here enforces this policy at the level {quote(policy.isolation)}; "
         "lower `isolation` if that is enough, or see `ringfence doctor`."
@@ -182,8 +175,9 @@ def _names_a_field(reason: str) -> bool:
 
 
 def _blame(name: str, reason: str) -> str:
-    named = reason.partition(":")[0] in FIELDS
-    return reason if named else f"backend: {name} can't run here: {reason}"
+    if _names_a_field(reason):
+        return reason
+    return f"backend: {name} can't run here: {reason.removeprefix('backend: ')}"
 
 
 def _reaches(level: str, wanted: str) -> bool:

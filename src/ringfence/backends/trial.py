@@ -68,10 +68,14 @@ def _await_wall(box: Box) -> str:
         box.channel.settimeout(left)
         # With no room for them, the kernel closes the descriptors that come with READY.
         if not (data := box.channel.recv(4096)):
-            return "could not build the sandbox: its first process died"
+            return _failure(box.last_words() or b"its first process died")
         for kind, _, payload in decoder.feed(data):
             if kind == wire.READY:
                 return ""
             if kind == wire.FAILED:
-                return f"could not build the sandbox: {payload[:1000].decode(errors='replace')}"
+                return _failure(payload)
     raise TimeoutError
+
+
+def _failure(said: bytes) -> str:
+    return f"could not build the sandbox: {said[-1000:].decode(errors='replace').strip()}"

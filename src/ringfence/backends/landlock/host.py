@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from ringfence.backends import scratch, spawner
 from ringfence.backends.access import Access
 from ringfence.backends.base import Finding
-from ringfence.backends.native.host import _spare_id
+from ringfence.backends.native.host import spare_id
 from ringfence.errors import Unavailable
 from ringfence.linux import landlock, privilege
 from ringfence.linux.lease import Lease, abandoned
@@ -58,7 +58,7 @@ def other_user(policy: Policy, access: Access, python: Iterable[str]) -> tuple[i
         return None
     if any(mode != "overlay" for _, mode in access.grants) or not all(map(_is_public, python)):
         return None
-    spare = _spare_id()
+    spare = spare_id()
     return (spare, spare) if spare and shared_parent() else None
 
 

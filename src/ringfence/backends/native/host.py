@@ -42,7 +42,7 @@ def is_privileged() -> bool:
     """Whether we are a root that can mount and has other users to turn into."""
     if os.geteuid() or not privilege.capabilities() >> privilege.CAP_SYS_ADMIN & 1:
         return False
-    return _spare_id() is not None
+    return spare_id() is not None
 
 
 def identity(non_root: bool) -> Identity:
@@ -50,7 +50,7 @@ def identity(non_root: bool) -> Identity:
     is_root = any(inside == uid and outside == 0 for inside, outside, _ in _id_map("uid"))
     if not non_root:
         return Identity("root", (0, 0), None, is_root)
-    if is_privileged() and (spare := _spare_id()):
+    if is_privileged() and (spare := spare_id()):
         return Identity("sandbox", (_INSIDE_ID, _INSIDE_ID), (spare, spare), False)
     if is_root:
         raise Unavailable(
@@ -98,7 +98,7 @@ def _try_namespaces() -> Finding:
     return Finding("namespaces", True, "as root" if is_privileged() else "as an ordinary user")
 
 
-def _spare_id() -> int | None:
+def spare_id() -> int | None:
     for number in (_UNUSED_ID, _NOBODY):
         maps = (_id_map("uid"), _id_map("gid"))
         if all(any(0 <= number - first < count for first, _, count in rows) for rows in maps):
