@@ -1,16 +1,12 @@
 """What stands in for the ways to run something on Windows, where their modules can't be loaded."""
 
-from typing import NoReturn
+from ringfence import backends
+from ringfence.policy import Policy
 
-from ringfence.errors import Unavailable
 
-
-def refuse(*arguments: object, **keywords: object) -> NoReturn:
+def refuse(*arguments: object, **keywords: object) -> None:
     """No sandbox runs on Windows itself."""
-    raise Unavailable(
-        "backend: none runs on Windows itself; use WSL 2 (`wsl --install`), "
-        "and install ringfence inside it"
-    )
+    backends.choose(Policy())  # It raises, and says what can be used.
 
 
 class Absent:

@@ -106,7 +106,8 @@ def tag_of(pid: int) -> int:
 
 
 def is_empty() -> bool:
-    return not family().scan()
+    """An orphan that has ended is launchd's to reap."""
+    return all(each.ended and each.parent != os.getpid() for each in family().scan().values())
 
 
 def last_pid() -> int:

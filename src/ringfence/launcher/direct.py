@@ -136,5 +136,6 @@ def _announce(channel: int, tools: list[int]) -> None:
     rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", fd)) for fd in tools]
     connection.sendmsg([wire.frame(wire.READY, 0, b"%d" % os.getpid())], rights)
     connection.detach()
-    for fd in tools:
+    # macOS may collect a socket that is in the post and open nowhere.
+    for fd in tools if sys.platform != "darwin" else ():
         os.close(fd)

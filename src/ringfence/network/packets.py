@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import marshal
 import socket
 import struct
 import sys
@@ -16,6 +18,17 @@ _BUFFER = 1 << 18  # macOS starts with 8 KiB.
 class _Framed(socket.socket):
     """A non-blocking stream on which each `recv` returns what one `send` was given."""
 
+    # macOS may collect a socket that is in the post and open nowhere, so keep it until it speaks.
+    other_end: socket.socket | None = None
+
+    def close(self) -> None:
+        self._let_go()
+        super().close()
+
+    def _let_go(self) -> None:
+        if self.other_end:
+            self.other_end.close()
+
     def send(self, data: Any, flags: int = 0, /) -> int:
         framed = _LENGTH.pack(len(data)) + data
         if super().send(framed, flags | NO_SIGNAL) < len(framed):
@@ -26,6 +39,7 @@ class _Framed(socket.socket):
 
     def recv(self, size: int, flags: int = 0, /) -> bytes:
         """A message that is cut short counts as the end."""
+        self._let_go()
         head = self._exactly(super().recv(_LENGTH.size), _LENGTH.size)
         return head and self._exactly(b"", _LENGTH.unpack(head)[0])
 
@@ -44,10 +58,21 @@ def pair() -> tuple[socket.socket, socket.socket]:
     """Our end, which doesn't block, and one whose descriptor is for `adopt`."""
     kind = socket.SOCK_SEQPACKET if sys.platform == "linux" else socket.SOCK_STREAM
     ours, theirs = socket.socketpair(socket.AF_UNIX, kind)
-    return adopt(ours.detach()), theirs
+    end = _wrap(ours.detach())
+    if isinstance(end, _Framed):
+        end.other_end = theirs.dup()
+    return end, theirs
 
 
 def adopt(fd: int) -> socket.socket:
+    end = _wrap(fd)
+    if isinstance(end, _Framed):
+        with contextlib.suppress(OSError):
+            end.send(marshal.dumps(("adopted",)))
+    return end
+
+
+def _wrap(fd: int) -> socket.socket:
     end = (socket.socket if sys.platform == "linux" else _Framed)(fileno=fd)
     if sys.platform != "linux":
         for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):

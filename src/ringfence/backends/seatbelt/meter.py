@@ -45,6 +45,7 @@ class MacMeter:
         # The guest is what pauses the jobs for `cpus`, and a job is able to stop it.
         if (guest := darwin.process(self._guest)) and guest.stopped:
             self.kill_all()
+            _signal(self._guest, signal.SIGCONT)
         writers = {each.serial: usage.written for each, usage in used.items()}
         self._written += sum(max(0, n - self._writers.get(key, 0)) for key, n in writers.items())
         self._writers = writers
@@ -71,9 +72,9 @@ class MacMeter:
         living = [each for each in self._scan() if not each.ended]
         # By group too, which takes the children that were forked since the scan.
         for group in {each.group for each in living} - {self._guest, os.getpgrp(), 0, 1}:
-            _kill(-group)
+            _signal(-group)
         for each in living:
-            _kill(each.pid)
+            _signal(each.pid)
         return bool(living)
 
     def _scan(self) -> list[darwin.Process]:
@@ -88,7 +89,7 @@ class MacMeter:
         for each in reversed(order):
             if limit is None or total <= limit:
                 break
-            _kill(each.pid)
+            _signal(each.pid)
             self._victims.add(each.serial)
             total, count = total - shares[each], count + 1
         return count
@@ -103,6 +104,6 @@ class MacMeter:
         return self._cpu
 
 
-def _kill(target: int) -> None:
+def _signal(target: int, number: int = signal.SIGKILL) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.kill(target, signal.SIGKILL)
+        os.kill(target, number)

@@ -3,10 +3,11 @@
 import fcntl
 import os
 import sys
+import unicodedata
 from collections.abc import Iterator
 
 from ringfence.backends import system
-from ringfence.backends.access import Access, trace, within
+from ringfence.backends.access import Access, home_folder, trace, within
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.seatbelt.profile import HIDE, LOCK, READ, SHOW, WRITE, Place
 from ringfence.policy import Policy
@@ -28,6 +29,15 @@ _SYSTEM = (
 )
 _FOR_HOST_NETWORK = "/etc/hosts /etc/resolv.conf"
 _DATA_VOLUME = "/System/Volumes/Data"
+_LINKS = ("/tmp", "/etc", "/var", f"{_DATA_VOLUME}/Users", f"{_DATA_VOLUME}/private")
+# Beneath the home folder, unless the policy names them.
+_GUARDED = {
+    "Library/LaunchAgents": LOCK,
+    "Library/Cookies": HIDE,
+    "Library/Application Support/Google/Chrome": HIDE,
+    "Library/Application Support/BraveSoftware": HIDE,
+    "Library/Application Support/Firefox": HIDE,
+}
 _OUR_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
@@ -40,7 +50,7 @@ def of_host(
     needed, python_links = system.python_paths(python)
     # Those leave out what is in /usr, which is not all readable here.
     needed += [path for path in (*python.prefixes, *python.packages) if within(path, "/usr/local")]
-    links = {"/tmp", "/etc", "/var", *access.links, *python_links}
+    links = {*access.links, *python_links}
     places = [Place(_DATA_VOLUME, HIDE)]
     for path in filter(os.path.exists, (*programs, *needed, _OUR_PACKAGE)):
         real, on_the_way = trace(path)
@@ -53,7 +63,11 @@ def of_host(
         places.append(Place(path, WRITE if mode == "write" and not policy.read_only else READ))
     places += [Place(path, LOCK) for path in access.protected]
     places += [Place(path, HIDE) for path in (*access.hidden, *access.withheld)]
-    return [Place(spelling(path), mode) for path, mode in places], sorted(map(spelling, links))
+    home, named = os.path.realpath(home_folder()), {grant.path for grant in access.grants}
+    guarded = (Place(f"{home}/{name}", mode) for name, mode in _GUARDED.items())
+    places += [place for place in guarded if place.path not in named]
+    spelt = [Place(spelling(path), mode) for path, mode in places]
+    return spelt, sorted({*_LINKS, *map(spelling, links)})
 
 
 def of_box(access: Access, grounds: Grounds) -> Iterator[Place]:
@@ -66,15 +80,23 @@ def of_box(access: Access, grounds: Grounds) -> Iterator[Place]:
 
 
 def spelling(path: str) -> str:
-    """The path that Seatbelt will see. A disk that ignores case knows a file by many others."""
+    """The path as Seatbelt will see it. Most of a Mac's disks ignore case, and accents' forms."""
     if sys.platform == "darwin" and not within(path, "/dev"):
         try:
             fd = os.open(path, os.O_EVTONLY | os.O_SYMLINK | os.O_NONBLOCK)
+            try:
+                answer = fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024))
+            finally:
+                os.close(fd)
         except OSError:
             folder, name = os.path.split(path)
             return os.path.join(spelling(folder), name) if name else path
-        try:
-            return os.fsdecode(fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024)).partition(b"\0")[0])
-        finally:
-            os.close(fd)
+        found = os.fsdecode(answer.partition(b"\0")[0])
+        # Any other answer is a second hard link's name, or comes of a link that was just planted.
+        if _folded(found) in (_folded(path), _folded(path.removeprefix(_DATA_VOLUME))):
+            return found
     return path
+
+
+def _folded(path: str) -> str:
+    return unicodedata.normalize("NFD", path.casefold())
