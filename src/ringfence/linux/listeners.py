@@ -9,6 +9,7 @@ import os
 import struct
 
 RESOLVER = "127.0.0.53"
+FIRST_FREE_PORT = 1024
 _BACKLOG = 256
 _SIOCSIFFLAGS = 0x8914
 _LOOPBACK_UP = struct.pack("16sH22x", b"lo", 0x1 | 0x8 | 0x40)
@@ -22,11 +23,12 @@ def open_all(mode: str, ports: list[int], local_ports: list[int]) -> list[int]:
     return [open_resolver(), *(open_listeners(ports, local_ports) if mode == "proxy" else [])]
 
 
-def open_unprivileged(local_ports: list[int]) -> list[int]:
+def open_unprivileged(ports: list[int], local_ports: list[int]) -> list[int]:
     """The same in another's namespace. No look-up arrives, and only localhost has listeners."""
     resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
     resolver.bind((RESOLVER, 0))
-    return [resolver.detach(), *_listen(_at_localhost(local_ports))]
+    free = [port for port in (*ports, *local_ports) if port >= FIRST_FREE_PORT]
+    return [resolver.detach(), *_listen(_at_localhost(free))]
 
 
 def open_resolver() -> int:

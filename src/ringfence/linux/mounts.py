@@ -20,6 +20,7 @@ from ringfence.linux.calls import AT_FDCWD, ATTR_NODEV, ATTR_NOEXEC, ATTR_NOSUID
 STAGE = "/.ringfence/run"
 # The kinds that every sandbox has to have its own of.
 OWN = ("scratch", "overlay", "proc", "devpts")
+TERMINALS = "newinstance,ptmxmode=0666,mode=0620,max=64"
 _SAFE = calls.MS_NOSUID | calls.MS_NODEV
 
 
@@ -261,8 +262,7 @@ class Builder:
         calls.mount("proc", step.target, _SAFE | calls.MS_NOEXEC | (0 if step.writable else 1))
 
     def _devpts(self, step: Mount) -> None:
-        options = "newinstance,ptmxmode=0666,mode=0620,max=64"
-        calls.mount("devpts", step.target, calls.MS_NOSUID | calls.MS_NOEXEC, options)
+        calls.mount("devpts", step.target, calls.MS_NOSUID | calls.MS_NOEXEC, TERMINALS)
 
     def _attach_own(self, tree: int, step: Mount) -> None:
         if step.noexec:

@@ -73,7 +73,8 @@ class FirejailBlueprint(WrappedBlueprint):
             file.write(os.fsencode("".join(f"{line}\n" for line in lines)))
         command = self.lodger_command(PACKAGE, beside)
         orders = Orders(
-            [self.program, *self._flags, f"--profile={path}", "--", *command],
+            # After a "--" it would hand the command to a shell.
+            [self.program, *self._flags, f"--profile={path}", *command],
             grounds.cwd,
             env,
             amendments=view.amendments(),

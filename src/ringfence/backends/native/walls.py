@@ -230,4 +230,5 @@ class Drawings:
 
 
 def _plain_key(policy: Policy, needs: Needs) -> object:
-    return shape(policy), os.geteuid(), os.environ.get("HOME"), wiring.plan(policy, needs), needs
+    user = os.geteuid(), os.environ.get("HOME"), "non_root" in policy.named
+    return shape(policy), user, wiring.plan(policy, needs), needs

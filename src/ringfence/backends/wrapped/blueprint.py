@@ -20,12 +20,12 @@ from ringfence.backends.wrapped.box import WrappedBox
 from ringfence.errors import Unavailable
 from ringfence.launcher.wrapped import lodger, porter  # noqa: F401  # Their bytecode gets cached.
 from ringfence.linux import cgroup, seccomp
+from ringfence.linux.listeners import FIRST_FREE_PORT
 from ringfence.linux.mounts import Mount
 from ringfence.policy import Policy
 
 PACKAGE = os.path.realpath(os.path.dirname(os.path.dirname(launcher.__file__)))
 START = "launcher/wrapped/start.py"
-_FIRST_FREE_PORT = 1024
 
 
 @dataclass
@@ -66,7 +66,7 @@ class WrappedBlueprint(WallBlueprint):
         for name in ("drop_capabilities", "no_new_privileges"):
             if not getattr(policy, name):
                 raise Unavailable(f"{name}: it is always on with {self.backend}; use native")
-        low = [port for port in wall.wiring.local_ports if port < _FIRST_FREE_PORT]
+        low = [port for port in wall.wiring.local_ports if port < FIRST_FREE_PORT]
         if low and not self.reaches_in:
             raise Unavailable(
                 f"allow_hosts: here {self.backend} can't listen on localhost:{low[0]}; "

@@ -47,6 +47,9 @@ def check_wall(plan: dict[str, Any], proc: int) -> None:
     _require(privilege.capabilities() == 0, "it left capabilities")
     _require(calls.prctl(_PR_GET_NO_NEW_PRIVS) == 1, "it allows new privileges")
     if os.getpid() != 1:
+        # Any other process has no seccomp filter, and a program could trace it.
+        others = {name for name in os.listdir("/proc") if name.isdigit()} - {str(os.getpid())}
+        _require(others == {"1"}, "it left another process inside")
         _require(not _opens("/proc/1/mem"), "its first process could be taken over")
     for path, identity in plan["shown"].items():
         _require(_identity(path) == identity, f"{path} is missing, or was replaced; try again")

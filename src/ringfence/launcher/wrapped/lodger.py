@@ -50,7 +50,7 @@ def _settle_in(
     workspace = dict(given).get("workspace") or os.open(plan["cwd"], os.O_PATH)
     sockets = [fd for name, fd in given if name == "network"]
     if plan["network"] != "host" and not sockets:
-        sockets = listeners.open_unprivileged(plan["ports"][1])
+        sockets = listeners.open_unprivileged(*plan["ports"])
     handles = [("pid", first), (f"proc:{os.getpid()}", os.open("/proc", os.O_RDONLY))]
     handles += [("network", fd) for fd in sockets]
     handles += [("tmpfs", os.open(path, os.O_RDONLY)) for path in plan["tmpfs"]]

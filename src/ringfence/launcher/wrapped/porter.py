@@ -11,6 +11,7 @@ import fcntl
 import os
 import resource
 import select
+import sys
 from typing import Any, NoReturn
 
 from ringfence.guest import wire
@@ -18,7 +19,7 @@ from ringfence.guest.descriptors import close_from
 from ringfence.guest.signals import signal
 from ringfence.launcher.wrapped import inspection, parcels
 from ringfence.linux import calls, listeners, privilege
-from ringfence.linux.mounts import Builder, Mount
+from ringfence.linux.mounts import TERMINALS, Builder, Mount
 
 FIRST_FILE = 10
 """The wrapper finds the plan's `files` at the descriptors from this one on."""
@@ -26,6 +27,7 @@ STAGED = "/tmp"
 """Where it finds the plan's `stage`."""
 
 _GET_OWNER = 0xB701  # NS_GET_USERNS
+_REMOUNT = 32
 
 
 def main() -> NoReturn:
@@ -101,6 +103,8 @@ def _finish(plan: dict[str, Any], mounts: int, network: int) -> list[tuple[str, 
     proc = os.open("/proc/self", os.O_PATH)
     if os.fstat(mounts).st_ino == plan["outside"]["mnt"]:
         raise OSError(errno.EPERM, "it has no mounts of its own")
+    host_terminals = os.stat("/dev/pts").st_dev if os.path.isdir("/dev/pts") else None
+    sys.meta_path.clear()  # Among the sandbox's files, nothing may be imported.
     try:
         if not plan["privileged"]:
             calls.setns(fcntl.ioctl(mounts, _GET_OWNER), calls.CLONE_NEWUSER)
@@ -114,6 +118,10 @@ def _finish(plan: dict[str, Any], mounts: int, network: int) -> list[tuple[str, 
             raise OSError(errno.EPERM, f"{problem}; use the native or landlock back end") from None
         return []
     handles = [("network", fd) for fd in sockets]
+    # What the host mounts later would appear inside, and not read-only.
+    calls.mount(None, "/", calls.MS_REC | calls.MS_PRIVATE)
+    if os.stat("/dev/pts").st_dev != host_terminals:
+        calls.mount(None, "/dev/pts", _REMOUNT | calls.MS_NOSUID | calls.MS_NOEXEC, TERMINALS)
     Builder(None).amend([Mount(*step) for step in plan["amendments"]])
     if plan["seed"]:
         handles.append(("workspace", calls.clone_tree(calls.locate(calls.AT_FDCWD, plan["cwd"]))))
