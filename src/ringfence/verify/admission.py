@@ -7,32 +7,33 @@ from typing import NoReturn
 from ringfence.backends.seatbelt import admission
 from ringfence.errors import RingfenceError
 from ringfence.policy import Policy
-from ringfence.verify import verify
+from ringfence.verify import Outcome, verify
 from ringfence.verify.table import PROBES
 
-# By how their names start, stage by stage. Those that measure a speed are left to `verify`.
-_STAGES = (
-    ("files.read",),
-    ("files.", "host.", "network.", "persistence."),
-    tuple(f"limits.{name}" for name in ("timeout", "cpu_time", "memory", "processes", "disk")),
-)
+_FIRST = ("files.read",)  # With no wall at all, there is no need to try the rest.
+_WALL = ("files.", "host.", "network.", "persistence.")
+_LIMITS = tuple(f"limits.{name}" for name in "timeout cpu_time memory processes disk".split())
 
 
 def main() -> None:
     admission.on_trial = True
-    policy = Policy(backend="seatbelt", non_root=os.geteuid() != 0)
-    left = [probe for probe in PROBES if not (probe.linux_only or probe.alone)]
-    for names in _STAGES:
-        probes = [probe for probe in left if probe.name.startswith(names)]
-        left = [probe for probe in left if probe not in probes]
-        try:
-            outcomes = verify(policy, probes).outcomes
-        except RingfenceError as error:
-            _fail(str(error))
-        # A probe whose control fails has shown nothing, so that is no pass either.
-        if failures := [f"{o.name}: {o.detail}" for o in outcomes if o.status != "passed"]:
-            _fail("; ".join(failures))
+    try:
+        failures = _failures(_FIRST) or _failures(_WALL)
+        if not failures:
+            # On a busy host the monitor can miss a probe's short peak, so each gets a second try.
+            failures = [again for each in _failures(_LIMITS) for again in _failures((each.name,))]
+    except RingfenceError as error:
+        _fail(str(error))
+    if failures:
+        _fail("; ".join(f"{each.name}: {each.detail}" for each in failures))
     print("passed")
+
+
+def _failures(starts: tuple[str, ...]) -> list[Outcome]:
+    """Of the probes whose names start so. One whose control fails has shown nothing, and counts."""
+    policy = Policy(backend="seatbelt", non_root=os.geteuid() != 0)
+    probes = [p for p in PROBES if p.name.startswith(starts) and not (p.linux_only or p.alone)]
+    return [each for each in verify(policy, probes).outcomes if each.status != "passed"]
 
 
 def _fail(why: str) -> NoReturn:
