@@ -161,6 +161,3 @@ def announce(channel: int, handles: list[tuple[str, int]]) -> None:
     connection.detach()
     for fd in fds:
         os.close(fd)
-
-
-_announce, _close_all_but = announce, close_all_but

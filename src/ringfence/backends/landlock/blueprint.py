@@ -25,6 +25,7 @@ from ringfence.policy import Policy
 from ringfence.result import Denial
 
 KEPT_ROOT = "uid 0 kept, with no capabilities"
+_ROOM_FOR_FOLDERS = 256 << 10
 _WALL = "landlock+supervisor"
 _NETWORK = {"none": {"network": "supervisor"}, "proxy": {"network": "supervisor+proxy"}, "host": {}}
 _SHAPING = (
@@ -118,13 +119,13 @@ class LandlockBlueprint(direct.DirectBlueprint):
     def _common_plan(self, version: int, controllers: frozenset[str]) -> dict[str, Any]:
         policy, network, machine = self.wall.policy, self.wall.network, seccomp.machine()
         ours = supervised.Host(version, bool(policy.devices), policy.noexec, policy.explain)
-        known = numbers(machine)
+        known, disk = numbers(machine), policy.disk
         rlimits = {
             resource.RLIMIT_CORE: 0,
             resource.RLIMIT_NOFILE: policy.open_files or -1,
             resource.RLIMIT_STACK: policy.stack or -1,
-            # Between two looks of the monitor, one call could reserve the whole disk.
-            resource.RLIMIT_FSIZE: policy.disk or -1,
+            # A program that fills one file gets an error that it can handle, short of being killed.
+            resource.RLIMIT_FSIZE: disk - min(disk // 32, _ROOM_FOR_FOLDERS) if disk else -1,
         }
         return {
             "landlock": version,

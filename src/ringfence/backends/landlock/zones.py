@@ -1,6 +1,8 @@
 """A policy's paths as the supervisor wants them: rights by real path, aliases, and stand-ins."""
 
 import os
+import stat
+from collections.abc import Iterator
 from typing import Any
 
 from ringfence.backends import system
@@ -29,7 +31,7 @@ class Zones:
         self._home, home_links = trace(home_folder())
         self._links = {*home_links, *spawner.python_links, *access.links, "/proc/self"}
         self._links.update(f"/dev/{name}" for name in ("fd", "stdin", "stdout", "stderr", "ptmx"))
-        self._texts = layout._accounts(user, home_folder())
+        self._texts = layout.accounts(user, home_folder())
         self._texts["/etc/resolv.conf"] = f"nameserver {RESOLVER}\noptions use-vc\n"
         self._texts["/etc/hosts"] = f"127.0.0.1 localhost {os.uname().nodename}\n"
         self._texts["/etc/hostname"] = f"{os.uname().nodename}\n"
@@ -39,7 +41,7 @@ class Zones:
         shared = _NETWORK_FILES * (network == "host")
         self._texts = {path: text for path, text in self._texts.items() if path not in shared}
         self._add_system([*system.PROGRAMS, *system.settings(), *shared], spawner)
-        self._withhold(spawner)
+        self._withhold(spawner, user.is_root and policy.non_root)
         self.sockets = [path for path, _ in access.grants if not os.path.isdir(path)]
         self._encoded = {os.fsencode(path): rights for path, rights in self.rights.items()}
 
@@ -80,7 +82,7 @@ class Zones:
         if "gpu" in self._policy.devices:
             self.rights.setdefault("/sys", READ)  # Drivers look their devices up there.
 
-    def _withhold(self, spawner: Spawner) -> None:
+    def _withhold(self, spawner: Spawner, keeps_root: bool) -> None:
         access = self._access
         for path in access.protected:
             if (rights := self._around(path)) & WRITE:
@@ -89,7 +91,9 @@ class Zones:
             for inner in [each for each in self.rights if within(each, path)]:
                 if inner not in spawner.python_paths:
                     del self.rights[inner]
-        for path in (*access.hidden, *access.withheld, *filter(os.path.isdir, system.NOT_PROGRAMS)):
+        others = [*access.withheld, *filter(os.path.isdir, system.NOT_PROGRAMS)]
+        others += _private("/etc") if keeps_root and self._around("/etc") else ()
+        for path in (*access.hidden, *others):
             if self._around(path) and path not in self.rights:
                 self.rights[path] = 0
 
@@ -117,3 +121,14 @@ class Zones:
             "texts": {encode(path): encode(text) for path, text in self._texts.items()},
             "sockets": [encode(path) for path in self.sockets],
         }
+
+
+def _private(folder: str) -> Iterator[str]:
+    """What an ordinary user couldn't read there, such as password hashes and the host's keys."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            mode = entry.stat(follow_symlinks=False).st_mode
+            if not mode & stat.S_IROTH:
+                yield entry.path
+            elif stat.S_ISDIR(mode):
+                yield from _private(entry.path)
