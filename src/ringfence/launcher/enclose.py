@@ -17,7 +17,7 @@ from ringfence.guest.worker import Become, Setup
 from ringfence.launcher import confine, programs
 from ringfence.launcher.supervisor import serving
 from ringfence.launcher.supervisor.view import View, access_for
-from ringfence.linux import calls, landlock, listeners, notify, privilege
+from ringfence.linux import calls, landlock, listeners, memory, notify, privilege
 
 _CAP_SETPCAP = 8
 _TERMINALS = landlock.READ_FILE | landlock.WRITE_FILE
@@ -73,7 +73,7 @@ def check_host() -> None:
     try:
         if pid not in census.children(os.getpid()):
             raise OSError(errno.ENOSYS, "/proc doesn't list a process's children")
-        calls.read_memory(pid, id(pid), 1)
+        memory.read(pid, id(pid), 1)
     finally:
         os.close(hold)
         os.close(release)
@@ -102,7 +102,8 @@ def _enclose(plan: dict[str, Any], view: View) -> int:
     theirs = landlock.Ruleset(version, scoped=False, tcp=plan["network"] == "host")
     narrow = view.rules()
     wide = {path: access_for(rights) for path, rights in {**view.zones, **plan["seed"]}.items()}
-    wide.update({b"/proc": landlock.READ, plan["listings"]: landlock.WRITE})
+    wide[b"/proc"] = landlock.READ | landlock.WRITE_FILE * memory.THROUGH_PROC
+    wide[plan["listings"]] = landlock.WRITE
     wide.update(dict.fromkeys((b"/dev/pts", os.path.realpath(b"/dev/ptmx")), _TERMINALS))
     wide.update({path: wide.get(path, 0) | landlock.CONNECT for path in plan["sockets"]})
     for path in {*narrow, *wide}:

@@ -11,7 +11,7 @@ import errno
 import os
 import select
 
-from ringfence.linux import calls, notify
+from ringfence.linux import memory, notify
 
 MAX_NOTES = 4096  # different ones, for each run
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -73,7 +73,7 @@ class Observer:
 
 
 def _judge(pid: int, arguments: list[int], kind: str, folder_at: int, path_at: int) -> bytes:
-    path = calls.read_memory(pid, arguments[path_at], 4096).partition(b"\0")[0]
+    path = memory.text(pid, arguments[path_at])
     if not path:
         return b""
     if not path.startswith(b"/"):

@@ -135,16 +135,6 @@ def birth_time(folder: int | None, name: str) -> int | None:
     return seconds * 10**9 + nanoseconds if mask & _BTIME else None
 
 
-def read_memory(pid: int, address: int, size: int) -> bytes:
-    """Up to `size` bytes of another process, stopping at the first page that isn't there."""
-    buffer = ctypes.create_string_buffer(size)
-    first = min(size, -address % 4096 or 4096)
-    local = struct.pack("QQ", ctypes.addressof(buffer), size)
-    remote = struct.pack("QQQQ", address, first, (address + first) % 2**64, size - first)
-    count = check(libc.process_vm_readv(pid, local, 1, remote, 2, 0), "reading memory")
-    return buffer.raw[:count]
-
-
 def pivot_here() -> None:
     """Make the current folder the root, and detach the old one."""
     check(libc.syscall(PIVOT_ROOT[os.uname().machine], b".", b"."), "pivot_root")

@@ -17,8 +17,8 @@ from ringfence.linux.lease import Lease, abandoned
 from ringfence.policy import Policy
 
 _FIX = (
-    "Use Linux 5.19 or later, with landlock in the lsm= boot parameter; in a container, Docker 23 "
-    "or later, whose seccomp profile allows it."
+    "Use Linux 5.19 or later, with landlock in the lsm= boot parameter; a container's "
+    "seccomp profile has to allow it too."
 )
 # CHOWN, DAC_OVERRIDE, FOWNER, KILL, SETGID and SETUID; Docker's default has them all.
 _TO_HAND_OVER = 0b11101011

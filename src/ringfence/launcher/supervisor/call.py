@@ -2,22 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import os
-import struct
 
 from ringfence.guest import census
-from ringfence.linux import notify
-from ringfence.linux.calls import check, libc
+from ringfence.linux import memory, notify
 
 ANSWERED = notify.CONTINUE - 1
-_PATH_MAX = 4096
-
-_buffer = ctypes.create_string_buffer(_PATH_MAX + 1)
-_BUFFER = struct.pack("QQ", ctypes.addressof(_buffer), _PATH_MAX)
-_span = struct.Struct("QQ").pack
-_read = libc.process_vm_readv
 
 
 class Later(Exception):
@@ -33,21 +24,17 @@ def signed(argument: int) -> int:
     return (argument & 0xFFFFFFFF ^ 1 << 31) - (1 << 31)
 
 
-def peek(thread: int, address: int) -> bytes | None:
-    """A short string that lies in one page, or None. It is quick, and not to be acted on."""
-    count = _read(thread, _BUFFER, 1, _span(address, min(512, 4096 - address % 4096)), 1, 0)
-    text = _buffer.value
-    return text if len(text) < count else None
-
-
 class Call:
-    __slots__ = ("_opened", "arguments", "listener", "note", "number", "thread", "ticket")
+    __slots__ = ("_opened", "arguments", "listener", "missed", "note", "number", "thread", "ticket")
 
     def __init__(self, listener: int, notice: tuple[int, ...]) -> None:
         self.listener = listener
         self.ticket, self.thread, self.number = notice[:3]
         self.arguments = notice[3:]
         self.note = b""
+        """For `explain`: what it was refused."""
+        self.missed: tuple[bytes, int, bytes] | None = None
+        """For `explain`: the note's kind, and a folder and path that led to nothing."""
         self._opened: list[int] = []
 
     def hold(self, fd: int) -> int:
@@ -64,30 +51,14 @@ class Call:
         notify.require_waiting(self.listener, self.ticket)
 
     def read(self, address: int, size: int) -> bytes:
-        copy = ctypes.create_string_buffer(size)
-        here = _span(ctypes.addressof(copy), size)
-        if size and _read(self.thread, here, 1, _span(address, size), 1, 0) != size:
-            raise failure(errno.EFAULT)
-        return copy.raw
+        return memory.read(self.thread, address, size)
 
     def text(self, address: int) -> bytes:
-        if (text := peek(self.thread, address)) is not None:
-            return text
-        text = b""
-        while b"\0" not in text and len(text) < _PATH_MAX:
-            at = address + len(text)
-            text += self.read(at, 4096 - at % 4096)
-        text = text.partition(b"\0")[0]
-        if len(text) >= _PATH_MAX:
-            raise failure(errno.ENAMETOOLONG)
-        return text
+        return memory.text(self.thread, address)
 
     def write(self, address: int, data: bytes) -> None:
         self.confirm()
-        copy = ctypes.create_string_buffer(data, len(data))
-        here, there = _span(ctypes.addressof(copy), len(data)), _span(address, len(data))
-        if check(libc.process_vm_writev(self.thread, here, 1, there, 1, 0), "") != len(data):
-            raise failure(errno.EFAULT)
+        memory.write(self.thread, address, data)
 
     def link(self, fd: int) -> bytes:
         """The path in /proc of one of its descriptors, or with AT_FDCWD of its folder."""

@@ -103,17 +103,35 @@ class Finder:
     def find(self, call: Call, spot: Spot, follow: bool) -> Found:
         if not spot.path:
             return self._found(call, os.dup(spot.folder))
-        # The links in /proc would lead to the supervisor's own descriptors.
-        return self._found(call, calls.resolve(spot.folder, spot.path, follow=follow))
+        try:
+            # The links in /proc would lead to the supervisor's own descriptors.
+            return self._found(call, calls.resolve(spot.folder, spot.path, follow=follow))
+        except FileNotFoundError:
+            call.missed = b"r", spot.folder, spot.path
+            raise
 
     def entry(self, call: Call, spot: Spot) -> Entry:
         bare = spot.path.rstrip(b"/")
         if not bare:
             raise failure(errno.EEXIST if spot.path else errno.EACCES)
         above, slash, name = bare.rpartition(b"/")
-        folder = self.find(call, spot._replace(path=above + slash), True)
+        try:
+            folder = self.find(call, spot._replace(path=above + slash), True)
+        except FileNotFoundError:
+            call.missed = b"w", spot.folder, spot.path
+            raise
+        call.missed = None
         real = os.path.normpath(os.path.join(folder.real, name))
         return Entry(folder, name + b"/" * (bare != spot.path), real)
+
+    def as_on_host(self, folder: int, path: bytes) -> bytes:
+        """The path that a user would have to allow, for one in the sandbox's own folders."""
+        if not path.startswith(b"/"):
+            path = os.path.join(os.readlink(b"/proc/self/fd/%d" % folder), path)
+        for expected, own in self.view.aliases.items():
+            if path.startswith(own + b"/"):
+                return expected + path[len(own) :]
+        return path
 
     def _found(self, call: Call, fd: int) -> Found:
         return Found(call.hold(fd), os.readlink(b"/proc/self/fd/%d" % fd))

@@ -41,7 +41,6 @@ class Looker:
         except OSError:
             if not spot.moved:
                 return CONTINUE
-            call.note = b"r" + path
             raise
         if not (finder.shows(found) or self._terminals.is_own(found)):
             call.note = b"r" + found.real

@@ -31,8 +31,7 @@ class Opener:
             flags &= os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
         exclusive = flags & _EXCLUSIVE == _EXCLUSIVE
         follow = not (flags & os.O_NOFOLLOW or exclusive)
-        path = call.text(address)
-        spot = finder.spot(call, folder, path, follow)
+        spot = finder.spot(call, folder, call.text(address), follow)
         try:
             found = finder.find(call, spot, follow)
         except OSError as error:
@@ -40,7 +39,6 @@ class Opener:
                 return self._create(call, spot, flags, mode)
             if error.errno == errno.ELOOP and not spot.moved:
                 return CONTINUE  # One of /proc's links, perhaps.
-            call.note = b"r" + path if spot.moved else b""
             raise
         if found.is_nameless and spot.moved and flags & WRITING:
             raise failure(errno.EACCES)

@@ -11,7 +11,7 @@ from typing import Any, Callable  # noqa: UP035
 
 from ringfence.launcher.observer import Notes
 from ringfence.launcher.supervisor import table
-from ringfence.launcher.supervisor.call import ANSWERED, Call, Later, peek
+from ringfence.launcher.supervisor.call import ANSWERED, Call, Later
 from ringfence.launcher.supervisor.changing import Changer
 from ringfence.launcher.supervisor.finder import Finder
 from ringfence.launcher.supervisor.local import LocalSockets
@@ -25,6 +25,7 @@ from ringfence.launcher.supervisor.terminals import Terminals
 from ringfence.launcher.supervisor.view import READ, View
 from ringfence.linux import landlock, notify
 from ringfence.linux.calls import check, libc
+from ringfence.linux.memory import peek
 
 _MAKING = WRITING | os.O_CREAT
 _RETRY_TIMES = (200_000, 10_000_000)  # nanoseconds, at first and at most
@@ -154,6 +155,8 @@ class Supervisor:
         except (ValueError, OverflowError, LookupError, struct.error):
             result = -errno.EINVAL
         finally:
+            if self._notes and call.missed and not call.note:
+                call.note = call.missed[0] + self._finder.as_on_host(*call.missed[1:])
             call.release()
         if result != ANSWERED:
             with contextlib.suppress(OSError):

@@ -46,7 +46,7 @@ class View:
         `aliases` lead from the paths that programs expect to the sandbox's own folders, and
         `links` are the host's links that lead into zones.
         """
-        self.zones, self.links = zones, frozenset(links)
+        self.zones, self.aliases, self.links = zones, aliases, frozenset(links)
         self._lost: dict[bytes, int] = {}  # by a zone beneath this path
         self._folded: dict[bytes, int] = {}
         for path, rights in zones.items():

@@ -72,10 +72,11 @@ def program(machine: str, host: Host) -> bytes:
     special |= dict.fromkeys(_HOST_WIDE.split(), REFUSE)
     special |= dict.fromkeys(_WITH_FALLBACKS.split(), ABSENT)
     special |= _by_arguments(host) | _for_old_landlock(host.landlock, special)
+    if host.explain:  # The supervisor refuses every call that it has no handler for.
+        decisions = [handed_over(each, REFUSE) for each in decisions]
+        special |= dict.fromkeys(_HOST_WIDE.split(), NOTIFY)
     for name in special.keys() & table.keys():
         decisions[table[name]] = special[name]
-    if host.explain:
-        decisions = [NOTIFY if each == REFUSE else each for each in decisions]
     return rules.assemble(machine, decisions)
 
 
