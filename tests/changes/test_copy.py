@@ -26,7 +26,7 @@ pytestmark = [
 
 
 def transaction_on(grounds, root=None):
-    fd, manifest = grounds.open_layer()
+    fd, manifest, _ = grounds.open_layer()
     baseline = Baseline(2**63, {})
     return Transaction(
         layer=fd, root=root, baseline=baseline, protected=lambda _: False, limit=None, manifest=manifest

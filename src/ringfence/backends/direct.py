@@ -141,9 +141,7 @@ class DirectBox(Box):
     def variables(self) -> dict[str, str]:
         """The environment of every job."""
         wall = self.wall
-        return self.grounds.variables(
-            user_name(), wall.interpreter, wall.network, wall.needs.tools
-        )
+        return self.grounds.variables(user_name(), wall.interpreter, wall.network, wall.needs.tools)
 
     def command(self, argv: list[str]) -> list[str]:
         """What to execute, given the guest's own command. It must leave descriptors 0 to 2."""

@@ -35,7 +35,17 @@ class DiskGauge:
         self.used = 0
         """As of the last walk."""
 
+    def follow(self, other: "DiskGauge") -> None:
+        """Go on from the count of a box whose files we share."""
+        other.begin()
+        self.begin()
+        other.ceiling()
+        self._since, self.used = other._since, other.used
+        self._grown, self._grown_at_walk = other._grown, other._grown_at_walk
+
     def begin(self) -> None:
+        if self._since:
+            return
         # File times come from a coarser clock.
         self._since = max(time.time_ns() - 20_000_000, self._copied_ns)
         self._level = self._read_level()

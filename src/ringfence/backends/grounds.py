@@ -58,6 +58,7 @@ class Grounds:
         self._copied_ns: int = beside._copied_ns if beside else 0
         self._has_packages: bool = beside._has_packages if beside else False
         self._home_links: list[str] = []
+        self._gauge: DiskGauge | None = None
         try:
             for folder in [self.run] if beside else [self.temp, self.shm, self.run, *lasting]:
                 os.mkdir(folder)
@@ -90,8 +91,6 @@ class Grounds:
             top = self._packages
             layer = packages.files(top, interpreter, self.inside if self.copies else str)
             self._write(layer, packages.links(top, interpreter))
-            for folder, _, _ in os.walk(top) if self._owner else ():
-                self._give(folder)
         if self._has_packages:
             search.insert(0, f"{self._packages}/bin")
             files[f"{modules}/sitecustomize.py"] = packages.sitecustomize(
@@ -129,15 +128,20 @@ class Grounds:
     def gauge(self, written: list[str]) -> DiskGauge:
         """Measures what is added here and in the host's `written` paths."""
         copies = [f"{self._shared}/copy"] if self.copies else []
-        return DiskGauge(written, self.roots, copies, self._copied_ns)
+        self._gauge = DiskGauge(written, self.roots, copies, self._copied_ns)
+        if self._beside and self._beside._gauge:
+            self._gauge.follow(self._beside._gauge)
+        return self._gauge
 
     def open_layer(self) -> Replica | None:
         """What `Box.open_layer` returns."""
         workspace = self._access.workspace
         if workspace and workspace not in self.copies:
             return None
+        top, known = f"{workspace}/", self._access.protected
+        kept = [path.removeprefix(top) for path in known if path.startswith(top)]
         try:
-            return Replica(os.open(self.cwd, _FOLDER), self._manifest)
+            return Replica(os.open(self.cwd, _FOLDER), self._manifest, kept)
         except OSError as error:
             raise SandboxError(f"could not open the sandbox's workspace: {error}") from None
 
@@ -187,8 +191,14 @@ class Grounds:
             yield folder, name
 
     def _write(self, files: Mapping[str, str], links: Mapping[str, str]) -> None:
-        for folder in {os.path.dirname(path) for path in (*files, *links)}:
-            os.makedirs(folder, exist_ok=True)
+        folders = set()
+        for path in (*files, *links):
+            while (path := os.path.dirname(path)) not in (self.root, self._packages):
+                folders.add(path)
+        for folder in sorted(folders):
+            os.mkdir(folder)
+            if within(folder, self._packages):
+                self._give(folder)
         for path, text in files.items():
             mode = 0o755 if text.startswith("#!") else 0o644
             with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:

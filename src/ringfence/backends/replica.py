@@ -39,9 +39,10 @@ class Replica(NamedTuple):
 
     fd: int
     manifest: Manifest
+    protected: list[str]  # relative paths that a wall keeps read-only
 
-    def spared(self) -> list[str]:
-        """The paths that only stand in for the host's."""
+    def stand_ins(self) -> list[str]:
+        """The relative paths that aren't copies of the host's."""
         return [
             os.path.join(folder, name)
             for folder, stamps in self.manifest.items()

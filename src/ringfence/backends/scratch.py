@@ -6,12 +6,15 @@ import errno
 import itertools
 import os
 import threading
+import time
 
 from ringfence import state
 from ringfence.linux.lease import Lease, abandoned
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_EXIT_TRIES = 50
 
+_exiting = False
 _lease: Lease | None = None
 _guard = threading.Lock()
 _serial = itertools.count()
@@ -21,6 +24,9 @@ def parent() -> str:
     """The folder that holds this process's scratch folders."""
     global _lease
     with _guard:
+        # The caller's own exit handlers may still want a sandbox, but a spare would be left behind.
+        if _exiting and _lease and threading.current_thread() is not threading.main_thread():
+            return _lease.path
         if _lease is None or not os.path.isdir(_lease.path):
             _lease = Lease(state.state_folder("scratch"))
         return _lease.path
@@ -77,17 +83,28 @@ def _remove_if_empty(name: str, folder: int) -> bool:
     return True
 
 
+def remove_at_exit(lease: Lease) -> None:
+    """Our other threads may be making or removing a box's folder in it, and get in the way."""
+    global _exiting
+    _exiting = True
+    for _ in range(_EXIT_TRIES):
+        with contextlib.suppress(OSError):
+            remove(lease.path)
+        if not os.path.exists(lease.path):
+            break
+        time.sleep(0.005)
+    lease.release()
+
+
 @atexit.register
 def _remove_at_exit() -> None:
     if _lease is not None and _lease.fd >= 0:
-        with contextlib.suppress(OSError):
-            remove(_lease.path)
-        _lease.release()
+        remove_at_exit(_lease)
 
 
 def _forget_in_child() -> None:
-    global _lease, _guard
-    _lease, _guard = None, threading.Lock()
+    global _lease, _guard, _exiting
+    _lease, _guard, _exiting = None, threading.Lock(), False
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -12,8 +12,8 @@ from ringfence.guest import records
 _NAME_COST = 64  # what Python spends on a name besides its letters
 _SIGN_OF_LIFE_EVERY = 2000  # entries
 
-spared: list[str] = []
-"""In a job on a whole copied workspace: the names that count as hidden, though no mount is."""
+spared: dict[str, bool] = {}
+"""For a job on a whole copied workspace: the names that count as mounts, and which are hidden."""
 
 
 class Names:
@@ -52,9 +52,9 @@ class Mounts:
         self.held: set[str] = set()  # those that can't be removed: these, and the folders above
         self.foreign: set[str] = set()  # read-only, or not the workspace's own files
         self.hidden: set[str] = set()
-        for name in spared:
+        for name, is_hidden in spared.items():
             self.foreign.add(name)
-            self.hidden.add(name)
+            self.hidden.update([name] * is_hidden)
             self._hold(name)
         real, table = os.path.realpath(top), _mount_table()
         around = max((path for path in table if f"{real}/".startswith(f"{path}/")), default=None)

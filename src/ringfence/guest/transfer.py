@@ -34,7 +34,7 @@ def perform(order: dict[str, Any], workspace: int, cwd: str) -> NoReturn:
         else:
             os.chdir(cwd)
         os.close(workspace)
-        folders.spared += order.get("spared", ())
+        folders.spared.update(order.get("spared", ()))
         _OPERATIONS[order["operation"]](*order["arguments"])
     except OSError as error:
         # Where a call has two paths, the second is the one that was to be made.

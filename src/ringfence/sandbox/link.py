@@ -286,7 +286,9 @@ class Link:
                 for fd in () if CLOSE_ON_EXEC else self._handles:
                     os.set_inheritable(fd, False)
         if not data:
-            return self.fail("the sandbox died: something outside ended its first process")
+            said = b"" if self.ready else self.box.last_words().strip()
+            why = _text(said[-500:]) or "something outside ended its first process"
+            return self.fail(f"the sandbox died: {why}")
         for kind, number, payload in self._decoder.feed(data):
             if self.problem:
                 break

@@ -26,6 +26,7 @@ _BOMB_REFUSALS = 4
 _BURST_TIME = 0.002  # how long a writer under `disk_rate` goes unwatched
 _RULES = ("allow_commands", "allow_imports")
 _DISK_SLACK = 1 << 30
+_SCRIPT_ROOM = 1 << 16  # for the source of a run that only deletes
 _SLOWEST = 25  # times the box's interval, while nothing in it moves
 
 
@@ -39,7 +40,7 @@ class Monitor:
         self.throttle = Throttle(link, policy)
         self.redactor = reporter.redactor
         self.is_elevated = False
-        self.residents = self._written_at_survey = 0
+        self.residents = self._written_at_survey = self._disk_excused = 0
         self.surveying = False
         self._reporter = reporter
         self._warned: set[str] = set()
@@ -98,10 +99,13 @@ class Monitor:
         tasks = policy.processes if now.refused_tasks else now.tasks if now.tasks > 1 else 0
         self.warn("processes", tasks or 0, policy.processes, self._warned)
         # What is already there may stay, so that a later run can delete it.
-        overflowing = policy.disk is not None and before.disk < now.disk > policy.disk
+        is_over = policy.disk is not None and now.disk > policy.disk
+        self._disk_excused = min(self._disk_excused, now.disk + _SCRIPT_ROOM) if is_over else 0
+        overflowing = is_over and now.disk > max(before.disk, self._disk_excused)
         for run in list(self.runs):
             run.observe(now)
         if overflowing:
+            self._disk_excused = now.disk + _SCRIPT_ROOM
             self._stop_writers(now.disk)
         counted_here = self.link.blueprint.enforced.get("processes") == "monitor"
         if counted_here and now.tasks > (policy.processes or now.tasks):

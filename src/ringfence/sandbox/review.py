@@ -127,7 +127,7 @@ class Review:
                 )
             if self._transaction is None:
                 blueprint, layer = session.link.blueprint, session.link.box.open_layer()
-                fd, manifest = layer if isinstance(layer, tuple) else (layer, None)
+                fd, manifest = layer[:2] if isinstance(layer, tuple) else (layer, None)
                 self._transaction = Transaction(
                     layer=fd,
                     manifest=manifest,

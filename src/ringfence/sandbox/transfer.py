@@ -27,11 +27,16 @@ _MAX_SIGNS_OF_LIFE = 1 << 16
 _MAX_COMPLAINT = 2 * records.MAX_NAME
 
 
-def _spared(link: Link) -> list[str]:
+def _spared(link: Link) -> dict[str, bool]:
+    """What `guest.folders.spared` is to hold."""
     if link.problem or not link.blueprint.copies_files or (layer := link.box.open_layer()) is None:
-        return []
-    os.close(layer if isinstance(layer, int) else layer.fd)
-    return [] if isinstance(layer, int) else layer.spared()
+        return {}
+    if isinstance(layer, int):
+        os.close(layer)
+        return {}
+    os.close(layer.fd)
+    read_only = layer.protected if "files" in link.blueprint.enforced else []
+    return dict.fromkeys(read_only, False) | dict.fromkeys(layer.stand_ins(), True)
 
 
 class Operation:
@@ -49,7 +54,7 @@ class Operation:
         self._link = link
         order = {"kind": "files", "operation": operation, "arguments": arguments, "seed": seed}
         with loop.lock:
-            self._job = link.start(order | {"spared": _spared(link) if whole else []}, self)
+            self._job = link.start(order | {"spared": _spared(link) if whole else {}}, self)
 
     def __enter__(self) -> Operation:
         return self
