@@ -80,8 +80,12 @@ class Opener:
     def _reopen(self, call: Call, found: Found, flags: int, mode: int = 0) -> int:
         # A descriptor of the O_PATH kind can't be handed over, so one for reading stands in.
         ours = flags & ~(os.O_PATH | os.O_NOFOLLOW | os.O_CREAT) | os.O_NOCTTY
-        # The holder of a lease on the file could otherwise keep us waiting.
-        fd = call.hold(os.open(found.again, ours | os.O_NONBLOCK, mode & 0o1777))
+        try:
+            # The holder of a lease on the file could otherwise keep us waiting.
+            fd = call.hold(os.open(found.again, ours | os.O_NONBLOCK, mode & 0o1777))
+        except PermissionError:
+            call.note = (b"w" if flags & WRITING else b"r") + found.real
+            raise
         os.set_blocking(fd, not flags & os.O_NONBLOCK)
         return call.give(fd, flags)
 

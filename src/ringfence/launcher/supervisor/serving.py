@@ -155,13 +155,19 @@ class Supervisor:
         except (ValueError, OverflowError, LookupError, struct.error):
             result = -errno.EINVAL
         finally:
-            if self._notes and call.missed and not call.note:
-                call.note = call.missed[0] + self._finder.as_on_host(*call.missed[1:])
+            if self._notes:
+                self._reword(call)
             call.release()
         if result != ANSWERED:
             with contextlib.suppress(OSError):
                 notify.answer(call.listener, call.ticket, result)
         return True
+
+    def _reword(self, call: Call) -> None:
+        if call.note[1:2] == b"/":
+            call.missed = call.note[:1], -1, call.note[1:]
+        if call.missed:
+            call.note = call.missed[0] + self._finder.as_on_host(*call.missed[1:])
 
     def _put_off(self, call: Call) -> None:
         if self._timer < 0:
