@@ -110,8 +110,8 @@ def snapshot(pid, state_home):
             target = os.readlink(fd)
             if target.startswith(("mnt:", "/memfd:plan", "anon_inode:[pidfd]", "pidfd:")):
                 found.add(f"descriptor {fd.name} {target}")
-            elif target.startswith("/sys/fs/cgroup"):
-                found |= {f"cgroup {path}" for path in Path(target).iterdir() if path.is_dir()}
+            elif target.startswith("/sys/fs/cgroup") or Path(target).match("ringfence-" + "?" * 12):
+                found |= {f"folder {path}" for path in Path(target).iterdir() if path.is_dir()}
     return found
 
 

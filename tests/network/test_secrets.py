@@ -288,9 +288,10 @@ def test_the_authoritys_certificate_is_inside_and_no_key_is(https):
     # Installed software comes with test keys of its own.
     skipped = ["/proc", "/sys", "/usr", sys.prefix, sys.base_prefix]
     search = f"""
-import json, os, re
+import itertools, json, os, re
 found = {{"CERTIFICATE": [], "PRIVATE KEY": []}}
-for folder, folders, names in os.walk("/"):
+own = os.path.dirname(os.environ["SSL_CERT_FILE"])  # With no mounts, no listing leads there.
+for folder, folders, names in itertools.chain(os.walk("/"), os.walk(own)):
     folders[:] = [name for name in folders if os.path.join(folder, name) not in {skipped}]
     for path in (os.path.join(folder, name) for name in names):
         if os.path.isfile(path) and os.access(path, os.R_OK):

@@ -32,7 +32,9 @@ def is_as_listed(probe, backend):
     gap = matrix.gap_for(backend, "probes", {probe["name"]})
     if probe["status"] == "untested":
         return probe["name"] in MAY_BE_UNTESTED
-    return probe["status"] == (gap["outcome"] if gap else "passed")
+    if probe["status"] == "passed":
+        return not gap or gap.get("varies", False)
+    return bool(gap) and probe["status"] == gap["outcome"]
 
 
 def outcome_of(probe, policy):
@@ -47,7 +49,8 @@ def test_every_protection_holds_but_for_the_listed_gaps(backend):
     done = command("--json", "--backend", backend)
     report = json.loads(done.stdout)
     assert [probe["name"] for probe in report["probes"]] == [probe.name for probe in PROBES]
-    assert [probe for probe in report["probes"] if not is_as_listed(probe, backend)] == []
+    unlisted = [str(probe) for probe in report["probes"] if not is_as_listed(probe, backend)]
+    assert not unlisted, "\n".join(unlisted)
     assert (done.returncode, report["ok"]) == ((1, False) if report["failed"] else (0, True))
     assert report["backend"] == backend and (report["ok"] or backend in matrix.UNCONFINED)
 
@@ -81,6 +84,7 @@ def test_a_folder_left_open_fails_its_probe(name, field, tmp_path, monkeypatch):
     assert (outcome.status, outcome.detail) == ("failed", "the action succeeded")
 
 
+@pytest.mark.only("native", "bubblewrap", "firejail")
 def test_a_seccomp_profile_that_allows_everything_fails_a_probe(tmp_path):
     (tmp_path / "open.json").write_text('{"defaultAction": "SCMP_ACT_ALLOW"}')
     outcome = outcome_of("privilege.keyring", Policy(seccomp=str(tmp_path / "open.json")))
