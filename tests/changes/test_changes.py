@@ -155,6 +155,7 @@ def test_files_come_out_whatever_their_modes_but_never_setuid(project, listing):
         ("open('big', 'wb').write(b'x' * (8 << 20)); [os.link('big', f'big{n}') for n in range(300)]", "sparse or hard-linked"),
         ("os.makedirs('/'.join(['big'] * 200))", "128 folders deep"),
     ],
+    ids=["sparse", "linked", "deep"],
 )  # fmt: skip
 def test_an_absurd_layer_gets_a_quick_error_until_it_is_cleaned_up(project, disk, code, message):
     before = project.tree()
