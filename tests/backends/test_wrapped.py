@@ -99,7 +99,7 @@ def test_a_wrapper_that_skips_a_step_runs_nothing(afresh, monkeypatch):
 
     real = options.namespaces
     monkeypatch.setattr(
-        options, "namespaces", lambda wall: [w for w in real(wall) if w != "--unshare-net"]
+        options, "namespaces", lambda plan: [w for w in real(plan) if w != "--unshare-net"]
     )
     with pytest.raises(Unavailable, match="no net namespace"):
         ringfence.run("true")

@@ -49,6 +49,8 @@ class BubblewrapBlueprint(WrappedBlueprint):
             raise Unavailable(
                 "noexec: a setuid bubblewrap can't enforce it; use the native back end"
             )
+        if not (policy.non_root or self.reaches_in):
+            raise Unavailable("non_root: a setuid bubblewrap can't make a user root inside")
         self.mounts = {step.target: step for step in self.wall.layout.mounts}
 
     @staticmethod
@@ -88,7 +90,7 @@ class BubblewrapBlueprint(WrappedBlueprint):
             os.close(folder)
 
     def describe(self) -> dict[str, list[str]]:
-        flags = " ".join(options.namespaces(self.wall))
+        flags = " ".join(options.namespaces(self))
         return {
             "wrapper": [f"{self.program} {flags}"],
             "scratch space": [f"{self._disk}, with a copy for each overlay"],

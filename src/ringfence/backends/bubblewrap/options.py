@@ -9,7 +9,6 @@ import stat
 from ringfence.backends import system
 from ringfence.backends.access import within
 from ringfence.backends.grounds import Grounds
-from ringfence.backends.native.walls import Wall
 from ringfence.backends.wrapped.blueprint import Orders, WrappedBlueprint
 from ringfence.errors import PolicyError
 from ringfence.launcher.confine import HOSTNAME
@@ -21,8 +20,10 @@ OWN = ("scratch", "overlay")
 MAX_WORDS = 8900  # bubblewrap takes 9000, with those of the command
 
 
-def namespaces(wall: Wall) -> list[str]:
-    kinds = ["user", "pid", "ipc", "uts", "cgroup-try", *["net"] * (wall.wiring.mode != "host")]
+def namespaces(blueprint: WrappedBlueprint) -> list[str]:
+    wall = blueprint.wall
+    kinds = ["user"] * blueprint.reaches_in + ["pid", "ipc", "uts", "cgroup-try"]
+    kinds += ["net"] * (wall.wiring.mode != "host")
     uid, gid = wall.user.inside
     return [
         *(f"--unshare-{kind}" for kind in kinds),
@@ -50,7 +51,7 @@ class Translation:
         self._grounds, self._first = grounds, first
         planned = self._wall.layout
         self._orders = Orders([], planned.cwd, dict(planned.env), files=[b""])
-        self._words = [*namespaces(self._wall), "--chdir", "/", "--dev", "/dev"]
+        self._words = [*namespaces(blueprint), "--chdir", "/", "--dev", "/dev"]
         self._sealed_last = ["/dev", "/"]
         self._mounted: dict[str, tuple[Mount, str]] = {}  # with its source on the host
         self._staged: dict[str, str] = {}

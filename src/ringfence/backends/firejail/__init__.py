@@ -30,7 +30,7 @@ class Firejail(Wrapper):
             return "Upgrade firejail to 0.9.68 or later."
         return (
             f"It must be setuid root (`sudo chmod u+s {path}`), started without no_new_privs, and "
-            "have whitelist and userns left on in /etc/firejail/firejail.config."
+            "have whitelist left on in /etc/firejail/firejail.config."
         )
 
     def findings(self, path: str) -> list[Finding]:

@@ -7,7 +7,7 @@ import os
 from ringfence.backends.access import Access
 from ringfence.backends.firejail import profile
 from ringfence.backends.grounds import Grounds
-from ringfence.backends.native import advice, host
+from ringfence.backends.native import host
 from ringfence.backends.native.walls import Wall
 from ringfence.backends.wrapped.blueprint import PACKAGE, Orders, WrappedBlueprint
 from ringfence.backends.wrapped.box import WrappedBox
@@ -25,7 +25,6 @@ _SIGNALLING = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo"
 
 class FirejailBlueprint(WrappedBlueprint):
     backend = "firejail"
-    own_processes = 2  # Firejail keeps pid 1.
 
     def __init__(self, program: str, policy: Policy, wall: Wall, access: Access) -> None:
         self.reaches_in = host.is_privileged()
@@ -34,15 +33,9 @@ class FirejailBlueprint(WrappedBlueprint):
             raise Unavailable("devices: firejail can't pass single devices; use bubblewrap")
         if "non_root" in self.enforced:
             self.enforced["non_root"] = "uid 0, no capabilities" if wall.user.is_root else "caller"
-        by_rlimit = self.enforced.get("processes") == "rlimit"
-        if by_rlimit and not advice.namespace_limits().get("user.max_user_namespaces"):
-            raise Unavailable(
-                "processes: firejail needs a cgroup or a user namespace to count them; use the "
-                f"landlock back end. {self.groups.fix}"
-            )
         assert self._disk
         self._view = profile.plan(policy, access, wall, self._disk)
-        self._flags = ["--quiet", "--deterministic-shutdown", *["--noroot"] * by_rlimit]
+        self._flags = ["--quiet", "--deterministic-shutdown"]
         self._flags += ["--net=none"] * (wall.wiring.mode != "host")
 
     @staticmethod

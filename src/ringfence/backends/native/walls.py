@@ -148,8 +148,8 @@ class WallBlueprint(Blueprint):
             },
         }
 
-    def _guest_plan(self, ours: int = 1) -> dict[str, Any]:
-        """What the guest needs once its mounts stand. `ours` processes are no program's."""
+    def _guest_plan(self) -> dict[str, Any]:
+        """What the guest needs once its mounts stand."""
         policy, wall = self.policy, self.wall
         rlimits = {
             resource.RLIMIT_CORE: 0,
@@ -157,7 +157,7 @@ class WallBlueprint(Blueprint):
             resource.RLIMIT_STACK: policy.stack or -1,
         }
         if policy.processes and "pids" not in self.groups.controllers:
-            rlimits[resource.RLIMIT_NPROC] = policy.processes + ours
+            rlimits[resource.RLIMIT_NPROC] = policy.processes + 1  # One is the guest.
         if policy.disk and (self._disk or self._written):
             # Between two looks of the monitor, one call could reserve the whole disk.
             rlimits[resource.RLIMIT_FSIZE] = policy.disk

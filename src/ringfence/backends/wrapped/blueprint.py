@@ -6,14 +6,14 @@ import os
 import sys
 from abc import abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 from ringfence import launcher
 from ringfence.backends import interpreter, scratch, system, wiring
 from ringfence.backends.access import Access, resolve_access
 from ringfence.backends.base import Box
 from ringfence.backends.grounds import Grounds
-from ringfence.backends.native import host, layout
+from ringfence.backends.native import advice, host, layout
 from ringfence.backends.native.walls import Drawings, Wall, WallBlueprint, shape
 from ringfence.backends.wiring import EXPLICIT_PORT, Needs
 from ringfence.backends.wrapped.box import WrappedBox
@@ -26,6 +26,7 @@ from ringfence.policy import Policy
 
 PACKAGE = os.path.realpath(os.path.dirname(os.path.dirname(launcher.__file__)))
 START = "launcher/wrapped/start.py"
+_REFUSED = ("namespaces are switched off", "AppArmor")
 
 
 @dataclass
@@ -54,7 +55,6 @@ class _Runtime:
 
 
 class WrappedBlueprint(WallBlueprint):
-    own_processes: ClassVar[int] = 1
     reaches_in: bool
     """The caller owns the sandbox's namespaces, so the porter can finish them."""
 
@@ -66,6 +66,15 @@ class WrappedBlueprint(WallBlueprint):
         for name in ("drop_capabilities", "no_new_privileges"):
             if not getattr(policy, name):
                 raise Unavailable(f"{name}: it is always on with {self.backend}; use native")
+        # RLIMIT_NPROC counts by user namespace. A setuid wrapper's would be root's, and would hide
+        # the programs' open files from the monitor, so there the guest makes one.
+        self._by_rlimit = self.enforced.get("processes") == "rlimit"
+        self._makes_user_namespace = self._by_rlimit and not self.reaches_in
+        if self._makes_user_namespace and advice.namespace_fix().startswith(_REFUSED):
+            raise Unavailable(
+                f"processes: {self.backend} needs a cgroup or a user namespace to count them; use "
+                f"the landlock back end. {self.groups.fix}"
+            )
         low = [port for port in wall.wiring.local_ports if port < FIRST_FREE_PORT]
         if low and not self.reaches_in:
             raise Unavailable(
@@ -108,8 +117,7 @@ class WrappedBlueprint(WallBlueprint):
         if network.mode == "proxy":
             orders.env |= self._proxy_variables()
         kinds = ["mnt", "pid", "ipc", *["net"] * (network.mode != "host")]
-        # The kernel counts a user's processes by user namespace.
-        kinds += ["user"] * (self.enforced.get("processes") == "rlimit")
+        kinds += ["user"] * (self._by_rlimit and not self._makes_user_namespace)
         seeds = bool(self.wall.layout.seed and self.reaches_in and not beside)
         needy = {
             "allow_hosts": network.mode == "proxy",
@@ -117,7 +125,7 @@ class WrappedBlueprint(WallBlueprint):
             "read_only": seeds,
         }
         return {
-            **self._guest_plan(self.own_processes),
+            **self._guest_plan(),
             **vars(orders),
             "stage": [tuple(step) for step in orders.stage],
             "amendments": [tuple(step) for step in orders.amendments],
@@ -126,6 +134,7 @@ class WrappedBlueprint(WallBlueprint):
             "reaches_in": self.reaches_in,
             "needs_reach": next((name for name, needs in needy.items() if needs), ""),
             "seed": seeds,
+            "makes_user_namespace": self._makes_user_namespace,
             "stack": -1 if policy.stack is None else policy.stack,
             "preload": [] if beside else list(policy.preload),
             "boot_env": interpreter.variables(policy),

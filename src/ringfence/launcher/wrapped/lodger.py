@@ -13,7 +13,7 @@ from ringfence.guest.signals import signal
 from ringfence.guest.worker import Become
 from ringfence.launcher import confine, template
 from ringfence.launcher.wrapped import inspection, parcels
-from ringfence.linux import calls, landlock, listeners
+from ringfence.linux import calls, landlock, listeners, privilege
 
 OWN_PID = 0x7FFF5246
 """Stands for the guest's pid in the plan's `shield`, a seccomp program for its jobs."""
@@ -59,6 +59,8 @@ def _settle_in(
         handles.append(("tools", listeners.open_local(os.path.basename(plan["tools"]))))
     os.chdir("/")
     io = os.open("/proc/self/io" if os.path.exists("/proc/self/io") else os.devnull, os.O_RDONLY)
+    if plan["makes_user_namespace"]:
+        _count_apart(proc)
     calls.prctl(calls.PR_SET_DUMPABLE, 0)
     if plan["landlock"]:
         rules = [rule for rule in plan["rules"] if os.path.exists(rule[0])]
@@ -78,6 +80,17 @@ def _have_finished(line: _socket.socket, first: int, proc: int) -> list[tuple[st
     names, fds = parcels.receive(line)
     line.close()
     return list(zip(names.split(), fds))  # noqa: B905
+
+
+def _count_apart(proc: int) -> None:
+    """Have RLIMIT_NPROC count this sandbox's processes, and not all of the user's."""
+    try:
+        privilege.enter_user_namespace((os.getuid(), os.getgid()), proc)
+    except OSError as error:
+        problem = f"processes: with no cgroup they need a user namespace ({error.strerror})"
+        raise OSError(error.errno, problem) from None
+    privilege.empty_bounding_set()
+    privilege.drop_capabilities()
 
 
 def _take_charge(plan: dict[str, Any]) -> None:
