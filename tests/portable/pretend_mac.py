@@ -77,6 +77,7 @@ def stand_in(path):
 sysconfig.get_config_vars()
 ctypes.CDLL(f"{HERE}/libsystem.so", ctypes.RTLD_GLOBAL)
 os.O_EVTONLY, os.O_SYMLINK, fcntl.F_GETPATH = os.O_PATH, os.O_NOFOLLOW, 50
+os.stat_result.st_birthtime = property(lambda found: found.st_ctime)
 for modules, names in ABSENT.items():
     for module in modules:
         for name in names.split():

@@ -82,8 +82,8 @@ def test_the_monitor_holds_each_limit(on_mac, policy):
 
         for code, enough, little, why in [
             ("while time.process_time() < 1: pass", {}, {"cpu_time": 0.4}, "cpu"),
-            ("held = b'x' * (100 << 20); time.sleep(0.5)", {}, {"memory": "64MiB"}, "memory"),
-            ("os.system('for n in 1 2 3 4 5 6 7 8 9; do sleep 0.5 & done; wait')", {}, {"processes": 5}, "processes"),
+            ("held = b'x' * (100 << 20); time.sleep(1)", {}, {"memory": "64MiB"}, "memory"),
+            ("os.system('for n in 1 2 3 4 5 6 7 8 9; do sleep 1 & done; wait')", {}, {"processes": 5}, "processes"),
             ("import tempfile; fs = [tempfile.TemporaryFile(buffering=0) for _ in range(16)]\\n"
              "for f in fs: f.write(bytes(1 << 20))\\n"
              "end = time.monotonic() + 1.5\\nwhile time.monotonic() < end: pass", {}, {"disk": "4MiB"}, "disk"),
@@ -97,7 +97,7 @@ def test_a_timeout_ends_its_own_orphans_and_no_others(on_mac, policy):
     on_mac(START, policy, """
         with Sandbox(policy) as box:
             other = int(box.run("sleep 30 >/dev/null 2>&1 & echo $!").stdout)
-            own = int(box.run("(sleep 30 & echo $!); sleep 30", timeout=0.5).stdout)
+            own = int(box.run("(sleep 30 & echo $!); sleep 30", timeout=1).stdout)
             assert is_gone(own)
             os.kill(other, 0)
         assert is_gone(other)

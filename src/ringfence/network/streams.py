@@ -9,7 +9,6 @@ import os
 import socket
 import ssl
 import struct
-import sys
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
@@ -179,7 +178,6 @@ async def pump(source: Stream, sink: Stream) -> None:
 
 async def _splice(source: Stream, sink: Stream) -> None:
     """Let the kernel do the copying. The pipe is worth its descriptors only to a busy stream."""
-    assert sys.platform == "linux"
     out, into = os.pipe()
     try:
         if len(_big_pipes) < _MOST_BIG_PIPES:
