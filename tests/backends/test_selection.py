@@ -89,6 +89,24 @@ def test_callers_that_start_together_all_fall_through():
     check("refuse(*MOUNTS)", code)
 
 
+def test_a_field_that_one_back_end_lacks_moves_only_that_policy():
+    code = """
+        native = backends.load("native")
+        prepare = native.prepare
+        def lacking(policy, *rest):
+            if policy.cpus:
+                raise ringfence.Unavailable("cpus: not here")
+            return prepare(policy, *rest)
+        native.prepare = lacking
+        assert (second := pick(cpus=1)) in ("bubblewrap", "landlock"), second
+        calls = watch("native")
+        assert (pick(cpus=1), calls) == (second, [])
+        assert pick() == "native"
+        assert pick(cpus=1, backend="native") == "Unavailable: cpus: not here"
+    """
+    check(code)
+
+
 def test_a_refusal_lapses():
     code = """
         import time, types

@@ -34,7 +34,7 @@ SUITE = [
 ]
 BACKENDS = ("native", "landlock")
 # These measure a speed, or are slow under emulation and rest on no part of the kernel.
-SKIPPED = "limits.cpus limits.disk_rate limits.fork_bomb network.host_header network.secret".split()
+SKIPPED = [*verdict.TIMED, "limits.fork_bomb", "network.host_header", "network.secret"]
 CHECKUP = verdict.checkup(*BACKENDS, skip=SKIPPED)
 LIMITED = [*IN_A_TERMINAL, "--property=MemoryMax=1G", *UNDER_A_SHELL]
 ON_BOTH = {"root": (CHECKUP, ROOT, DELEGATE), "user": (CHECKUP, USER, DELEGATE)}
@@ -96,8 +96,7 @@ def test_auto_takes_native(guest, kernel, who):
 @pytest.mark.parametrize("name", BACKENDS)
 def test_the_probes_and_the_ordinary_cases_pass(guest, kernel, who, name):
     report = verdict.parse(guest(who, kernel))
-    # Debian refuses an ordinary user BPF even with no sandbox.
-    assert verdict.faults(report, name, ["privilege.bpf"] * (who == "user")) == {}
+    assert verdict.faults(report, name) == {}
     assert report[name]["enforced"]["memory"] == report[name]["enforced"]["processes"] == "cgroup"
 
 

@@ -13,8 +13,6 @@ pytestmark = pytest.mark.timeout(240)
 
 DOCTOR = [sys.executable, "-m", "ringfence", "doctor", "--json"]
 FIXES = {"sysctl": "sysctl user.max_user_namespaces=", "docker": "--security-opt"}
-# They need a quiet machine.
-TIMED = ("limits.cpus", "limits.disk_rate")
 
 
 @pytest.fixture(scope="module", params=["sysctl user", "docker root", "docker user"])
@@ -64,7 +62,7 @@ def test_what_needs_namespaces_is_refused_and_not_run_with_less(report):
 
 
 def test_the_probes_and_the_ordinary_cases_pass(report):
-    assert verdict.faults(report, "landlock", TIMED) == {}
+    assert verdict.faults(report, "landlock") == {}
 
 
 def test_doctor_is_ready_and_has_the_fix_for_native(report_of, place):

@@ -10,6 +10,7 @@ import pytest
 import ringfence
 
 HERE = Path(__file__).parent
+TIMED = ("limits.cpus", "limits.disk_rate")  # They need a quiet machine.
 # All that a host must be shown to run this Python, ringfence and these tests.
 NEEDED = sorted(
     {sys.prefix, sys.base_prefix, str(Path(ringfence.__file__).parents[1]), str(HERE.parent)}
@@ -34,12 +35,18 @@ def parse(output):
         pytest.fail(output, pytrace=False)
 
 
-def faults(report, backend, excused=()):
-    """Each case and probe that didn't pass. An `excused` probe may be inconclusive, but not fail."""
+def faults(report, backend):
+    """Each case and probe that didn't pass."""
     if isinstance(part := report[backend], str):
         return {"start": part}
     return {name: fault for name, fault in part["cases"].items() if fault} | {
         name: f"{status}: {detail}"
         for name, (status, detail) in part["probes"].items()
-        if status == "failed" or (status != "passed" and name not in excused)
+        if status != "passed" and not (status == "untested" and _is_excused(name, detail))
     }
+
+
+def _is_excused(probe, detail):
+    # Docker, and Debian for an ordinary user, already refuse much of what these try.
+    refused_anyway = probe.startswith("privilege.") and "even with no sandbox" in detail
+    return refused_anyway or probe in TIMED

@@ -126,7 +126,7 @@ def _named(policy: Policy) -> Backend:
 
 def _pass_over(backend: Backend, policy: Policy, needs: Needs, reason: str) -> str:
     """Take note of what `backend.prepare` said, or raise if that is no ground to go on."""
-    if not _names_a_field(reason):
+    if _may_be_the_host(reason):
         from ringfence.backends import trial
 
         trial.raise_if_shortage(backend, reason)
@@ -134,7 +134,7 @@ def _pass_over(backend: Backend, policy: Policy, needs: Needs, reason: str) -> s
         # A trial would double what one run loses, so only a second policy pays for it.
         if key in _suspects:
             _examine(backend, policy)
-        if key in _working:
+        if key in _working and not _names_a_field(reason):
             raise Unavailable(_blame(backend.name, reason))
         _suspects.add(key)
     return _by_policy.note((backend.name, policy, policy.named, needs), reason)
@@ -150,7 +150,7 @@ def _examine(backend: Backend, policy: Policy) -> str:
     problem = trial.attempt(backend, policy)
     if not problem:
         _working.add(key)
-    if key in _working or _names_a_field(problem):
+    if key in _working or not _may_be_the_host(problem):
         return ""
     return _by_host.note(key, problem)
 
@@ -172,6 +172,11 @@ def _circumstances(name: str, policy: Policy) -> Hashable:
 def _names_a_field(reason: str) -> bool:
     field = reason.partition(":")[0]
     return field in FIELDS and field != "backend"
+
+
+def _may_be_the_host(reason: str) -> bool:
+    # That field is one of the circumstances. It is what root in a container is told.
+    return reason.startswith("non_root:") or not _names_a_field(reason)
 
 
 def _blame(name: str, reason: str) -> str:
