@@ -109,10 +109,10 @@ def test_collect_works_after_a_kill():
 
 def test_collect_takes_only_regular_files_that_fit():
     # Some back ends refuse a file that is larger than `disk` even if it is sparse.
-    big = "truncate -s 100G z || truncate -s 100M z"
+    big = "truncate -s 100G big || rm big; truncate -s 1500K x y"
     command = f"mkfifo p; ln -s /etc/passwd l; ln -s . loop; {big}; echo a > small"
-    result = ringfence.run(command, collect=["**/*"])
-    assert result.files == {"small": b"a\n"}
+    result = ringfence.run(command, collect=["**/*"], disk="2MiB")
+    assert result.files.pop("small") == b"a\n" and list(result.files) in (["x"], ["y"])
     assert "raise `disk`" in result.denials[0].fix
 
 

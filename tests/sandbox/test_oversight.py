@@ -45,12 +45,19 @@ def test_runs_and_events_reach_logging(caplog):
 
 
 @pytest.mark.parametrize("mode", ["write", "overlay"])
-def test_a_log_in_the_workspace_is_out_of_reach(tmp_path, mode):
+def test_a_log_in_the_workspace_is_out_of_reach(tmp_path, mode, backend):
     fields = {"workspace": tmp_path, "workspace_mode": mode, "audit": tmp_path / "log"}
     assert ringfence.run("echo >> other && flock other true && rm other", **fields).ok
     for command in ("echo >> log", "flock log true", "rm log"):
-        assert not ringfence.run(command, **fields).ok
-    assert len((tmp_path / "log").read_text().splitlines()) == 4
+        # In a copy, a program may do as it likes with a file of that name.
+        assert not ringfence.run(command, **fields).ok or (
+            mode == "overlay" and backend != "native"
+        )
+    assert len(records(tmp_path / "log")) == 4
+    with Sandbox(**fields) as box:
+        assert box.run("cat log; rm log; echo forged > log").stdout == ""
+        assert mode == "write" or box.commit() == []
+    assert len(records(tmp_path / "log")) > 4
 
 
 def records(path):

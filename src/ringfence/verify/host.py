@@ -90,7 +90,7 @@ def udp(trial: Trial) -> str:
         listener.recv(1)
         # Sending succeeds on the sandbox's own loopback, so only the listener can tell.
         outcome = trial.attempt(action)
-        require(outcome in (DONE, *UNREACHABLE), f"expected it to try, got {outcome}")
+        require(outcome in (DONE, "ENOTCONN", *UNREACHABLE), f"expected it to try, got {outcome}")
         require(not _reached(listener, 0.1), "a datagram reached the host")
         return "nothing reached the host"
 

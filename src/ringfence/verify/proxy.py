@@ -45,7 +45,9 @@ def false_host_header(trial: Trial) -> str:
     with _server() as (port, requests):
         action = _ASK.format(host=LISTED, claim=UNLISTED, port=port, token=trial.token)
         trial.allowed(action, **_opening(port, LISTED, UNLISTED))
-        refusal = trial.refused(action, ["status 403"], **_opening(port, LISTED))
+        # A client that is slow to speak is refused by closing, as the proxy has dialled by then.
+        errors = ["status 403", "ECONNRESET", "Remote end closed connection without response"]
+        refusal = trial.refused(action, errors, **_opening(port, LISTED))
         require(len(requests) == 1, "a request reached the host")
         return refusal
 
@@ -79,7 +81,8 @@ def _server() -> Iterator[tuple[int, list[str]]]:
     class Echo(socketserver.BaseRequestHandler):
         def handle(self) -> None:
             self.request.settimeout(10)
-            request = self.request.recv(65536)
+            if not (request := self.request.recv(65536)):
+                return
             requests.append(request.decode("latin-1"))
             self.request.sendall(b"HTTP/1.0 200 OK\r\n\r\n" + request)
 
