@@ -254,9 +254,10 @@ def test_only_its_own_terminals_open(abi):
     code = f"""
         attempt(os.open, os.ttyname(os.openpty()[1]), os.O_RDWR)
         attempt(os.open, "{os.ttyname(other_end)}", os.O_RDWR)
+        attempt(os.open, "/proc/self/root{os.ttyname(other_end)}", os.O_RDWR | os.O_WRONLY)
     """
     try:
-        assert outcomes(code) == ["ok", "EACCES"]
+        assert outcomes(code) == ["ok", "EACCES", "EPERM"]
     finally:
         os.close(master)
         os.close(other_end)
@@ -319,6 +320,57 @@ def test_no_daemon_outlives_a_guest_that_is_killed():
         assert {daemon, guest} <= set(leftovers.descendants(os.getpid()))
         os.kill(guest, signal.SIGKILL)
         assert leftovers.eventually(lambda: not leftovers.is_running(daemon))
+
+
+def test_the_guest_cannot_be_signalled_by_a_side_door(abi):
+    code = """
+        server, client = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
+        for pid in (os.getpid(), os.getppid()):
+            attempt(fcntl.fcntl, client, fcntl.F_SETOWN, pid)
+        server.bind("s"), server.listen(), client.connect("s")
+        attempt(client.getsockopt, socket.SOL_SOCKET, 77)
+    """
+    assert outcomes(code) == ["ok", "ESRCH", "ENOPROTOOPT"]
+
+
+def test_a_socket_is_made_where_the_callers_descriptor_leads(places):
+    code = """
+        os.mkdir("own")
+        for number in range(30, 40):
+            os.dup2(os.open("own", os.O_RDONLY), number)
+            socket.socket(socket.AF_UNIX).bind(f"/proc/self/fd/{number}/{number}")
+        print(len(os.listdir("own")))
+    """
+    assert outcomes(code, workspace=places.open, workspace_mode="write") == ["10"]
+
+
+def test_fifos_in_tmp_wait_as_they_would_anywhere():
+    line = "mkfifo -m 600 /tmp/a /tmp/b; cat </tmp/a >/tmp/b & exec 3>/tmp/a 4</tmp/b; echo x >&3"
+    assert (
+        ringfence.run(f"{line}; head -n 1 <&4; touch /dev/null", timeout=20).check().stdout == "x\n"
+    )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "touch a ~/a /tmp/a /dev/shm/a",
+        "chmod 700 .",
+        "echo >> $(which pip)",
+        "mkdir -p a/b; chmod 0 a",
+    ],
+)
+def test_folders_that_pass_to_another_sandbox_hold_no_trace(change):
+    from ringfence.sandbox import link
+
+    look = "stat -c %a .; ls -A . ~ /tmp /dev/shm | grep -v /; cksum < $(which pip) | cut -d' ' -f2"
+    seen = []
+    for _ in range(12):
+        *state, place = ringfence.run(f"{look}; echo $PWD; {change}").check().stdout.splitlines()
+        seen.append((int(state.pop()) - len(place), state, place))
+        leftovers.eventually(lambda: not any(each.closed for each in list(link.live)))
+    assert all(each[:2] == seen[0][:2] for each in seen)
+    assert (len({place for *_, place in seen}) < len(seen)) == change.startswith(("touch", "mkdir"))
 
 
 def test_a_kernel_that_is_too_old_is_refused(monkeypatch):

@@ -52,8 +52,13 @@ class Agent:
         except worker.Become:
             raise
         except BaseException:
-            tree.end_all()
+            self._vacate()
             raise
+
+    def _vacate(self) -> None:
+        tree.end_all()
+        if self._setup.vacated:
+            self._setup.vacated()
 
     def _loop(self) -> NoReturn:
         decoder, observer = wire.Decoder(wire.MAX_ORDER), self._setup.observer
@@ -65,12 +70,15 @@ class Agent:
                 job.streams.offer_end_of_file()
             for fd, events in ready:
                 if observer and fd in observer.watched:
+                    known = len(observer.watched)
                     if note := observer.serve(fd, events):
                         self._send(wire.NOTE, 0, note)
+                    if len(observer.watched) > known:
+                        break  # It may have got the number of a pipe that `ready` still lists.
                 elif fd == self._channel:
                     data = os.read(fd, decoder.read_size)
                     if not data:
-                        tree.end_all()
+                        self._vacate()
                         os._exit(0)
                     for kind, number, payload in decoder.feed(data):
                         self._obey(kind, number, payload)

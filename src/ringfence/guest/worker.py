@@ -9,7 +9,7 @@ import os
 import resource
 import select
 import termios
-from collections.abc import Container
+from collections.abc import Collection
 from typing import Any, Callable, NamedTuple, NoReturn, Protocol  # noqa: UP035
 
 from ringfence.guest import script, transfer, tree, wire
@@ -32,7 +32,7 @@ class Observer(Protocol):
     outbox: int
 
     @property
-    def watched(self) -> Container[int]: ...
+    def watched(self) -> Collection[int]: ...
     def attach(self, poll: select.poll) -> None: ...
     def serve(self, fd: int, events: int) -> bytes:
         """Handle what `poll` said of one of `watched`, and return any note of a refusal."""
@@ -58,6 +58,7 @@ class Setup(NamedTuple):
     # whether the job fills the workspace, for which a spare's is too narrow if `seeds_apart`.
     fence: Callable[[bool], None] | None = None
     seeds_apart: bool = False
+    vacated: Callable[[], object] | None = None  # told as the guest leaves, when no job is left
     locate_server: Callable[[int], str] | None = None  # by port, if not at localhost
 
 

@@ -24,21 +24,27 @@ _TERMINALS = landlock.READ_FILE | landlock.WRITE_FILE
 
 
 def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
-    """`fds` are the channel, a file with the plan, and the cgroup entries."""
-    channel, cgroups = fds[0], fds[2:]
+    """`fds` are the channel, the cgroup entries, a file with the plan, and any rulesets."""
+    channel = fds[0]
     try:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        plan = marshal.loads(os.pread(fds[1], os.fstat(fds[1]).st_size, 0))
-        confine.close_all_but([channel, *cgroups])
+        expected, count = marshal.loads(os.read(channel, 4096))
+        cgroups, (plan_file, *rulesets) = fds[1 : 1 + count], fds[1 + count :]
+        plan = marshal.loads(os.pread(plan_file, os.fstat(plan_file).st_size, 0))
+        confine.close_all_but([channel, *cgroups, *rulesets])
         os.setsid()
         calls.prctl(calls.PR_SET_CHILD_SUBREAPER, 1)
         io = os.open("/proc/self/io" if os.path.exists("/proc/self/io") else os.devnull, 0)
         _give_up_privilege(plan["host_user"])
-        view = View(plan["zones"], plan["aliases"], plan["links"])
-        wall = _JobWall(plan, _enclose(plan, view))
+        view = View.revive(plan["view"])
         handles = [(f"{os.getpid()}", calls.pidfd_open(os.getpid()))]
-        supervisor = _supervisor(plan, view, handles)
+        if not rulesets:
+            rulesets = _rulesets(plan, view)
+            handles += [("ruleset", os.dup(fd)) for fd in rulesets]
+        landlock.enter(rulesets[0])
+        wall, tally = _JobWall(plan, rulesets[1]), calls.memfd_create("tally")
+        supervisor = _supervisor(plan, view, tally, handles)
         confine.announce(channel, handles)
         setup = Setup(
             env=plan["env"],
@@ -55,8 +61,9 @@ def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
             fence=wall.fence,
             locate_server=supervisor.loopback.address_of if supervisor.loopback else None,
             seeds_apart=bool(plan["seed"]),
+            vacated=lambda: os.pwrite(tally, b"\1", 8),
         )
-        Agent(setup, channel, plan["expected"]).serve()
+        Agent(setup, channel, expected).serve()
     except Become:
         raise
     except BaseException as error:
@@ -92,8 +99,8 @@ def _give_up_privilege(user: tuple[int, int] | None) -> None:
     calls.prctl(calls.PR_SET_DUMPABLE, 0)
 
 
-def _enclose(plan: dict[str, Any], view: View) -> int:
-    """Enter the guest's domain, and return the narrower ruleset for its jobs.
+def _rulesets(plan: dict[str, Any], view: View) -> list[int]:
+    """The guest's, and the narrower one for its jobs.
 
     Only the guest's has scopes, so that jobs can signal and connect to each other.
     """
@@ -108,8 +115,7 @@ def _enclose(plan: dict[str, Any], view: View) -> int:
     wide.update({path: wide.get(path, 0) | landlock.CONNECT for path in plan["sockets"]})
     for path in {*narrow, *wide}:
         _add_rules(path, [(ours, wide.get(path, 0)), (theirs, narrow.get(path, 0))])
-    ours.enter()
-    return theirs.fd
+    return [ours.fd, theirs.fd]
 
 
 def _add_rules(path: bytes, wanted: list[tuple[landlock.Ruleset, int]]) -> None:
@@ -127,10 +133,10 @@ def _add_rules(path: bytes, wanted: list[tuple[landlock.Ruleset, int]]) -> None:
 
 
 def _supervisor(
-    plan: dict[str, Any], view: View, handles: list[tuple[str, int]]
+    plan: dict[str, Any], view: View, tally: int, handles: list[tuple[str, int]]
 ) -> serving.Supervisor:
     """Make it, and add to `handles` the host's ends of what it uses."""
-    tally, proxy = calls.memfd_create("tally"), []
+    proxy = []
     if plan["network"] == "proxy":
         ends = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
         proxy = [end.detach() for end in ends]

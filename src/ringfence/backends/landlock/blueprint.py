@@ -13,6 +13,7 @@ from ringfence.backends import direct, scratch, spawner, wiring
 from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.landlock import host
 from ringfence.backends.landlock.box import LandlockBox, Source
+from ringfence.backends.landlock.plots import Vacancies
 from ringfence.backends.landlock.zones import Zones
 from ringfence.backends.meter import Limits
 from ringfence.backends.native.host import Identity
@@ -59,8 +60,9 @@ class LandlockBlueprint(direct.DirectBlueprint):
             limits,
             self._plan,
             list(self.written_folders),
+            Vacancies(),
         )
-        self._identities = [(path, _identity(path)) for path in parent.python_paths]
+        self._identities = [(path, _identity(path)) for path in _changing(parent)]
 
     def start(self, expected: str) -> Box:
         return LandlockBox(self._source, expected)
@@ -71,9 +73,11 @@ class LandlockBlueprint(direct.DirectBlueprint):
 
     def retain(self) -> None:
         self._source.spawner.hold()
+        self._source.vacancies.is_open = True
 
     def retire(self) -> None:
         self._source.spawner.drop()
+        self._source.vacancies.close()
 
     def is_current(self) -> bool:
         same = all(_identity(path) == identity for path, identity in self._identities)
@@ -152,6 +156,11 @@ class LandlockBlueprint(direct.DirectBlueprint):
 _program = functools.cache(supervised.program)
 
 
+def _changing(parent: spawner.Spawner) -> list[str]:
+    """What an upgrade or a new virtual environment replaces."""
+    return [*parent.python_paths, "/etc/ld.so.cache"]
+
+
 def _identity(path: str) -> tuple[int, int] | None:
     try:
         found = os.stat(path)
@@ -196,7 +205,7 @@ def draw(policy: Policy, needs: Needs) -> Blueprint:
     scratch.parent()  # It has to exist to be withheld.
     parent = spawner.obtain(policy, spawner.LANDLOCK)
     profile = seccomp.programs(policy.seccomp, noexec=policy.noexec)
-    state = profile, tuple(map(_identity, parent.python_paths)), os.environ.get("HOME")
+    state = profile, tuple(map(_identity, _changing(parent))), os.environ.get("HOME")
     blueprint = direct.draw(_Maker(parent, state), policy, needs)
     if (key := _plain_key(policy, needs)) is not None:
         if len(_plain) >= direct.REMEMBERED:

@@ -15,6 +15,7 @@ from ringfence.backends.base import Sample
 from ringfence.backends.direct import Wall
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.landlock import host
+from ringfence.backends.landlock.plots import Plot, Vacancies
 from ringfence.backends.landlock.zones import Zones
 from ringfence.backends.meter import Limits, Meter
 from ringfence.backends.native.box import EXIT_TIME, MeteredBox, close_all
@@ -39,6 +40,7 @@ class Source(NamedTuple):
     limits: Limits
     plan: dict[str, Any]
     written: list[str]
+    vacancies: Vacancies
 
 
 class LandlockBox(MeteredBox):
@@ -47,6 +49,7 @@ class LandlockBox(MeteredBox):
     def __init__(self, source: Source, expected: str, beside: LandlockBox | None = None) -> None:
         self._source = source
         self._fds: list[int] = []  # the guest's pidfd first
+        self._tally = -1
         self.listeners = []
         self.polices_memory = "memory" not in source.limits.by_cgroup
         try:
@@ -60,16 +63,10 @@ class LandlockBox(MeteredBox):
     def _start(
         self, undo: contextlib.ExitStack[bool | None], expected: str, beside: LandlockBox | None
     ) -> None:
-        source, wall, limits = self._source, self._source.wall, self._source.limits
-        other = source.user.switch
-        if beside and beside._source.user.switch and not other:
-            other = beside._source.user.switch  # Its files are that user's.
-        elif beside and not beside._source.user.switch:
-            other = None
-        parent = host.shared_parent() if other else scratch.parent()
-        shared = beside.grounds if beside else None
-        self.grounds: Grounds = Grounds(wall.policy, wall.access, parent, shared, owner=other)
-        undo.callback(self.grounds.remove)
+        source, limits = self._source, self._source.limits
+        self._plot = (not beside and source.vacancies.take()) or _make_plot(source, beside)
+        undo.callback(self._plot.remove)
+        self.grounds: Grounds = self._plot.grounds
         self.cwd = self.grounds.cwd
         self._group = source.groups.create(
             memory=limits.memory,
@@ -80,35 +77,13 @@ class LandlockBox(MeteredBox):
         undo.callback(self._group.remove)
         self.channel, theirs = socket.socketpair()
         undo.callback(self.channel.close)
-        with theirs, open(calls.memfd_create("plan"), "wb", buffering=0) as plan:
-            marshal.dump(self._plan(expected, other), plan, wire.MARSHAL_VERSION)
+        with theirs:
             entries = self._group.open_entries()
             try:
-                source.spawner.fork([theirs.fileno(), plan.fileno(), *entries])
+                self.channel.send(marshal.dumps((expected, len(entries)), wire.MARSHAL_VERSION))
+                source.spawner.fork([theirs.fileno(), *entries, *self._plot.fds])
             finally:
                 close_all(entries)
-
-    def _plan(self, expected: str, other: tuple[int, int] | None) -> dict[str, Any]:
-        source, wall, grounds = self._source, self._source.wall, self.grounds
-        env = grounds.variables(source.user.name, wall.interpreter, wall.network, wall.needs.tools)
-        if wall.network.mode == "proxy":
-            env["RINGFENCE_PROXY"] = f"127.0.0.1:{EXPLICIT_PORT}"
-        os.mkdir(listings := f"{grounds.root}/listings")
-        if other:
-            os.chmod(grounds.root, 0o700)
-            for path in (listings, grounds.root):
-                os.chown(path, *other)
-        return {
-            **source.plan,
-            **source.zones.for_box(grounds),
-            "host_user": other,
-            "listings": os.fsencode(listings),
-            "env": env,
-            "cwd": grounds.cwd,
-            "scripts": grounds.run,
-            "tools": grounds.tools if wall.needs.tools else "",
-            "expected": expected,
-        }
 
     def adopt(self, names: list[str], fds: list[int]) -> None:
         source = self._source
@@ -118,6 +93,9 @@ class LandlockBox(MeteredBox):
         named = dict(zip(names, fds, strict=True))
         self.listeners = [fd for name, fd in zip(names, fds, strict=True) if name == "network"]
         self.tools, self._tally = named.get("tools"), named["tally"]
+        for ruleset in [fd for name, fd in zip(names, fds, strict=True) if name == "ruleset"]:
+            fds.remove(ruleset)
+            self._plot.fds.append(ruleset)
         gauge = self.grounds.gauge(source.written) if source.limits.disk else None
         fds.append(proc := os.open("/proc", os.O_RDONLY))
         self._meter = Meter(source.limits, self._group, proc, None, gauge, int(names[0]))
@@ -151,11 +129,56 @@ class LandlockBox(MeteredBox):
             with contextlib.suppress(OSError):  # The spawner then ends what it leaves.
                 calls.pidfd_send_signal(self._fds[0], signal.SIGKILL)
             end.poll(EXIT_TIME * 1000)
+        # The guest says so once it has reaped every process, which one that was killed can't.
+        is_vacant = self._tally >= 0 and os.pread(self._tally, 1, 8) == b"\1"
         self._group.remove()
         self.forget()
         self._source.spawner.drop()
-        self.grounds.remove()
+        if is_vacant:
+            self._source.vacancies.give_back(self._plot)
+        else:
+            self._plot.remove()
 
     def forget(self) -> None:
         self.channel.close()
         close_all(self._fds)
+
+
+def _make_plot(source: Source, beside: LandlockBox | None) -> Plot:
+    wall = source.wall
+    # Beside another box, it has to be the user whose files those are.
+    other = (beside._source if beside else source).user.switch
+    parent = host.shared_parent() if other else scratch.parent()
+    grounds = Grounds(
+        wall.policy, wall.access, parent, beside.grounds if beside else None, owner=other
+    )
+    with contextlib.ExitStack() as undo:
+        undo.callback(grounds.remove)
+        undo.callback(os.close, plan := calls.memfd_create("plan"))
+        with open(plan, "wb", closefd=False) as file:
+            marshal.dump(_plan(source, grounds, other), file, wire.MARSHAL_VERSION)
+        plot = Plot(grounds, plan, reusable=not (wall.access.grants or wall.needs.lends or beside))
+        undo.pop_all()
+    return plot
+
+
+def _plan(source: Source, grounds: Grounds, other: tuple[int, int] | None) -> dict[str, Any]:
+    wall = source.wall
+    env = grounds.variables(source.user.name, wall.interpreter, wall.network, wall.needs.tools)
+    if wall.network.mode == "proxy":
+        env["RINGFENCE_PROXY"] = f"127.0.0.1:{EXPLICIT_PORT}"
+    os.mkdir(listings := f"{grounds.root}/listings")
+    if other:
+        os.chmod(grounds.root, 0o700)
+        for path in (listings, grounds.root):
+            os.chown(path, *other)
+    return {
+        **source.plan,
+        **source.zones.for_box(grounds),
+        "host_user": other,
+        "listings": os.fsencode(listings),
+        "env": env,
+        "cwd": grounds.cwd,
+        "scripts": grounds.run,
+        "tools": grounds.tools if wall.needs.tools else "",
+    }

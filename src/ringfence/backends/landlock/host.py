@@ -98,15 +98,8 @@ def _lease() -> Lease | None:
         os.chmod(lease.path, 0o711)
     except OSError:
         return None
-    atexit.register(_release, lease)
+    atexit.register(scratch.remove_at_exit, lease)
     return lease
-
-
-def _release(lease: Lease) -> None:
-    if lease.fd >= 0:
-        with contextlib.suppress(OSError):
-            scratch.remove(lease.path)
-        lease.release()
 
 
 os.register_at_fork(after_in_child=_lease.cache_clear)

@@ -11,7 +11,7 @@ from ringfence.backends.grounds import Grounds
 from ringfence.backends.native import layout
 from ringfence.backends.native.host import Identity
 from ringfence.backends.spawner import Spawner
-from ringfence.launcher.supervisor.view import DEVICE, READ, RUN, WRITE
+from ringfence.launcher.supervisor.view import DEVICE, READ, RUN, WRITE, View
 from ringfence.linux.listeners import RESOLVER
 from ringfence.policy import Policy
 
@@ -113,11 +113,11 @@ class Zones:
         # A link on the way to the home folder has to lead to the sandbox's own.
         aliases |= {home_folder(): grounds.home} if self._home in aliases else {}
         aliases |= grounds.copies
+        zones = self._encoded | {encode(path): rights for path, rights in own.items()}
+        moved = {encode(path): encode(target) for path, target in aliases.items()}
         return {
-            "zones": self._encoded | {encode(path): rights for path, rights in own.items()},
+            "view": vars(View(zones, moved, map(encode, self._links))),
             "seed": {encode(path): rights for path, rights in seed.items()},
-            "aliases": {encode(path): encode(target) for path, target in aliases.items()},
-            "links": [encode(link) for link in self._links],
             "texts": {encode(path): encode(text) for path, text in self._texts.items()},
             "sockets": [encode(path) for path in self.sockets],
         }

@@ -11,7 +11,7 @@ from ringfence.launcher.supervisor.call import Call, failure, signed
 from ringfence.launcher.supervisor.finder import CWD, Entry, Finder, Found
 from ringfence.launcher.supervisor.looking import EMPTY_PATH, NO_FOLLOW
 from ringfence.launcher.supervisor.terminals import Terminals
-from ringfence.launcher.supervisor.view import WRITE
+from ringfence.launcher.supervisor.view import DEVICE, WRITE
 from ringfence.linux.calls import check, libc
 
 REMOVE_FOLDER, _FOLLOW = 0x200, 0x400
@@ -113,6 +113,11 @@ class Changer:
         self, call: Call, folder: int, address: int, times: int, flags: int, unit: int
     ) -> int:
         """`unit` is the nanoseconds in each fraction of `times`, or 0 if it has no fractions."""
+        if (
+            not times
+            and self._finder.rights(self._find(call, folder, address or None, flags).real) & DEVICE
+        ):
+            return 0
         found = self._own(call, folder, address or None, flags)
         if stat.S_ISSOCK(os.fstat(found.fd).st_mode):
             return 0  # The sandbox's own sockets are known by when they were made.

@@ -33,7 +33,8 @@ class LocalSockets:
         entry = self._changer.entry(call, CWD, path)
         start = self._finder.descriptor(call, CWD).fd
         # Programs ask a socket for its name, so it is bound by the one given if that is true.
-        if self._finder.spot(call, CWD, path, False).moved:
+        # Where a folder is split, every rename comes through us, so none can race this.
+        if self._finder.spot(call, CWD, path, False).path != path:
             is_short = len(entry.real) < _MOST_PATH
             start, path = entry.folder.fd, entry.real if is_short else entry.name
         call.take_umask()

@@ -8,8 +8,9 @@ import os
 import select
 import stat
 
+from ringfence.launcher.supervisor import rewrite
 from ringfence.launcher.supervisor.call import Call, Later, failure
-from ringfence.launcher.supervisor.finder import Finder, Found, Spot
+from ringfence.launcher.supervisor.finder import CWD, Finder, Found, Spot
 from ringfence.launcher.supervisor.terminals import Terminals
 from ringfence.launcher.supervisor.view import DEVICE, READ, WRITE
 from ringfence.linux.notify import CONTINUE
@@ -46,9 +47,11 @@ class Opener:
             return self._reopen(call, found, flags) if spot.moved else CONTINUE
         if (terminal := self._terminals.open(found, flags)) is not None:
             return call.give(call.hold(terminal), flags)
-        return self._existing(call, spot, found, flags, mode)
+        return self._existing(call, spot, found, flags, mode, place=folder != CWD)
 
-    def _existing(self, call: Call, spot: Spot, found: Found, flags: int, mode: int) -> int:
+    def _existing(
+        self, call: Call, spot: Spot, found: Found, flags: int, mode: int, place: int
+    ) -> int:
         finder, wanted = self._finder, READ | (WRITE if flags & WRITING else 0)
         rights = finder.rights(found.real)
         if rights & wanted != wanted and not rights & DEVICE:
@@ -65,11 +68,12 @@ class Opener:
         kind = stat.S_IFMT(os.fstat(found.fd).st_mode)
         if kind == stat.S_IFDIR and (not rights or found.real.startswith(b"/proc/")):
             finder.has_wandered = True
-        if flags & os.O_PATH and not spot.moved:
-            return CONTINUE
+        if flags & os.O_PATH or (kind == stat.S_IFIFO and finder.view.is_whole(found.real)):
+            # We can't hand over the first kind, nor wait as the kernel does for the second.
+            return rewrite.repeat(call, place, found.real) if spot.moved else CONTINUE
         if rights & wanted != wanted:
             return CONTINUE
-        if kind == stat.S_IFIFO and (spot.moved or finder.view.split):
+        if kind == stat.S_IFIFO:
             return self._fifo(call, found, flags)
         if kind not in (stat.S_IFREG, stat.S_IFDIR):
             return -errno.ELOOP if kind == stat.S_IFLNK else CONTINUE
@@ -78,7 +82,6 @@ class Opener:
         return self._reopen(call, found, flags, mode)
 
     def _reopen(self, call: Call, found: Found, flags: int, mode: int = 0) -> int:
-        # A descriptor of the O_PATH kind can't be handed over, so one for reading stands in.
         ours = flags & ~(os.O_PATH | os.O_NOFOLLOW | os.O_CREAT) | os.O_NOCTTY
         try:
             # The holder of a lease on the file could otherwise keep us waiting.
@@ -105,7 +108,7 @@ class Opener:
         if not poll.poll(0):
             raise Later
         os.set_blocking(fd, True)
-        return call.give(fd, flags)
+        return call.give(call.hold(self._readers.pop(call.ticket)), flags)
 
     def abandon(self, call: Call) -> None:
         """A call that had to wait is over."""

@@ -58,7 +58,7 @@ class Supervisor:
         )
         self._seeders: dict[int, table.Desks] = {}
         self._plain = {} if plan["explain"] else plan["usually plain"]
-        self._prefixes, self._split = view.plain_prefixes(), view.split
+        self._prefixes, self._split = view.plain, view.split
         self._plain_files = () if view.split & READ else view.zones
         self._notes = Notes() if plan["explain"] else None
         self._waiting: list[Call] = []
@@ -201,4 +201,5 @@ SEEDER = b"s"
 
 def seeding_view(plan: dict[str, Any]) -> View:
     """For our own job that puts `files` into a workspace that is read-only to programs."""
-    return View({**plan["zones"], **plan["seed"]}, plan["aliases"], plan["links"])
+    usual = View.revive(plan["view"])
+    return View({**usual.zones, **plan["seed"]}, usual.aliases, usual.links)

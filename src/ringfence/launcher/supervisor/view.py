@@ -66,6 +66,15 @@ class View:
         for path in (*shown, *aliases):
             while (path := path.rpartition(b"/")[0]) and path not in self.passages:
                 self.passages.add(path)
+        self.plain = self._plain_prefixes()
+        """How the paths start that the kernel can be left to read."""
+
+    @classmethod
+    def revive(cls, fields: dict[str, object]) -> View:
+        """The view whose `vars` these are. The host works it out, once for many guests."""
+        view = cls.__new__(cls)
+        vars(view).update(fields)
+        return view
 
     def _nearest(self, path: bytes) -> int:
         zones = self.zones
@@ -82,6 +91,11 @@ class View:
                     return rights & self.zones[path]
                 rights &= self._folded.get(path.lower(), rights)
         return rights
+
+    def is_whole(self, real: bytes) -> bool:
+        """Whether Landlock has a rule for all of the zone that it lies in."""
+        zone = next((path for path in upwards(real) if path in self.zones), b"")
+        return not self.zones.get(zone, 0) & self._lost.get(zone, 0)
 
     def is_fixed(self, real: bytes) -> bool:
         """Whether moving it would free the place of something that is withheld."""
@@ -105,8 +119,7 @@ class View:
         known = (*self.passages, *self._signposts)
         return {path for path in known if path != b"/" and os.path.dirname(path) == passage}
 
-    def plain_prefixes(self) -> tuple[bytes, ...]:
-        """How the paths start that the kernel can be left to read."""
+    def _plain_prefixes(self) -> tuple[bytes, ...]:
         moved = [path for path, target in self._signposts.items() if target]
         mixed = {above for path in moved for above in upwards(path)}
         mixed.update(path for path, lost in self._lost.items() if lost & READ)

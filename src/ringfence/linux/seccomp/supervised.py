@@ -39,7 +39,8 @@ _HOST_WIDE = """
 _WITH_FALLBACKS = "getxattrat listxattrat setxattrat removexattrat"
 
 _PRETEND = bpf.ERRNO  # It returns 0, and does nothing.
-_EMPTY_PATH, _TRUNCATING, _FOR_WRITING = 0x1000, 0o1000, 0o3
+_EMPTY_PATH, _TRUNCATING, _WRITE_ONLY, _READ_WRITE = 0x1000, 0o1000, 1, 2
+_PASS_PIDFD, _PEER_PIDFD = 76, 77
 _FAST_OPEN, _NEW_LISTENER, _SET_DUMPABLE, _SIGCHLD = 0x20000000, 8, 4, 17
 _SET_OWNER, _SET_OWNER_EX = 8, 15
 _SOCKET_OWNER = (0x8901, 0x8902)
@@ -71,7 +72,9 @@ def program(machine: str, host: Host) -> bytes:
         special[name] = Test(low(0), EQUALS, 0, usual[name], handed_over(usual[name], ALLOW))
     special |= dict.fromkeys(_HOST_WIDE.split(), REFUSE)
     special |= dict.fromkeys(_WITH_FALLBACKS.split(), ABSENT)
-    special |= _by_arguments(host) | _for_old_landlock(host.landlock, special)
+    special |= _by_arguments(host)
+    for name, flags in (("open", 1), ("openat", 2)):
+        special[name] = _opening(special.get(name, REFUSE), flags, host.landlock)
     if host.explain:  # The supervisor refuses every call that it has no handler for.
         decisions = [handed_over(each, REFUSE) for each in decisions]
         special |= dict.fromkeys(_HOST_WIDE.split(), NOTIFY)
@@ -86,6 +89,10 @@ def _by_arguments(host: Host) -> dict[str, Decision]:
 
     def sending(flags: int) -> Decision:
         return Test(low(flags), HAS_BITS, _FAST_OPEN, bpf.ERRNO | errno.EOPNOTSUPP, ALLOW)
+
+    def without_option(option: int) -> Decision:
+        unknown = Test(low(2), EQUALS, option, bpf.ERRNO | errno.ENOPROTOOPT, ALLOW)
+        return Test(low(1), EQUALS, 1, unknown, ALLOW)
 
     is_set = Test(low(1), EQUALS, 0, Test(high(1), EQUALS, 0, ALLOW, NOTIFY), NOTIFY)
     maps_code = Test(low(2), HAS_BITS, 4, Test(low(3), HAS_BITS, 0x20, ALLOW, NOTIFY), ALLOW)
@@ -103,24 +110,29 @@ def _by_arguments(host: Host) -> dict[str, Decision]:
         # The supervisor can't read the arguments of a process that isn't dumpable.
         "prctl": Test(low(0), EQUALS, _SET_DUMPABLE, _PRETEND, ALLOW),
         "rt_sigaction": Test(low(0), EQUALS, _SIGCHLD, is_set, ALLOW),
+        "socketpair": Test(low(0), EQUALS, 1, ALLOW if host.landlock >= 9 else NOTIFY, REFUSE),
+        # Each would let it signal a process without naming it: a peer, or a file's owner.
+        "getsockopt": without_option(_PEER_PIDFD),
+        "setsockopt": without_option(_PASS_PIDFD),
+        "fcntl": Test(
+            low(1), EQUALS, _SET_OWNER, NOTIFY, Test(None, EQUALS, _SET_OWNER_EX, REFUSE, ALLOW)
+        ),
         "ioctl": _ioctl(host.devices),
         "mmap": maps_code if host.noexec else ALLOW,
     }
 
 
-def _for_old_landlock(version: int, special: dict[str, Decision]) -> dict[str, Decision]:
-    unix_only = Test(low(0), EQUALS, 1, ALLOW if version >= 9 else NOTIFY, REFUSE)
-    decisions: dict[str, Decision] = {"socketpair": unix_only}
-    if version < 6:  # A file's owner is sent signals.
-        others = Test(None, EQUALS, _SET_OWNER_EX, REFUSE, ALLOW)
-        decisions["fcntl"] = Test(low(1), EQUALS, _SET_OWNER, NOTIFY, others)
-    if version < 3:  # O_TRUNC empties even a file that is opened for reading.
-        for name, at in (("open", 1), ("openat", 2)):
-            if usual := special.get(name):
-                writes = Test(None, HAS_BITS, _FOR_WRITING, usual, REFUSE)
-                not_both = Test(None, HAS_BITS, 1, Test(None, HAS_BITS, 2, REFUSE, usual), writes)
-                decisions[name] = Test(low(at), HAS_BITS, _TRUNCATING, not_both, usual)
-    return decisions
+def _opening(usual: Decision, flags: int, version: int) -> Decision:
+    """Landlock checks nothing if both access bits are set, nor before ABI 3 a reader's O_TRUNC."""
+    reading = Test(low(flags), HAS_BITS, _TRUNCATING, REFUSE, usual) if version < 3 else usual
+    not_both = Test(None, HAS_BITS, _READ_WRITE, REFUSE, usual)
+    return Test(
+        low(flags),
+        HAS_BITS,
+        _WRITE_ONLY,
+        not_both,
+        Test(None, HAS_BITS, _READ_WRITE, usual, reading),
+    )
 
 
 def _ioctl(devices: bool) -> Decision:
