@@ -67,6 +67,8 @@ def applies(item, backend):
     lists = [mark.args for mark in item.iter_markers("only")]
     if not all(backend in names for names in lists):
         return False
+    if backend == "firejail" and os.geteuid() and item.get_closest_marker("offline"):
+        return False  # In the user namespace that those need, it isn't setuid.
     if backend in UNCONFINED or (backend == "seatbelt" and not lists):
         return bool(item.get_closest_marker("harmless"))
     return True

@@ -66,6 +66,8 @@ def second_pytest(config, files):
             ours.sendall(json.dumps(test).encode() + b"\n")
             for line in answers:
                 data = json.loads(line)
+                if isinstance(data["longrepr"], list):  # A skip's, which has to be a tuple.
+                    data["longrepr"] = tuple(data["longrepr"])
                 yield config.hook.pytest_report_from_serializable(config=config, data=data)
                 if data["when"] == "teardown":
                     return

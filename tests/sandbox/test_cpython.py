@@ -75,9 +75,12 @@ def inside(names):
     return json.loads(result.files["outcomes.json"])
 
 
-def test_what_passes_outside_passes_inside():
+def test_what_passes_outside_passes_inside(tmp_path):
     probe = [PYTHON, "-I", "-c", "import test.test_os"]
-    if not shutil.which(PYTHON) or subprocess.run(probe, capture_output=True).returncode:
+    if (
+        not shutil.which(PYTHON)
+        or subprocess.run(probe, cwd=tmp_path, capture_output=True).returncode
+    ):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{PYTHON} has no test suite")
     excused = {f"test.{case}" for cases in CANNOT_PASS.values() for case in cases}
 
