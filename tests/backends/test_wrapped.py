@@ -1,6 +1,7 @@
 """What is particular to the back ends whose wall another program builds."""
 
 import os
+import socket
 import subprocess
 import sys
 
@@ -156,3 +157,17 @@ def test_firejail_refuses_to_promise_a_user_that_it_cannot_give():
     ringfence.run("true").check()
     with pytest.raises(Unavailable, match=r"^non_root: "):
         ringfence.run("true", non_root=os.getuid() == 0)
+
+
+def test_the_allowlist_holds_whoever_owns_the_namespaces():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(0)
+        port = server.getsockname()[1]
+        code = f"import urllib.request as u; u.urlopen('http://own.test:{port}/', timeout=1)"
+        pins = {"own.test": "127.0.0.1", "other.test": "127.0.0.1"}
+        denied = ringfence.run_code(code, allow_hosts=[f"other.test:{port}"], pin_hosts=pins)
+        assert denied.denials[0].target.startswith("own.test")
+        with pytest.raises(BlockingIOError):
+            server.accept()
+        ringfence.run_code(code, allow_hosts=[f"own.test:{port}"], pin_hosts=pins)
+        server.accept()[0].close()

@@ -102,6 +102,8 @@ class WrappedBox(MeteredBox):
         self._meter = Meter(limits, self._group, fds[1], tmpfs, gauge, guest_pid)
 
     def sample(self) -> Sample:
+        if self._porter and _has_ended(self._porter[0], 0):
+            self.kill()  # Nothing would end it now, if we were killed.
         sample = super().sample()
         if self._meter is None or len(self._tmpfs) < 2:
             return sample
@@ -128,9 +130,8 @@ class WrappedBox(MeteredBox):
     def release(self) -> None:
         self.kill()
         self._meter = None
-        end = select.poll()
-        end.register(self._porter[0], select.POLLIN)
-        end.poll(EXIT_TIME * 1000)
+        for process in (*self._fds[:1], *self._porter):
+            _has_ended(process, EXIT_TIME)
         self._reap()
         self._group.remove()
         if self._footprints:
@@ -151,3 +152,9 @@ class WrappedBox(MeteredBox):
         self.channel.close()
         close_all(self._fds)
         close_all(self._porter)
+
+
+def _has_ended(pidfd: int, patience: float) -> bool:
+    end = select.poll()
+    end.register(pidfd, select.POLLIN)
+    return bool(end.poll(patience * 1000))
