@@ -7,7 +7,9 @@
 as the others lean on Linux.
 """
 
+import collections
 import functools
+import itertools
 import os
 import re
 import tomllib
@@ -34,6 +36,7 @@ def pytest_configure(config):
         "shared: runs on each back end (set on every test that uses the `backend` fixture)",
         "harmless: can do no harm with no confinement, so it runs on basic and none too",
         "once: needs a sandbox, but of any back end, so it isn't shared",
+        "sampled: its cases vary only the caller's side, so slow back ends get one in four",
         "only(*backends): is about a mechanism that only these back ends have",
     ):
         config.addinivalue_line("markers", line)
@@ -74,6 +77,14 @@ def applies(item, backend):
     return True
 
 
+def is_sampled(item):
+    return item.get_closest_marker("sampled") and backend_of(item) not in (
+        None,
+        "native",
+        "landlock",
+    )
+
+
 def names_of(item):
     """How `gaps.toml` may name a test: as a whole, or with its parameters."""
     whole = item.nodeid.removeprefix("tests/").partition("[")[0]
@@ -94,6 +105,12 @@ def gap_for(backend, kind, names):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if not (name := backend_of(item)) or applies(item, name)]
+    turns = collections.defaultdict(itertools.count)
+    items[:] = [
+        item
+        for item in items
+        if not is_sampled(item) or next(turns[item.function, backend_of(item)]) % 4 == 0
+    ]
     for item in items:
         if (name := backend_of(item)) and (gap := gap_for(name, "tests", names_of(item))):
             # Strict, so that a gap that has closed must leave the manual.

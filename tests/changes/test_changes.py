@@ -53,6 +53,7 @@ def assert_commit_and_patch_match(box, project):
 
 @pytest.mark.parametrize(("line", "expected"), EDITS.values(), ids=EDITS)
 @pytest.mark.harmless
+@pytest.mark.sampled
 def test_an_edit_is_listed_and_comes_through_both_ways(project, listing, line, expected):
     before = project.tree()
     with project.open() as box:
@@ -63,6 +64,7 @@ def test_an_edit_is_listed_and_comes_through_both_ways(project, listing, line, e
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sampled
 def test_after_random_edits_commit_and_git_apply_give_the_tree_seen_inside(project, seed):
     dice = random.Random(seed)
 
@@ -157,6 +159,7 @@ def test_files_come_out_whatever_their_modes_but_never_setuid(project, listing):
     ],
     ids=["sparse", "linked", "deep"],
 )  # fmt: skip
+@pytest.mark.sampled
 def test_an_absurd_layer_gets_a_quick_error_until_it_is_cleaned_up(project, disk, code, message):
     before = project.tree()
     with project.open(disk=disk) as box:

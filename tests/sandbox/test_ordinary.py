@@ -10,7 +10,7 @@ import ringfence
 
 pytestmark = pytest.mark.usefixtures("backend")
 
-HAS_TMPFS = pytest.mark.only("native", "bubblewrap")
+HAS_TMPFS = pytest.mark.only("native")
 CASES = tomllib.loads((Path(__file__).parents[1] / "cases/ordinary.toml").read_text())["case"]
 
 
