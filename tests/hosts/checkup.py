@@ -1,8 +1,9 @@
 """Run on the host under test: print as JSON what `auto` picks, and how each back end named does.
 
-Usage: checkup.py [--skip PROBE]... BACKEND...
+Usage: checkup.py [--skip GLOB]... BACKEND...
 
-It needs no pytest, which is slow to start under emulation.
+A glob is matched against BACKEND:NAME, for probes and cases. This needs no pytest, which is slow to
+start under emulation.
 """
 
 import argparse
@@ -13,6 +14,8 @@ import tempfile
 import time
 import tomllib
 import traceback
+from dataclasses import replace
+from fnmatch import fnmatch
 from pathlib import Path
 
 import ringfence
@@ -52,11 +55,28 @@ def fault(check, *arguments):
     return None
 
 
-def examine(backend, skipped):
+def is_wanted(backend, name):
+    return not any(fnmatch(f"{backend}:{name}", glob) for glob in options.skip)
+
+
+def probe_all(policy):
+    """One at a time, since they would starve each other on a guest's one CPU."""
+    probes = [replace(each, alone=True) for each in PROBES if is_wanted(policy.backend, each.name)]
+    outcomes = {outcome.name: outcome for outcome in verify(policy, probes).outcomes}
+    # A control may time out while the proxy starts. A failure gets no second try.
+    if late := [
+        each for each in probes if "control failed: timed out" in outcomes[each.name].detail
+    ]:
+        outcomes |= {outcome.name: outcome for outcome in verify(policy, late).outcomes}
+    return outcomes.values()
+
+
+def examine(backend):
     policy, start = ringfence.Policy(backend=backend), time.monotonic()
     enforced = ringfence.run(["true"], policy).enforced
-    outcomes = verify(policy, [probe for probe in PROBES if probe.name not in skipped]).outcomes
-    cases = {c["name"]: fault(ordinary, c, policy) for c in CASES if "needs" not in c}
+    outcomes = probe_all(policy)
+    light = [case for case in CASES if "needs" not in case and is_wanted(backend, case["name"])]
+    cases = {case["name"]: fault(ordinary, case, policy) for case in light}
     return {
         "enforced": dict(enforced),
         "probes": {outcome.name: (outcome.status, outcome.detail) for outcome in outcomes},
@@ -85,6 +105,6 @@ report = {
     "abi": landlock.abi(),
     "auto": outcome_of(picked, {}),
     "container": outcome_of(picked, {"isolation": "container"}),
-    **{name: outcome_of(examine, name, options.skip) for name in options.backends},
+    **{name: outcome_of(examine, name) for name in options.backends},
 }
 json.dump(report, sys.stdout)

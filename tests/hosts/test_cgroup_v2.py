@@ -34,10 +34,25 @@ SUITE = [
 ]
 BACKENDS = ("native", "landlock")
 # These measure a speed, or are slow under emulation and rest on no part of the kernel.
-SKIPPED = [*verdict.TIMED, "limits.fork_bomb", "network.host_header", "network.secret"]
-CHECKUP = verdict.checkup(*BACKENDS, skip=SKIPPED)
+SKIPPED = [
+    *verdict.TIMED,
+    *("limits.fork_bomb", "limits.stack", "limits.output", "network.host_header", "network.secret"),
+    *("the user has a name*", "a slow thread*", "a character split*", "no wrapper*"),
+]
+# Emulation is slow, so only a user's `landlock` gets these too.
+EXTRAS = [
+    *("network.*", "host.environment", "host.see_process", "persistence.files", "files.link"),
+    *("files.noexec", "files.read_only", "files.write_readable", "privilege.no_new_privs"),
+    *("privilege.keyring", "privilege.bpf", "privilege.io_uring", "privilege.mount"),
+    *("limits.timeout", "limits.cpu_time", "limits.open_files", "a *"),
+]
+SKIPPED_AS_ROOT = [f"*:{name}" for name in SKIPPED + EXTRAS]
+SKIPPED_AS_USER = [f"*:{name}" for name in SKIPPED] + [f"native:{name}" for name in EXTRAS]
 LIMITED = [*IN_A_TERMINAL, "--property=MemoryMax=1G", *UNDER_A_SHELL]
-ON_BOTH = {"root": (CHECKUP, ROOT, DELEGATE), "user": (CHECKUP, USER, DELEGATE)}
+ON_BOTH = {
+    "root": (verdict.checkup(*BACKENDS, skip=SKIPPED_AS_ROOT), ROOT, DELEGATE),
+    "user": (verdict.checkup(*BACKENDS, skip=SKIPPED_AS_USER), USER, DELEGATE),
+}
 SERVICES = {
     "6.1": {"suite": (SUITE, USER, DELEGATE), **ON_BOTH},
     "6.12": {

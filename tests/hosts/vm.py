@@ -35,11 +35,13 @@ mount -t devtmpfs dev /dev
 for module in /*.ko; do insmod $module; done
 mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
 mount -t ext4 /dev/vda /disk
-mkdir /disk/upper /disk/work /disk/tmp
+mkdir /disk/upper /disk/work /disk/tmp /disk/state
 chmod 1777 /disk/tmp
 mount -t overlay -o lowerdir=/host,upperdir=/disk/upper,workdir=/disk/work root /new
 # A plain file system for state, since an overlay can't hold another's upper layer.
 mount --bind /disk/tmp /new/var/tmp
+mkdir -p /new/root/.local/state
+mount --bind /disk/state /new/root/.local/state
 mount -t tmpfs -o mode=755 run /new/run
 mkdir /new/run/job
 mount -t 9p -o trans=virtio,version=9p2000.L job /new/run/job
