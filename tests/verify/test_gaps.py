@@ -47,6 +47,8 @@ def probe_cell(name, backend):
     number, gap = min(found, key=lambda pair: "caller" in pair[1])
     if caller := gap.get("caller"):
         return f"not for {'root' if caller == 'root' else 'a user'} ({number})"
+    if gap.get("varies"):
+        return f"not always ({number})"
     return f"{'**no**' if gap['outcome'] == 'failed' else 'refused'} ({number})"
 
 
