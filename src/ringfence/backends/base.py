@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from ringfence.backends.wiring import NO_NEEDS, Needs
@@ -62,6 +62,15 @@ class Box(ABC):
     tools: int | None = None
     """A listener for the tool calls of its programs, if `Needs.tools` was set."""
 
+    carried: frozenset[str] = frozenset()
+    """Which of "resolver", "proxy" and "tools" come in frames, from a guest with a ferry.
+
+    `listeners` and `tools` are then set for it after `adopt`, and aren't its to close.
+    """
+
+    tell: Callable[[bytes], None]
+    """Set for it before `adopt`: sends a REPORT frame. Call it from `sample` or `begin_run`."""
+
     cwd: str | None = None
     """The workspace's path inside, where that isn't the blueprint's."""
 
@@ -78,6 +87,9 @@ class Box(ABC):
     @abstractmethod
     def sample(self) -> Sample:
         """Read the counters, and act on memory if the kernel doesn't. It must be quick."""
+
+    def hear(self, report: bytes) -> None:  # noqa: B027
+        """Take a REPORT frame, which is hostile; raise `SandboxError` if it is damaged."""
 
     def begin_run(self) -> None:  # noqa: B027
         """A run starts while no other is going on: `Sample.peak_memory` starts anew."""
@@ -176,6 +188,8 @@ class Blueprint(ABC):
 class Backend(ABC):
     name: ClassVar[str]
     level: ClassVar[str]
+    applies: ClassVar[frozenset[str]] = frozenset()
+    """Which of `image`, `apparmor` and `selinux` it knows. It is never given the others."""
 
     @abstractmethod
     def prepare(self, policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:

@@ -55,7 +55,7 @@ def prepared(policy: Policy, needs: Needs) -> Blueprint | None:
     for name in registry.AUTOMATIC:
         if not _known_refusal(name, policy, needs):
             backend = registry.load(name)
-            if _reaches(backend.level, policy.isolation):
+            if _reaches(backend.level, policy.isolation) and not _unknown_field(backend, policy):
                 return backend.prepared(policy, needs)
     return None
 
@@ -100,7 +100,8 @@ def _select(policy: Policy, needs: Needs) -> tuple[Backend, Blueprint]:
                 weaker.append(f"{name}: its level is {quote(backend.level)}")
                 continue
             try:
-                return backend, backend.prepare(policy, needs)
+                if not (reason := _unknown_field(backend, policy)):
+                    return backend, backend.prepare(policy, needs)
             except Unavailable as error:
                 reason = _pass_over(backend, policy, needs, str(error))
         reasons.append(f"{name}: {reason.removeprefix('backend: ')}")
@@ -121,7 +122,16 @@ def _named(policy: Policy) -> Backend:
             f"isolation: {backend.name} gives {quote(backend.level)}, not "
             f"{quote(policy.isolation)}; name another back end, or lower `isolation`"
         )
+    if reason := _unknown_field(backend, policy):
+        raise Unavailable(reason)
     return backend
+
+
+def _unknown_field(backend: Backend, policy: Policy) -> str:
+    for field in ("image", "apparmor", "selinux"):
+        if getattr(policy, field) and field not in backend.applies:
+            return f"{field}: {backend.name} can't apply it; use auto, or remove {field}"
+    return ""
 
 
 def _pass_over(backend: Backend, policy: Policy, needs: Needs, reason: str) -> str:

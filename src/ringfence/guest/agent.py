@@ -39,6 +39,8 @@ class Agent:
         self._poll.register(self._wakeups, select.POLLIN)
         if setup.observer:
             setup.observer.attach(self._poll)
+        if setup.ferry:
+            setup.ferry.attach(self._poll, self._send)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         # The first job's process is made now, so that the job doesn't wait for it.
@@ -90,6 +92,8 @@ class Agent:
                         self._pass_input(owner)
                     else:
                         self._pass_output(owner, fd)
+                elif self._setup.ferry:
+                    self._setup.ferry.serve(fd)
 
     def _rehearse(self, decoder: wire.Decoder) -> None:
         """Take now the page faults that the first job would otherwise wait for."""
@@ -109,6 +113,10 @@ class Agent:
             self._start(number, payload)
         elif kind in _FOR_ALL:
             tree.signal_all(_FOR_ALL[kind])
+        elif kind in wire.FERRIED and self._setup.ferry:
+            self._setup.ferry.obey(kind, number, payload)
+        elif kind == wire.REPORT:
+            self._report(payload)
         elif kind == wire.KILL_CROWD:
             tree.kill(tree.largest())
         elif (job := self._jobs.get(number)) is None:
@@ -146,7 +154,14 @@ class Agent:
         elif kind == wire.SWEEP_TURN:
             tree.kill(job.tag, job.pid, job.turn_began)
         elif kind == wire.MEASURE:
+            self._report(b"")
             self._send(wire.MEASURED, number, self._ledger.measure(job))
+
+    def _report(self, request: bytes) -> None:
+        if self._setup.ferry:
+            self._setup.ferry.drain()
+        if self._setup.reporter:
+            self._send(wire.REPORT, 0, self._setup.reporter(request))
 
     def _start(self, number: int, payload: bytes) -> None:
         order = marshal.loads(payload)
@@ -236,6 +251,7 @@ class Agent:
         if job.streams.outputs[fd] == wire.SIDE:
             # An answer on the side channel must not overtake the output that came before it.
             answer = job.streams.read(fd)
+            self._report(b"")
             if answer:  # After `exec` none comes, and the new program may read the terminal.
                 self._waiting_on_terminal.discard(job)
             self._drain(job, but=fd)
@@ -330,6 +346,7 @@ class Agent:
 
     def _finish(self, job: Job, status: int) -> None:
         self._drain(job)
+        self._report(b"")
         if status == worker.SETUP_FAILED << 8 and (trouble := self._read_trouble()):
             self._send(wire.FAILED, job.number, trouble)
         else:

@@ -38,6 +38,12 @@ BEGIN_TURN, INTERRUPT, SWEEP_TURN = range(12, 15)
 CREDIT = 32
 # From the guest.
 READY, FAILED, STDOUT, STDERR, SIDE, INPUT_CLOSED, EXIT, MEASURED, NOTE = range(64, 73)
+# From either side, for `guest.ferry`; the number is a connection's or a look-up's. CONNECT has
+# the address and port, or nothing for the gate, and with no number reports one that was refused.
+# An empty CARRY ends one direction.
+FERRIED = CONNECT, CARRY, CARRIED, ABORT, LOOK_UP = range(96, 101)
+# Between a back end and its guest's `Setup.reporter`, which alone know the payload.
+REPORT = 112
 
 # A job with a side channel reads requests from one of these and answers on the other.
 SIDE_IN, SIDE_OUT = 10, 11

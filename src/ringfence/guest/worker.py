@@ -10,12 +10,15 @@ import resource
 import select
 import termios
 from collections.abc import Collection
-from typing import Any, Callable, NamedTuple, NoReturn, Protocol  # noqa: UP035
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, NoReturn, Protocol  # noqa: UP035
 
 from ringfence.guest import script, transfer, tree, wire
 from ringfence.guest.descriptors import close_from
 from ringfence.guest.signals import signal
 from ringfence.guest.streams import write_all
+
+if TYPE_CHECKING:
+    from ringfence.guest.ferry import Ferry
 
 # With a message on the trouble pipe, this status means that the job never started.
 SETUP_FAILED = 125
@@ -59,6 +62,9 @@ class Setup(NamedTuple):
     fence: Callable[[bool], None] | None = None
     seeds_apart: bool = False
     vacated: Callable[[], object] | None = None  # told as the guest leaves, when no job is left
+    ferry: Ferry | None = None  # for a channel that can't pass descriptors
+    # Answers each REPORT frame. With nothing, it is also asked ahead of each job's usage.
+    reporter: Callable[[bytes], bytes] | None = None
     locate_server: Callable[[int], str] | None = None  # by port, if not at localhost
 
 

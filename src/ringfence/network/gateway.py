@@ -50,14 +50,13 @@ class Gateway:
         self._activity = Allowance(RATE, BURST)
         self._resting: asyncio.TimerHandle | None = None
         self._handlers: dict[socket.socket, Callable[[socket.socket], None]] = {}
-        by_type = {
-            socket.SOCK_DGRAM: self._resolve,
-            socket.SOCK_RAW: self._notice_reset,
-            socket.SOCK_SEQPACKET: self._take_over,
-        }
+        by_type = {socket.SOCK_DGRAM: self._resolve, socket.SOCK_RAW: self._notice_reset}
         for each in sockets:
             each.setblocking(False)
-            self._handlers[each] = by_type.get(each.type, self._accept)
+            is_handed = each.family == socket.AF_UNIX and each.type != socket.SOCK_STREAM
+            self._handlers[each] = (
+                self._take_over if is_handed else by_type.get(each.type, self._accept)
+            )
         control.setblocking(False)
         self._loop.add_reader(control, self._obey)
         self._listen()
@@ -153,11 +152,13 @@ class Gateway:
             except Refused as refused:
                 self.deny(refused.denial)
 
-    def _take_over(self, supervisor: socket.socket) -> None:
-        """With no network namespace, each connection is sent, with the address that it was for."""
-        message, fds, _, _ = socket.recv_fds(supervisor, 64, 1)
+    def _take_over(self, sender: socket.socket) -> None:
+        """Where we can't listen inside, each connection is sent with the address it was for."""
+        message, fds, _, _ = socket.recv_fds(sender, 64, 1)
         connections = [socket.socket(fileno=fd) for fd in fds]
-        address, port = socket.inet_ntoa(message[:4]), int.from_bytes(message[4:6])
+        if not message:
+            raise ConnectionError("the sender is gone")
+        address, port = str(ipaddress.ip_address(message[:-2])), int.from_bytes(message[-2:])
         if connections:
             self._begin(connections[0], address, port)
         else:

@@ -54,6 +54,12 @@ class Fields:
     backend: str = _row(
         WALL, kinds.NAME, "auto", "The back end; auto takes the first that enforces the policy."
     )
+    image: str | None = _row(
+        WALL,
+        kinds.IMAGE,
+        None,
+        "The root to run in: a registry reference, or the path of an archive or a folder.",
+    )
 
     workspace: str | None = _row(
         FILES, kinds.FOLDER, None, "The folder to work in; none gives an empty scratch folder."
@@ -127,6 +133,8 @@ class Fields:
         "default",
         "The system call filter: the built-in allowlist, none, or a profile in Docker's format.",
     )
+    apparmor: str | None = _row(PRIVILEGE, kinds.LABEL, None, "The AppArmor profile to run under.")
+    selinux: str | None = _row(PRIVILEGE, kinds.LABEL, None, "The SELinux context to run in.")
 
     env: Mapping[str, str] = _row(ENVIRONMENT, kinds.VARIABLES, {}, "Variables to set.")
     pass_env: tuple[str, ...] = _row(

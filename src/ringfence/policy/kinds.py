@@ -150,6 +150,25 @@ def _name(value: object, base: str) -> str:
     return _word(value, "a name").strip()
 
 
+def _label(value: object, base: str) -> str | None:
+    if _is_none(value):
+        return None
+    label = _name(value, base)
+    if len(label) > 255 or not label.isprintable() or label[:1] in "-" or " " in label:
+        raise PolicyError(f"{quote(label)} is not a label; use up to 255 characters and no space")
+    return label
+
+
+def _image(value: object, base: str) -> str | None:
+    """A path is made absolute. It has to look like one, or a file could stand in for a name."""
+    if _is_none(value):
+        return None
+    text = value if isinstance(value, str) else "/"
+    if text.startswith(("/", ".", "~")) or text.endswith((".tar", ".tar.gz", ".tgz")):
+        return _path(value, base)
+    return _label(text, base)
+
+
 def _pattern(value: object, base: str) -> str:
     text = os.path.expanduser(_word(value, "a path"))
     # A misspelt "~user" must not turn into a relative pattern that hides nothing.
@@ -338,6 +357,8 @@ RATE = _limit("SIZE", _parse_rate, lambda rate: f"{format_size(rate)}/s", 1, 2**
 CORES = _limit("N", _parse_number, "{:g}".format, 0.01, 2**16)
 SWITCH = Kind("true|false", _switch, lambda on: str(on).lower())
 NAME = Kind("NAME", _name)
+LABEL = Kind("LABEL", _label)
+IMAGE = Kind("IMAGE", _image)
 FOLDER = Kind("FOLDER", _folder)
 PROFILE = Kind("default|none|FILE", _profile)
 PROGRAM = Kind("PROGRAM", _program)

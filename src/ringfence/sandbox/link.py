@@ -14,7 +14,8 @@ import selectors
 import socket
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ringfence.backends.base import Blueprint, Box
 from ringfence.errors import PolicyError, SandboxError
@@ -23,6 +24,9 @@ from ringfence.guest.portable import CLOSE_ON_EXEC, NO_SIGNAL
 from ringfence.policy import format_size
 from ringfence.sandbox import loop
 from ringfence.sandbox.waiting import Bell
+
+if TYPE_CHECKING:
+    from ringfence.sandbox.ferry import Ferry
 
 START_TIME = 60.0
 _PIECE = 1 << 19
@@ -157,6 +161,7 @@ class Link:
         """The problem is that the host wouldn't let the wall be built."""
         self.on_note: Callable[[bytes], None] | None = None
         self._channel = self.box.channel
+        self._ferry: Ferry | None = None
         self._decoder = wire.Decoder(wire.MAX_REPLY)
         self._outbox: deque[memoryview] = deque()
         self._backlog = self._last_number = 0
@@ -196,7 +201,9 @@ class Link:
         data = wire.frame(kind, number, payload)
         self._outbox.append(memoryview(data))
         self._backlog += len(data)
-        if self._backlog > (wire.MAX_ORDER + 2 * wire.WINDOW) * (len(self.jobs) + 1):
+        if self._backlog > (wire.MAX_ORDER + 2 * wire.WINDOW) * (
+            len(self.jobs) + 1 + 2 * bool(self._ferry)
+        ):
             self.fail("the sandbox has stopped reading its channel")
         elif len(self._outbox) == 1 and not self._flush():
             loop.watch(self._channel.fileno(), self._on_event, write=True)
@@ -209,6 +216,8 @@ class Link:
             self._outbox.clear()
             loop.unwatch(self._channel.fileno())
             self.box.kill()
+            if self._ferry:
+                self._ferry.stop()
             for job in list(self.jobs.values()):
                 job._end(None, problem)
             self.bell.ring()
@@ -235,6 +244,8 @@ class Link:
         self.problem = "this sandbox belongs to the process that opened it; open one after the fork"
         self.closed = self.released = True
         self.box.forget()
+        if self._ferry:
+            self._ferry.close()
 
     def _release(self) -> None:
         try:
@@ -243,6 +254,8 @@ class Link:
             with loop.lock:
                 while self._handles:
                     os.close(self._handles.pop())
+                if self._ferry:
+                    self._ferry.close()
                 live.discard(self)
                 self.released = True
                 self.bell.ring()
@@ -275,6 +288,16 @@ class Link:
             except (OSError, SandboxError) as error:
                 self.fail(f"the sandbox failed: {error}")
 
+    def _adopt(self, names: list[str], handles: list[int]) -> None:
+        box = self.box
+        box.tell = partial(self.send, wire.REPORT, 0)
+        box.adopt(names, handles)
+        if box.carried:
+            from ringfence.sandbox.ferry import Ferry
+
+            self._ferry = Ferry(box.carried, self.send)
+            box.listeners, box.tools = self._ferry.listeners, self._ferry.tools
+
     def _read(self) -> None:
         data = b""
         with contextlib.suppress(ConnectionResetError):
@@ -292,14 +315,18 @@ class Link:
         for kind, number, payload in self._decoder.feed(data):
             if self.problem:
                 break
-            if job := self.jobs.get(number):
+            if kind in wire.FERRIED and self._ferry:
+                self._ferry.obey(kind, number, payload)
+            elif job := self.jobs.get(number):
                 job._receive(kind, payload)
             elif kind == wire.READY and not self.ready:
                 handles, self._handles = self._handles, []
-                self.box.adopt(payload.decode(errors="replace").split(), handles)
+                self._adopt(payload.decode(errors="replace").split(), handles)
                 self.ready = True
                 self._deadline.cancel()
                 self.bell.ring()
+            elif kind == wire.REPORT and not number and self.ready:
+                self.box.hear(payload)
             elif kind == wire.NOTE and not number:
                 if self.on_note:
                     self.on_note(payload)
