@@ -23,7 +23,9 @@ from ringfence.policy import model
 CONFINING = ("native", "landlock", "bubblewrap", "firejail")
 UNCONFINED = ("basic", "none")
 LINUX = CONFINING + UNCONFINED
-GAPS = tomllib.loads((Path(__file__).parent / "cases/gaps.toml").read_text()).get("gap", [])
+ENGINES = ("docker", "podman", "gvisor", "qemu")  # `.ci/test-NAME` starts each, and names it.
+_GAP_FILES = sorted(Path(__file__).parent.glob("cases/gaps*.toml"), key=lambda path: path.stem)
+GAPS = [gap for path in _GAP_FILES for gap in tomllib.loads(path.read_text()).get("gap", [])]
 
 
 def pytest_addoption(parser):

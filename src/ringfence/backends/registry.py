@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 GROUP = "ringfence.backends"
-AUTOMATIC = ("native", "bubblewrap", "landlock", "seatbelt", "firejail")
-"""In the order that "auto" tries them. Every other back end runs only when it is named."""
+AUTOMATIC = ("native", "bubblewrap", "landlock", "seatbelt", "firejail", "docker", "podman", "gvisor")
+"""In the order that "auto" tries them."""
+VIRTUAL = ("qemu", "firecracker")
+"""Tried only if `isolation` asks for them. Every other back end runs only when it is named."""
 
-_OURS = {name: name.title() for name in (*AUTOMATIC, "basic")} | {"none": "Unconfined"}
+_OURS = {name: name.title() for name in (*AUTOMATIC, *VIRTUAL, "basic")} | {"none": "Unconfined"}
 # Names that policies may use, but that this version has no back end for.
-_RESERVED = ("docker", "podman", "gvisor", "qemu", "firecracker", "e2b", "wasm")
+_RESERVED = ("e2b", "wasm")
 
 
 def names() -> list[str]:

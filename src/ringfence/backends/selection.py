@@ -52,7 +52,7 @@ def prepared(policy: Policy, needs: Needs) -> Blueprint | None:
     """What `prepare` would return, if that is known without blocking."""
     if policy.backend != "auto":
         return _named(policy).prepared(policy, needs)
-    for name in registry.AUTOMATIC:
+    for name in _candidates(policy):
         if not _known_refusal(name, policy, needs):
             backend = registry.load(name)
             if _reaches(backend.level, policy.isolation) and not _unknown_field(backend, policy):
@@ -93,7 +93,7 @@ def _select(policy: Policy, needs: Needs) -> tuple[Backend, Blueprint]:
         except Unavailable as error:
             raise Unavailable(_blame(backend.name, str(error))) from None
     reasons, weaker = [], []
-    for name in registry.AUTOMATIC:
+    for name in _candidates(policy):
         if not (reason := _known_refusal(name, policy, needs)):
             backend = registry.load(name)
             if not _reaches(backend.level, policy.isolation):
@@ -108,10 +108,14 @@ def _select(policy: Policy, needs: Needs) -> tuple[Backend, Blueprint]:
     headline = (
         f"isolation: no back end here enforces this policy at the level {quote(policy.isolation)}; "
         "lower `isolation` if that is enough, or see `ringfence doctor`."
-        if weaker
+        if weaker or policy.isolation == "vm"
         else "backend: none here enforces this policy; see `ringfence doctor`."
     )
     raise Unavailable("\n".join([headline, *reasons, *weaker]))
+
+
+def _candidates(policy: Policy) -> tuple[str, ...]:
+    return registry.VIRTUAL if policy.isolation == "vm" else registry.AUTOMATIC
 
 
 def _named(policy: Policy) -> Backend:
