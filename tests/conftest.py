@@ -17,6 +17,11 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 leftovers.adopt_orphans()
 
+# Tests reach only the engines that were started for them, and never the machine's KVM.
+for name in ("DOCKER_HOST", "CONTAINER_HOST"):
+    os.environ[name] = os.environ.get(f"RINGFENCE_TEST_{name}", "unix:///nonexistent/engine.sock")
+os.environ["RINGFENCE_VM_ACCEL"] = "tcg"
+
 
 @pytest.fixture(scope="session", autouse=True)
 def state_home():

@@ -10,7 +10,7 @@ TESTS = Path(__file__).parents[1]
 PAGE = TESTS.parent / "docs" / "backends.md"
 GENERATED = re.compile(r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end generated -->)")
 MATRIX = runpy.run_path(str(TESTS / "matrix.py"))  # As a script, this file can't import it.
-GAPS, BACKENDS = MATRIX["GAPS"], MATRIX["LINUX"]
+GAPS, BACKENDS = MATRIX["GAPS"], MATRIX["LINUX"] + MATRIX["ENGINES"]
 NUMBERED = list(enumerate(GAPS, 1))
 
 SUITES = {
