@@ -146,6 +146,8 @@ class Blueprint(ABC):
     """The interpreter's path inside."""
 
     has_host_paths: bool = False
+    starts_slowly: bool = False
+    """`start` may block for more than a few milliseconds, so it gets a thread of its own."""
     copies_files: bool = False
     """`start` copies the host's files: it may block, and a box made early would be out of date."""
     confines_programs: bool = False

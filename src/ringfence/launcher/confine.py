@@ -16,7 +16,7 @@ from ringfence.guest.signals import signal
 from ringfence.guest.worker import Become, Setup
 from ringfence.launcher import programs
 from ringfence.launcher.observer import Observer
-from ringfence.linux import calls, landlock, listeners, notify, privilege
+from ringfence.linux import calls, labels, landlock, listeners, notify, privilege
 from ringfence.linux.mounts import Builder, Mount
 
 HOSTNAME = "sandbox"
@@ -135,6 +135,8 @@ def _confine(
 def _seal_worker(plan: dict[str, Any], observer: Observer | None, outbox: int) -> None:
     # The worker holds nothing of the guest's any more, and may own its files in /proc again.
     calls.prctl(calls.PR_SET_DUMPABLE, 1)
+    for field, label in plan.get("labels", ()):
+        labels.take(field, label)
     if observer:
         notify.enrol(plan["seccomp"][0], outbox)
     for program in plan["seccomp"][bool(observer) :]:

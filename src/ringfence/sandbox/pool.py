@@ -72,12 +72,13 @@ class _Shelf:
 
     def _begin_refill(self) -> None:
         self._refill_due = 0.0
-        loop.chore(self._add)
+        _refilling.add(self)
+        (loop.in_background if self.blueprint.starts_slowly else loop.chore)(self._add)
 
     def _add(self) -> None:
         spare = None
         if self.open:
-            with contextlib.suppress(RingfenceError):  # The next caller meets the same error.
+            with contextlib.suppress(RingfenceError, OSError):  # The next caller meets the same error.
                 spare = Link(self.blueprint, self.last_kind if self._has_time else "")
         with loop.lock:
             self._refill, self._refill_due = None, math.inf
@@ -86,6 +87,8 @@ class _Shelf:
                 self.refill(0)
             elif spare:
                 spare.close()
+            _refilling.discard(self)
+            _refilled.ring()
 
     def _expire(self) -> None:
         left = self.used + IDLE_TIME - time.monotonic()
@@ -105,6 +108,8 @@ class _Shelf:
 
 _shelves: dict[Blueprint, _Shelf] = {}
 _in_use: set[object] = set()
+_refilling: set[_Shelf] = set()
+_refilled = waiting.Bell()
 
 
 async def acquire(policy: Policy, needs: Needs, beside: Link | None) -> Link:
@@ -160,7 +165,8 @@ async def _start(blueprint: Blueprint, beside: Link | None) -> Link:
             raise SandboxError(beside.problem)
         # Under the lock, the other box can't be released while it lends its files.
         spare = Link(blueprint, beside=beside) if beside else spare
-    link = spare or (await _start_aside(blueprint) if blueprint.copies_files else Link(blueprint))
+    may_block = blueprint.copies_files or blueprint.starts_slowly
+    link = spare or (await _start_aside(blueprint) if may_block else Link(blueprint))
     try:
         await link.bell.until(lambda: link.ready or link.problem)
         if link.refused:
@@ -207,16 +213,11 @@ def drain() -> None:
     with loop.lock:
         for shelf in list(_shelves.values()):
             shelf.close()
-    settled = waiting.start(_nothing())  # Chores run in order, so a refill ends before this.
-    waiting.block(settled)
+    waiting.block(_refilled.until(lambda: not _refilling))
     for link in links.live - _in_use:
         with loop.lock:
             link.close()
         waiting.block(link.bell.until(lambda: link.released))  # noqa: B023
-
-
-async def _nothing() -> None:
-    pass
 
 
 def _setting(name: str, default: int) -> int:
@@ -241,6 +242,7 @@ def _forget_in_child() -> None:
     links.live.clear()
     _shelves.clear()
     _in_use.clear()
+    _refilling.clear()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)
