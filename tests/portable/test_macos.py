@@ -20,8 +20,8 @@ START = """
 BASIC = 'policy = Policy(backend="basic")'
 # The stand-in for sandbox-exec could pass no probe.
 SEATBELT = """
-    from ringfence.backends.seatbelt import admission
-    admission.on_trial = True
+    from ringfence.backends import admission
+    admission.on_trial = "seatbelt"
     policy = Policy(backend="seatbelt", non_root=os.geteuid() != 0)
 """
 DAEMON = '''
@@ -187,11 +187,12 @@ def test_nothing_runs_where_the_probes_fail(on_mac, tmp_path):
 def test_a_pass_is_kept_for_one_build_and_version(on_mac):
     on_mac(START, """
         os.environ["XDG_STATE_HOME"] = os.path.abspath("state")
+        from ringfence.backends import admission as shared
         from ringfence.backends.seatbelt import admission
 
         def probes_again():
             probed = []
-            admission._admitted, admission._probe = False, lambda: probed.append(1) or ""
+            shared._admitted, shared._probe = set(), lambda *_: probed.append(1) or ""
             assert not admission.problem()
             return bool(probed)
 

@@ -1,10 +1,10 @@
-"""The program that the `seatbelt` back end runs before its first sandbox on a Mac."""
+"""The program that `seatbelt` and `firecracker` run before their first sandbox on a host."""
 
 import os
 import sys
 from typing import NoReturn
 
-from ringfence.backends.seatbelt import admission
+from ringfence.backends import admission
 from ringfence.errors import RingfenceError
 from ringfence.policy import Policy
 from ringfence.verify import Outcome, verify
@@ -15,8 +15,8 @@ _WALL = ("files.", "host.", "network.", "persistence.")
 _LIMITS = tuple(f"limits.{name}" for name in "timeout cpu_time memory processes disk".split())
 
 
-def main() -> None:
-    admission.on_trial = True
+def main(backend: str) -> None:
+    admission.on_trial = backend
     try:
         failures = _failures(_FIRST) or _failures(_WALL)
         if not failures:
@@ -31,7 +31,9 @@ def main() -> None:
 
 def _failures(starts: tuple[str, ...]) -> list[Outcome]:
     """Of the probes whose names start so. One whose control fails has shown nothing, and counts."""
-    policy = Policy(backend="seatbelt", non_root=os.geteuid() != 0)
+    policy = Policy(backend=admission.on_trial)
+    if policy.backend == "seatbelt":
+        policy = policy.replace(non_root=os.geteuid() != 0)
     probes = [p for p in PROBES if p.name.startswith(starts) and not (p.linux_only or p.alone)]
     return [each for each in verify(policy, probes).outcomes if each.status != "passed"]
 
