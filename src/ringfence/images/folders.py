@@ -1,0 +1,47 @@
+"""Reads a root folder: to tell whether it has changed, and to pack it as a layer."""
+
+import hashlib
+import os
+import stat
+import tarfile
+from collections.abc import Iterator
+
+from ringfence import state
+from ringfence.images.limits import MAX_SIZE, BadImage, Budget
+
+
+def walk(folder: str) -> Iterator[tuple[str, os.stat_result]]:
+    """Its files, folders and links, parents first. What is mounted in it is left out."""
+    folder = os.path.realpath(folder)
+    if os.path.commonpath([folder, os.path.realpath(state.state_root())]) == folder:
+        raise BadImage("ringfence's own state is in that folder; name one that holds only a root")
+    device, budget, pending = os.stat(folder).st_dev, Budget(MAX_SIZE), [""]
+    while pending:
+        inside = pending.pop()
+        for name in sorted(os.listdir(f"{folder}/{inside}")):
+            found = os.lstat(f"{folder}/{inside}{name}")
+            if stat.S_IFMT(found.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+                budget.add_entry()
+                budget.spend(found.st_size)
+                yield inside + name, found
+                if stat.S_ISDIR(found.st_mode) and found.st_dev == device:
+                    pending.append(f"{inside}{name}/")
+
+
+def stamp(path: str) -> str:
+    """Changes whenever the file or folder does."""
+    parts = hashlib.sha256()
+    for name, found in walk(path) if os.path.isdir(path) else [("", os.stat(path))]:
+        parts.update(repr((name, found.st_ino, found.st_size, found.st_ctime_ns)).encode())
+    return parts.hexdigest()
+
+
+def pack(folder: str, layer: str) -> None:
+    def as_roots(info: tarfile.TarInfo) -> tarfile.TarInfo:
+        info.uid, info.gid, info.uname, info.gname = 0, 0, "", ""
+        info.mtime = int(info.mtime) if info.isreg() else 0
+        return info
+
+    with tarfile.open(layer, "w") as archive:
+        for name, _ in walk(folder):
+            archive.add(f"{folder}/{name}", name, recursive=False, filter=as_roots)

@@ -1,0 +1,170 @@
+"""The store: unpacked images by digest, and the names that lead to them.
+
+    v1/roots/DIGEST/   config.json, root/, and what back ends derive from them
+    v1/names/HASH      one name, as JSON
+    v1/work/           leased folders, where things are built and taken apart
+
+Everything arrives and leaves by one rename, so a crash leaves only an abandoned lease. A process
+that uses an image holds a shared lock on its folder, and removal needs the exclusive one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+
+import msgspec
+
+from ringfence import state
+from ringfence.errors import PolicyError
+from ringfence.linux.lease import Lease, abandoned
+
+_VERSION = "v1"
+_SHORT_DIGEST = re.compile("(?:sha256:)?([0-9a-f]{12,64})")
+
+_held: dict[str, int] = {}
+
+
+class Name(msgspec.Struct):
+    name: str
+    digest: str
+    stamp: str = ""  # of the file or folder, if the name is a path
+
+
+def _place(kind: str) -> str:
+    return state.state_folder(f"images/{_VERSION}/{kind}")
+
+
+def folder_of(digest: str) -> str:
+    return f"{_place('roots')}/{digest.removeprefix('sha256:')}"
+
+
+@contextlib.contextmanager
+def workplace() -> Iterator[str]:
+    """A private folder on the store's file system, removed afterwards."""
+    for left in abandoned(_place("work")):
+        shutil.rmtree(left, ignore_errors=True)
+    lease = Lease(_place("work"))
+    try:
+        yield lease.path
+    finally:
+        shutil.rmtree(lease.path, ignore_errors=True)
+        lease.release()
+
+
+def add(built: str, digest: str) -> None:
+    """Move a finished folder in, and hold it. If somebody was quicker, theirs is as good."""
+    _flush(built)
+    while not hold(digest):
+        try:
+            os.rename(built, folder_of(digest))
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+
+
+def _flush(folder: str) -> None:
+    """After a power cut, the rename mustn't be there without the files."""
+    import ctypes
+
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        getattr(ctypes.CDLL(None), "syncfs", os.fsync)(fd)
+    finally:
+        os.close(fd)
+
+
+def hold(digest: str) -> bool:
+    """Keep an image in the store for as long as this process lives. False if it isn't there."""
+    folder = folder_of(digest)
+    if (known := _held.get(folder)) is not None and _is_at(known, folder):
+        return True
+    if (fd := _lock(folder, fcntl.LOCK_SH)) is None:
+        return False
+    _held[folder] = fd
+    return True
+
+
+def _lock(folder: str, how: int) -> int | None:
+    with contextlib.ExitStack() as undo, contextlib.suppress(FileNotFoundError):
+        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        undo.callback(os.close, fd)
+        fcntl.flock(fd, how)
+        if _is_at(fd, folder):  # It may have been removed while we waited.
+            undo.pop_all()
+            return fd
+    return None
+
+
+def _is_at(fd: int, folder: str) -> bool:
+    try:
+        return os.path.samestat(os.fstat(fd), os.stat(folder))
+    except OSError:
+        return False
+
+
+def remove(digest: str) -> None:
+    folder = folder_of(digest)
+    with workplace() as work:
+        try:
+            fd = _lock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise PolicyError(
+                f"image: {digest[:19]} is in use; remove it once the programs that have run "
+                "sandboxes in it have ended"
+            ) from None
+        if fd is not None:
+            try:
+                os.rename(folder, f"{work}/removed")
+            finally:
+                os.close(fd)
+        for name in names():
+            if name.digest == digest:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(_name_file(name.name))
+
+
+def digests() -> list[str]:
+    return [f"sha256:{name}" for name in sorted(os.listdir(_place("roots")))]
+
+
+def names() -> list[Name]:
+    folder = _place("names")
+    return [name for file in os.listdir(folder) if (name := _read_name(f"{folder}/{file}"))]
+
+
+def find(name: str, stamp: str | None = None) -> str | None:
+    """The digest that a name, or the start of a digest, stands for."""
+    if short := _SHORT_DIGEST.fullmatch(name):
+        matches = [each for each in digests() if each.startswith(f"sha256:{short[1]}")]
+        return matches[0] if len(matches) == 1 else None
+    found = _read_name(_name_file(name))
+    return found.digest if found and stamp in (None, found.stamp) else None
+
+
+def is_digest(name: str) -> bool:
+    return bool(_SHORT_DIGEST.fullmatch(name))
+
+
+def give_name(name: Name, work: str) -> None:
+    with open(f"{work}/name", "wb") as file:
+        file.write(msgspec.json.encode(name))
+    os.replace(file.name, _name_file(name.name))
+
+
+def _name_file(name: str) -> str:
+    return f"{_place('names')}/{hashlib.sha256(os.fsencode(name)).hexdigest()}"
+
+
+def _read_name(path: str) -> Name | None:
+    try:
+        with open(path, "rb") as file:
+            return msgspec.json.decode(file.read(), type=Name)
+    except (FileNotFoundError, msgspec.MsgspecError):
+        return None
