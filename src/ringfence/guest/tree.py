@@ -12,6 +12,8 @@ from ringfence.guest.signals import signal
 
 if sys.platform == "darwin":
     from ringfence.guest import kin as census
+elif os.uname().version == "#1 SMP Sun Jan 10 15:06:54 PST 2016":  # gVisor's, in every release
+    from ringfence.guest import sentry as census
 else:
     from ringfence.guest import census
 

@@ -33,6 +33,10 @@ def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
         scratch, expected, borrowed = marshal.loads(os.read(channel, 65536))
         names = ["their mounts", "their scratch"] * bool(borrowed) + ["template"]
         given = dict(zip(names, others))  # noqa: B905
+        if "runsc" in plan:
+            from ringfence.launcher.gvisor import porter
+
+            porter.start(plan, given, scratch, borrowed, channel, cgroups, expected)
         handles, workspace, io = _confine(plan, given, scratch, borrowed)
         serve(plan, channel, handles, workspace, io, cgroups, fork, expected)
     except Become:
@@ -79,14 +83,12 @@ def refuse(channel: int, error: BaseException) -> NoReturn:
         os._exit(1)
 
 
-def _confine(
-    plan: dict[str, Any], given: dict[str, int], scratch: str, borrowed: dict[str, str]
+def build_root(
+    plan: dict[str, Any], given: dict[str, int], scratch: str, borrowed: dict[str, str], proc: int
 ) -> tuple[list[tuple[str, int]], int, int]:
-    """The wall, in order. Returns the host's handles, and the guest's `workspace` and `io`."""
-    user, own_network = plan["host_user"], plan["network"] != "host"
+    """Enter the sandbox's mounts. Returns the host's handles, the workspace and scratch space."""
     handles = [("pid", calls.pidfd_open(1))]
-    proc = os.open("/proc/self", os.O_PATH)
-    mounts = Builder(user)
+    mounts = Builder(plan["host_user"])
     if "template" not in given:
         mounts.build_template([Mount(*step) for step in marshal.loads(plan["template"])])
         given["template"] = os.open("ns/mnt", os.O_RDONLY, dir_fd=proc)
@@ -101,6 +103,16 @@ def _confine(
     workspace = mounts.open_scratch(plan["seed"]) if seeds else os.open(plan["cwd"], os.O_PATH)
     if plan["lends"]:
         handles.append(("mounts", os.open("ns/mnt", os.O_RDONLY, dir_fd=proc)))
+    return handles, workspace, mounts.scratch
+
+
+def _confine(
+    plan: dict[str, Any], given: dict[str, int], scratch: str, borrowed: dict[str, str]
+) -> tuple[list[tuple[str, int]], int, int]:
+    """The wall, in order. Returns the host's handles, and the guest's `workspace` and `io`."""
+    user, own_network = plan["host_user"], plan["network"] != "host"
+    proc = os.open("/proc/self", os.O_PATH)
+    handles, workspace, scratch_space = build_root(plan, given, scratch, borrowed, proc)
     if user:
         privilege.become(*user)
     privilege.enter_user_namespace(
@@ -111,7 +123,7 @@ def _confine(
     sockets += listeners.open_listeners(*plan["ports"]) if plan["network"] == "proxy" else []
     handles += [("network", fd) for fd in sockets]
     handles += [("tools", listeners.open_local(plan["tools"]))] if plan["tools"] else []
-    handles += [("proc", os.open("/proc", os.O_RDONLY)), ("scratch", mounts.scratch)]
+    handles += [("proc", os.open("/proc", os.O_RDONLY)), ("scratch", scratch_space)]
     try:
         io = os.open("io", os.O_RDONLY, dir_fd=proc)  # It is root's once we aren't dumpable.
     except FileNotFoundError:

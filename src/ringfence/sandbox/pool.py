@@ -78,7 +78,7 @@ class _Shelf:
     def _add(self) -> None:
         spare = None
         if self.open:
-            with contextlib.suppress(RingfenceError, OSError):  # The next caller meets the same error.
+            with contextlib.suppress(RingfenceError, OSError):  # The next caller meets it too.
                 spare = Link(self.blueprint, self.last_kind if self._has_time else "")
         with loop.lock:
             self._refill, self._refill_due = None, math.inf
