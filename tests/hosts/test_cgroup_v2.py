@@ -1,4 +1,4 @@
-"""Cgroup v2 under systemd, which is what most users have. It takes one boot of each kernel."""
+"""Cgroup v2, systemd and AppArmor, which most users have. It takes one boot of each kernel."""
 
 import json
 import shlex
@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 from hosts import verdict, vm
+
+from ringfence.backends.labels import PROFILE
 
 BOOT_TIME = 900
 pytestmark = pytest.mark.timeout(BOOT_TIME + 60)
@@ -49,12 +51,23 @@ EXTRAS = [
 SKIPPED_AS_ROOT = [f"*:{name}" for name in SKIPPED + EXTRAS]
 SKIPPED_AS_USER = [f"*:{name}" for name in SKIPPED] + [f"native:{name}" for name in EXTRAS]
 LIMITED = [*IN_A_TERMINAL, "--property=MemoryMax=1G", *UNDER_A_SHELL]
+LOAD_PROFILES = [
+    *("sh", "-ec"),
+    f"apparmor_parser -r {shlex.quote(PROFILE)}; "
+    "echo 'abi <abi/3.0>, profile lenient flags=(complain) {}' | apparmor_parser -r",
+]
+LABELLED = [sys.executable, str(HERE / "labelled.py")]
 ON_BOTH = {
     "root": (verdict.checkup(*BACKENDS, skip=SKIPPED_AS_ROOT), ROOT, DELEGATE),
     "user": (verdict.checkup(*BACKENDS, skip=SKIPPED_AS_USER), USER, DELEGATE),
 }
 SERVICES = {
-    "6.1": {"suite": (SUITE, USER, DELEGATE), **ON_BOTH},
+    "6.1": {
+        "suite": (SUITE, USER, DELEGATE),
+        **ON_BOTH,
+        "profiles": (LOAD_PROFILES, ROOT),
+        "labels": (LABELLED, USER, DELEGATE),
+    },
     "6.12": {
         "delegated": (ALONE, USER, DELEGATE),
         "not delegated": (ALONE, USER),
@@ -146,3 +159,32 @@ def test_elsewhere_a_caller_stays_put_and_is_told_the_fix(guest, place):
     assert "memory" not in report["controllers"]
     assert "memory" in report["problem"]
     assert "Delegate=yes" in report["fix"]
+
+
+@pytest.fixture(scope="module")
+def labelled(guest):
+    guest("profiles", "6.1")
+    return verdict.parse(guest("labels", "6.1"))
+
+
+def test_the_shipped_profile_refuses_what_is_allowed_without_it(labelled):
+    assert labelled["without"] == ["unconfined allowed allowed", None]
+    assert labelled["fork"] == ["ringfence (enforce) refused refused", "apparmor"]
+    assert labelled["exec"][0] == "ringfence (enforce)\ncat: /proc/cmdline: Permission denied"
+
+
+def test_a_shell_files_and_a_timeout_work_under_the_shipped_profile(labelled):
+    assert labelled["lasting"] == [["ringfence", "(enforce)", "x"], "timeout"]
+
+
+@pytest.mark.parametrize(
+    ("label", "refusal"),
+    [
+        ("absent", 'apparmor: the profile "absent" is not loaded'),
+        ("lenient", "apparmor: lenient is not enforced; the kernel shows lenient (complain)"),
+        ("unconfined", "apparmor: unconfined is not enforced"),
+        ("selinux", "selinux: SELinux is not enforcing"),
+    ],
+)
+def test_a_label_that_would_not_confine_is_refused(labelled, label, refusal):
+    assert labelled[label].startswith(f"Unavailable: {refusal}")

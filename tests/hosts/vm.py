@@ -89,7 +89,7 @@ class Outcome:
 
 def missing() -> str | None:
     """What this machine lacks to boot a guest, if anything."""
-    for program in (_QEMU, "busybox", "mkfs.ext4", _SYSTEMD):
+    for program in (_QEMU, "busybox", "mkfs.ext4", "apparmor_parser", _SYSTEMD):
         if not shutil.which(program, path=_PATH):
             return f"{program} is not installed; run .ci/install-vm"
     if not all((_KERNEL / kernel).is_dir() for kernel in KERNELS):
