@@ -61,6 +61,7 @@ class Setup(NamedTuple):
     # whether the job fills the workspace, for which a spare's is too narrow if `seeds_apart`.
     fence: Callable[[bool], None] | None = None
     seeds_apart: bool = False
+    python: tuple[str, ...] = ()  # runs Python code, where this interpreter's files are absent
     vacated: Callable[[], object] | None = None  # told as the guest leaves, when no job is left
     ferry: Ferry | None = None  # for a channel that can't pass descriptors
     # Answers each REPORT frame. With nothing, it is also asked ahead of each job's usage.
@@ -111,7 +112,8 @@ def begin(
         if order["kind"] != "files":
             os.close(workspace)
         if "programs" in order and setup.allow_only:
-            setup.allow_only(order["programs"], order["search"] or setup.env["PATH"])
+            allowed = [*order["programs"], *setup.python[:1]]
+            setup.allow_only(allowed, order["search"] or setup.env["PATH"])
         if order.get("cpu"):
             # A backstop for when the host's monitor is held up.
             _limit(resource.RLIMIT_CPU, order["cpu"])
@@ -200,7 +202,9 @@ def _prepare(setup: Setup, order: dict[str, Any]) -> Callable[[], NoReturn]:
             command = f". {path}"
         _execute(f"/bin/{shell}", [shell, "-c", command], env)
     if kind == "python":
-        if script.can_run_here(order["env"]):
+        if setup.python:
+            argv = [*setup.python]
+        elif script.can_run_here(order["env"]):
             try:  # noqa: SIM105
                 _save(path, order["source"])
             except OSError:

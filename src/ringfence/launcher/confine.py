@@ -6,6 +6,7 @@ import _socket
 import marshal
 import os
 import struct
+import sys
 from functools import partial
 from typing import Any, Callable, NoReturn  # noqa: UP035
 
@@ -37,6 +38,8 @@ def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
             from ringfence.launcher.gvisor import porter
 
             porter.start(plan, given, scratch, borrowed, channel, cgroups, expected)
+        if plan.get("python"):
+            sys.meta_path.clear()  # The root will be an image's, and no module may come from it.
         handles, workspace, io = _confine(plan, given, scratch, borrowed)
         serve(plan, channel, handles, workspace, io, cgroups, fork, expected)
     except Become:
@@ -71,6 +74,7 @@ def serve(
         observer=observer,
         allow_only=programs.allow_only if plan["landlock"] else None,
         fork=fork,
+        python=plan.get("python", ()),
     )
     Agent(setup, channel, expected).serve()
 
