@@ -24,7 +24,9 @@ HOSTNAME = "sandbox"
 _NAMESPACES = calls.CLONE_NEWIPC | calls.CLONE_NEWUTS | calls.CLONE_NEWCGROUP
 
 
-def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
+def start_guest(
+    fds: list[int], fork: Callable[[], int], start_runsc: Callable[..., NoReturn]
+) -> NoReturn:
     """`fds` are the channel, a file with the plan, the cgroup entries, and those named below."""
     channel = fds[0]
     try:
@@ -35,9 +37,7 @@ def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
         names = ["their mounts", "their scratch"] * bool(borrowed) + ["template"]
         given = dict(zip(names, others))  # noqa: B905
         if "runsc" in plan:
-            from ringfence.launcher.gvisor import porter
-
-            porter.start(plan, given, scratch, borrowed, channel, cgroups, expected)
+            start_runsc(plan, given, scratch, borrowed, channel, cgroups, expected)
         if plan.get("python"):
             sys.meta_path.clear()  # The root will be an image's, and no module may come from it.
         handles, workspace, io = _confine(plan, given, scratch, borrowed)
@@ -170,12 +170,12 @@ def close_all_but(kept: list[int]) -> None:
     close_from(start)
 
 
-def announce(channel: int, handles: list[tuple[str, int]]) -> None:
+def announce(channel: int, handles: list[tuple[str, int]], kind: int = wire.READY) -> None:
     """Tell the host that the wall stands, and give it the means to watch and end the sandbox."""
     names, fds = zip(*handles)  # noqa: B905
     connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, channel)
     rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))
-    connection.sendmsg([wire.frame(wire.READY, 0, " ".join(names).encode())], [rights])
+    connection.sendmsg([wire.frame(kind, 0, " ".join(names).encode())], [rights])
     connection.detach()
     for fd in fds:
         os.close(fd)

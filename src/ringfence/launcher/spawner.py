@@ -21,6 +21,7 @@ from ringfence.guest.descriptors import close_from
 from ringfence.guest.signals import signal
 from ringfence.guest.worker import Become
 from ringfence.launcher import confine, template
+from ringfence.launcher.gvisor import porter
 from ringfence.linux import calls, privilege
 
 MAX_DESCRIPTORS = 16
@@ -93,7 +94,7 @@ class _Namespaces:
             if pid:
                 calls.setns(self._own_pids, calls.CLONE_NEWPID)
         if not pid:
-            confine.start_guest(fds, fork)
+            confine.start_guest(fds, fork, porter.start)
 
     def tend(self) -> None:
         pass

@@ -31,6 +31,17 @@ def open_unprivileged(ports: list[int], local_ports: list[int]) -> list[int]:
     return [resolver.detach(), *_listen(_at_localhost(free))]
 
 
+def open_emulated(mode: str, ports: list[int], local_ports: list[int]) -> list[int]:
+    """The same on gVisor, where loopback is up, answers for all of its subnets, and has no filters."""
+    resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+    resolver.bind((RESOLVER, 53))
+    if mode != "proxy":
+        return [resolver.detach()]
+    _add_address(RESOLVER, prefix=0)
+    everywhere = [(socket.AF_INET6, "::", port) for port in ports]
+    return [resolver.detach(), *_listen([*everywhere, *_at_localhost(local_ports)])]
+
+
 def open_resolver() -> int:
     """Bring loopback up, and return the socket that look-ups go to."""
     resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
@@ -89,10 +100,10 @@ def _route_all_to_loopback(family: int) -> None:
             raise
 
 
-def _add_address(address: str) -> None:
-    """`ip address add ADDRESS/8 dev lo`."""
+def _add_address(address: str, prefix: int = 8) -> None:
+    """`ip address add ADDRESS/PREFIX dev lo`."""
     attribute = struct.pack("HH", 8, 2) + socket.inet_aton(address)
-    _configure(_NEW_ADDRESS, struct.pack("4BI", socket.AF_INET, 8, 0, 254, 1) + attribute)
+    _configure(_NEW_ADDRESS, struct.pack("4BI", socket.AF_INET, prefix, 0, 254, 1) + attribute)
 
 
 def _configure(kind: int, body: bytes) -> None:

@@ -1,0 +1,126 @@
+"""The guest on gVisor's kernel. It starts as root there, with its plan and channel as 0 and 1."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import marshal
+import os
+import struct
+from functools import partial
+from typing import Any, Callable, NoReturn  # noqa: UP035
+
+from ringfence.guest import script, sentry, tree, wire
+from ringfence.guest.agent import Agent
+from ringfence.guest.ferry import Ferry
+from ringfence.guest.signals import signal
+from ringfence.guest.streams import write_all
+from ringfence.guest.worker import Become, Setup
+from ringfence.launcher import template
+from ringfence.linux import calls, listeners, privilege
+
+REPORT = struct.Struct("<I?")  # tasks, and whether it answers `KILL_LARGEST`
+COUNT, KILL_LARGEST = b"c", b"k"
+
+_STARTED = b"\0"
+_DETACH = 2
+_system = ctypes.create_string_buffer(256)
+
+
+def main() -> Callable[[], NoReturn]:
+    """Returns only in a worker, with the job that it is to run."""
+    plan, expected = marshal.loads(os.pread(0, os.fstat(0).st_size, 0))
+    plan, channel = marshal.loads(plan), os.dup(1)
+    os.set_blocking(channel, True)
+    os.write(2, _STARTED)
+    template.silence()
+    try:
+        setup = _settle_in(plan)
+        script.rehearse()
+        script.freeze()
+        write_all(channel, wire.frame(wire.READY))
+        Agent(setup, channel, expected).serve()
+    except Become as worker:
+        return worker.job
+    except BaseException as error:
+        try:
+            write_all(channel, wire.frame(wire.FAILED, 0, os.fsencode(f"{error}")))
+        finally:
+            os._exit(1)
+
+
+def _settle_in(plan: dict[str, Any]) -> Setup:
+    """The wall, in order."""
+    if os.getpid() != 1 or tree.mark is not sentry.mark:
+        raise OSError(errno.EPERM, "this runsc's kernel is not one that ringfence knows")
+    workspace = os.open(plan["seed"] or plan["cwd"], os.O_PATH)
+    if plan["seed"]:
+        calls.check(calls.libc.umount2(plan["seed"].encode(), _DETACH), "umount")
+    network = listeners.open_emulated(plan["network"], *plan["ports"])
+    ferry = Ferry(network, listeners.open_local(plan["tools"]) if plan["tools"] else None)
+    io = os.open("/proc/self/io", os.O_RDONLY)
+    _become(plan["user"])
+    privilege.empty_bounding_set()
+    privilege.drop_capabilities()
+    calls.prctl(calls.PR_SET_DUMPABLE, 0)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if problem := template.import_modules(plan["preload"]):
+        raise ImportError(f"preload: can't import {problem}")
+    return Setup(
+        env=plan["env"],
+        cwd=plan["cwd"],
+        scripts=plan["scripts"],
+        workspace=workspace,
+        io=io,
+        cgroups=[],
+        rlimits=plan["rlimits"],
+        seal=partial(_seal, plan["seccomp"]),
+        observer=None,
+        allow_only=None,
+        fork=os.fork,
+        ferry=ferry,
+        reporter=_report,
+    )
+
+
+def _become(user: tuple[int, int]) -> None:
+    """The sandbox's files are root's to gVisor, so root takes the user's number in a namespace.
+
+    Another id is root there. It owns the guest's files in /proc, which closes them to the jobs.
+    """
+    wait, go = os.pipe()
+    if not (helper := os.fork()):
+        try:
+            os.close(go)
+            os.read(wait, 1)
+            for name, number in zip(("uid_map", "gid_map"), user):  # noqa: B905
+                calls.write_file(f"/proc/1/{name}", b"%d 0 1\n" % number + b"0 1 1\n" * bool(number))
+        finally:
+            os._exit(0)
+    calls.unshare(calls.CLONE_NEWUSER)
+    os.close(go)
+    os.close(wait)
+    os.waitpid(helper, 0)
+    if (os.getuid(), os.getgid()) != user:
+        raise OSError(errno.EPERM, "the id map did not apply")
+
+
+def _seal(programs: list[bytes], outbox: int) -> None:
+    calls.prctl(calls.PR_SET_DUMPABLE, 1)
+    for program in programs:
+        privilege.filter_calls(program)
+
+
+def _report(request: bytes) -> bytes:
+    if request == KILL_LARGEST:
+        sizes = [(_resident(pid), pid) for pid in sentry.members()]
+        if sizes:
+            os.kill(max(sizes)[1], signal.SIGKILL)
+    calls.libc.sysinfo(_system)
+    (tasks,) = struct.unpack_from("H", _system, 80)
+    return REPORT.pack(max(0, tasks - 1), request == KILL_LARGEST)
+
+
+def _resident(pid: int) -> int:
+    pages = sentry.census.read(f"/proc/{pid}/statm").split()
+    return int(pages[1]) if pages else 0

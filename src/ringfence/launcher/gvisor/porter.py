@@ -1,0 +1,118 @@
+"""Pid 1 around one `runsc`. It is a fork of the spawner, and everything ends when it does.
+
+The root that runsc serves is built as `native`'s is. So the host's kernel holds gVisor itself to
+the policy's paths, and no process of gVisor's sees anything else of the host.
+"""
+
+from __future__ import annotations
+
+import errno
+import marshal
+import os
+from typing import Any, NoReturn
+
+from ringfence.guest import wire
+from ringfence.guest.signals import signal
+from ringfence.launcher import confine
+from ringfence.linux import calls, privilege
+
+PROGRAM, SPARE = "/.ringfence/runsc", "/.ringfence/spare"
+"""Where the plan has runsc, and a folder to mount on."""
+ROOT, SEED = "/rootfs", "/seed"
+"""Where runsc finds the sandbox's root, and the way into a read-only workspace."""
+STARTED = b"\0"
+"""What the lodger writes to standard error, once it speaks for itself."""
+
+_NAMESPACES = calls.CLONE_NEWNS | calls.CLONE_NEWNET | calls.CLONE_NEWIPC | calls.CLONE_NEWUTS
+_REMOUNT_BIND = 32 | 4096
+_DETACH = 2
+_MOST_SAID = 1 << 16
+
+
+def start(
+    plan: dict[str, Any],
+    given: dict[str, int],
+    scratch: str,
+    borrowed: dict[str, str],
+    channel: int,
+    cgroups: list[int],
+    expected: str,
+) -> NoReturn:
+    launch = plan["runsc"][bool(borrowed)]
+    proc = os.open("/proc/self", os.O_PATH)
+    handles, workspace, space = confine.build_root(plan, given, scratch, borrowed, proc)
+    _move_root_aside(launch, workspace)
+    handles += [("proc", os.open("/proc", os.O_RDONLY)), ("scratch", space)]
+    if plan["host_user"]:
+        privilege.become(*plan["host_user"])
+    privilege.enter_user_namespace((0, 0), proc, _NAMESPACES)
+    calls.prctl(calls.PR_SET_NO_NEW_PRIVS, 1)
+    privilege.filter_calls(plan["host_seccomp"])
+    # The lodger can't pass descriptors, so these go ahead of its READY.
+    confine.announce(channel, handles, wire.NOTE)
+    confine.close_all_but([channel, *cgroups])
+    complaints, theirs = os.pipe()
+    if not (runsc := os.fork()):
+        _become_runsc(launch, expected, (channel, theirs), cgroups)
+    confine.close_all_but([channel, complaints])
+    said = b""
+    while more := os.read(complaints, _MOST_SAID):
+        if STARTED in more:
+            os.waitpid(runsc, 0)
+            os._exit(0)
+        said = (said + more)[-_MOST_SAID:]
+    last = " ".join(os.fsdecode(said).splitlines()[-3:])
+    raise OSError(errno.EIO, f"runsc: {last or 'it ended as it started'}")
+
+
+def _move_root_aside(launch: dict[str, Any], workspace: int) -> None:
+    """Enter a new root that has only runsc, its bundle, and the present root at `ROOT`."""
+    calls.unshare(calls.CLONE_NEWNS)  # A second box may need the present one as it is.
+    calls.mount("tmpfs", SPARE, calls.MS_NOSUID, "mode=755,size=16m")
+    os.chdir(SPARE)
+    for folder in (ROOT, SEED, "/proc", "/dev", "/tmp"):
+        os.mkdir(folder[1:])
+    os.chmod("tmp", 0o1777)
+    with open("config.json", "wb") as file:
+        file.write(launch["config"])
+    calls.mount("proc", "proc", calls.MS_NOSUID | calls.MS_NODEV | calls.MS_NOEXEC)
+    for source, name in ((PROGRAM, "runsc"), ("/dev/null", "dev/null")):
+        os.close(os.open(name, os.O_CREAT))
+        _attach(calls.clone_tree(calls.AT_FDCWD, source), name)
+    if launch["seeds"]:
+        _attach(workspace, SEED[1:])
+    pivot = calls.PIVOT_ROOT[os.uname().machine]
+    calls.check(calls.libc.syscall(pivot, b".", ROOT[1:].encode()), "pivot_root")
+    os.chdir("/")
+    # Through a /proc, runsc's file server could be led to the files of runsc's other processes.
+    while calls.libc.umount2(os.fsencode(f"{ROOT}/proc"), _DETACH) == 0:
+        pass
+    if os.listdir(f"{ROOT}/proc"):
+        raise OSError(errno.EPERM, "could not take /proc out of the sandbox's root")
+    if launch["read_only"]:
+        # runsc remounts it with only this flag, which fails if another is locked.
+        calls.mount(None, ROOT, _REMOUNT_BIND | 1)
+
+
+def _attach(tree: int, name: str) -> None:
+    calls.attach_tree(tree, os.open(name, os.O_PATH))
+
+
+def _become_runsc(
+    launch: dict[str, Any], expected: str, outputs: tuple[int, int], cgroups: list[int]
+) -> NoReturn:
+    try:
+        for entry in cgroups:
+            os.write(entry, b"0")
+        orders = calls.memfd_create("plan")
+        with open(orders, "wb", closefd=False) as file:
+            marshal.dump((launch["lodger"], expected), file, wire.MARSHAL_VERSION)
+        for number, fd in enumerate((orders, *outputs)):
+            os.dup2(fd, number)
+        confine.close_all_but([])
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        os.execve("/runsc", launch["argv"], {})
+    except BaseException as error:
+        os.write(outputs[1], os.fsencode(f"{error}\n"))
+    finally:
+        os._exit(1)
