@@ -1,10 +1,10 @@
-"""The guest on gVisor's kernel. It starts as root there, with its plan and channel as 0 and 1."""
+"""The guest on gVisor's kernel. It starts as root there, with the porter as standard input."""
 
 from __future__ import annotations
 
+import _socket
 import ctypes
 import errno
-import marshal
 import os
 import struct
 from functools import partial
@@ -17,6 +17,7 @@ from ringfence.guest.signals import signal
 from ringfence.guest.streams import write_all
 from ringfence.guest.worker import Become, Setup
 from ringfence.launcher import template
+from ringfence.launcher.wrapped import parcels
 from ringfence.linux import calls, listeners, privilege
 
 REPORT = struct.Struct("<I?")  # tasks, and whether it answers `KILL_LARGEST`
@@ -24,20 +25,25 @@ COUNT, KILL_LARGEST = b"c", b"k"
 
 _STARTED = b"\0"
 _DETACH = 2
+_KEEPER = 1  # the id that owns what no job may touch
 _system = ctypes.create_string_buffer(256)
 
 
 def main() -> Callable[[], NoReturn]:
     """Returns only in a worker, with the job that it is to run."""
-    plan, expected = marshal.loads(os.pread(0, os.fstat(0).st_size, 0))
-    plan, channel = marshal.loads(plan), os.dup(1)
-    os.set_blocking(channel, True)
-    os.write(2, _STARTED)
+    line, porter = _socket.socket(fileno=os.dup(0)), os.dup(2)
     template.silence()
+    expected, (channel, plan_file) = parcels.receive(line)
+    line.close()
     try:
+        os.set_blocking(channel, True)
+        plan = parcels.read_plan(plan_file)
+        os.close(plan_file)
         setup = _settle_in(plan)
         script.rehearse()
         script.freeze()
+        os.write(porter, _STARTED)
+        os.close(porter)
         write_all(channel, wire.frame(wire.READY))
         Agent(setup, channel, expected).serve()
     except Become as worker:
@@ -59,6 +65,7 @@ def _settle_in(plan: dict[str, Any]) -> Setup:
     network = listeners.open_emulated(plan["network"], *plan["ports"])
     ferry = Ferry(network, listeners.open_local(plan["tools"]) if plan["tools"] else None)
     io = os.open("/proc/self/io", os.O_RDONLY)
+    _close_devices()
     _become(plan["user"])
     privilege.empty_bounding_set()
     privilege.drop_capabilities()
@@ -83,10 +90,19 @@ def _settle_in(plan: dict[str, Any]) -> Setup:
     )
 
 
+def _close_devices() -> None:
+    """gVisor's /dev is in its memory, and no device opens if that is mounted read-only."""
+    for path in filter(os.path.exists, ("/dev/fuse", "/dev/net/tun")):
+        os.unlink(path)
+    for path in filter(os.path.exists, ("/dev", "/dev/net")):
+        os.chown(path, _KEEPER, _KEEPER)
+        os.chmod(path, 0o755)
+
+
 def _become(user: tuple[int, int]) -> None:
     """The sandbox's files are root's to gVisor, so root takes the user's number in a namespace.
 
-    Another id is root there. It owns the guest's files in /proc, which closes them to the jobs.
+    The keeper is root there. It owns the guest's files in /proc, which closes them to the jobs.
     """
     wait, go = os.pipe()
     if not (helper := os.fork()):
@@ -94,7 +110,8 @@ def _become(user: tuple[int, int]) -> None:
             os.close(go)
             os.read(wait, 1)
             for name, number in zip(("uid_map", "gid_map"), user):  # noqa: B905
-                calls.write_file(f"/proc/1/{name}", b"%d 0 1\n" % number + b"0 1 1\n" * bool(number))
+                root = b"0 %d 1\n" % _KEEPER if number else b""
+                calls.write_file(f"/proc/1/{name}", b"%d 0 1\n" % number + root)
         finally:
             os._exit(0)
     calls.unshare(calls.CLONE_NEWUSER)

@@ -7,13 +7,13 @@ the policy's paths, and no process of gVisor's sees anything else of the host.
 from __future__ import annotations
 
 import errno
-import marshal
 import os
 from typing import Any, NoReturn
 
 from ringfence.guest import wire
 from ringfence.guest.signals import signal
 from ringfence.launcher import confine
+from ringfence.launcher.wrapped import parcels
 from ringfence.linux import calls, privilege
 
 PROGRAM, SPARE = "/.ringfence/runsc", "/.ringfence/spare"
@@ -52,9 +52,11 @@ def start(
     confine.announce(channel, handles, wire.NOTE)
     confine.close_all_but([channel, *cgroups])
     complaints, theirs = os.pipe()
+    line = _send_plan(launch["lodger"], expected, channel)
     if not (runsc := os.fork()):
-        _become_runsc(launch, expected, (channel, theirs), cgroups)
-    confine.close_all_but([channel, complaints])
+        _become_runsc(launch["argv"], line, theirs, cgroups)
+    for fd in (line, theirs, *cgroups):
+        os.close(fd)
     said = b""
     while more := os.read(complaints, _MOST_SAID):
         if STARTED in more:
@@ -98,21 +100,31 @@ def _attach(tree: int, name: str) -> None:
     calls.attach_tree(tree, os.open(name, os.O_PATH))
 
 
-def _become_runsc(
-    launch: dict[str, Any], expected: str, outputs: tuple[int, int], cgroups: list[int]
-) -> NoReturn:
+def _send_plan(plan: bytes, expected: str, channel: int) -> int:
+    """Returns the lodger's end of the line.
+
+    gVisor shuts down a socket that it has held, so the channel is given to a lodger that has
+    started, and is still ours to complain on if none does.
+    """
+    ours, theirs = parcels.pair()
+    with open(calls.memfd_create("plan"), "wb") as file:
+        file.write(plan)
+        file.flush()
+        parcels.send(ours, expected, [channel, file.fileno()])
+    ours.detach()
+    return theirs.detach()
+
+
+def _become_runsc(argv: list[str], line: int, complaints: int, cgroups: list[int]) -> NoReturn:
     try:
         for entry in cgroups:
             os.write(entry, b"0")
-        orders = calls.memfd_create("plan")
-        with open(orders, "wb", closefd=False) as file:
-            marshal.dump((launch["lodger"], expected), file, wire.MARSHAL_VERSION)
-        for number, fd in enumerate((orders, *outputs)):
+        for number, fd in enumerate((line, complaints, complaints)):
             os.dup2(fd, number)
         confine.close_all_but([])
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        os.execve("/runsc", launch["argv"], {})
+        os.execve("/runsc", argv, {})
     except BaseException as error:
-        os.write(outputs[1], os.fsencode(f"{error}\n"))
+        os.write(2, os.fsencode(f"{error}\n"))
     finally:
         os._exit(1)

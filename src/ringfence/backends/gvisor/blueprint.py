@@ -1,0 +1,204 @@
+"""What gVisor is asked for: `native`'s root, with runsc and our own code in it."""
+
+from __future__ import annotations
+
+import marshal
+import os
+import resource
+from typing import Any
+
+from ringfence import launcher
+from ringfence.backends import interpreter, scratch, spawner, wiring
+from ringfence.backends.access import resolve_access
+from ringfence.backends.base import Blueprint, Box
+from ringfence.backends.gvisor import filters, runsc
+from ringfence.backends.gvisor.box import GvisorBox
+from ringfence.backends.meter import Limits
+from ringfence.backends.native import host, layout
+from ringfence.backends.native.blueprint import NativeBlueprint, _fits_in_memory
+from ringfence.backends.native.walls import Drawings, Wall, shape
+from ringfence.backends.wiring import Needs
+from ringfence.errors import Unavailable
+from ringfence.guest import wire
+from ringfence.launcher.gvisor import porter
+from ringfence.linux import cgroup, seccomp
+from ringfence.linux.mounts import Mount
+from ringfence.policy import Policy, format_size
+
+_PACKAGE = os.path.realpath(os.path.dirname(os.path.dirname(launcher.__file__)))
+_OUR_PACKAGE = "/.ringfence/lib/ringfence"
+# Only this package becomes importable, and not the working folder.
+_START = f"""import sys
+sys.path[:] = filter(None, sys.path)
+package = sys.modules["ringfence"] = type(sys)("ringfence")
+package.__path__ = [{_OUR_PACKAGE!r}]
+from ringfence.launcher.gvisor.lodger import main
+main()()"""
+_OWN_MEMORY = 192 << 20  # for gVisor, and for what a program takes before the monitor has acted
+_TASK_MEMORY = 1 << 20
+_MOST_TASKS = 1024  # that are given memory of their own
+
+_IMPOSSIBLE = {
+    "host_network": "gvisor's network is its own; use allow_hosts, or another back end",
+    "devices": "gVisor passes none of the host's; use the native back end",
+    "explain": "gVisor can't report refused calls; try the policy on the native back end",
+}
+
+
+class GvisorBlueprint(NativeBlueprint):
+    backend = "gvisor"
+
+    def __init__(
+        self,
+        policy: Policy,
+        wall: Wall,
+        disk: str | None,
+        parent: spawner.Spawner,
+        program: str,
+        granted: frozenset[str],
+    ) -> None:
+        self._program, self._granted = program, granted
+        super().__init__(policy, wall, disk, parent)
+        self.confines_programs = False
+        self._landlock = 0
+        self._source.limits = _with_gvisors_own(self.limits)
+        carried = {
+            "resolver": True,
+            "proxy": wall.wiring.mode == "proxy",
+            "tools": wall.layout.tools,
+        }
+        self._carried = frozenset(name for name in carried if carried[name])
+
+    def start(self, expected: str) -> Box:
+        return GvisorBox(self._source, expected, None, self.limits, self._carried)
+
+    def start_beside(self, other: Box) -> Box:
+        assert isinstance(other, GvisorBox)
+        return GvisorBox(self._source, "", other, self.limits, self._carried)
+
+    def describe(self) -> dict[str, list[str]]:
+        most = self._source.limits.memory
+        return {
+            "runsc": [" ".join([self._program, *runsc.command(self._program)[1:]])],
+            "memory, with gVisor's own": [format_size(most)] if most else [],
+            **super().describe(),
+        }
+
+    def _mechanisms(self) -> dict[str, str]:
+        has_cgroup = "memory" in self.groups.controllers
+        ours = {
+            "files": "gvisor+namespace",
+            "read_only": "gvisor+namespace",
+            "network": "gvisor+proxy" if self.wall.wiring.mode == "proxy" else "gvisor",
+            "memory": "monitor+cgroup" if has_cgroup else "monitor",
+            "processes": "rlimit",
+            "no_new_privileges": "gvisor",
+        }
+        return {name: ours.get(name, how) for name, how in super()._mechanisms().items()}
+
+    def _plan(self) -> dict[str, Any]:
+        return super()._plan() | {
+            "host_seccomp": filters.no_set_id(),
+            "runsc": [self._launch(is_second=False), self._launch(is_second=True)],
+        }
+
+    def _launch(self, *, is_second: bool) -> dict[str, Any]:
+        policy, wall, planned = self.policy, self.wall, self.wall.layout
+        # With root inside, the guest's way into the workspace would be open to its jobs.
+        seeds = bool(planned.seed and not is_second and wall.user.inside[0])
+        shared = layout.own_folders(planned.mounts) if wall.lends or is_second else ()
+        changing = {*self._granted, *shared, *[planned.cwd] * seeds}
+        # A second box starts among hostile files, so no start-up hook may run before seccomp.
+        python = [os.path.realpath(self.python), "-I", "-S"] if is_second else [self.python]
+        plan = self._guest_plan()
+        rlimits = dict(plan["rlimits"])
+        if policy.processes:
+            rlimits[resource.RLIMIT_NPROC] = policy.processes + 1  # One is the guest.
+        plan |= {
+            "user": wall.user.inside,
+            "rlimits": list(rlimits.items()),
+            "seccomp": [filters.frozen_tag(), *wall.seccomp],
+            "seed": porter.SPARE * seeds,
+            "preload": [] if is_second else list(policy.preload),
+        }
+        read_only = not any(step.target == "/" and step.writable for step in planned.mounts)
+        return {
+            "argv": runsc.command(self._program),
+            "config": runsc.config(
+                [*python, "-c", _START],
+                interpreter.variables(policy),
+                policy.stack,
+                planned.mounts,
+                changing,
+                read_only=read_only,
+                seeds=seeds,
+            ),
+            "read_only": read_only,
+            "seeds": seeds,
+            "lodger": marshal.dumps(plan, wire.MARSHAL_VERSION),
+        }
+
+
+def refuse_the_impossible(policy: Policy) -> None:
+    for name, reason in _IMPOSSIBLE.items():
+        if getattr(policy, name):
+            raise Unavailable(f"{name}: {reason}")
+    for name in ("drop_capabilities", "no_new_privileges"):
+        if not getattr(policy, name):
+            raise Unavailable(f"{name}: it is always on with gvisor; use native")
+
+
+def draw(program: str, policy: Policy, needs: Needs, drawings: Drawings) -> Blueprint:
+    user = _identity(policy)
+    disk = None if _fits_in_memory(policy) else scratch.parent()
+    access = resolve_access(policy)
+    programs = seccomp.programs(policy.seccomp, noexec=policy.noexec)
+    network = wiring.plan(policy, needs)
+    cgroup.find()  # On v2 this may move us, which is simplest before we have children.
+    source = spawner.obtain(policy)
+    planned = layout.plan(policy, access, user, source, disk, network, needs.tools)
+    wall = Wall(
+        shape(policy), _adapt(planned, user, program), user, programs, source, network, needs.lends
+    )
+    granted = frozenset(grant.path for grant in access.grants)
+    return drawings.obtain(
+        policy,
+        needs,
+        (wall, granted),
+        lambda: GvisorBlueprint(policy, wall, disk, source, program, granted),
+    )
+
+
+def _identity(policy: Policy) -> host.Identity:
+    """Root inside is gVisor's own, so it needs no root on the host."""
+    if policy.non_root or not host.is_privileged():
+        return host.identity(policy.non_root)
+    return host.identity(True)._replace(name="root", inside=(0, 0))
+
+
+def _adapt(planned: layout.Layout, user: host.Identity, program: str) -> layout.Layout:
+    found = os.stat(_PACKAGE)
+    owner = (found.st_uid, found.st_gid) if user.switch else None
+    ours = (
+        Mount("bind", _OUR_PACKAGE, _PACKAGE, owner=owner),
+        Mount("bind", porter.PROGRAM, program, folder=False, identity=layout.identity(program)),
+        Mount("text", f"{porter.SPARE}/.keep", folder=False),
+    )
+    # gVisor has its own devices, and runsc itself needs only one.
+    mounts = [
+        step
+        for step in planned.mounts
+        if step.kind not in ("device", "devpts") or step.target == os.devnull
+    ]
+    return planned._replace(mounts=(*ours, *mounts))
+
+
+def _with_gvisors_own(limits: Limits) -> Limits:
+    tasks = limits.processes
+    spare = _OWN_MEMORY + _TASK_MEMORY * min(tasks or _MOST_TASKS, _MOST_TASKS)
+    return limits._replace(
+        memory=limits.memory and limits.memory + limits.memory // 4 + spare,
+        # On ptrace, each process may get a thread for each of gVisor's.
+        processes=tasks and (tasks + 32) ** 2,
+        cpus=limits.cpus and max(limits.cpus, os.cpu_count() or 1),
+    )

@@ -1,0 +1,128 @@
+"""The caller's side of one sandbox on gVisor."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+
+from ringfence.backends.base import Sample
+from ringfence.backends.meter import Limits
+from ringfence.backends.native.box import NativeBox, Source
+from ringfence.errors import SandboxError
+from ringfence.launcher.gvisor import lodger
+from ringfence.linux.processes import ProcessTable
+
+_RECLAIM_TIME = 0.1  # seconds that gVisor may take to hand back a dead process's memory
+_KILL_TIME = 5.0
+_COUNT_AFTER_CPU, _COUNT_AFTER = 0.02, 1.0  # seconds
+
+
+class GvisorBox(NativeBox):
+    """The meter sees gVisor as a whole, and holds it to the source's wider limits.
+
+    The host's kernel can't end one of gVisor's processes without ending them all. So the policy's
+    `memory` is watched here, in the file that holds the programs' pages, and the guest kills.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        expected: str,
+        beside: GvisorBox | None,
+        wanted: Limits,
+        carried: frozenset[str],
+    ) -> None:
+        self._wanted, self.carried = wanted, carried
+        self._idle: Sample | None = None  # before the first run
+        self._pages = -1
+        self._tasks = self._kills = self._held = 0
+        self._counted = 0.0, 0.0  # when the guest was last asked, and the CPU time then
+        self._is_counting = False
+        self._kill_asked_at = self._kill_done_at = 0.0
+        super().__init__(source, expected, beside)
+        self.polices_memory = wanted.memory is not None
+        self.interval = 0.01
+
+    def adopt(self, names: list[str], fds: list[int]) -> None:
+        # The porter sent these, so the guest has no say in what they are.
+        last = [*["mounts"] * self._source._plan["lends"], "proc", "scratch"]
+        super().adopt(["pid", *["template"] * (len(fds) > len(last) + 1), *last], fds)
+        self._table = ProcessTable(self._named["proc"])
+        self._fds.append(pages := _open_pages(self._named["proc"]))
+        self._pages = pages
+
+    def begin_run(self) -> None:
+        if self._idle is None and self._meter:
+            self._idle = super().sample()._replace(memory=self._read_pages())
+            if self._wanted.cpus:  # Only now, or it would slow the start.
+                self._group._set_quota(max(1000, round(self._wanted.cpus * 100000)))
+        super().begin_run()
+
+    def sample(self) -> Sample:
+        if self._idle is None or self._meter is None:
+            return Sample(refused_tasks=None)
+        whole, now = super().sample(), time.monotonic()
+        if whole.memory_kills:
+            self.kill()
+        memory = max(0, self._read_pages() - self._idle.memory)
+        self._police(memory, now)
+        self._count(whole.cpu_time, now)
+        is_crowded = self._tasks >= (self._wanted.processes or 1 << 30) * 3 // 4
+        return whole._replace(
+            cpu_time=max(0.0, whole.cpu_time - self._idle.cpu_time),
+            memory=memory,
+            peak_memory=0,
+            peak_charge=0,
+            memory_kills=whole.memory_kills + self._kills,
+            tasks=self._tasks,
+            refused_tasks=None,
+            kernel_time=self._table.scan()[2] if is_crowded else 0.0,
+        )
+
+    def hear(self, report: bytes) -> None:
+        if len(report) != lodger.REPORT.size:
+            raise SandboxError("a damaged report")
+        self._tasks, has_killed = lodger.REPORT.unpack(report)
+        self._is_counting = False
+        if has_killed and self._kill_asked_at:
+            self._kill_asked_at, self._kill_done_at = 0.0, time.monotonic()
+
+    def _read_pages(self) -> int:
+        return os.fstat(self._pages).st_blocks * 512
+
+    def _police(self, memory: int, now: float) -> None:
+        is_falling, self._held = memory < self._held, memory
+        if self._wanted.memory is None or memory <= self._wanted.memory or is_falling:
+            return
+        if self._kill_asked_at:
+            if now > self._kill_asked_at + _KILL_TIME:
+                self.kill()
+        elif now > self._kill_done_at + _RECLAIM_TIME:
+            self._kill_asked_at = now
+            self._kills += 1
+            self.tell(lodger.KILL_LARGEST)
+
+    def _count(self, cpu_time: float, now: float) -> None:
+        """Asking takes CPU time that a run is charged for, so an idle box is seldom asked."""
+        then, cpu_then = self._counted
+        is_due = cpu_time > cpu_then + _COUNT_AFTER_CPU or now > then + _COUNT_AFTER
+        if is_due and not self._is_counting:
+            self._counted, self._is_counting = (now, cpu_time), True
+            self.tell(lodger.COUNT)
+
+    @property
+    def slow_to_release(self) -> bool:
+        return True
+
+
+def _open_pages(proc: int) -> int:
+    """gVisor's memory file, among the descriptors of the processes in `proc`."""
+    top = f"/proc/self/fd/{proc}"
+    for pid in sorted(filter(str.isdigit, os.listdir(top)), key=int):
+        with contextlib.suppress(FileNotFoundError, PermissionError, ProcessLookupError):
+            for name in os.listdir(folder := f"{top}/{pid}/fd"):
+                with contextlib.suppress(FileNotFoundError):
+                    if os.readlink(f"{folder}/{name}") == "/memfd:runsc-memory (deleted)":
+                        return os.open(f"{folder}/{name}", os.O_PATH)
+    raise SandboxError("memory: this runsc's use of it can't be watched; use another back end")

@@ -1,0 +1,40 @@
+"""The seccomp programs that only this back end needs."""
+
+import functools
+import resource
+
+from ringfence.linux import seccomp
+from ringfence.linux.seccomp import bpf, rules
+from ringfence.linux.seccomp.bpf import ALLOW, EQUALS, Decision, Test, high, low
+from ringfence.linux.seccomp.numbers import numbers
+
+_WITH_MODES = "chmod fchmod fchmodat fchmodat2 creat mknod mknodat open openat openat2".split()
+
+
+@functools.cache
+def no_set_id() -> bytes:
+    """For gVisor itself: through an id-mapped mount, a set-id bit would be the caller's own."""
+    machine = seccomp.machine()
+    table, guards = numbers(machine), rules.decisions(machine, allowlist=False, noexec=False)
+    return _only({name: guards[table[name]] for name in _WITH_MODES if name in table})
+
+
+@functools.cache
+def frozen_tag() -> bytes:
+    """For its jobs, whose numbers `guest.sentry` keeps in this limit."""
+    by_pid = Test(low(1), EQUALS, resource.RLIMIT_RSS, rules.REFUSE, ALLOW)
+    return _only(
+        {
+            "setrlimit": Test(low(0), EQUALS, resource.RLIMIT_RSS, rules.REFUSE, ALLOW),
+            "prlimit64": Test(low(2), EQUALS, 0, Test(high(2), EQUALS, 0, ALLOW, by_pid), by_pid),
+        }
+    )
+
+
+def _only(special: dict[str, Decision]) -> bytes:
+    machine = seccomp.machine()
+    table = numbers(machine)
+    found: list[Decision] = [ALLOW] * (max(table.values()) + 1)
+    for name, decision in special.items():
+        found[table[name]] = decision
+    return rules.assemble(machine, [*found, rules.ABSENT])

@@ -1,0 +1,120 @@
+"""Puts a layout in runsc's words: its command line, and the bundle's config.json."""
+
+from __future__ import annotations
+
+import functools
+import json
+import subprocess
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from ringfence.backends.access import within
+from ringfence.backends.native import advice as namespaces
+from ringfence.errors import Unavailable
+from ringfence.launcher.confine import HOSTNAME
+from ringfence.launcher.gvisor.porter import ROOT, SEED, SPARE
+from ringfence.linux.mounts import STAGE, Mount
+
+# The lodger's, on gVisor's kernel, until it has set the sandbox up.
+_CAPABILITIES = "SYS_ADMIN NET_ADMIN NET_BIND_SERVICE SETUID SETGID SETPCAP CHOWN FOWNER"
+_MOST_FILES = 1 << 20
+_UNLIMITED = 2**64 - 1
+
+
+@functools.cache
+def _flags(program: str) -> bytes:
+    try:
+        said = subprocess.run([program, "flags"], capture_output=True, env={}, timeout=30)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Unavailable(f"backend: {program} doesn't run ({error}); install it again") from None
+    return said.stdout + said.stderr
+
+
+def platform(program: str) -> str:
+    return "systrap" if b"systrap" in _flags(program) else "ptrace"
+
+
+def command(program: str) -> list[str]:
+    # Newer ones would put an overlay of their own on the root, and give the kernel its files.
+    newer = {"overlay2": "none", "directfs": "false"}
+    return [
+        "runsc",
+        "--root=/tmp/state",
+        "--rootless",
+        f"--platform={platform(program)}",
+        "--network=none",
+        "--ignore-cgroups",  # It is in ours from its first instruction.
+        *(f"--{name}={to}" for name, to in newer.items() if f"-{name}".encode() in _flags(program)),
+        *("run", "--bundle=/", "sandbox"),
+    ]
+
+
+def config(
+    argv: list[str],
+    env: dict[str, str],
+    stack: int | None,
+    mounts: Iterable[Mount],
+    changing: Collection[str],
+    *,
+    read_only: bool,
+    seeds: bool,
+) -> bytes:
+    """`changing` are the targets that something else may write, so gVisor mustn't cache them."""
+    own = list(_own_mounts(mounts, changing))
+    hints = {}
+    for number, step in enumerate(own):
+        if step.target not in changing:
+            hint = {"source": ROOT + step.target, "type": "bind", "share": "container"}
+            hints |= {f"dev.gvisor.spec.mount.m{number}.{key}": hint[key] for key in hint}
+    size = max(stack, 1 << 20) if stack else _UNLIMITED
+    held = [f"CAP_{name}" for name in _CAPABILITIES.split()]
+    spec = {
+        "ociVersion": "1.0.2",
+        "hostname": HOSTNAME,
+        "root": {"path": ROOT, "readonly": read_only},
+        "process": {
+            "args": argv,
+            "env": [f"{name}={value}" for name, value in env.items()],
+            "cwd": "/",
+            "user": {"uid": 0, "gid": 0},
+            "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), held),
+            "noNewPrivileges": True,
+            "rlimits": [
+                {"type": "RLIMIT_STACK", "soft": size, "hard": _UNLIMITED},
+                {"type": "RLIMIT_NOFILE", "soft": _MOST_FILES, "hard": _MOST_FILES},
+            ],
+        },
+        "mounts": [
+            *(_bind(ROOT + s.target, s.target, s.writable, s.noexec) for s in own),
+            *[_bind(SEED, SPARE, True, True)] * seeds,
+        ],
+        "annotations": hints,
+        "linux": {},
+    }
+    return json.dumps(spec, ensure_ascii=False).encode(errors="surrogateescape")
+
+
+def _own_mounts(mounts: Iterable[Mount], changing: Collection[str]) -> Iterator[Mount]:
+    """Those that gVisor must know of. The rest are part of what they are in, to the host's rules."""
+    known: list[str] = []
+    for step in mounts:
+        if step.kind in ("scratch", "overlay", "bind") and not step.target.startswith(f"{STAGE}/"):
+            is_inner = any(within(step.target, outer) for outer in known)
+            needed = step.kind != "bind" or step.writable or step.target in changing or is_inner
+            if needed and step.target != "/":
+                known.append(step.target)
+                yield step
+
+
+def _bind(source: str, target: str, writable: bool, noexec: bool) -> dict[str, Any]:
+    options = ["rbind", "rw" if writable else "ro", *["noexec"] * noexec]
+    return {"destination": target, "type": "bind", "source": source, "options": options}
+
+
+def advice(problem: str) -> str:
+    """The fix, when runsc can't start an empty sandbox."""
+    if "ptrace" in problem:
+        return "gVisor traces its own children; allow that:\nsudo sysctl kernel.yama.ptrace_scope=1"
+    if "runsc: " in problem and "not permitted" not in problem:
+        return "Install a static runsc, of December 2022 or later:\nsudo apt install runsc"
+    return namespaces.namespace_fix(in_full=True)
