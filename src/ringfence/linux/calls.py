@@ -135,9 +135,14 @@ def birth_time(folder: int | None, name: str) -> int | None:
     return seconds * 10**9 + nanoseconds if mask & _BTIME else None
 
 
+def pivot_root(new: str) -> None:
+    """Make the mount at `new` the root, with the old one mounted on the current folder."""
+    check(libc.syscall(PIVOT_ROOT[os.uname().machine], os.fsencode(new), b"."), "pivot_root")
+
+
 def pivot_here() -> None:
     """Make the current folder the root, and detach the old one."""
-    check(libc.syscall(PIVOT_ROOT[os.uname().machine], b".", b"."), "pivot_root")
+    pivot_root(".")
     check(libc.umount2(b".", 2), "umount")
     os.chdir("/")
 

@@ -2,6 +2,9 @@
 
 A root is made in two stages. The template holds all that sandboxes with one plan have in common,
 read-only; it is built once. Each sandbox copies it and adds the `fresh` mounts.
+
+With an image, a sandbox's root is an overlay of the template on the image. The template's folders
+come first, so no link of the image's is ever in the way of a mount.
 """
 
 from __future__ import annotations
@@ -19,7 +22,7 @@ from ringfence.linux.calls import AT_FDCWD, ATTR_NODEV, ATTR_NOEXEC, ATTR_NOSUID
 # Where the template keeps what the fresh mounts are made from. The last of them covers it.
 STAGE = "/.ringfence/run"
 # The kinds that every sandbox has to have its own of.
-OWN = ("scratch", "overlay", "proc", "devpts")
+OWN = ("scratch", "overlay", "workdir", "proc", "devpts")
 TERMINALS = "newinstance,ptmxmode=0666,mode=0620,max=64"
 _SAFE = calls.MS_NOSUID | calls.MS_NODEV
 
@@ -37,6 +40,9 @@ class Mount(NamedTuple):
     overlay  the host's `source`, with changes kept in scratch space
     mask     an empty folder, or an unreadable file, over what is there
     pin      what is there, as a mount point, so that it can't be renamed or replaced
+    root     the image in the host's `source`, with changes kept in scratch space; its target is ""
+    workdir  a folder of that root as a mount of its own, called `source` in scratch space
+    carry    what the template has there, in that root
     proc, devpts
     """
 
@@ -60,7 +66,9 @@ class Builder:
 
     def __init__(self, user: tuple[int, int] | None) -> None:
         self._user = user
-        self._root = self._stage = self.scratch = -1
+        self._root = self._stage = self._template = self.scratch = -1
+        self._stage_path = STAGE
+        self._gives_folders = False  # to the user, who may then write to them
         self._shared: dict[str, int] = {}
         self._unsealed: list[int] = []
         self._idmaps: dict[tuple[int, int], int] = {}
@@ -68,6 +76,7 @@ class Builder:
     def build_template(self, plan: Sequence[Mount]) -> None:
         """Leave the host's mounts for a new namespace that holds only the template."""
         self._begin_root()
+        self._gives_folders = any(step.kind == "root" for step in plan)
         self._stage = self._point(Mount("", STAGE))
         os.mkdir("scratch", dir_fd=self._stage)
         os.close(os.open("unreadable", os.O_CREAT, 0, dir_fd=self._stage))
@@ -122,6 +131,7 @@ class Builder:
         if options:
             calls.mount("tmpfs", f"{STAGE}/{scratch}", _SAFE, options)
         self.scratch = os.open(scratch, os.O_RDONLY, dir_fd=self._stage)
+        self._gives_folders = True
         for step in plan:
             self._apply(step)
         self._seal()
@@ -139,7 +149,9 @@ class Builder:
 
     def _apply(self, step: Mount) -> None:
         try:
-            if step.target in self._shared:
+            if step.kind == "root":
+                self._enter_image(step)
+            elif step.target in self._shared:
                 self._attach_own(self._shared[step.target], step)
             else:
                 getattr(self, f"_{step.kind}")(step)
@@ -217,27 +229,56 @@ class Builder:
         self._attach_own(tree, step)
 
     def _overlay(self, step: Mount) -> None:
-        upper, work, merged = (f"{step.name}.{part}" for part in ("upper", "work", "merged"))
-        for name in (upper, work, merged):
-            self._make_folder(self.scratch, name)
-        lower = f"{STAGE}/{step.name}"
+        upper, lower = self._make_layers(step), f"{self._stage_path}/{step.name}"
         os.chmod(upper, stat.S_IMODE(os.stat(lower).st_mode), dir_fd=self.scratch)
         if step.optional and not self._user and os.stat(lower).st_uid != os.geteuid():
             # Another user's folders can't be copied up, so pip gets folders of ours in their place.
             version = f"python{sys.version_info[0]}.{sys.version_info[1]}"
             for name in ("bin", "lib", f"lib/{version}", f"lib/{version}/site-packages"):
                 self._make_folder(self.scratch, f"{upper}/{name}")
-        # Relative names keep users' paths out of the options. Without `volatile`, unmounting
-        # would flush the host's whole disk.
-        os.fchdir(self.scratch)
-        options = f"lowerdir={lower},upperdir={upper},workdir={work},userxattr,volatile"
         try:
-            calls.mount("overlay", merged, _SAFE, options)
+            tree = self._merge(step, lower)
         except OSError:
             if not step.optional:
                 raise
             return self._bind(step)
-        self._attach_own(calls.clone_tree(self.scratch, merged), step)
+        self._attach_own(tree, step)
+
+    def _make_layers(self, step: Mount) -> str:
+        for part in ("upper", "work", "merged"):
+            self._make_folder(self.scratch, f"{step.name}.{part}")
+        return f"{step.name}.upper"
+
+    def _merge(self, step: Mount, lower: str) -> int:
+        # Relative names keep users' paths out of the options. Without `volatile`, unmounting
+        # would flush the host's whole disk.
+        os.fchdir(self.scratch)
+        name = step.name
+        options = f"lowerdir={lower},upperdir={name}.upper,workdir={name}.work,userxattr,volatile"
+        calls.mount("overlay", f"{name}.merged", _SAFE, options)
+        return calls.clone_tree(self.scratch, f"{name}.merged")
+
+    def _enter_image(self, step: Mount) -> None:
+        """The template moves to the stage's place, and so is covered in the end as that is."""
+        if (tree := self._shared.get(step.target)) is None:
+            self._make_layers(step)
+            tree = self._merge(step, f"/:{STAGE}/{step.name}")
+        place = f"{STAGE}/{step.name}"
+        calls.attach_tree(tree, os.open(place, os.O_PATH))
+        os.fchdir(calls.locate(tree, STAGE[1:]))
+        calls.pivot_root(place)
+        self._template, self._root, self._stage_path = self._root, tree, STAGE + STAGE
+        if not step.writable:
+            self._unsealed.append(tree)
+
+    def _workdir(self, step: Mount) -> None:
+        folder = self._point(step)
+        os.fchdir(folder)
+        os.utime(".")  # This puts it in the upper layer, where the host looks for changes.
+        self._attach_own(calls.clone_tree(folder), step)
+
+    def _carry(self, step: Mount) -> None:
+        self._attach(calls.clone_tree(self._template, step.target[1:]), step)
 
     def _mask(self, step: Mount) -> None:
         if not step.folder:
@@ -317,7 +358,7 @@ class Builder:
 
     def _make_folder(self, parent: int, name: str) -> None:
         os.mkdir(name, 0o755, dir_fd=parent)
-        if self._user and self.scratch >= 0:
+        if self._user and self._gives_folders:
             os.chown(name, *self._user, dir_fd=parent, follow_symlinks=False)
 
 

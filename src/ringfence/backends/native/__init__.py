@@ -11,6 +11,7 @@ from ringfence.policy import Policy
 class Native(Backend):
     name = "native"
     level = "container"
+    applies = frozenset({"image", "apparmor", "selinux"})
 
     def prepare(self, policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:
         if sys.platform != "linux":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import marshal
 from typing import Any
 
-from ringfence.backends import scratch, spawner, wiring
+from ringfence.backends import labels, scratch, spawner, wiring
 from ringfence.backends.access import resolve_access
 from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.native import host, layout
@@ -27,6 +27,8 @@ class NativeBlueprint(WallBlueprint):
         self, policy: Policy, wall: Wall, disk: str | None, parent: spawner.Spawner
     ) -> None:
         super().__init__(policy, wall, disk)
+        self._labels = labels.plan(policy, wall.user.is_root)
+        self.enforced |= {field: field for field, _ in self._labels}
         self._source = Source(parent, self._plan(), self.groups, self.limits, disk, self._written)
 
     def start(self, expected: str) -> Box:
@@ -64,6 +66,7 @@ class NativeBlueprint(WallBlueprint):
             "lends": wall.lends,
             "own folders": layout.own_folders(wall.layout.mounts),
             "layer": wall.layout.layer,
+            "labels": self._labels,
         }
 
 
@@ -71,7 +74,8 @@ def _fits_in_memory(policy: Policy) -> bool:
     """A tmpfs is quick and has a hard size, but its pages are memory until the monitor looks."""
     if policy.disk is None or policy.disk_rate is not None:
         return False
-    if policy.workspace and policy.workspace_mode == "overlay" and host.kernel() < _TMPFS_XATTRS:
+    has_overlay = policy.image or (policy.workspace and policy.workspace_mode == "overlay")
+    if has_overlay and host.kernel() < _TMPFS_XATTRS:
         return False
     return policy.disk <= min(MAX_TMPFS, (policy.memory or 2 * MAX_TMPFS) // 2)
 
@@ -90,9 +94,14 @@ def draw(policy: Policy, needs: Needs) -> Blueprint:
     network = wiring.plan(policy, needs)
     cgroup.find()  # On v2 this may move us, which is simplest before we have children.
     source = spawner.obtain(policy)
+    inside = None
+    if policy.image:
+        from ringfence.backends.native.interior import Interior
+
+        inside = Interior(policy, source)
     wall = Wall(
         shape(policy),
-        layout.plan(policy, access, user, source, disk, network, needs.tools),
+        layout.plan(policy, access, user, source, disk, network, needs.tools, inside),
         user,
         programs,
         source,

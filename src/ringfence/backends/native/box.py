@@ -175,8 +175,13 @@ class NativeBox(MeteredBox):
         self._meter = Meter(source.limits, self._group, named["proc"], tmpfs, gauge)
 
     def open_layer(self) -> int | None:
-        layer = self._source.layer
-        return os.open(layer, os.O_RDONLY, dir_fd=self._named["scratch"]) if layer else None
+        if not self._source.layer:
+            return None
+        found = calls.locate(self._named["scratch"], self._source.layer)
+        try:
+            return os.open(".", os.O_RDONLY, dir_fd=found)
+        finally:
+            os.close(found)
 
     def kill(self) -> None:
         with contextlib.suppress(OSError):

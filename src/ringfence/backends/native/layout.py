@@ -1,9 +1,11 @@
 """Plans a sandbox's root: what is mounted where, and the Landlock rules that say the same."""
 
+from __future__ import annotations
+
 import os
 import stat
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ringfence import guest
 from ringfence.backends import environment, system, trust
@@ -17,13 +19,17 @@ from ringfence.linux.listeners import RESOLVER
 from ringfence.linux.mounts import OWN, STAGE, Mount
 from ringfence.policy import Policy
 
+if TYPE_CHECKING:
+    from ringfence.backends.native.interior import Interior
+
 SCRATCH_WORKSPACE = "/workspace"
 _OUR_PROGRAMS = "/.ringfence/bin"
 OUR_MODULES = "/.ringfence/python"
 _TRUSTED = "/.ringfence/certificates.pem"
 _SPARE_TEMP = "/.ringfence/tmp"
 _FROM_HOST = ("bind", "overlay", "pin")
-_STORAGE = ("scratch", "overlay", "bind")
+_STORAGE = ("scratch", "overlay", "bind", "root", "workdir")
+_NO_WORKDIR = ("/proc", "/dev", "/.ringfence")
 _DEVICE_LINKS = {
     "/dev/fd": "/proc/self/fd",
     "/dev/stdin": "/proc/self/fd/0",
@@ -53,6 +59,7 @@ class Layout(NamedTuple):
     protected: tuple[str, ...]
     watched: tuple[str, ...]
     env: tuple[tuple[str, str], ...]
+    python: tuple[str, ...] = ()  # in an image, the command that runs Python code
 
 
 def plan(
@@ -63,6 +70,7 @@ def plan(
     disk: str | None,
     network: Wiring,
     tools: bool,
+    inside: Interior | None = None,
 ) -> Layout:
     """`disk` is the host folder for scratch space, if that isn't to be a tmpfs."""
     home = home_folder()
@@ -73,9 +81,13 @@ def plan(
             grant.path, grant.mode, policy, optional="/" in policy.write and grant.mode == "write"
         )
     granted = dict(tree.mounts)
-    temp = tree.add_scratch(policy, access, real_home)
+    # A home that the image has is part of its root, with whatever it has installed there.
+    has_home = inside and inside.has_folder(home) and (inside.writable or policy.read_only)
+    temp = tree.add_scratch(policy, None if has_home else real_home)
+    cwd = access.workspace or tree.add_workspace(policy, inside.workdir if inside else "")
     user_site = runtime.python.user_site and os.path.realpath(runtime.python.user_site)
-    for path in runtime.python_paths:
+    python_paths, python_links = (inside or runtime).python_paths, (inside or runtime).python_links
+    for path in python_paths:
         # The host runs this Python, so it stays read-only even inside a writable folder.
         around = tree.around(path, granted)
         is_prefix = any(within(path, os.path.realpath(top)) for top in runtime.python.prefixes)
@@ -93,41 +105,49 @@ def plan(
             real = os.path.realpath(step.target)
             if os.path.exists(real) or not tree.shows(real):
                 tree.add(step._replace(kind="cover", target=real))
-    for step in _system(policy, user, home, runtime.python.executable):
+    python = inside.python if inside else (runtime.python.executable,)
+    programs = _images(inside, user, home) if inside else _hosts(user, home, python[0])
+    for step in (*programs, *_system(policy, user)):
         if not tree.around(step.target, granted) and step.target not in tree.mounts:
             tree.add(step)
-    for link, text in {**home_links, **runtime.python_links, **access.links}.items():
-        if not tree.shows(link) and link not in tree.mounts:
+    for link, text in {**home_links, **python_links, **access.links}.items():
+        taken = link in tree.mounts or (inside and inside.has_folder(link))
+        if not tree.shows(link) and not taken:
             tree.add(Mount("link", link, text))
     for path in access.protected:
         if path not in tree.mounts:
             tree.pin_ancestors(path)
             tree.add(_over("pin", path))
     for path in access.hidden:
-        tree.hide(path, keep=runtime.python_paths)
+        tree.hide(path, keep=python_paths)
     for path in (*access.withheld, *filter(os.path.isdir, system.NOT_PROGRAMS)):
         if path not in granted:
             tree.mask(path)
-    for step in _tools(runtime.python.executable) if tools else ():
+    for step in _tools(python) if tools else ():
         tree.add(step)
     if disk:
         tree.add(Mount("bind", f"{STAGE}/disk", disk, writable=True, identity=identity(disk)))
 
     mounts = tree.ordered()
-    cwd = access.workspace or SCRATCH_WORKSPACE
+    if inside:
+        own = [] if cwd in tree.mounts else [_workdir(cwd, policy)]
+        mounts = (inside.root(user.switch), *own, *_carried(mounts))
     workspace = next(step for step in mounts if step.target == cwd)
-    seed = {"scratch": workspace.source, "overlay": f"{workspace.name}.merged"}
-    layer = {"scratch": workspace.source, "overlay": f"{workspace.name}.upper"}
-    seed_name = "" if workspace.writable else seed.get(workspace.kind, "")
-    ours = [_OUR_PROGRAMS] if tools or f"{_OUR_PROGRAMS}/python" in tree.mounts else []
-    search = [*ours, os.path.dirname(runtime.python.executable), *system.PATH]
+    seed_name, layer = _in_scratch(workspace)
+    seed_name = "" if workspace.writable else seed_name
+    ours = [_OUR_PROGRAMS] if any(within(path, _OUR_PROGRAMS) for path in tree.mounts) else []
+    usual = inside.search if inside else [os.path.dirname(python[0]), *system.PATH]
+    search = [*ours, *usual]
     search += [f"{home}/.local/bin"] if user_site else []
     env = environment.variables(policy, user=user.name, home=home, temp=temp, path=search)
+    if inside:
+        env |= {"SHELL": inside.shell, **inside.image.env, "PATH": env["PATH"]}
     if network.mode != "none":
         env |= dict.fromkeys((*trust.VARIABLES, "AWS_CA_BUNDLE", "DENO_CERT"), _TRUSTED)
     if network.mode == "proxy":
         env["RINGFENCE_PROXY"] = f"127.0.0.1:{EXPLICIT_PORT}"
-    env |= {"PYTHONPATH": OUR_MODULES} if tools else {}
+    if tools:
+        env["PYTHONPATH"] = ":".join(filter(None, [OUR_MODULES, env.get("PYTHONPATH")]))
     socket = f"{STAGE}/tools" * tools
     rules = (
         *[(socket, landlock.CONNECT)] * tools,
@@ -139,12 +159,13 @@ def plan(
         rules,
         cwd,
         seed_name,
-        layer.get(workspace.kind, ""),
+        layer,
         socket,
         tuple(access.hidden),
         tuple(access.protected),
         tuple(access.watched),
         tuple(env.items()),
+        python if inside else (),
     )
 
 
@@ -187,20 +208,30 @@ class _Tree:
         )
         self.add(step)
 
-    def add_scratch(self, policy: Policy, access: Access, home: str) -> str:
+    def add_scratch(self, policy: Policy, home: str | None) -> str:
         """Add the folders that start empty, and return the temp folder's path."""
         temp = "/tmp"
         if host_temp := self.mounts.get(temp):
             temp = temp if host_temp.writable else _SPARE_TEMP
         wanted = [(temp, "tmp", True), ("/dev/shm", "shm", True), (STAGE, "run", True)]
-        if not self.shows(home):
+        if home and not self.shows(home):
             wanted.append((home, "home", not policy.read_only))
-        if not access.workspace:
-            wanted.append((SCRATCH_WORKSPACE, "workspace", not policy.read_only))
         for target, name, writable in wanted:
             if target not in self.mounts:
                 self.add(Mount("scratch", target, name, writable, policy.noexec))
         return temp
+
+    def add_workspace(self, policy: Policy, workdir: str) -> str:
+        """Where work happens if no folder is named: in an image's `workdir`, if that is free."""
+        around = self.around(workdir)
+        is_reserved = any(within(workdir, own) for own in _NO_WORKDIR)
+        if not workdir or is_reserved or (workdir not in self.mounts and self.shows(workdir)):
+            workdir = SCRATCH_WORKSPACE
+        elif not around:
+            return workdir
+        if workdir not in self.mounts:
+            self.add(Mount("scratch", workdir, "workspace", not policy.read_only, policy.noexec))
+        return workdir
 
     def hide(self, path: str, keep: list[str]) -> None:
         for target, step in list(self.mounts.items()):
@@ -234,6 +265,35 @@ class _Tree:
         return tuple(done.values())
 
 
+def _workdir(path: str, policy: Policy) -> Mount:
+    return Mount("workdir", path, "image", not policy.read_only, policy.noexec, fresh=True)
+
+
+def _carried(mounts: tuple[Mount, ...]) -> Iterator[Mount]:
+    """`mounts`, each followed by the step that brings it from the template to an image's root."""
+    outer = STAGE
+    for step in mounts:
+        yield step
+        if step.fresh or within(step.target, outer) or within(step.target, STAGE):
+            continue
+        if step.kind == "link":  # A root that is borrowed may lack it.
+            yield step._replace(fresh=True)
+        else:
+            outer = step.target
+            yield Mount("carry", step.target, folder=step.folder, fresh=True)
+
+
+def _in_scratch(workspace: Mount) -> tuple[str, str]:
+    """The folders there that hold the whole workspace, and its changes."""
+    if workspace.kind == "workdir":
+        name, below = workspace.source, workspace.target
+    elif workspace.kind == "overlay":
+        name, below = workspace.name, ""
+    else:
+        return (workspace.source, workspace.source) if workspace.kind == "scratch" else ("", "")
+    return f"{name}.merged{below}", f"{name}.upper{below}"
+
+
 def _is_workspace(path: str, policy: Policy) -> bool:
     return policy.workspace is not None and path == os.path.realpath(policy.workspace)
 
@@ -251,7 +311,7 @@ def identity(path: str) -> tuple[int, int]:
     return found.st_dev, found.st_ino
 
 
-def _system(policy: Policy, user: Identity, home: str, python: str) -> Iterator[Mount]:
+def _hosts(user: Identity, home: str, python: str) -> Iterator[Mount]:
     for path in (*system.PROGRAMS, *system.settings()):
         real = os.path.realpath(path)
         if real != path and any(within(real, top) for top in system.PROGRAMS):
@@ -262,6 +322,23 @@ def _system(policy: Policy, user: Identity, home: str, python: str) -> Iterator[
             yield Mount("copy", path, real, folder=False, identity=identity(real))
     for path, text in accounts(user, home).items():
         yield Mount("text", path, text, folder=False)
+    beside = os.path.join(os.path.dirname(python), "python")
+    if not (os.path.exists(beside) and os.path.samefile(beside, python)):
+        yield Mount("link", f"{_OUR_PROGRAMS}/python", python)
+        yield Mount("link", f"{_OUR_PROGRAMS}/python3", python)
+
+
+def _images(inside: Interior, user: Identity, home: str) -> Iterator[Mount]:
+    yield from inside.libraries
+    for path, text in inside.accounts(accounts(user, home, inside.shell)).items():
+        yield Mount("text", path, text, folder=False)
+    is_hosts = inside.python == inside.hosts_python
+    for name in ("python", "python3"):
+        if is_hosts or not inside.image.which(name):
+            yield Mount("text", f"{_OUR_PROGRAMS}/{name}", _launcher(inside.python), folder=False)
+
+
+def _system(policy: Policy, user: Identity) -> Iterator[Mount]:
     for path, text in _DEVICE_LINKS.items():
         yield Mount("link", path, text)
     for path in (*filter(os.path.exists, system.DEVICES), *system.devices(policy.devices)):
@@ -272,10 +349,6 @@ def _system(policy: Policy, user: Identity, home: str, python: str) -> Iterator[
     yield Mount("devpts", "/dev/pts", writable=True)
     # Root needs no capability to write the kernel's settings.
     yield Mount("proc", "/proc", writable=not user.is_root)
-    beside = os.path.join(os.path.dirname(python), "python")
-    if not (os.path.exists(beside) and os.path.samefile(beside, python)):
-        yield Mount("link", f"{_OUR_PROGRAMS}/python", python)
-        yield Mount("link", f"{_OUR_PROGRAMS}/python3", python)
 
 
 def own_folders(mounts: tuple[Mount, ...]) -> dict[str, str]:
@@ -283,17 +356,21 @@ def own_folders(mounts: tuple[Mount, ...]) -> dict[str, str]:
     return {
         step.target: step.source if step.kind == "scratch" else f"{step.name}.merged"
         for step in mounts
-        if step.kind in ("scratch", "overlay") and step.target != STAGE
+        if step.kind in ("scratch", "overlay", "root") and step.target != STAGE
     }
 
 
-def _tools(python: str) -> Iterator[Mount]:
+def _launcher(command: tuple[str, ...]) -> str:
     import shlex
 
+    return f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n'
+
+
+def _tools(python: tuple[str, ...]) -> Iterator[Mount]:
     module = f"{OUR_MODULES}/ringfence_tools.py"
     source = os.path.join(os.path.dirname(guest.__file__), "tools.py")
     yield Mount("copy", module, source, folder=False)
-    launcher = f'#!/bin/sh\nexec {shlex.quote(python)} -I -S {module} "$@"\n'
+    launcher = _launcher((*python, "-I", "-S", module))
     yield Mount("text", f"{_OUR_PROGRAMS}/ringfence-tool", launcher, folder=False)
 
 
@@ -310,12 +387,12 @@ def _network(network: Wiring) -> Iterator[Mount]:
         yield Mount("text", _TRUSTED, network.certificates + network.authority, folder=False)
 
 
-def accounts(user: Identity, home: str) -> dict[str, str]:
+def accounts(user: Identity, home: str, shell: str = "") -> dict[str, str]:
     uid, gid = user.inside
     home = "/" if set(home) & set(":\n") else home
     users = {"root": "0:0::/root:/bin/sh", "nobody": "65534:65534::/:/bin/false"}
     groups = {"root": 0, "nogroup": 65534, user.name: gid}
-    users[user.name] = f"{uid}:{gid}::{home}:{environment.shell()}"
+    users[user.name] = f"{uid}:{gid}::{home}:{shell or environment.shell()}"
     return {
         "/etc/passwd": "".join(f"{name}:x:{entry}\n" for name, entry in users.items()),
         "/etc/group": "".join(f"{name}:x:{number}:\n" for name, number in groups.items()),
@@ -332,7 +409,7 @@ def _rules(mounts: tuple[Mount, ...], granted: dict[str, Mount]) -> Iterator[tup
         if step.kind == "proc":
             yield step.target, landlock.WRITE if step.writable else landlock.READ
         elif step.kind in _STORAGE and step.writable and not step.target.startswith(f"{STAGE}/"):
-            yield step.target, landlock.WRITE
+            yield step.target or "/", landlock.WRITE
         # A socket of the host's is a service: naming its folder doesn't open it.
         if step.target in granted and step.kind == "bind" and not step.folder:
             yield step.target, landlock.CONNECT | landlock.READ

@@ -29,7 +29,7 @@ _PRIVILEGE = ("non_root", "drop_capabilities", "no_new_privileges")
 _SHAPING = (
     *_PRIVILEGE,
     *("read_only", "noexec", "memory", "disk", "processes", "open_files", "stack", "cpus"),
-    *("disk_rate", "python", "preload", "explain"),
+    *("disk_rate", "python", "preload", "explain", "image", "apparmor", "selinux"),
 )
 shape = operator.attrgetter(*_SHAPING)
 
@@ -51,7 +51,9 @@ class WallBlueprint(Blueprint):
         """`disk` is the host folder for scratch space, if that isn't to be a tmpfs."""
         self.wall = wall
         self.cwd = wall.layout.cwd
-        self.python = wall.runtime.python.executable
+        self.python = (
+            wall.layout.python[-1] if wall.layout.python else wall.runtime.python.executable
+        )
         self.has_host_paths = not _is_plain(policy)
         self.policy = policy.replace(env={}, pass_env=(), secrets={})
         self.groups = cgroup.find()
@@ -111,7 +113,7 @@ class WallBlueprint(Blueprint):
                 *(f"localhost:{port}" for port in network.local_ports),
             ],
             "user": [f"{user.name} ({user.inside[0]}{outside})"],
-            "mounts": [_describe(step) for step in self.wall.layout.mounts],
+            "mounts": [_describe(step) for step in self.wall.layout.mounts if step.kind != "carry"],
             "landlock": [
                 f"{'write' if access & landlock.WRITE_FILE else 'read'} {path}"
                 for path, access in self.wall.layout.rules * bool(self._landlock)
@@ -177,6 +179,7 @@ class WallBlueprint(Blueprint):
             "tools": wall.layout.tools,
             "seed": wall.layout.seed,
             "scripts": STAGE,
+            "python": wall.layout.python,
         }
 
 
@@ -190,13 +193,13 @@ def _describe(step: Mount) -> str:
         "noexec" if step.noexec else "",
         "id-mapped" if step.owner else "",
     ]
-    return f"{step.kind} {step.target} {', '.join(filter(None, notes))}".rstrip()
+    return f"{step.kind} {step.target or '/'} {', '.join(filter(None, notes))}".rstrip()
 
 
 def _is_plain(policy: Policy) -> bool:
     """Whether it names nothing on the host, so that its wall needn't be planned each time."""
     named = policy.workspace or policy.read or policy.write or policy.hide or policy.devices
-    return not named and policy.seccomp == "default"
+    return not (named or policy.image) and policy.seccomp == "default"
 
 
 class Drawings:
