@@ -54,4 +54,6 @@ os.setgroups([])
 os.setresgid(UID, UID, UID)
 os.setresuid(UID, UID, UID)
 os.chdir(home)
-os.execve(command[0], command, {"HOME": home, "PATH": "/usr/bin:/bin", "LANG": "C.UTF-8"})
+engines = {name: os.environ[name] for name in ("DOCKER_HOST", "CONTAINER_HOST")}
+env = {"HOME": home, "PATH": "/usr/bin:/bin", "LANG": "C.UTF-8", "RINGFENCE_VM_ACCEL": "tcg"}
+os.execve(command[0], command, env | engines)
