@@ -42,6 +42,14 @@ def open_emulated(mode: str, ports: list[int], local_ports: list[int]) -> list[i
     return [resolver.detach(), *_listen([*everywhere, *_at_localhost(local_ports)])]
 
 
+def open_unrouted(ports: list[int], local_ports: list[int]) -> list[int]:
+    """The same in another's namespace where any port is free. Only 127.0.0.0/8 leads to them."""
+    resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+    resolver.bind((RESOLVER, 53))
+    everywhere = [(socket.AF_INET, "0.0.0.0", port) for port in ports]
+    return [resolver.detach(), *_listen(everywhere + _at_localhost(local_ports))]
+
+
 def open_resolver() -> int:
     """Bring loopback up, and return the socket that look-ups go to."""
     resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import stat
 
 from ringfence.backends import system
 from ringfence.backends.access import within
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.wrapped.blueprint import Orders, WrappedBlueprint
+from ringfence.backends.wrapped.translation import Translation, own_folder
 from ringfence.errors import PolicyError
 from ringfence.launcher.confine import HOSTNAME
 from ringfence.launcher.wrapped.porter import FIRST_FILE, STAGED
-from ringfence.linux import calls
-from ringfence.linux.mounts import STAGE, Mount
+from ringfence.linux.mounts import Mount
 
-OWN = ("scratch", "overlay")
 MAX_WORDS = 8900  # bubblewrap takes 9000, with those of the command
 
 
@@ -32,37 +29,21 @@ def namespaces(blueprint: WrappedBlueprint) -> list[str]:
     ]
 
 
-def own_folder(step: Mount, grounds: Grounds) -> str:
-    """The host's folder behind a scratch folder or an overlay."""
-    if step.kind == "overlay":
-        return grounds.copies[step.source]
-    # The grounds' own home has links where this one has mount points.
-    name = "house" if step.source == "home" else step.source
-    return f"{grounds.root if step.target == STAGE else grounds.roots[-1]}/{name}"
-
-
-class Translation:
-    """For one box. `first` are the mounts of the box whose files it shares, if it does."""
-
+class Words(Translation):
     def __init__(
         self, blueprint: WrappedBlueprint, grounds: Grounds, first: dict[str, Mount] | None
     ) -> None:
-        self._blueprint, self._wall = blueprint, blueprint.wall
-        self._grounds, self._first = grounds, first
-        planned = self._wall.layout
-        self._orders = Orders([], planned.cwd, dict(planned.env), files=[b""])
+        super().__init__(blueprint, grounds, first)
+        self._orders.files.append(b"")
         self._words = [*namespaces(blueprint), "--chdir", "/", "--dev", "/dev"]
         self._sealed_last = ["/dev", "/"]
-        self._mounted: dict[str, tuple[Mount, str]] = {}  # with its source on the host
         self._staged: dict[str, str] = {}
 
     def orders(self, command: list[str]) -> Orders:
         orders = self._orders
         for root in self._grounds.roots:
             self._stage(Mount("bind", "", root, writable=True))
-        steps = [*self._wall.layout.mounts, *self._anchors()]
-        for step in sorted(steps, key=lambda step: step.target.split("/")):
-            getattr(self, f"_{step.kind}")(step)
+        self._translate()
         for target in self._sealed_last:
             self._words += ["--remount-ro", target]
         if len(self._words) > MAX_WORDS:
@@ -121,102 +102,17 @@ class Translation:
             self._sealed_last.insert(0, step.target)
             self._mounted[step.target] = step, ""
             self._orders.terms[step.target] = False, False
-            return
-        unreadable = f"{self._grounds.root}/unreadable"
-        with contextlib.suppress(FileExistsError):
-            os.close(os.open(unreadable, os.O_CREAT | os.O_EXCL, 0))
-        self._mount(step, unreadable)
-
-    def _pin(self, step: Mount) -> None:
-        around, source = self._around(step.target)
-        step, identity = step._replace(noexec=around.noexec), step.identity
-        if within(source, self._grounds.roots[-1]):
-            # Where the first box has no mount point, it may have put a link to anywhere.
-            if self._first is not None and step.target not in self._first:
-                return
-            try:
-                fd = calls.locate(calls.AT_FDCWD, source, may_be_link=True)
-            except OSError:
-                return  # It was not copied.
-            found = os.fstat(fd)
-            os.close(fd)
-            identity = found.st_dev, found.st_ino
-        if stat.S_ISLNK(os.lstat(source).st_mode):
-            return self._hold_link(step)
-        self._mount(step, source, identity)
+        else:
+            self._mask_file(step)
 
     def _proc(self, step: Mount) -> None:
         self._words += ["--proc", step.target]
         self._sealed_last[:0] = [] if step.writable else [step.target]
         self._orders.terms[step.target] = step.writable, False
 
-    def _devpts(self, step: Mount) -> None:
-        self._orders.terms[step.target] = True, False
-
-    def _anchors(self) -> list[Mount]:
-        """The folders on the way to each mount, if a second box is to find them unchanged.
-
-        It reaches its Python by these paths, while the first is free to rename folders.
-        """
-        mounts = {step.target: step for step in self._wall.layout.mounts}
-        held = self._first or (mounts if self._wall.lends else {})
-        folders = set()
-        for path, step in held.items():
-            if step.kind in ("bind", "pin", "mask") or path in self._python_links:
-                while path := path.rpartition("/")[0]:
-                    folders.add(path)
-        return [Mount("anchor", folder, writable=True) for folder in folders - mounts.keys()]
-
-    def _anchor(self, step: Mount) -> None:
-        around, source = self._around(step.target)
-        if around.writable and within(source, self._grounds.roots[-1]):
-            self._make_folder(source)
-            self._mount(step._replace(noexec=around.noexec), source)
-
-    @property
-    def _python_links(self) -> dict[str, str]:
-        return self._wall.runtime.python_links
-
-    def _hold_link(self, step: Mount) -> None:
-        """Bubblewrap can't mount on a link."""
-        if self._around(step.target)[0].writable:
-            self._orders.amendments.append(Mount("pin", step.target, folder=False, ours=False))
-
-    def _mount(
-        self,
-        step: Mount,
-        source: str,
-        identity: tuple[int, int] | None = None,
-        writable: bool = False,
-    ) -> None:
-        option = "--bind" if writable or step.writable else "--ro-bind"
+    def _ask_for(self, step: Mount, source: str, writable: bool) -> None:
+        option = "--bind" if writable else "--ro-bind"
         self._words += [option, self._reachable(source), step.target]
-        self._mounted[step.target] = step, source
-        self._orders.terms[step.target] = step.writable, step.noexec
-        self._orders.points.append(step.target)
-        if identity:
-            self._orders.shown[step.target] = identity
-
-    def _around(self, path: str) -> tuple[Mount, str]:
-        """The mount that `path` is beneath, and where the host has `path`, if it does."""
-        folder = path
-        while folder := folder.rpartition("/")[0]:
-            if folder in self._mounted:
-                step, source = self._mounted[folder]
-                return step, source and source + path[len(folder) :]
-        return Mount("", "/"), ""
-
-    def _is_there(self, step: Mount) -> bool:
-        """Whether the first box has made it, in a folder that they share."""
-        source = self._around(step.target)[1]
-        is_shared = self._first and within(source, self._grounds.roots[-1])
-        return bool(is_shared and step.target in (self._first or ()))
-
-    def _make_folder(self, path: str) -> None:
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(path)
-            if owner := self._wall.user.switch:
-                os.chown(path, *owner, follow_symlinks=False)
 
     def _file(self, text: str) -> str:
         self._orders.files.append(os.fsencode(text))

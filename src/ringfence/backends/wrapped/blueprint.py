@@ -57,6 +57,8 @@ class _Runtime:
 class WrappedBlueprint(WallBlueprint):
     reaches_in: bool
     """The caller owns the sandbox's namespaces, so the porter can finish them."""
+    binds_low_ports = False
+    """The guest may listen on any port, with no capability."""
 
     def __init__(self, program: str, policy: Policy, wall: Wall, access: Access) -> None:
         super().__init__(policy, wall, scratch.parent())
@@ -76,7 +78,7 @@ class WrappedBlueprint(WallBlueprint):
                 f"the landlock back end. {self.groups.fix}"
             )
         low = [port for port in wall.wiring.local_ports if port < FIRST_FREE_PORT]
-        if low and not self.reaches_in:
+        if low and not (self.reaches_in or self.binds_low_ports):
             raise Unavailable(
                 f"allow_hosts: here {self.backend} can't listen on localhost:{low[0]}; "
                 "use a port above 1023, or the native back end"
@@ -105,10 +107,15 @@ class WrappedBlueprint(WallBlueprint):
 
     def lodger_command(self, package: str, beside: WrappedBox | None) -> list[str]:
         # A second box starts among hostile files, so no start-up hook may run before seccomp.
-        return [self.python, *(["-I", "-S"] if beside else []), f"{package}/{START}", "lodger"]
+        return [
+            self.python,
+            *(["-I", "-S"] if beside else []),
+            f"{package}/{START}",
+            "wrapped.lodger",
+        ]
 
     def porter_command(self) -> list[str]:
-        return [sys.executable, "-I", "-S", f"{PACKAGE}/{START}", "porter"]
+        return [sys.executable, "-I", "-S", f"{PACKAGE}/{START}", "wrapped.porter"]
 
     def plan(self, grounds: Grounds, expected: str, beside: WrappedBox | None) -> dict[str, Any]:
         """All that the porter and the lodger are told."""
@@ -144,13 +151,14 @@ class WrappedBlueprint(WallBlueprint):
 
     def _proxy_variables(self) -> dict[str, str]:
         env = {"RINGFENCE_PROXY": f"127.0.0.1:{EXPLICIT_PORT}"}
-        if not self.reaches_in:
-            # Nothing can listen at the addresses that programs dial, so they have to be told.
-            told = dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{EXPLICIT_PORT}")
-            told["no_proxy"] = "localhost,127.0.0.1,::1"
-            env |= told | {name.upper(): value for name, value in told.items()}
-            env["NODE_USE_ENV_PROXY"] = "1"
-        return env
+        # Nothing can listen at the addresses that programs dial, so they have to be told.
+        return env if self.reaches_in or self.binds_low_ports else env | proxy_variables()
+
+
+def proxy_variables() -> dict[str, str]:
+    told = dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{EXPLICIT_PORT}")
+    told["no_proxy"] = "localhost,127.0.0.1,::1"
+    return told | {name.upper(): text for name, text in told.items()} | {"NODE_USE_ENV_PROXY": "1"}
 
 
 def draw(

@@ -63,19 +63,23 @@ class WrappedBox(MeteredBox):
         self.channel, theirs = socket.socketpair()
         undo.callback(self.channel.close)
         with theirs:
-            self._pid = self._launch(plan, theirs.fileno())
+            self._pid = self._launch(plan, theirs.fileno(), self._for_porter())
         undo.callback(self._reap)
         self._porter.append(calls.pidfd_open(self._pid))
 
-    def _launch(self, plan: dict[str, Any], channel: int) -> int:
+    def _for_porter(self) -> list[int]:
+        """New descriptors, which it gets after the plan."""
+        return self._group.open_entries()
+
+    def _launch(self, plan: dict[str, Any], channel: int, others: list[int]) -> int:
         with contextlib.ExitStack() as stack:
+            stack.callback(close_all, others)
             stack.callback(close_all, fds := [calls.pidfd_open(os.getpid())])
             fds.append(calls.memfd_create("plan"))
             with open(fds[1], "wb", closefd=False) as file:
                 marshal.dump(plan, file, wire.MARSHAL_VERSION)
-            fds += self._group.open_entries()
             line, theirs = (stack.enter_context(contextlib.closing(end)) for end in parcels.pair())
-            parcels.send(line, "", [fds[0], channel, *fds[1:]])
+            parcels.send(line, "", [fds[0], channel, fds[1], *others])
             argv = self.blueprint.porter_command()
             silent = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
             return os.posix_spawn(

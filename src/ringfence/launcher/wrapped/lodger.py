@@ -29,7 +29,7 @@ def main() -> Callable[[], NoReturn]:
     _, (channel, plan_file, *cgroups) = parcels.receive(line)
     try:
         plan = parcels.read_plan(plan_file)
-        handles, workspace, io = _settle_in(plan, line)
+        handles, workspace, io = settle_in(plan, line, listeners.open_unprivileged)
         script.rehearse()
         script.freeze()
         confine.serve(plan, channel, handles, workspace, io, cgroups, os.fork, plan["expected"])
@@ -39,10 +39,13 @@ def main() -> Callable[[], NoReturn]:
         confine.refuse(channel, error)
 
 
-def _settle_in(
-    plan: dict[str, Any], line: _socket.socket
+def settle_in(
+    plan: dict[str, Any], line: _socket.socket, listen: Callable[[list[int], list[int]], list[int]]
 ) -> tuple[list[tuple[str, int]], int, int]:
-    """The wall, in order. Returns the host's handles, and the guest's `workspace` and `io`."""
+    """The wall, in order. Returns the host's handles, and the guest's `workspace` and `io`.
+
+    `listen` opens the network's sockets, if the porter couldn't.
+    """
     inspection.check_namespaces(plan["outside"])
     first, proc = calls.pidfd_open(1), os.open("/proc/self", os.O_PATH)
     given = _have_finished(line, first, proc)
@@ -50,7 +53,7 @@ def _settle_in(
     workspace = dict(given).get("workspace") or os.open(plan["cwd"], os.O_PATH)
     sockets = [fd for name, fd in given if name == "network"]
     if plan["network"] != "host" and not sockets:
-        sockets = listeners.open_unprivileged(*plan["ports"])
+        sockets = listen(*plan["ports"])
     handles = [("pid", first), (f"proc:{os.getpid()}", os.open("/proc", os.O_RDONLY))]
     handles += [("network", fd) for fd in sockets]
     handles += [("tmpfs", os.open(path, os.O_RDONLY)) for path in plan["tmpfs"]]
@@ -60,7 +63,7 @@ def _settle_in(
     os.chdir("/")
     io = os.open("/proc/self/io" if os.path.exists("/proc/self/io") else os.devnull, os.O_RDONLY)
     if plan["makes_user_namespace"]:
-        _count_apart(proc)
+        count_apart(proc, (os.getuid(), os.getgid()))
     calls.prctl(calls.PR_SET_DUMPABLE, 0)
     if plan["landlock"]:
         rules = [rule for rule in plan["rules"] if os.path.exists(rule[0])]
@@ -82,10 +85,10 @@ def _have_finished(line: _socket.socket, first: int, proc: int) -> list[tuple[st
     return list(zip(names.split(), fds))  # noqa: B905
 
 
-def _count_apart(proc: int) -> None:
+def count_apart(proc: int, ids: tuple[int, int]) -> None:
     """Have RLIMIT_NPROC count this sandbox's processes, and not all of the user's."""
     try:
-        privilege.enter_user_namespace((os.getuid(), os.getgid()), proc)
+        privilege.enter_user_namespace(ids, proc)
     except OSError as error:
         problem = f"processes: with no cgroup they need a user namespace ({error.strerror})"
         raise OSError(error.errno, problem) from None

@@ -44,19 +44,19 @@ def main() -> NoReturn:
     ended, first = calls.pidfd_open(wrapper), -1
     try:
         parcels.send(line, "", given)
-        if _first_ready(line.fileno(), caller, ended) != line.fileno():
+        if first_ready(line.fileno(), caller, ended) != line.fileno():
             raise EOFError
         _, (first, mounts, network) = parcels.receive(line)
-        handles = _finish(plan, mounts, network) if plan["reaches_in"] else []
+        handles = finish(plan, mounts, network) if plan["reaches_in"] else []
         parcels.send(line, " ".join(name for name, _ in handles), [fd for _, fd in handles])
     except (EOFError, ConnectionError):
-        _report(channel, _last_words(complaints))
+        report(channel, _last_words(complaints))
     except OSError as error:
-        _report(channel, f"{error if error.filename else error.strerror}")
+        report(channel, f"{error if error.filename else error.strerror}")
     else:
         for fd in (*given, mounts, network, *(fd for _, fd in handles)):
             os.close(fd)
-        _first_ready(caller, ended)
+        first_ready(caller, ended)
     try:  # noqa: SIM105
         calls.pidfd_send_signal(first if first >= 0 else ended, signal.SIGKILL)
     except OSError:
@@ -98,8 +98,13 @@ def _set_limits(stack: int) -> None:
     resource.setrlimit(resource.RLIMIT_STACK, (size, hard))
 
 
-def _finish(plan: dict[str, Any], mounts: int, network: int) -> list[tuple[str, int]]:
-    """Do what the wrapper has no option for, as the owner of its namespaces."""
+def finish(
+    plan: dict[str, Any], mounts: int, network: int, trees: dict[str, int] | None = None
+) -> list[tuple[str, int]]:
+    """Do what the wrapper has no option for, as the owner of its namespaces.
+
+    `trees` are detached mounts, by target, to take the place of the wrapper's own.
+    """
     proc = os.open("/proc/self", os.O_PATH)
     if os.fstat(mounts).st_ino == plan["outside"]["mnt"]:
         raise OSError(errno.EPERM, "it has no mounts of its own")
@@ -122,6 +127,8 @@ def _finish(plan: dict[str, Any], mounts: int, network: int) -> list[tuple[str, 
     calls.mount(None, "/", calls.MS_REC | calls.MS_PRIVATE)
     if os.stat("/dev/pts").st_dev != host_terminals:
         calls.mount(None, "/dev/pts", _REMOUNT | calls.MS_NOSUID | calls.MS_NOEXEC, TERMINALS)
+    if trees:
+        _graft(trees, [point for point, _, _ in inspection.mount_points(proc, {})])
     Builder(None).amend([Mount(*step) for step in plan["amendments"]])
     if plan["seed"]:
         handles.append(("workspace", calls.clone_tree(calls.locate(calls.AT_FDCWD, plan["cwd"]))))
@@ -136,7 +143,16 @@ def _finish(plan: dict[str, Any], mounts: int, network: int) -> list[tuple[str, 
     return handles
 
 
-def _first_ready(*fds: int) -> int:
+def _graft(trees: dict[str, int], points: list[str]) -> None:
+    """What is mounted beneath one of `trees` is mounted again on top of it."""
+    tops = tuple(f"{target}/" for target in trees)
+    covered = sorted(point for point in points if f"{point}/".startswith(tops))
+    kept = {p: trees.get(p) or calls.clone_tree(calls.locate(calls.AT_FDCWD, p)) for p in covered}
+    for point, tree in kept.items():
+        calls.attach_tree(tree, calls.locate(calls.AT_FDCWD, point))
+
+
+def first_ready(*fds: int) -> int:
     poll = select.poll()
     for fd in fds:
         poll.register(fd, select.POLLIN)
@@ -149,7 +165,7 @@ def _last_words(complaints: int) -> str:
     return " ".join(os.fsdecode(said).splitlines()[-3:]) or "the sandbox ended as it started"
 
 
-def _report(channel: int, problem: str) -> None:
+def report(channel: int, problem: str) -> None:
     try:  # noqa: SIM105
         os.write(channel, wire.frame(wire.FAILED, 0, os.fsencode(problem)[:1000]))
     except OSError:

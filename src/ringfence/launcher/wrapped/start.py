@@ -1,4 +1,4 @@
-"""The main script of the porter and of the lodger. Its argument says which."""
+"""The main script of the porter and of the lodger. Its argument names the module."""
 
 import os
 import sys
@@ -9,4 +9,4 @@ package = sys.modules["ringfence"] = type(sys)("ringfence")
 package.__path__ = [os.path.dirname(os.path.dirname(here))]
 sys.path[:] = [path for path in sys.path if os.path.realpath(path) != os.path.realpath(here)]
 
-__import__(f"ringfence.launcher.wrapped.{sys.argv[1]}", fromlist=["main"]).main()()
+__import__(f"ringfence.launcher.{sys.argv[1]}", fromlist=["main"]).main()()

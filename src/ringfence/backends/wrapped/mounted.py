@@ -1,0 +1,82 @@
+"""The wrappers that are told each mount of `native`'s layout, with a copy for each overlay."""
+
+from __future__ import annotations
+
+import os
+
+from ringfence.backends import packages
+from ringfence.backends.access import Access, Grant
+from ringfence.backends.grounds import Grounds
+from ringfence.backends.native import layout
+from ringfence.backends.native.footprints import Footprints
+from ringfence.backends.native.walls import Wall
+from ringfence.backends.wrapped.blueprint import PACKAGE, WrappedBlueprint
+from ringfence.backends.wrapped.box import WrappedBox
+from ringfence.backends.wrapped.translation import OWN, own_folder
+from ringfence.linux import landlock
+from ringfence.linux.mounts import STAGE, Mount
+from ringfence.policy import Policy
+
+OUR_PACKAGE = "/.ringfence/lib/ringfence"
+_PIP_LAYER = "/.ringfence/packages"
+
+
+class MountedBlueprint(WrappedBlueprint):
+    def __init__(self, program: str, policy: Policy, wall: Wall, access: Access) -> None:
+        super().__init__(program, policy, wall._replace(layout=_adapt(wall)), access)
+        self.mounts = {step.target: step for step in self.wall.layout.mounts}
+
+    def lay_grounds(self, beside: Grounds | None) -> Grounds:
+        # What is mounted over a part of a copy needn't be copied, and is never a change.
+        copied = [Grant(s.source, "overlay") for s in self.mounts.values() if s.kind == "overlay"]
+        over = [step.target for step in self.mounts.values() if step.kind in ("bind", "mask")]
+        access = self.access._replace(grants=copied, links={}, hidden=[*self.access.hidden, *over])
+        assert self._disk
+        return Grounds(self.policy, access, self._disk, beside, owner=self.wall.user.switch)
+
+    def footprints(self, beside: WrappedBox) -> Footprints:
+        grounds = beside.grounds
+        shared = {
+            target: os.path.relpath(own_folder(step, grounds), grounds.root)
+            for target, step in self._shared(self._of(beside).mounts).items()
+        }
+        folder = os.open(grounds.root, os.O_PATH)
+        try:
+            return Footprints(folder, shared, self.mounts.values())
+        finally:
+            os.close(folder)
+
+    @staticmethod
+    def _of(box: WrappedBox) -> MountedBlueprint:
+        assert isinstance(box.blueprint, MountedBlueprint)
+        return box.blueprint
+
+    @staticmethod
+    def _shared(mounts: dict[str, Mount]) -> dict[str, Mount]:
+        return {t: step for t, step in mounts.items() if step.kind in OWN and t != STAGE}
+
+
+def _adapt(wall: Wall) -> layout.Layout:
+    """The layout with our own code in it, and with no overlay on Python's packages."""
+    planned, python = wall.layout, wall.runtime.python
+    found = os.stat(PACKAGE)
+    owner = (found.st_uid, found.st_gid) if wall.user.switch else None
+    mounts = [Mount("bind", OUR_PACKAGE, PACKAGE, owner=owner)]
+    for step in planned.mounts:
+        is_python = step.kind == "overlay" and step.optional
+        mounts.append(step._replace(kind="bind", writable=False) if is_python else step)
+    env = dict(planned.env)
+    sealed = {step.target for step in planned.mounts if step.kind == "overlay" and step.optional}
+    rules = [rule for rule in planned.rules if rule[0] not in sealed]
+    if sealed:
+        texts = packages.files(_PIP_LAYER, python, inside=str)  # A copy is at its real path.
+        texts[f"{layout.OUR_MODULES}/sitecustomize.py"] = packages.sitecustomize(_PIP_LAYER, python)
+        mounts.append(Mount("scratch", _PIP_LAYER, "python", writable=True))
+        mounts += [Mount("text", path, text, folder=False) for path, text in texts.items()]
+        mounts += [Mount("link", *link) for link in packages.links(_PIP_LAYER, python).items()]
+        rules.append((_PIP_LAYER, landlock.WRITE))
+        env["PATH"] = f"{_PIP_LAYER}/bin:{env['PATH']}"
+        env["PYTHONPATH"] = layout.OUR_MODULES
+        env["RINGFENCE_PACKAGES"] = packages.site_folder(_PIP_LAYER, python)
+    mounts.sort(key=lambda step: step.target.split("/"))
+    return planned._replace(mounts=tuple(mounts), rules=tuple(rules), env=tuple(env.items()))
