@@ -23,6 +23,7 @@ COMMANDS = {
     "policy": "Show the effective policy and the plan it becomes.",
     "audit": "Show, verify or replay what the audit log has recorded.",
     "approve": "Answer the requests that sandboxes have queued.",
+    "image": "Import, pull, list or remove the images that sandboxes run.",
     "doctor": "Show what this host can enforce, and how to fix the rest.",
     "verify": "Try to break out of a sandbox on this host.",
 }

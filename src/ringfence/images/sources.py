@@ -16,7 +16,7 @@ _MAX_TAGS = 32
 def resolve(image: str, progress: Progress = silent) -> Image:
     """An absolute path, a name or digest in the store, or else a reference to pull.
 
-    The image then stays in the store for as long as this process lives.
+    Its files then stay for as long as this process lives.
     """
     with _explained(image):
         is_path = image.startswith("/")

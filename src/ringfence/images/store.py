@@ -5,7 +5,8 @@
     v1/work/           leased folders, where things are built and taken apart
 
 Everything arrives and leaves by one rename, so a crash leaves only an abandoned lease. A process
-that uses an image holds a shared lock on its folder, and removal needs the exclusive one.
+that uses an image holds a shared lock on its folder, and deleting it needs the exclusive one;
+until that can be had, a file in the folder marks it as unwanted.
 """
 
 from __future__ import annotations
@@ -22,10 +23,10 @@ from collections.abc import Iterator
 import msgspec
 
 from ringfence import state
-from ringfence.errors import PolicyError
 from ringfence.linux.lease import Lease, abandoned
 
 _VERSION = "v1"
+_UNWANTED = "unwanted"
 _SHORT_DIGEST = re.compile("(?:sha256:)?([0-9a-f]{12,64})")
 
 _held: dict[str, int] = {}
@@ -45,11 +46,14 @@ def folder_of(digest: str) -> str:
     return f"{_place('roots')}/{digest.removeprefix('sha256:')}"
 
 
-@contextlib.contextmanager
-def workplace() -> Iterator[str]:
+def workplace() -> contextlib.AbstractContextManager[str]:
     """A private folder on the store's file system, removed afterwards."""
-    for left in abandoned(_place("work")):
-        shutil.rmtree(left, ignore_errors=True)
+    sweep()
+    return _leased()
+
+
+@contextlib.contextmanager
+def _leased() -> Iterator[str]:
     lease = Lease(_place("work"))
     try:
         yield lease.path
@@ -67,6 +71,8 @@ def add(built: str, digest: str) -> None:
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(f"{folder_of(digest)}/{_UNWANTED}")
 
 
 def _flush(folder: str) -> None:
@@ -81,7 +87,7 @@ def _flush(folder: str) -> None:
 
 
 def hold(digest: str) -> bool:
-    """Keep an image in the store for as long as this process lives. False if it isn't there."""
+    """Keep an image's files for as long as this process lives. False if it isn't there."""
     folder = folder_of(digest)
     if (known := _held.get(folder)) is not None and _is_at(known, folder):
         return True
@@ -109,29 +115,40 @@ def _is_at(fd: int, folder: str) -> bool:
         return False
 
 
-def remove(digest: str) -> None:
+def remove(digest: str) -> bool:
+    """It leaves the list at once. Returns False if its files have to stay, as they are in use."""
     folder = folder_of(digest)
-    with workplace() as work:
-        try:
-            fd = _lock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise PolicyError(
-                f"image: {digest[:19]} is in use; remove it once the programs that have run "
-                "sandboxes in it have ended"
-            ) from None
-        if fd is not None:
-            try:
-                os.rename(folder, f"{work}/removed")
-            finally:
-                os.close(fd)
-        for name in names():
-            if name.digest == digest:
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(_name_file(name.name))
+    with contextlib.suppress(FileNotFoundError):
+        os.close(os.open(f"{folder}/{_UNWANTED}", os.O_CREAT, 0o600))
+    for name in names():
+        if name.digest == digest:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(_name_file(name.name))
+    sweep()
+    return not os.path.exists(folder)
+
+
+def sweep() -> None:
+    """Delete what dead processes were working on, and removed images that nobody uses now."""
+    for left in abandoned(_place("work")):
+        shutil.rmtree(left, ignore_errors=True)
+    for folder in filter(_is_unwanted, map(folder_of, os.listdir(_place("roots")))):
+        with _leased() as work, contextlib.suppress(BlockingIOError):
+            if (fd := _lock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)) is not None:
+                try:
+                    if _is_unwanted(folder):
+                        os.rename(folder, f"{work}/removed")
+                finally:
+                    os.close(fd)
+
+
+def _is_unwanted(folder: str) -> bool:
+    return os.path.exists(f"{folder}/{_UNWANTED}")
 
 
 def digests() -> list[str]:
-    return [f"sha256:{name}" for name in sorted(os.listdir(_place("roots")))]
+    found = sorted(os.listdir(_place("roots")))
+    return [f"sha256:{name}" for name in found if not _is_unwanted(folder_of(name))]
 
 
 def names() -> list[Name]:
