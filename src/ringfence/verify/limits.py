@@ -154,4 +154,6 @@ def _figure(trial: Trial, code: str, **fields: object) -> float:
     """What a program measured of itself under a limit that slows it but must not stop it."""
     result = trial.run(code, **fields)
     require(result.ok, f"expected it to be slowed, got {describe(result)}")
+    if result.backend == "gvisor":  # Its clock of CPU time runs on while the host holds it back.
+        return result.usage.cpu_time / result.usage.wall_time
     return float(result.stdout)

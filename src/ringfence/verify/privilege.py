@@ -52,8 +52,8 @@ def capabilities(trial: Trial) -> str:
     action = """
         status = dict(line.split(":", 1) for line in open("/proc/self/status"))
         sets = ["CapEff", "CapPrm", "CapInh", "CapAmb"]
-        sets += [] if int(status["NoNewPrivs"]) else ["CapBnd"]
-        if not any(int(status[name], 16) for name in sets):
+        sets += [] if int(status.get("NoNewPrivs", 0)) else ["CapBnd"]
+        if not any(int(status[name], 16) for name in sets if name != "CapAmb" or name in status):
             raise OSError("none")
     """
     trial.allowed_somewhere(action, drop_capabilities=False)
