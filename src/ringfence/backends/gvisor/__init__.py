@@ -21,6 +21,7 @@ _INSTALL = "Install it, with your distribution's package or gVisor's own:\nsudo 
 class Gvisor(Backend):
     name = "gvisor"
     level = "container"
+    applies = frozenset({"image"})
     _drawings: Drawings | None = None
 
     def prepare(self, policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:

@@ -9,9 +9,9 @@ from typing import Any
 
 from ringfence import launcher
 from ringfence.backends import interpreter, scratch, spawner, wiring
-from ringfence.backends.access import resolve_access
+from ringfence.backends.access import resolve_access, within
 from ringfence.backends.base import Blueprint, Box
-from ringfence.backends.gvisor import filters, runsc
+from ringfence.backends.gvisor import filters, runsc, statx
 from ringfence.backends.gvisor.box import GvisorBox
 from ringfence.backends.meter import Limits
 from ringfence.backends.native import host, layout
@@ -20,13 +20,13 @@ from ringfence.backends.native.walls import Drawings, Wall, shape
 from ringfence.backends.wiring import Needs
 from ringfence.errors import Unavailable
 from ringfence.guest import wire
-from ringfence.launcher.gvisor import porter
 from ringfence.linux import cgroup, seccomp
 from ringfence.linux.mounts import Mount
 from ringfence.policy import Policy, format_size
 
 _PACKAGE = os.path.realpath(os.path.dirname(os.path.dirname(launcher.__file__)))
 _OUR_PACKAGE = "/.ringfence/lib/ringfence"
+_STATX = "/.ringfence/lib/statx.so"
 # Only this package becomes importable, and not the working folder.
 _START = f"""import sys
 sys.path[:] = filter(None, sys.path)
@@ -98,18 +98,20 @@ class GvisorBlueprint(NativeBlueprint):
 
     def _plan(self) -> dict[str, Any]:
         return super()._plan() | {
+            "program": self._program,
             "host_seccomp": filters.no_set_id(),
             "runsc": [self._launch(is_second=False), self._launch(is_second=True)],
         }
 
     def _launch(self, *, is_second: bool) -> dict[str, Any]:
         policy, wall, planned = self.policy, self.wall, self.wall.layout
-        # With root inside, the guest's way into the workspace would be open to its jobs.
-        seeds = bool(planned.seed and not is_second and wall.user.inside[0])
+        seeds = bool(planned.seed and not is_second)
         shared = layout.own_folders(planned.mounts) if wall.lends or is_second else ()
         changing = {*self._granted, *shared, *[planned.cwd] * seeds}
-        # A second box starts among hostile files, so no start-up hook may run before seccomp.
-        python = [os.path.realpath(self.python), "-I", "-S"] if is_second else [self.python]
+        # Among an image's files or another box's, no start-up hook may run before seccomp.
+        python = [self.python]
+        if planned.python or is_second:
+            python = [*(planned.python or [os.path.realpath(self.python)]), "-I", "-S"]
         plan = self._guest_plan()
         rlimits = dict(plan["rlimits"])
         if policy.processes:
@@ -118,12 +120,12 @@ class GvisorBlueprint(NativeBlueprint):
             "user": wall.user.inside,
             "rlimits": list(rlimits.items()),
             "seccomp": [filters.frozen_tag(), *wall.seccomp],
-            "seed": porter.SPARE * seeds,
+            "seed": runsc.SEED_POINT * seeds,
             "preload": [] if is_second else list(policy.preload),
         }
-        read_only = not any(step.target == "/" and step.writable for step in planned.mounts)
+        read_only = not any(step.kind == "root" and step.writable for step in planned.mounts)
         return {
-            "argv": runsc.command(self._program),
+            "argv": runsc.command(self._program, shares_root=bool(shared) and not read_only),
             "config": runsc.config(
                 [*python, "-c", _START],
                 interpreter.variables(policy),
@@ -156,7 +158,12 @@ def draw(program: str, policy: Policy, needs: Needs, drawings: Drawings) -> Blue
     network = wiring.plan(policy, needs)
     cgroup.find()  # On v2 this may move us, which is simplest before we have children.
     source = spawner.obtain(policy)
-    planned = layout.plan(policy, access, user, source, disk, network, needs.tools)
+    inside = None
+    if policy.image:
+        from ringfence.backends.native.interior import Interior
+
+        inside = Interior(policy, source)
+    planned = layout.plan(policy, access, user, source, disk, network, needs.tools, inside)
     wall = Wall(
         shape(policy), _adapt(planned, user, program), user, programs, source, network, needs.lends
     )
@@ -177,20 +184,24 @@ def _identity(policy: Policy) -> host.Identity:
 
 
 def _adapt(planned: layout.Layout, user: host.Identity, program: str) -> layout.Layout:
+    """With our own code, and without the host's devices."""
     found = os.stat(_PACKAGE)
     owner = (found.st_uid, found.st_gid) if user.switch else None
-    ours = (
-        Mount("bind", _OUR_PACKAGE, _PACKAGE, owner=owner),
-        Mount("bind", porter.PROGRAM, program, folder=False, identity=layout.identity(program)),
-        Mount("text", f"{porter.SPARE}/.keep", folder=False),
-    )
-    # gVisor has its own devices, and runsc itself needs only one.
-    mounts = [
+    root = [step for step in planned.mounts if step.kind == "root"]
+    ours = [Mount("bind", _OUR_PACKAGE, _PACKAGE, owner=owner)]
+    ours += [Mount("carry", _OUR_PACKAGE, fresh=True)] * len(root)
+    texts, env = {f"{runsc.SEED_POINT}/.keep": ""}, planned.env
+    if os.uname().machine == "x86_64" and 0 < (runsc.released(program) or 0) < statx.FIXED_IN:
+        texts |= {_STATX: os.fsdecode(statx.library()), "/etc/ld.so.preload": f"{_STATX}\n"}
+        if any(step.target == "/etc" for step in planned.mounts):
+            env += (("LD_PRELOAD", _STATX),)
+    ours += [Mount("text", path, text, folder=False) for path, text in texts.items()]
+    rest = [
         step
         for step in planned.mounts
-        if step.kind not in ("device", "devpts") or step.target == os.devnull
+        if step.kind != "root" and (step.target == "/dev/shm" or not within(step.target, "/dev"))
     ]
-    return planned._replace(mounts=(*ours, *mounts))
+    return planned._replace(mounts=(*root, *ours, *rest), env=env)
 
 
 def _with_gvisors_own(limits: Limits) -> Limits:

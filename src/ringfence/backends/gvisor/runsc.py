@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 import subprocess
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -12,29 +13,38 @@ from ringfence.backends.access import within
 from ringfence.backends.native import advice as namespaces
 from ringfence.errors import Unavailable
 from ringfence.launcher.confine import HOSTNAME
-from ringfence.launcher.gvisor.porter import ROOT, SEED, SPARE
+from ringfence.launcher.gvisor.porter import ROOT, SEED
 from ringfence.linux.mounts import STAGE, Mount
 
+SEED_POINT = "/.ringfence/seed"
 # The lodger's, on gVisor's kernel, until it has set the sandbox up.
-_CAPABILITIES = "SYS_ADMIN NET_ADMIN NET_BIND_SERVICE SETUID SETGID SETPCAP CHOWN FOWNER"
+_CAPABILITIES = "SYS_ADMIN NET_ADMIN NET_BIND_SERVICE SETPCAP CHOWN FOWNER"
+_STORAGE = ("scratch", "overlay", "workdir", "bind")
 _MOST_FILES = 1 << 20
 _UNLIMITED = 2**64 - 1
 
 
 @functools.cache
-def _flags(program: str) -> bytes:
+def _ask(program: str, question: str) -> bytes:
     try:
-        said = subprocess.run([program, "flags"], capture_output=True, env={}, timeout=30)
+        said = subprocess.run([program, question], capture_output=True, env={}, timeout=30)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise Unavailable(f"backend: {program} doesn't run ({error}); install it again") from None
     return said.stdout + said.stderr
 
 
+def released(program: str) -> int | None:
+    """Its date, as in 20221219, if it has one."""
+    found = re.search(rb"20\d{6}", _ask(program, "--version"))
+    return int(found[0]) if found else None
+
+
 def platform(program: str) -> str:
-    return "systrap" if b"systrap" in _flags(program) else "ptrace"
+    return "systrap" if b"systrap" in _ask(program, "flags") else "ptrace"
 
 
-def command(program: str) -> list[str]:
+def command(program: str, *, shares_root: bool = False) -> list[str]:
+    known = _ask(program, "flags")
     # Newer ones would put an overlay of their own on the root, and give the kernel its files.
     newer = {"overlay2": "none", "directfs": "false"}
     return [
@@ -44,7 +54,8 @@ def command(program: str) -> list[str]:
         f"--platform={platform(program)}",
         "--network=none",
         "--ignore-cgroups",  # It is in ours from its first instruction.
-        *(f"--{name}={to}" for name, to in newer.items() if f"-{name}".encode() in _flags(program)),
+        *(f"--{name}={to}" for name, to in newer.items() if f"-{name}".encode() in known),
+        *["--file-access=shared"] * shares_root,
         *("run", "--bundle=/", "sandbox"),
     ]
 
@@ -86,7 +97,7 @@ def config(
         },
         "mounts": [
             *(_bind(ROOT + s.target, s.target, s.writable, s.noexec) for s in own),
-            *[_bind(SEED, SPARE, True, True)] * seeds,
+            *[_bind(SEED, SEED_POINT, True, True)] * seeds,
         ],
         "annotations": hints,
         "linux": {},
@@ -98,10 +109,10 @@ def _own_mounts(mounts: Iterable[Mount], changing: Collection[str]) -> Iterator[
     """Those that gVisor must know of. The rest are part of what they are in, to the host's rules."""
     known: list[str] = []
     for step in mounts:
-        if step.kind in ("scratch", "overlay", "bind") and not step.target.startswith(f"{STAGE}/"):
+        if step.kind in _STORAGE and not step.target.startswith(f"{STAGE}/"):
             is_inner = any(within(step.target, outer) for outer in known)
             needed = step.kind != "bind" or step.writable or step.target in changing or is_inner
-            if needed and step.target != "/":
+            if needed:
                 known.append(step.target)
                 yield step
 

@@ -7,16 +7,17 @@ import ctypes
 import errno
 import os
 import struct
+import sys
 from functools import partial
 from typing import Any, Callable, NoReturn  # noqa: UP035
 
 from ringfence.guest import script, sentry, tree, wire
-from ringfence.guest.agent import Agent
 from ringfence.guest.ferry import Ferry
 from ringfence.guest.signals import signal
 from ringfence.guest.streams import write_all
 from ringfence.guest.worker import Become, Setup
 from ringfence.launcher import template
+from ringfence.launcher.gvisor.agent import GvisorAgent
 from ringfence.launcher.wrapped import parcels
 from ringfence.linux import calls, listeners, privilege
 
@@ -25,7 +26,8 @@ COUNT, KILL_LARGEST = b"c", b"k"
 
 _STARTED = b"\0"
 _DETACH = 2
-_KEEPER = 1  # the id that owns what no job may touch
+_READ_ONLY = 1
+_NOBODY = 65534
 _system = ctypes.create_string_buffer(256)
 
 
@@ -45,7 +47,7 @@ def main() -> Callable[[], NoReturn]:
         os.write(porter, _STARTED)
         os.close(porter)
         write_all(channel, wire.frame(wire.READY))
-        Agent(setup, channel, expected).serve()
+        GvisorAgent(setup, channel, expected).serve()
     except Become as worker:
         return worker.job
     except BaseException as error:
@@ -65,14 +67,16 @@ def _settle_in(plan: dict[str, Any]) -> Setup:
     network = listeners.open_emulated(plan["network"], *plan["ports"])
     ferry = Ferry(network, listeners.open_local(plan["tools"]) if plan["tools"] else None)
     io = os.open("/proc/self/io", os.O_RDONLY)
-    _close_devices()
-    _become(plan["user"])
+    _close_what_is_roots()
+    _become(*plan["user"])
     privilege.empty_bounding_set()
     privilege.drop_capabilities()
     calls.prctl(calls.PR_SET_DUMPABLE, 0)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if problem := template.import_modules(plan["preload"]):
         raise ImportError(f"preload: can't import {problem}")
+    if plan["python"]:
+        sys.meta_path.clear()  # Jobs can write an image's root, so no module may come from it.
     return Setup(
         env=plan["env"],
         cwd=plan["cwd"],
@@ -85,40 +89,29 @@ def _settle_in(plan: dict[str, Any]) -> Setup:
         observer=None,
         allow_only=None,
         fork=os.fork,
+        python=plan["python"],
         ferry=ferry,
         reporter=_report,
     )
 
 
-def _close_devices() -> None:
-    """gVisor's /dev is in its memory, and no device opens if that is mounted read-only."""
+def _close_what_is_roots() -> None:
+    """The jobs will be root's in all but name, as the sandbox's files are."""
     for path in filter(os.path.exists, ("/dev/fuse", "/dev/net/tun")):
         os.unlink(path)
+    # No device would open if /dev were mounted read-only.
     for path in filter(os.path.exists, ("/dev", "/dev/net")):
-        os.chown(path, _KEEPER, _KEEPER)
+        os.chown(path, _NOBODY, _NOBODY)
         os.chmod(path, 0o755)
+    for path in ("/proc/1/fd", "/proc/1/task"):
+        calls.mount("tmpfs", path, _READ_ONLY, "mode=0")
 
 
-def _become(user: tuple[int, int]) -> None:
-    """The sandbox's files are root's to gVisor, so root takes the user's number in a namespace.
-
-    The keeper is root there. It owns the guest's files in /proc, which closes them to the jobs.
-    """
-    wait, go = os.pipe()
-    if not (helper := os.fork()):
-        try:
-            os.close(go)
-            os.read(wait, 1)
-            for name, number in zip(("uid_map", "gid_map"), user):  # noqa: B905
-                root = b"0 %d 1\n" % _KEEPER if number else b""
-                calls.write_file(f"/proc/1/{name}", b"%d 0 1\n" % number + root)
-        finally:
-            os._exit(0)
+def _become(uid: int, gid: int) -> None:
     calls.unshare(calls.CLONE_NEWUSER)
-    os.close(go)
-    os.close(wait)
-    os.waitpid(helper, 0)
-    if (os.getuid(), os.getgid()) != user:
+    calls.write_file("/proc/1/uid_map", b"%d 0 1" % uid)
+    calls.write_file("/proc/1/gid_map", b"%d 0 1" % gid)
+    if (os.getuid(), os.getgid()) != (uid, gid):
         raise OSError(errno.EPERM, "the id map did not apply")
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import errno
 import os
+import sys
 from typing import Any, NoReturn
 
 from ringfence.guest import wire
@@ -16,8 +17,6 @@ from ringfence.launcher import confine
 from ringfence.launcher.wrapped import parcels
 from ringfence.linux import calls, privilege
 
-PROGRAM, SPARE = "/.ringfence/runsc", "/.ringfence/spare"
-"""Where the plan has runsc, and a folder to mount on."""
 ROOT, SEED = "/rootfs", "/seed"
 """Where runsc finds the sandbox's root, and the way into a read-only workspace."""
 STARTED = b"\0"
@@ -40,8 +39,10 @@ def start(
 ) -> NoReturn:
     launch = plan["runsc"][bool(borrowed)]
     proc = os.open("/proc/self", os.O_PATH)
+    tools = _take_from_host({"runsc": plan["program"], "dev/null": os.devnull})
+    sys.meta_path.clear()  # Among the sandbox's files, nothing may be imported.
     handles, workspace, space = confine.build_root(plan, given, scratch, borrowed, proc)
-    _move_root_aside(launch, workspace)
+    _move_root_aside(launch, tools, workspace)
     handles += [("proc", os.open("/proc", os.O_RDONLY)), ("scratch", space)]
     if plan["host_user"]:
         privilege.become(*plan["host_user"])
@@ -67,24 +68,34 @@ def start(
     raise OSError(errno.EIO, f"runsc: {last or 'it ended as it started'}")
 
 
-def _move_root_aside(launch: dict[str, Any], workspace: int) -> None:
+def _take_from_host(files: dict[str, str]) -> dict[str, int]:
+    calls.unshare(calls.CLONE_NEWNS)
+    calls.mount(None, "/", calls.MS_REC | calls.MS_PRIVATE)
+    trees = {name: calls.clone_tree(calls.AT_FDCWD, path) for name, path in files.items()}
+    for tree in trees.values():
+        calls.restrict_tree(tree, calls.ATTR_RDONLY)
+    return trees
+
+
+def _move_root_aside(launch: dict[str, Any], tools: dict[str, int], workspace: int) -> None:
     """Enter a new root that has only runsc, its bundle, and the present root at `ROOT`."""
     calls.unshare(calls.CLONE_NEWNS)  # A second box may need the present one as it is.
-    calls.mount("tmpfs", SPARE, calls.MS_NOSUID, "mode=755,size=16m")
-    os.chdir(SPARE)
+    # No other box can put a link on the way to this folder.
+    calls.mount("tmpfs", "/proc/sys", calls.MS_NOSUID, "mode=755,size=16m")
+    os.chdir("/proc/sys")
     for folder in (ROOT, SEED, "/proc", "/dev", "/tmp"):
         os.mkdir(folder[1:])
     os.chmod("tmp", 0o1777)
     with open("config.json", "wb") as file:
         file.write(launch["config"])
     calls.mount("proc", "proc", calls.MS_NOSUID | calls.MS_NODEV | calls.MS_NOEXEC)
-    for source, name in ((PROGRAM, "runsc"), ("/dev/null", "dev/null")):
+    for name, tree in tools.items():
         os.close(os.open(name, os.O_CREAT))
-        _attach(calls.clone_tree(calls.AT_FDCWD, source), name)
+        _attach(tree, name)
     if launch["seeds"]:
         _attach(workspace, SEED[1:])
-    pivot = calls.PIVOT_ROOT[os.uname().machine]
-    calls.check(calls.libc.syscall(pivot, b".", ROOT[1:].encode()), "pivot_root")
+    os.chdir(ROOT[1:])
+    calls.pivot_root("/proc/sys")
     os.chdir("/")
     # Through a /proc, runsc's file server could be led to the files of runsc's other processes.
     while calls.libc.umount2(os.fsencode(f"{ROOT}/proc"), _DETACH) == 0:
