@@ -61,8 +61,14 @@ def serve(
     """Be the guest behind a wall of namespaces that now stands."""
     close_all_but([channel, workspace, io, *cgroups, *(fd for _, fd in handles)])
     announce(channel, handles)
+    Agent(setup(plan, workspace, io, cgroups, fork), channel, expected).serve()
+
+
+def setup(
+    plan: dict[str, Any], workspace: int, io: int, cgroups: list[int], fork: Callable[[], int]
+) -> Setup:
     observer = Observer(plan["observed"]) if plan["observed"] else None
-    setup = Setup(
+    return Setup(
         env=plan["env"],
         cwd=plan["cwd"],
         scripts=plan["scripts"],
@@ -76,7 +82,6 @@ def serve(
         fork=fork,
         python=plan.get("python", ()),
     )
-    Agent(setup, channel, expected).serve()
 
 
 def refuse(channel: int, error: BaseException) -> NoReturn:
