@@ -4,6 +4,8 @@ Such a group may hold no process itself. So a caller that is alone in its group 
 a leaf, and one that shares a login session's group first asks systemd for a scope of its own.
 """
 
+from __future__ import annotations
+
 import contextlib
 import os
 

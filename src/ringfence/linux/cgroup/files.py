@@ -1,5 +1,7 @@
 """Reading, writing and removing in a cgroup file system, with as few system calls as it takes."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import os

@@ -1,5 +1,7 @@
 """One sandbox's cgroup: its limits and its counters, on v1 and on v2."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import os

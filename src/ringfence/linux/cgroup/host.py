@@ -1,5 +1,7 @@
 """What this process can do with cgroups: found once, and cleaned up at exit."""
 
+from __future__ import annotations
+
 import _thread
 import atexit
 import contextlib

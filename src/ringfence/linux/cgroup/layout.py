@@ -1,5 +1,7 @@
 """Where the cgroup hierarchies are mounted, and where in each this process is."""
 
+from __future__ import annotations
+
 import os
 
 from ringfence.linux.cgroup import files

@@ -1,0 +1,57 @@
+"""The `qemu` back end: a virtual machine with no network device, restored from a snapshot."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from ringfence.backends.base import Finding
+from ringfence.backends.wrapped import Wrapper
+from ringfence.errors import RingfenceError
+
+if TYPE_CHECKING:
+    from ringfence.backends.wrapped.blueprint import WrappedBlueprint
+
+_MACHINE = os.uname().machine if sys.platform == "linux" else "x86_64"
+
+
+class Qemu(Wrapper):
+    name = "qemu"
+    level = "vm"
+    program = f"qemu-system-{_MACHINE}"
+
+    def blueprint_class(self) -> type[WrappedBlueprint]:
+        from ringfence.backends.qemu.blueprint import QemuBlueprint
+
+        return QemuBlueprint
+
+    def diagnose(self) -> list[Finding]:
+        """It starts no machine, which would be slow, and would open /dev/kvm."""
+        if sys.platform != "linux" or not (path := self._find()):
+            return super().diagnose()
+        return [Finding(self.program, True, path), *self.findings(path)]
+
+    def advice(self, path: str, problem: str) -> str:
+        return "Run `ringfence image vm`."
+
+    def findings(self, path: str) -> list[Finding]:
+        from ringfence.backends.qemu import machine, snapshots
+        from ringfence.backends.vm import kernels
+
+        found = []
+        for name, look in {
+            "kernel": lambda: kernels.current().release,
+            "acceleration": machine.accelerator,
+            "snapshots": lambda: "on" if snapshots.are_wanted() else "off",
+        }.items():
+            try:
+                found.append(Finding(name, True, look()))
+            except RingfenceError as error:
+                problem, _, fix = str(error).removeprefix("backend: ").rpartition("; ")
+                found.append(Finding(name, False, problem, f"{fix[:1].upper()}{fix[1:]}."))
+        return found
+
+    def _install(self) -> str:
+        package = "qemu-system-arm" if _MACHINE == "aarch64" else "qemu-system-x86"
+        return f"Run `sudo apt install {package}`, or the like for your distribution."

@@ -1,0 +1,160 @@
+"""Splits a layout between the host, which enforces it, and the machine, which completes it.
+
+On the host it is built as a folder, the view. The machine mounts that twice: at `CACHED` for what
+doesn't change, which is also its root, and at `LIVE` for the policy's own paths.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from ringfence.backends import system
+from ringfence.backends.access import Access, within
+from ringfence.backends.grounds import Grounds
+from ringfence.backends.native.walls import Wall
+from ringfence.backends.wrapped.translation import own_folder
+from ringfence.launcher.vm.wall import CACHED, LIVE, ROOT, SCRATCH
+from ringfence.linux.mounts import STAGE, Mount
+
+VIEW = "/view"
+"""In the monitor's root. It holds `root`, and `image` if that is to lie beneath it."""
+
+_COVER = "/.ringfence/cover"
+_FOR_THE_MACHINE = ("scratch", "proc", "devpts")
+_FOR_AN_OVERLAY = ("root", "carry")
+
+Filesystem = tuple[str, str, str, str]
+"""A source, place, type and options. With no type, it is a bind."""
+
+
+class Views:
+    def __init__(self, wall: Wall, access: Access) -> None:
+        self._layout = wall.layout
+        # The stage holds what the others are made from, so it is covered last.
+        planned = sorted(wall.layout.mounts, key=lambda step: step.target == STAGE)
+        self._image = next((step for step in planned if step.kind == "root"), None)
+        self._steps = {step.target: step for step in planned if step.kind not in _FOR_AN_OVERLAY}
+        self._granted = {grant.path for grant in access.grants}
+        # Sockets, deleted files and shared mappings work best in the machine's own memory. A
+        # second machine can share only what is on the host.
+        local = {"run", "shm", *["tmp"] * (not wall.lends)}
+        self.own = {
+            target: step
+            for target, step in self._steps.items()
+            if step.kind in ("overlay", "workdir")
+            or (step.kind == "scratch" and step.source not in local)
+        }
+        """The steps that stand for a folder in a box's grounds."""
+
+    def outer(self, grounds: Grounds, first: Views | None) -> dict[str, object]:
+        """The keeper's plan for the view. `first` is that of a box whose files it shares."""
+        steps = [Mount("scratch", VIEW)]
+        if self._image:
+            steps.append(self._image._replace(kind="bind", target=f"{VIEW}/image", writable=False))
+        steps += [s._replace(target=f"{VIEW}/root{s.target}") for s in self._outer(grounds, first)]
+        named = (
+            step._replace(source=f"{n}", name="")
+            if step.kind == "scratch"
+            else step._replace(name=f"{n}" * (step.kind == "bind"))
+            for n, step in enumerate(steps)
+        )
+        view = [step._replace(fresh=True) for step in named]
+        top = grounds.roots[-1]
+        folders = {t: os.path.relpath(folder(s, grounds), top) for t, s in self.own.items()}
+        return {
+            "view": [tuple(step) for step in view],
+            "grounds": top,
+            "own": {f"{VIEW}/root{target}": name for target, name in folders.items()},
+        }
+
+    def _outer(self, grounds: Grounds, first: Views | None) -> Iterator[Mount]:
+        for target, step in self._steps.items():
+            if target in self.own:
+                yield step._replace(kind="scratch", writable=step.writable or self._is_seeded(step))
+            elif step.kind in _FOR_THE_MACHINE:
+                yield step._replace(kind="scratch", writable=False)  # a mount point
+            elif step.kind == "copy":
+                yield step._replace(
+                    kind="bind", source=os.path.realpath(step.source), identity=None
+                )
+            elif step.kind == "cover":
+                yield Mount("text", _COVER, step.source, folder=False)
+            elif step.kind == "text" and first and self._around(target) in first.own:
+                continue  # The first box has made it.
+            elif step.kind != "device" and not self._was_left_out(step, grounds):
+                yield step
+
+    def inner(self, grounds: Grounds, shares: list[Filesystem], tmpfs: int) -> dict[str, object]:
+        """The machine's plan for its root. `shares` put the view at `CACHED` and at `LIVE`."""
+        room = f"mode=755,size={tmpfs},nr_inodes={tmpfs // 2048 + 256}"
+        root: Filesystem = f"{CACHED}/root", ROOT, "", ""
+        if self._image:
+            layers = f"lowerdir={CACHED}/root:{CACHED}/image"
+            root = "root", ROOT, "overlay", f"{layers},upperdir={SCRATCH}/up,workdir={SCRATCH}/work"
+        staged = {"cached": f"{CACHED}/root", "live": f"{LIVE}/root", "dev": "/dev"}
+        cwd = self._steps[self._layout.cwd]
+        return {
+            "filesystems": [
+                *shares,
+                ("tmpfs", SCRATCH, "tmpfs", room),
+                root,
+                ("tmpfs", f"{ROOT}/dev", "tmpfs", "mode=755,size=1m"),
+                ("tmpfs", ROOT + STAGE, "tmpfs", "mode=700"),
+                (SCRATCH, f"{ROOT}{STAGE}/scratch", "", ""),
+                *((source, f"{ROOT}{STAGE}/{name}", "", "") for name, source in staged.items()),
+            ],
+            "inner": [tuple(step) for step in self._inner(grounds)],
+            "sealed": ["/dev", *["/"] * (not (self._image and self._image.writable))],
+            "seed": f"{STAGE}/live{cwd.target}" if self._is_seeded(cwd) else "",
+        }
+
+    def _inner(self, grounds: Grounds) -> Iterator[Mount]:
+        for target, step in self._steps.items():
+            live = Mount("bind", target, f"{STAGE}/live{target}", *step[3:6])
+            is_granted = step.kind == "bind" and target in self._granted
+            is_settled = not step.writable and system.is_system(target)
+            if target in self.own or (is_granted and not is_settled):
+                yield live
+            elif step.kind == "device":
+                yield step._replace(source=STAGE + target)
+            elif step.kind == "cover":
+                yield live._replace(source=f"{STAGE}/cached{_COVER}")
+            elif step.kind in _FOR_THE_MACHINE:
+                yield step
+            elif step.kind in ("bind", "copy") and (step.fresh or self._image):
+                yield live._replace(source=f"{STAGE}/cached{target}")
+            elif step.kind in ("link", "text") and self._is_covered(target):
+                yield step
+            elif step.kind == "pin" and not (step.writable or self._was_left_out(step, grounds)):
+                yield step  # So that `access` tells the truth.
+
+    def _is_seeded(self, step: Mount) -> bool:
+        """It is a read-only workspace that `files` go in, and none of the host's own folders."""
+        return bool(self._layout.seed) and step.target == self._layout.cwd
+
+    def _around(self, path: str) -> str:
+        """The target of the mount that `path` is beneath, or ""."""
+        while (path := path.rpartition("/")[0]) and path not in self._steps:
+            pass
+        return path
+
+    def _is_covered(self, path: str) -> bool:
+        """Whether its folder is one of the machine's own."""
+        if around := self._around(path):
+            return self._steps[around].kind == "scratch" and around not in self.own
+        return within(path, "/dev")
+
+    def _was_left_out(self, step: Mount, grounds: Grounds) -> bool:
+        """Whether it is a pin or a mask on what a copy lacks."""
+        if step.kind not in ("pin", "mask"):
+            return False
+        around = self._around(step.target)
+        while around and self._steps[around].kind == "pin":
+            around = self._around(around)
+        return around in grounds.copies and not os.path.lexists(grounds.inside(step.target))
+
+
+def folder(step: Mount, grounds: Grounds) -> str:
+    """The host's folder behind one of `Views.own`."""
+    return grounds.cwd if step.kind == "workdir" else own_folder(step, grounds)
