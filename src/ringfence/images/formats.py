@@ -11,13 +11,20 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from ringfence.images.limits import MAX_DOCUMENT, MAX_ENTRIES, MAX_LAYERS, BadImage
+from ringfence.images.limits import (
+    MAX_DOCUMENT,
+    MAX_ENTRIES,
+    MAX_ENVIRONMENT,
+    MAX_LAYERS,
+    MAX_WORKDIR,
+    BadImage,
+)
 from ringfence.images.streams import entries
 
 _T = TypeVar("_T")
 _MACHINES = {"x86_64": "amd64", "aarch64": "arm64"}
 _MAX_NESTING = 4
-DIGEST = re.compile("sha256:[0-9a-f]{64}")
+_PART_OF_IMAGE = re.compile(r"blobs/sha256/.*|[0-9a-f]+(/layer\.tar|/VERSION|\.json|\.tar)")
 
 
 class Settings(msgspec.Struct, rename="pascal"):
@@ -104,6 +111,13 @@ def check_platform(offered: list[_Platform]) -> None:
         )
 
 
+def check_settings(settings: Settings | None) -> None:
+    if settings and sum(map(len, settings.env or ())) > MAX_ENVIRONMENT:
+        raise BadImage(f"its environment is longer than {MAX_ENVIRONMENT >> 10} KiB")
+    if settings and len(settings.working_dir or "") > MAX_WORKDIR:
+        raise BadImage(f"its working folder's path is longer than {MAX_WORKDIR} characters")
+
+
 def _runs_here(wanted: _Platform | None) -> bool:
     return wanted is None or (wanted.os, wanted.architecture) == ("linux", host_architecture())
 
@@ -144,7 +158,11 @@ def in_archive(path: str) -> Contents | None:
     files |= {name: files[aim] for name, aim in links.items() if aim in files}
     if "manifest.json" in files:
         return _saved(files)
-    return _oci(files) if files.keys() & {"oci-layout", "index.json"} else None
+    if files.keys() & {"oci-layout", "index.json"}:
+        return _oci(files)
+    if not files or any(map(_PART_OF_IMAGE.fullmatch, files)):
+        raise BadImage("it is incomplete: it has no manifest")
+    return None
 
 
 def _saved(files: dict[str, Blob]) -> Contents:

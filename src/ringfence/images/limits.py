@@ -11,6 +11,8 @@ MAX_ENTRIES = 1_000_000
 MAX_LAYERS = 256
 MAX_DEPTH = 100  # folders
 MAX_DOCUMENT = 4 << 20  # a manifest or a configuration
+MAX_ENVIRONMENT = 64 << 10
+MAX_WORKDIR = 1024
 MAX_HEADER = 256 << 10  # of one entry in a tar file
 ENTRY_COST = 1024  # bytes; an empty file or folder takes room too
 

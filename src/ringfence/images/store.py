@@ -64,8 +64,8 @@ def _leased() -> Iterator[str]:
 
 def add(built: str, digest: str) -> None:
     """Move a finished folder in, and hold it. If somebody was quicker, theirs is as good."""
-    _flush(built)
     while not hold(digest):
+        _flush(built)
         try:
             os.rename(built, folder_of(digest))
         except OSError as error:

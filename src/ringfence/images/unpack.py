@@ -45,6 +45,7 @@ def _unpack(path: str, work: str, root: str, progress: Progress) -> Contents:
         return Contents(formats.one_layer(digest), [], [])
     config = formats.parse(contents.config, formats.Config, "configuration")
     formats.check_platform([config])
+    formats.check_settings(config.config)
     expected, count = config.rootfs.diff_ids or [], len(contents.layers)
     if len(expected) != count:
         raise BadImage(f"it has {count} layers, and its configuration lists {len(expected)}")

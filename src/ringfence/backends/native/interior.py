@@ -101,11 +101,13 @@ class Interior:
             loader = os.fsdecode(named[0])
             folder, name = os.path.split(os.path.realpath(loader))
             shared = [f"{prefix}/lib" for prefix in python.prefixes if _has_libpython(prefix)]
-            folders = dict.fromkeys([folder, *map(os.path.realpath, shared)])
-            places = [f"{_LIBRARIES}/{number}" for number in range(len(folders))]
-            self.libraries = [Mount("bind", *pair) for pair in zip(places, folders, strict=True)]
-            self.libraries += self._usual_places(loader, folder, f"{places[0]}/{name}")
-            command = (f"{places[0]}/{name}", "--library-path", ":".join(places))
+            # Its own come first, since the system may have another libpython of the same name.
+            folders = dict.fromkeys([*map(os.path.realpath, shared), folder])
+            places = {each: f"{_LIBRARIES}/{number}" for number, each in enumerate(folders)}
+            ours = f"{places[folder]}/{name}"
+            self.libraries = [Mount("bind", place, each) for each, place in places.items()]
+            self.libraries += self._usual_places(loader, folder, ours)
+            command = (ours, "--library-path", ":".join(places.values()))
             self.hosts_python = (*command, python.executable)
 
     def _usual_places(self, loader: str, folder: str, ours: str) -> Iterator[Mount]:

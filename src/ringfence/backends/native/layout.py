@@ -105,8 +105,8 @@ def plan(
             real = os.path.realpath(step.target)
             if os.path.exists(real) or not tree.shows(real):
                 tree.add(step._replace(kind="cover", target=real))
-    python = inside.python if inside else (runtime.python.executable,)
-    programs = _images(inside, user, home) if inside else _hosts(user, home, python[0])
+    executable = runtime.python.executable
+    programs = _images(inside, user, home) if inside else _hosts(user, home, executable)
     for step in (*programs, *_system(policy, user)):
         if not tree.around(step.target, granted) and step.target not in tree.mounts:
             tree.add(step)
@@ -123,7 +123,7 @@ def plan(
     for path in (*access.withheld, *filter(os.path.isdir, system.NOT_PROGRAMS)):
         if path not in granted:
             tree.mask(path)
-    for step in _tools(python) if tools else ():
+    for step in _tools(inside.python if inside else (executable,)) if tools else ():
         tree.add(step)
     if disk:
         tree.add(Mount("bind", f"{STAGE}/disk", disk, writable=True, identity=identity(disk)))
@@ -136,7 +136,7 @@ def plan(
     seed_name, layer = _in_scratch(workspace)
     seed_name = "" if workspace.writable else seed_name
     ours = [_OUR_PROGRAMS] if any(within(path, _OUR_PROGRAMS) for path in tree.mounts) else []
-    usual = inside.search if inside else [os.path.dirname(python[0]), *system.PATH]
+    usual = inside.search if inside else [os.path.dirname(executable), *system.PATH]
     search = [*ours, *usual]
     search += [f"{home}/.local/bin"] if user_site else []
     env = environment.variables(policy, user=user.name, home=home, temp=temp, path=search)
@@ -165,7 +165,7 @@ def plan(
         tuple(access.protected),
         tuple(access.watched),
         tuple(env.items()),
-        python if inside else (),
+        inside.python if inside else (),
     )
 
 

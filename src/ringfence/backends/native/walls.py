@@ -56,7 +56,7 @@ class WallBlueprint(Blueprint):
         )
         self.has_host_paths = not _is_plain(policy)
         self.policy = policy.replace(env={}, pass_env=(), secrets={})
-        self.groups = cgroup.find()
+        self.groups = self.find_groups()
         version = landlock.abi()
         self._landlock = version if version >= landlock.OLDEST_USABLE else 0
         mounts = [step for step in wall.layout.mounts if step.source != disk]
@@ -82,6 +82,9 @@ class WallBlueprint(Blueprint):
         changing = {*wall.runtime.python_paths, "/etc/ld.so.cache"}
         self._watched = [(s.source, s.identity) for s in wall.layout.mounts if s.source in changing]
         self._watched += [(disk, layout.identity(disk))] if disk else []
+
+    def find_groups(self) -> cgroup.Cgroups:
+        return cgroup.find()
 
     def explain(self, note: bytes) -> Denial | None:
         from ringfence.backends.explanation import explain
