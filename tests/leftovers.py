@@ -51,6 +51,9 @@ def sandboxed(pid):
 
 def sleepers(box):
     """How many `sleep`s there are by the time that `box` has run something else."""
+    if box.backend in ("docker", "podman", "gvisor", "qemu"):  # They are no descendants of ours.
+        states = box.run("cat /proc/[0-9]*/stat").stdout
+        return states.count("(sleep) ") - states.count("(sleep) Z")
     box.run("true").check()
     return count("sleep")
 

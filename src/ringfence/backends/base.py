@@ -150,6 +150,8 @@ class Blueprint(ABC):
     """`start` may block for more than a few milliseconds, so it gets a thread of its own."""
     copies_files: bool = False
     """`start` copies the host's files: it may block, and a box made early would be out of date."""
+    ends_terminal_input: bool = True
+    """Ctrl-D on its terminals reads as the end of a file. If not, the shell's lines get no input."""
     confines_programs: bool = False
     """The kernel holds a job to the `programs` in its order."""
     written_folders: Sequence[str] = ()

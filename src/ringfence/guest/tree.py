@@ -116,10 +116,10 @@ def kill(tag: int, resident: int = 0, after: int = 0) -> None:
         signal_all(signal.SIGCONT)
 
 
-def interrupt(tag: int, resident: int, after: int) -> None:
-    """Send SIGINT to `resident` and to what it has started since the pid `after`."""
+def interrupt(tag: int, resident: int, after: int, number: int = signal.SIGINT) -> None:
+    """Send SIGINT to `resident`, and `number` to what it has started since the pid `after`."""
     for pid in (resident, *_select(dict(_processes()), tag, resident, after)):
-        _send(pid, signal.SIGINT)
+        _send(pid, signal.SIGINT if pid == resident else number)
 
 
 def _select(processes: dict[int, Status], tag: int, resident: int, after: int) -> list[int]:

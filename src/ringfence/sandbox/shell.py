@@ -30,7 +30,7 @@ less() {{ command less "$@" | cat; }}; more() {{ command more "$@" | cat; }}
 _REQUEST = (
     '__ringfence_end[0]=; __ringfence_status %d "${__ringfence_end[1]-}" '
     '&& : "${__ringfence_end[1]-}"; '
-    f"\\builtin %s$'%s%s' <&{_TERMINAL} >&{_TERMINAL} 2>&1 {_TERMINAL}>&- {_ANSWERS}>&- && :\n"
+    f"\\builtin %s$'%s%s' <%s >&{_TERMINAL} 2>&1 {_TERMINAL}>&- {_ANSWERS}>&- && :\n"
 ).encode()
 # Bash crashes if `eval` turns on line editing, but not if a sourced file does.
 _EVAL, _SOURCE = b"eval -- ", b". /dev/fd/16 16<<<"
@@ -78,7 +78,9 @@ class Shell(Resident):
             # If its command dies of SIGINT too, bash acts on `set -e` before its own interrupt.
             strict = (self.job and self._exits_on_error) or _MAY_SET_E.search(line)
             self.command_signal = signal.SIGTERM if strict else signal.SIGINT
-            request = _REQUEST % (status, how, quoted, last_words)
+            can_end = self.session.link.blueprint.ends_terminal_input
+            source = b"&%d" % _TERMINAL if can_end else b"/dev/null"
+            request = _REQUEST % (status, how, quoted, last_words, source)
             # Random, since a line can write to the descriptors that bash has put aside.
             number = int.from_bytes(os.urandom(7))
             result, _ = await self.ask(number, request + _report(number), limits, on_output)

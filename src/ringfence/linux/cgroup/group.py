@@ -43,7 +43,11 @@ class Cgroup(ABC):
             self.set_memory(memory)
         if processes is not None and "pids" in self._homes:
             self._write("pids", "pids.max", min(processes, _MOST_PIDS))
-        if cpus is not None and "cpu" in self._homes:
+        if cpus is not None:
+            self.set_cpus(cpus)
+
+    def set_cpus(self, cpus: float) -> None:
+        if "cpu" in self._homes:
             self._set_quota(max(round(cpus * _PERIOD), _LEAST_QUOTA))
 
     def open_entries(self) -> list[int]:
