@@ -47,6 +47,7 @@ _IMPOSSIBLE = {
 
 class GvisorBlueprint(NativeBlueprint):
     backend = "gvisor"
+    ends_terminal_input = False
 
     def __init__(
         self,

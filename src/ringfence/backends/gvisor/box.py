@@ -56,7 +56,7 @@ class GvisorBox(NativeBox):
         if self._idle is None and self._meter:
             self._idle = super().sample()._replace(memory=self._read_pages())
             if self._wanted.cpus:  # Only now, or it would slow the start.
-                self._group._set_quota(max(1000, round(self._wanted.cpus * 100000)))
+                self._group.set_cpus(self._wanted.cpus)
         super().begin_run()
 
     def sample(self) -> Sample:
