@@ -1,5 +1,6 @@
 """The invariant that every test passes through: afterwards, nothing of a sandbox is left."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -32,8 +33,19 @@ def state_home():
     shutil.rmtree(folder, ignore_errors=True)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def engines(request):
+    """`--backend docker` starts one, as our descendant, so that what it leaves is seen."""
+    with contextlib.ExitStack() as stack:
+        for name in {"docker", "podman"} & set(request.config.getoption("backend")):
+            from hosts import engine
+
+            stack.enter_context(engine.offered(name))
+        yield
+
+
 @pytest.fixture(autouse=True)
-def nothing_is_left(state_home):
+def nothing_is_left(state_home, engines):
     before = leftovers.snapshot(os.getpid(), state_home)
     yield
     if pool := sys.modules.get("ringfence.sandbox.pool"):

@@ -17,6 +17,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 from leftovers import eventually
 
@@ -157,6 +158,16 @@ def start(name: str = "docker", *, image: bool = True, user: int = 0) -> Iterato
         made = engine.call(*(["import", _INSTALLED / "image.tar", IMAGE] if image else ["version"]))
         assert made.returncode == 0, made.stderr + (folder / "log").read_text()[-4000:]
         yield engine
+
+
+@contextlib.contextmanager
+def offered(name: str) -> Iterator[None]:
+    """Lead this process and its children to an engine, unless the tests were given one."""
+    with contextlib.ExitStack() as stack:
+        if not (missing() or f"RINGFENCE_TEST_{_VARIABLES[name]}" in os.environ):
+            started = stack.enter_context(start(name, image=False))
+            stack.enter_context(mock.patch.dict(os.environ, started.variables()))
+        yield
 
 
 def _settings(engine: Engine) -> dict[str, object]:

@@ -1,16 +1,15 @@
-"""The `docker` back end."""
+"""The `docker` back end: a container for each sandbox."""
 
-from ringfence.backends.base import NO_NEEDS, Backend, Blueprint, Finding, Needs
-from ringfence.errors import Unavailable
-from ringfence.policy import Policy
+import os
+
+from ringfence.backends.engine import EngineBackend, runtime_folder
 
 
-class Docker(Backend):
+class Docker(EngineBackend):
     name = "docker"
-    level = "container"
+    variable = "DOCKER_HOST"
+    how_to_start = "Start Docker"
 
-    def prepare(self, policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:
-        raise Unavailable("backend: docker is not in this version")
-
-    def diagnose(self) -> list[Finding]:
-        return [Finding("engine", False, "not in this version")]
+    def usual_sockets(self) -> list[str]:
+        desktop = os.path.expanduser("~/.docker/run/docker.sock")
+        return [f"{runtime_folder()}/docker.sock", desktop, "/var/run/docker.sock"]

@@ -1,16 +1,14 @@
-"""The `podman` back end."""
+"""The `podman` back end: the same as `docker`, through Podman's service."""
 
-from ringfence.backends.base import NO_NEEDS, Backend, Blueprint, Finding, Needs
-from ringfence.errors import Unavailable
-from ringfence.policy import Policy
+import os
+
+from ringfence.backends.engine import EngineBackend, runtime_folder
 
 
-class Podman(Backend):
+class Podman(EngineBackend):
     name = "podman"
-    level = "container"
+    variable = "CONTAINER_HOST"
+    how_to_start = "Run `systemctl --user start podman.socket`"
 
-    def prepare(self, policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:
-        raise Unavailable("backend: podman is not in this version")
-
-    def diagnose(self) -> list[Finding]:
-        return [Finding("engine", False, "not in this version")]
+    def usual_sockets(self) -> list[str]:
+        return [f"{runtime_folder() if os.geteuid() else '/run'}/podman/podman.sock"]

@@ -11,7 +11,6 @@ import subprocess
 from ringfence.backends.access import Access, within
 from ringfence.backends.bubblewrap import options
 from ringfence.backends.grounds import Grounds
-from ringfence.backends.native import host
 from ringfence.backends.native.walls import Wall
 from ringfence.backends.wrapped.blueprint import Orders
 from ringfence.backends.wrapped.box import WrappedBox
@@ -45,10 +44,6 @@ class BubblewrapBlueprint(MountedBlueprint):
             )
         if not (policy.non_root or self.reaches_in):
             raise Unavailable("non_root: a setuid bubblewrap can't make a user root inside")
-
-    @staticmethod
-    def identity(policy: Policy) -> host.Identity:
-        return host.identity(policy.non_root)
 
     def orders(self, grounds: Grounds, beside: WrappedBox | None) -> Orders:
         first = self._of(beside).mounts if beside else None

@@ -48,7 +48,7 @@ class Orders:
     patterns: dict[str, str] = field(default_factory=dict)  # may match only their path
 
 
-class _Runtime:
+class Runtime:
     def __init__(self, python: system.Interpreter) -> None:
         self.python = python
         self.python_paths, self.python_links = system.python_paths(python)
@@ -170,7 +170,7 @@ def draw(
     programs = seccomp.programs(policy.seccomp, noexec=policy.noexec, explain=policy.explain)
     network = wiring.plan(policy, needs)
     cgroup.find()  # On v2 this may move us, which is simplest before we have children.
-    runtime = _Runtime(interpreter.describe(policy))
+    runtime = Runtime(interpreter.describe(policy))
     planned = layout.plan(policy, access, user, runtime, None, network, needs.tools)
     wall = Wall(shape(policy), planned, user, programs, runtime, network, needs.lends)
     key = wall._replace(runtime=None), program, scratch.parent()  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ import os
 from ringfence.backends import packages
 from ringfence.backends.access import Access, Grant
 from ringfence.backends.grounds import Grounds
-from ringfence.backends.native import layout
+from ringfence.backends.native import host, layout
 from ringfence.backends.native.footprints import Footprints
 from ringfence.backends.native.walls import Wall
 from ringfence.backends.wrapped.blueprint import PACKAGE, WrappedBlueprint
@@ -25,6 +25,10 @@ class MountedBlueprint(WrappedBlueprint):
     def __init__(self, program: str, policy: Policy, wall: Wall, access: Access) -> None:
         super().__init__(program, policy, wall._replace(layout=_adapt(wall)), access)
         self.mounts = {step.target: step for step in self.wall.layout.mounts}
+
+    @staticmethod
+    def identity(policy: Policy) -> host.Identity:
+        return host.identity(policy.non_root)
 
     def lay_grounds(self, beside: Grounds | None) -> Grounds:
         # What is mounted over a part of a copy needn't be copied, and is never a change.

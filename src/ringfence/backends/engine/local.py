@@ -1,0 +1,138 @@
+"""A container on the caller's own machine: `native`'s layout, with the engine as the wrapper."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from ringfence.backends import interpreter, scratch, wiring
+from ringfence.backends.access import Access, resolve_access, within
+from ringfence.backends.base import Box
+from ringfence.backends.engine import imaged, roots, settings
+from ringfence.backends.engine.box import LocalBox
+from ringfence.backends.engine.client import Engine
+from ringfence.backends.engine.mounts import OURS, Mounts
+from ringfence.backends.grounds import Grounds
+from ringfence.backends.native import host, layout
+from ringfence.backends.native.walls import Drawings, Wall, WallBlueprint, shape
+from ringfence.backends.wiring import Needs
+from ringfence.backends.wrapped.blueprint import PACKAGE, START, Orders, Runtime
+from ringfence.backends.wrapped.box import WrappedBox
+from ringfence.backends.wrapped.mounted import OUR_PACKAGE, MountedBlueprint
+from ringfence.errors import Unavailable
+from ringfence.launcher.engine import lodger, porter  # noqa: F401  # Their bytecode gets cached.
+from ringfence.linux import seccomp
+from ringfence.linux.cgroup import Cgroups
+from ringfence.policy import Policy
+
+_STATIC = ("text", "copy", "link")
+
+
+class LocalBlueprint(MountedBlueprint):
+    binds_low_ports = True
+    starts_slowly = True
+
+    def __init__(
+        self, engine: Engine, root: roots.Root | None, policy: Policy, wall: Wall, access: Access
+    ) -> None:
+        self.engine, self.backend = engine, engine.backend
+        self.reaches_in = engine.is_rootless or host.is_privileged()
+        self.in_memory = policy.noexec and not self.reaches_in
+        """An engine has noexec only for a tmpfs."""
+        if policy.processes and not ("pids" in engine.controllers or engine.is_rootless):
+            raise Unavailable("processes: the engine has no pids cgroup; set processes=None")
+        super().__init__(engine.address, policy, wall, access)
+        if self.in_memory and any(s.noexec and s.kind != "scratch" for s in self.mounts.values()):
+            raise Unavailable(
+                "noexec: this engine can't apply it to a folder of yours; give no workspace or "
+                "`write`, or use a rootless engine or the native back end"
+            )
+        self.enforced |= {name: name for name in settings.labels(engine, policy)}
+        self.enforced |= {"non_root": "uid"} if policy.non_root and not engine.is_rootless else {}
+        static = [s for s in self.mounts.values() if s.kind in _STATIC]
+        top = {s.target: s.source for s in static if s.kind == "link" and s.target.count("/") == 1}
+        self.root = root or roots.empty(top)
+        tops = {"/" + step.target.split("/")[1] for step in static} if root is None else set()
+        self.kit_folders = sorted((tops | {OURS}) - {"/dev", *top, *self.mounts})
+        self._command = imaged.command(self.python)
+
+    def find_groups(self) -> Cgroups:
+        groups = Cgroups(None, {}, fix="Give the engine a pids cgroup.")  # The engine makes them.
+        groups.controllers = self.engine.controllers
+        return groups
+
+    def is_granted(self, path: str) -> bool:
+        return any(within(path, grant.path) for grant in self.access.grants)
+
+    def start(self, expected: str) -> Box:
+        return LocalBox(self, expected, None)
+
+    def start_beside(self, other: Box) -> Box:
+        assert isinstance(other, LocalBox)
+        if self.in_memory:
+            raise Unavailable("noexec: with it, this engine can't share a sandbox's files")
+        return LocalBox(self, "", other)
+
+    def porter_command(self) -> list[str]:
+        return [sys.executable, "-I", "-S", f"{PACKAGE}/{START}", "engine.porter"]
+
+    def orders(self, grounds: Grounds, beside: WrappedBox | None) -> Orders:
+        engine, policy, root, user = self.engine, self.policy, self.root, self.wall.user
+        orders, extra = Mounts(self, grounds, self._of(beside).mounts if beside else None).orders()
+        # A second box starts among hostile files, so no start-up hook may run before seccomp.
+        command = [*self._command, *["-I", "-S"] * bool(beside), f"{OUR_PACKAGE}/{START}"]
+        if engine.is_rootless:
+            # Only the container's root is the caller. The guest maps that to an ordinary id, in a
+            # user namespace that takes this capability to make, and then drops it.
+            extra["CapAdd"] = ["SETFCAP"]
+        elif "userns" in engine.security:
+            extra["UsernsMode"] = "host"  # Remapped ids could not use the caller's files.
+        env = interpreter.variables(policy) | imaged.variables(root)
+        ids = (0, 0) if engine.is_rootless else user.inside
+        is_filled = orders.cwd == root.workdir and not (beside or policy.read_only)
+        orders.overrides = {
+            **settings.for_guest(engine, policy),
+            "container": settings.container(
+                engine, policy, root, [*command, "engine.lodger"], env, ids, **extra
+            ),
+            "nested_user": user.inside if engine.is_rootless else None,
+            "host_network": os.stat("/proc/self/ns/net").st_ino if policy.host_network else None,
+            "contents": root.contents if is_filled and not self.access.workspace else None,
+        }
+        return orders
+
+    def describe(self) -> dict[str, list[str]]:
+        return {
+            "engine": [self.engine.describe()],
+            "image": [self.root.image],
+            "scratch space": ["tmpfs" if self.in_memory else f"{self._disk}"],
+            **self._description(),
+        }
+
+
+def _identity(engine: Engine, policy: Policy) -> host.Identity:
+    user = LocalBlueprint.identity(policy)
+    if not (policy.non_root or engine.is_rootless or host.is_privileged()):
+        raise Unavailable("non_root: this engine's root is the host's, and you are not; keep it on")
+    return user._replace(inside=user.switch) if user.switch else user
+
+
+def draw(engine: Engine, policy: Policy, needs: Needs) -> WallBlueprint:
+    drawings: Drawings = engine.memo.get("local") or engine.memo.setdefault("local", Drawings())
+    if known := drawings.recall(policy, needs):
+        return known
+    host.require_kernel()
+    settings.labels(engine, policy)
+    user, access = _identity(engine, policy), resolve_access(policy)
+    programs = seccomp.programs(policy.seccomp, noexec=policy.noexec, explain=policy.explain)
+    network = wiring.plan(policy, needs)
+    root = roots.find(engine, policy.image) if policy.image else None
+    runtime = imaged.runtime(root, policy) if root else Runtime(interpreter.describe(policy))
+    planned = layout.plan(policy, access, user, runtime, None, network, needs.tools)
+    planned = imaged.adapt(planned, root, policy, access) if root else planned
+    wall = Wall(shape(policy), planned, user, programs, runtime, network, needs.lends)
+    key: Any = wall._replace(runtime=None), root, scratch.parent()  # type: ignore[arg-type]
+    return drawings.obtain(
+        policy, needs, key, lambda: LocalBlueprint(engine, root, policy, wall, access)
+    )

@@ -1,0 +1,1 @@
+"""A guest in a container that Docker or Podman has made."""

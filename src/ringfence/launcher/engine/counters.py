@@ -1,0 +1,82 @@
+"""The container's cgroup, which is the engine's to write and which holds the guest as well."""
+
+from __future__ import annotations
+
+import errno
+import os
+import struct
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+from ringfence.linux.cgroup.group import Cgroup, CgroupV1, CgroupV2
+
+if TYPE_CHECKING:
+    from ringfence.linux.lease import Lease
+
+# CPU microseconds, memory, memory kills, tasks, refused tasks, bytes in tmpfs, whether one is full.
+REPORT = struct.Struct("<6Q?")
+
+_TOP = "/sys/fs/cgroup"
+_PAGE = 1 << 16  # the largest that a limit is rounded to
+
+
+class _Home(NamedTuple):
+    fd: int
+
+
+def open_folders(controllers: list[str]) -> dict[str, int]:
+    """In the container: the folder of each controller."""
+    is_v2 = os.path.exists(f"{_TOP}/cgroup.procs")
+    return {name: os.open(_TOP if is_v2 else f"{_TOP}/{name}", os.O_RDONLY) for name in controllers}
+
+
+def read(folders: dict[str, int]) -> Cgroup:
+    """Counts from now on, while only the guest is in it, and leaves the guest out."""
+    homes = cast("dict[str, Lease]", {name: _Home(fd) for name, fd in folders.items()})
+    is_v2 = any(os.access("cgroup.controllers", os.F_OK, dir_fd=fd) for fd in folders.values())
+    return (_V2 if is_v2 else _V1)(homes)
+
+
+def check(folders: dict[str, int], limits: dict[str, tuple[str, int]]) -> None:
+    """An engine may drop a limit with a warning. `limits` is by controller: field, figure."""
+    files = {
+        "memory": ("memory.max", "memory.limit_in_bytes"),
+        "pids": ("pids.max",),
+        "cpu": ("cpu.max", "cpu.cfs_quota_us"),
+    }
+    for controller, (field, most) in limits.items():
+        texts = (read(folders)._read(controller, name).split() for name in files[controller])
+        found = next((words[0] for words in texts if words), b"")
+        if not (found.isdigit() and int(found) <= most + _PAGE * (controller == "memory")):
+            raise OSError(errno.EPERM, f"{field}: the engine did not apply the limit")
+
+
+class _Borrowed(Cgroup):
+    def __init__(self, homes: dict[str, Lease]) -> None:
+        super().__init__(".", homes)
+        self._own_cpu, self._own_memory = 0.0, 0
+        self._own_cpu, self._own_memory = self.cpu_time(), self.memory() - self.memory_detail()[0]
+
+    def memory(self) -> int:
+        return max(0, super().memory() - self._own_memory)
+
+    def tasks(self) -> int:
+        return max(0, super().tasks() - 1)
+
+    def peak(self) -> int | None:
+        return None  # It can't be reset, and starts with the engine's own.
+
+    def reset_peak(self) -> bool:
+        return False
+
+    def set_memory(self, limit: int) -> None:
+        pass
+
+
+class _V1(_Borrowed, CgroupV1):
+    def cpu_time(self) -> float:
+        return max(0.0, CgroupV1.cpu_time(self) - self._own_cpu)
+
+
+class _V2(_Borrowed, CgroupV2):
+    def cpu_time(self) -> float:
+        return max(0.0, CgroupV2.cpu_time(self) - self._own_cpu)
