@@ -151,7 +151,7 @@ class Blueprint(ABC):
     copies_files: bool = False
     """`start` copies the host's files: it may block, and a box made early would be out of date."""
     ends_terminal_input: bool = True
-    """Ctrl-D on its terminals reads as the end of a file. If not, the shell's lines get no input."""
+    """Ctrl-D on its terminals reads as the end of a file. If not, shell lines get no input."""
     confines_programs: bool = False
     """The kernel holds a job to the `programs` in its order."""
     written_folders: Sequence[str] = ()

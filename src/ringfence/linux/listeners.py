@@ -32,7 +32,7 @@ def open_unprivileged(ports: list[int], local_ports: list[int]) -> list[int]:
 
 
 def open_emulated(mode: str, ports: list[int], local_ports: list[int]) -> list[int]:
-    """The same on gVisor, where loopback is up, answers for all of its subnets, and has no filters."""
+    """The same on gVisor, whose loopback is up and answers for all of its subnets."""
     resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
     resolver.bind((RESOLVER, 53))
     if mode != "proxy":

@@ -8,19 +8,18 @@ import resource
 from typing import Any
 
 from ringfence import launcher
-from ringfence.backends import interpreter, scratch, spawner, wiring
+from ringfence.backends import interpreter, spawner
 from ringfence.backends.access import resolve_access, within
 from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.gvisor import filters, runsc, statx
 from ringfence.backends.gvisor.box import GvisorBox
 from ringfence.backends.meter import Limits
 from ringfence.backends.native import host, layout
-from ringfence.backends.native.blueprint import NativeBlueprint, _fits_in_memory
-from ringfence.backends.native.walls import Drawings, Wall, shape
+from ringfence.backends.native.blueprint import NativeBlueprint, plan_wall
+from ringfence.backends.native.walls import Drawings, Wall
 from ringfence.backends.wiring import Needs
 from ringfence.errors import Unavailable
 from ringfence.guest import wire
-from ringfence.linux import cgroup, seccomp
 from ringfence.linux.mounts import Mount
 from ringfence.policy import Policy, format_size
 
@@ -152,22 +151,9 @@ def refuse_the_impossible(policy: Policy) -> None:
 
 
 def draw(program: str, policy: Policy, needs: Needs, drawings: Drawings) -> Blueprint:
-    user = _identity(policy)
-    disk = None if _fits_in_memory(policy) else scratch.parent()
-    access = resolve_access(policy)
-    programs = seccomp.programs(policy.seccomp, noexec=policy.noexec)
-    network = wiring.plan(policy, needs)
-    cgroup.find()  # On v2 this may move us, which is simplest before we have children.
-    source = spawner.obtain(policy)
-    inside = None
-    if policy.image:
-        from ringfence.backends.native.interior import Interior
-
-        inside = Interior(policy, source)
-    planned = layout.plan(policy, access, user, source, disk, network, needs.tools, inside)
-    wall = Wall(
-        shape(policy), _adapt(planned, user, program), user, programs, source, network, needs.lends
-    )
+    user, access = _identity(policy), resolve_access(policy)
+    wall, disk, source = plan_wall(policy, needs, user, access)
+    wall = wall._replace(layout=_adapt(wall.layout, user, program))
     granted = frozenset(grant.path for grant in access.grants)
     return drawings.obtain(
         policy,

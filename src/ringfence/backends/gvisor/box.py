@@ -46,7 +46,7 @@ class GvisorBox(NativeBox):
 
     def adopt(self, names: list[str], fds: list[int]) -> None:
         # The porter sent these, so the guest has no say in what they are.
-        last = [*["mounts"] * self._source._plan["lends"], "proc", "scratch"]
+        last = [*["mounts"] * self._source.lends, "proc", "scratch"]
         super().adopt(["pid", *["template"] * (len(fds) > len(last) + 1), *last], fds)
         self._table = ProcessTable(self._named["proc"])
         self._fds.append(pages := _open_pages(self._named["proc"]))

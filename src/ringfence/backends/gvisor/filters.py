@@ -4,7 +4,7 @@ import functools
 import resource
 
 from ringfence.linux import seccomp
-from ringfence.linux.seccomp import bpf, rules
+from ringfence.linux.seccomp import rules
 from ringfence.linux.seccomp.bpf import ALLOW, EQUALS, Decision, Test, high, low
 from ringfence.linux.seccomp.numbers import numbers
 

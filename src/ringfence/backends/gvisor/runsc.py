@@ -72,7 +72,7 @@ def config(
 ) -> bytes:
     """`changing` are the targets that something else may write, so gVisor mustn't cache them."""
     own = list(_own_mounts(mounts, changing))
-    hints = {}
+    hints: dict[str, str] = {}
     for number, step in enumerate(own):
         if step.target not in changing:
             hint = {"source": ROOT + step.target, "type": "bind", "share": "container"}
@@ -106,7 +106,7 @@ def config(
 
 
 def _own_mounts(mounts: Iterable[Mount], changing: Collection[str]) -> Iterator[Mount]:
-    """Those that gVisor must know of. The rest are part of what they are in, to the host's rules."""
+    """Those that gVisor must know of. To it the rest are plain folders, which the host guards."""
     known: list[str] = []
     for step in mounts:
         if step.kind in _STORAGE and not step.target.startswith(f"{STAGE}/"):

@@ -6,7 +6,7 @@ import marshal
 from typing import Any
 
 from ringfence.backends import labels, scratch, spawner, wiring
-from ringfence.backends.access import resolve_access
+from ringfence.backends.access import Access, resolve_access
 from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.native import host, layout
 from ringfence.backends.native.box import NativeBox, Source
@@ -88,8 +88,17 @@ def draw(policy: Policy, needs: Needs) -> Blueprint:
     if known := recall(policy, needs):
         return known
     user = host.identity(policy.non_root)
+    wall, disk, source = plan_wall(policy, needs, user, resolve_access(policy))
+    return _drawings.obtain(
+        policy, needs, wall, lambda: NativeBlueprint(policy, wall, disk, source)
+    )
+
+
+def plan_wall(
+    policy: Policy, needs: Needs, user: host.Identity, access: Access
+) -> tuple[Wall, str | None, spawner.Spawner]:
+    """With the host's folder for scratch space, if that isn't to be a tmpfs, and who forks it."""
     disk = None if _fits_in_memory(policy) else scratch.parent()
-    access = resolve_access(policy)
     programs = seccomp.programs(policy.seccomp, noexec=policy.noexec, explain=policy.explain)
     network = wiring.plan(policy, needs)
     cgroup.find()  # On v2 this may move us, which is simplest before we have children.
@@ -108,6 +117,4 @@ def draw(policy: Policy, needs: Needs) -> Blueprint:
         network,
         needs.lends,
     )
-    return _drawings.obtain(
-        policy, needs, wall, lambda: NativeBlueprint(policy, wall, disk, source)
-    )
+    return wall, disk, source

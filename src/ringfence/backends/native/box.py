@@ -46,6 +46,7 @@ class Source:
         self.own_folders: dict[str, str] = plan.pop("own folders")
         self.fresh = [Mount(*step) for step in plan["mounts"]]
         self.layer: str = plan["layer"]
+        self.lends: bool = plan["lends"]
         self._plan = plan
         self._fds: list[int] = []  # the plan as a file, then the template
         self._retained = False

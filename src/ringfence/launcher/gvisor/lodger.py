@@ -11,7 +11,7 @@ import sys
 from functools import partial
 from typing import Any, Callable, NoReturn  # noqa: UP035
 
-from ringfence.guest import script, sentry, tree, wire
+from ringfence.guest import census, script, sentry, tree, wire
 from ringfence.guest.ferry import Ferry
 from ringfence.guest.signals import signal
 from ringfence.guest.streams import write_all
@@ -123,7 +123,7 @@ def _seal(programs: list[bytes], outbox: int) -> None:
 
 def _report(request: bytes) -> bytes:
     if request == KILL_LARGEST:
-        sizes = [(_resident(pid), pid) for pid in sentry.members()]
+        sizes = [(_resident(pid), pid) for pid in census.members()]
         if sizes:
             os.kill(max(sizes)[1], signal.SIGKILL)
     calls.libc.sysinfo(_system)
@@ -132,5 +132,5 @@ def _report(request: bytes) -> bytes:
 
 
 def _resident(pid: int) -> int:
-    pages = sentry.census.read(f"/proc/{pid}/statm").split()
+    pages = census.read(f"/proc/{pid}/statm").split()
     return int(pages[1]) if pages else 0
