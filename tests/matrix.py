@@ -13,6 +13,7 @@ import itertools
 import os
 import re
 import tomllib
+import zlib
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,7 @@ CONFINING = ("native", "landlock", "bubblewrap", "firejail")
 UNCONFINED = ("basic", "none")
 LINUX = CONFINING + UNCONFINED
 ENGINES = ("docker", "podman", "gvisor", "qemu")  # `.ci/test-NAME` starts each, and names it.
+_ESSENTIAL = ("test_verify.py", "test_ordinary.py", "test_limits.py", "test_privilege.py")
 _GAP_FILES = sorted(Path(__file__).parent.glob("cases/gaps*.toml"), key=lambda path: path.stem)
 GAPS = [gap for path in _GAP_FILES for gap in tomllib.loads(path.read_text()).get("gap", [])]
 
@@ -31,6 +33,8 @@ GAPS = [gap for path in _GAP_FILES for gap in tomllib.loads(path.read_text()).ge
 def pytest_addoption(parser):
     help = "run the shared tests on this back end, or on `all` (default: the one that auto picks)"
     parser.addoption("--backend", action="append", default=[], metavar="NAME", help=help)
+    help = "beyond native and landlock, run one in N of the shared tests that aren't essential"
+    parser.addoption("--thin", type=int, default=1, metavar="N", help=help)
 
 
 def pytest_configure(config):
@@ -87,6 +91,14 @@ def is_sampled(item):
     )
 
 
+def survives_thinning(item, share):
+    """Each back end gets another part, so that between them they get all."""
+    backend = backend_of(item)
+    if backend not in LINUX[2:] or item.get_closest_marker("only") or item.path.name in _ESSENTIAL:
+        return True
+    return (zlib.crc32(item.originalname.encode()) + LINUX.index(backend)) % share == 0
+
+
 def names_of(item):
     """How `gaps.toml` may name a test: as a whole, or with its parameters."""
     whole = item.nodeid.removeprefix("tests/").partition("[")[0]
@@ -105,8 +117,9 @@ def gap_for(backend, kind, names):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not (name := backend_of(item)) or applies(item, name)]
+    items[:] = [item for item in items if survives_thinning(item, config.getoption("thin"))]
     turns = collections.defaultdict(itertools.count)
     items[:] = [
         item

@@ -42,8 +42,11 @@ class Plot:
         try:
             for folder in (*self._emptied, f"{self.grounds.root}/listings"):
                 for entry in list(os.scandir(folder)):
-                    is_folder = entry.is_dir(follow_symlinks=False)
-                    (scratch.remove if is_folder else os.unlink)(entry.path)
+                    if entry.is_dir(follow_symlinks=False):
+                        os.chmod(entry.path, 0o700)
+                        scratch.remove(entry.path)
+                    else:
+                        os.unlink(entry.path)
                 os.utime(folder)
             return self._fingerprint(self._fresh) == self._fresh
         except OSError:
