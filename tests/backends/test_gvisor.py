@@ -41,6 +41,11 @@ def test_programs_run_on_gvisors_kernel_and_can_list_files():
     assert result.enforced["files"] == "gvisor+namespace"
 
 
+def test_a_traceback_in_the_shell_does_not_hang():
+    with Sandbox() as box:
+        assert box.shell("python -c 'raise EOFError'").stdout.endswith("\nEOFError\n")
+
+
 def test_the_host_holds_gvisor_itself_to_the_policy(tmp_path):
     for name in ("given", "kept"):
         (tmp_path / name).mkdir()

@@ -119,7 +119,7 @@ class GvisorBlueprint(NativeBlueprint):
         plan |= {
             "user": wall.user.inside,
             "rlimits": list(rlimits.items()),
-            "seccomp": [filters.frozen_tag(), *wall.seccomp],
+            "seccomp": [filters.for_jobs(), *wall.seccomp],
             "seed": runsc.SEED_POINT * seeds,
             "preload": [] if is_second else list(policy.preload),
         }

@@ -34,7 +34,9 @@ class GvisorBox(NativeBox):
         carried: frozenset[str],
     ) -> None:
         self._wanted, self.carried = wanted, carried
-        self._idle: Sample | None = None  # before the first run
+        self._has_run = False
+        self._own_memory = 0
+        self._own_cpu = self._cpu_time = 0.0
         self._pages = -1
         self._tasks = self._kills = self._held = 0
         self._counted = 0.0, 0.0  # when the guest was last asked, and the CPU time then
@@ -51,26 +53,32 @@ class GvisorBox(NativeBox):
         self._table = ProcessTable(self._named["proc"])
         self._fds.append(pages := _open_pages(self._named["proc"]))
         self._pages = pages
+        self._own_memory, self._own_cpu = self._read_pages(), super().sample().cpu_time
 
     def begin_run(self) -> None:
-        if self._idle is None and self._meter:
-            self._idle = super().sample()._replace(memory=self._read_pages())
+        if self._meter is None:
+            return
+        # What was used since the last sample was the guest's, as no program was left to use it.
+        self._own_cpu = super().sample().cpu_time - self._cpu_time
+        if not self._has_run:
+            self._has_run, self._own_memory = True, self._read_pages()
             if self._wanted.cpus:  # Only now, or it would slow the start.
                 self._group.set_cpus(self._wanted.cpus)
         super().begin_run()
 
     def sample(self) -> Sample:
-        if self._idle is None or self._meter is None:
+        if self._meter is None:
             return Sample(refused_tasks=None)
         whole, now = super().sample(), time.monotonic()
         if whole.memory_kills:
             self.kill()
-        memory = max(0, self._read_pages() - self._idle.memory)
+        memory = max(0, self._read_pages() - self._own_memory)
+        self._cpu_time = max(self._cpu_time, whole.cpu_time - self._own_cpu)
         self._police(memory, now)
         self._count(whole.cpu_time, now)
         is_crowded = self._tasks >= (self._wanted.processes or 1 << 30) * 3 // 4
         return whole._replace(
-            cpu_time=max(0.0, whole.cpu_time - self._idle.cpu_time),
+            cpu_time=self._cpu_time,
             memory=memory,
             peak_memory=0,
             peak_charge=0,
@@ -107,7 +115,7 @@ class GvisorBox(NativeBox):
         """Asking takes CPU time that a run is charged for, so an idle box is seldom asked."""
         then, cpu_then = self._counted
         is_due = cpu_time > cpu_then + _COUNT_AFTER_CPU or now > then + _COUNT_AFTER
-        if is_due and not self._is_counting:
+        if is_due and self._has_run and not self._is_counting:
             self._counted, self._is_counting = (now, cpu_time), True
             self.tell(lodger.COUNT)
 

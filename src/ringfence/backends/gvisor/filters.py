@@ -5,7 +5,7 @@ import resource
 
 from ringfence.linux import seccomp
 from ringfence.linux.seccomp import rules
-from ringfence.linux.seccomp.bpf import ALLOW, EQUALS, Decision, Test, high, low
+from ringfence.linux.seccomp.bpf import ALLOW, EQUALS, ERRNO, Decision, Test, high, low
 from ringfence.linux.seccomp.numbers import numbers
 
 _WITH_MODES = "chmod fchmod fchmodat fchmodat2 creat mknod mknodat open openat openat2".split()
@@ -20,11 +20,14 @@ def no_set_id() -> bytes:
 
 
 @functools.cache
-def frozen_tag() -> bytes:
-    """For its jobs, whose numbers `guest.sentry` keeps in this limit."""
+def for_jobs() -> bytes:
+    """It freezes the limit in which `guest.sentry` keeps a job's number."""
+    # On gVisor's terminals, a write of nothing never returns, and Python's tracebacks have one.
+    done = ERRNO | 0
     by_pid = Test(low(1), EQUALS, resource.RLIMIT_RSS, rules.REFUSE, ALLOW)
     return _only(
         {
+            "write": Test(low(2), EQUALS, 0, Test(high(2), EQUALS, 0, done, ALLOW), ALLOW),
             "setrlimit": Test(low(0), EQUALS, resource.RLIMIT_RSS, rules.REFUSE, ALLOW),
             "prlimit64": Test(low(2), EQUALS, 0, Test(high(2), EQUALS, 0, ALLOW, by_pid), by_pid),
         }
