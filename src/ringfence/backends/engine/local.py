@@ -12,7 +12,7 @@ from ringfence.backends.base import Box
 from ringfence.backends.engine import imaged, roots, settings
 from ringfence.backends.engine.box import LocalBox
 from ringfence.backends.engine.client import Engine
-from ringfence.backends.engine.mounts import OURS, Mounts
+from ringfence.backends.engine.mounts import Mounts
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.native import host, layout
 from ringfence.backends.native.walls import Drawings, Wall, WallBlueprint, shape
@@ -54,8 +54,7 @@ class LocalBlueprint(MountedBlueprint):
         top = {s.target: s.source for s in static if s.kind == "link" and s.target.count("/") == 1}
         self.root = root or roots.empty(top)
         tops = {"/" + step.target.split("/")[1] for step in static} if root is None else set()
-        self.kit_folders = sorted((tops | {OURS}) - {"/dev", *top, *self.mounts})
-        self._command = imaged.command(self.python)
+        self.kit_folders = sorted((tops | {imaged.OURS}) - {"/dev", *top, *self.mounts})
 
     def find_groups(self) -> Cgroups:
         groups = Cgroups(None, {}, fix="Give the engine a pids cgroup.")  # The engine makes them.
@@ -80,15 +79,16 @@ class LocalBlueprint(MountedBlueprint):
     def orders(self, grounds: Grounds, beside: WrappedBox | None) -> Orders:
         engine, policy, root, user = self.engine, self.policy, self.root, self.wall.user
         orders, extra = Mounts(self, grounds, self._of(beside).mounts if beside else None).orders()
-        # A second box starts among hostile files, so no start-up hook may run before seccomp.
-        command = [*self._command, *["-I", "-S"] * bool(beside), f"{OUR_PACKAGE}/{START}"]
+        python = imaged.lend_python()[0] if policy.image else [self.python]
+        # Among hostile files, no start-up hook may run before seccomp.
+        command = [*python, *["-I", "-S"] * bool(beside or policy.image), f"{OUR_PACKAGE}/{START}"]
         if engine.is_rootless:
             # Only the container's root is the caller. The guest maps that to an ordinary id, in a
             # user namespace that takes this capability to make, and then drops it.
             extra["CapAdd"] = ["SETFCAP"]
         elif "userns" in engine.security:
             extra["UsernsMode"] = "host"  # Remapped ids could not use the caller's files.
-        env = interpreter.variables(policy) | imaged.variables(root)
+        env = dict.fromkeys(root.env, "") | interpreter.variables(policy)
         ids = (0, 0) if engine.is_rootless else user.inside
         is_filled = orders.cwd == root.workdir and not (beside or policy.read_only)
         orders.overrides = {

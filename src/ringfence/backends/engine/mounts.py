@@ -8,23 +8,25 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ringfence.backends import system
 from ringfence.backends.access import within
 from ringfence.backends.engine import settings
+from ringfence.backends.engine.imaged import OURS
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.wrapped.blueprint import Orders
 from ringfence.backends.wrapped.translation import Translation, own_folder
-from ringfence.launcher.engine.lodger import DOOR
+from ringfence.errors import Unavailable
 from ringfence.linux.mounts import STAGE, Mount
 
 if TYPE_CHECKING:
     from ringfence.backends.engine.local import LocalBlueprint
 
-OURS = os.path.dirname(DOOR)
 _ENGINES_OWN = ("/etc/hosts", "/etc/hostname", "/etc/resolv.conf", "/etc/passwd", "/etc/group")
+_PLAIN = re.compile(r"[\w./+@~ -]+")
 _FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -55,8 +57,7 @@ class Mounts(Translation):
         self._make_point(step)
         self._binds[step.target] = {
             "Type": "bind",
-            "Source": source,
-            "Target": step.target,
+            **self._spelled(source, step.target),
             "ReadOnly": not writable,
         }
         is_ours = any(within(source, root) for root in self._grounds.roots)
@@ -66,6 +67,24 @@ class Mounts(Translation):
             mapped = Mount("bind", step.target, source, writable, step.noexec, step.folder)
             self._orders.stage.append(mapped._replace(owner=owner, optional=step.optional))
             self._owners[step.target] = owner
+
+    def _spelled(self, source: str, target: str) -> dict[str, str]:
+        """Podman would take a comma in a path for more options, and JSON has no raw bytes.
+
+        So the engine is given a link to such a path. It mounts shallower targets first.
+        """
+        is_plain = _PLAIN.fullmatch if self._blueprint.engine.is_podman else str.isprintable
+        number = len(self._binds)
+        if not is_plain(source):
+            if not is_plain(self._kit):
+                raise Unavailable(f"backend: it can't use {self._kit!r}; set XDG_STATE_HOME")
+            os.symlink(source, source := f"{self._kit}/{number}.link")
+        if not is_plain(target):
+            alias = f"{OURS}{'/to' * target.count('/')}/{number}"
+            os.makedirs(os.path.dirname(self._kit + alias), exist_ok=True)
+            os.symlink(target, self._kit + alias)
+            target = alias
+        return {"Source": source, "Target": target}
 
     def _bind(self, step: Mount) -> None:
         self._mount(step, step.source, step.identity)

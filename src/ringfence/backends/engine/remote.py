@@ -16,6 +16,7 @@ from ringfence.backends.base import Blueprint, Box, Sample
 from ringfence.backends.engine import imaged, roots, settings
 from ringfence.backends.engine.client import Engine
 from ringfence.backends.engine.container import Container
+from ringfence.backends.engine.imaged import OURS
 from ringfence.backends.native import layout
 from ringfence.backends.native.walls import REMEMBERED, shape
 from ringfence.backends.wiring import EXPLICIT_PORT, Needs
@@ -33,7 +34,6 @@ _SENT = "errors guest/* launcher/* launcher/engine/* launcher/wrapped/* linux/* 
 _MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 _NOBODY = (65534, 65534)
 _HOME = "/home/sandbox"
-_OURS = "/.ringfence"
 _ON_THE_HOST = ("workspace", "read", "write", "hide", "devices", "python", "host_network")
 _UNSUPPORTED = ("disk_rate", "explain")
 _ALWAYS = ("non_root", "drop_capabilities", "no_new_privileges")
@@ -48,7 +48,7 @@ class RemoteBlueprint(Blueprint):
         self.python, self.cwd = root.python, root.workdir or layout.SCRATCH_WORKSPACE
         self._has_workspace = not (policy.read_only or (root.workdir and root.contents is None))
         self.cwd = self.cwd if self._has_workspace else root.workdir or "/tmp"
-        self._tmpfs = ["/tmp", "/dev/shm", _OURS]
+        self._tmpfs = ["/tmp", "/dev/shm", OURS]
         self._tmpfs += [_HOME] * (not policy.read_only) + [self.cwd] * self._has_workspace
         is_proxied = self._network.mode == "proxy"
         self.carried = frozenset(["resolver", *["proxy"] * is_proxied, *["tools"] * needs.tools])
@@ -89,7 +89,7 @@ class RemoteBlueprint(Blueprint):
     def _request(self) -> dict[str, Any]:
         engine, policy, root = self.engine, self._policy, self.root
         command = [root.python, "-c", _sources()["ringfence.launcher.engine.boot"]]
-        env = {**environment.PYTHON, "HOME": _HOME, **imaged.variables(root)}
+        env = {**environment.PYTHON, **root.env, "HOME": _HOME}
         env |= environment.thread_counts(policy) if policy.preload else {}
         host = {
             "Tmpfs": dict.fromkeys(self._tmpfs, settings.tmpfs(engine, policy, _NOBODY)),
@@ -106,15 +106,15 @@ class RemoteBlueprint(Blueprint):
             policy, user="nobody", home=_HOME, temp="/tmp", path=list(system.PATH)
         )
         texts = {}
-        links = {f"{_OURS}/bin/python": root.python}
+        links = {f"{OURS}/bin/python": root.python}
         if network.mode == "proxy":
-            texts[bundle := f"{_OURS}/certificates.pem"] = network.certificates + network.authority
+            texts[bundle := f"{OURS}/certificates.pem"] = network.certificates + network.authority
             env |= dict.fromkeys((*trust.VARIABLES, "AWS_CA_BUNDLE", "DENO_CERT"), bundle)
             env |= {"RINGFENCE_PROXY": f"127.0.0.1:{EXPLICIT_PORT}", **proxy_variables()}
         if self._tools:
             module = f"{layout.OUR_MODULES}/ringfence_tools.py"
             texts[module] = _sources()["ringfence.guest.tools"]
-            texts[f"{_OURS}/bin/ringfence-tool"] = f'#!/bin/sh\nexec python -I -S {module} "$@"\n'
+            texts[f"{OURS}/bin/ringfence-tool"] = f'#!/bin/sh\nexec python -I -S {module} "$@"\n'
             env["PYTHONPATH"] = layout.OUR_MODULES
         machine, allowlist = _MACHINES[self.engine.architecture], policy.seccomp is not None
         limits = {"CORE": 0, "NOFILE": policy.open_files or -1, "STACK": policy.stack or -1}
