@@ -173,6 +173,7 @@ def test_the_images_variables_and_modules_reach_only_jobs(derived):
         assert box.run("cat a; echo $PYTHONHOME").stdout == "1/\n"
 
 
-def test_preload_is_refused(busybox):
-    with pytest.raises(PolicyError, match=r"^preload: "):
-        ringfence.run("true", busybox, preload=["json"])
+@pytest.mark.parametrize(("field", "value"), [("preload", "json"), ("read", "/")])
+def test_what_makes_no_sense_with_an_image_is_refused(busybox, field, value):
+    with pytest.raises(PolicyError, match=f"^{field}: "):
+        ringfence.run("true", busybox, **{field: [value]})

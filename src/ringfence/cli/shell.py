@@ -36,8 +36,16 @@ def command(policy: Policy, commit: bool, ask: bool, expose: list[Port]) -> int:
       ringfence shell --preset dev --ask
       ringfence shell --workspace none --read ~/data --memory 1GiB
     """
-    from ringfence.backends.environment import shell
-
     unlimited = {name: None for name in _PER_RUN if name not in policy.named}
     policy = in_current_folder(policy).replace(**unlimited)
-    return attend(policy, [shell()], commit=commit, ask=ask, expose=expose, env=_PROMPT)
+    return attend(policy, [_shell(policy)], commit=commit, ask=ask, expose=expose, env=_PROMPT)
+
+
+def _shell(policy: Policy) -> str:
+    from ringfence.backends.environment import shell
+
+    if not policy.image:
+        return shell()
+    from ringfence.images import resolve
+
+    return resolve(policy.image).which("bash") or "/bin/sh"

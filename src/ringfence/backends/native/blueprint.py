@@ -5,7 +5,7 @@ from __future__ import annotations
 import marshal
 from typing import Any
 
-from ringfence.backends import labels, scratch, spawner, wiring
+from ringfence.backends import scratch, spawner, wiring
 from ringfence.backends.access import Access, resolve_access
 from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.native import host, layout
@@ -27,7 +27,11 @@ class NativeBlueprint(WallBlueprint):
         self, policy: Policy, wall: Wall, disk: str | None, parent: spawner.Spawner
     ) -> None:
         super().__init__(policy, wall, disk)
-        self._labels = labels.plan(policy, wall.user.is_root)
+        self._labels = []
+        if policy.apparmor or policy.selinux:
+            from ringfence.backends import labels  # It is slow to import, and seldom needed.
+
+            self._labels = labels.plan(policy, wall.user.is_root)
         self.enforced |= {field: field for field, _ in self._labels}
         self._source = Source(parent, self._plan(), self.groups, self.limits, disk, self._written)
 

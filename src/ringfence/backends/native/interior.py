@@ -33,6 +33,9 @@ class Interior:
         assert policy.image
         if policy.preload:
             raise PolicyError("preload: in an image, Python starts anew each time; remove preload")
+        for field in ("read", "write"):
+            if "/" in map(os.path.realpath, getattr(policy, field)):
+                raise PolicyError(f'{field}: "/" would cover the image; name the folders to open')
         self.image = image = images.resolve(policy.image)
         # What can be written can't be run under noexec, and the image's programs have to be.
         self.writable = not (policy.read_only or policy.noexec)
