@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from ringfence import images
+from ringfence.cli import image_vm
 from ringfence.cli.messages import print_json, printable, say
 from ringfence.errors import PolicyError
 from ringfence.images import folders, limits, sources, store
@@ -31,6 +32,9 @@ def command(ctx: click.Context) -> None:
     """
     if ctx.invoked_subcommand is None:
         click.echo(ctx.get_help())
+
+
+command.add_command(image_vm.command)
 
 
 @command.command("import")
