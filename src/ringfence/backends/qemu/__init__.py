@@ -19,6 +19,7 @@ _MACHINE = os.uname().machine if sys.platform == "linux" else "x86_64"
 class Qemu(Wrapper):
     name = "qemu"
     level = "vm"
+    applies = frozenset({"image"})
     program = f"qemu-system-{_MACHINE}"
 
     def blueprint_class(self) -> type[WrappedBlueprint]:

@@ -20,10 +20,11 @@ from ringfence.backends.native.walls import Wall
 from ringfence.backends.vm import kernels
 from ringfence.backends.vm.box import MachineBox
 from ringfence.backends.vm.initramfs import SCRIPT, Boot
-from ringfence.backends.vm.views import VIEW, Filesystem, Views, folder
+from ringfence.backends.vm.views import VIEW, Filesystem, Views
 from ringfence.backends.wrapped.blueprint import Orders
 from ringfence.backends.wrapped.box import WrappedBox
 from ringfence.backends.wrapped.mounted import MountedBlueprint
+from ringfence.backends.wrapped.translation import own_folder
 from ringfence.errors import Unavailable
 from ringfence.launcher.vm import keeper  # noqa: F401  # Its bytecode gets cached.
 from ringfence.linux import landlock, seccomp
@@ -55,6 +56,8 @@ class MachineBlueprint(MountedBlueprint):
 
     def __init__(self, program: str, policy: Policy, wall: Wall, access: Access) -> None:
         _refuse_the_impossible(self.backend, policy, access)
+        if policy.image:
+            wall, access = _with_image(wall, access)
         super().__init__(program, policy, wall, access)
         self.views = Views(self.wall, access)
         self.confines_programs = True
@@ -86,7 +89,7 @@ class MachineBlueprint(MountedBlueprint):
     def lay_grounds(self, beside: Grounds | None) -> Grounds:
         grounds = super().lay_grounds(beside)
         for step in self.views.own.values():
-            if not os.path.lexists(path := folder(step, grounds)):
+            if not os.path.lexists(path := own_folder(step, grounds)):
                 os.mkdir(path)
                 os.chown(path, *self.wall.user.switch or (-1, -1))
         return grounds
@@ -117,6 +120,7 @@ class MachineBlueprint(MountedBlueprint):
             "rlimits": [pair for pair in plan["rlimits"] if pair[0] != resource.RLIMIT_NPROC],
             "limits": (policy.memory, policy.processes, policy.cpus),
             "user": self.wall.user.inside,
+            "landlock": True,
             "preload": list(policy.preload),
             "expected": expected,
             "entropy": os.urandom(_ENTROPY),
@@ -170,6 +174,24 @@ def keeper_plan(monitor: Monitor, user: host.Identity) -> dict[str, Any]:
         "passed": 0,
         "file_size": None,
     }
+
+
+def _with_image(wall: Wall, access: Access) -> tuple[Wall, Access]:
+    """The image's working folder becomes a copy, whose changes the host can see."""
+    root, *others = (step for step in wall.layout.mounts if step.kind != "carry")
+    mounts = [root]
+    for step in others:
+        if step.kind == "overlay" and step.optional:
+            step = step._replace(kind="bind", writable=False)
+        elif step.kind == "workdir" and os.path.isdir(source := root.source + step.target):
+            step, access = (
+                step._replace(kind="overlay", source=source),
+                access._replace(workspace=source),
+            )
+        elif step.kind == "workdir":
+            step = step._replace(kind="scratch", source="workspace")
+        mounts.append(step)
+    return wall._replace(layout=wall.layout._replace(mounts=tuple(mounts))), access
 
 
 def _refuse_the_impossible(backend: str, policy: Policy, access: Access) -> None:

@@ -57,7 +57,7 @@ class MachineBox(WrappedBox):
             raise
 
     def adopt(self, names: list[str], fds: list[int]) -> None:
-        self._fds = [*fds, proc := os.open("/proc", os.O_RDONLY)]
+        self._fds = [proc := os.open("/proc", os.O_RDONLY), *fds]
         self._table = ProcessTable(proc, self._pid)
         if self.blueprint.limits.disk:
             self._gauge = self.grounds.gauge(list(self.blueprint.written_folders))

@@ -13,12 +13,12 @@ from ringfence import state
 
 VERSION = 1
 """Of the store's layout. Another version's folder is left alone."""
-KEPT = 4  # entries on each shelf
+KEPT = 6  # entries on each shelf
 _UNFINISHED = ".unfinished"
 
 
 def shelf(name: str) -> str:
-    return state.state_folder(f"vm/v{VERSION}/{name}")
+    return os.path.realpath(state.state_folder(f"vm/v{VERSION}/{name}"))
 
 
 def digest(*parts: object) -> str:

@@ -22,7 +22,6 @@ VIEW = "/view"
 
 _COVER = "/.ringfence/cover"
 _FOR_THE_MACHINE = ("scratch", "proc", "devpts")
-_FOR_AN_OVERLAY = ("root", "carry")
 
 Filesystem = tuple[str, str, str, str]
 """A source, place, type and options. With no type, it is a bind."""
@@ -34,7 +33,7 @@ class Views:
         # The stage holds what the others are made from, so it is covered last.
         planned = sorted(wall.layout.mounts, key=lambda step: step.target == STAGE)
         self._image = next((step for step in planned if step.kind == "root"), None)
-        self._steps = {step.target: step for step in planned if step.kind not in _FOR_AN_OVERLAY}
+        self._steps = {step.target: step for step in planned if step.kind != "root"}
         self._granted = {grant.path for grant in access.grants}
         # Sockets, deleted files and shared mappings work best in the machine's own memory. A
         # second machine can share only what is on the host.
@@ -42,8 +41,7 @@ class Views:
         self.own = {
             target: step
             for target, step in self._steps.items()
-            if step.kind in ("overlay", "workdir")
-            or (step.kind == "scratch" and step.source not in local)
+            if step.kind == "overlay" or (step.kind == "scratch" and step.source not in local)
         }
         """The steps that stand for a folder in a box's grounds."""
 
@@ -61,7 +59,7 @@ class Views:
         )
         view = [step._replace(fresh=True) for step in named]
         top = grounds.roots[-1]
-        folders = {t: os.path.relpath(folder(s, grounds), top) for t, s in self.own.items()}
+        folders = {t: os.path.relpath(own_folder(s, grounds), top) for t, s in self.own.items()}
         return {
             "view": [tuple(step) for step in view],
             "grounds": top,
@@ -153,8 +151,3 @@ class Views:
         while around and self._steps[around].kind == "pin":
             around = self._around(around)
         return around in grounds.copies and not os.path.lexists(grounds.inside(step.target))
-
-
-def folder(step: Mount, grounds: Grounds) -> str:
-    """The host's folder behind one of `Views.own`."""
-    return grounds.cwd if step.kind == "workdir" else own_folder(step, grounds)

@@ -13,9 +13,7 @@ from ringfence.guest import script, wire
 from ringfence.guest.agent import Agent
 from ringfence.guest.ferry import Ferry
 from ringfence.guest.streams import write_all
-from ringfence.guest.worker import Setup
-from ringfence.launcher import confine, programs, template
-from ringfence.launcher.observer import Observer
+from ringfence.launcher import confine, template
 from ringfence.launcher.vm import reports
 from ringfence.linux import calls, landlock, listeners, privilege
 from ringfence.linux.mounts import Builder, Mount
@@ -83,23 +81,8 @@ def serve(plan: dict[str, Any], channel: int, cgroups: list[int], line: int) -> 
     if problem := plan["preload"] and template.import_modules(plan["preload"]):
         raise ImportError(f"preload: can't import {problem}")
     script.freeze()
-    observer = Observer(plan["observed"]) if plan["observed"] else None
-    setup = Setup(
-        env=plan["env"],
-        cwd=plan["cwd"],
-        scripts=plan["scripts"],
-        workspace=workspace,
-        io=io,
-        cgroups=cgroups,
-        rlimits=plan["rlimits"],
-        seal=partial(confine._seal_worker, plan, observer),
-        observer=observer,
-        allow_only=programs.allow_only,
-        fork=os.fork,
-        python=plan["python"],
-        ferry=ferry,
-        reporter=partial(reports.ask, line),
-    )
+    setup = confine.setup(plan, workspace, io, cgroups, os.fork)
+    setup = setup._replace(ferry=ferry, reporter=partial(reports.ask, line))
     agent = Agent(setup, channel, plan["expected"])
     write_all(channel, wire.frame(wire.READY))
     agent.serve()
