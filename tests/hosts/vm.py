@@ -18,7 +18,7 @@ USER = "ringfence-tester"
 UID = 4321
 KERNELS = ("6.1", "6.12")
 
-_KERNEL = Path(os.environ.get("RINGFENCE_TEST_KERNEL", "/var/cache/ringfence-test-kernel"))
+KERNEL = Path(os.environ.get("RINGFENCE_TEST_KERNEL", "/var/cache/ringfence-test-kernel"))
 _MACHINE = os.uname().machine
 _QEMU = f"qemu-system-{_MACHINE}"
 _BOARD, _CONSOLE = ("virt", "ttyAMA0") if _MACHINE == "aarch64" else ("q35", "ttyS0")
@@ -92,8 +92,8 @@ def missing() -> str | None:
     for program in (_QEMU, "busybox", "mkfs.ext4", "apparmor_parser", _SYSTEMD):
         if not shutil.which(program, path=_PATH):
             return f"{program} is not installed; run .ci/install-vm"
-    if not all((_KERNEL / kernel).is_dir() for kernel in KERNELS):
-        return f"a kernel is missing from {_KERNEL}; run .ci/install-vm"
+    if not all((KERNEL / kernel).is_dir() for kernel in KERNELS):
+        return f"a kernel is missing from {KERNEL}; run .ci/install-vm"
     return None if os.geteuid() == 0 else "only root can share the whole of its system with a guest"
 
 
@@ -137,7 +137,7 @@ def _emulate(kernel: str, folder: Path, timeout: float) -> str:
     command = [
         *(_QEMU, "-accel", "tcg", "-M", _BOARD, "-cpu", _CPU, "-m", "1536"),
         *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-serial", "stdio"),
-        *("-kernel", _KERNEL / kernel / "vmlinuz", "-initrd", "initrd", "-append", options),
+        *("-kernel", KERNEL / kernel / "vmlinuz", "-initrd", "initrd", "-append", options),
         *("-drive", "file=disk,format=raw,if=virtio,cache=unsafe"),
         *("-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"),
         *("-virtfs", "local,path=job,mount_tag=job,security_model=none"),
@@ -153,7 +153,7 @@ def _emulate(kernel: str, folder: Path, timeout: float) -> str:
 
 def _modules(kernel: str) -> Iterator[bytes]:
     """The kernel modules that mounting the root takes, each after those it depends on."""
-    files = _KERNEL.glob(f"{kernel}/modules/**/*.ko*")
+    files = KERNEL.glob(f"{kernel}/modules/**/*.ko*")
     paths = {path.name.split(".")[0].replace("-", "_"): path for path in files}
 
     def load(name: str) -> Iterator[bytes]:

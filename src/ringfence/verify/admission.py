@@ -32,9 +32,10 @@ def main(backend: str) -> None:
 def _failures(starts: tuple[str, ...]) -> list[Outcome]:
     """Of the probes whose names start so. One whose control fails has shown nothing, and counts."""
     policy = Policy(backend=admission.on_trial)
+    probes = [probe for probe in PROBES if probe.name.startswith(starts) and not probe.alone]
     if policy.backend == "seatbelt":
         policy = policy.replace(non_root=os.geteuid() != 0)
-    probes = [p for p in PROBES if p.name.startswith(starts) and not (p.linux_only or p.alone)]
+        probes = [probe for probe in probes if not probe.linux_only]
     return [each for each in verify(policy, probes).outcomes if each.status != "passed"]
 
 

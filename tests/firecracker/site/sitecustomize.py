@@ -1,0 +1,16 @@
+"""With this folder on PYTHONPATH, `firecracker` runs the stand-in, and has /dev/zero for KVM.
+
+RINGFENCE_TEST_FIRECRACKER is a folder with a copy of `standin.py` under each program's name. Unless
+RINGFENCE_TEST_PROBES is set, the admission is skipped: it takes some fifty emulated boots.
+"""
+
+import os
+
+from ringfence.backends import admission
+from ringfence.backends.firecracker import host
+
+host.FOLDERS = [os.environ["RINGFENCE_TEST_FIRECRACKER"]]
+host.kvm = lambda: "/dev/zero"
+host.PROBING_TIME *= 4
+if not os.environ.get("RINGFENCE_TEST_PROBES"):
+    admission.on_trial = "firecracker"
