@@ -1,5 +1,6 @@
 """What is particular to Docker and Podman. Each test gets its engine from `--backend`."""
 
+import gzip
 import json
 import os
 import socket
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 import sample_images
 from hosts import engine as engines
+from hosts import verdict
 from leftovers import count, eventually
 from sample_images import entry, tar
 from servers import Web
@@ -206,6 +208,17 @@ with Sandbox(workspace=home, workspace_mode="write", memory="64MiB", processes=8
     with engines.start(backend, image=False, user=USER) as rootless:
         assert as_user(rootless, code) == f"{USER}\nCapEff:\t{0:016}\n {USER}\nmemory\n"
         assert rootless.containers() == []
+
+
+@ON_ENGINES
+def test_humaneval_passes(engine):
+    default = Path(__file__).parents[3] / "shared/data/HumanEval.jsonl.gz"
+    verdict.require(not (data := Path(os.environ.get("HUMANEVAL", default))).exists() and "no data")
+    with gzip.open(data) as lines:
+        problems = list(map(json.loads, lines))[:: 1 if os.environ.get("EVERY_PROBLEM") else 41]
+    form = "{prompt}{canonical_solution}\n{test}\ncheck({entry_point})"
+    jobs = [{"id": each["task_id"], "code": form.format(**each)} for each in problems]
+    assert [result.id for result in ringfence.run_many(jobs) if not result.ok] == []
 
 
 def as_user(engine, code):

@@ -102,6 +102,8 @@ def container(
         "WorkingDir": "/",
         "Hostname": "sandbox",
         "Labels": LABELS,
+        # This spares Docker a slow hook, and leaves /etc/resolv.conf to us.
+        "NetworkDisabled": engine.is_local and not (engine.is_podman or policy.host_network),
         "Healthcheck": {"Test": ["NONE"]},
         "StopSignal": "SIGKILL",
         "StopTimeout": 0,
