@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import time
 
@@ -10,11 +11,13 @@ from ringfence.backends.base import Sample
 from ringfence.backends.meter import Limits
 from ringfence.backends.native.box import NativeBox, Source
 from ringfence.errors import SandboxError
-from ringfence.launcher.gvisor import lodger
+from ringfence.launcher.gvisor import lodger  # noqa: F401  # Its bytecode gets cached.
+from ringfence.launcher.gvisor.agent import REPORT, REQUEST
 from ringfence.linux.processes import ProcessTable
 
 _RECLAIM_TIME = 0.1  # seconds that gVisor may take to hand back a dead process's memory
 _KILL_TIME = 5.0
+_HONEST_TIME = 0.25  # seconds in the kernel that a full box may spend before it is suspected
 _COUNT_AFTER_CPU, _COUNT_AFTER = 0.02, 1.0  # seconds
 
 
@@ -36,7 +39,8 @@ class GvisorBox(NativeBox):
         self._wanted, self.carried = wanted, carried
         self._has_run = False
         self._own_memory = 0
-        self._own_cpu = self._cpu_time = 0.0
+        self._own_cpu = self._cpu_time = self._kernel_time = 0.0
+        self._kernel_time_seen: float | None = None
         self._pages = -1
         self._tasks = self._kills = self._held = 0
         self._counted = 0.0, 0.0  # when the guest was last asked, and the CPU time then
@@ -75,8 +79,8 @@ class GvisorBox(NativeBox):
         memory = max(0, self._read_pages() - self._own_memory)
         self._cpu_time = max(self._cpu_time, whole.cpu_time - self._own_cpu)
         self._police(memory, now)
-        self._count(whole.cpu_time, now)
-        is_crowded = self._tasks >= (self._wanted.processes or 1 << 30) * 3 // 4
+        self._count(self._cpu_time, now)
+        self._time_the_kernel()
         return whole._replace(
             cpu_time=self._cpu_time,
             memory=memory,
@@ -85,13 +89,13 @@ class GvisorBox(NativeBox):
             memory_kills=whole.memory_kills + self._kills,
             tasks=self._tasks,
             refused_tasks=None,
-            kernel_time=self._table.scan()[2] if is_crowded else 0.0,
+            kernel_time=self._kernel_time,
         )
 
     def hear(self, report: bytes) -> None:
-        if len(report) != lodger.REPORT.size:
+        if len(report) != REPORT.size:
             raise SandboxError("a damaged report")
-        self._tasks, has_killed = lodger.REPORT.unpack(report)
+        self._tasks, has_killed = REPORT.unpack(report)
         self._is_counting = False
         if has_killed and self._kill_asked_at:
             self._kill_asked_at, self._kill_done_at = 0.0, time.monotonic()
@@ -109,7 +113,17 @@ class GvisorBox(NativeBox):
         elif now > self._kill_done_at + _RECLAIM_TIME:
             self._kill_asked_at = now
             self._kills += 1
-            self.tell(lodger.KILL_LARGEST)
+            self.tell(REQUEST.pack(self._cpu_time, True))
+
+    def _time_the_kernel(self) -> None:
+        """The monitor's sign of a fork bomb. Forks that succeed and exits must not give it."""
+        if self._tasks < (self._wanted.processes or math.inf):
+            self._kernel_time_seen = None
+            return
+        now = self._table.scan()[2]
+        seen = now + _HONEST_TIME if self._kernel_time_seen is None else self._kernel_time_seen
+        self._kernel_time += max(0.0, now - seen)
+        self._kernel_time_seen = max(now, seen)
 
     def _count(self, cpu_time: float, now: float) -> None:
         """Asking takes CPU time that a run is charged for, so an idle box is seldom asked."""
@@ -117,7 +131,7 @@ class GvisorBox(NativeBox):
         is_due = cpu_time > cpu_then + _COUNT_AFTER_CPU or now > then + _COUNT_AFTER
         if is_due and self._has_run and not self._is_counting:
             self._counted, self._is_counting = (now, cpu_time), True
-            self.tell(lodger.COUNT)
+            self.tell(REQUEST.pack(cpu_time, False))
 
     @property
     def slow_to_release(self) -> bool:

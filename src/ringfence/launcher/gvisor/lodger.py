@@ -17,12 +17,9 @@ from ringfence.guest.signals import signal
 from ringfence.guest.streams import write_all
 from ringfence.guest.worker import Become, Setup
 from ringfence.launcher import template
-from ringfence.launcher.gvisor.agent import GvisorAgent
+from ringfence.launcher.gvisor.agent import REPORT, REQUEST, GvisorAgent
 from ringfence.launcher.wrapped import parcels
 from ringfence.linux import calls, listeners, privilege
-
-REPORT = struct.Struct("<I?")  # tasks, and whether it answers `KILL_LARGEST`
-COUNT, KILL_LARGEST = b"c", b"k"
 
 _STARTED = b"\0"
 _DETACH = 2
@@ -122,13 +119,13 @@ def _seal(programs: list[bytes], outbox: int) -> None:
 
 
 def _report(request: bytes) -> bytes:
-    if request == KILL_LARGEST:
+    if kills := bool(request and REQUEST.unpack(request)[1]):
         sizes = [(_resident(pid), pid) for pid in census.members()]
         if sizes:
             os.kill(max(sizes)[1], signal.SIGKILL)
     calls.libc.sysinfo(_system)
     (tasks,) = struct.unpack_from("H", _system, 80)
-    return REPORT.pack(max(0, tasks - 1), request == KILL_LARGEST)
+    return REPORT.pack(max(0, tasks - 1), kills)
 
 
 def _resident(pid: int) -> int:
