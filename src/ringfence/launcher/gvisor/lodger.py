@@ -64,7 +64,7 @@ def _settle_in(plan: dict[str, Any]) -> Setup:
     network = listeners.open_emulated(plan["network"], *plan["ports"])
     ferry = Ferry(network, listeners.open_local(plan["tools"]) if plan["tools"] else None)
     io = os.open("/proc/self/io", os.O_RDONLY)
-    _close_what_is_roots()
+    _close_devices()
     _become(*plan["user"])
     privilege.empty_bounding_set()
     privilege.drop_capabilities()
@@ -92,7 +92,7 @@ def _settle_in(plan: dict[str, Any]) -> Setup:
     )
 
 
-def _close_what_is_roots() -> None:
+def _close_devices() -> None:
     """The jobs will be root's in all but name, as the sandbox's files are."""
     for path in filter(os.path.exists, ("/dev/fuse", "/dev/net/tun")):
         os.unlink(path)
@@ -100,14 +100,15 @@ def _close_what_is_roots() -> None:
     for path in filter(os.path.exists, ("/dev", "/dev/net")):
         os.chown(path, _NOBODY, _NOBODY)
         os.chmod(path, 0o755)
-    for path in ("/proc/1/fd", "/proc/1/task"):
-        calls.mount("tmpfs", path, _READ_ONLY, "mode=0")
 
 
 def _become(uid: int, gid: int) -> None:
+    own = os.open("/proc/1", os.O_PATH)
+    calls.mount("tmpfs", "/proc/1", _READ_ONLY, "mode=0")  # gVisor shows it to any process.
     calls.unshare(calls.CLONE_NEWUSER)
-    calls.write_file("/proc/1/uid_map", b"%d 0 1" % uid)
-    calls.write_file("/proc/1/gid_map", b"%d 0 1" % gid)
+    calls.write_file("uid_map", b"%d 0 1" % uid, own)
+    calls.write_file("gid_map", b"%d 0 1" % gid, own)
+    os.close(own)
     if (os.getuid(), os.getgid()) != (uid, gid):
         raise OSError(errno.EPERM, "the id map did not apply")
 
