@@ -51,15 +51,15 @@ class WrappedBox(MeteredBox):
         blueprint, limits = self.blueprint, self.blueprint.limits
         self.grounds: Grounds = blueprint.lay_grounds(beside.grounds if beside else None)
         undo.callback(self.grounds.remove)
+        if beside and (footprints := blueprint.footprints(beside)):
+            self._footprints = footprints
+            undo.callback(footprints.erase)
         plan = blueprint.plan(self.grounds, expected, beside)
         self.cwd = plan["cwd"]
         self._group = blueprint.groups.create(
             memory=limits.memory, processes=limits.processes or 1 << 22, cpus=limits.cpus
         )
         undo.callback(self._group.remove)
-        if beside and (footprints := blueprint.footprints(beside)):
-            self._footprints = footprints
-            undo.callback(footprints.erase)
         self.channel, theirs = socket.socketpair()
         undo.callback(self.channel.close)
         with theirs:
