@@ -8,9 +8,12 @@ import os
 
 from ringfence.backends import admission
 from ringfence.backends.firecracker import host
+from ringfence.sandbox import link
 
 host.FOLDERS = [os.environ["RINGFENCE_TEST_FIRECRACKER"]]
 host.kvm = lambda: "/dev/zero"
+# An emulated boot is slow.
 host.PROBING_TIME *= 4
+link.START_TIME *= 5
 if not os.environ.get("RINGFENCE_TEST_PROBES"):
     admission.on_trial = "firecracker"
