@@ -122,7 +122,7 @@ def test_a_sandbox_works_from_shell_to_commit(tmp_path):
     def double(n: int) -> int:
         return 2 * n
 
-    with Sandbox(workspace=tmp_path, grant=gate.grant(), memory="128MiB") as box:
+    with Sandbox(workspace=tmp_path, grant=gate.grant(["double"]), memory="128MiB") as box:
         box.shell("export A=1; echo new >new; rm old")
         assert box.shell("echo $A").stdout.strip() == "1"
         box.run_cell("from ringfence_tools import double")
@@ -156,7 +156,7 @@ def test_a_sample_of_humaneval_passes():
         assert not box.run_code(each["prompt"] + "    return None" + check).ok
 
 
-@pytest.mark.parametrize("fields", [{"host_network": True}, {"devices": ["/dev/zero"]}])
+@pytest.mark.parametrize("fields", [{"host_network": True}, {"devices": ["/dev/ptmx"]}])
 def test_what_a_machine_cannot_have_is_refused(fields):
     with pytest.raises(Unavailable, match=f"^{next(iter(fields))}: "):
         ringfence.run("true", **fields)

@@ -6,9 +6,10 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from ringfence.backends.base import Finding
+from ringfence.backends.base import NO_NEEDS, Blueprint, Finding, Needs
 from ringfence.backends.wrapped import Wrapper
 from ringfence.errors import RingfenceError
+from ringfence.policy import Policy
 
 if TYPE_CHECKING:
     from ringfence.backends.wrapped.blueprint import WrappedBlueprint
@@ -21,6 +22,15 @@ class Qemu(Wrapper):
     level = "vm"
     applies = frozenset({"image"})
     program = f"qemu-system-{_MACHINE}"
+
+    def prepare(self, policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:
+        if not policy.image:
+            return super().prepare(policy, needs)
+        plain = super().prepare(policy.replace(image=None), needs)
+        from ringfence.backends.vm import imaged
+
+        assert self._drawings
+        return imaged.draw(plain, policy, needs, self._drawings)
 
     def blueprint_class(self) -> type[WrappedBlueprint]:
         from ringfence.backends.qemu.blueprint import QemuBlueprint

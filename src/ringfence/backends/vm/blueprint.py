@@ -56,8 +56,6 @@ class MachineBlueprint(MountedBlueprint):
 
     def __init__(self, program: str, policy: Policy, wall: Wall, access: Access) -> None:
         _refuse_the_impossible(self.backend, policy, access)
-        if policy.image:
-            wall, access = _with_image(wall, access)
         super().__init__(program, policy, wall, access)
         self.views = Views(self.wall, access)
         self.confines_programs = True
@@ -174,24 +172,6 @@ def keeper_plan(monitor: Monitor, user: host.Identity) -> dict[str, Any]:
         "passed": 0,
         "file_size": None,
     }
-
-
-def _with_image(wall: Wall, access: Access) -> tuple[Wall, Access]:
-    """The image's working folder becomes a copy, whose changes the host can see."""
-    root, *others = (step for step in wall.layout.mounts if step.kind != "carry")
-    mounts = [root]
-    for step in others:
-        if step.kind == "overlay" and step.optional:
-            step = step._replace(kind="bind", writable=False)
-        elif step.kind == "workdir" and os.path.isdir(source := root.source + step.target):
-            step, access = (
-                step._replace(kind="overlay", source=source),
-                access._replace(workspace=source),
-            )
-        elif step.kind == "workdir":
-            step = step._replace(kind="scratch", source="workspace")
-        mounts.append(step)
-    return wall._replace(layout=wall.layout._replace(mounts=tuple(mounts))), access
 
 
 def _refuse_the_impossible(backend: str, policy: Policy, access: Access) -> None:

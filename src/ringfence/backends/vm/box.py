@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import marshal
+import math
 import os
 import signal
 import time
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from ringfence.backends.vm.blueprint import MachineBlueprint
 
 _READING_TIME = 60.0  # for a plan that is larger than the channel's buffer
+_RESTS = 8  # times as long as its last answer took
+_LONGEST_REST = 1.0
 
 
 class MachineBox(WrappedBox):
@@ -34,7 +37,7 @@ class MachineBox(WrappedBox):
         self, blueprint: MachineBlueprint, expected: str, beside: MachineBox | None
     ) -> None:
         self._heard = Sample()
-        self._is_asking = False
+        self._asked_at = self._next_ask = 0.0
         self._gauge: DiskGauge | None = None
         self._table: ProcessTable | None = None
         super().__init__(blueprint, expected, beside)
@@ -70,14 +73,17 @@ class MachineBox(WrappedBox):
         asked, cpu, memory, peak, charge, kills, tasks, refused, disk, is_full = (
             reports.REPORT.unpack(report)
         )
-        self._is_asking &= asked != reports.SAMPLE
+        if asked == reports.SAMPLE:
+            # Answering takes the machine's own CPU, which may be emulated and busy.
+            now = time.monotonic()
+            self._next_ask = now + min(_RESTS * (now - self._asked_at), _LONGEST_REST)
         self._heard = Sample(cpu / 1e6, memory, peak, kills, tasks, refused, disk, is_full, charge)
 
     def sample(self) -> Sample:
         if self._table is None:
             return self._heard
-        if not self._is_asking:
-            self._is_asking = True
+        if (now := time.monotonic()) >= self._next_ask:
+            self._asked_at, self._next_ask = now, math.inf
             self.tell(reports.SAMPLE)
         return self._heard._replace(
             disk=self._heard.disk + (self._gauge.used if self._gauge else 0),

@@ -1,0 +1,48 @@
+"""The blueprint of a machine whose root is an image."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from ringfence.backends import scratch
+from ringfence.backends.access import resolve_access
+from ringfence.backends.base import Blueprint
+from ringfence.backends.native import layout
+from ringfence.backends.native.interior import Interior
+from ringfence.backends.native.walls import Drawings, shape
+from ringfence.backends.vm.blueprint import MachineBlueprint
+from ringfence.backends.wiring import Needs
+from ringfence.linux.mounts import Mount
+from ringfence.policy import Policy
+
+
+def draw(plain: Blueprint, policy: Policy, needs: Needs, drawings: Drawings) -> Blueprint:
+    """`plain` is the blueprint of `policy` with no image."""
+    assert isinstance(plain, MachineBlueprint)
+    wall, access = plain.wall, resolve_access(policy)
+    inside = Interior(policy, wall.runtime)
+    planned = layout.plan(
+        policy, access, wall.user, wall.runtime, None, wall.wiring, needs.tools, inside
+    )
+    mounts = tuple(_adapted(planned.mounts, inside.image.root))
+    workspace = next(step for step in mounts if step.target == planned.cwd)
+    if workspace.kind == "overlay":
+        access = access._replace(workspace=workspace.source)
+    wall = wall._replace(shape=shape(policy), layout=planned._replace(mounts=mounts))
+    key = wall._replace(runtime=None), plain.program, scratch.parent()  # type: ignore[arg-type]
+    kind = type(plain)
+    return drawings.obtain(policy, needs, key, lambda: kind(plain.program, policy, wall, access))
+
+
+def _adapted(mounts: tuple[Mount, ...], root: str) -> Iterator[Mount]:
+    """The image's working folder becomes a copy, whose changes the host can see."""
+    for step in mounts:
+        if step.kind == "overlay" and step.optional:
+            yield step._replace(kind="bind", writable=False)
+        elif step.kind == "workdir" and os.path.isdir(root + step.target):
+            yield step._replace(kind="overlay", source=root + step.target)
+        elif step.kind == "workdir":
+            yield step._replace(kind="scratch", source="workspace")
+        elif step.kind != "carry":
+            yield step
