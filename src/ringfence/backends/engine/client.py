@@ -15,7 +15,7 @@ import docker.utils
 
 from ringfence.errors import Unavailable
 
-GREETING_TIME = 3  # seconds; "auto" waits this long for an engine that doesn't answer
+GREETING_TIME = 5  # seconds; "auto" waits this long for an engine that doesn't answer
 REQUEST_TIME = 50
 FAILURES = (docker.errors.DockerException, OSError)  # The HTTP library's are OSErrors.
 
@@ -43,7 +43,7 @@ class Engine:
             raise Unavailable("backend: the engine runs no Linux containers. Switch it to those.")
         options = [each.split(",")[0] for each in info.get("SecurityOptions") or ()]
         self.security = {option.removeprefix("name=") for option in options}
-        self.is_rootless = "rootless" in self.security
+        self.is_rootless = "rootless" in self.security or bool(info.get("Rootless"))
         self.is_podman = "Podman" in str(self._version.get("Components"))
         self.architecture: str = _ARCHITECTURES.get(info["Architecture"], info["Architecture"])
         self.limits_swap = bool(info.get("SwapLimit"))
@@ -103,9 +103,14 @@ def open_api(address: str, timeout: int) -> Any:
     environment = {**os.environ, "DOCKER_HOST": address}
     options = {} if address.startswith("unix://") else docker.utils.kwargs_from_env(environment)
     tls = options.get("tls", False)
-    api = docker.APIClient(address, "auto", timeout, tls, max_pool_size=_CONNECTIONS)
-    api.trust_env = False
-    return api
+
+    def speaking(version: str) -> Any:
+        api = docker.APIClient(address, version, timeout, tls, max_pool_size=_CONNECTIONS)
+        api.trust_env = False  # The web's proxy and authorities are not the engine's.
+        return api
+
+    with speaking("1.41") as first:
+        return speaking(first.version(api_version=False)["ApiVersion"])
 
 
 def connect(backend: str, address: str) -> Engine:

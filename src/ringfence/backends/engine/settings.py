@@ -79,7 +79,7 @@ def container(
         "IpcMode": "private",
         "Init": False,
         "LogConfig": {"Type": "none"},
-        "CgroupParent": cgroup_parent(),
+        "CgroupParent": cgroup_parent() if engine.controllers or not engine.is_rootless else "",
         "Memory": most.get("memory", 0),
         "MemorySwap": most.get("memory", 0) * engine.limits_swap,
         "PidsLimit": most.get("pids", -1 if "pids" in engine.controllers else None),
