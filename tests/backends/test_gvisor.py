@@ -164,11 +164,13 @@ def test_doctor_says_how_to_install_it(monkeypatch):
     assert not finding.ok and finding.fix.endswith("\nsudo apt install runsc")
 
 
-def test_a_sample_of_humaneval_passes():
+def test_humaneval_passes():
     if not HUMANEVAL.exists() and not os.environ.get("CI"):
         pytest.skip("set HUMANEVAL to the path of HumanEval.jsonl.gz")
     with gzip.open(HUMANEVAL) as lines:
-        problems = [json.loads(line) for line in lines][::16]
+        problems = [json.loads(line) for line in lines][
+            :: 1 if os.environ.get("EVERY_PROBLEM") else 24
+        ]
     parts = "{prompt}{canonical_solution}\n{test}\ncheck({entry_point})"
     jobs = [{"id": each["task_id"], "code": parts.format(**each)} for each in problems]
     assert [result.id for result in ringfence.run_many(jobs, workers=2) if not result.ok] == []

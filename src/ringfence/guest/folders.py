@@ -14,6 +14,8 @@ _SIGN_OF_LIFE_EVERY = 2000  # entries
 
 spared: dict[str, bool] = {}
 """For a job on a whole copied workspace: the names that count as mounts, and which are hidden."""
+mountinfo = b""
+"""The host kernel's list of the sandbox's mounts, if the guest's kernel doesn't know them all."""
 
 
 class Names:
@@ -82,7 +84,7 @@ def _mount_table() -> dict[str, tuple[bytes, str, bool, str]]:
     table = {}
     try:
         with open("/proc/self/mountinfo", "rb") as file:
-            for line in file:
+            for line in mountinfo.split(b"\n")[:-1] or file:
                 fields = line.split(b" ")
                 kind = os.fsdecode(fields[fields.index(b"-") + 1])
                 read_only = fields[5].startswith(b"ro")

@@ -8,6 +8,7 @@ from ringfence.linux.seccomp import rules
 from ringfence.linux.seccomp.bpf import ALLOW, EQUALS, ERRNO, Decision, Test, high, low
 from ringfence.linux.seccomp.numbers import numbers
 
+_SIGNALLING = "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo".split()
 _WITH_MODES = "chmod fchmod fchmodat fchmodat2 creat mknod mknodat open openat openat2".split()
 
 
@@ -21,12 +22,14 @@ def no_set_id() -> bytes:
 
 @functools.cache
 def for_jobs() -> bytes:
-    """It freezes the limit in which `guest.sentry` keeps a job's number."""
-    # On gVisor's terminals, a write of nothing never returns, and Python's tracebacks have one.
+    """Among other things, it freezes the limit in which `guest.sentry` keeps a job's number."""
     done = ERRNO | 0
     by_pid = Test(low(1), EQUALS, resource.RLIMIT_RSS, rules.REFUSE, ALLOW)
     return _only(
         {
+            # Linux drops the signals that pid 1 doesn't handle, and gVisor doesn't.
+            **dict.fromkeys(_SIGNALLING, Test(low(0), EQUALS, 1, done, ALLOW)),
+            # On its terminals, a write of nothing never returns, and Python's tracebacks have one.
             "write": Test(low(2), EQUALS, 0, Test(high(2), EQUALS, 0, done, ALLOW), ALLOW),
             "setrlimit": Test(low(0), EQUALS, resource.RLIMIT_RSS, rules.REFUSE, ALLOW),
             "prlimit64": Test(low(2), EQUALS, 0, Test(high(2), EQUALS, 0, ALLOW, by_pid), by_pid),

@@ -5,13 +5,14 @@ from __future__ import annotations
 import _socket
 import ctypes
 import errno
+import marshal
 import os
 import struct
 import sys
 from functools import partial
 from typing import Any, Callable, NoReturn  # noqa: UP035
 
-from ringfence.guest import census, script, sentry, tree, wire
+from ringfence.guest import census, folders, script, sentry, tree, wire
 from ringfence.guest.ferry import Ferry
 from ringfence.guest.signals import signal
 from ringfence.guest.streams import write_all
@@ -36,9 +37,10 @@ def main() -> Callable[[], NoReturn]:
     line.close()
     try:
         os.set_blocking(channel, True)
-        plan = parcels.read_plan(plan_file)
-        os.close(plan_file)
-        setup = _settle_in(plan)
+        with open(plan_file, "rb") as file:
+            file.seek(0)
+            plan, folders.mountinfo = marshal.loads(file.read())
+        setup = _settle_in(marshal.loads(plan))
         script.rehearse()
         script.freeze()
         os.write(porter, _STARTED)

@@ -7,6 +7,7 @@ the policy's paths, and no process of gVisor's sees anything else of the host.
 from __future__ import annotations
 
 import errno
+import marshal
 import os
 import sys
 from typing import Any, NoReturn
@@ -42,6 +43,8 @@ def start(
     tools = _take_from_host({"runsc": plan["program"], "dev/null": os.devnull})
     sys.meta_path.clear()  # Among the sandbox's files, nothing may be imported.
     handles, workspace, space = confine.build_root(plan, given, scratch, borrowed, proc)
+    with open(os.open("mountinfo", os.O_RDONLY, dir_fd=proc), "rb") as file:
+        orders = marshal.dumps((launch["lodger"], file.read()), wire.MARSHAL_VERSION)
     _move_root_aside(launch, tools, workspace)
     handles += [("proc", os.open("/proc", os.O_RDONLY)), ("scratch", space)]
     if plan["host_user"]:
@@ -53,7 +56,7 @@ def start(
     confine.announce(channel, handles, wire.NOTE)
     confine.close_all_but([channel, *cgroups])
     complaints, theirs = os.pipe()
-    line = _send_plan(launch["lodger"], expected, channel)
+    line = _send_plan(orders, expected, channel)
     if not (runsc := os.fork()):
         _become_runsc(launch["argv"], line, theirs, cgroups)
     for fd in (line, theirs, *cgroups):
