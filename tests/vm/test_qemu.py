@@ -148,7 +148,7 @@ def test_a_sample_of_humaneval_passes():
     if not DATA.exists() and not os.environ.get("CI"):
         pytest.skip("set HUMANEVAL to the path of HumanEval.jsonl.gz")
     with gzip.open(DATA) as lines:
-        problems = [json.loads(line) for line in lines][::8]
+        problems = [json.loads(line) for line in lines][:: 1 if os.environ.get("EVERY_PROBLEM") else 8]
     with Sandbox() as box:
         for each in problems:
             check = f"\n{each['test']}\ncheck({each['entry_point']})"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ringfence.backends.base import NO_NEEDS, Blueprint, Finding, Needs
@@ -51,11 +52,12 @@ class Qemu(Wrapper):
         from ringfence.backends.vm import kernels
 
         found = []
-        for name, look in {
+        looks: dict[str, Callable[[], str]] = {
             "kernel": lambda: kernels.current().release,
             "acceleration": machine.accelerator,
             "snapshots": lambda: "on" if snapshots.are_wanted() else "off",
-        }.items():
+        }
+        for name, look in looks.items():
             try:
                 found.append(Finding(name, True, look()))
             except RingfenceError as error:
