@@ -132,7 +132,7 @@ class Container:
     def _why_it_ended(self) -> str:
         self._engine.api.ping()
         said = self._said.decode(errors="replace").strip().rpartition("\n")[2]
-        return said or "its container was ended from outside"
+        return f"the sandbox died: {said or 'something outside ended its container'}"
 
     def _finish(self, problem: str) -> None:
         if problem:
