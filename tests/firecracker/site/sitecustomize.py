@@ -10,7 +10,7 @@ from ringfence.backends import admission
 from ringfence.backends.firecracker import host
 from ringfence.sandbox import link
 
-host.FOLDERS = [os.environ["RINGFENCE_TEST_FIRECRACKER"]]
+host.FOLDERS = [os.environ.get("RINGFENCE_TEST_FIRECRACKER", "")]
 host.kvm = lambda: "/dev/zero"
 # An emulated boot is slow.
 host.PROBING_TIME *= 4
