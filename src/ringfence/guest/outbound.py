@@ -15,6 +15,10 @@ from ringfence.guest.streams import widen, write_all
 MAX_SEARCHED = 500_000
 MAX_HOLES = 2 << 30
 _MAX_UNSIZED = 16 << 20
+_SAMPLE_EVERY = 8 << 20
+
+kernel_tells_holes = True
+"""On gVisor, every file seems to have none."""
 
 
 def open_regular(name: str, flags: int) -> int:
@@ -169,6 +173,8 @@ class Sender:
                     if len(whole) > _MAX_UNSIZED:
                         raise OSError(errno.EFBIG, "", path)
                 size = len(whole)
+            elif not kernel_tells_holes:
+                self._holes += _sample_holes(fd, size)
             elif (holes := size - found.st_blocks * 512) > 0:
                 # Few blocks may also mean a file system that compresses.
                 self._holes += holes if os.lseek(fd, 0, os.SEEK_HOLE) < size else 0
@@ -182,3 +188,14 @@ class Sender:
             _send_content(fd, path, 0 if small else size)
         finally:
             os.close(fd)
+
+
+def _sample_holes(fd: int, size: int) -> int:
+    """About how much of a file is zeros, up to just over `MAX_HOLES`."""
+    holes, page = 0, bytes(4096)
+    for start in range(0, size - _SAMPLE_EVERY + 1, _SAMPLE_EVERY):
+        place = start + int.from_bytes(os.urandom(4), "big") % _SAMPLE_EVERY
+        holes += _SAMPLE_EVERY * (os.pread(fd, len(page), place) == page)
+        if holes > MAX_HOLES:
+            break
+    return holes

@@ -12,7 +12,7 @@ import sys
 from functools import partial
 from typing import Any, Callable, NoReturn  # noqa: UP035
 
-from ringfence.guest import census, folders, script, sentry, tree, wire
+from ringfence.guest import census, folders, outbound, script, sentry, tree, wire
 from ringfence.guest.ferry import Ferry
 from ringfence.guest.signals import signal
 from ringfence.guest.streams import write_all
@@ -40,6 +40,7 @@ def main() -> Callable[[], NoReturn]:
         with open(plan_file, "rb") as file:
             file.seek(0)
             plan, folders.mountinfo = marshal.loads(file.read())
+        outbound.kernel_tells_holes = False
         setup = _settle_in(marshal.loads(plan))
         script.rehearse()
         script.freeze()
