@@ -19,6 +19,7 @@ GREETING_TIME = 5  # seconds; "auto" waits this long for an engine that doesn't 
 REQUEST_TIME = 50
 FAILURES = (docker.errors.DockerException, OSError)  # The HTTP library's are OSErrors.
 
+_OLDEST_API = "1.41"
 _CONNECTIONS = 64
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _CONTROLLERS = {"memory": "MemoryLimit", "pids": "PidsLimit", "cpu": "CpuCfsQuota"}
@@ -35,9 +36,8 @@ class Engine:
                 "engine's socket with `ssh -L`."
             )
         with self.asking("backend"):
-            self.api = open_api(address, GREETING_TIME)
+            self.api = open_api(address)
             self._version = self.api.version()
-            self.api.timeout = REQUEST_TIME
             info = self.api.info()
         if info.get("OSType") != "linux":
             raise Unavailable("backend: the engine runs no Linux containers. Switch it to those.")
@@ -98,19 +98,20 @@ class Engine:
         return bool(os.geteuid()) or host.is_privileged()
 
 
-def open_api(address: str, timeout: int) -> Any:
+def open_api(address: str) -> Any:
     """Not `from_env`, which would hand the user's proxy settings to each container."""
     environment = {**os.environ, "DOCKER_HOST": address}
     options = {} if address.startswith("unix://") else docker.utils.kwargs_from_env(environment)
     tls = options.get("tls", False)
 
     def speaking(version: str) -> Any:
-        api = docker.APIClient(address, version, timeout, tls, max_pool_size=_CONNECTIONS)
+        api = docker.APIClient(address, version, REQUEST_TIME, tls, max_pool_size=_CONNECTIONS)
         api.trust_env = False  # The web's proxy and authorities are not the engine's.
         return api
 
-    with speaking("1.41") as first:
-        return speaking(first.version(api_version=False)["ApiVersion"])
+    with speaking(_OLDEST_API) as first:  # Podman is slow to answer anything but this.
+        answer = first.get(f"{first.base_url}/_ping", timeout=GREETING_TIME)
+        return speaking(answer.headers.get("API-Version", _OLDEST_API))
 
 
 def connect(backend: str, address: str) -> Engine:

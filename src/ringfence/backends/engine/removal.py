@@ -59,7 +59,7 @@ def remove(api: Any, name: str) -> None:
 
 def main() -> None:
     address, name = sys.argv[1:]
-    api = open_api(address, 30)
+    api = open_api(address)
     for _ in range(2):
         remove(api, name)
         time.sleep(_LATE)
