@@ -148,7 +148,9 @@ def test_a_sample_of_humaneval_passes():
     if not DATA.exists() and not os.environ.get("CI"):
         pytest.skip("set HUMANEVAL to the path of HumanEval.jsonl.gz")
     with gzip.open(DATA) as lines:
-        problems = [json.loads(line) for line in lines][:: 1 if os.environ.get("EVERY_PROBLEM") else 8]
+        problems = [json.loads(line) for line in lines][
+            :: 1 if os.environ.get("EVERY_PROBLEM") else 8
+        ]
     with Sandbox() as box:
         for each in problems:
             check = f"\n{each['test']}\ncheck({each['entry_point']})"
@@ -156,7 +158,7 @@ def test_a_sample_of_humaneval_passes():
         assert not box.run_code(each["prompt"] + "    return None" + check).ok
 
 
-@pytest.mark.parametrize("fields", [{"host_network": True}, {"devices": ["/dev/ptmx"]}])
+@pytest.mark.parametrize("fields", [{"host_network": True}, {"devices": ["/dev/zero"]}])
 def test_what_a_machine_cannot_have_is_refused(fields):
     with pytest.raises(Unavailable, match=f"^{next(iter(fields))}: "):
         ringfence.run("true", **fields)

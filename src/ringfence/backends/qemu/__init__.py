@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ringfence.backends.base import NO_NEEDS, Blueprint, Finding, Needs
 from ringfence.backends.wrapped import Wrapper
-from ringfence.errors import RingfenceError
+from ringfence.errors import RingfenceError, Unavailable
 from ringfence.policy import Policy
 
 if TYPE_CHECKING:
@@ -25,6 +25,10 @@ class Qemu(Wrapper):
     program = f"qemu-system-{_MACHINE}"
 
     def prepare(self, policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:
+        if policy.host_network:
+            raise Unavailable(f"host_network: {self.name} has no network device; use `allow_hosts`")
+        if policy.devices:
+            raise Unavailable(f"devices: {self.name} can't pass one on; use a container's back end")
         if not policy.image:
             return super().prepare(policy, needs)
         plain = super().prepare(policy.replace(image=None), needs)

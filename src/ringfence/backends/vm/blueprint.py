@@ -55,7 +55,7 @@ class MachineBlueprint(MountedBlueprint):
     """Those that the machine's kernel must have."""
 
     def __init__(self, program: str, policy: Policy, wall: Wall, access: Access) -> None:
-        _refuse_the_impossible(self.backend, policy, access)
+        _refuse_special_files(self.backend, access)
         super().__init__(program, policy, wall, access)
         self.views = Views(self.wall, access)
         self.confines_programs = True
@@ -174,11 +174,7 @@ def keeper_plan(monitor: Monitor, user: host.Identity) -> dict[str, Any]:
     }
 
 
-def _refuse_the_impossible(backend: str, policy: Policy, access: Access) -> None:
-    if policy.host_network:
-        raise Unavailable(f"host_network: {backend} has no network device; use `allow_hosts`")
-    if policy.devices:
-        raise Unavailable(f"devices: {backend} can't pass one on; use a container's back end")
+def _refuse_special_files(backend: str, access: Access) -> None:
     for path, mode in access.grants:
         if stat.S_IFMT(os.stat(path).st_mode) not in (stat.S_IFDIR, stat.S_IFREG):
             field = "read" if mode == "read" else "write"
