@@ -20,6 +20,8 @@ DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _OLDEST_PYTHON = 9
 _PYTHON_NAME = re.compile(r"python3\.(\d{1,3})")
 
+_MAX_PLACES = 256
+
 
 @dataclasses.dataclass(frozen=True)
 class Image:
@@ -63,7 +65,7 @@ class Image:
 
     def which(self, name: str) -> str | None:
         """The program's path inside, by the image's own PATH."""
-        places = f"{self.env.get('PATH', '')}:{DEFAULT_PATH}".split(":")
+        places = f"{self.env.get('PATH', '')}:{DEFAULT_PATH}".split(":")[:_MAX_PLACES]
         for path in (os.path.join(place, name) for place in places):
             real = self.root + self.follow(path)
             if path.startswith("/") and os.path.isfile(real) and os.stat(real).st_mode & 0o111:

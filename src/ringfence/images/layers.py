@@ -32,7 +32,9 @@ _OUR_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE)
 class Root:
     def __init__(self, path: str, budget: Budget) -> None:
         self._path, self._budget = path, budget
-        self._new: set[str] = set()  # what this layer made, which its whiteouts spare
+        self._new: set[int] = (
+            set()
+        )  # hashes of the paths this layer made, which its whiteouts spare
         os.mkdir(path)
         os.chmod(path, 0o755)
 
@@ -76,7 +78,7 @@ class Root:
             elif not os.path.lexists(path):
                 self._budget.add_entry()
                 self._make_folder(path, 0o755)
-            self._new.add(path)
+            self._new.add(hash(path))
         return path
 
     def _make_folder(self, path: str, mode: int) -> None:
@@ -88,7 +90,7 @@ class Root:
         os.chmod(path, mode & 0o1777 | 0o700)
 
     def _make(self, path: str, archive: tarfile.TarFile, member: tarfile.TarInfo) -> None:
-        self._new.add(path)
+        self._new.add(hash(path))
         if member.isdir():
             return self._make_folder(path, member.mode)
         if member.islnk():
@@ -132,9 +134,10 @@ class Root:
             self._remove_older(f"{folder}/{each}")
 
     def _remove_older(self, path: str) -> None:
-        if path not in self._new:
-            _remove(path)
-        elif _is_folder(path):
+        if hash(path) not in self._new:
+            return _remove(path)
+        self._budget.add_entry()  # Repeated whiteouts could have it looked at without end.
+        if _is_folder(path):
             for name in os.listdir(path):
                 self._remove_older(f"{path}/{name}")
 

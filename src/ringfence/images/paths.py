@@ -4,13 +4,16 @@ import errno
 import os
 
 _MAX_LINKS = 40
+_MAX_STEPS = 512
 
 
 def follow(root: str, path: str) -> str:
     """`path` inside `root` with no link left in it. The end of it need not exist."""
     done: list[str] = []
     pending, links = path.split("/")[::-1], 0
-    while pending:
+    for _ in range(_MAX_STEPS):
+        if not pending:
+            return "/" + "/".join(done)
         name = pending.pop()
         if name == "..":
             del done[-1:]
@@ -20,8 +23,8 @@ def follow(root: str, path: str) -> str:
                 done.append(name)
                 continue
             if (links := links + 1) > _MAX_LINKS:
-                raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+                break
             text = os.readlink(here)
             done = [] if text.startswith("/") else done
             pending += text.split("/")[::-1]
-    return "/" + "/".join(done)
+    raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)

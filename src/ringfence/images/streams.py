@@ -16,6 +16,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any, cast
 
+from ringfence.images import programs
 from ringfence.images.limits import MAX_HEADER, BadImage
 
 CHUNK = 1 << 16
@@ -65,7 +66,7 @@ def decompressed(source: IO[bytes], start: bytes, work: str) -> Iterator[IO[byte
         opener = next((_OPENERS[magic] for magic in _OPENERS if start.startswith(magic)), None)
         yield opener(source) if opener else source
         return
-    if not (program := shutil.which("zstd")):
+    if not (program := programs.find("zstd")):
         raise BadImage("it is compressed with zstd; install the zstd program")
     with tempfile.TemporaryFile(dir=work) as packed:
         shutil.copyfileobj(source, packed)

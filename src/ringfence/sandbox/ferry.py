@@ -6,9 +6,11 @@ import contextlib
 import os
 import shutil
 import socket
+import sys
 import tempfile
 from collections.abc import Callable
 
+from ringfence.backends import scratch
 from ringfence.guest import wire
 from ringfence.guest.ferry import MAX_CROSSINGS, MAX_QUERY, Crossings
 from ringfence.sandbox import loop
@@ -57,10 +59,14 @@ class Ferry:
         loop.watch(asker.fileno(), self._reply)
 
     def _open_desk(self) -> None:
-        # Not in the state folder, whose path may be too long for a socket.
-        self._folder = tempfile.mkdtemp(prefix="ringfence-")
+        # We connect by name, so it has to be where no sandbox can put a link in its place.
+        self._folder = place = tempfile.mkdtemp(dir=scratch.parent())
+        if sys.platform == "linux":  # The path may be too long for a socket.
+            self._owned.callback(os.close, fd := os.open(place, os.O_RDONLY))
+            place = f"/proc/self/fd/{fd}"
+        self._desk = f"{place}/tools"
         desk = self._own(socket.socket(socket.AF_UNIX))
-        desk.bind(f"{self._folder}/tools")
+        desk.bind(self._desk)
         desk.listen(MAX_CROSSINGS)
         self.tools = desk.fileno()
 
@@ -99,7 +105,7 @@ class Ferry:
                     socket.send_fds(self._proxy, [target], [theirs.fileno()])
             else:
                 ours.setblocking(False)
-                ours.connect(f"{self._folder}/tools")
+                ours.connect(self._desk)
             self._crossings.add(number, ours.detach())
 
     def _ask(self, number: int, query: bytes) -> None:

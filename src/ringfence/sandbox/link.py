@@ -28,6 +28,7 @@ from ringfence.sandbox.waiting import Bell
 if TYPE_CHECKING:
     from ringfence.sandbox.ferry import Ferry
 
+_MOST_FRAMES = 200_000  # unsent; a tiny one takes far more memory than its length
 START_TIME = 60.0
 _PIECE = 1 << 19
 _STREAMS = (wire.STDOUT, wire.STDERR, wire.SIDE)
@@ -201,9 +202,8 @@ class Link:
         data = wire.frame(kind, number, payload)
         self._outbox.append(memoryview(data))
         self._backlog += len(data)
-        if self._backlog > (wire.MAX_ORDER + 2 * wire.WINDOW) * (
-            len(self.jobs) + 1 + 2 * bool(self._ferry)
-        ):
+        most = (wire.MAX_ORDER + 2 * wire.WINDOW) * (len(self.jobs) + 1 + 2 * bool(self._ferry))
+        if self._backlog > most or (kind in wire.FERRIED and len(self._outbox) > _MOST_FRAMES):
             self.fail("the sandbox has stopped reading its channel")
         elif len(self._outbox) == 1 and not self._flush():
             loop.watch(self._channel.fileno(), self._on_event, write=True)

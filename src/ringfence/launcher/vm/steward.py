@@ -7,6 +7,7 @@ pid 1 of their namespace it takes Firecracker along when it ends, whatever user 
 from __future__ import annotations
 
 import os
+import resource
 import select
 import socket
 import threading
@@ -29,6 +30,8 @@ ANSWER_TIME = 60.0
 
 _PAUSE = 0.002
 _NAMESPACES = calls.CLONE_NEWNET | calls.CLONE_NEWIPC | calls.CLONE_NEWUTS
+
+_MOST_MEMORY = 2 << 30
 
 
 def main() -> NoReturn:
@@ -55,6 +58,8 @@ def _serve(plan: dict[str, Any], parent: int, channel: int) -> None:
     firecracker_api.put_all(_reach_api(monitor), machine["requests"])
     keeper.confine(plan)
     _follow(parent)  # A change of user has reset it.
+    # A guest can make us hold a listing for each folder that it opens.
+    resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
     close_all_but([channel, monitor, *(each.fileno() for each in listeners.values())])
     privilege.filter_calls(plan["seccomp"])
     os.umask(0)
