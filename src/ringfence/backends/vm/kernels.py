@@ -66,7 +66,7 @@ def current() -> Kernel:
 def prepare(top: str) -> Kernel:
     """Store the newest kernel beneath `top`, and make it the current one."""
     source = find(top)
-    key = store.digest(source, store.stamp(source.image), MODULES)
+    key = store.digest(source, store.stamp(source.image), store.stamp(source.modules), MODULES)
     try:
         return _load(store.obtain(_SHELF, key, lambda folder: _take(source, folder)))
     except (OSError, EOFError, lzma.LZMAError, subprocess.SubprocessError) as error:
