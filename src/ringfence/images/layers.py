@@ -32,9 +32,7 @@ _OUR_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE)
 class Root:
     def __init__(self, path: str, budget: Budget) -> None:
         self._path, self._budget = path, budget
-        self._new: set[int] = (
-            set()
-        )  # hashes of the paths this layer made, which its whiteouts spare
+        self._new: set[int] = set()  # hashes of what this layer made, which its whiteouts spare
         os.mkdir(path)
         os.chmod(path, 0o755)
 

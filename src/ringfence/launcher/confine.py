@@ -154,8 +154,6 @@ def _confine(
 
 
 def _seal_worker(plan: dict[str, Any], observer: Observer | None, outbox: int) -> None:
-    # The worker holds nothing of the guest's any more, and may own its files in /proc again.
-    calls.prctl(calls.PR_SET_DUMPABLE, 1)
     for field, label in plan.get("labels", ()):
         labels.take(field, label)
     if observer:
@@ -164,6 +162,7 @@ def _seal_worker(plan: dict[str, Any], observer: Observer | None, outbox: int) -
         privilege.filter_calls(program)
     if plan["drop_capabilities"] and not plan["no_new_privileges"]:
         privilege.drop_capabilities()
+    privilege.become_traceable()
 
 
 def close_all_but(kept: list[int]) -> None:

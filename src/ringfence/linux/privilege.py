@@ -105,6 +105,14 @@ def filter_calls_with_listener(program: bytes) -> int:
     return check(fd if fd >= 0 else libc.syscall(number, 1, listener, _header(program)), "seccomp")
 
 
+def become_traceable() -> None:
+    """Own our files in /proc again. Only after the filters, or another job could skip them for us.
+
+    A user's profile may refuse it, and then `exec` does the same.
+    """
+    libc.prctl(calls.PR_SET_DUMPABLE, 1, 0, 0, 0)
+
+
 def _header(program: bytes) -> object:
     # struct sock_fprog is a length, padded to a word, and a pointer.
     return _Program(ctypes.c_char_p(len(program) // 8), ctypes.c_char_p(program))

@@ -104,7 +104,11 @@ class GvisorBox(NativeBox):
         return os.fstat(self._pages).st_blocks * 512
 
     def _police(self, memory: int, now: float) -> None:
-        is_falling, self._held = memory < self._held, memory
+        # Only a victim's memory is waited for, or freeing a page at a time would do.
+        is_falling, self._held = (
+            memory < self._held and now < self._kill_done_at + _KILL_TIME,
+            memory,
+        )
         if self._wanted.memory is None or memory <= self._wanted.memory or is_falling:
             return
         if self._kill_asked_at:

@@ -117,9 +117,9 @@ def _become(uid: int, gid: int) -> None:
 
 
 def _seal(programs: list[bytes], outbox: int) -> None:
-    calls.prctl(calls.PR_SET_DUMPABLE, 1)
     for program in programs:
         privilege.filter_calls(program)
+    privilege.become_traceable()
 
 
 def _report(request: bytes) -> bytes:
