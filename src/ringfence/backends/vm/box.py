@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from ringfence.backends.vm.blueprint import MachineBlueprint
 
 _READING_TIME = 60.0  # for a plan that is larger than the channel's buffer
-_RESTS = 8  # times as long as its last answer took
-_LONGEST_REST = 1.0
+_RESTS = 4  # times as long as its last answer took
+_LONGEST_REST = 0.15  # seconds, by which a run may pass `cpu_time`
 
 
 class MachineBox(WrappedBox):
