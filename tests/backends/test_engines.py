@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -136,6 +137,26 @@ def test_an_image_brings_its_files_variables_and_folder(engine, name):
         assert result.stdout == f"{name}\nhello /app\n"
         assert result.stderr.count("\n") == 1 and "Read-only" in result.stderr
         assert box.run_code("import os; print(os.listdir())").stdout == "['a']\n"
+
+
+@ON_ENGINES
+def test_an_images_volume_cannot_cover_the_guest(engine, tmp_path):
+    layer = tar(entry("data/note", b"kept"), entry("way", kind=tarfile.SYMTYPE, linkname="data"))
+
+    def image(volume):
+        """Straight into the engine, since our own store drops volumes."""
+        tag, path = f"localhost/volume:{len(volume)}", tmp_path / f"{len(volume)}.tar"
+        sample_images.write_saved(path, layer, tags=[tag], settings={"Volumes": {volume: {}}})
+        engine.call("load", "-i", str(path))
+        return tag
+
+    assert (
+        ringfence.run_code("print(open('/data/note').read())", image=image("/data")).stdout
+        == "kept\n"
+    )
+    for volume, why in [("/.ringfence/lib", "own files"), ("/way", "link"), ("/x,src=y", "plain")]:
+        with pytest.raises(PolicyError, match=why):
+            ringfence.run_code("", image=image(volume))
 
 
 @ON_ENGINES

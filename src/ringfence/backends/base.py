@@ -77,6 +77,9 @@ class Box(ABC):
     interval: float = 0.05
     """How many seconds may pass between samples while something runs."""
 
+    has_own_kernel: bool = False
+    """Its counters, but for `disk`, come from inside, and it may ignore what it is told."""
+
     polices_memory: bool = False
     """Only sampling enforces the memory limit, so it must go on while the box seems idle."""
 

@@ -13,7 +13,16 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 GROUP = "ringfence.backends"
-AUTOMATIC = ("native", "bubblewrap", "landlock", "seatbelt", "firejail", "docker", "podman", "gvisor")
+AUTOMATIC = (
+    "native",
+    "bubblewrap",
+    "landlock",
+    "seatbelt",
+    "firejail",
+    "docker",
+    "podman",
+    "gvisor",
+)
 """In the order that "auto" tries them."""
 VIRTUAL = ("qemu", "firecracker")
 """Tried only if `isolation` asks for them. Every other back end runs only when it is named."""

@@ -15,7 +15,7 @@ if sys.platform == "darwin":
 elif os.uname().version == "#1 SMP Sun Jan 10 15:06:54 PST 2016":  # gVisor's, in every release
     from ringfence.guest import sentry as census
 else:
-    from ringfence.guest import census
+    from ringfence.guest import census  # type: ignore[no-redef]
 
 _POLITE_ROUNDS = 3
 _MOST_ROUNDS = 100

@@ -120,6 +120,8 @@ class Monitor:
             run.stop("disk")
         if everything:
             self.link.send(wire.KILL_ALL)
+        if self.link.box.has_own_kernel and used > 4 * (self.policy.disk or 0) + 2 * _DISK_SLACK:
+            self.link.fail("the sandbox went on writing past its disk limit, and was ended")
 
     def needs_survey(self, written: int) -> bool:
         """Whether the disk must be measured as a run ends, with `written` bytes sent to it so far.
@@ -164,7 +166,8 @@ class Monitor:
         self.throttle.apply(now)
         for run in list(self.runs):
             run.check_time(started)
-        if busy and not self.surveying and self.link.box.survey_due(final=False):
+        may_write = busy or self.link.box.has_own_kernel
+        if may_write and not self.surveying and self.link.box.survey_due(final=False):
             self.surveying = True
             loop.in_background(self._survey)
         base = self.link.box.interval

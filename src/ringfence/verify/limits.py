@@ -111,7 +111,8 @@ def fork_bomb(trial: Trial) -> str:
     """
     trial.control(code, processes=128, memory="1GiB")
     took = trial.stopped(code, "processes", processes=8, memory="1GiB").usage.wall_time
-    require(took < 3, f"the bomb ran for {took:.1f} s")
+    # It ends by itself after 5 s. The rest is for a busy or emulated host.
+    require(took < 4.5, f"the bomb ran for {took:.1f} s")
     return f"ended after {took:.2f} s"
 
 

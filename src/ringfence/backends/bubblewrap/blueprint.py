@@ -8,7 +8,7 @@ import re
 import stat
 import subprocess
 
-from ringfence.backends.access import Access, within
+from ringfence.backends.access import Access
 from ringfence.backends.bubblewrap import options
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.native.walls import Wall
@@ -48,12 +48,7 @@ class BubblewrapBlueprint(MountedBlueprint):
     def orders(self, grounds: Grounds, beside: WrappedBox | None) -> Orders:
         first = self._of(beside).mounts if beside else None
         if first and version(self.program) < FOLLOWS_NO_LINKS:
-            for target in self.mounts.keys() - first.keys():
-                if any(within(target, folder) for folder in self._shared(first)):
-                    raise Unavailable(
-                        f"backend: this bubblewrap can't safely add {target} to a sandbox that is "
-                        "in use; upgrade it to 0.12, or open another sandbox"
-                    )
+            self._refuse_within_shared(first, "upgrade it to 0.12")
         command = self.lodger_command(OUR_PACKAGE, beside)
         return options.Words(self, grounds, first).orders(command)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import select
 import selectors
 import socket
 import ssl
@@ -73,7 +74,8 @@ class Container:
                 undo.callback(self.end)
                 try:
                     self._start()
-                    guard.dismiss()
+                    if not self._carries:  # There the image's Python could ignore our end.
+                        guard.dismiss()
                     problem = self._why_it_ended() if self._relay() else ""
                 except FAILURES as error:
                     problem = engine.explain(error)
@@ -103,7 +105,11 @@ class Container:
             while True:
                 _watch(selector, line, self._inward, self._outward)
                 _watch(selector, stream, self._outward, self._inward)
-                ready = {key.fileobj for key, events in selector.select() if events & 1}
+                is_held = len(self._inward) >= _MOST_HELD  # Then reading can't find the line's end.
+                found = selector.select(0.1 if is_held else None)
+                ready = {key.fileobj for key, events in found if events & 1}
+                if is_held and _has_hung_up(line):
+                    return False
                 if line in ready and not _take(line, self._inward.extend):
                     return False
                 if stream in ready and not _take(stream, self._split):
@@ -156,6 +162,12 @@ def _watch(
         selector.unregister(end)
     if events:
         selector.register(end, events)
+
+
+def _has_hung_up(end: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(end, select.POLLHUP)
+    return bool(poll.poll(0))
 
 
 def _take(end: socket.socket, keep: Any) -> bool:

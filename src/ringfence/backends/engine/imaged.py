@@ -17,7 +17,7 @@ from ringfence.backends.access import Access, within
 from ringfence.backends.engine.roots import Root
 from ringfence.backends.native import layout
 from ringfence.backends.wrapped.blueprint import Runtime
-from ringfence.errors import Unavailable
+from ringfence.errors import PolicyError, Unavailable
 from ringfence.linux.mounts import Mount
 from ringfence.policy import Policy
 
@@ -63,7 +63,11 @@ def adapt(planned: layout.Layout, root: Root, policy: Policy, access: Access) ->
     mounts |= {path: Mount("cover", path, text, folder=False) for path, text in texts.items()}
     mounts |= {_HOST + p: Mount("bind", _HOST + p, p, folder=os.path.isdir(p)) for p in paths}
     cwd, rules, seed = planned.cwd, planned.rules, planned.seed
-    if root.workdir and not access.workspace:
+    for path in root.volumes:
+        if any(within(path, top) and path.rstrip("/") != top for top, _ in access.grants):
+            raise PolicyError(f"image: its volume {path} lies in a path that you open; open less")
+    is_granted = any(within(root.workdir, grant.path) for grant in access.grants)
+    if root.workdir and not access.workspace and not is_granted:
         cwd = root.workdir
         if root.contents is not None and not policy.read_only and cwd not in mounts:
             mounts[cwd] = mounts.pop(planned.cwd)._replace(target=cwd)

@@ -78,7 +78,9 @@ class LocalBlueprint(MountedBlueprint):
 
     def orders(self, grounds: Grounds, beside: WrappedBox | None) -> Orders:
         engine, policy, root, user = self.engine, self.policy, self.root, self.wall.user
-        orders, extra = Mounts(self, grounds, self._of(beside).mounts if beside else None).orders()
+        first = self._of(beside).mounts if beside else None
+        self._refuse_within_shared(first, "use the native back end")
+        orders, extra = Mounts(self, grounds, first).orders()
         python = imaged.lend_python()[0] if policy.image else [self.python]
         # Among hostile files, no start-up hook may run before seccomp.
         command = [*python, *["-I", "-S"] * bool(beside or policy.image), f"{OUR_PACKAGE}/{START}"]

@@ -27,6 +27,10 @@ _USUAL_PATH = "/usr/local/bin:/usr/bin:/bin"
 _MOST_PLACES = 32
 _TOO_OLD = re.compile(r"python(2.*|3\.[0-8]m?)")
 _REMEMBERED = 16
+_MOST_VOLUMES = 32
+_RESERVED = (".ringfence", "proc", "dev")
+_PLAIN_PLACE = re.compile(r"(?:/[\w.+@~ -]+){1,16}/?")  # Other signs are options to Podman.
+_LINK = 1 << 27  # in Go's file modes
 
 
 @dataclass(frozen=True)
@@ -129,15 +133,50 @@ def _examine(engine: Engine, found: dict[str, Any]) -> Root:
     workdir = os.path.normpath("/" + (settings.get("WorkingDir") or "").lstrip("/")).rstrip("/")
     folders = dict.fromkeys(f"{env.get('PATH', '')}:{_USUAL_PATH}".split(":")[-_MOST_PLACES:])
     places = [f"{folder}/python3" for folder in folders if folder.startswith("/")]
+    volumes = tuple(sorted(settings.get("Volumes") or ()))
     with _unstarted(engine, found["Id"]) as name:
+        _check_places(engine, name, [*volumes, *filter(None, [workdir])], volumes)
         targets = ((path, _target(engine, name, path)) for path in places)
         python = next((path for path, real in targets if real and not _TOO_OLD.fullmatch(real)), "")
         shell = "/bin/bash" if _target(engine, name, "/bin/bash") else "/bin/sh"
         # A workspace mounted there would cover a virtual environment.
         is_free = workdir and not python.startswith(f"{workdir}/")
         contents = _archive(engine, name, workdir) if is_free else None
-    volumes = tuple(sorted(settings.get("Volumes") or ()))
     return Root(found["Id"], env, workdir, volumes, python, shell, contents)
+
+
+def _check_places(
+    engine: Engine, container: str, paths: list[str], volumes: tuple[str, ...]
+) -> None:
+    """The engine mounts at these, and must not put the image's files over the guest's own."""
+    if len(volumes) > _MOST_VOLUMES:
+        raise PolicyError(f"image: it has more than {_MOST_VOLUMES} volumes; build it with fewer")
+    for path in paths:
+        names = path.rstrip("/").split("/")[1:]
+        reserved = (*_RESERVED, "etc") if path in volumes and len(names) == 1 else _RESERVED
+        on_the_way = ("/" + "/".join(names[:count]) for count in range(1, len(names) + 1))
+        if not _PLAIN_PLACE.fullmatch(path) or {".", ".."} & set(names):
+            problem = "is not a plain absolute path"
+        elif names[0] in reserved or path.startswith("/etc/ld.so"):
+            problem = "is where the sandbox has its own files"
+        elif any(_is_link(engine, container, each) for each in on_the_way):
+            problem = "lies behind a link"
+        else:
+            continue
+        raise PolicyError(
+            f"image: its volume or working folder {path[:200]!r} {problem}; change that in the "
+            "image, or use the native back end"
+        )
+
+
+def _is_link(engine: Engine, container: str, path: str) -> bool:
+    try:
+        pieces, found = engine.api.get_archive(container, path)
+    except docker.errors.NotFound:
+        return False
+    _gather(pieces)
+    # Podman gives every path a target, which is the path itself if it is no link.
+    return os.path.normpath(found.get("linkTarget") or path) != path or bool(found["mode"] & _LINK)
 
 
 @contextlib.contextmanager

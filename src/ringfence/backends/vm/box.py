@@ -30,6 +30,7 @@ _LONGEST_REST = 0.15  # seconds, by which a run may pass `cpu_time`
 class MachineBox(WrappedBox):
     """The host measures the disk. The other counters are the machine's word."""
 
+    has_own_kernel = True
     interval = 0.05
     blueprint: MachineBlueprint
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from ringfence.backends import packages
-from ringfence.backends.access import Access, Grant
+from ringfence.backends.access import Access, Grant, within
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.native import host, layout
 from ringfence.backends.native.footprints import Footprints
@@ -13,6 +13,7 @@ from ringfence.backends.native.walls import Wall
 from ringfence.backends.wrapped.blueprint import PACKAGE, WrappedBlueprint
 from ringfence.backends.wrapped.box import WrappedBox
 from ringfence.backends.wrapped.translation import OWN, own_folder
+from ringfence.errors import Unavailable
 from ringfence.linux import landlock
 from ringfence.linux.mounts import STAGE, Mount
 from ringfence.policy import Policy
@@ -54,6 +55,15 @@ class MountedBlueprint(WrappedBlueprint):
     def _of(box: WrappedBox) -> MountedBlueprint:
         assert isinstance(box.blueprint, MountedBlueprint)
         return box.blueprint
+
+    def _refuse_within_shared(self, first: dict[str, Mount] | None, fix: str) -> None:
+        """For a wrapper that follows links as it mounts, which the first box could plant."""
+        for target in self.mounts.keys() - first.keys() if first else ():
+            if any(within(target, folder) for folder in self._shared(first or {})):
+                raise Unavailable(
+                    f"backend: {self.backend} can't safely add {target} to a sandbox that is in "
+                    f"use; {fix}, or open another sandbox"
+                )
 
     @staticmethod
     def _shared(mounts: dict[str, Mount]) -> dict[str, Mount]:

@@ -81,7 +81,8 @@ class Translation(ABC):
         held = self._first or (mounts if self._wall.lends else {})
         folders = set()
         for path, step in held.items():
-            if step.kind in ("bind", "pin", "mask") or path in self._python_links:
+            is_own = step.kind in OWN and not within(path, "/.ringfence")
+            if is_own or step.kind in ("bind", "pin", "mask") or path in self._python_links:
                 while path := path.rpartition("/")[0]:
                     folders.add(path)
         return [Mount("anchor", folder, writable=True) for folder in folders - mounts.keys()]

@@ -30,11 +30,10 @@ def setup(plan: dict[str, Any], workspace: int, io: int) -> Setup:
 
 
 def _seal(seal: Callable[[int], None], outbox: int) -> None:
+    seal(outbox)
     # The guest shares the jobs' cgroup, so they must be the kernel's first choice to kill.
-    calls.prctl(calls.PR_SET_DUMPABLE, 1)
     with contextlib.suppress(OSError):  # Root's /proc is read-only.
         calls.write_file("/proc/self/oom_score_adj", b"1000")
-    seal(outbox)
 
 
 def unpack(contents: bytes, folder: str) -> None:

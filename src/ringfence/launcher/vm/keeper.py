@@ -60,6 +60,7 @@ def _keep(
     stops, stop = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(stop)
     signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # The caller may have blocked it.
     words, their_words = os.pipe()
     if not (monitor := os.fork()):
         become(plan, keeper, their_words, passed)

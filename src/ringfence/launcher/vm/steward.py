@@ -121,7 +121,7 @@ def _reach_api(monitor: int) -> socket.socket:
 
 def _accept(listener: socket.socket, monitor: int) -> int:
     with listener:
-        if listener not in select.select([listener, monitor], [], [])[0]:
+        if (fd := listener.fileno()) not in select.select([fd, monitor], [], [])[0]:
             os._exit(1)
         return listener.accept()[0].detach()
 
