@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import sysconfig
-import tarfile
 import tempfile
 from pathlib import Path
 
@@ -141,7 +140,7 @@ def test_an_image_brings_its_files_variables_and_folder(engine, name):
 
 @ON_ENGINES
 def test_an_images_volume_cannot_cover_the_guest(engine, tmp_path):
-    layer = tar(entry("data/note", b"kept"), entry("way", kind=tarfile.SYMTYPE, linkname="data"))
+    layer = tar(entry("data/note", b"the image's"))
 
     def image(volume):
         """Straight into the engine, since our own store drops volumes."""
@@ -150,11 +149,9 @@ def test_an_images_volume_cannot_cover_the_guest(engine, tmp_path):
         engine.call("load", "-i", str(path))
         return tag
 
-    assert (
-        ringfence.run_code("print(open('/data/note').read())", image=image("/data")).stdout
-        == "kept\n"
-    )
-    for volume, why in [("/.ringfence/lib", "own files"), ("/way", "link"), ("/x,src=y", "plain")]:
+    code = "import os; print(os.listdir('/data'), os.access('/data', os.W_OK))"
+    assert ringfence.run_code(code, image=image("/data")).stdout == "[] False\n"
+    for volume, why in [("/.ringfence/lib", "own files"), ("/x,src=y", "plain")]:
         with pytest.raises(PolicyError, match=why):
             ringfence.run_code("", image=image(volume))
 

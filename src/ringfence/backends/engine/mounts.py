@@ -49,9 +49,11 @@ class Mounts(Translation):
             self._from_kit(Mount("kit", top), self._kit + top)
         orders.terms["/dev/mqueue"] = True, False
         self._translate()
-        volumes = settings.sealed_volumes(blueprint.root, [*self._binds, *self._tmpfs])
-        mounts = [*self._binds.values(), *volumes]
-        return orders, {"Mounts": mounts, "Tmpfs": self._tmpfs, "Devices": self._devices}
+        volumes = settings.sealed_volumes(
+            blueprint.engine, blueprint.root, [*self._binds, *self._tmpfs]
+        )
+        mounts = list(self._binds.values())
+        return orders, {"Mounts": mounts, "Tmpfs": self._tmpfs | volumes, "Devices": self._devices}
 
     def _ask_for(self, step: Mount, source: str, writable: bool) -> None:
         self._make_point(step)

@@ -92,8 +92,8 @@ class RemoteBlueprint(Blueprint):
         env = {**environment.PYTHON, **root.env, "HOME": _HOME}
         env |= environment.thread_counts(policy) if policy.preload else {}
         host = {
-            "Tmpfs": dict.fromkeys(self._tmpfs, settings.tmpfs(engine, policy, _NOBODY)),
-            "Mounts": settings.sealed_volumes(root, self._tmpfs),
+            "Tmpfs": dict.fromkeys(self._tmpfs, settings.tmpfs(engine, policy, _NOBODY))
+            | settings.sealed_volumes(engine, root, self._tmpfs),
             "Dns": [] if engine.is_podman else [RESOLVER],  # Podman takes none without a network.
         }
         request = settings.container(engine, policy, root, command, env, _NOBODY, **host)

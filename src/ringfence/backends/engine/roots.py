@@ -30,7 +30,6 @@ _REMEMBERED = 16
 _MOST_VOLUMES = 32
 _RESERVED = (".ringfence", "proc", "dev")
 _PLAIN_PLACE = re.compile(r"(?:/[\w.+@~ -]+){1,16}/?")  # Other signs are options to Podman.
-_LINK = 1 << 27  # in Go's file modes
 
 
 @dataclass(frozen=True)
@@ -134,8 +133,8 @@ def _examine(engine: Engine, found: dict[str, Any]) -> Root:
     folders = dict.fromkeys(f"{env.get('PATH', '')}:{_USUAL_PATH}".split(":")[-_MOST_PLACES:])
     places = [f"{folder}/python3" for folder in folders if folder.startswith("/")]
     volumes = tuple(sorted(settings.get("Volumes") or ()))
+    _check_places([*volumes, *filter(None, [workdir])], volumes)
     with _unstarted(engine, found["Id"]) as name:
-        _check_places(engine, name, [*volumes, *filter(None, [workdir])], volumes)
         targets = ((path, _target(engine, name, path)) for path in places)
         python = next((path for path, real in targets if real and not _TOO_OLD.fullmatch(real)), "")
         shell = "/bin/bash" if _target(engine, name, "/bin/bash") else "/bin/sh"
@@ -145,38 +144,23 @@ def _examine(engine: Engine, found: dict[str, Any]) -> Root:
     return Root(found["Id"], env, workdir, volumes, python, shell, contents)
 
 
-def _check_places(
-    engine: Engine, container: str, paths: list[str], volumes: tuple[str, ...]
-) -> None:
+def _check_places(paths: list[str], volumes: tuple[str, ...]) -> None:
     """The engine mounts at these, and must not put the image's files over the guest's own."""
     if len(volumes) > _MOST_VOLUMES:
         raise PolicyError(f"image: it has more than {_MOST_VOLUMES} volumes; build it with fewer")
     for path in paths:
         names = path.rstrip("/").split("/")[1:]
         reserved = (*_RESERVED, "etc") if path in volumes and len(names) == 1 else _RESERVED
-        on_the_way = ("/" + "/".join(names[:count]) for count in range(1, len(names) + 1))
         if not _PLAIN_PLACE.fullmatch(path) or {".", ".."} & set(names):
             problem = "is not a plain absolute path"
         elif names[0] in reserved or path.startswith("/etc/ld.so"):
             problem = "is where the sandbox has its own files"
-        elif any(_is_link(engine, container, each) for each in on_the_way):
-            problem = "lies behind a link"
         else:
             continue
         raise PolicyError(
             f"image: its volume or working folder {path[:200]!r} {problem}; change that in the "
             "image, or use the native back end"
         )
-
-
-def _is_link(engine: Engine, container: str, path: str) -> bool:
-    try:
-        pieces, found = engine.api.get_archive(container, path)
-    except docker.errors.NotFound:
-        return False
-    _gather(pieces)
-    # Podman gives every path a target, which is the path itself if it is no link.
-    return os.path.normpath(found.get("linkTarget") or path) != path or bool(found["mode"] & _LINK)
 
 
 @contextlib.contextmanager

@@ -111,10 +111,14 @@ def container(
     }
 
 
-def sealed_volumes(root: Root, mounted: list[str]) -> list[dict[str, Any]]:
-    """The engine would give each of the image's volumes a writable folder with no limit."""
-    paths = (path for path in root.volumes if os.path.normpath(path) not in mounted)
-    return [{"Type": "volume", "Target": path, "ReadOnly": True} for path in paths]
+def sealed_volumes(engine: Engine, root: Root, mounted: list[str]) -> dict[str, str]:
+    """An empty tmpfs for each of the image's volumes.
+
+    The engine would give it a writable folder with no limit, filled from the image. Behind a link,
+    that could put the image's files over the guest's own.
+    """
+    options = "ro,nosuid,nodev,noexec,size=4096" + ",notmpcopyup" * engine.is_podman
+    return {path: options for path in map(os.path.normpath, root.volumes) if path not in mounted}
 
 
 def tmpfs(engine: Engine, policy: Policy, user: tuple[int, int]) -> str:
