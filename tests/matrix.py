@@ -33,7 +33,7 @@ GAPS = [gap for path in _GAP_FILES for gap in tomllib.loads(path.read_text()).ge
 def pytest_addoption(parser):
     help = "run the shared tests on this back end, or on `all` (default: the one that auto picks)"
     parser.addoption("--backend", action="append", default=[], metavar="NAME", help=help)
-    help = "beyond native and landlock, run one in N of the shared tests that aren't essential"
+    help = "beyond native, run one in N of the shared tests that aren't essential"
     parser.addoption("--thin", type=int, default=1, metavar="N", help=help)
 
 
@@ -94,7 +94,7 @@ def is_sampled(item):
 def survives_thinning(item, share):
     """Each back end gets another part, so that between them they get all."""
     backend = backend_of(item)
-    if backend not in LINUX[2:] or item.get_closest_marker("only") or item.path.name in _ESSENTIAL:
+    if backend not in LINUX[1:] or item.get_closest_marker("only") or item.path.name in _ESSENTIAL:
         return True
     return (zlib.crc32(item.originalname.encode()) + LINUX.index(backend)) % share == 0
 

@@ -88,7 +88,7 @@ def container(
         "Ulimits": _first_limits(engine, policy),
     }
     if engine.is_podman:  # It would make these writable, with no limit.
-        taken = [*host["Tmpfs"], *(mount["Target"] for mount in host["Mounts"])]
+        taken = [*host["Tmpfs"], *(mount["Target"] for mount in host.get("Mounts", ()))]
         sealed = (path for path in ("/run", "/var/tmp") if path not in taken)
         host["Tmpfs"] = host["Tmpfs"] | dict.fromkeys(sealed, "ro,nosuid,nodev,noexec")
     if "memory" in most and not engine.limits_swap:
