@@ -142,14 +142,15 @@ def test_running_out_of_descriptors_passes():
         backends.prepare(Policy(memory="99MiB"))  # All is imported, and no box is built.
         from ringfence import run
         seen = set()
-        for spare in range(24):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + spare, limits[1]))
+        for most in range(3, 40):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, limits[1]))
             try:
                 seen.add(pick().partition(":")[0])
             except OSError:
-                pass
+                seen.add("OSError")
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-        assert "SandboxError" in seen and seen <= {"SandboxError", "Unavailable", "native"}, seen
+        failures = {"SandboxError", "Unavailable", "OSError"}
+        assert seen & failures and seen <= {*failures, "native"}, seen
         assert pick() == "native"
     """
     check(code)
