@@ -16,13 +16,14 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ringfence.backends import interpreter, scratch, wiring
 from ringfence.backends.access import Access, resolve_access, within
-from ringfence.backends.base import Blueprint, Box, Sample
+from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.gauge import DiskGauge
 from ringfence.backends.grounds import Grounds
+from ringfence.backends.metered import Meter, MeteredBox
 from ringfence.backends.protected import is_protected
 from ringfence.backends.replica import Replica
 from ringfence.backends.system import Interpreter
@@ -43,15 +44,6 @@ LIMITS = {
 _EXIT_TIME = 10  # seconds; only a process that is stuck in the kernel takes longer
 # These never shape a box, and the first three may hold secrets.
 _PER_RUN = {"env": {}, "pass_env": (), "secrets": {}, "timeout": 1, "cpu_time": 1, "output": 1}
-
-
-class Meter(Protocol):
-    """The methods of `Box` that measure."""
-
-    def begin_run(self) -> None: ...
-    def sample(self) -> Sample: ...
-    def survey_due(self, *, final: bool) -> bool: ...
-    def survey(self) -> None: ...
 
 
 class Wall(NamedTuple):
@@ -104,7 +96,7 @@ class DirectBlueprint(Blueprint):
         return getattr(self.wall.policy, name) if name in self.enforced else None
 
 
-class DirectBox(Box):
+class DirectBox(MeteredBox):
     """A subclass may override `variables`, `command` and `open_meter`, called in that order."""
 
     interval = 0.01
@@ -119,7 +111,6 @@ class DirectBox(Box):
         self.listeners = []
         self.fds: list[int] = []
         """Closed with the box, as are `listeners`."""
-        self._meter: Meter | None = None
         self._kill_strays: Callable[[], object] | None = None
         try:
             with contextlib.ExitStack() as undo:
@@ -222,20 +213,6 @@ class DirectBox(Box):
         with contextlib.suppress(BlockingIOError):
             return os.read(self._output, 65536)
         return b""
-
-    def sample(self) -> Sample:
-        return self._meter.sample() if self._meter else Sample()
-
-    def begin_run(self) -> None:
-        if self._meter:
-            self._meter.begin_run()
-
-    def survey_due(self, *, final: bool) -> bool:
-        return self._meter is not None and self._meter.survey_due(final=final)
-
-    def survey(self) -> None:
-        if meter := self._meter:
-            meter.survey()
 
     def open_layer(self) -> Replica | None:
         return self.grounds.open_layer()

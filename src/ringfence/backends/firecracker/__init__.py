@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from ringfence.backends.base import Finding
 from ringfence.backends.qemu import Qemu
-from ringfence.errors import RingfenceError
 
 if TYPE_CHECKING:
     from ringfence.backends.wrapped.blueprint import WrappedBlueprint
@@ -32,14 +31,7 @@ class Firecracker(Qemu):
             "jailer": lambda: host.jailer(state.state_folder("scratch")) or "only root uses it",
             "kernel": lambda: kernels.current().release,
         }
-        found = []
-        for name, look in looks.items():
-            try:
-                found.append(Finding(name, True, look()))
-            except RingfenceError as error:
-                problem, _, fix = str(error).removeprefix("backend: ").rpartition("; ")
-                found.append(Finding(name, False, problem, f"{fix[:1].upper()}{fix[1:]}."))
-        return found
+        return self._try_each(looks)
 
     def _find(self) -> str:
         from ringfence.backends.firecracker import host

@@ -18,7 +18,8 @@ from ringfence.backends.landlock import host
 from ringfence.backends.landlock.plots import Plot, Vacancies
 from ringfence.backends.landlock.zones import Zones
 from ringfence.backends.meter import Limits, Meter
-from ringfence.backends.native.box import EXIT_TIME, MeteredBox, close_all
+from ringfence.backends.metered import MeteredBox
+from ringfence.backends.native.box import EXIT_TIME, close_all
 from ringfence.backends.native.host import Identity
 from ringfence.backends.replica import Replica
 from ringfence.backends.spawner import Spawner

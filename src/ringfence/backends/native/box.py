@@ -12,9 +12,9 @@ import threading
 from typing import Any
 
 from ringfence.backends import scratch
-from ringfence.backends.base import Box, Sample
 from ringfence.backends.gauge import DiskGauge
 from ringfence.backends.meter import Limits, Meter
+from ringfence.backends.metered import MeteredBox
 from ringfence.backends.native.footprints import Footprints
 from ringfence.backends.spawner import Spawner
 from ringfence.errors import SandboxError
@@ -82,26 +82,6 @@ class Source:
                 self._fds.append(template)
             else:
                 os.close(template)
-
-
-class MeteredBox(Box):
-    """A box on this kernel, which has a meter from READY on."""
-
-    _meter: Meter | None = None
-
-    def sample(self) -> Sample:
-        return self._meter.sample() if self._meter else Sample()
-
-    def begin_run(self) -> None:
-        if self._meter:
-            self._meter.begin_run()
-
-    def survey_due(self, *, final: bool) -> bool:
-        return self._meter is not None and self._meter.survey_due(final=final)
-
-    def survey(self) -> None:
-        if meter := self._meter:
-            meter.survey()
 
 
 class NativeBox(MeteredBox):

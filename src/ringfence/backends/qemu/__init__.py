@@ -55,12 +55,16 @@ class Qemu(Wrapper):
         from ringfence.backends.qemu import machine, snapshots
         from ringfence.backends.vm import kernels
 
-        found = []
         looks: dict[str, Callable[[], str]] = {
             "kernel": lambda: kernels.current().release,
             "acceleration": machine.accelerator,
             "snapshots": lambda: "on" if snapshots.are_wanted() else "off",
         }
+        return self._try_each(looks)
+
+    @staticmethod
+    def _try_each(looks: dict[str, Callable[[], str]]) -> list[Finding]:
+        found = []
         for name, look in looks.items():
             try:
                 found.append(Finding(name, True, look()))

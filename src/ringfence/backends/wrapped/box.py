@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 from ringfence.backends.base import Sample
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.meter import Meter
-from ringfence.backends.native.box import EXIT_TIME, MeteredBox, close_all
+from ringfence.backends.metered import MeteredBox
+from ringfence.backends.native.box import EXIT_TIME, close_all
 from ringfence.backends.replica import Replica
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
