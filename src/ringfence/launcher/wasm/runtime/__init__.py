@@ -1,0 +1,1 @@
+"""Runs Python and WASI commands in wasmtime. Start at `engine.Engine`."""
