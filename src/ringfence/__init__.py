@@ -44,10 +44,7 @@ if not TYPE_CHECKING:
             return __import__("ringfence.aio", fromlist=["run"])
         if name not in _HOMES:
             raise AttributeError(f"module 'ringfence' has no attribute {name!r}")
-        home, attribute = _HOMES[name], name
-        if __import__("sys").platform == "win32" and home in ("batch", "sandbox.blocking"):
-            home, attribute = "windows", "Absent" if name.istitle() else "refuse"
-        value = getattr(__import__(f"ringfence.{home}", fromlist=[attribute]), attribute)
+        value = getattr(__import__(f"ringfence.{_HOMES[name]}", fromlist=[name]), name)
         globals()[name] = value
         return value
 

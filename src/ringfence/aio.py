@@ -3,22 +3,14 @@
 Cancelling a call kills its run.
 """
 
-import sys
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from typing import Any
 
+from ringfence.batch import results as _results
 from ringfence.policy import Policy, resolve
 from ringfence.result import Result
-
-if sys.platform == "win32":
-    from ringfence.windows import Absent as AsyncSandbox
-    from ringfence.windows import refuse as _results
-    from ringfence.windows import refuse as run
-    from ringfence.windows import refuse as run_code
-else:
-    from ringfence.batch import results as _results
-    from ringfence.sandbox.lasting import AsyncSandbox
-    from ringfence.sandbox.once import run, run_code
+from ringfence.sandbox.lasting import AsyncSandbox
+from ringfence.sandbox.once import run, run_code
 
 __all__ = ["AsyncSandbox", "run", "run_code", "run_many"]
 

@@ -3,6 +3,7 @@
 import os
 import stat
 
+from ringfence import portable
 from ringfence.errors import Unavailable
 
 
@@ -10,23 +11,24 @@ def state_root() -> str:
     """The user's state folder for ringfence, which may not exist yet."""
     base = os.environ.get("XDG_STATE_HOME", "")
     if not os.path.isabs(base):
-        base = os.path.expanduser("~/.local/state")
+        base = os.path.normpath(os.path.expanduser(portable.STATE_HOME))
     return os.path.join(base, "ringfence")
 
 
 def fallback_root() -> str:
     """The state folder of a user whose home can't be written, such as a service account."""
-    return f"/var/tmp/ringfence-{os.geteuid()}"
+    return f"/var/tmp/ringfence-{portable.user_id()}"
 
 
 def state_folder(name: str) -> str:
     """Make and return a folder for one kind of state, private to this user."""
     problem = ""
-    for root in (state_root(), fallback_root()):
+    # On Windows, `st_uid` can't tell whether a folder in a shared place is ours.
+    for root in [state_root()] if portable.WINDOWS else [state_root(), fallback_root()]:
         try:
             os.makedirs(root, 0o700, exist_ok=True)
             found = os.lstat(root) if root == fallback_root() else os.stat(root)
-            if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
+            if found.st_uid != portable.user_id() or not stat.S_ISDIR(found.st_mode):
                 raise PermissionError(f"{root} is not a folder of this user's")
             folder = os.path.join(os.path.realpath(root), name)
             os.makedirs(folder, 0o700, exist_ok=True)

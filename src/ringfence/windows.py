@@ -1,16 +1,92 @@
-"""What stands in for the ways to run something on Windows, where their modules can't be loaded."""
+"""Windows's own ways to wait, connect and open. `portable` says where they stand in."""
 
-from ringfence import backends
-from ringfence.policy import Policy
+from __future__ import annotations
+
+import errno
+import os
+import select
+import selectors
+import socket
+import time
+from typing import Any
+
+_MOST_SOCKETS = 512  # in one call of `select`
+_LOOK_AGAIN = 0.002
 
 
-def refuse(*arguments: object, **keywords: object) -> None:
-    """No sandbox runs on Windows itself."""
-    backends.choose(Policy())  # It raises, and says what can be used.
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Two ends of a TCP connection on loopback, which any local program could have raced for."""
+    one, other = socket.socketpair()
+    try:
+        if (one.getsockname(), one.getpeername()) != (other.getpeername(), other.getsockname()):
+            raise ConnectionError("another program took a private connection's place")
+        for end in (one, other):
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    except BaseException:
+        one.close()
+        other.close()
+        raise
+    return one, other
 
 
-class Absent:
-    """No sandbox runs on Windows itself."""
+class Selector(selectors.SelectSelector):
+    """As with epoll, another thread may change what is watched during a wait, and close it."""
 
-    __init__ = refuse
-    open = staticmethod(refuse)
+    def __init__(self) -> None:
+        super().__init__()
+        self._alarm, self._button = socket_pair()
+        self._button.setblocking(False)
+        self._is_waiting = False
+
+    def register(self, fileobj: Any, events: int, data: Any = None) -> selectors.SelectorKey:
+        key = super().register(fileobj, events, data)
+        self._look_again()
+        return key
+
+    def unregister(self, fileobj: Any) -> selectors.SelectorKey:
+        key = super().unregister(fileobj)
+        self._look_again()
+        return key
+
+    def _look_again(self) -> None:
+        if self._is_waiting:
+            self._is_waiting = False
+            self._button.send(b"!")
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        self._is_waiting = True
+        keys: dict[int, selectors.SelectorKey] = self._fd_to_key.copy()  # type: ignore[attr-defined]
+        alarm, ready = self._alarm.fileno(), dict[int, int]()
+        every = [alarm, *keys]
+        wait = 0 if len(every) > _MOST_SOCKETS else timeout
+        for start in range(0, len(every), _MOST_SOCKETS):
+            some = every[start : start + _MOST_SOCKETS]
+            readers = [fd for fd in some if fd == alarm or keys[fd].events & selectors.EVENT_READ]
+            writers = [fd for fd in some if fd != alarm and keys[fd].events & selectors.EVENT_WRITE]
+            try:
+                readers, writers, _ = select.select(
+                    readers, writers, [], 0 if in_turns else timeout
+                )
+            except OSError:  # One was closed since the copy was made.
+                wait = 0
+                continue
+            ready |= dict.fromkeys(readers, selectors.EVENT_READ)
+            ready |= {fd: ready.get(fd, 0) | selectors.EVENT_WRITE for fd in writers}
+        self._is_waiting = False
+        if ready.pop(alarm, 0):
+            self._alarm.recv(4096)
+        elif not ready and wait != timeout:
+            time.sleep(_LOOK_AGAIN)
+        return [(keys[fd], events) for fd, events in ready.items()]
+
+
+def open_unfollowed(path: str) -> int:
+    """Open for reading, unless it is a link. There is no flag for that, so look afterwards."""
+    fd = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        if not os.path.samestat(os.fstat(fd), os.lstat(path)):
+            raise OSError(errno.ELOOP, "It is a link", path)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd

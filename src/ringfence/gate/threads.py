@@ -5,13 +5,14 @@ They are daemons, unlike an executor's: a tool that hangs must not keep the proc
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import copy_context
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from ringfence import portable
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -72,5 +73,4 @@ def _forget() -> None:
     _lock, _idle, _loop = threading.Lock(), [], None
 
 
-if hasattr(os, "register_at_fork"):  # Windows has no fork.
-    os.register_at_fork(after_in_child=_forget)
+portable.after_fork(_forget)

@@ -9,18 +9,16 @@ import _socket as socket
 import contextlib
 import os
 import select
-import struct
 from typing import Callable  # noqa: UP035
 
 from ringfence.guest import wire
-from ringfence.guest.portable import NO_SIGNAL
+from ringfence.guest.portable import NO_SIGNAL, RESET_ON_CLOSE, receive
 
 MAX_CROSSINGS = 320
 WINDOW = 256 << 10  # bytes of one connection that may be unacknowledged
 MAX_QUERY = 2048
 _MOST_ASKERS = 1024
 _CHUNK = 64 << 10
-_ABORT = struct.pack("ii", 1, 0)
 
 Send = Callable[[int, int, bytes], None]
 Watch = Callable[[int, bool, bool], None]  # a descriptor, and whether to read and to write it
@@ -53,7 +51,7 @@ class Crossings:
         self.by_number: dict[int, _Crossing] = {}
 
     def add(self, number: int, fd: int) -> None:
-        os.set_blocking(fd, False)
+        _on(fd, lambda end: end.setblocking(False))
         self.by_fd[fd] = self.by_number[number] = crossing = _Crossing(number, fd)
         self._update(crossing)
 
@@ -64,7 +62,7 @@ class Crossings:
             self._write(crossing)
             if crossing.reads and crossing.credit > 0:
                 with contextlib.suppress(BlockingIOError):
-                    data = os.read(fd, min(_CHUNK, crossing.credit))
+                    data = receive(fd, min(_CHUNK, crossing.credit))
                     crossing.credit -= len(data)
                     crossing.reads = bool(data)
                     self._send(wire.CARRY, crossing.number, data)
@@ -131,9 +129,11 @@ class Crossings:
                 with contextlib.suppress(OSError):
                     _on(
                         crossing.fd,
-                        lambda end: end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _ABORT),
+                        lambda end: end.setsockopt(
+                            socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE
+                        ),
                     )
-            os.close(crossing.fd)
+            socket.close(crossing.fd)
 
 
 class Ferry:

@@ -1,10 +1,11 @@
 """Threads for work that blocks. They start when needed, end when idle, and never delay an exit."""
 
-import os
 import queue
 import sys
 import threading
 from collections.abc import Callable
+
+from ringfence import portable
 
 _IDLE_TIME = 5.0
 
@@ -21,7 +22,7 @@ class Crew:
     def __init__(self, name: str, most: int) -> None:
         self._name, self._most = name, most
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        portable.after_fork(self._reset)
 
     def _reset(self) -> None:
         self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()

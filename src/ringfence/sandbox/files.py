@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ringfence import portable
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import records, wire
 from ringfence.sandbox import room, transfer, trees
-from ringfence.sandbox.landing import Landing
 from ringfence.sandbox.orders import StrPath
 from ringfence.sandbox.session import Session
 from ringfence.sandbox.transfer import Operation
@@ -143,6 +143,9 @@ class AsyncFiles:
 
     async def download(self, path: StrPath, host_path: StrPath) -> None:
         """Copy a file or folder to `host_path`, whole or not at all. A folder is merged."""
+        portable.refuse_on_windows("download", "take each file with `read`")
+        from ringfence.sandbox.landing import Landing
+
         name, limit = self._inside(path), trees.size_limit(self._get_session().policy)
         tree, landing = trees.Tree(limit, name), Landing(_name(host_path))
 

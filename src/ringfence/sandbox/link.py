@@ -17,6 +17,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from ringfence import portable
 from ringfence.backends.base import Blueprint, Box
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import wire
@@ -32,7 +33,7 @@ _MOST_FRAMES = 200_000  # unsent; a tiny one takes far more memory than its leng
 START_TIME = 60.0
 _PIECE = 1 << 19
 _STREAMS = (wire.STDOUT, wire.STDERR, wire.SIDE)
-_HANDLE_SPACE = socket.CMSG_SPACE(4 * 253)
+_HANDLE_SPACE = 0 if portable.WINDOWS else socket.CMSG_SPACE(4 * 253)
 
 live: set[Link] = set()
 
@@ -162,7 +163,7 @@ class Link:
         """The problem is that the host wouldn't let the wall be built."""
         self.on_note: Callable[[bytes], None] | None = None
         self._channel = self.box.channel
-        self._ferry: Ferry | None = None
+        self.ferry: Ferry | None = None
         self._decoder = wire.Decoder(wire.MAX_REPLY)
         self._outbox: deque[memoryview] = deque()
         self._backlog = self._last_number = 0
@@ -202,7 +203,7 @@ class Link:
         data = wire.frame(kind, number, payload)
         self._outbox.append(memoryview(data))
         self._backlog += len(data)
-        most = (wire.MAX_ORDER + 2 * wire.WINDOW) * (len(self.jobs) + 1 + 2 * bool(self._ferry))
+        most = (wire.MAX_ORDER + 2 * wire.WINDOW) * (len(self.jobs) + 1 + 2 * bool(self.ferry))
         if self._backlog > most or (kind in wire.FERRIED and len(self._outbox) > _MOST_FRAMES):
             self.fail("the sandbox has stopped reading its channel")
         elif len(self._outbox) == 1 and not self._flush():
@@ -216,8 +217,8 @@ class Link:
             self._outbox.clear()
             loop.unwatch(self._channel.fileno())
             self.box.kill()
-            if self._ferry:
-                self._ferry.stop()
+            if self.ferry:
+                self.ferry.stop()
             for job in list(self.jobs.values()):
                 job._end(None, problem)
             self.bell.ring()
@@ -244,8 +245,8 @@ class Link:
         self.problem = "this sandbox belongs to the process that opened it; open one after the fork"
         self.closed = self.released = True
         self.box.forget()
-        if self._ferry:
-            self._ferry.close()
+        if self.ferry:
+            self.ferry.close()
 
     def _release(self) -> None:
         try:
@@ -254,8 +255,8 @@ class Link:
             with loop.lock:
                 while self._handles:
                     os.close(self._handles.pop())
-                if self._ferry:
-                    self._ferry.close()
+                if self.ferry:
+                    self.ferry.close()
                 live.discard(self)
                 self.released = True
                 self.bell.ring()
@@ -295,13 +296,13 @@ class Link:
         if box.carried:
             from ringfence.sandbox.ferry import Ferry
 
-            self._ferry = Ferry(box.carried, self.send)
-            box.listeners, box.tools = self._ferry.listeners, self._ferry.tools
+            self.ferry = Ferry(box.carried, self.send)
+            box.listeners, box.tools = self.ferry.listeners, self.ferry.tools
 
     def _read(self) -> None:
         data = b""
         with contextlib.suppress(ConnectionResetError):
-            if self.ready:
+            if self.ready or not _HANDLE_SPACE:
                 data = self._channel.recv(self._decoder.read_size)
             else:
                 data, extras, _, _ = self._channel.recvmsg(4096, _HANDLE_SPACE, CLOSE_ON_EXEC)
@@ -315,8 +316,8 @@ class Link:
         for kind, number, payload in self._decoder.feed(data):
             if self.problem:
                 break
-            if kind in wire.FERRIED and self._ferry:
-                self._ferry.obey(kind, number, payload)
+            if kind in wire.FERRIED and self.ferry:
+                self.ferry.obey(kind, number, payload)
             elif job := self.jobs.get(number):
                 job._receive(kind, payload)
             elif kind == wire.READY and not self.ready:

@@ -8,13 +8,13 @@ from __future__ import annotations
 import contextlib
 import heapq
 import itertools
-import os
 import selectors
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 
+from ringfence import portable
 from ringfence.sandbox.crew import Crew, guarded
 
 _LONGEST_SLEEP = 3600.0
@@ -37,15 +37,15 @@ class Timer:
 
 class _Loop:
     def __init__(self) -> None:
-        self.selector = selectors.DefaultSelector()
+        self.selector = portable.Selector()
         self.timers: list[tuple[float, int, Timer]] = []
         self.chores: deque[Callable[[], None]] = deque()
         self.serial = itertools.count()
         self.wakes_at = 0.0  # when the thread will next look without being woken
         self.dozes_until = 0.0
         self.compact_at = 1024
-        self.alarm, self.button = os.pipe()
-        os.set_blocking(self.button, False)
+        self.alarm, self.button = portable.socket_pair()
+        self.button.setblocking(False)
         self.selector.register(self.alarm, selectors.EVENT_READ, self._silence)
         self.thread = threading.Thread(target=self._run, name="ringfence", daemon=True)
         self.thread.start()
@@ -54,10 +54,10 @@ class _Loop:
         if when < self.wakes_at:
             self.wakes_at = 0.0
             with contextlib.suppress(BlockingIOError):
-                os.write(self.button, b"!")
+                self.button.send(b"!")
 
     def _silence(self, events: int) -> None:
-        os.read(self.alarm, 4096)
+        self.alarm.recv(4096)
 
     def _run(self) -> None:
         selector, timers = self.selector, self.timers
@@ -144,9 +144,9 @@ def _forget_in_child() -> None:
     if _loop:
         # Closing our copy leaves the parent's registrations alone; unregistering would not.
         _loop.selector.close()
-        os.close(_loop.alarm)
-        os.close(_loop.button)
+        _loop.alarm.close()
+        _loop.button.close()
     _loop = None
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+portable.after_fork(_forget_in_child)

@@ -1,10 +1,9 @@
 """Warns when two live sandboxes can write the same place, and so can reach each other."""
 
-import os
 import warnings
 from collections.abc import Sequence
 
-from ringfence.backends.access import within
+from ringfence import portable
 
 _written: dict[object, tuple[str, Sequence[str]]] = {}  # each box's sandbox, and its paths
 
@@ -12,6 +11,8 @@ _written: dict[object, tuple[str, Sequence[str]]] = {}  # each box's sandbox, an
 def claim(box: object, sandbox: str, paths: Sequence[str]) -> None:
     if not paths:
         return
+    from ringfence.backends.access import within
+
     others = {path for owner, theirs in _written.values() if owner != sandbox for path in theirs}
     for path in paths:
         if any(within(path, other) or within(other, path) for other in others):
@@ -28,4 +29,4 @@ def release(box: object) -> None:
     _written.pop(box, None)
 
 
-os.register_at_fork(after_in_child=_written.clear)
+portable.after_fork(_written.clear)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import os
 import weakref
 from collections.abc import Awaitable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ringfence import portable
 from ringfence.errors import Denied, RingfenceError
 from ringfence.events import Request
 from ringfence.policy import Policy, RunLimits
@@ -163,4 +163,4 @@ def _record_the_rest() -> None:
             waiting.block(waiting.first([task]))
 
 
-os.register_at_fork(after_in_child=_recordings.clear)
+portable.after_fork(_recordings.clear)

@@ -10,6 +10,7 @@ import time
 from collections import deque
 from functools import partial
 
+from ringfence import portable
 from ringfence.backends import selection
 from ringfence.backends.base import Blueprint
 from ringfence.backends.wiring import Needs
@@ -245,4 +246,4 @@ def _forget_in_child() -> None:
     _refilling.clear()
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+portable.after_fork(_forget_in_child)

@@ -2,6 +2,7 @@
 
 import signal
 
+from ringfence import portable
 from ringfence.policy import Policy, RunLimits, format_size, format_time
 
 
@@ -15,7 +16,7 @@ def explain(
             hint = ""
             if number == signal.SIGSEGV and policy.stack:
                 hint = f"; if it recursed deeply, raise `stack` from {format_size(policy.stack)}"
-            return f"The program was ended by {_signal_name(number or 0)}{hint}."
+            return f"The program was ended by {portable.signal_name(number or 0)}{hint}."
         case "timeout":
             return _over(f"ran for more than {format_time(limits.timeout or 0)}", "timeout")
         case "cpu":
@@ -41,10 +42,3 @@ def explain(
 
 def _over(what: str, field: str) -> str:
     return f"The program {what}; raise `{field}` to allow more."
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+from ringfence import portable
 from ringfence.errors import PolicyError
 from ringfence.policy import Policy
 from ringfence.sandbox import loop, waiting
@@ -31,8 +32,17 @@ def is_overlay(policy: Policy) -> bool:
 
 async def fence(moment_ns: int) -> None:
     """Wait until no edit can get a file time at or before `moment_ns`; that clock ticks slowly."""
+    if portable.WINDOWS:  # Nothing is committed there.
+        return
     while 0 <= moment_ns - time.clock_gettime_ns(_FILE_CLOCK) < 20_000_000:
         await waiting.sleep(0.001)
+
+
+def _require_support() -> None:
+    portable.refuse_on_windows(
+        "changes, diff, commit and rollback",
+        'take files with `files.read` or `collect`, set workspace_mode="write"',
+    )
 
 
 def _list_top(root: str) -> Listings:
@@ -109,12 +119,14 @@ class Review:
                 self._transaction = None
 
     def _known(self) -> Baseline:
+        _require_support()
         from ringfence.changes.baseline import Baseline
 
         self._baseline = self._baseline or Baseline(self._since_ns, self._listings)
         return self._baseline
 
     def _open(self) -> Transaction:
+        _require_support()
         from ringfence.changes import Transaction
 
         session, policy = self._session, self._session.policy

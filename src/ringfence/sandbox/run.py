@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import math
 import os
-import signal
 import time
 from typing import Any
 
+from ringfence import portable
 from ringfence.backends.base import Sample
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
@@ -26,7 +26,7 @@ _NAMES = {wire.STDOUT: "stdout", wire.STDERR: "stderr"}
 _CORES = os.cpu_count() or 1
 _TAIL = 2048
 MAX_DENIALS = 100
-_FILE_TOO_LARGE = (signal.SIGXFSZ, 128 + signal.SIGXFSZ << 8)
+_FILE_TOO_LARGE = (portable.SIGXFSZ, 128 + portable.SIGXFSZ << 8)
 _COMPLAINTS = {
     "processes": (b"temporarily unavailable", b"new thread", b"EAGAIN", b"fork", b"native thread"),
     "disk": (b"No space left", b"ENOSPC", b"disk is full", b"too large", b"EFBIG", b"size limit"),
@@ -245,7 +245,7 @@ class Run:
             await self._pay_for_writes()
         if self._ending is None and not self.reason:
             raise SandboxError(self._problem)
-        return self._conclude(self._ending or Ending(signal.SIGKILL, 0.0, -1.0, 0, 0, 0))
+        return self._conclude(self._ending or Ending(portable.SIGKILL, 0.0, -1.0, 0, 0, 0))
 
     async def _pay_for_writes(self) -> None:
         """A burst that ended between two looks is held to `disk_rate` all the same."""
@@ -294,7 +294,7 @@ class Run:
     def _cause_of_failure(self, ending: Ending, cpu_time: float) -> str:
         """The limit behind a failure, if the kernel or the monitor saw one reached."""
         first, last, policy = self._first, self._last, self._monitor.policy
-        killed = ending.status in (signal.SIGKILL, 128 + signal.SIGKILL << 8)
+        killed = ending.status in (portable.SIGKILL, 128 + portable.SIGKILL << 8)
         if self._suspected and (
             killed or self._suspected != "memory" or len(self._monitor.runs) == 0
         ):
@@ -309,7 +309,7 @@ class Run:
             held_enough = self._disk_was_full or held >= 0.9 * (policy.disk - first.disk)
             if (full and grew) or ((full or held_enough) and self.complains_of("disk")):
                 return "disk"
-            if ending.status & 0x7F == signal.SIGXFSZ:
+            if ending.status & 0x7F == portable.SIGXFSZ:
                 return "disk"
         if policy.processes is None:
             return ""

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+from ringfence import portable
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.events import Event
 from ringfence.policy import Policy, RunLimits, format_time
@@ -126,6 +127,7 @@ class Session:
         hooks.check()
         secrets = egress.secret_values(policy)
         if policy.audit:
+            portable.refuse_on_windows("audit", "remove it and record what `on_event` gets")
             from ringfence.audit import Recorder
 
             Recorder(policy.audit).ready()  # It has to exist before the wall, to be hidden.
@@ -203,9 +205,9 @@ class Session:
 
     def inside(self, path: str) -> str:
         """The caller's name for a path in the workspace leads to the copy, where there is one."""
-        link = self.link
+        link, path = self.link, portable.slashed(path)
         if link.blueprint.copies_files and self.policy.workspace:
-            for top in (link.blueprint.cwd, self.policy.workspace):
+            for top in map(portable.slashed, (link.blueprint.cwd, self.policy.workspace)):
                 if f"{path}/".startswith(f"{top}/") and ".." not in path.split("/"):
                     return link.cwd + path.removeprefix(top)
         return path

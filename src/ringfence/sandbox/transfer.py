@@ -5,11 +5,13 @@ from __future__ import annotations
 import errno
 import io
 import os
+import posixpath
 import stat
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
+from ringfence import portable
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import records, wire
 from ringfence.guest.records import Entry
@@ -187,11 +189,12 @@ def check_patterns(collect: object) -> list[str]:
 
 def _inside(what: str, name: object) -> str:
     text = os.fspath(name) if isinstance(name, os.PathLike) else name
-    if not isinstance(text, str) or not is_relative(os.path.normpath(text)):
+    text = posixpath.normpath(portable.slashed(text)) if isinstance(text, str) else ""
+    if not is_relative(text):
         raise PolicyError(
             f"{what}: {quote(name)} is not a path in the workspace; write it like 'a/b'"
         )
-    return os.path.normpath(text)
+    return text
 
 
 def is_relative(name: str) -> bool:
@@ -200,7 +203,8 @@ def is_relative(name: str) -> bool:
         fits = len(os.fsencode(name)) <= records.MAX_NAME
     except UnicodeEncodeError:
         return False
-    return fits and "\0" not in name and {"", ".", ".."}.isdisjoint(name.split("/"))
+    plain = "\0" not in name and portable.is_plain(name)
+    return fits and plain and {"", ".", ".."}.isdisjoint(name.split("/"))
 
 
 def pack(files: Mapping[str, Content], mode: int | None = None) -> Iterator[bytes]:
@@ -246,13 +250,13 @@ def _host_records(name: str, path: str) -> Iterator[bytes]:
         if len(os.fsencode(name)) > records.MAX_NAME:
             raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), path)
         found = os.lstat(path)
-        if stat.S_ISLNK(found.st_mode):
-            yield Entry(records.LINK, name, link=os.readlink(path)).pack()
+        if portable.is_link(found):
+            yield Entry(records.LINK, name, link=portable.slashed(os.readlink(path))).pack()
         elif stat.S_ISDIR(found.st_mode):
             yield Entry(records.FOLDER, name, found.st_mode).pack()
             pending += [(f"{name}/{entry}", f"{path}/{entry}") for entry in os.listdir(path)]
         elif stat.S_ISREG(found.st_mode):
-            with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            with open(portable.open_unfollowed(path), "rb") as file:
                 yield Entry(records.FILE, name, found.st_mode, left := found.st_size).pack()
                 while left:
                     if not (data := file.read(min(left, records.CHUNK))):

@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from ringfence import portable
 from ringfence.sandbox import loop
 
 T = TypeVar("T")
@@ -113,7 +114,8 @@ class _Nap:
 
     def __await__(self) -> Generator[Any, None, None]:
         if self._driver is _BLOCKING:
-            self._latch.acquire()
+            while not self._latch.acquire(True, portable.LONGEST_WAIT):
+                pass
         elif self._driver is None:
             yield from self._future
         else:

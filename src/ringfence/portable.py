@@ -1,0 +1,93 @@
+"""All that the host's side does in one way on Windows and in another elsewhere.
+
+Only `wasm` runs on Windows, so the other back ends call the system directly.
+"""
+
+import os
+import stat
+import sys
+from collections.abc import Callable
+
+from ringfence.errors import Unavailable
+
+WINDOWS = sys.platform == "win32"
+
+# A wait status has these numbers on every host. Windows has no such signals of its own.
+SIGKILL, SIGPIPE, SIGXFSZ = 9, 13, 25
+_SIGNALS = {"SIGKILL": SIGKILL, "SIGPIPE": SIGPIPE, "SIGXFSZ": SIGXFSZ}
+
+LONGEST_WAIT = 0.1 if WINDOWS else -1
+"""For a lock. On Windows, Ctrl-C is noticed only between waits."""
+
+STATE_HOME = "~/AppData/Local" if WINDOWS else "~/.local/state"
+
+_WSL = "WSL 2 (`wsl --install`)"
+
+if sys.platform == "win32":
+    from ringfence.windows import Selector as Selector
+    from ringfence.windows import open_unfollowed as open_unfollowed
+    from ringfence.windows import socket_pair as socket_pair
+
+    def after_fork(callback: Callable[[], object]) -> None:
+        """There is no fork."""
+
+    def user_id() -> int:
+        return 0  # as in every `st_uid`
+
+else:
+    from selectors import DefaultSelector as Selector  # noqa: F401
+    from socket import socketpair as socket_pair  # noqa: F401
+
+    def after_fork(callback: Callable[[], object]) -> None:
+        os.register_at_fork(after_in_child=callback)
+
+    def user_id() -> int:
+        return os.geteuid()
+
+    def open_unfollowed(path: str) -> int:
+        """Open for reading, unless it is a link."""
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def require_backend(backend: str, isolation: str) -> None:
+    if WINDOWS and (backend != "wasm" if backend != "auto" else isolation != "wasm"):
+        raise Unavailable(
+            'backend: only wasm runs on Windows itself; set isolation="wasm" for Python code and '
+            f"WASI programs, or run this program in {_WSL} or a Linux container or virtual machine"
+        )
+
+
+def refuse_on_windows(what: str, fix: str = "") -> None:
+    if WINDOWS:
+        raise Unavailable(f"{what}: not available on Windows; {fix}{fix and ', or '}use {_WSL}")
+
+
+def signal_number(name: str) -> int:
+    import signal
+
+    return _SIGNALS.get(name) or signal.Signals[name]
+
+
+def signal_name(number: int) -> str:
+    import signal
+
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return next((name for name in _SIGNALS if _SIGNALS[name] == number), f"signal {number}")
+
+
+def slashed(path: str) -> str:
+    """The caller's spelling of a path, with the separator that every sandbox uses."""
+    return path.replace("\\", "/") if WINDOWS else path
+
+
+def is_plain(name: str) -> bool:
+    """Whether the host would find nothing but names and slashes in it: no drive or stream."""
+    return not WINDOWS or not ("\\" in name or ":" in name)
+
+
+def is_link(found: os.stat_result) -> bool:
+    """Also for a junction, which `lstat` shows as a folder."""
+    name_surrogate = 0x20000000
+    return stat.S_ISLNK(found.st_mode) or bool(getattr(found, "st_reparse_tag", 0) & name_surrogate)
