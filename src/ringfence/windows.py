@@ -64,9 +64,7 @@ class Selector(selectors.SelectSelector):
             readers = [fd for fd in some if fd == alarm or keys[fd].events & selectors.EVENT_READ]
             writers = [fd for fd in some if fd != alarm and keys[fd].events & selectors.EVENT_WRITE]
             try:
-                readers, writers, _ = select.select(
-                    readers, writers, [], 0 if in_turns else timeout
-                )
+                readers, writers, _ = select.select(readers, writers, [], wait)
             except OSError:  # One was closed since the copy was made.
                 wait = 0
                 continue

@@ -127,12 +127,7 @@ class Crossings:
             self._watch(crossing.fd, False, False)
             if abort:  # A download that was cut short must not look complete.
                 with contextlib.suppress(OSError):
-                    _on(
-                        crossing.fd,
-                        lambda end: end.setsockopt(
-                            socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE
-                        ),
-                    )
+                    _on(crossing.fd, lambda end: end.setsockopt(*RESET_ON_CLOSE))
             socket.close(crossing.fd)
 
 

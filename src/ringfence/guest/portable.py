@@ -9,8 +9,8 @@ import sys
 NO_SIGNAL: int = getattr(_socket, "MSG_NOSIGNAL", 0)
 # Without it, use `os.set_inheritable` on what arrives.
 CLOSE_ON_EXEC: int = getattr(_socket, "MSG_CMSG_CLOEXEC", 0)
-# For SO_LINGER.
-RESET_ON_CLOSE = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
+_NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
+RESET_ON_CLOSE = (_socket.SOL_SOCKET, _socket.SO_LINGER, _NO_LINGER)
 
 if sys.platform == "win32":
 

@@ -290,12 +290,14 @@ class AsyncSandbox:
         """Save the workspace's files, for `Sandbox(snapshot=...)`, and return the file's path."""
         from ringfence.sandbox import snapshots
 
+        snapshots.require_support("snapshot")
         return await snapshots.save(self._session, path, await self._review.origin())
 
     async def fork(self, /, **fields: object) -> AsyncSandbox:
         """A new sandbox that starts with a copy of this one's workspace."""
         from ringfence.sandbox import snapshots
 
+        snapshots.require_support("fork")
         self._session.require_open()
         if self.policy.workspace and self.policy.workspace_mode == "write":
             fields = {"workspace_mode": "overlay"} | fields

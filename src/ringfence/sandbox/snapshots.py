@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from functools import partial
 from pathlib import Path
 
-from ringfence import state
+from ringfence import portable, state
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import records, wire
 from ringfence.guest.records import Entry
@@ -24,6 +24,10 @@ from ringfence.sandbox.review import Origin
 from ringfence.sandbox.session import Session
 from ringfence.sandbox.transfer import Operation
 from ringfence.sandbox.waiting import offload
+
+
+def require_support(what: str) -> None:
+    portable.refuse_on_windows(what, "carry files with `files`, `collect` or `box.files`")
 
 
 class Seed:
@@ -84,6 +88,7 @@ async def save(session: Session, path: StrPath | None, origin: Origin | None) ->
 
 async def restore(session: Session, path: StrPath, seed: Seed | None = None) -> Origin | None:
     """Make the workspace equal to the snapshot. Nothing may have run in `session` yet."""
+    require_support("snapshot")
     if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
         raise PolicyError(f"snapshot: {quote(path)} is not a path; give what `snapshot()` returned")
     origins: list[Origin] = []
