@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _io
 import _thread
 import atexit
 import builtins
@@ -16,14 +15,13 @@ import time
 from functools import partial
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
-from typing import Any, Callable, NoReturn  # noqa: UP035
+from typing import Callable, NoReturn  # noqa: UP035
 
-from ringfence.guest import farewell
+from ringfence.guest import endings, farewell
 from ringfence.guest.signals import signal
 
 # Variables that only a starting interpreter or loader reads.
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "GLIBC_", "HOME")
-_BUFFERED = (_io.TextIOWrapper, _io.BufferedWriter, _io.BufferedRandom)
 _flush_c_streams = ctypes.PyDLL(None).fflush
 _template_modules = 0
 _applied: dict[str, str] = {}
@@ -41,8 +39,8 @@ def rehearse() -> None:
     exec(compile(_REHEARSAL, "script.py", "exec", dont_inherit=True), scope)
     scope.clear()
     vars(ModuleType("rehearsal")).update(__loader__=SourceFileLoader("rehearsal", os.getcwd()))
-    _flush()
-    _flush_files()
+    endings.flush()
+    endings.flush_files()
     _flush_c_streams(None)
     gc.collect(1)
 
@@ -145,7 +143,7 @@ def _run(path: str, source: bytes) -> NoReturn:
     try:
         exec(compile(source, path, "exec", dont_inherit=True), vars(sys.modules["__main__"]))
     except SystemExit as request:
-        status = _status(request.code)
+        status = endings.exit_status(request.code)
     except BaseException as error:
         failure = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
         status = -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
@@ -154,35 +152,10 @@ def _run(path: str, source: bytes) -> NoReturn:
     try:
         # Outside the handler, so that a failing hook isn't chained to the failure.
         if "failure" in locals():
-            status = _report(failure, status)
+            status = endings.report(failure, status)
             del failure
     finally:
         _finish(status)
-
-
-def _status(code: object) -> int:
-    if code is None:
-        return 0
-    if isinstance(code, int):
-        return code & 0xFF if -(2**63) <= code < 2**63 else 0xFF
-    with contextlib.suppress(Exception):
-        print(code, file=sys.stderr)
-    return 1
-
-
-def _report(error: BaseException, status: int) -> int:
-    details: Any = (type(error), error, error.__traceback__)
-    sys.last_type, sys.last_value, sys.last_traceback = details
-    try:
-        sys.excepthook(*details)
-    except SystemExit as request:
-        return _status(request.code)
-    except BaseException as broken:
-        print("Error in sys.excepthook:", file=sys.stderr)
-        sys.__excepthook__(type(broken), broken, broken.__traceback__)
-        print("\nOriginal exception was:", file=sys.stderr)
-        sys.__excepthook__(*details)
-    return status
 
 
 def _finish(status: int) -> NoReturn:
@@ -192,13 +165,13 @@ def _finish(status: int) -> NoReturn:
             with contextlib.suppress(BaseException):
                 sys.modules["threading"]._shutdown()
         atexit._run_exitfuncs()
-        if not _flush():
+        if not endings.flush():
             status = 120
-        _flush_files()
+        endings.flush_files()
         # Daemon threads still run, and would trip over what is taken away.
         if not _thread._count():
             _finalize_objects()
-            _flush()
+            endings.flush()
         _flush_c_streams(None)
         if status < 0:
             signal.signal(-status, signal.SIG_DFL)
@@ -207,24 +180,6 @@ def _finish(status: int) -> NoReturn:
             farewell.leave()
     finally:
         os._exit(status & 0xFF)
-
-
-def _flush() -> bool:
-    flushed = True
-    for stream in (sys.stdout, sys.stderr):
-        try:
-            if stream is not None and not getattr(stream, "closed", False):
-                stream.flush()
-        except Exception:
-            flushed = False
-    return flushed
-
-
-def _flush_files() -> None:
-    for thing in gc.get_objects():
-        if type(thing) in _BUFFERED:
-            with contextlib.suppress(Exception):
-                thing.flush()
 
 
 def _finalize_objects() -> None:

@@ -44,8 +44,8 @@ def _connect(connection: _socket.socket) -> None:
         os.close(fd)
 
 
-def _ask(request: dict[str, Any]) -> Any:
-    data = json.dumps(request).encode()
+def _exchange(data: bytes) -> bytes:
+    """Python under WebAssembly has no sockets, and replaces this."""
     parts: list[bytes] = []
     connection = _socket.socket(_socket.AF_UNIX)
     try:
@@ -61,7 +61,11 @@ def _ask(request: dict[str, Any]) -> Any:
             parts.append(part)
     finally:
         connection.close()
-    answer = json.loads(b"".join(parts))
+    return b"".join(parts)
+
+
+def _ask(request: dict[str, Any]) -> Any:
+    answer = json.loads(_exchange(json.dumps(request).encode()))
     if "denied" in answer:
         raise Denied(answer["denied"])
     if "failed" in answer:
