@@ -11,7 +11,7 @@ _LIMITS = (
 ).split()
 _RESTRICTIONS = (
     "hide deny_hosts deny_patterns allow_commands allow_imports read_only noexec redact overflow "
-    "explain"
+    "explain restricted"
 ).split()
 _NARROWER = {
     "isolation": ("container", "vm", "wasm"),

@@ -192,7 +192,7 @@ class Kernel:
     def describe(self, error: BaseException) -> list[str]:
         """Its name, its message, and a traceback that starts in the user's code."""
         frames = error.__traceback__
-        while frames and not frames.tb_frame.f_code.co_filename.startswith("<cell "):
+        while frames and not is_from_a_cell(frames.tb_frame.f_code):
             frames = frames.tb_next
         text = "".join(traceback.format_exception(type(error), error, frames))
         try:
@@ -229,6 +229,11 @@ class PyplotHook:
 
         spec.loader.exec_module = load_and_adopt
         return spec
+
+
+def is_from_a_cell(code: types.CodeType) -> bool:
+    """A restricted cell comes inside two lines of the host's, which don't count."""
+    return code.co_filename.startswith("<cell ") and "__restricted__" not in code.co_names
 
 
 def ignore(*_: object) -> None:

@@ -159,6 +159,12 @@ class Fields:
     allow_imports: tuple[str, ...] | None = _row(
         RULES, kinds.IMPORTS, None, "The only modules that code may import; none allows any."
     )
+    restricted: bool = _row(
+        RULES,
+        kinds.SWITCH,
+        False,
+        "Hold Python to RestrictedPython's subset; imports and commands must then be listed.",
+    )
     tools: str = _row(
         RULES,
         kinds.choice("approved", "all", "read_only"),

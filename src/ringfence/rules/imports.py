@@ -32,7 +32,11 @@ def judge_imports(code: str, policy: Policy) -> Denial | None:
             tree = ast.parse(code.encode(errors="surrogateescape"))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
-    allowed = tuple(f"{name}." for name in (*policy.allow_imports, *_ALWAYS))
+    return judge_tree(tree, policy.allow_imports)
+
+
+def judge_tree(tree: ast.AST, modules: tuple[str, ...]) -> Denial | None:
+    allowed = tuple(f"{name}." for name in (*modules, *_ALWAYS))
     for line, module, members in sorted(_imports(tree)):
         target = f"{module} (line {line})"
         if module.startswith("."):

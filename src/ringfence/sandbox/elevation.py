@@ -34,6 +34,8 @@ def widen(policy: Policy, seconds: object, fields: Mapping[str, object]) -> Poli
         raise PolicyError("hide: elevate only widens; hide the path when the sandbox is opened")
     if policy.workspace in set(wider.write) - set(policy.write):
         raise PolicyError("write: elevate can't change how the workspace is written; use commit()")
+    if wider.restricted:  # There, no list allows nothing.
+        return wider
     # Adding to an allowlist that isn't there would narrow the policy.
     lifted = {n: None for n in ("allow_commands", "allow_imports") if getattr(policy, n) is None}
     return wider.replace(**lifted)

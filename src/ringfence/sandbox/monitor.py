@@ -58,7 +58,7 @@ class Monitor:
         )
         policy = self.policy
         checked = {name: "check" for name in _RULES if getattr(policy, name) is not None}
-        checked |= {"deny_patterns": "check"} if policy.deny_patterns else {}
+        checked |= {n: "check" for n in ("deny_patterns", "restricted") if getattr(policy, n)}
         if policy.allow_commands is not None and self.link.blueprint.confines_programs:
             checked["allow_commands"] = "landlock"
         proxied = checked | {

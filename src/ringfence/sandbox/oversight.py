@@ -46,6 +46,7 @@ class Call:
             what = {"code": code, "language": orders.language_named(language)}
         self.limits, self.stdin, self.approved = limits, stdin, False
         self.env, self.cwd = env, cwd
+        self._as_written: dict[str, str] = {}  # for the record, where the code has been rewritten
         self.details = {"how": how, **what, "limits": limits, "stdin": stdin, "env": env}
         self.details |= {"cwd": cwd and orders.folder(cwd), "files": (), "snapshot": None}
 
@@ -60,6 +61,7 @@ class Call:
             policy.allow_commands is None
             and policy.allow_imports is None
             and not policy.deny_patterns
+            and not policy.restricted
         ):
             return
         if not (denial := await waiting.offload(lambda: self._judge(session, functions))):
@@ -92,6 +94,11 @@ class Call:
         from ringfence import rules
 
         details, policy = self.details, session.policy
+        if policy.restricted:
+            if details.get("language") == "python":
+                return self._restrict(session)
+            if denial := self._bypass(policy):
+                return denial
         if details.get("language") == "python":
             if policy.allow_imports is not None:
                 policy = policy.replace(allow_imports=session.importable)
@@ -109,6 +116,29 @@ class Call:
         )
         denial = rules.judge_command(settings, policy) if settings else None
         return denial or rules.judge_command(line, policy, functions=functions)
+
+    def _restrict(self, session: Session) -> Denial | None:
+        """Put the checked program in the code's place."""
+        from ringfence.rules.restricted import restrict
+
+        code = self.details["code"]
+        earlier = session.shadowed if self.details["how"] == "run_cell" else None
+        program = restrict(code, session.importable, earlier)
+        if isinstance(program, Denial):
+            return program
+        self._as_written["code"], self.details["code"] = code, program
+        self.order["source"] = program.encode()
+        return None
+
+    def _bypass(self, policy: Policy) -> Denial | None:
+        """Why what isn't Python would be a way round `restricted`."""
+        if (language := self.details.get("language", "bash")) != "bash":
+            return Denial("code", language, "restricted can check only Python; turn it off")
+        if policy.allow_commands is None:
+            shown = orders.spelt_out(self.details.get("command") or self.details.get("code", ""))
+            fix = "restricted can check only Python code; list the programs in allow_commands"
+            return Denial("command", shown[:100], fix)
+        return None
 
     def completed(self, session: Session) -> Order:
         order = session.complete(self.order, self.env, self.cwd)
@@ -144,7 +174,7 @@ class Call:
 
     def _record(self, session: Session, result: Result | None, problem: str = "") -> None:
         if recorder := session.reporter.recorder:
-            recorder.run(self.details, result, problem)
+            recorder.run(self.details | self._as_written, result, problem)
         if log := reporter.logger():
             log.info(
                 "%s in %s: %r",

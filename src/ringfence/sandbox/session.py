@@ -84,6 +84,7 @@ class Session:
         self.reporter = Reporter(hooks.on_event, redactor, recorder, link.fail)
         self.approver = Approver(hooks.approve, self.reporter) if hooks.approve else None
         self._egress = egress.Egress(self, secrets)
+        self.shadowed: set[str] = set()  # builtins whose names restricted cells have taken
         self._desk = None
         if hooks.grant and link.box.tools is not None:
             from ringfence.sandbox.desk import Desk
@@ -226,7 +227,8 @@ class Session:
             order["name"] = order["name"].replace(".", f"{number}.")
         if order["kind"] == "python":
             order["argv"] = [self.link.blueprint.python]
-            if self.policy.allow_imports is not None:
+            # Restricted code brings the guard with it.
+            if self.policy.allow_imports is not None and not self.policy.restricted:
                 from ringfence.rules import IMPORT_GUARD
 
                 order["prelude"] = f"{IMPORT_GUARD}\ninstall({self.importable!r})"

@@ -26,7 +26,7 @@ _SET_BY_PROBES = (
     *("workspace", "workspace_mode", "read_only", "noexec"),
     *("timeout", "cpu_time", "output", "overflow"),
     *("memory", "disk", "processes", "open_files", "stack", "cpus", "disk_rate"),
-    *("allow_commands", "allow_imports", "audit"),
+    *("allow_commands", "allow_imports", "restricted", "audit"),
 )
 _AT_ONCE = 4
 

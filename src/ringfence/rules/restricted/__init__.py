@@ -1,0 +1,36 @@
+"""`restricted=True`: Python that RestrictedPython has checked and rewritten. Not a boundary.
+
+The caller's process only parses the code (`check`) and rewrites its tree (`dialect`). The tree
+travels inside an ordinary program (`carrier`), with the guards that it calls (`runtime`), so the
+interpreter inside needs no package and may be another version.
+"""
+
+from __future__ import annotations
+
+from ringfence.errors import Unavailable
+from ringfence.result import Denial
+from ringfence.rules.restricted import carrier
+from ringfence.rules.restricted.check import check
+
+
+def restrict(code: str, modules: tuple[str, ...], earlier: set[str] | None) -> str | Denial:
+    """A program to run in place of `code`, or why there is none.
+
+    `earlier` is None for a script. For a cell it has the refused builtins whose names earlier
+    cells took for their own, and this cell's are added.
+    """
+    try:
+        from ringfence.rules.restricted.dialect import INSPECT_ATTRIBUTES
+    except ImportError as error:
+        raise Unavailable(
+            f"restricted: it needs RestrictedPython ({error}); "
+            "install it with `pip install 'ringfence[restricted]'`"
+        ) from None
+    checked = check(code, modules, None if earlier is None else sorted(earlier))
+    if isinstance(checked, Denial):
+        return checked
+    settings = (modules, sorted(INSPECT_ATTRIBUTES))
+    if earlier is None:
+        return carrier.for_script(checked.packed, settings)
+    earlier.update(checked.shadowed)
+    return carrier.for_cell(checked.packed, settings, checked.awaits)

@@ -1,0 +1,41 @@
+"""Words a checked tree and its runtime as an ordinary script or cell."""
+
+import functools
+import marshal
+import os
+import sys
+
+from ringfence.rules.imports import IMPORT_GUARD
+
+MARSHAL_VERSION = 4  # Every Python from 3.4 on reads it.
+_RUNTIME_NAME = "<frozen restricted>"  # The import guard takes frozen code for a library's.
+
+
+def for_script(packed: bytes, settings: object) -> str:
+    return f"{_start(settings)}.run_script(globals(), {packed!r})\n"
+
+
+def for_cell(packed: bytes, settings: object, awaits: bool) -> str:
+    """Any cell may be an interpreter's first, so each can start the runtime."""
+    call = "await __restricted__.await_cell" if awaits else "__restricted__.run_cell"
+    return (
+        f"if '__restricted__' not in globals(): __restricted__ = {_start(settings)}\n"
+        f"{call}({packed!r})\n"
+    )
+
+
+def _start(settings: object) -> str:
+    return f"(lambda scope: exec({_runtime()}, scope) or scope['Runtime'])({{}})(*{settings!r})"
+
+
+@functools.cache
+def _runtime() -> str:
+    """An expression for the runtime's code. Compiling it would take most of a short run."""
+    with open(os.path.join(os.path.dirname(__file__), "runtime.py"), encoding="utf-8") as file:
+        source = f"{file.read()}\n{IMPORT_GUARD}"
+    code = marshal.dumps(compile(source, _RUNTIME_NAME, "exec", dont_inherit=True, optimize=2))
+    return (
+        f"__import__('marshal').loads({code!r}) "
+        f"if __import__('sys').version == {sys.version!r} "
+        f"else compile({source!r}, {_RUNTIME_NAME!r}, 'exec')"
+    )
