@@ -7,6 +7,7 @@ import os
 import stat
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from ringfence.errors import Unavailable
 
@@ -20,6 +21,9 @@ LONGEST_WAIT = 0.1 if WINDOWS else -1
 """For a lock. On Windows, Ctrl-C is noticed only between waits."""
 
 STATE_HOME = "~/AppData/Local" if WINDOWS else "~/.local/state"
+
+DETACHED: dict[str, Any] = {"creationflags": 0x08000200} if WINDOWS else {"start_new_session": True}
+"""For `Popen`: out of the reach of the user's Ctrl-C, and on Windows with no console window."""
 
 _WSL = "WSL 2 (`wsl --install`)"
 
@@ -91,3 +95,31 @@ def is_link(found: os.stat_result) -> bool:
     """Also for a junction, which `lstat` shows as a folder."""
     name_surrogate = 0x20000000
     return stat.S_ISLNK(found.st_mode) or bool(getattr(found, "st_reparse_tag", 0) & name_surrogate)
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    """And no link to one."""
+    is_junction = WINDOWS and is_link(entry.stat(follow_symlinks=False))
+    return entry.is_dir(follow_symlinks=False) and not is_junction
+
+
+def is_there(path: str) -> bool:
+    """As `os.path.lexists`, which is slower where `access` can answer."""
+    return os.path.lexists(path) if WINDOWS else os.access(path, os.F_OK, follow_symlinks=False)
+
+
+def changed_at(found: os.stat_result) -> int:
+    """On Windows `st_ctime` is the file's birth, so a change with a forged time is missed."""
+    return max(found.st_ctime_ns, found.st_mtime_ns) if WINDOWS else found.st_ctime_ns
+
+
+def inner_path(path: str) -> str:
+    """What a sandbox calls the host's absolute `path`: C:\\a is /c/a."""
+    if not WINDOWS or path[1:3] not in (":/", ":\\"):
+        return path
+    return f"/{path[0].lower()}{slashed(path[2:])}"
+
+
+def system_variables() -> dict[str, str]:
+    """Those that no program of ours starts without."""
+    return {"SYSTEMROOT": os.environ.get("SYSTEMROOT", "C:\\Windows")} if WINDOWS else {}

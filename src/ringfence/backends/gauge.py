@@ -7,11 +7,8 @@ import stat
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
-from ringfence.linux.calls import birth_time
-
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _MAX_DEPTH = 128
-_ENTRY_COST = 256  # An empty file isn't free.
+ENTRY_COST = 256  # An empty file isn't free.
 
 
 class DiskGauge:
@@ -71,16 +68,8 @@ class DiskGauge:
 
     def walk(self, nameless: Iterable[os.stat_result]) -> None:
         started, ceiling, grown = time.monotonic(), self.ceiling(), self._grown
-        sizes = {True: 0, False: 0}  # by whether the sandbox made the file
-        seen: set[tuple[int, int]] = set()
         try:
-            for found, is_new in self._changed(nameless):
-                if (found.st_dev, found.st_ino) not in seen:
-                    seen.add((found.st_dev, found.st_ino))
-                    sizes[is_new] += max(found.st_blocks * 512, _ENTRY_COST)
-            # A big old file that was only touched is no growth.
-            self.ceiling()
-            self.used = sizes[True] + min(sizes[False], max(0, self._grown - sizes[True]))
+            self.used = self._count(nameless)
         except OSError:
             # It has put something out of our sight, so all of the growth is taken to be its own.
             self.used = ceiling
@@ -89,7 +78,20 @@ class DiskGauge:
         self._next_walk = now + (now - started)
         self._next_routine_walk = now + max(1.0, 100 * (now - started))
 
+    def _count(self, nameless: Iterable[os.stat_result]) -> int:
+        sizes = {True: 0, False: 0}  # by whether the sandbox made the file
+        seen: set[tuple[int, int]] = set()
+        for found, is_new in self._changed(nameless):
+            if (found.st_dev, found.st_ino) not in seen:
+                seen.add((found.st_dev, found.st_ino))
+                sizes[is_new] += max(found.st_blocks * 512, ENTRY_COST)
+        # A big old file that was only touched is no growth.
+        self.ceiling()
+        return sizes[True] + min(sizes[False], max(0, self._grown - sizes[True]))
+
     def _changed(self, nameless: Iterable[os.stat_result]) -> Iterator[tuple[os.stat_result, bool]]:
+        from ringfence.linux.calls import birth_time  # Windows uses the rest of this class.
+
         for top in _reachable(self._scratch):
             if top not in self._folders:
                 yield from ((found, True) for _, _, found in _stats(top, None, 0))
@@ -105,7 +107,7 @@ class DiskGauge:
             with contextlib.suppress(OSError):
                 disk = os.statvfs(folder)
                 level += (disk.f_blocks - disk.f_bfree) * disk.f_frsize
-                level += (disk.f_files - disk.f_ffree) * _ENTRY_COST
+                level += (disk.f_files - disk.f_ffree) * ENTRY_COST
         return level
 
 
@@ -123,7 +125,7 @@ def _stats(
         yield parent, name, found
         if not stat.S_ISDIR(found.st_mode):
             return
-        folder = os.open(name, _FOLDER, dir_fd=parent)
+        folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
     except (FileNotFoundError, NotADirectoryError):
         return
     except PermissionError:

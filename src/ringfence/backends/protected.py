@@ -6,6 +6,8 @@ import re
 import stat
 from collections.abc import Iterator
 
+from ringfence import portable
+
 NAMES = (
     ".bashrc .bash_profile .bash_login .bash_logout .bash_aliases .profile .zshrc .zshenv "
     ".zprofile .zlogin .zlogout .cshrc .xprofile .envrc .gitconfig .ripgreprc .vimrc .exrc "
@@ -119,8 +121,8 @@ def _settings(path: str, key: str) -> list[str]:
 
 def _read(path: str) -> str:
     """A small file's text. A sandbox may have left anything there, such as a FIFO."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, UnicodeError):
         if stat.S_ISREG(os.lstat(path).st_mode):
-            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
+            with open(portable.open_unfollowed(path), "rb") as file:
                 return os.fsdecode(file.read(_MAX_TEXT)).replace("\0", "")
     return ""

@@ -4,6 +4,7 @@ import os
 
 import click
 
+from ringfence import portable
 from ringfence.errors import PolicyError
 from ringfence.policy import Policy
 from ringfence.policy.fields import FIELDS
@@ -16,7 +17,9 @@ audit_option = click.option(
 
 
 def audited(policy: Policy) -> Policy:
-    """The policy with the default log, unless it names one or none."""
+    """The policy with the default log, unless it names one or none. Windows has no log."""
+    if portable.WINDOWS:
+        return policy
     return policy if "audit" in policy.named else policy.replace(audit="default")
 
 

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from ringfence import __version__
+from ringfence import __version__, portable
 from ringfence.cli.messages import say
 from ringfence.cli.status import OWN_ERROR, signal_status
 from ringfence.errors import RingfenceError
@@ -27,6 +27,8 @@ COMMANDS = {
     "doctor": "Show what this host can enforce, and how to fix the rest.",
     "verify": "Try to break out of a sandbox on this host.",
 }
+_ON_WINDOWS = ("run", "policy")
+_WHAT_WORKS = "`ringfence run --isolation wasm` works here"
 
 
 class _LazyGroup(click.Group):
@@ -34,13 +36,11 @@ class _LazyGroup(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name in COMMANDS and sys.platform == "win32":
-            from ringfence.windows import refuse
-
+        if cmd_name in COMMANDS and portable.WINDOWS and cmd_name not in _ON_WINDOWS:
             return click.Command(
                 cmd_name,
                 context_settings={"ignore_unknown_options": True, "allow_extra_args": True},
-                callback=refuse,
+                callback=lambda: portable.refuse_on_windows(cmd_name, _WHAT_WORKS),
                 help=f"{COMMANDS[cmd_name]} On Windows, it works only inside WSL 2.",
             )
         if cmd_name in COMMANDS:
@@ -86,7 +86,7 @@ def main() -> NoReturn:
     """Run the command line and exit. No traceback is ever shown."""
     _fill_standard_streams()
     try:
-        status = group.main(prog_name="ringfence", standalone_mode=False)
+        status = group.main(prog_name="ringfence", standalone_mode=False, windows_expand_args=False)
         sys.stdout.flush()
     except (click.Abort, KeyboardInterrupt):
         status = signal_status("SIGINT")

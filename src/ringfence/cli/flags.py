@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from ringfence import portable
 from ringfence.errors import PolicyError
 from ringfence.policy import Policy, kinds
 from ringfence.policy.fields import FIELDS, Field
@@ -81,10 +82,12 @@ def in_current_folder(policy: Policy) -> Policy:
     except FileNotFoundError:
         raise PolicyError(f"the current folder no longer exists; {fix}") from None
     home = os.path.realpath(os.path.expanduser("~"))
-    if f"{home}/".startswith(os.path.join(folder, "")):
+    if os.path.join(home, "").startswith(os.path.join(folder, "")):
         what = "is your home folder" if folder == home else "holds your home folder"
         raise PolicyError(
             f"the current folder, {folder}, {what}, and the sandbox would see all of it; "
             f"{fix} (or --workspace . if you mean it)"
         )
+    if portable.WINDOWS and "workspace_mode" not in policy.named:
+        policy = policy.replace(workspace_mode="read")  # Changes can't be kept aside there.
     return policy.replace(workspace=folder)

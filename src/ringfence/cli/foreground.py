@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import signal
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -11,18 +12,24 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ringfence.cli import terminal
-from ringfence.cli.asking import Asker
+from ringfence import portable
 from ringfence.cli.audit_log import audited
 from ringfence.cli.denials import Denials
 from ringfence.cli.messages import print_json, say
 from ringfence.cli.ports import Port, expose_all
-from ringfence.cli.relay import connected, stream_output
 from ringfence.cli.status import NOT_FOUND, exit_status
 from ringfence.errors import PolicyError
 from ringfence.policy import Policy, run_limits
 from ringfence.policy.fields import FIELDS
 from ringfence.result import Denial, Result
+
+if sys.platform == "win32":
+    from ringfence.cli import console as terminal
+    from ringfence.cli.console import connected, stream_output
+else:
+    from ringfence.cli import terminal
+    from ringfence.cli.asking import Asker
+    from ringfence.cli.relay import connected, stream_output
 
 if TYPE_CHECKING:
     from ringfence.events import Event
@@ -50,6 +57,12 @@ def attend(
     from ringfence.sandbox.blocking import Sandbox
     from ringfence.sandbox.review import is_overlay
 
+    portable.require_backend(policy.backend, policy.isolation)
+    if ask:
+        portable.refuse_on_windows("--ask", "leave it out")
+    if commit or is_overlay(policy):
+        what = "--commit" if commit else "--workspace-mode overlay"
+        portable.refuse_on_windows(what, "pass --workspace-mode write or read")
     if commit and not is_overlay(policy):
         raise PolicyError(f"--commit: {_why_no_commit(policy)}")
     limits = run_limits(policy, {})._asdict()
@@ -120,7 +133,7 @@ def _hear(console: terminal.Terminal, denials: Denials, event: Event) -> None:
 def _explain(result: Result, policy: Policy, argv: Sequence[str]) -> None:
     """Say what the program itself could not."""
     # As in a shell, the user knows why these two came.
-    expected = result.reason == "signaled" and result.signal in (signal.SIGINT, signal.SIGPIPE)
+    expected = result.reason == "signaled" and result.signal in (signal.SIGINT, portable.SIGPIPE)
     if result.reason != "exited" and not expected:
         say(result.message)
     elif result.truncated and policy.output is not None:  # With no limit, all was streamed.

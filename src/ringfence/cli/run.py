@@ -36,6 +36,8 @@ def command(
     If stdin, stdout and stderr are all a terminal, the command gets a terminal of its own, and
     Ctrl-] three times kills it. Otherwise its streams are pipes.
 
+    On Windows, use --isolation wasm, where the current folder is read-only by default, or WSL 2.
+
     The exit status is the command's, or 124 for a timeout, 125 for ringfence's own errors, 126 or
     127 if the command can't be started, and 128+N for a signal or another limit.
 

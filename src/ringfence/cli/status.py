@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from signal import Signals
 from typing import TYPE_CHECKING
+
+from ringfence import portable
 
 if TYPE_CHECKING:
     from ringfence.result import Result
@@ -15,7 +16,7 @@ NOT_FOUND = 127
 
 def signal_status(name: str) -> int:
     """What a shell reports for a program that this signal ended."""
-    return 128 + Signals[name]
+    return 128 + portable.signal_number(name)
 
 
 def exit_status(result: Result) -> int:

@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Iterator
 
+from ringfence import portable
 from ringfence.backends import protected
 from ringfence.backends.base import Blueprint
 from ringfence.result import Denial
@@ -29,7 +30,7 @@ class Tripwire:
 
     def after_run(self) -> list[Denial]:
         absent = (path for path, when in self._known.items() if when is None)
-        return self._report(p for p in absent if os.access(p, os.F_OK, follow_symlinks=False))
+        return self._report(filter(portable.is_there, absent))
 
     def on_close(self) -> list[Denial]:
         """Also those that changed, since a mount falls off a file that the host replaces."""
@@ -43,8 +44,8 @@ class Tripwire:
             for entry in self._scan(folder):
                 if entry.name in _FIRST_NAMES and folder not in self._roots:
                     holds_some = True
-                elif entry.name != ".git" and entry.is_dir(follow_symlinks=False):
-                    pending.append(entry.path)
+                elif entry.name != ".git" and portable.is_folder(entry):
+                    pending.append(portable.slashed(entry.path))
             if holds_some:
                 yield from self._new_in(folder)
 
@@ -74,6 +75,6 @@ class Tripwire:
 
 def _changed_at(path: str) -> int | None:
     try:
-        return os.lstat(path).st_ctime_ns
+        return portable.changed_at(os.lstat(path))
     except OSError:
         return None

@@ -1,0 +1,73 @@
+"""What stands in for `terminal` and `relay` on Windows. The program's streams are always pipes."""
+
+from __future__ import annotations
+
+import codecs
+import errno
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from ringfence.cli import messages
+from ringfence.errors import RingfenceError
+
+if TYPE_CHECKING:
+    from ringfence.result import Result
+    from ringfence.sandbox.blocking import Process
+
+_CHUNK = 2**16
+# A console obeys these, and types some of its answers as keys, which the user's shell would get.
+_COMMANDS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+
+
+class Terminal:
+    def __init__(self, *, raw: bool) -> None:
+        self.raw = raw
+
+    def say(self, text: str) -> None:
+        messages.say(text)
+
+
+def is_interactive() -> bool:
+    return False
+
+
+@contextmanager
+def connected(start: Callable[[], Process], terminal: Terminal) -> Iterator[Process]:
+    """Start a process, and forward stdin to it. Ctrl-C closes its sandbox."""
+    process = start()
+    threading.Thread(target=_forward_stdin, args=[process], daemon=True).start()
+    yield process
+
+
+def _forward_stdin(process: Process) -> None:
+    # These mean that stdin or the process has ended.
+    with suppress(OSError, RingfenceError):
+        while data := os.read(0, _CHUNK):
+            process.write(data)
+    process.close_stdin()
+
+
+def stream_output(process: Process, terminal: Terminal) -> Result:
+    """Copy the process's output to ours: byte for byte, but to a console as plain text."""
+    decoder = codecs.getincrementaldecoder("utf-8")
+    decoders = {"stdout": decoder("replace"), "stderr": decoder("replace")}
+    for stream, data in process.chunks():
+        ours = getattr(sys, stream)
+        if ours.isatty() and (text := decoders[stream].decode(data)):
+            data = _COMMANDS.sub(lambda found: messages.printable(found[0]), text).encode()
+            messages.cursor.mid_line = not text.endswith("\n")
+        elif ours.isatty():
+            continue
+        try:
+            ours.buffer.write(data)
+            ours.buffer.flush()
+        except OSError as error:
+            if error.errno == errno.EINVAL:  # Windows's word for a pipe with no reader
+                raise BrokenPipeError from None
+            raise
+    return process.wait()
