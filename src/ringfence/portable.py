@@ -39,8 +39,10 @@ if sys.platform == "win32":
         return 0  # as in every `st_uid`
 
 else:
-    from selectors import DefaultSelector as Selector  # noqa: F401
-    from socket import socketpair as socket_pair  # noqa: F401
+    import selectors
+    import socket
+
+    Selector, socket_pair = selectors.DefaultSelector, socket.socketpair
 
     def after_fork(callback: Callable[[], object]) -> None:
         os.register_at_fork(after_in_child=callback)
