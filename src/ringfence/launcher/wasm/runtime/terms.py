@@ -6,7 +6,7 @@ from typing import Literal
 
 Reader = Callable[[int], bytes]  # Waits, then gives at most that many bytes; none at the end.
 Writer = Callable[[bytes], object]  # May wait, for back pressure.
-Ending = Literal["exit", "trap", "memory", "stack", "killed", "invalid"]
+Ending = Literal["exit", "trap", "memory", "stack", "invalid"]
 
 LIBRARY = "/python"  # where Python finds its standard library, read-only
 
@@ -49,6 +49,3 @@ class Outcome:
     ending: Ending
     status: int  # as a shell would give it
     message: str = ""  # It may quote the module, so it is hostile.
-    cpu_time: float = 0.0
-    peak_memory: int = 0  # 0 where it isn't known
-    stuck: bool = False  # Killed in a call that can't be ended; its thread is still there.

@@ -1,0 +1,159 @@
+"""The component's program. Its top level runs once, in the build; `run` starts from a snapshot."""
+
+import atexit
+import builtins
+import contextlib
+import gc
+import importlib
+import io
+import linecache
+import logging
+import marshal
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+import bridges
+import endings
+import library
+import ringfence_tools
+import wit_world
+
+OUT_OF_MEMORY = 256
+# In the snapshot, these cost a run nothing.
+_PRELOADED = """
+    __future__ _colorize _strptime argparse array ast base64 binascii bisect cmath collections.abc
+    copy csv dataclasses datetime decimal encodings.ascii encodings.latin_1 enum fractions functools
+    hashlib heapq importlib.util itertools json math operator pathlib pprint re shutil site
+    statistics string struct textwrap tokenize traceback typing unicodedata warnings
+"""
+_OURS = ("entry", "bridges", "endings", "library", "ringfence_tools", "__main__")
+_hidden: list[object] = []  # A module's globals must outlive its entry in sys.modules.
+
+
+class WitWorld(wit_world.WitWorld):  # type: ignore[misc]
+    def run(self, order: str) -> int:
+        path, source, scope, prelude = _begin(**marshal.loads(order.encode("latin-1")))
+        status, failure = 0, None
+        try:
+            if prelude:
+                exec(prelude, {"__name__": "ringfence_prelude"})
+            exec(compile(source, path, "exec", dont_inherit=True), scope)
+        except SystemExit as request:
+            status = endings.exit_status(request.code)
+        except BaseException as error:
+            failure = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+        if failure is not None:
+            status = 128 + signal.SIGINT if isinstance(failure, KeyboardInterrupt) else 1
+            if isinstance(failure, MemoryError):
+                status = OUT_OF_MEMORY
+            with contextlib.suppress(BaseException):
+                status = endings.report(failure, status)
+        del scope, failure
+        try:
+            return _finish(status)
+        except MemoryError:
+            return OUT_OF_MEMORY
+
+
+def _begin(
+    argv: list[str],
+    env: dict[str, str],
+    cwd: str,
+    source: bytes,
+    prelude: str,
+    tools: bool,
+    cells: bool,
+) -> tuple[str, bytes, dict[str, Any], str]:
+    for name in _OURS:
+        _hidden.append(sys.modules.pop(name, None))
+    if tools:
+        sys.modules["ringfence_tools"] = ringfence_tools
+    os.environ.clear()
+    os.environ.update(env)
+    random.seed()
+    vars(logging)["_startTime"] = time.time_ns()
+    _restart_process_clock()
+    with contextlib.suppress(OSError):
+        os.chdir(cwd)
+        if not cells:  # The kernel needs the real ones.
+            _give_way(os.listdir())
+    sys.path[:] = [cwd, *filter(None, env.get("PYTHONPATH", "").split(":")), library.SOURCE]
+    sys.argv, sys.orig_argv = argv, ["python", *argv]
+    if env.get("PYTHONUNBUFFERED"):
+        sys.stdout = sys.__stdout__ = _hidden[0]  # type: ignore[assignment, misc]
+    path = argv[0]
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(
+        __file__=path,
+        __cached__=None,
+        __builtins__=builtins,
+        __loader__=SourceFileLoader("__main__", path),
+    )
+    # The script is in no folder, so tracebacks get its lines from here.
+    linecache.cache[path] = (lambda: importlib.util.decode_source(source),)  # type: ignore[attr-defined]
+    if cells:
+        vars(main)["open"] = bridges.open_for_kernel
+        bridges.accept_interrupts()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    return path, source, vars(main), prelude
+
+
+def _restart_process_clock() -> None:
+    """The C library counts it from the start of the build. WASI has only the time that passed."""
+    began = time.monotonic_ns()
+    vars(time).update(
+        process_time_ns=lambda: time.monotonic_ns() - began,
+        process_time=lambda: (time.monotonic_ns() - began) / 1e9,
+    )
+
+
+def _give_way(entries: list[str]) -> None:
+    """Forget each preloaded module that the working folder has its own of."""
+    for entry in entries:
+        name = entry.removesuffix(".py")
+        spec = getattr(sys.modules.get(name), "__spec__", None)
+        if spec and spec.has_location and (name != entry or os.path.exists(f"{name}/__init__.py")):
+            for loaded in [each for each in sys.modules if each.partition(".")[0] == name]:
+                _hidden.append(sys.modules.pop(loaded))
+
+
+def _finish(status: int) -> int:
+    atexit._run_exitfuncs()
+    if not endings.flush():
+        status = 120
+    endings.flush_files()
+    # Let go of the script's objects, so that their `__del__` runs.
+    sys.last_value = sys.last_traceback = None
+    sys.modules.pop("__main__", None)
+    gc.collect()
+    endings.flush()
+    return status
+
+
+def _prepare_snapshot() -> None:
+    library.export(os.path.join(os.path.dirname(__file__), "lib"))
+    for name in _PRELOADED.split():
+        importlib.import_module(name)
+    bridges.install()
+    vars(ringfence_tools)["_exchange"] = bridges.exchange
+    _hidden.append(sys.stdout)  # It is unbuffered.
+    buffer = io.BufferedWriter(sys.stdout.buffer)  # type: ignore[type-var]
+    sys.stdout = sys.__stdout__ = io.TextIOWrapper(buffer, "utf-8", "surrogateescape")  # type: ignore[misc]
+    vars(sys.stdout)["mode"] = "w"
+    sys.dont_write_bytecode = True
+    tempfile.tempdir = None
+    os.environ.clear()
+    sys.path_importer_cache.clear()
+    linecache.clearcache()
+    gc.collect()
+    gc.freeze()
+
+
+_prepare_snapshot()
