@@ -64,7 +64,7 @@ def devices(wanted: tuple[str, ...]) -> list[str]:
 
 
 def python_paths(python: Interpreter) -> tuple[list[str], dict[str, str]]:
-    """The real paths that this Python runs from, and the links on the way to them."""
+    """The real paths that this Python and Deno run from, and the links on the way to them."""
     home = home_folder()
     wanted = []
     for prefix in python.prefixes:
@@ -79,12 +79,22 @@ def python_paths(python: Interpreter) -> tuple[list[str], dict[str, str]]:
             wanted.append(entry)
     paths: list[str] = []
     links: dict[str, str] = {}
-    for path in filter(os.path.exists, [*wanted, python.executable]):
+    for path in filter(os.path.exists, [*wanted, python.executable, deno_program()]):
         real, on_the_way = trace(path)
         links.update(on_the_way)
         if not any(within(real, known) for known in (*paths, *PROGRAMS)):
             paths.append(real)
     return paths, links
+
+
+def deno_program() -> str:
+    """The real path of the program that the `deno` extra installed, or "" if there is none."""
+    try:
+        from deno import find_deno_bin
+
+        return os.path.realpath(find_deno_bin())
+    except (ImportError, FileNotFoundError):
+        return ""
 
 
 def _is_project(folder: str) -> bool:

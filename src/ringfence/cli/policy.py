@@ -10,6 +10,7 @@ from ringfence.cli.messages import print_json, printable
 from ringfence.errors import Unavailable
 from ringfence.policy import Policy
 from ringfence.policy.fields import FIELDS
+from ringfence.sandbox import javascript
 
 
 @click.command("policy", cls=PolicyCommand)
@@ -33,6 +34,8 @@ def command(policy: Policy, as_json: bool) -> None:
         backend = backends.choose(policy)
         report |= {"backend": backend.name, "level": backend.level}
         report |= {"enforced": backend.assess(policy), "plan": backend.describe(policy)}
+        if backend.name != "wasm" and (permissions := javascript.describe(policy)):
+            report["plan"] |= {"Deno's permissions, for JavaScript and TypeScript": permissions}
     except Unavailable as error:
         problem = error  # The policy is still worth showing.
     if as_json:

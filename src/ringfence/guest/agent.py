@@ -9,7 +9,7 @@ import resource
 import select
 from typing import Any, NoReturn
 
-from ringfence.guest import farewell, tree, wire, worker
+from ringfence.guest import deno, farewell, tree, wire, worker
 from ringfence.guest.jobs import Job, Ledger
 from ringfence.guest.signals import signal
 from ringfence.guest.streams import Connection, Streams, widen, write_all
@@ -169,7 +169,8 @@ class Agent:
             return self._dial(number, order)
         job, self._spare = self._spare, None
         is_apart = self._setup.seeds_apart and worker.is_seed(order)
-        if job and (order.get("side") or order.get("terminal") is not None or is_apart):
+        has_side = order.get("side") or order.get("notes")
+        if job and (has_side or order.get("terminal") is not None or is_apart):
             os.kill(job.pid, signal.SIGKILL)
             os.waitpid(job.pid, 0)
             self._close_all(job)
@@ -191,7 +192,8 @@ class Agent:
                 other.alone = False
         job.number, job.last = number, order.get("last", False)
         job.hurried = order.get("hurried", False)
-        job.script = order.get("name", "")
+        if name := order.get("name"):
+            job.scripts = [name + end for end in (deno.FILES if order["kind"] == "deno" else [""])]
         self._jobs[number] = job
         if order.get("no_input") and not order.get("side"):
             self._close_input(job)
@@ -360,9 +362,9 @@ class Agent:
         self._close_input(job)
         self._watch_output(job)
         self._ledger.retire(number, job.tag)
-        if job.script:
+        for name in job.scripts:
             with contextlib.suppress(OSError):
-                os.unlink(f"{self._setup.scripts}/{job.script}")
+                os.unlink(f"{self._setup.scripts}/{name}")
 
     def _read_trouble(self) -> bytes:
         try:

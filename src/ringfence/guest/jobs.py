@@ -25,7 +25,7 @@ class Job:
         self.killed = False
         self.turn_began = 0  # the last pid from before its present request
         self.peak = 0
-        self.script = ""
+        self.scripts: list[str] = []
 
 
 class Ledger:

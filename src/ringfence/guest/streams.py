@@ -53,6 +53,7 @@ class Streams:
                 self._hold_terminal()
             os.close(self.input)
             self.theirs[wire.SIDE_IN], self.input = os.pipe()
+        if order.get("side") or order.get("notes"):
             self.theirs[wire.SIDE_OUT] = self._output(wire.SIDE)
         os.set_blocking(self.input, False)
 

@@ -12,7 +12,7 @@ import termios
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple, NoReturn, Protocol  # noqa: UP035
 
-from ringfence.guest import script, transfer, tree, wire
+from ringfence.guest import deno, script, transfer, tree, wire
 from ringfence.guest.descriptors import close_from
 from ringfence.guest.signals import signal
 from ringfence.guest.streams import write_all
@@ -214,6 +214,14 @@ def _prepare(setup: Setup, order: dict[str, Any]) -> Callable[[], NoReturn]:
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getcwd(), env.get("PYTHONPATH")]))
         if "prelude" in order:
             argv = [*argv, "-c", _AFTER_PRELUDE.format(order["prelude"])]
+    if kind == "deno":
+        if not os.path.exists(argv[0]):
+            os.write(2, b"ringfence: this host's Deno is out of this back end's reach\n")
+            os._exit(127)
+        argv, more, files = deno.plan(order, path, setup.cwd, setup.env)
+        for name, content in {**files, path: order["source"]}.items():
+            _save(name, content)
+        _execute(argv[0], argv, {**env, **more})
     if kind != "argv":
         _save(path, order["source"])
         argv = [*argv, path]

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import marshal
 import os
+from collections.abc import Callable
 from typing import Any
 
 from ringfence import guest
@@ -40,13 +41,21 @@ class Interpreter(Resident):
 
     async def run(self, code: str, limits: RunLimits, on_output: OnOutput | None) -> Result:
         source = orders.for_code(code, "python")["source"]
+
+        def request(number: int, most: int) -> bytes:
+            payload = marshal.dumps((number, source, most, MAX_DISPLAYS), wire.MARSHAL_VERSION)
+            return wire.NUMBER.pack(len(payload)) + payload
+
+        return await self.exchange(request, limits, on_output)
+
+    async def exchange(
+        self, request: Callable[[int, int], bytes], limits: RunLimits, on_output: OnOutput | None
+    ) -> Result:
+        """`request` is given the cell's number, and how long a value or a traceback may be."""
         most = min(MAX_TEXT, limits.output or MAX_TEXT)
         async with self._turns:
-            request = (self.number + 1, source, most, MAX_DISPLAYS)
-            payload = marshal.dumps(request, wire.MARSHAL_VERSION)
-            result, answer = await self.ask(
-                request[0], wire.NUMBER.pack(len(payload)) + payload, limits, on_output
-            )
+            number = self.number + 1
+            result, answer = await self.ask(number, request(number, most), limits, on_output)
         result = _with_answer(result, answer[2:]) if len(answer) > 2 else result
         redactor = self.session.reporter.redactor
         return mask_cell(result, redactor) if redactor else result

@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import TYPE_CHECKING, Self
 
-from ringfence.errors import PolicyError, SandboxError
+from ringfence.errors import SandboxError
 from ringfence.policy import Policy, resolve, run_limits
 from ringfence.result import Change, Result, Usage
 from ringfence.sandbox import elevation, loop, orders, review, waiting
@@ -209,13 +209,12 @@ class AsyncSandbox:
         on_output: OnOutput | None = None,
         **limits: object,
     ) -> Result:
-        """Run code in the one persistent interpreter, as a notebook would."""
+        """Run code in the language's persistent interpreter, as a notebook would."""
         language = orders.language_named(language)
         if language == "bash":
             return await self.shell(code, on_output=on_output, **limits)
-        if language != "python":
-            raise PolicyError(f"language: cells are python or bash; use run_code for {language}")
-        call = Call("run_cell", run_limits(self.policy, limits), code=orders.text(code))
+        chosen = run_limits(self.policy, limits)
+        call = Call("run_cell", chosen, code=orders.text(code), language=language)
         return await self._bench.cell(call, on_output)
 
     async def spawn(

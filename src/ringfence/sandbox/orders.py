@@ -12,8 +12,10 @@ StrPath: TypeAlias = str | os.PathLike[str]
 Command: TypeAlias = str | Sequence[StrPath]
 Order: TypeAlias = dict[str, Any]
 
-LANGUAGES = ("python", "bash", "javascript")
-_ALIASES = {"py": "python", "python3": "python", "sh": "bash", "shell": "bash", "js": "javascript"}
+LANGUAGES = ("python", "bash", "javascript", "typescript")
+ON_DENO = {"javascript": "script.js", "typescript": "script.ts"}
+_ALIASES = {"py": "python", "python3": "python", "sh": "bash", "shell": "bash"}
+_ALIASES |= {"js": "javascript", "ts": "typescript"}
 
 
 def for_command(command: Command) -> Order:
@@ -48,8 +50,8 @@ def for_code(code: str, language: str) -> Order:
     if language == "bash":
         return for_command(code)
     source = code.encode(errors="surrogatepass")
-    if language == "javascript":
-        return {"kind": "file", "argv": ["node"], "name": "script.js", "source": source}
+    if language in ON_DENO:
+        return {"kind": "deno", "name": ON_DENO[language], "source": source}
     return {"kind": "python", "name": "script.py", "source": source}
 
 

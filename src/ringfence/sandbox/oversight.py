@@ -103,12 +103,11 @@ class Call:
             if policy.allow_imports is not None:
                 policy = policy.replace(allow_imports=session.importable)
             return rules.judge_imports(details["code"], policy)
-        if details.get("language") == "javascript":
+        if (language := details.get("language")) in orders.ON_DENO:
             if policy.allow_imports is not None:
-                return Denial(
-                    "import", "javascript", "allow_imports can check only Python; lift it"
-                )
-            return rules.judge_command(["node"], policy)
+                return Denial("import", language, "allow_imports can check only Python; lift it")
+            # As with Python, `allow_commands` is for what the code starts.
+            return rules.judge_command(["deno"], policy.replace(allow_commands=None))
         line = details["code"] if "code" in details else details["command"]
         # A call's variables can start or redirect programs just as a line's own can.
         settings = " ".join(
@@ -149,6 +148,11 @@ class Call:
     async def execute(self, session: Session, on_output: OnOutput | None) -> Result:
         """Run it in a new process, once it has been admitted."""
         order = self.completed(session)
+        if order["kind"] == "deno":
+            from ringfence.sandbox import javascript
+
+            running = javascript.execute(session, order, self.limits, self.stdin, on_output)
+            return await self.recorded(session, running)
         return await self.recorded(
             session, session.execute(order, self.limits, self.stdin, on_output)
         )

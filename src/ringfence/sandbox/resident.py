@@ -49,6 +49,12 @@ class Resident(ABC):
         """What makes it answer, if an interrupt made it forget the request."""
         return b""
 
+    def began(self, turn: Turn) -> None:  # noqa: B027
+        """A request is about to be sent."""
+
+    def remark(self, line: bytes) -> None:  # noqa: B027
+        """Take a line on the side channel that answers no request."""
+
     @abstractmethod
     def status(self, answer: bytes) -> int:
         """The exit status in an answer."""
@@ -71,6 +77,7 @@ class Resident(ABC):
             self.number = number
             self.turn = turn
             turn.begin_on(self.job)
+            self.began(turn)
             self.job.send(wire.BEGIN_TURN)
             self.job.write(request)
         try:
@@ -101,6 +108,8 @@ class Resident(ABC):
                 number, _, answer = bytes(line).partition(b" ")
                 if self.turn and number == b"%d" % self.number:
                     self.turn.answered(answer)
+                else:
+                    self.remark(bytes(line))
 
     def measured(self, ending: Ending) -> None:
         if self.turn:

@@ -1,10 +1,11 @@
-"""One session with its shell and its interpreter: where a sandbox's calls go."""
+"""One session with its shell and its interpreters: where a sandbox's calls go."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
 import shlex
+from typing import TYPE_CHECKING
 
 from ringfence.policy import RunLimits
 from ringfence.result import Result
@@ -16,6 +17,9 @@ from ringfence.sandbox.process import AsyncProcess
 from ringfence.sandbox.session import OnOutput, Session
 from ringfence.sandbox.shell import Shell
 
+if TYPE_CHECKING:
+    from ringfence.sandbox.javascript import ScriptInterpreter
+
 SPAWN_KEEPS = 4 << 20  # of output that has no limit, from its start and its end, in a Result
 _SHELL_STATE = r"""(printf '%s\0' "$PWD"; declare -p; declare -f)"""
 _STATE_LIMITS = RunLimits(10, None, 1 << 20, "kill")
@@ -26,6 +30,7 @@ class Workbench:
         self.session = session
         self._shell = Shell(session)
         self._interpreter = Interpreter(session)
+        self._deno: ScriptInterpreter | None = None
         self._functions: set[str] = set()
 
     async def run(self, call: Call, on_output: OnOutput | None) -> Result:
@@ -57,7 +62,14 @@ class Workbench:
 
     async def cell(self, call: Call, on_output: OnOutput | None) -> Result:
         await call.admit(self.session)
-        running = self._interpreter.run(call.details["code"], call.limits, on_output)
+        code, language = call.details["code"], call.details["language"]
+        if language == "python":
+            running = self._interpreter.run(code, call.limits, on_output)
+        else:
+            from ringfence.sandbox.javascript import ScriptInterpreter
+
+            self._deno = self._deno or ScriptInterpreter(self.session)
+            running = self._deno.run_in(language, code, call.limits, on_output)
         return await call.recorded(self.session, running)
 
     async def spawn(

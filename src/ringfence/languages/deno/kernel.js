@@ -1,0 +1,305 @@
+// The persistent interpreter. A request is a line of JSON; answers are as the Python kernel's.
+// Cells run in V8's REPL mode, which gives them top-level await and redeclaration.
+
+import fs from "node:fs";
+import { Session } from "node:inspector";
+import { SourceMap, stripTypeScriptTypes } from "node:module";
+import { pathToFileURL } from "node:url";
+import { promisify } from "node:util";
+import vm from "node:vm";
+
+const REQUESTS = 10; // as in `wire`
+const DISPLAY = Symbol.for("Jupyter.display");
+const BINARY = ["image/png", "image/jpeg", "image/gif", "application/pdf"];
+const MOST_REDECLARED = 64;
+const { send, tell, told } = globalThis[Symbol.for("ringfence.channel")];
+// A cell may declare these names for itself.
+const { Buffer, Deno, Error, JSON, Object, Promise, String, URL } = globalThis;
+const { clearTimeout, console, setTimeout } = globalThis;
+const AsyncFunction = (async () => {}).constructor;
+
+const session = new Session();
+session.connect();
+const post = promisify(session.post.bind(session));
+const sourceMaps = new Map();
+let turn = { displays: [], room: 0, most: 0, timers: new Set(), interrupt() {} };
+let handed;
+
+const kernel = (globalThis.__ringfence = {
+  hand: (value) => void (handed = value),
+  async load(specifier, names, options) {
+    const here = pathToFileURL(`${Deno.cwd()}/`);
+    const url = /^\.{0,2}\//.test(specifier) ? new URL(specifier, here).href : specifier;
+    const loaded = await import(url, options);
+    const missing = names.find((name) => !(name in loaded));
+    if (missing) throw new SyntaxError(`"${specifier}" has no export named "${missing}"`);
+    return loaded;
+  },
+});
+const { objectId: kernelId } = (await post("Runtime.evaluate", { expression: "__ringfence" })).result;
+
+// From a cell's text to a script
+
+const quietly = (action) => {
+  const { emitWarning } = process; // The stripper warns that it is experimental.
+  process.emitWarning = () => {};
+  try {
+    return action();
+  } finally {
+    process.emitWarning = emitWarning;
+  }
+};
+
+function parses(code, typed) {
+  try {
+    if (typed) quietly(() => stripTypeScriptTypes(code, { mode: "transform" }));
+    else new AsyncFunction(code);
+    return true;
+  } catch {
+    return false;
+  }
+}
+
+/** Replace the matches that start a top-level statement, and none in a string or a comment. */
+function rewrite(code, pattern, typed, replacement) {
+  let done = "";
+  let from = 0;
+  for (const found of code.matchAll(pattern)) {
+    const before = done + code.slice(from, found.index);
+    if (!parses(before, typed) || parses(`${before} )`, typed)) continue;
+    const lines = "\n".repeat(found[0].split("\n").length - 1);
+    done = before + replacement(found) + lines;
+    from = found.index + found[0].length;
+  }
+  return done + code.slice(from);
+}
+
+const IMPORT = /(?<![\w$.])import\b\s*(?:([\w$*{][^"'`;()]*?)\s*\bfrom\s*)?("[^"\n]*"|'[^'\n]*')(?:\s*with\s*(\{[^}]*\}))?/g;
+const EXPORT = /(?<![\w$.])export\s+(?:default\b|(?:type\s*)?\{[^}]*\}(?!\s*from\b)|(?=[a-z]))/g;
+
+function asDeclaration([, written = "", specifier, attributes]) {
+  const clause = written.replace(/\/\*.*?\*\/|\/\/[^\n]*/gs, "").replace(/\s+/g, " ");
+  if (/^type [\w$*{]|^type\{/.test(clause)) return ";";
+  const listed = (/\{(.*)\}/.exec(clause)?.[1] ?? "").split(",").map((each) => each.trim());
+  const pairs = listed
+    .filter((each) => each && !/^type (?!as )/.test(each))
+    .map((each) => each.split(" as "));
+  const [first] = /^[\w$]+/.exec(clause) ?? [];
+  if (first) pairs.push(["default", first]);
+  const names = JSON.stringify(pairs.map(([name]) => name));
+  const options = attributes ? `, { with: ${attributes.replace(/\s+/g, " ")} }` : "";
+  const loaded = `await __ringfence.load(${specifier}, ${names}${options})`;
+  const whole = /\* ?as ([\w$]+)/.exec(clause)?.[1];
+  const parts = `{ ${pairs.map(([name, local = name]) => `${name}: ${local}`).join(", ")} }`;
+  return whole ? `const ${whole} = ${loaded}, ${parts} = ${whole};` : `const ${parts} = ${loaded};`;
+}
+
+function toScript(code, typed, name) {
+  if (/^\s*\{.*\}\s*$/s.test(code) && parses(`(${code})`, typed)) code = `(${code})`;
+  code = rewrite(code, new RegExp(`${IMPORT.source}|${EXPORT.source}`, "g"), typed, (found) =>
+    found[2] ? asDeclaration(found) : "",
+  );
+  if (!typed) return code;
+  try {
+    return quietly(() => stripTypeScriptTypes(code)); // This keeps every position.
+  } catch {
+    // Enums and the like become code of their own.
+    const made = quietly(() => stripTypeScriptTypes(code, { mode: "transform", sourceMap: true }));
+    const [script, map] = made.split(/\/\/# sourceMappingURL=data:[^,\n]*,(?=\S*\s*$)/);
+    if (map) sourceMaps.set(name, new SourceMap(JSON.parse(Buffer.from(map, "base64").toString())));
+    return script;
+  }
+}
+
+// Running it
+
+class Interrupted extends Error {
+  name = "Interrupted";
+  stack = "Interrupted: the cell was interrupted";
+  message = "the cell was interrupted";
+}
+
+async function fetchValue({ objectId, value, unserializableValue }) {
+  await post("Runtime.callFunctionOn", {
+    objectId: kernelId,
+    functionDeclaration: "function (value) { this.hand(value) }",
+    arguments: [{ objectId, value, unserializableValue }],
+  });
+  const box = { value: handed };
+  handed = undefined;
+  return box;
+}
+
+function start(script, name, seconds) {
+  const expression = `${script}\n//# sourceURL=${name}`;
+  let running;
+  kernel.start = () => {
+    running = post("Runtime.evaluate", { expression, replMode: true, objectGroup: "cell" });
+  };
+  // A signal is heard only between tasks, so it takes V8's own watchdog to end a busy loop.
+  const timeout = seconds ? Math.min(Math.ceil(seconds * 1000) + 150, 2 ** 31 - 1) : undefined;
+  try {
+    vm.runInThisContext("__ringfence.start()", { timeout });
+  } catch {
+    running?.catch(() => {});
+    return new Promise((_, reject) => setTimeout(reject, 20, new Interrupted()));
+  }
+  return running;
+}
+
+/** REPL mode redeclares a name only with the keyword that it had. */
+function* respellings(script, name) {
+  const pattern = new RegExp(`\\b(?:let|const|var)(?=\\s+${name.replaceAll("$", "\\$")}(?![\\w$]))`, "g");
+  for (const keyword of ["let  ", "const", "var  "]) yield rewrite(script, pattern, false, () => keyword);
+}
+
+function redeclared({ exceptionDetails: details }) {
+  const found = /^SyntaxError: Identifier '(.+)' has already been declared$/m;
+  // Only an error from before the cell began has no frames.
+  const text = details?.exception?.description ?? "";
+  return /\n\s+at cell-/.test(text) ? undefined : found.exec(text)?.[1];
+}
+
+async function evaluate({ code, typed, number, seconds }) {
+  const name = `cell-${number}`;
+  let script = toScript(code, typed, name);
+  let outcome = await start(script, name, seconds);
+  for (let tries = 0, taken; tries < MOST_REDECLARED && (taken = redeclared(outcome)); tries++) {
+    for (const other of respellings(script, taken)) {
+      outcome = await start((script = other), name, seconds);
+      if (redeclared(outcome) !== taken) break;
+    }
+    if (redeclared(outcome) === taken) break;
+  }
+  const details = outcome.exceptionDetails;
+  const { value } = await fetchValue(details?.exception ?? outcome.result);
+  if (!details) return { value: value instanceof Promise ? await value : value };
+  if (value instanceof SyntaxError && !/\n\s+at cell-/.test(value.stack)) {
+    value.stack = `${value}\n    at ${name}:${details.lineNumber + 1}:${details.columnNumber + 1}`;
+  }
+  throw value;
+}
+
+// Telling what came of it
+
+function cut(text) {
+  turn.cut ||= text.length > turn.most;
+  return text.slice(0, turn.most);
+}
+
+function describe(raised) {
+  try {
+    if (!(raised instanceof Error)) throw raised;
+    const frames = String(raised.stack ?? raised)
+      .split("\n")
+      .filter((line) => !(/^\s+at /.test(line) && isOurs(line)))
+      .map((line) => line.replace(/(cell-\d+):(\d+):(\d+)/, asWritten));
+    if (/^Requires import/.test(raised.message)) tell(raised.message);
+    return [raised.name, raised.message, frames.join("\n")].map((text) => cut(String(text)));
+  } catch {
+    const text = cut(Deno.inspect(raised));
+    return ["Error", text, `Uncaught ${text}`];
+  }
+}
+
+const isOurs = (line) => line.includes(import.meta.url) || /\b(ext|node):|evalmachine/.test(line);
+
+function asWritten(place, name, line, column) {
+  const entry = sourceMaps.get(name)?.findEntry(line - 1, column - 1);
+  if (entry?.originalLine === undefined) return place;
+  return `${name}:${entry.originalLine + 1}:${entry.originalColumn + 1}`;
+}
+
+function show(bundle) {
+  const shown = {};
+  for (const [kind, data] of Object.entries(bundle)) {
+    if (BINARY.includes(kind) && typeof data !== "string") {
+      shown[kind] = Buffer.from(data).toString("base64");
+    } else shown[kind] = kind.endsWith("json") ? data : String(data);
+  }
+  const text = JSON.stringify(shown);
+  const size = Buffer.byteLength(text);
+  if (size > turn.room) return void (turn.dropped = true);
+  turn.room -= size;
+  turn.displays.push(JSON.parse(text));
+}
+
+const isRich = (value) => typeof value?.[DISPLAY] === "function";
+
+function display(value, { raw = false } = {}) {
+  const bundle = raw ? value : isRich(value) ? value[DISPLAY]() : null;
+  if (bundle instanceof Promise) return bundle.then(show);
+  show(bundle ?? { "text/plain": Deno.inspect(value) });
+}
+
+const rich = (kind, data) => ({ [DISPLAY]: () => ({ [kind]: data }) });
+const tag = (kind) => (text, ...values) =>
+  rich(kind, typeof text === "string" ? text : String.raw({ raw: text }, ...values));
+
+function image(source) {
+  const data = typeof source === "string" ? Deno.readFileSync(source) : source;
+  return rich({ 0xff: "image/jpeg", 0x47: "image/gif" }[data[0]] ?? "image/png", data);
+}
+
+const formats = { html: tag("text/html"), md: tag("text/markdown"), svg: tag("image/svg+xml") };
+Object.defineProperty(Deno, "jupyter", { value: { $display: DISPLAY, display, image, ...formats } });
+globalThis.display = display;
+
+async function answer(request) {
+  told.clear();
+  const { most, room } = request;
+  turn = { displays: [], room, most, timers: new Set(), cut: false, dropped: false };
+  const { promise: interrupted, reject } = Promise.withResolvers();
+  turn.interrupt = () => reject(new Interrupted());
+  let text = null;
+  let error = null;
+  const running = evaluate(request);
+  try {
+    const { value } = await Promise.race([running, interrupted]);
+    if (isRich(value)) await Promise.race([display(value), interrupted]);
+    else if (value !== undefined) text = cut(Deno.inspect(value));
+  } catch (raised) {
+    if (raised instanceof Interrupted) turn.timers.forEach((timer) => clearTimeout(timer));
+    error = describe(raised);
+  }
+  turn.interrupt = () => {};
+  await post("Runtime.releaseObjectGroup", { objectGroup: "cell" });
+  const { displays, cut: isCut, dropped } = turn;
+  const body = JSON.stringify({ value: text, error, displays, cut: isCut, dropped });
+  send(`${request.number} ${error ? 1 : 0} ${body}`);
+}
+
+// A promise can't be cancelled, but without its timers an interrupted cell seldom goes on.
+for (const name of ["setTimeout", "setInterval"]) {
+  globalThis[name] = new Proxy(globalThis[name], {
+    apply(schedule, self, [action, ...rest]) {
+      if (typeof action !== "function") return schedule(action, ...rest);
+      const { timers } = turn;
+      const timer = schedule(function (...given) {
+        if (name === "setTimeout") timers.delete(timer);
+        return action.apply(this, given);
+      }, ...rest);
+      timers.add(timer);
+      return timer;
+    },
+  });
+}
+
+// What goes wrong in the background must not take the state with it.
+for (const kind of ["error", "unhandledrejection"]) {
+  addEventListener(kind, (event) => {
+    event.preventDefault();
+    console.error("Uncaught", event.error ?? event.reason);
+  });
+}
+Deno.addSignalListener("SIGINT", () => turn.interrupt());
+
+const read = promisify(fs.read);
+for (let parts = [], buffer = Buffer.alloc(1 << 16); ; ) {
+  const { bytesRead } = await read(REQUESTS, buffer, 0, buffer.length, null);
+  if (!bytesRead) Deno.exit();
+  parts.push(Buffer.from(buffer.subarray(0, bytesRead)));
+  if (buffer[bytesRead - 1] !== 10) continue;
+  const line = Buffer.concat(parts.splice(0)).toString();
+  await answer(JSON.parse(line));
+}

@@ -1,0 +1,73 @@
+"""How Deno is started: its flags, its variables, and the code that runs ahead of the user's."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ringfence.errors import PolicyError
+from ringfence.languages.deno.permissions import Permissions
+from ringfence.policy import Policy
+
+FEWEST_THREADS = 16
+OUT_OF_MEMORY = (b"Fatal JavaScript out of memory", b"Fatal process out of memory")
+_HEAP_SHARE = 0.8  # of `memory`, so that V8 collects its garbage before the kernel has to kill
+_VARIABLES = {
+    "DENO_NO_UPDATE_CHECK": "1",
+    "DENO_NO_PACKAGE_JSON": "1",
+    "DENO_DISABLE_NODE_SHIM": "1",
+    "DENO_CACHE_DB_MODE": "memory",
+    "DENO_EMIT_CACHE_MODE": "disable",
+    "DENO_EXTRA_STDIO_FDS": "10,11",  # as in `wire`
+}
+# Each hands Deno's decisions, or its command line, to something else.
+_OVERRIDING = ("DENO_PERMISSION_BROKER_PATH", "DENO_UNSTABLE_CONTROL_SOCK")
+# Node's own modules, which code written for it imports without "node:".
+_BUILT_IN = (
+    "assert assert/strict async_hooks buffer child_process console crypto dgram dns dns/promises "
+    "events fs fs/promises http http2 https module net os path path/posix perf_hooks process "
+    "querystring readline readline/promises stream stream/promises stream/web string_decoder "
+    "timers timers/promises tls tty url util v8 vm worker_threads zlib"
+).split()
+
+
+def check(policy: Policy, env: Mapping[str, str]) -> None:
+    if policy.processes is not None and policy.processes < FEWEST_THREADS:
+        raise PolicyError(
+            f"processes: JavaScript and TypeScript run on Deno, whose threads need more than "
+            f"{policy.processes}; raise `processes` to {FEWEST_THREADS} or more"
+        )
+    for name in _OVERRIDING:
+        if name in env:
+            raise PolicyError(f"env: {name} would override Deno's permissions; remove it")
+
+
+def details(
+    program: str, policy: Policy, permissions: Permissions, order: Mapping[str, Any], tools: bool
+) -> dict[str, Any]:
+    """What `guest.deno` needs in an order, besides the code."""
+    flags = ["--quiet", "--no-prompt", "--no-lock", "--no-code-cache", "--node-modules-dir=none"]
+    engine = ["--max-semi-space-size=8"]
+    if policy.memory is not None:
+        engine.append(f"--max-old-space-size={max(16, int(policy.memory * _HEAP_SHARE) >> 20)}")
+    settings = {"tools": tools, "namesStdin": b"/dev/stdin" in order["source"]}
+    return {
+        "argv": [program, "run", *flags, f"--v8-flags={','.join(engine)}"],
+        "env": {"NO_COLOR": "1", **order["env"], **_VARIABLES},
+        "permissions": permissions,
+        "imports": {name: f"node:{name}" for name in _BUILT_IN},
+        "preload": f"const settings = {json.dumps(settings)}; {source('prelude.js')}",
+        "writes_home": not policy.read_only,
+        "writes_workspace": not policy.read_only
+        and not (policy.workspace and policy.workspace_mode == "read"),
+        "tools": tools,
+    }
+
+
+@functools.cache
+def source(name: str) -> str:
+    with open(os.path.join(os.path.dirname(__file__), name), encoding="utf-8") as file:
+        return file.read()

@@ -1,0 +1,221 @@
+"""Runs JavaScript and TypeScript on Deno, whose permissions are a second wall inside the box."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import weakref
+from collections.abc import Callable
+
+from ringfence.backends import access, system
+from ringfence.errors import Unavailable
+from ringfence.guest import wire
+from ringfence.languages.deno import launch, permissions, refusals
+from ringfence.languages.deno.permissions import Paths
+from ringfence.policy import Policy, RunLimits
+from ringfence.result import Denial, Result
+from ringfence.sandbox import loop, masking, orders, waiting
+from ringfence.sandbox.interpreter import MAX_DISPLAYS, Interpreter
+from ringfence.sandbox.link import Ending
+from ringfence.sandbox.orders import Order
+from ringfence.sandbox.resident import Turn
+from ringfence.sandbox.run import MAX_DENIALS, Run
+from ringfence.sandbox.session import OnOutput, Session, check_callback
+
+_LONGEST_CRASH = 1 << 15  # bytes that V8 prints after it says why
+_walls: weakref.WeakKeyDictionary[Session, Wall] = weakref.WeakKeyDictionary()
+
+
+class Wall:
+    """Deno's part of one sandbox. Making it may block."""
+
+    def __init__(self, session: Session) -> None:
+        self.policy = policy = session.policy
+        self.program = _program(policy, session.link.blueprint.backend)
+        self.paths = _paths(policy, session.inside)
+        self._tools = session.link.box.tools is not None
+        self._permissions = permissions.derive(policy, self.paths, asks=bool(session.approver))
+
+    @classmethod
+    async def of(cls, session: Session) -> Wall:
+        if session not in _walls:
+            _walls[session] = await waiting.offload(lambda: cls(session))
+        return _walls[session]
+
+    def complete(self, order: Order) -> Order:
+        launch.check(self.policy, order["env"])
+        if "programs" in order:
+            order["programs"].append(self.program)
+        details = launch.details(self.program, self.policy, self._permissions, order, self._tools)
+        return order | details
+
+
+def describe(policy: Policy) -> list[str]:
+    """The permissions that JavaScript would get, or nothing if it can't run."""
+    if policy.image or not system.deno_program():
+        return []
+    granted = permissions.describe(permissions.derive(policy, _paths(policy, str)))
+    return [*granted, "and the sandbox's own workspace, home and temporary folder"]
+
+
+def _program(policy: Policy, backend: str) -> str:
+    if backend == "wasm":
+        raise Unavailable(
+            'language: Deno is a native program, which isolation="wasm" can\'t run; '
+            'use isolation="process" or stronger for JavaScript and TypeScript'
+        )
+    if policy.image:
+        raise Unavailable(
+            "image: JavaScript and TypeScript run on this host's Deno, which is not in an image; "
+            'remove `image`, or start the image\'s own runtime, as in run(["node", "-e", code])'
+        )
+    if not (program := system.deno_program()):
+        raise Unavailable(
+            'language: JavaScript and TypeScript need Deno; run: pip install "ringfence[deno]"'
+        )
+    return program
+
+
+def _paths(policy: Policy, inside: Callable[[str], str]) -> Paths:
+    """Deno compares names and follows no links, so each path goes in under all that it has."""
+    found = access.resolve_access(policy)
+    written = [*policy.read, *policy.write, *filter(None, [policy.workspace])]
+    aliases = {path: real for path in written if (real := os.path.realpath(path)) != path}
+
+    def names(paths: list[str]) -> list[str]:
+        others = (
+            alias + path.removeprefix(real)
+            for path in paths
+            for alias, real in aliases.items()
+            if access.within(path, real)
+        )
+        return [*map(inside, paths), *others]
+
+    return Paths(
+        read=names([path for path, mode in found.grants if mode == "read"]),
+        write=names([path for path, mode in found.grants if mode != "read"]),
+        hidden=names([*found.hidden, *found.withheld]),
+        protected=names(found.protected),
+    )
+
+
+class Witness:
+    """Hears what Deno says during one run: its refusals, and that its heap is full."""
+
+    def __init__(self, session: Session, wall: Wall, run: Run) -> None:
+        self._session, self._wall, self._run = session, wall, run
+        self._notes_left = MAX_DENIALS
+        self._stderr = b""
+
+    def note(self, line: bytes) -> None:
+        if line.startswith(b"! ") and self._notes_left:
+            self._notes_left -= 1
+            self._deny(refusals.from_note(line[2:], self._wall.policy, self._wall.paths))
+
+    def output(self, kind: int, data: bytes) -> None:
+        if kind == wire.STDERR:
+            self._stderr = (self._stderr + data[-_LONGEST_CRASH:])[-_LONGEST_CRASH:]
+
+    def ended(self, ending: Ending | None) -> None:
+        if not (ending and ending.status):
+            return
+        wall, run = self._wall, self._run
+        if ending.status & 0x7F and any(words in self._stderr for words in launch.OUT_OF_MEMORY):
+            run.reason = run.reason or "memory"
+        elif not run.denials:
+            folder = self._session.link.cwd
+            self._deny(refusals.from_last_words(self._stderr, folder, wall.policy, wall.paths))
+
+    def _deny(self, denial: Denial | None) -> None:
+        reporter = self._session.reporter
+        if denial and reporter.redactor:
+            denial = masking.mask_denial(denial, reporter.redactor)
+        if denial and denial not in self._run.denials:
+            reporter.emit("denial", **denial.to_dict(), allow=denial.allow)
+            self._run.deny(denial)
+
+
+class ScriptRun(Run):
+    def __init__(self, session: Session, wall: Wall, limits: RunLimits, *, streamed: bool) -> None:
+        super().__init__(session.monitor, limits, streamed=streamed)
+        self._witness = Witness(session, wall, self)
+        self._note = b""
+
+    def output(self, kind: int, data: bytes) -> None:
+        if kind != wire.SIDE:
+            self._witness.output(kind, data)
+            return super().output(kind, data)
+        self.job.consumed(len(data))
+        *lines, rest = (self._note + data).split(b"\n", MAX_DENIALS)
+        self._note = rest[: refusals.MAX_NOTE]
+        for line in lines:
+            self._witness.note(line)
+
+    def ended(self, ending: Ending | None, problem: str) -> None:
+        self._witness.ended(ending)
+        super().ended(ending, problem)
+
+
+async def execute(
+    session: Session,
+    order: Order,
+    limits: RunLimits,
+    stdin: bytes | None,
+    on_output: OnOutput | None,
+) -> Result:
+    check_callback("on_output", on_output)
+    wall = await Wall.of(session)
+    order = wall.complete(order) | {"notes": True, "no_input": stdin is None, "hurried": False}
+    run = ScriptRun(session, wall, limits, streamed=on_output is not None)
+    with loop.lock:
+        session.require_open()
+        run.start(order)
+        if stdin is not None:
+            run.job.write(stdin)
+            run.job.write(None)
+    return _with_wall(await session.follow(run, on_output))
+
+
+class ScriptInterpreter(Interpreter):
+    """One Deno for the cells of both languages."""
+
+    _wall: Wall
+    _witness: Witness | None = None
+
+    def order(self) -> Order:
+        order = self.session.complete(orders.for_code(launch.source("kernel.js"), "javascript"))
+        return self._wall.complete(order) | {"no_input": True}
+
+    async def run_in(
+        self, language: str, code: str, limits: RunLimits, on_output: OnOutput | None
+    ) -> Result:
+        self._wall = await Wall.of(self.session)
+        cell = {"code": code, "typed": language == "typescript", "seconds": limits.timeout}
+
+        def request(number: int, most: int) -> bytes:
+            sizes = {"number": number, "most": most, "room": MAX_DISPLAYS}
+            return json.dumps(cell | sizes).encode() + b"\n"
+
+        return _with_wall(await self.exchange(request, limits, on_output))
+
+    def began(self, turn: Turn) -> None:
+        self._witness = Witness(self.session, self._wall, turn)
+
+    def remark(self, line: bytes) -> None:
+        if self.turn and self._witness:
+            self._witness.note(line)
+
+    def output(self, kind: int, data: bytes) -> None:
+        if self.turn and self._witness:
+            self._witness.output(kind, data)
+        super().output(kind, data)
+
+    def ended(self, ending: Ending | None, problem: str) -> None:
+        if self.turn and self._witness:
+            self._witness.ended(ending)
+        super().ended(ending, problem)
+
+
+def _with_wall(result: Result) -> Result:
+    return dataclasses.replace(result, enforced=result.enforced | {"language": "deno"})
