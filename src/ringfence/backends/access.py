@@ -89,6 +89,11 @@ def resolve_access(policy: Policy) -> Access:
     links: dict[str, str] = {}
     for field, path, mode, real, on_the_way in traced:
         _check(field, path, real, on_the_way, changeable)
+        if mode != "read" and _holds_compiled_code(real):
+            raise PolicyError(
+                f"{field}: {path!r} is where ringfence keeps compiled code, which the host runs; "
+                "open it with `read`, or name another folder"
+            )
         modes.update(dict.fromkeys(_spread(real, on_the_way), mode))
         links.update(on_the_way)
     workspace = traced[-1][3] if policy.workspace else None
@@ -154,6 +159,12 @@ def _check(field: str, path: str, real: str, links: Iterable[str], changeable: l
                 f"{field}: {link!r} is a link, in a folder that sandboxes can change, that leads "
                 f"out of it; if you mean to open {real!r}, name that"
             )
+
+
+def _holds_compiled_code(real: str) -> bool:
+    """Whether naming this path would lift the mask from the cache of `wasm`."""
+    roots = [os.path.realpath(root) for root in (state.state_root(), state.fallback_root())]
+    return any(real == root or within(real, f"{root}/wasm") for root in roots)
 
 
 def _spread(path: str, links: dict[str, str]) -> Iterator[str]:
