@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ringfence.backends.wiring import NO_NEEDS, Needs
 from ringfence.policy import Policy
@@ -61,6 +61,12 @@ class Box(ABC):
 
     tools: int | None = None
     """A listener for the tool calls of its programs, if `Needs.tools` was set."""
+
+    asks_tools: bool = False
+    """It has no such listener, and calls `answer_tool`, from threads that may block."""
+
+    answer_tool: Callable[[bytes], bytes] | None = None
+    """Set for it if there is a grant: gives the gate's answer to a request."""
 
     carried: frozenset[str] = frozenset()
     """Which of "resolver", "proxy" and "tools" come in frames, from a guest with a ferry.
@@ -164,6 +170,13 @@ class Blueprint(ABC):
 
     def explain(self, note: bytes) -> Denial | None:
         """What a NOTE frame means, if the policy asks to be told."""
+        return None
+
+    def vet(self, order: Mapping[str, Any]) -> Callable[[], None] | None:
+        """Raise `Unavailable` for an order that its boxes can't run.
+
+        What it returns must be called first, may take long, and counts toward no run's limits.
+        """
         return None
 
     def protected(self, path: str) -> bool:

@@ -25,11 +25,12 @@ AUTOMATIC = (
 )
 """In the order that "auto" tries them."""
 VIRTUAL = ("qemu", "firecracker")
-"""Tried only if `isolation` asks for them. Every other back end runs only when it is named."""
+"""Tried only if `isolation` asks for them, as is wasm. Every other back end runs only when it is named."""
 
-_OURS = {name: name.title() for name in (*AUTOMATIC, *VIRTUAL, "basic")} | {"none": "Unconfined"}
+_OURS = {name: name.title() for name in (*AUTOMATIC, *VIRTUAL, "wasm", "basic")}
+_OURS["none"] = "Unconfined"
 # Names that policies may use, but that this version has no back end for.
-_RESERVED = ("e2b", "wasm")
+_RESERVED = ("e2b",)
 
 
 def names() -> list[str]:

@@ -6,11 +6,10 @@ that a sandbox left can bring about a weaker wall. For the same reason, what is 
 this process's memory.
 """
 
-import os
-import sys
 import time
 from collections.abc import Hashable
 
+from ringfence import portable
 from ringfence.backends import registry
 from ringfence.backends.base import LEVELS, Backend, Blueprint
 from ringfence.backends.wiring import NO_NEEDS, Needs
@@ -50,7 +49,8 @@ def prepare(policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:
 
 def prepared(policy: Policy, needs: Needs) -> Blueprint | None:
     """What `prepare` would return, if that is known without blocking."""
-    if policy.backend != "auto":
+    portable.require_backend(policy.backend, policy.isolation)
+    if _name(policy) != "auto":
         return _named(policy).prepared(policy, needs)
     for name in _candidates(policy):
         if not _known_refusal(name, policy, needs):
@@ -66,7 +66,7 @@ def choose(policy: Policy) -> Backend:
         backend = _select(policy, NO_NEEDS)[0]
         if not (problem := _examine(backend, policy)):
             return backend
-        if policy.backend != "auto":
+        if _name(policy) != "auto":
             raise Unavailable(_blame(backend.name, problem))
 
 
@@ -77,16 +77,12 @@ def confirm(name: str, policy: Policy) -> None:
 
 def rules_out(name: str, policy: Policy) -> bool:
     """A box has failed to start. Whether the host is why, and `prepare` now has another answer."""
-    return policy.backend == "auto" and bool(_examine(registry.load(name), policy))
+    return _name(policy) == "auto" and bool(_examine(registry.load(name), policy))
 
 
 def _select(policy: Policy, needs: Needs) -> tuple[Backend, Blueprint]:
-    if sys.platform == "win32":
-        raise Unavailable(
-            "backend: there is none for Windows itself; run this program in WSL 2 "
-            "(`wsl --install`), or in a Linux container or virtual machine"
-        )
-    if policy.backend != "auto":
+    portable.require_backend(policy.backend, policy.isolation)
+    if _name(policy) != "auto":
         backend = _named(policy)
         try:
             return backend, backend.prepare(policy, needs)
@@ -118,9 +114,15 @@ def _candidates(policy: Policy) -> tuple[str, ...]:
     return registry.VIRTUAL if policy.isolation == "vm" else registry.AUTOMATIC
 
 
+def _name(policy: Policy) -> str:
+    """One back end has the level "wasm", so to ask for the level is to name it."""
+    is_implied = policy.backend == "auto" and policy.isolation == "wasm"
+    return "wasm" if is_implied else policy.backend
+
+
 def _named(policy: Policy) -> Backend:
-    backend = registry.load(policy.backend)
-    waived = backend.name == "none" and "isolation" not in policy.named
+    backend = registry.load(_name(policy))
+    waived = backend.name in ("none", "wasm") and "isolation" not in policy.named
     if not (waived or _reaches(backend.level, policy.isolation)):
         raise Unavailable(
             f"isolation: {backend.name} gives {quote(backend.level)}, not "
@@ -180,7 +182,7 @@ def _known_refusal(name: str, policy: Policy, needs: Needs) -> str:
 
 def _circumstances(name: str, policy: Policy) -> Hashable:
     # AppArmor allows namespaces to one interpreter and not to another.
-    return name, policy.python, policy.non_root, os.geteuid()
+    return name, policy.python, policy.non_root, portable.user_id()
 
 
 def _names_a_field(reason: str) -> bool:
@@ -210,5 +212,4 @@ def _forget_in_child() -> None:
         known.clear()
 
 
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_forget_in_child)
+portable.after_fork(_forget_in_child)

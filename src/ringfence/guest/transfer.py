@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from ringfence.guest import folders, inbound, outbound
 
-_OPERATIONS: dict[str, Any] = {
+OPERATIONS: dict[str, Any] = {
     "read": outbound.read,
     "list": outbound.list_names,
     "stat": outbound.describe,
@@ -35,15 +35,18 @@ def perform(order: dict[str, Any], workspace: int, cwd: str) -> NoReturn:
             os.chdir(cwd)
         os.close(workspace)
         folders.spared.update(order.get("spared", ()))
-        _OPERATIONS[order["operation"]](*order["arguments"])
+        OPERATIONS[order["operation"]](*order["arguments"])
     except OSError as error:
-        # Where a call has two paths, the second is the one that was to be made.
-        name = error.filename2 or error.filename
-        name = os.fsencode(name) if isinstance(name, (str, bytes)) else b""
-        text = os.fsencode(error.strerror or "")
-        os.write(2, b"%d\0%s\0%s" % (error.errno or errno.EIO, text, name))
+        os.write(2, complaint(error))
         os._exit(1)
     except BaseException as error:
         os.write(2, os.fsencode(repr(error)))
         os._exit(2)
     os._exit(0)
+
+
+def complaint(error: OSError) -> bytes:
+    # Where a call has two paths, the second is the one that was to be made.
+    name = error.filename2 or error.filename
+    name = os.fsencode(name) if isinstance(name, (str, bytes)) else b""
+    return b"%d\0%s\0%s" % (error.errno or errno.EIO, os.fsencode(error.strerror or ""), name)

@@ -27,7 +27,7 @@ _callers = Crew("ringfence-tool", most=4096)
 class Desk:
     """Make it and close it with the loop's lock held."""
 
-    def __init__(self, session: Session, grant: Grant, listener: int) -> None:
+    def __init__(self, session: Session, grant: Grant, listener: int | None) -> None:
         self._session = session
         recorder = session.reporter.recorder
         self._binding = Binding(
@@ -37,17 +37,24 @@ class Desk:
             blocking=waiting.is_blocking(),
             log=recorder.path if recorder else "",
         )
+        self._calls, self._open = 0, True
+        self._listener: socket.socket | None = None
+        if listener is None:
+            session.link.box.answer_tool = self._answer_line
+            return
         self._listener = socket.socket(fileno=listener)
         self._listener.setblocking(False)
-        self._calls = 0
         loop.watch(listener, self._accept)
 
     def close(self) -> None:
-        if self._listener.fileno() >= 0:
+        if self._listener and self._listener.fileno() >= 0:
             loop.unwatch(self._listener.detach())  # The box closes it.
+        if self._open:
+            self._open = False
             self._binding.abandon()
 
     def _accept(self, events: int) -> None:
+        assert self._listener
         ferry = self._session.link.ferry
         try:
             connection = ferry.take_call() if ferry else self._listener.accept()[0]
@@ -61,7 +68,7 @@ class Desk:
             loop.unwatch(self._listener.fileno())
 
     def _listen(self) -> None:
-        if self._listener.fileno() >= 0:
+        if self._listener and self._listener.fileno() >= 0:
             loop.watch(self._listener.fileno(), self._accept)
 
     def _serve(self, connection: socket.socket) -> None:
@@ -71,12 +78,15 @@ class Desk:
                 request = bytearray()
                 while len(request) <= MAX_REQUEST and (part := connection.recv(1 << 16)):
                     request += part
-                connection.sendall(self._answer(bytes(request)).rstrip(b"\n") + b"\n")
+                connection.sendall(self._answer_line(bytes(request)))
         finally:
             with loop.lock:
                 self._calls -= 1
                 if self._calls == MAX_CALLS - 1:
                     self._listen()
+
+    def _answer_line(self, request: bytes) -> bytes:
+        return self._answer(request).rstrip(b"\n") + b"\n"
 
     def _answer(self, request: bytes) -> bytes:
         try:

@@ -56,6 +56,8 @@ class Call:
         session.reporter.require_log()
         self.details["fresh"] = not (session.is_elevated or session.link.has_run)
         self.details["elevated"] = session.is_elevated
+        if preparation := session.link.blueprint.vet(self.order):
+            await waiting.offload(preparation)
         policy = session.policy
         if (
             policy.allow_commands is None

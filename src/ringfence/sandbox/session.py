@@ -86,7 +86,7 @@ class Session:
         self._egress = egress.Egress(self, secrets)
         self.shadowed: set[str] = set()  # builtins whose names restricted cells have taken
         self._desk = None
-        if hooks.grant and link.box.tools is not None:
+        if hooks.grant and (link.box.tools is not None or link.box.asks_tools):
             from ringfence.sandbox.desk import Desk
 
             self._desk = Desk(self, hooks.grant, link.box.tools)
@@ -194,6 +194,7 @@ class Session:
     def expose(self, port: int, host_port: int | None) -> tuple[str, int]:
         from ringfence.sandbox.exposure import Exposure, check_port
 
+        self.link.blueprint.vet({"kind": "dial"})
         check_port("port", port)
         with loop.lock:
             self.require_open()

@@ -76,10 +76,12 @@ class Workbench:
         self, call: Call, size: tuple[int, int] | None, keeps_all: bool
     ) -> AsyncProcess:
         session = self.session
+        if size:
+            call.order["terminal"] = size
         await call.admit(session)
         order = call.completed(session)
         if size:
-            order["terminal"], call.details["pty"] = size, True
+            call.details["pty"] = True
             order["env"].setdefault("TERM", "xterm-256color")
         with loop.lock:
             run = session.begin(order, call.limits, streamed=True)

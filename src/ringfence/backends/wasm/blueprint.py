@@ -1,0 +1,140 @@
+"""What `wasm` enforces of a policy, and what it refuses."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ringfence.backends.access import Access, within
+from ringfence.backends.base import Blueprint, Box
+from ringfence.backends.plots import resolve_access
+from ringfence.backends.protected import is_protected
+from ringfence.backends.wasm import installation, places, workers
+from ringfence.backends.wasm.box import WasmBox
+from ringfence.backends.wiring import Needs
+from ringfence.errors import Unavailable
+from ringfence.launcher.wasm.commands import is_python
+from ringfence.policy import Policy
+from ringfence.portable import after_fork
+
+REMEMBERED = 32
+
+_ELSEWHERE = 'use isolation="process" or stronger'
+_NO_NETWORK = f"wasm has no network; fetch through a gate tool, or {_ELSEWHERE}"
+_PRIVILEGE = ("non_root", "drop_capabilities", "no_new_privileges", "seccomp")
+_REFUSED = {
+    **dict.fromkeys(
+        ("allow_hosts", "pin_hosts", "secrets", "host_network", "bandwidth"), _NO_NETWORK
+    ),
+    **dict.fromkeys(_PRIVILEGE, f"it is not applicable to wasm; leave it out, or {_ELSEWHERE}"),
+    "devices": f"wasm has no devices; {_ELSEWHERE}",
+    "noexec": f"wasm runs any module that it can read; set noexec=False, or {_ELSEWHERE}",
+    "cpus": f"wasm can't pace a program, though each has one thread; leave it out, or {_ELSEWHERE}",
+    "disk_rate": f"wasm can't pace writes; leave it out, or {_ELSEWHERE}",
+    "stack": f"wasm's stack has a fixed size; leave it out, or {_ELSEWHERE}",
+    "python": f"wasm has a Python of its own; leave it out, or {_ELSEWHERE}",
+    "preload": "wasm's Python is built ahead of need; leave it out",
+    "explain": f"wasm can't see what WASI refuses; leave it out, or {_ELSEWHERE}",
+}
+_LIMITS = {
+    "memory": "wasmtime+monitor",
+    **dict.fromkeys(("processes", "disk"), "monitor"),
+    **dict.fromkeys(("hide", "read_only", "deny_hosts"), "wasi"),
+    "stack": "wasmtime",
+    **dict.fromkeys(_PRIVILEGE, "not applicable"),
+}
+if sys.platform == "win32":
+    _REFUSED["open_files"] = "Windows has no such limit; leave it out"
+else:
+    _LIMITS["open_files"] = "rlimit"
+_SHAPING = (*_LIMITS, "workspace", "workspace_mode")
+_NO_PATHS = Access(None, [], {}, [], [], [], [])
+
+
+class WasmBlueprint(Blueprint):
+    backend = "wasm"
+    python = "python"
+
+    def __init__(self, policy: Policy, access: Access, opened: places.Places) -> None:
+        # A blueprint outlives the call, so it keeps no variable and no secret.
+        self.policy = policy.replace(env={}, pass_env=())
+        self.access, self.places = access, opened
+        self.enforced = {"files": "wasi", "network": "wasi"}
+        self.enforced |= {name: how for name, how in _LIMITS.items() if getattr(policy, name)}
+        self.cwd = access.workspace or ""
+        self.has_host_paths = bool(access.grants)
+        self.copies_files = bool(opened.files) or any(g.mode == "overlay" for g in access.grants)
+        self.written_folders = list({p.host: 0 for p in opened.folders if p.mode == "write"})
+        self.watched = access.watched
+
+    def start(self, expected: str) -> Box:
+        return WasmBox(self, None)
+
+    def start_beside(self, other: Box) -> Box:
+        assert isinstance(other, WasmBox)
+        return WasmBox(self, other)
+
+    def vet(self, order: Mapping[str, Any]) -> Callable[[], None] | None:
+        kind = order["kind"]
+        if kind == "dial":
+            raise Unavailable(f"expose: wasm has no network; {_ELSEWHERE}")
+        if "terminal" in order:
+            raise Unavailable(f"pty: wasm has no terminals; leave it out, or {_ELSEWHERE}")
+        if kind == "shell":
+            raise Unavailable(
+                'command: wasm has no shell; give a list such as ["tool.wasm", "-v"], run Python '
+                f"code, or {_ELSEWHERE}"
+            )
+        if kind not in ("python", "argv"):
+            raise Unavailable(f"language: wasm runs only Python and WASI commands; {_ELSEWHERE}")
+        needs_python = kind == "python" or is_python(order["argv"][0])
+        stock = workers.stock()
+        return stock.provide_python if needs_python and not stock.has_python else None
+
+    def protected(self, path: str) -> bool:
+        whole, known = f"{self.cwd}/{path}", self.access.protected
+        return is_protected(path) or any(within(whole, p) or within(p, whole) for p in known)
+
+    def describe(self) -> dict[str, list[str]]:
+        how = {"read": "read-only", "write": "written directly", "overlay": "a copy"}
+        own = ["/tmp", "the home folder", *["/workspace"] * (not self.cwd)]
+        return {
+            "preopened": [f"{place.inside} ({how[place.mode]})" for place in self.places.folders],
+            "copied in": [place.inside for place in self.places.files],
+            "empty and its own": own,
+            "left out of the copy": [
+                path
+                for path in (*self.access.hidden, *self.access.withheld)
+                if any(within(path, place.host) for place in self.places.folders)
+            ],
+        }
+
+    def retain(self) -> None:
+        workers.hold(self)
+
+    def retire(self) -> None:
+        workers.let_go(self)
+
+
+_drawn: dict[object, WasmBlueprint] = {}
+
+
+def draw(policy: Policy, needs: Needs) -> WasmBlueprint:
+    """The same object while the policy's wall and the host are the same."""
+    installation.require()
+    for name, reason in _REFUSED.items():
+        if name in policy.named and getattr(policy, name):
+            raise Unavailable(f"{name}: {reason}")
+    has_paths = policy.workspace or policy.read or policy.write or policy.hide
+    access = resolve_access(policy) if has_paths else _NO_PATHS
+    opened = places.plan(policy, access)
+    key = tuple(getattr(policy, name) for name in _SHAPING), repr(access), opened, workers.stock()
+    if (blueprint := _drawn.get(key)) is None:
+        if len(_drawn) >= REMEMBERED:
+            _drawn.clear()
+        blueprint = _drawn.setdefault(key, WasmBlueprint(policy, access, opened))
+    return blueprint
+
+
+after_fork(_drawn.clear)

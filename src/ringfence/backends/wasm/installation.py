@@ -1,0 +1,62 @@
+"""Whether the `wasm` extra is installed, and how a worker finds it."""
+
+import functools
+import importlib.util
+import os
+import sys
+
+from ringfence import launcher, portable, state
+from ringfence.backends.base import Finding
+from ringfence.errors import Unavailable
+from ringfence.launcher.wasm.runtime import build
+
+INSTALL = 'pip install "ringfence[wasm]"'
+_PACKAGES = {"wasmtime": "wasmtime", "componentize_py": "componentize-py"}
+_START = os.path.join(os.path.dirname(launcher.__file__), "wasm", "start.py")
+_PASSED = ("LD_LIBRARY_PATH",)
+
+
+@functools.cache
+def require() -> list[str]:
+    """The folders that hold the extra's packages."""
+    folders = []
+    for module, package in _PACKAGES.items():
+        if not (folder := _folder_of(module)):
+            raise Unavailable(f"isolation: wasm needs the {package} package; run `{INSTALL}`")
+        folders.append(folder)
+    return list(dict.fromkeys(folders))
+
+
+def cache() -> str:
+    return state.state_folder("wasm")
+
+
+def command(role: str, folder: str) -> list[str]:
+    """Starts `launcher.wasm.start`, which imports from nowhere but Python's and the extra's."""
+    return [sys.executable, "-I", "-S", _START, os.pathsep.join(require()), role, folder]
+
+
+def variables() -> dict[str, str]:
+    passed = {name: os.environ[name] for name in _PASSED if name in os.environ}
+    return passed | portable.system_variables()
+
+
+def findings() -> list[Finding]:
+    from importlib import metadata
+
+    found = [
+        Finding(package, True, metadata.version(package))
+        if _folder_of(module)
+        else Finding(package, False, "not installed", f"Install the extra:\n{INSTALL}")
+        for module, package in _PACKAGES.items()
+    ]
+    if all(each.ok for each in found):
+        built = build.is_built(cache())
+        found.append(Finding("python", True, "built" if built else "the first run builds it"))
+    return found
+
+
+def _folder_of(module: str) -> str:
+    spec = importlib.util.find_spec(module)
+    origin = spec and spec.origin
+    return os.path.dirname(os.path.dirname(os.path.abspath(origin))) if origin else ""

@@ -1,0 +1,58 @@
+"""Starting and ending a worker's process: all about it that differs between systems."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+
+from ringfence import portable
+
+Process = subprocess.Popen[bytes]
+
+
+def start(command: list[str], env: dict[str, str]) -> tuple[socket.socket, Process]:
+    """The channel's number is added to `command`. Ctrl-C at the caller doesn't reach it."""
+    ours, theirs = portable.socket_pair()
+    with theirs, contextlib.ExitStack() as undo:
+        undo.callback(ours.close)
+        command, null = [*command, str(theirs.fileno())], subprocess.DEVNULL
+        process = subprocess.Popen(
+            command,
+            env=env,
+            cwd="/",
+            stdin=null,
+            stdout=null,
+            stderr=null,
+            pass_fds=[theirs.fileno()],
+            **portable.DETACHED,
+        )
+        undo.pop_all()
+    return ours, process
+
+
+def end(process: Process, patience: float) -> None:
+    try:
+        process.wait(patience)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+
+
+def forget(process: Process) -> None:
+    process.returncode = process.returncode or 0  # Only a parent can wait for it.
+
+
+def nameless_files(pid: int) -> Iterator[os.stat_result]:
+    """The deleted files that it holds open, which still take space."""
+    if sys.platform == "darwin":
+        from ringfence.guest import darwin
+
+        yield from darwin.nameless_files(pid)
+    elif sys.platform == "linux":
+        with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as held:
+            for entry in held:
+                with contextlib.suppress(OSError):
+                    if not (found := entry.stat()).st_nlink:
+                        yield found

@@ -1,0 +1,224 @@
+"""The processes that run wasm jobs, one at a time, and the stock of those that are idle.
+
+Each job gets a new wasmtime store, so a worker whose job ended by itself can take another box's.
+A worker leaves as soon as its channel closes: that is how it is killed, and how it dies with us.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+
+from ringfence import state
+from ringfence.backends.wasm import installation, processes
+from ringfence.errors import SandboxError, Unavailable
+from ringfence.guest import wire
+from ringfence.guest.portable import NO_SIGNAL
+from ringfence.launcher.wasm.runtime import build
+from ringfence.launcher.wasm.runtime.terms import BuildError
+from ringfence.portable import after_fork
+
+MAX_IDLE = 16
+START_TIME = 50.0
+_EXIT_TIME = 10.0
+# On macOS, wasmtime catches traps on a thread that a fork would lose.
+FORKS = sys.platform == "linux"
+
+_open: weakref.WeakSet[Worker] = weakref.WeakSet()
+
+
+class Worker:
+    """Our end of a worker, or of the template that workers are forked from."""
+
+    def __init__(self, channel: socket.socket, process: processes.Process | None = None) -> None:
+        self.channel, self._process = channel, process
+        self.pid = 0
+        self._decoder = wire.Decoder(wire.MAX_ORDER)
+        self._sending = threading.Lock()
+        _open.add(self)
+
+    def await_ready(self) -> None:
+        if self.pid:
+            return
+        self.channel.settimeout(START_TIME)
+        frames: list[tuple[int, int, bytes]] | None = []
+        while frames == []:
+            frames = self.receive()
+        self.channel.settimeout(None)
+        kind, number, said = frames[0] if frames else (wire.FAILED, 0, b"it ended, or hung")
+        if kind != wire.READY:
+            self.close()
+            raise SandboxError(f"a wasm worker did not start: {said.decode(errors='replace')}")
+        self.pid = number
+
+    @property
+    def is_alive(self) -> bool:
+        """Ask only while it is idle."""
+        self.channel.setblocking(False)
+        try:
+            return bool(self.channel.recv(1, socket.MSG_PEEK))
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        finally:
+            self.channel.setblocking(True)
+
+    def send(self, frames: bytes) -> None:
+        with self._sending, contextlib.suppress(OSError):  # `receive` finds that it has gone.
+            self.channel.sendall(frames, NO_SIGNAL)
+
+    def receive(self) -> list[tuple[int, int, bytes]] | None:
+        """None once it has gone."""
+        try:
+            data = self.channel.recv(max(self._decoder.read_size, 1 << 16))
+        except OSError:
+            return None
+        return list(self._decoder.feed(data)) if data else None
+
+    def kill(self) -> None:
+        with contextlib.suppress(OSError):
+            self.channel.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        """Kill it, and wait until it has gone."""
+        self.kill()
+        with contextlib.suppress(OSError), self.channel:
+            self.channel.settimeout(_EXIT_TIME)
+            while self.channel.recv(1 << 16):
+                pass
+        if self._process:
+            processes.end(self._process, _EXIT_TIME)
+
+    def forget(self) -> None:
+        self.channel.close()
+        if self._process:
+            processes.forget(self._process)
+
+    def nameless_files(self) -> Iterator[os.stat_result]:
+        return processes.nameless_files(self.pid)
+
+
+class Stock:
+    """The workers that share one cache of compiled code."""
+
+    def __init__(self) -> None:
+        self.has_python = False
+        """Its workers have loaded Python, or can at once."""
+        self._idle: list[Worker] = []
+        self._template: Worker | None = None
+        self._guard, self._starting, self._building = (threading.Lock() for _ in range(3))
+
+    def warm(self) -> None:
+        """Wait until a job can start without delay."""
+        if not (FORKS and self._template):
+            self.give(self.take())
+
+    def provide_python(self) -> None:
+        """The first time on this host, that takes a while."""
+        with self._building:
+            if self.has_python:
+                return
+            try:
+                build.build(installation.cache())
+            except BuildError as error:
+                raise Unavailable(f"isolation: {error}") from None
+            self.clear()
+            self.warm()
+
+    def take(self) -> Worker:
+        while True:
+            with self._guard:
+                worker = self._idle.pop() if self._idle else None
+            if worker is None or worker.is_alive:
+                break
+            worker.close()
+        worker = worker or self._start()
+        if not FORKS and not self._idle:
+            self.give(self._start())  # They start slowly, which no job should wait for.
+        worker.await_ready()
+        return worker
+
+    def give(self, worker: Worker) -> None:
+        with self._guard:
+            if len(self._idle) < MAX_IDLE:
+                return self._idle.append(worker)
+        worker.close()
+
+    def clear(self) -> None:
+        with self._starting, self._guard:
+            leaving, self._idle = self._idle, []
+            leaving += [self._template] if self._template else []
+            self._template = None
+        for worker in leaving:
+            worker.kill()
+        for worker in leaving:
+            worker.close()
+
+    def _start(self) -> Worker:
+        if not FORKS:
+            return self._launch("worker")
+        with self._starting:
+            if self._template and not self._template.is_alive:
+                self._template.close()
+                self._template = None
+            if self._template is None:
+                template = self._launch("template")
+                template.await_ready()
+                self._template = template
+            ours, theirs = socket.socketpair()
+            worker = Worker(ours)
+            with theirs:
+                try:
+                    socket.send_fds(self._template.channel, [b"."], [theirs.fileno()], NO_SIGNAL)
+                except OSError:
+                    ours.close()
+                    raise
+            return worker
+
+    def _launch(self, role: str) -> Worker:
+        folder = installation.cache()
+        try:
+            self.has_python = build.is_built(folder)
+        except BuildError as error:
+            raise Unavailable(f"isolation: {error}") from None
+        command = installation.command(role + "+python" * self.has_python, folder)
+        return Worker(*processes.start(command, installation.variables()))
+
+
+_stocks: dict[str, Stock] = {}
+_holders: set[object] = set()
+_guard = threading.Lock()
+
+
+def stock() -> Stock:
+    root = state.state_root()
+    return _stocks.get(root) or _stocks.setdefault(root, Stock())
+
+
+def hold(holder: object) -> None:
+    """Idle workers are kept until every holder has let go."""
+    with _guard:
+        _holders.add(holder)
+
+
+def let_go(holder: object) -> None:
+    with _guard:
+        _holders.discard(holder)
+        for each in () if _holders else list(_stocks.values()):
+            each.clear()
+
+
+def _forget_in_child() -> None:
+    global _guard
+    _guard = threading.Lock()
+    for worker in list(_open):
+        worker.forget()
+    _stocks.clear()
+    _holders.clear()
+
+
+after_fork(_forget_in_child)
