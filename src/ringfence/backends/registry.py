@@ -25,7 +25,7 @@ AUTOMATIC = (
 )
 """In the order that "auto" tries them."""
 VIRTUAL = ("qemu", "firecracker")
-"""Tried only if `isolation` asks for them, as is wasm. Every other back end runs only when it is named."""
+"""Like wasm, tried only if `isolation` asks. Every other back end runs only when it is named."""
 
 _OURS = {name: name.title() for name in (*AUTOMATIC, *VIRTUAL, "wasm", "basic")}
 _OURS["none"] = "Unconfined"

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from ringfence.backends.access import Access, within
 from ringfence.backends.base import Blueprint, Box
-from ringfence.backends.plots import resolve_access
+from ringfence.backends.plots import resolve_access, sweep
 from ringfence.backends.protected import is_protected
 from ringfence.backends.wasm import installation, places, workers
 from ringfence.backends.wasm.box import WasmBox
@@ -117,12 +118,14 @@ class WasmBlueprint(Blueprint):
         workers.let_go(self)
 
 
+_sweep_once = functools.cache(sweep)
 _drawn: dict[object, WasmBlueprint] = {}
 
 
 def draw(policy: Policy, needs: Needs) -> WasmBlueprint:
     """The same object while the policy's wall and the host are the same."""
     installation.require()
+    _sweep_once()
     for name, reason in _REFUSED.items():
         if name in policy.named and getattr(policy, name):
             raise Unavailable(f"{name}: {reason}")

@@ -6,6 +6,7 @@ import contextlib
 import socket
 from typing import TYPE_CHECKING
 
+from ringfence.backends import environment
 from ringfence.backends.base import Box, Sample
 from ringfence.backends.wasm import workers
 from ringfence.backends.wasm.plot import TEMP, Plot
@@ -31,7 +32,7 @@ class WasmBox(Box):
                 self._plot: Plot = Plot(policy, blueprint.access, blueprint.places, shared)
                 undo.callback(self._plot.remove)
                 self.cwd = cwd = self._plot.cwd
-                env = {"HOME": self._plot.home, "TMPDIR": TEMP, "LANG": "C.UTF-8"}
+                env = {"HOME": self._plot.home, "TMPDIR": TEMP, **environment.PYTHON}
                 env |= dict.fromkeys(("USER", "LOGNAME"), "sandbox")
                 plan = Plan(
                     self._plot.mounts, cwd, env, policy.memory, policy.disk, policy.open_files

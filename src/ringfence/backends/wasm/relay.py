@@ -72,10 +72,11 @@ class Relay:
             self._selector.register(self._channel, selectors.EVENT_READ)
             while True:
                 for key, _ in self._selector.select():
-                    if key.data is None:
+                    job: _Job | None = key.data
+                    if job is None:
                         self._hear_host()
-                    elif self._jobs.get(key.data.number) is key.data:
-                        self._hear_worker(key.data)
+                    elif job.number in self._jobs:
+                        self._hear_worker(job)
         except EOFError:
             pass
         except (RingfenceError, OSError, RuntimeError, wire.ProtocolError) as error:
