@@ -10,7 +10,8 @@ import struct
 from dataclasses import dataclass
 
 _SIGNALS_PENDING = 2  # a bit of the eval breaker
-_BREAKER_TO_LIMIT = 20  # bytes from `eval_breaker` to `py_recursion_limit` in a thread's state
+_STATE_WORDS = 12
+_LOWEST_ADDRESS = 1 << 16
 _HANDLER_TABLE = 1024  # bytes; it is no longer, and ends just before `is_tripped`
 
 
@@ -36,13 +37,14 @@ def locate(memory: memoryview, default: int, ignore: int, handler: int, limit: i
             break
     else:
         return None
+    # A thread's state starts with its two neighbours (none here), its interpreter and the eval
+    # breaker. A few small numbers on come what is left of the recursion limit, and the limit.
     for found in re.finditer(re.escape(struct.pack("<I", limit)), memory):
-        breaker = found.start() - _BREAKER_TO_LIMIT
-        if breaker < 12:
-            continue
-        # The only thread has no neighbours in its list, and has used a little of the limit.
-        before, after, interpreter = struct.unpack_from("<III", memory, breaker - 12)
-        (remaining,) = struct.unpack_from("<I", memory, found.start() - 4)
-        if not before and not after and interpreter and 0 < limit - remaining < 100:
-            return Flags(table + entry, any_signal, breaker)
+        start = max(0, found.start() - 4 * _STATE_WORDS)
+        *words, remaining = struct.unpack_from(f"<{_STATE_WORDS}I", memory, start)
+        pointers = [n for n, word in enumerate(words) if word >= _LOWEST_ADDRESS]
+        if pointers and 0 < limit - remaining < 100:
+            interpreter = pointers[-1]
+            if words[interpreter - 2 : interpreter] == [0, 0]:
+                return Flags(table + entry, any_signal, start + 4 * (interpreter + 1))
     return None

@@ -69,8 +69,11 @@ class PythonJob(Job):
         self._library = image.library
         store = self._new_store(image.engine, None if self._cells else self._budget.cap)
         store.set_wasi(wasmtime.WasiConfig())
-        run = image.linker.instantiate(store, image.code).get_func(store, "run")
-        assert run
+        instance = image.linker.instantiate(store, image.code)
+        rehearse, run = instance.get_func(store, "rehearse"), instance.get_func(store, "run")
+        assert rehearse and run
+        if self._launches.empty():
+            rehearse(store)
         self._run = run
         return store
 

@@ -3,7 +3,8 @@
 import wasmtime
 from wasmtime import _ffi as ffi
 
-WASM_STACK = 8 << 20
+# Python frees a long chain of objects by recursion, and its own guard sees only a part of that.
+WASM_STACK = 64 << 20
 # The host's own frames go below the deepest of the module's: wasmtime's, and our callbacks'.
 THREAD_STACK = WASM_STACK + (8 << 20)
 

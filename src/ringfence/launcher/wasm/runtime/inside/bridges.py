@@ -15,12 +15,14 @@ import wit_world as host
 
 _SIDE_IN, _SIDE_OUT = 10, 11  # as in `wire`
 _LONGEST_NAP = 3600.0
+_write_some = os.write
 _LANDMARK = 0x5EED1E55  # a recursion limit that stands out in memory
 
 
 def install() -> None:
     vars(time)["sleep"] = sleep
     vars(os)["_exit"] = vars(sys.modules["posix"])["_exit"] = leave
+    vars(os)["write"] = write
     # No descriptor is ever inherited, since there is no exec.
     vars(os)["set_inheritable"] = _nothing
     # With no threads, nothing needs the socket pair that wakes a loop.
@@ -48,6 +50,30 @@ def sleep(seconds: float, /) -> None:
 def leave(status: int) -> NoReturn:
     host.leave(status & 0xFF)
     raise AssertionError
+
+
+def write(fd: int, data: Any, /) -> int:
+    """Write all of it, as a blocking descriptor does elsewhere. WASI takes 4 KiB at a time."""
+    rest = memoryview(data).cast("B")
+    size = len(rest)
+    while rest := rest[_write_some(fd, rest) :]:
+        pass
+    return size
+
+
+class Output(io.FileIO):
+    def write(self, data: Any) -> int:
+        return write(self.fileno(), data)
+
+
+def output(fd: int, buffered: bool) -> io.TextIOWrapper:
+    name, errors = ("<stdout>", "surrogateescape") if fd == 1 else ("<stderr>", "backslashreplace")
+    raw = Output(fd, "w", closefd=False)
+    raw.name = name
+    below = io.BufferedWriter(raw) if buffered else raw
+    stream = io.TextIOWrapper(below, "utf-8", errors, write_through=not buffered)
+    vars(stream)["mode"] = "w"
+    return stream
 
 
 class Selector(selectors.SelectSelector):

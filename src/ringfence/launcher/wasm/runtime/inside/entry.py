@@ -17,7 +17,6 @@ import tempfile
 import time
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
-from typing import Any
 
 import bridges
 import endings
@@ -34,32 +33,49 @@ _PRELOADED = """
     statistics string struct textwrap tokenize traceback typing unicodedata warnings
 """
 _OURS = ("entry", "bridges", "endings", "library", "ringfence_tools", "__main__")
+_REHEARSAL = b"""
+def f(a: int, *b):
+    return [str(c) for c in range(a) if c != 1.5]
+assert f(2) == ["0", "1"], "text"
+"""
+_ballast = [bytes(1 << 20)]  # Let go of, it leaves room to report a MemoryError.
+_stdout: dict[bool, io.TextIOWrapper] = {}  # by whether it is buffered
 _hidden: list[object] = []  # A module's globals must outlive its entry in sys.modules.
 
 
 class WitWorld(wit_world.WitWorld):  # type: ignore[misc]
+    def rehearse(self) -> None:
+        exec(compile(_REHEARSAL, "script.py", "exec", dont_inherit=True), {})
+        os.environ.update(marshal.loads(marshal.dumps({"PATH": "/"})))
+        random.seed()
+        gc.collect()
+
     def run(self, order: str) -> int:
-        path, source, scope, prelude = _begin(**marshal.loads(order.encode("latin-1")))
-        status, failure = 0, None
         try:
-            if prelude:
-                exec(prelude, {"__name__": "ringfence_prelude"})
-            exec(compile(source, path, "exec", dont_inherit=True), scope)
-        except SystemExit as request:
-            status = endings.exit_status(request.code)
-        except BaseException as error:
-            failure = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
-        if failure is not None:
-            status = 128 + signal.SIGINT if isinstance(failure, KeyboardInterrupt) else 1
-            if isinstance(failure, MemoryError):
-                status = OUT_OF_MEMORY
-            with contextlib.suppress(BaseException):
-                status = endings.report(failure, status)
-        del scope, failure
-        try:
-            return _finish(status)
+            return _finish(_execute(*_begin(**marshal.loads(order.encode("latin-1")))))
         except MemoryError:
             return OUT_OF_MEMORY
+        except BaseException:  # The script has broken what its ending needs.
+            return 1
+
+
+def _execute(path: str, source: bytes, prelude: str) -> int:
+    try:
+        if prelude:
+            exec(prelude, {"__name__": "ringfence_prelude"})
+        exec(compile(source, path, "exec", dont_inherit=True), vars(sys.modules["__main__"]))
+    except SystemExit as request:
+        return endings.exit_status(request.code)
+    except BaseException as error:
+        _ballast.clear()
+        failure = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+    else:
+        return 0
+    if isinstance(failure, MemoryError):
+        status = OUT_OF_MEMORY
+    else:
+        status = 128 + signal.SIGINT if isinstance(failure, KeyboardInterrupt) else 1
+    return endings.report(failure, status)
 
 
 def _begin(
@@ -70,7 +86,7 @@ def _begin(
     prelude: str,
     tools: bool,
     cells: bool,
-) -> tuple[str, bytes, dict[str, Any], str]:
+) -> tuple[str, bytes, str]:
     for name in _OURS:
         _hidden.append(sys.modules.pop(name, None))
     if tools:
@@ -86,8 +102,8 @@ def _begin(
             _give_way(os.listdir())
     sys.path[:] = [cwd, *filter(None, env.get("PYTHONPATH", "").split(":")), library.SOURCE]
     sys.argv, sys.orig_argv = argv, ["python", *argv]
-    if env.get("PYTHONUNBUFFERED"):
-        sys.stdout = sys.__stdout__ = _hidden[0]  # type: ignore[assignment, misc]
+    stdout = _stdout[not env.get("PYTHONUNBUFFERED")]
+    vars(sys).update(stdout=stdout, __stdout__=stdout)
     path = argv[0]
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(
@@ -102,7 +118,7 @@ def _begin(
         vars(main)["open"] = bridges.open_for_kernel
         bridges.accept_interrupts()
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    return path, source, vars(main), prelude
+    return path, source, prelude
 
 
 def _restart_process_clock() -> None:
@@ -112,6 +128,7 @@ def _restart_process_clock() -> None:
         process_time_ns=lambda: time.monotonic_ns() - began,
         process_time=lambda: (time.monotonic_ns() - began) / 1e9,
     )
+    vars(os)["times"] = lambda: os.times_result((time.process_time(), 0, 0, 0, time.monotonic()))
 
 
 def _give_way(entries: list[str]) -> None:
@@ -143,10 +160,9 @@ def _prepare_snapshot() -> None:
         importlib.import_module(name)
     bridges.install()
     vars(ringfence_tools)["_exchange"] = bridges.exchange
-    _hidden.append(sys.stdout)  # It is unbuffered.
-    buffer = io.BufferedWriter(sys.stdout.buffer)  # type: ignore[type-var]
-    sys.stdout = sys.__stdout__ = io.TextIOWrapper(buffer, "utf-8", "surrogateescape")  # type: ignore[misc]
-    vars(sys.stdout)["mode"] = "w"
+    _hidden.extend((sys.stdout, sys.stderr))
+    _stdout.update({buffered: bridges.output(1, buffered) for buffered in (True, False)})
+    vars(sys).update(dict.fromkeys(("stderr", "__stderr__"), bridges.output(2, False)))
     sys.dont_write_bytecode = True
     tempfile.tempdir = None
     os.environ.clear()
