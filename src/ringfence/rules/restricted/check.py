@@ -6,7 +6,7 @@ import ast
 import marshal
 import sys
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ringfence.errors import SandboxError
 from ringfence.result import Denial
@@ -122,7 +122,7 @@ def _ends_in_a_value(code: str, tree: ast.Module) -> bool:
 
 def _awaits(node: ast.AST) -> bool:
     """Whether anything is awaited outside a function's body."""
-    if isinstance(node, ast.Await | ast.AsyncFor | ast.AsyncWith) or getattr(node, "is_async", 0):
+    if isinstance(node, ast.Await | ast.AsyncFor | ast.AsyncWith) or vars(node).get("is_async"):
         return True
     children = list(ast.iter_child_nodes(node))
     if isinstance(node, _SCOPES):
@@ -130,11 +130,11 @@ def _awaits(node: ast.AST) -> bool:
     return any(map(_awaits, children))
 
 
-def _pack(code: str, body: list[ast.stmt], last: ast.expr | None, error: object) -> bytes:
+def _pack(code: str, body: list[ast.stmt], last: ast.expr | None, error: Any) -> bytes:
     return marshal.dumps((code, _plain(body), _plain(last), error), MARSHAL_VERSION)
 
 
-def _plain(node: object) -> object:
+def _plain(node: object) -> Any:
     """A tree as data. Unlike bytecode it suits any version, and unlike text it keeps positions."""
     if isinstance(node, list):
         return [_plain(each) for each in node]

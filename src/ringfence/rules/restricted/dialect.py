@@ -65,10 +65,10 @@ class Dialect(RestrictingNodeTransformer):
         return Denial("code", f"{what[:100]} (line {line})", fix)
 
     def refuse(self, node: Any, what: str, fix: str) -> None:
-        where = (node.lineno, node.col_offset) if hasattr(node, "lineno") else (1, 0)
+        where: Any = (node.lineno, node.col_offset) if hasattr(node, "lineno") else (1, 0)
         if isinstance(node, ast.Attribute):  # Its name is at its end.
             where = (node.end_lineno, node.end_col_offset)
-        self._refusals.append((*where, what, fix))
+        self._refusals.append((where[0], where[1], what, fix))
 
     def error(self, node: ast.AST, info: str) -> None:
         self.refuse(node, info.rstrip("."), "rewrite it, or turn restricted off")
@@ -97,8 +97,8 @@ class Dialect(RestrictingNodeTransformer):
 
     # RestrictedPython refuses these, or rewrites them for guards that aren't needed here.
     visit_Assign = visit_Subscript = visit_Call = visit_For = visit_comprehension = allow
-    visit_With = visit_ClassDef = visit_FunctionDef = visit_Lambda = visit_arg = allow
-    visit_AsyncFunctionDef = visit_Await = visit_AsyncFor = visit_AsyncWith = allow
+    visit_Constant = visit_With = visit_ClassDef = visit_FunctionDef = visit_Lambda = allow
+    visit_AsyncFunctionDef = visit_Await = visit_AsyncFor = visit_AsyncWith = visit_arg = allow
     visit_Nonlocal = visit_TryStar = visit_match_case = visit_MatchSequence = allow
     visit_MatchSingleton = visit_MatchStar = visit_MatchAs = visit_MatchOr = allow
     visit_TypeAlias = visit_TypeVar = visit_ParamSpec = visit_TypeVarTuple = allow

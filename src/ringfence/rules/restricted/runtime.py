@@ -101,7 +101,7 @@ class Guards:
         def read(thing: Any, name: str) -> Any:
             """`thing.name`, for a name that has been checked. Every dot comes through here."""
             kind = type(thing)
-            if kind is not type and type(kind) is type and kind in plain:
+            if type(kind) is type and kind in plain:  # Another metaclass could feign equality.
                 return getattr(thing, name)
             if issubclass(kind, _Module):
                 return member(thing, name)
@@ -177,8 +177,8 @@ class Guards:
                 return lambda *values, **named: self.render(text, values, named, [0])
             if value.__name__ == "format_map" and "." in text:
                 return lambda named: self.render(text, (), named, [0])
-        elif kind is _Builtin or kind is _Function or kind is type:
-            return self.substitute(f"{value.__module__}.{value.__name__}", value)
+        elif issubclass(kind, (_Builtin, _Function, type)):
+            return self.substitute(f"{getattr(value, '__module__', '')}.{value.__name__}", value)
         return value
 
     def substitute(self, name: str, real: Any) -> Any:
@@ -191,15 +191,35 @@ class Guards:
             return self.attrgetter
         if name == "operator.methodcaller":
             return lambda name, /, *a, **k: lambda thing: self.getattr(thing, name)(*a, **k)
-        if name == "functools.wraps":  # Its other arguments name attributes to copy.
-            return lambda wrapped: real(wrapped)
+        if name == "functools.wraps":
+            return lambda wrapped, *a, **k: lambda it: self.update_wrapper(it, wrapped, *a, **k)
         if name == "functools.update_wrapper":
-            return lambda wrapper, wrapped: real(self.write(wrapper), wrapped)
+            return self.update_wrapper
+        if name in ("functools.singledispatch", "functools.singledispatchmethod"):
+            return lambda function: _without_eval(real(function))
+        if name == "collections.UserString":
+            real.format = lambda it, /, *a, **k: self.read(it.data, "format")(*a, **k)
+            real.format_map = lambda it, named: self.read(it.data, "format_map")(named)
         if name == "string.Formatter":
             real.get_field = lambda it, field, values, named: self.field(
                 field, lambda key: it.get_value(key, values, named)
             )
         return real
+
+    def update_wrapper(
+        self, wrapper: object, wrapped: object, assigned: Any = None, updated: Any = None
+    ) -> Any:
+        functools = sys.modules["functools"]
+        lists = [
+            usual
+            if given is None
+            else [n if n in usual else self.name(n) for n in map(str.__str__, given)]
+            for given, usual in (
+                (assigned, functools.WRAPPER_ASSIGNMENTS),
+                (updated, functools.WRAPPER_UPDATES),
+            )
+        ]
+        return functools.update_wrapper(self.write(wrapper), wrapped, *lists)
 
     def attrgetter(self, first: str, /, *others: str) -> Any:
         def follow(thing: object, path: str) -> Any:
@@ -289,6 +309,29 @@ class Guards:
             else:
                 self.stand_ins[key] = kind(real.__name__, (), {"__match_args__": by_position})
         return self.stand_ins[key]
+
+
+def _without_eval(generic: Any) -> Any:
+    """A single-dispatch function whose `register` doesn't evaluate annotations that are text."""
+    dispatcher = getattr(generic, "dispatcher", generic)
+    real = dispatcher.register
+
+    def register(cls: Any, func: Any = None) -> Any:
+        hints = func is None and not isinstance(cls, type) and getattr(cls, "__annotations__", None)
+        if not hints:
+            return (lambda later: real(cls, later)) if func is None else real(cls, func)
+        hint = next(iter(hints.values()))
+        if isinstance(hint, str):
+            scope = getattr(cls, "__globals__", {})
+            hint = scope.get(hint, getattr(builtins, hint, None))
+            if not isinstance(hint, type):
+                raise PermissionError(
+                    "restricted code can't evaluate an annotation; pass the type to register"
+                )
+        return real(hint, cls)
+
+    dispatcher.register = register
+    return generic
 
 
 def _any_name(module: Any, test: Any) -> bool:
@@ -449,4 +492,4 @@ def _trim(first: BaseException) -> None:
         BaseException.with_traceback(error, entry)
         errors += (error.__cause__, error.__context__)
         if isinstance(error, getattr(builtins, "BaseExceptionGroup", ())):
-            errors += error.exceptions
+            errors += error.exceptions  # type: ignore[union-attr]
