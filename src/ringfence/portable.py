@@ -29,6 +29,7 @@ _WSL = "WSL 2 (`wsl --install`)"
 
 if sys.platform == "win32":
     from ringfence.windows import Selector as Selector
+    from ringfence.windows import handing_over as handing_over
     from ringfence.windows import open_unfollowed as open_unfollowed
     from ringfence.windows import socket_pair as socket_pair
 
@@ -49,6 +50,10 @@ else:
 
     def user_id() -> int:
         return os.geteuid()
+
+    def handing_over(channel: socket.socket) -> dict[str, Any]:
+        """For `Popen`: the child gets this socket, under the same number."""
+        return {"pass_fds": [channel.fileno()]}
 
     def open_unfollowed(path: str) -> int:
         """Open for reading, unless it is a link."""

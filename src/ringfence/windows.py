@@ -1,17 +1,23 @@
-"""Windows's own ways to wait, connect and open. `portable` says where they stand in."""
+"""Windows's own ways to wait, connect, open and measure. `portable` says where they stand in."""
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import functools
 import os
 import select
 import selectors
 import socket
+import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 _MOST_SOCKETS = 512  # in one call of `select`
 _LOOK_AGAIN = 0.002
+_MOST_HANDLES = 1 << 20
+_HANDLES_AT_ONCE = 256
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -88,3 +94,62 @@ def open_unfollowed(path: str) -> int:
         os.close(fd)
         raise
     return fd
+
+
+if sys.platform == "win32":
+
+    def handing_over(channel: socket.socket) -> dict[str, Any]:
+        import subprocess
+
+        channel.set_inheritable(True)
+        only = {"handle_list": [channel.fileno()]}
+        return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList=only)}
+
+    @functools.cache
+    def kernel32() -> Any:
+        """Our own copy, so that these types are set for nobody else."""
+        import ctypes
+
+        library = ctypes.WinDLL("kernel32", use_last_error=True)
+        library.CreateFileW.restype = library.OpenProcess.restype = ctypes.c_void_p
+        return library
+
+    def nameless_files(pid: int) -> Iterator[os.stat_result]:
+        """The deleted files that a process of ours holds open, which still take space."""
+        import msvcrt
+
+        on_disk = 1
+        for handle in _copied_handles(pid):
+            if kernel32().GetFileType(handle) != on_disk:
+                kernel32().CloseHandle(handle)
+                continue
+            fd = msvcrt.open_osfhandle(handle.value, os.O_NOINHERIT)
+            try:
+                with contextlib.suppress(OSError):
+                    if not (found := os.fstat(fd)).st_nlink:
+                        yield found
+            finally:
+                os.close(fd)
+
+    def _copied_handles(pid: int) -> Iterator[Any]:
+        """They are multiples of four, so each is tried until as many were seen as there are."""
+        from ctypes import byref, c_uint32, c_void_p, get_last_error
+
+        calls, copying_and_counting, same_access, no_such_handle = kernel32(), 0x1040, 2, 6
+        if not (process := c_void_p(calls.OpenProcess(copying_and_counting, False, pid))):
+            return
+        seen, count, ours = 0, c_uint32(), c_void_p(-1)
+        try:
+            for index in range(1, _MOST_HANDLES):
+                theirs, copy = c_void_p(4 * index), c_void_p()
+                if calls.DuplicateHandle(process, theirs, ours, byref(copy), 0, False, same_access):
+                    seen += 1
+                    yield copy
+                else:
+                    seen += get_last_error() != no_such_handle
+                if not index % _HANDLES_AT_ONCE and (
+                    not calls.GetProcessHandleCount(process, byref(count)) or seen >= count.value
+                ):
+                    break
+        finally:
+            calls.CloseHandle(process)

@@ -4,7 +4,6 @@ Each is brought to its final one, with slashes, so that comparing text compares 
 """
 
 import os
-import re
 
 from ringfence import portable, state
 from ringfence.backends import protected
@@ -71,7 +70,8 @@ def _checked(field: str, path: str, changeable: list[str]) -> str:
     if not os.path.exists(real := final(path)):
         raise PolicyError(f"{field}: {path!r} does not exist; create it, or remove it from {field}")
     # A share may be another name for a local folder, which no comparison would show.
-    if not re.fullmatch(r"[A-Za-z]:/[^:]+", real):
+    drive, rest = os.path.splitdrive(real)
+    if drive.startswith("/") or rest == "/" or ":" in rest:
         portable.refuse_on_windows(
             f"{field}: {path!r} is a whole drive, a share or a device", "name a folder on a drive"
         )

@@ -113,7 +113,8 @@ class _Gauge(DiskGauge):
         return sum(max(size, ENTRY_COST) for size in sizes)
 
     def _count(self, nameless: Iterable[os.stat_result]) -> int:
-        return max(0, self._total() - self._at_first)
+        held = {(found.st_dev, found.st_ino): found.st_size for found in nameless}
+        return max(0, self._total() + sum(held.values()) - self._at_first)
 
     def _read_level(self) -> int:
         level = 0

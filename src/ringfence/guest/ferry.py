@@ -9,16 +9,18 @@ import _socket as socket
 import contextlib
 import os
 import select
+import struct
 from typing import Callable  # noqa: UP035
 
 from ringfence.guest import wire
-from ringfence.guest.portable import NO_SIGNAL, RESET_ON_CLOSE, receive
+from ringfence.guest.portable import NO_SIGNAL
 
 MAX_CROSSINGS = 320
 WINDOW = 256 << 10  # bytes of one connection that may be unacknowledged
 MAX_QUERY = 2048
 _MOST_ASKERS = 1024
 _CHUNK = 64 << 10
+_ABORT = struct.pack("ii", 1, 0)
 
 Send = Callable[[int, int, bytes], None]
 Watch = Callable[[int, bool, bool], None]  # a descriptor, and whether to read and to write it
@@ -51,7 +53,7 @@ class Crossings:
         self.by_number: dict[int, _Crossing] = {}
 
     def add(self, number: int, fd: int) -> None:
-        _on(fd, lambda end: end.setblocking(False))
+        os.set_blocking(fd, False)
         self.by_fd[fd] = self.by_number[number] = crossing = _Crossing(number, fd)
         self._update(crossing)
 
@@ -62,7 +64,7 @@ class Crossings:
             self._write(crossing)
             if crossing.reads and crossing.credit > 0:
                 with contextlib.suppress(BlockingIOError):
-                    data = receive(fd, min(_CHUNK, crossing.credit))
+                    data = os.read(fd, min(_CHUNK, crossing.credit))
                     crossing.credit -= len(data)
                     crossing.reads = bool(data)
                     self._send(wire.CARRY, crossing.number, data)
@@ -127,8 +129,11 @@ class Crossings:
             self._watch(crossing.fd, False, False)
             if abort:  # A download that was cut short must not look complete.
                 with contextlib.suppress(OSError):
-                    _on(crossing.fd, lambda end: end.setsockopt(*RESET_ON_CLOSE))
-            socket.close(crossing.fd)
+                    _on(
+                        crossing.fd,
+                        lambda end: end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _ABORT),
+                    )
+            os.close(crossing.fd)
 
 
 class Ferry:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import _socket
 import contextlib
-import fcntl
 import os
 import sys
-import termios
 import time
 from typing import Any
 
 from ringfence.guest import wire
+
+if sys.platform != "win32":  # The file jobs of `wasm` load this module there.
+    import fcntl
+    import termios
 
 _SMALL_READ = 65536
 _IUTF8 = 0x4000  # Backspace erases a whole character.

@@ -17,7 +17,7 @@ from ringfence.sandbox.crew import Crew
 if TYPE_CHECKING:
     from ringfence.sandbox.session import Session
 
-MAX_CALLS = 16  # at once; more wait in a queue
+MAX_CALLS = 16  # at once; more wait in the kernel's queue
 _STALL_TIME = 10.0  # seconds that a caller may keep us waiting to read or write
 
 # Not the loop's helpers: a tool may block for as long as it likes.
@@ -55,9 +55,8 @@ class Desk:
 
     def _accept(self, events: int) -> None:
         assert self._listener
-        ferry = self._session.link.ferry
         try:
-            connection = ferry.take_call() if ferry else self._listener.accept()[0]
+            connection = self._listener.accept()[0]
             _callers.submit(partial(self._serve, connection))
         except (OSError, RuntimeError):
             loop.unwatch(self._listener.fileno())

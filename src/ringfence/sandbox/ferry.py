@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import shutil
 import socket
-from collections import deque
+import sys
+import tempfile
 from collections.abc import Callable
 
-from ringfence import portable
+from ringfence.backends import scratch
 from ringfence.guest import wire
 from ringfence.guest.ferry import MAX_CROSSINGS, MAX_QUERY, Crossings
 from ringfence.sandbox import loop
@@ -27,8 +30,7 @@ class Ferry:
         self._waiting: dict[bytes, int] = {}  # by the query's id
         self._asker: socket.socket | None = None
         self._proxy: socket.socket | None = None
-        self._desk: tuple[socket.socket, ...] = ()  # The first is readable while a call waits.
-        self._calls: deque[socket.socket] = deque()
+        self._folder = ""
         self.listeners: list[int] = []
         self.tools: int | None = None
         with contextlib.ExitStack() as self._owned:
@@ -57,17 +59,16 @@ class Ferry:
         loop.watch(asker.fileno(), self._reply)
 
     def _open_desk(self) -> None:
-        # Calls wait in a queue of ours, so there is no address that others could connect to.
-        self._desk = rung, _ = tuple(map(self._own, portable.socket_pair()))
-        self.tools = rung.fileno()
-
-    def take_call(self) -> socket.socket:
-        """The next tool call, when `tools` is readable."""
-        if len(self._calls) <= 1:
-            self._desk[0].recv(1)
-        if not self._calls:
-            raise ConnectionAbortedError
-        return self._calls.popleft()
+        # We connect by name, so it has to be where no sandbox can put a link in its place.
+        self._folder = place = tempfile.mkdtemp(dir=scratch.parent())
+        if sys.platform == "linux":  # The path may be too long for a socket.
+            self._owned.callback(os.close, fd := os.open(place, os.O_RDONLY))
+            place = f"/proc/self/fd/{fd}"
+        self._desk = f"{place}/tools"
+        desk = self._own(socket.socket(socket.AF_UNIX))
+        desk.bind(self._desk)
+        desk.listen(MAX_CROSSINGS)
+        self.tools = desk.fileno()
 
     def _watch(self, fd: int, reads: bool, writes: bool) -> None:
         loop.watch(fd, lambda _: self._serve(fd), read=reads, write=writes)
@@ -91,28 +92,21 @@ class Ferry:
 
     def _connect(self, number: int, target: bytes) -> None:
         # The two sides don't end a connection at the same moment.
-        if len(self._crossings.by_fd) >= 2 * MAX_CROSSINGS:
+        if len(self._crossings.by_fd) >= 2 * MAX_CROSSINGS or not (
+            self._proxy if target else self._folder
+        ):
             raise ConnectionRefusedError
-        if not target:
-            self._queue_call(number)
-        elif not self._proxy:
-            raise ConnectionRefusedError
-        elif not number:
+        if target and self._proxy and not number:
             self._proxy.send(target)  # It was refused inside, and is to be reported.
-        else:
-            with socket.socket() as ours:
+            return
+        with socket.socket(socket.AF_INET if target else socket.AF_UNIX) as ours:
+            if target and self._proxy:
                 with _other_end(ours) as theirs:
                     socket.send_fds(self._proxy, [target], [theirs.fileno()])
-                self._crossings.add(number, ours.detach())
-
-    def _queue_call(self, number: int) -> None:
-        if not self._desk or len(self._calls) >= MAX_CROSSINGS:
-            raise ConnectionRefusedError
-        ours, theirs = portable.socket_pair()
-        self._crossings.add(number, ours.detach())
-        self._calls.append(theirs)
-        if len(self._calls) == 1:
-            self._desk[1].send(b"!")
+            else:
+                ours.setblocking(False)
+                ours.connect(self._desk)
+            self._crossings.add(number, ours.detach())
 
     def _ask(self, number: int, query: bytes) -> None:
         if len(self._waiting) >= _MOST_WAITING:
@@ -133,17 +127,14 @@ class Ferry:
         if self._asker:
             loop.unwatch(self._asker.fileno())
         self._asker = self._proxy = None
-        self._drop_calls()
-
-    def _drop_calls(self) -> None:
-        while self._calls:
-            self._calls.pop().close()
+        if folder := self._folder:
+            self._folder = ""
+            shutil.rmtree(folder, ignore_errors=True)
 
     def close(self) -> None:
         """Once nothing watches `listeners` and `tools`, or in a fork of the caller."""
         while self._crossings.by_fd:
-            socket.close(self._crossings.by_fd.popitem()[0])
-        self._drop_calls()
+            os.close(self._crossings.by_fd.popitem()[0])
         self._owned.close()
 
 

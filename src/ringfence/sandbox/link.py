@@ -163,7 +163,7 @@ class Link:
         """The problem is that the host wouldn't let the wall be built."""
         self.on_note: Callable[[bytes], None] | None = None
         self._channel = self.box.channel
-        self.ferry: Ferry | None = None
+        self._ferry: Ferry | None = None
         self._decoder = wire.Decoder(wire.MAX_REPLY)
         self._outbox: deque[memoryview] = deque()
         self._backlog = self._last_number = 0
@@ -203,7 +203,7 @@ class Link:
         data = wire.frame(kind, number, payload)
         self._outbox.append(memoryview(data))
         self._backlog += len(data)
-        most = (wire.MAX_ORDER + 2 * wire.WINDOW) * (len(self.jobs) + 1 + 2 * bool(self.ferry))
+        most = (wire.MAX_ORDER + 2 * wire.WINDOW) * (len(self.jobs) + 1 + 2 * bool(self._ferry))
         if self._backlog > most or (kind in wire.FERRIED and len(self._outbox) > _MOST_FRAMES):
             self.fail("the sandbox has stopped reading its channel")
         elif len(self._outbox) == 1 and not self._flush():
@@ -217,8 +217,8 @@ class Link:
             self._outbox.clear()
             loop.unwatch(self._channel.fileno())
             self.box.kill()
-            if self.ferry:
-                self.ferry.stop()
+            if self._ferry:
+                self._ferry.stop()
             for job in list(self.jobs.values()):
                 job._end(None, problem)
             self.bell.ring()
@@ -245,8 +245,8 @@ class Link:
         self.problem = "this sandbox belongs to the process that opened it; open one after the fork"
         self.closed = self.released = True
         self.box.forget()
-        if self.ferry:
-            self.ferry.close()
+        if self._ferry:
+            self._ferry.close()
 
     def _release(self) -> None:
         try:
@@ -255,8 +255,8 @@ class Link:
             with loop.lock:
                 while self._handles:
                     os.close(self._handles.pop())
-                if self.ferry:
-                    self.ferry.close()
+                if self._ferry:
+                    self._ferry.close()
                 live.discard(self)
                 self.released = True
                 self.bell.ring()
@@ -296,8 +296,8 @@ class Link:
         if box.carried:
             from ringfence.sandbox.ferry import Ferry
 
-            self.ferry = Ferry(box.carried, self.send)
-            box.listeners, box.tools = self.ferry.listeners, self.ferry.tools
+            self._ferry = Ferry(box.carried, self.send)
+            box.listeners, box.tools = self._ferry.listeners, self._ferry.tools
 
     def _read(self) -> None:
         data = b""
@@ -316,8 +316,8 @@ class Link:
         for kind, number, payload in self._decoder.feed(data):
             if self.problem:
                 break
-            if kind in wire.FERRIED and self.ferry:
-                self.ferry.obey(kind, number, payload)
+            if kind in wire.FERRIED and self._ferry:
+                self._ferry.obey(kind, number, payload)
             elif job := self.jobs.get(number):
                 job._receive(kind, payload)
             elif kind == wire.READY and not self.ready:

@@ -142,7 +142,7 @@ class Operation:
         if not self._ending.status:
             return b""
         number, *rest = self._complaint.split(b"\0")
-        if not (len(rest) == 2 and number.isdigit() and len(number) < 5):
+        if not (len(rest) == 2 and number.isdigit() and len(number) <= 5):
             raise SandboxError(f"a file operation was cut short inside: {self._complaint[:200]!r}")
         text, name = map(os.fsdecode, rest)
         raise OSError(

@@ -25,7 +25,7 @@ def start(command: list[str], env: dict[str, str]) -> tuple[socket.socket, Proce
             stdin=null,
             stdout=null,
             stderr=null,
-            pass_fds=[theirs.fileno()],
+            **portable.handing_over(theirs),
             **portable.DETACHED,
         )
         undo.pop_all()
@@ -50,6 +50,10 @@ def nameless_files(pid: int) -> Iterator[os.stat_result]:
         from ringfence.guest import darwin
 
         yield from darwin.nameless_files(pid)
+    elif sys.platform == "win32":
+        from ringfence import windows
+
+        yield from windows.nameless_files(pid)
     elif sys.platform == "linux":
         with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as held:
             for entry in held:

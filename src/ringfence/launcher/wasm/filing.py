@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import os
 import posixpath
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -19,6 +19,11 @@ from ringfence.guest import folders, globs, inbound, outbound, transfer, wire
 from ringfence.launcher.wasm.plan import Plan
 from ringfence.launcher.wasm.streams import Streams
 from ringfence.launcher.wasm.view import View
+
+if sys.platform == "win32":
+    from ringfence.launcher.wasm import beneath as os
+else:
+    import os
 
 _PATHLESS = "fchmod fsdecode fsencode fstat lseek pread urandom SEEK_HOLE SEEK_SET ST_RDONLY"
 _CONSTANTS = [name for name in dir(os) if name.startswith("O_") or name.endswith("_OK")]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import os
 import posixpath
 import stat
 import sys
@@ -16,6 +15,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ringfence.launcher.wasm.plan import Mount
+
+if sys.platform == "win32":
+    from ringfence.launcher.wasm import beneath as os
+else:
+    import os
 
 _MAX_LINKS = 40
 _FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -120,6 +124,8 @@ class View:
     @staticmethod
     def _pin(fd: int) -> str:
         """A path that a link put on the way meanwhile can't lead elsewhere."""
+        if sys.platform == "win32":
+            return os.path_of(fd)
         if sys.platform == "darwin":
             found = os.fstat(fd)
             return f"/.vol/{found.st_dev}/{found.st_ino}"
