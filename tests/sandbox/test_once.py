@@ -159,8 +159,8 @@ def test_only_the_variables_that_the_policy_names_get_in(monkeypatch):
 
 
 @pytest.mark.harmless
-def test_javascript_runs_on_node():
-    require("node")
+def test_javascript_runs_on_deno():
+    require("deno")
     assert ringfence.run_code("console.log(6 * 7)", language="javascript").stdout == "42\n"
 
 
