@@ -7,7 +7,6 @@ import os
 import stat
 import sys
 from collections.abc import Callable
-from typing import Any
 
 from ringfence.errors import Unavailable
 
@@ -22,14 +21,10 @@ LONGEST_WAIT = 0.1 if WINDOWS else -1
 
 STATE_HOME = "~/AppData/Local" if WINDOWS else "~/.local/state"
 
-DETACHED: dict[str, Any] = {"creationflags": 0x08000200} if WINDOWS else {"start_new_session": True}
-"""For `Popen`: out of the reach of the user's Ctrl-C, and on Windows with no console window."""
-
 _WSL = "WSL 2 (`wsl --install`)"
 
 if sys.platform == "win32":
     from ringfence.windows import Selector as Selector
-    from ringfence.windows import handing_over as handing_over
     from ringfence.windows import open_unfollowed as open_unfollowed
     from ringfence.windows import socket_pair as socket_pair
 
@@ -50,10 +45,6 @@ else:
 
     def user_id() -> int:
         return os.geteuid()
-
-    def handing_over(channel: socket.socket) -> dict[str, Any]:
-        """For `Popen`: the child gets this socket, under the same number."""
-        return {"pass_fds": [channel.fileno()]}
 
     def open_unfollowed(path: str) -> int:
         """Open for reading, unless it is a link."""
@@ -125,8 +116,3 @@ def inner_path(path: str) -> str:
     if not WINDOWS or path[1:3] not in (":/", ":\\"):
         return path
     return f"/{path[0].lower()}{slashed(path[2:])}"
-
-
-def system_variables() -> dict[str, str]:
-    """Those that no program of ours starts without."""
-    return {"SYSTEMROOT": os.environ.get("SYSTEMROOT", "C:\\Windows")} if WINDOWS else {}

@@ -98,13 +98,6 @@ def open_unfollowed(path: str) -> int:
 
 if sys.platform == "win32":
 
-    def handing_over(channel: socket.socket) -> dict[str, Any]:
-        import subprocess
-
-        channel.set_inheritable(True)
-        only = {"handle_list": [channel.fileno()]}
-        return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList=only)}
-
     @functools.cache
     def kernel32() -> Any:
         """Our own copy, so that these types are set for nobody else."""

@@ -17,19 +17,43 @@ def start(command: list[str], env: dict[str, str]) -> tuple[socket.socket, Proce
     ours, theirs = portable.socket_pair()
     with theirs, contextlib.ExitStack() as undo:
         undo.callback(ours.close)
-        command, null = [*command, str(theirs.fileno())], subprocess.DEVNULL
-        process = subprocess.Popen(
-            command,
-            env=env,
-            cwd="/",
-            stdin=null,
-            stdout=null,
-            stderr=null,
-            **portable.handing_over(theirs),
-            **portable.DETACHED,
-        )
+        process = _launch(command, env, theirs)
         undo.pop_all()
     return ours, process
+
+
+if sys.platform == "win32":
+
+    def _launch(command: list[str], env: dict[str, str], channel: socket.socket) -> Process:
+        """A socket is shared with one process, by a message, which goes on its standard input."""
+        process = subprocess.Popen(
+            # A virtual environment's python.exe would start the real one as a second process.
+            [getattr(sys, "_base_executable", command[0]), *command[1:], "-1"],
+            env=env,
+            cwd="/",
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            creationflags=subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP,
+        )
+        assert process.stdin
+        with process.stdin:  # Given nothing, it leaves.
+            process.stdin.write(channel.share(process.pid))
+        return process
+
+else:
+
+    def _launch(command: list[str], env: dict[str, str], channel: socket.socket) -> Process:
+        return subprocess.Popen(
+            [*command, str(channel.fileno())],
+            env=env,
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[channel.fileno()],
+            start_new_session=True,
+        )
 
 
 def end(process: Process, patience: float) -> None:

@@ -11,7 +11,10 @@ from ringfence.guest import wire
 
 
 def main(role: str, folder: str, number: int) -> NoReturn:
-    channel = socket.socket(fileno=number)
+    if sys.platform == "win32":
+        channel = socket.fromshare(sys.stdin.buffer.read())
+    else:
+        channel = socket.socket(fileno=number)
     channel.set_inheritable(False)
     try:
         from ringfence.launcher.wasm import worker

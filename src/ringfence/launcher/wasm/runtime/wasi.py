@@ -38,8 +38,8 @@ def granted(store: wasmtime.Store, launch: Launch, preopens: Sequence[Preopen]) 
         config.stderr_custom = _guarded(launch.stderr)
         if isinstance(launch.stdin, bytes):
             _give_bytes(config, launch.stdin)
-        elif sys.platform == "win32":  # It has no path for a pipe.
-            _give_bytes(config, b"".join(iter(lambda: launch.stdin(_CHUNK), b"")))
+        elif sys.platform == "win32":
+            _give_named_pipe(config, launch.stdin)
         else:
             config.stdin_file = stack.enter_context(_piped(launch.stdin))
         store.set_wasi(config)
@@ -69,15 +69,37 @@ def _give_bytes(config: wasmtime.WasiConfig, data: bytes) -> None:
 def _piped(read: Reader) -> Iterator[str]:
     """A path that gives what `read` does. Its thread ends once `read` returns after the job."""
     inner, outer = os.pipe()
+    _pump(read, outer)
+    try:
+        yield f"/dev/fd/{inner}"
+    finally:
+        os.close(inner)
 
+
+def _pump(read: Reader, fd: int) -> None:
     def pump() -> None:
-        with contextlib.suppress(OSError), open(outer, "wb") as pipe:
+        with contextlib.suppress(OSError), open(fd, "wb") as pipe:
             while data := read(_CHUNK):
                 pipe.write(data)
                 pipe.flush()
 
     threading.Thread(target=pump, name="wasm-stdin", daemon=True).start()
-    try:
-        yield f"/dev/fd/{inner}"
-    finally:
-        os.close(inner)
+
+
+if sys.platform == "win32":
+
+    def _give_named_pipe(config: wasmtime.WasiConfig, read: Reader) -> None:
+        """It takes one reader, so once wasmtime has opened it nobody else can."""
+        import _winapi
+        import msvcrt
+
+        name, outbound = rf"\\.\pipe\ringfence-{os.urandom(16).hex()}", 2
+        mode = outbound | _winapi.FILE_FLAG_FIRST_PIPE_INSTANCE
+        pipe = _winapi.CreateNamedPipe(name, mode, 0, 1, _CHUNK, 0, 0, _winapi.NULL)
+        fd = msvcrt.open_osfhandle(pipe, os.O_NOINHERIT)
+        try:
+            config.stdin_file = name
+        except BaseException:
+            os.close(fd)
+            raise
+        _pump(read, fd)
