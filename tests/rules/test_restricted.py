@@ -190,7 +190,7 @@ REFUSED_LATER = {
     "got = getattr('{0.__class__}', 'format')(1)": "attribute '__class__'",
     "got = vars(str)['format']('{0.__class__}', 1)": "attribute '__class__'",
     "class S(str):\n def f(self): return super().format(1)\ngot = S('{0.__class__}').f()": "attribute '__class__'",
-    "class S(str): pass\nclass T:\n def __radd__(self, f): return f(1)\ns = S('{0.__class__}'); s.format += T(); got = s.format": "attribute '__class__'",
+    "class S(str): pass\nclass T:\n def __radd__(self, f): return f(1)\ns = S('{0.__class__}'); s.format += T(); got = s.format": "'format' only after a dot",
     "from collections import UserString\ngot = UserString('{0.__class__}').format(1)": "attribute '__class__'",
     "import string\ngot = string.Formatter().get_field('0.__class__', [1], {})": "attribute '__class__'",
     "from operator import attrgetter\ngot = attrgetter('real.__class__')(1)": "attribute '__class__'",
@@ -208,7 +208,7 @@ REFUSED_LATER = {
 }
 REFUSED_IN_PATTERNS = {
     "M = type('M', (type,), {'__instancecheck__': lambda c, o: True})\nclass A(metaclass=M): __match_args__ = ('__class__',)\nmatch 1:\n case A(got): pass": "attribute '__class__'",
-    "match '{0.__class__}':\n case str(format=got): pass": "match on 'format'",
+    "match '{0.__class__}':\n case str(format=got): pass": "'format' only after a dot",
     "import json\nmatch json:\n case object(codecs=got): pass": "reach 'codecs'",
     "import json\nclass E:\n def __eq__(self, o):\n  global got; got = o\nmatch E():\n case json.codecs: pass": "reach 'codecs'",
 }
@@ -415,6 +415,19 @@ def test_an_interpreter_of_another_build_with_no_packages_runs_it(monkeypatch):
     result = ringfence.run_code("print('a'.upper()); getattr(1, '_x')", POLICY, python=python)
     assert result.stdout == "A\n"
     assert "restricted code can't use the attribute '_x'" in result.stderr
+
+
+def test_the_flag_and_replay_keep_the_restriction(tmp_path):
+    def cli(*argv):
+        argv = [sys.executable, "-m", "ringfence", *argv]
+        return subprocess.run(argv, capture_output=True, text=True, cwd=tmp_path)
+
+    refused = cli("run", "--restricted", "--workspace", "none", "--", "ls")
+    assert refused.returncode != 0 and "allow_commands" in refused.stderr
+    log = tmp_path / "log"
+    assert ringfence.run_code("exit(hasattr(1, '__class__'))", restricted=True, audit=log).ok
+    replayed = cli("audit", "replay", "--log", str(log))
+    assert replayed.returncode == 0, replayed.stderr
 
 
 def test_a_missing_extra_names_the_install_command(monkeypatch):

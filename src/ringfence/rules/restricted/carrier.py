@@ -12,7 +12,7 @@ _RUNTIME_NAME = "<frozen restricted>"  # The import guard takes frozen code for 
 
 
 def for_script(packed: bytes, settings: object) -> str:
-    return f"{_start(settings)}.run_script(globals(), {packed!r})\n"
+    return f"{_start(settings)}.run_script(globals(), {_literal(packed)})\n"
 
 
 def for_cell(packed: bytes, settings: object, awaits: bool) -> str:
@@ -20,12 +20,16 @@ def for_cell(packed: bytes, settings: object, awaits: bool) -> str:
     call = "await __restricted__.await_cell" if awaits else "__restricted__.run_cell"
     return (
         f"if '__restricted__' not in globals(): __restricted__ = {_start(settings)}\n"
-        f"{call}({packed!r})\n"
+        f"{call}({_literal(packed)})\n"
     )
 
 
 def _start(settings: object) -> str:
     return f"(lambda scope: exec({_runtime()}, scope) or scope['Runtime'])({{}})(*{settings!r})"
+
+
+def _literal(data: bytes) -> str:
+    return f"bytes.fromhex('{data.hex()}')"  # Escapes take twice as long to parse.
 
 
 @functools.cache
@@ -35,7 +39,7 @@ def _runtime() -> str:
         source = f"{file.read()}\n{IMPORT_GUARD}"
     code = marshal.dumps(compile(source, _RUNTIME_NAME, "exec", dont_inherit=True, optimize=2))
     return (
-        f"__import__('marshal').loads({code!r}) "
+        f"__import__('marshal').loads({_literal(code)}) "
         f"if __import__('sys').version == {sys.version!r} "
         f"else compile({source!r}, {_RUNTIME_NAME!r}, 'exec')"
     )

@@ -125,7 +125,7 @@ class Dialect(RestrictingNodeTransformer):
             return self.node_contents_visit(node)
         self.check_attribute(target, target.attr)
         target.value = _call("_place_", target, self.visit(target.value), ast.Constant(target.attr))
-        target.attr, node.value = "value", self.visit(node.value)
+        node.value = self.visit(node.value)
         return node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:

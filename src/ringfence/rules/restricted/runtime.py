@@ -81,7 +81,7 @@ class Guards:
             "_getattr_": self.read,
             "_write_": self.write,
             "_super_": self.inherited,
-            "_place_": lambda thing, name: Place(self, thing, name),
+            "_place_": self.place,
             "_match_": lambda *entries: Patterns(self, entries),
         }
 
@@ -137,6 +137,20 @@ class Guards:
         if issubclass(type(thing), _Module):
             raise AttributeError(f"restricted code can't change the module {thing.__name__!r}")
         return thing
+
+    def place(self, thing: Any, name: str) -> Any:
+        """For `+=`, which reads the attribute unguarded and shows it to the other operand."""
+        if name in _FORMATTERS:
+            self.require_plain(thing, name)
+        return self.write(thing)
+
+    def require_plain(self, thing: object, name: str) -> None:
+        """Refuse an attribute for which a dot would give something else."""
+        value = getattr(thing, name, None)
+        if value is not None and self.vet(value) is not value:
+            raise AttributeError(f"restricted code can use this {name!r} only after a dot")
+        if value is not None and issubclass(type(thing), _Module):
+            self.member(thing, name)
 
     def inherited(self, parent: object, name: str) -> Any:
         if type(parent) is not super:
@@ -298,9 +312,7 @@ class Guards:
                     return False
                 for name in (*by_position, *keywords):
                     if name in _FORMATTERS or issubclass(type(subject), _Module):
-                        value = getattr(subject, name, None)
-                        if value is not None and self.read(subject, name) != value:
-                            raise AttributeError(f"restricted code can't match on {name!r}")
+                        self.require_plain(subject, name)
                 return True
 
             kind = type("Pattern", (type,), {"__instancecheck__": matches})
@@ -339,23 +351,6 @@ def _any_name(module: Any, test: Any) -> bool:
     return test(module.__name__) or any(
         test(name) for name, each in list(sys.modules.items()) if each is module
     )
-
-
-class Place:
-    """An attribute that `+=` reads and writes."""
-
-    __slots__ = ("guards", "name", "thing")
-
-    def __init__(self, guards: Guards, thing: object, name: str) -> None:
-        self.guards, self.thing, self.name = guards, guards.write(thing), name
-
-    @property
-    def value(self) -> Any:
-        return self.guards.read(self.thing, self.name)
-
-    @value.setter
-    def value(self, value: object) -> None:
-        setattr(self.thing, self.name, value)
 
 
 class Patterns:
