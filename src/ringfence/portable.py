@@ -116,3 +116,8 @@ def inner_path(path: str) -> str:
     if not WINDOWS or path[1:3] not in (":/", ":\\"):
         return path
     return f"/{path[0].lower()}{slashed(path[2:])}"
+
+
+def system_variables() -> dict[str, str]:
+    """Those that no program of ours starts without."""
+    return {"SYSTEMROOT": os.environ.get("SYSTEMROOT", "C:\\Windows")} if WINDOWS else {}

@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import socket
+import sys
 from typing import NoReturn
 
 from ringfence.guest import wire
