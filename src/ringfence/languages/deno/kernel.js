@@ -11,6 +11,7 @@ import vm from "node:vm";
 const REQUESTS = 10; // as in `wire`
 const DISPLAY = Symbol.for("Jupyter.display");
 const BINARY = ["image/png", "image/jpeg", "image/gif", "application/pdf"];
+const IN_A_CELL = /\n\s+at .*cell-\d+:/;
 const MOST_REDECLARED = 64;
 const { send, tell, told } = globalThis[Symbol.for("ringfence.channel")];
 // A cell may declare these names for itself.
@@ -27,10 +28,13 @@ let handed;
 
 const kernel = (globalThis.__ringfence = {
   hand: (value) => void (handed = value),
-  async load(specifier, names, options) {
+  async load(specifier, options, names = []) {
     const here = pathToFileURL(`${Deno.cwd()}/`);
     const url = /^\.{0,2}\//.test(specifier) ? new URL(specifier, here).href : specifier;
-    const loaded = await import(url, options);
+    const loaded = await import(url, options).catch((error) => {
+      if (/^Requires \w+ access/.test(error?.message)) tell(error.message);
+      throw error;
+    });
     const missing = names.find((name) => !(name in loaded));
     if (missing) throw new SyntaxError(`"${specifier}" has no export named "${missing}"`);
     return loaded;
@@ -74,7 +78,7 @@ function rewrite(code, pattern, typed, replacement) {
   return done + code.slice(from);
 }
 
-const IMPORT = /(?<![\w$.])import\b\s*(?:([\w$*{][^"'`;()]*?)\s*\bfrom\s*)?("[^"\n]*"|'[^'\n]*')(?:\s*with\s*(\{[^}]*\}))?/g;
+const IMPORT = /(?<![\w$.])import\b\s*(?:([\w$*{](?:[^"'`;()/]|\/\/.*\n|\/\*(?:[^*]|\*(?!\/))*\*\/)*?)\s*\bfrom\s*)?("[^"\n]*"|'[^'\n]*')(?:\s*with\s*(\{[^}]*\}))?/g;
 const EXPORT = /(?<![\w$.])export\s+(?:default\b|(?:type\s*)?\{[^}]*\}(?!\s*from\b)|(?=[a-z]))/g;
 
 function asDeclaration([, written = "", specifier, attributes]) {
@@ -87,8 +91,8 @@ function asDeclaration([, written = "", specifier, attributes]) {
   const [first] = /^[\w$]+/.exec(clause) ?? [];
   if (first) pairs.push(["default", first]);
   const names = JSON.stringify(pairs.map(([name]) => name));
-  const options = attributes ? `, { with: ${attributes.replace(/\s+/g, " ")} }` : "";
-  const loaded = `await __ringfence.load(${specifier}, ${names}${options})`;
+  const options = attributes ? `{ with: ${attributes.replace(/\s+/g, " ")} }` : "{}";
+  const loaded = `await __ringfence.load(${specifier}, ${options}, ${names})`;
   const whole = /\* ?as ([\w$]+)/.exec(clause)?.[1];
   const parts = `{ ${pairs.map(([name, local = name]) => `${name}: ${local}`).join(", ")} }`;
   return whole ? `const ${whole} = ${loaded}, ${parts} = ${whole};` : `const ${parts} = ${loaded};`;
@@ -99,7 +103,23 @@ function toScript(code, typed, name) {
   code = rewrite(code, new RegExp(`${IMPORT.source}|${EXPORT.source}`, "g"), typed, (found) =>
     found[2] ? asDeclaration(found) : "",
   );
-  if (!typed) return code;
+  // By itself, import() in a cell would look in the wrong folder.
+  code = code.replace(/(?<![\w$.])import(?=\s*\(\s*[^\s)])/g, (word, at) => {
+    const isCode = !parses(`${code.slice(0, at)})${code.slice(at)}`, typed);
+    const changed = `${code.slice(0, at)}__ringfence.load${code.slice(at + word.length)}`;
+    return isCode && parses(changed, typed) ? "__ringfence.load" : word;
+  });
+  try {
+    return typed ? withoutTypes(code, name) : code;
+  } catch (error) {
+    const [, problem, place] = /^(?:SyntaxError: )?(.*)[^]*:(\d+:\d+)\s*$/.exec(error.message) ?? [];
+    if (!place) throw error;
+    const stack = `SyntaxError: ${problem}\n    at ${name}:${place}`;
+    throw Object.assign(new SyntaxError(problem), { stack });
+  }
+}
+
+function withoutTypes(code, name) {
   try {
     return quietly(() => stripTypeScriptTypes(code)); // This keeps every position.
   } catch {
@@ -132,19 +152,19 @@ async function fetchValue({ objectId, value, unserializableValue }) {
 
 function start(script, name, seconds) {
   const expression = `${script}\n//# sourceURL=${name}`;
-  let running;
-  kernel.start = () => {
-    running = post("Runtime.evaluate", { expression, replMode: true, objectGroup: "cell" });
-  };
+  const running = Promise.withResolvers();
+  const settle = (error, outcome) => (error ? running.reject(error) : running.resolve(outcome));
+  const options = { expression, replMode: true, objectGroup: "cell" };
+  kernel.start = () => session.post("Runtime.evaluate", options, settle);
   // A signal is heard only between tasks, so it takes V8's own watchdog to end a busy loop.
   const timeout = seconds ? Math.min(Math.ceil(seconds * 1000) + 150, 2 ** 31 - 1) : undefined;
   try {
     vm.runInThisContext("__ringfence.start()", { timeout });
   } catch {
-    running?.catch(() => {});
+    running.promise.catch(() => {});
     return new Promise((_, reject) => setTimeout(reject, 20, new Interrupted()));
   }
-  return running;
+  return running.promise;
 }
 
 /** REPL mode redeclares a name only with the keyword that it had. */
@@ -157,7 +177,7 @@ function redeclared({ exceptionDetails: details }) {
   const found = /^SyntaxError: Identifier '(.+)' has already been declared$/m;
   // Only an error from before the cell began has no frames.
   const text = details?.exception?.description ?? "";
-  return /\n\s+at cell-/.test(text) ? undefined : found.exec(text)?.[1];
+  return IN_A_CELL.test(text) ? undefined : found.exec(text)?.[1];
 }
 
 async function evaluate({ code, typed, number, seconds }) {
@@ -174,7 +194,7 @@ async function evaluate({ code, typed, number, seconds }) {
   const details = outcome.exceptionDetails;
   const { value } = await fetchValue(details?.exception ?? outcome.result);
   if (!details) return { value: value instanceof Promise ? await value : value };
-  if (value instanceof SyntaxError && !/\n\s+at cell-/.test(value.stack)) {
+  if (value instanceof SyntaxError && !IN_A_CELL.test(value.stack)) {
     value.stack = `${value}\n    at ${name}:${details.lineNumber + 1}:${details.columnNumber + 1}`;
   }
   throw value;
@@ -194,7 +214,6 @@ function describe(raised) {
       .split("\n")
       .filter((line) => !(/^\s+at /.test(line) && isOurs(line)))
       .map((line) => line.replace(/(cell-\d+):(\d+):(\d+)/, asWritten));
-    if (/^Requires import/.test(raised.message)) tell(raised.message);
     return [raised.name, raised.message, frames.join("\n")].map((text) => cut(String(text)));
   } catch {
     const text = cut(Deno.inspect(raised));
@@ -202,7 +221,7 @@ function describe(raised) {
   }
 }
 
-const isOurs = (line) => line.includes(import.meta.url) || /\b(ext|node):|evalmachine/.test(line);
+const isOurs = (line) => line.includes(import.meta.url) || /\b(ext|node):|evalmachine|\(<anonymous>\)/.test(line);
 
 function asWritten(place, name, line, column) {
   const entry = sourceMaps.get(name)?.findEntry(line - 1, column - 1);
@@ -242,7 +261,7 @@ function image(source) {
 }
 
 const formats = { html: tag("text/html"), md: tag("text/markdown"), svg: tag("image/svg+xml") };
-Object.defineProperty(Deno, "jupyter", { value: { $display: DISPLAY, display, image, ...formats } });
+Deno.jupyter = { $display: DISPLAY, display, image, ...formats };
 globalThis.display = display;
 
 async function answer(request) {
@@ -263,6 +282,7 @@ async function answer(request) {
     error = describe(raised);
   }
   turn.interrupt = () => {};
+  if (turn.exiting) return;
   await post("Runtime.releaseObjectGroup", { objectGroup: "cell" });
   const { displays, cut: isCut, dropped } = turn;
   const body = JSON.stringify({ value: text, error, displays, cut: isCut, dropped });
@@ -285,11 +305,29 @@ for (const name of ["setTimeout", "setInterval"]) {
   });
 }
 
+// Deno's own traces would call every cell <anonymous>.
+Error.prepareStackTrace = (error, frames) => {
+  const lines = frames.map((frame) => {
+    const cell = frame.getScriptNameOrSourceURL();
+    const text = String(frame);
+    return /^cell-/.test(cell) ? text.replace(/<anonymous>(?=:\d+:\d+\)?$)/, cell) : text;
+  });
+  return [Error.prototype.toString.call(error), ...lines].join("\n    at ");
+};
+
+// Deno crashes if it exits while the inspector is starting a cell.
+const { exit } = Deno;
+Deno.exit = (status) => {
+  turn.exiting = true;
+  setTimeout(exit, 0, status);
+  throw new Interrupted();
+};
+
 // What goes wrong in the background must not take the state with it.
 for (const kind of ["error", "unhandledrejection"]) {
   addEventListener(kind, (event) => {
     event.preventDefault();
-    console.error("Uncaught", event.error ?? event.reason);
+    if (!turn.exiting) console.error("Uncaught", event.error ?? event.reason);
   });
 }
 Deno.addSignalListener("SIGINT", () => turn.interrupt());
@@ -297,7 +335,7 @@ Deno.addSignalListener("SIGINT", () => turn.interrupt());
 const read = promisify(fs.read);
 for (let parts = [], buffer = Buffer.alloc(1 << 16); ; ) {
   const { bytesRead } = await read(REQUESTS, buffer, 0, buffer.length, null);
-  if (!bytesRead) Deno.exit();
+  if (!bytesRead) exit();
   parts.push(Buffer.from(buffer.subarray(0, bytesRead)));
   if (buffer[bytesRead - 1] !== 10) continue;
   const line = Buffer.concat(parts.splice(0)).toString();

@@ -42,7 +42,7 @@ def derive(policy: Policy, paths: Paths, *, asks: bool = False) -> Permissions:
         # With nothing allowed, Deno would fall back on its own list of sites.
         "import": _scopes(hosts, denied) if hosts else {"deny": True},
         # Another program is outside Deno's wall, so each has to be named.
-        "run": _scopes(list(policy.allow_commands or ()), ()),
+        "run": _scopes(_programs(policy.allow_commands or ()), ()),
         # Both are the sandbox's own: it has no variables but those that the policy gives it.
         "env": {"allow": True},
         "sys": {"allow": True},
@@ -70,6 +70,11 @@ def _scopes(allow: Scope, deny: Iterable[str]) -> dict[str, Scope]:
         "deny": list(dict.fromkeys(deny)),
     }
     return {verdict: scope for verdict, scope in scopes.items() if scope}
+
+
+def _programs(names: Sequence[str]) -> list[str]:
+    """Deno takes a name for its first match on PATH alone, and Node's `exec` asks for /bin/sh."""
+    return [*names, *(f"/bin/{name}" for name in names if "/" not in name)]
 
 
 def _allowed(rules: list[Rule]) -> Scope:
