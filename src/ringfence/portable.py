@@ -120,4 +120,5 @@ def inner_path(path: str) -> str:
 
 def system_variables() -> dict[str, str]:
     """Those that no program of ours starts without."""
-    return {"SYSTEMROOT": os.environ.get("SYSTEMROOT", "C:\\Windows")} if WINDOWS else {}
+    names = ("SYSTEMROOT", "PROCESSOR_ARCHITECTURE") if WINDOWS else ()
+    return {name: os.environ[name] for name in names if name in os.environ}

@@ -69,9 +69,8 @@ def _make_apart(entry: str) -> None:
     """In a process of its own, as it takes much memory and leaves threads behind."""
     work = os.path.join(entry, "work")
     os.mkdir(work)
-    kept = {
-        name: os.environ[name] for name in ("SYSTEMROOT", "LD_LIBRARY_PATH") if name in os.environ
-    }
+    names = ("SYSTEMROOT", "PROCESSOR_ARCHITECTURE", "LD_LIBRARY_PATH")
+    kept = {name: os.environ[name] for name in names if name in os.environ}
     root = os.path.dirname(os.path.dirname(_GUEST))
     # The working folder may be a sandbox's workspace, so nothing is imported from it.
     paths = [path for path in sys.path if os.path.isabs(path) and path != os.getcwd()]
