@@ -426,7 +426,7 @@ def test_the_flag_and_replay_keep_the_restriction(tmp_path):
     assert refused.returncode != 0 and "allow_commands" in refused.stderr
     log = tmp_path / "log"
     assert ringfence.run_code("exit(hasattr(1, '__class__'))", restricted=True, audit=log).ok
-    replayed = cli("audit", "replay", "--log", str(log))
+    replayed = cli("audit", "replay", str(log))
     assert replayed.returncode == 0, replayed.stderr
 
 

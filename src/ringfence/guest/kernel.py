@@ -232,7 +232,7 @@ class PyplotHook:
 
 
 def is_from_a_cell(code: types.CodeType) -> bool:
-    """A restricted cell comes inside two lines of the host's, which don't count."""
+    """A restricted cell comes inside a line of the host's, which doesn't count."""
     return code.co_filename.startswith("<cell ") and "__restricted__" not in code.co_names
 
 

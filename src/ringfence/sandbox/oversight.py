@@ -128,7 +128,7 @@ class Call:
         if isinstance(program, Denial):
             return program
         self._as_written["code"], self.details["code"] = code, program
-        self.order["source"] = program.encode()
+        self.order |= {"source": program.encode(), "restricted": True}
         return None
 
     def _bypass(self, policy: Policy) -> Denial | None:

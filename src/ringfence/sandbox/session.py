@@ -228,8 +228,13 @@ class Session:
             order["name"] = order["name"].replace(".", f"{number}.")
         if order["kind"] == "python":
             order["argv"] = [self.link.blueprint.python]
-            # Restricted code brings the guard with it.
-            if self.policy.allow_imports is not None and not self.policy.restricted:
+            if self.policy.restricted:
+                from ringfence.rules import restricted
+
+                # A restricted script has its runtime in it. The other order is the interpreter's.
+                if not order.pop("restricted", False):
+                    order["prelude"] = restricted.prelude(self.importable)
+            elif self.policy.allow_imports is not None:
                 from ringfence.rules import IMPORT_GUARD
 
                 order["prelude"] = f"{IMPORT_GUARD}\ninstall({self.importable!r})"

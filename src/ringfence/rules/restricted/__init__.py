@@ -19,6 +19,22 @@ def restrict(code: str, modules: tuple[str, ...], earlier: set[str] | None) -> s
     `earlier` is None for a script. For a cell it has the refused builtins whose names earlier
     cells took for their own, and this cell's are added.
     """
+    settings = _settings(modules)
+    checked = check(code, modules, None if earlier is None else sorted(earlier))
+    if isinstance(checked, Denial):
+        return checked
+    if earlier is None:
+        return carrier.for_script(checked.packed, settings)
+    earlier.update(checked.shadowed)
+    return carrier.for_cell(checked.packed, checked.awaits)
+
+
+def prelude(modules: tuple[str, ...]) -> str:
+    """What an interpreter must run before its first restricted cell."""
+    return carrier.for_interpreter(_settings(modules))
+
+
+def _settings(modules: tuple[str, ...]) -> object:
     try:
         from ringfence.rules.restricted.dialect import INSPECT_ATTRIBUTES
     except ImportError as error:
@@ -26,11 +42,4 @@ def restrict(code: str, modules: tuple[str, ...], earlier: set[str] | None) -> s
             f"restricted: it needs RestrictedPython ({error}); "
             "install it with `pip install 'ringfence[restricted]'`"
         ) from None
-    checked = check(code, modules, None if earlier is None else sorted(earlier))
-    if isinstance(checked, Denial):
-        return checked
-    settings = (modules, sorted(INSPECT_ATTRIBUTES))
-    if earlier is None:
-        return carrier.for_script(checked.packed, settings)
-    earlier.update(checked.shadowed)
-    return carrier.for_cell(checked.packed, settings, checked.awaits)
+    return modules, sorted(INSPECT_ATTRIBUTES)

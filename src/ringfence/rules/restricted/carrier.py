@@ -15,13 +15,13 @@ def for_script(packed: bytes, settings: object) -> str:
     return f"{_start(settings)}.run_script(globals(), {_literal(packed)})\n"
 
 
-def for_cell(packed: bytes, settings: object, awaits: bool) -> str:
-    """Any cell may be an interpreter's first, so each can start the runtime."""
+def for_interpreter(settings: object) -> str:
+    return f"__import__('sys').modules['__main__'].__restricted__ = {_start(settings)}\n"
+
+
+def for_cell(packed: bytes, awaits: bool) -> str:
     call = "await __restricted__.await_cell" if awaits else "__restricted__.run_cell"
-    return (
-        f"if '__restricted__' not in globals(): __restricted__ = {_start(settings)}\n"
-        f"{call}({_literal(packed)})\n"
-    )
+    return f"{call}({_literal(packed)})\n"
 
 
 def _start(settings: object) -> str:
