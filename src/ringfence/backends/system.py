@@ -92,7 +92,7 @@ def deno_program() -> str:
     try:
         from deno import find_deno_bin
 
-        return os.path.realpath(find_deno_bin())
+        return os.path.realpath(str(find_deno_bin()))
     except (ImportError, FileNotFoundError):
         return ""
 
