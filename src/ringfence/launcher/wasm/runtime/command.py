@@ -71,6 +71,10 @@ class CommandJob(Job):
     def _run_module(self, store: wasmtime.Store, module: wasmtime.Module) -> Outcome:
         linker = wasmtime.Linker(self._engine)
         linker.define_wasi()
+        # wasmtime's own takes no status above 125.
+        linker.allow_shadowing = True
+        takes_status = wasmtime.FuncType([wasmtime.ValType.i32()], [])
+        linker.define_func("wasi_snapshot_preview1", "proc_exit", takes_status, self._leave)
         start = linker.instantiate(store, module).exports(store).get("_start")
         if not isinstance(start, wasmtime.Func) or start.type(store).params:
             raise Unusable("it exports no `_start`, so it is a library; build it as a command")
@@ -98,6 +102,8 @@ def _with_working_folder(preopens: Sequence[Preopen], cwd: str) -> list[Preopen]
         below = posixpath.relpath(posixpath.normpath(cwd), each.guest)
         if below.partition("/")[0] == "..":
             continue
+        if below == ".":
+            return [Preopen(each.host, ".", each.writable), *preopens]
         top = os.path.realpath(each.host)
         folder = os.path.normpath(os.path.join(top, below))
         # The sandbox may have made a link there, which the host would follow.

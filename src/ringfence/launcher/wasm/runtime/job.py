@@ -30,6 +30,7 @@ class Job(ABC):
         self._launches: queue.SimpleQueue[Launch | None] = queue.SimpleQueue()
         self._outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
         self._started = False  # whether any of the program has run
+        self._left: int | None = None  # the status, if it ended by a call to the host
         self._store: wasmtime.Store | None = None
         self._alive = threading.Lock()  # held by whoever needs the instance's memory to stay
         self._thread = threading.Thread(target=self._live, name="wasm-job", daemon=True)
@@ -85,10 +86,16 @@ class Job(ABC):
                 if self._store:
                     self._store.close()
 
+    def _leave(self, status: int) -> None:
+        self._left = status
+        raise wasmtime.WasmtimeError("the program has left")
+
     def _exited(self, status: int) -> Outcome:
         return OUT_OF_MEMORY if status and self._budget.refused else Outcome("exit", status & 0xFF)
 
     def _explain(self, error: BaseException) -> Outcome:
+        if self._left is not None:
+            return self._exited(self._left)
         if isinstance(error, wasmtime.ExitTrap):
             return self._exited(error.code)
         if isinstance(error, Unusable | BuildError):

@@ -33,7 +33,7 @@ if sys.platform == "win32":
 
 else:
     _system = ctypes.CDLL(None)
-    _RANGE = [ctypes.c_void_p, ctypes.c_size_t]
+    _RANGE: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
     _system.mmap.restype = ctypes.c_ssize_t
     _system.mmap.argtypes = [*_RANGE, *[ctypes.c_int] * 3, ctypes.c_int64]
     _system.mprotect.argtypes = [*_RANGE, ctypes.c_int]

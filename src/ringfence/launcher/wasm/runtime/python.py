@@ -52,7 +52,6 @@ class PythonJob(Job):
         self._woken = threading.Event()
         self._flags: interrupts.Flags | None = None
         self._located = False
-        self._left: int | None = None
         super().__init__(limits)
 
     def interrupt(self) -> bool:
@@ -91,14 +90,11 @@ class PythonJob(Job):
         bare = dataclasses.replace(launch, argv=["python"], env={})  # The order has them.
         with wasi.granted(store, bare, [*launch.preopens, self._library]):
             self._started = True
-            try:
-                status = self._run(
-                    store, marshal.dumps(order, wire.MARSHAL_VERSION).decode("latin-1")
-                )
-            except wasmtime.WasmtimeError:
-                if (status := self._left) is None:
-                    raise
+            status = self._run(store, marshal.dumps(order, wire.MARSHAL_VERSION).decode("latin-1"))
         return OUT_OF_MEMORY if status == _NO_MEMORY else Outcome("exit", status & 0xFF)
+
+    def _exited(self, status: int) -> Outcome:
+        return Outcome("exit", status & 0xFF)  # A MemoryError may have been dealt with long ago.
 
     def _trapped(self, cause: str, backtrace: str) -> Outcome:
         # C's own stack is at the bottom of memory, so it overflows to the very top.
@@ -132,5 +128,4 @@ class PythonJob(Job):
             self._flags = interrupts.locate(self._budget.memories[0].view(), *landmarks)
 
     def on_leave(self, status: int) -> None:
-        self._left = status
-        raise SystemError("the program has left")
+        self._leave(status)

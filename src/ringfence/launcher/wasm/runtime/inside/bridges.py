@@ -2,6 +2,7 @@
 
 import asyncio.selector_events
 import builtins
+import functools
 import io
 import operator
 import os
@@ -15,7 +16,7 @@ import wit_world as host
 
 _SIDE_IN, _SIDE_OUT = 10, 11  # as in `wire`
 _LONGEST_NAP = 3600.0
-_write_some = os.write
+_write_some, _open = os.write, io.open
 _LANDMARK = 0x5EED1E55  # a recursion limit that stands out in memory
 
 
@@ -23,13 +24,14 @@ def install() -> None:
     vars(time)["sleep"] = sleep
     vars(os)["_exit"] = vars(sys.modules["posix"])["_exit"] = leave
     vars(os)["write"] = write
+    vars(builtins)["open"] = vars(io)["open"] = Opener()
     # No descriptor is ever inherited, since there is no exec.
     vars(os)["set_inheritable"] = _nothing
     # With no threads, nothing needs the socket pair that wakes a loop.
     for name in ("_make_self_pipe", "_close_self_pipe", "_write_to_self"):
         setattr(asyncio.selector_events.BaseSelectorEventLoop, name, _nothing)
     vars(selectors)["DefaultSelector"] = Selector
-    sys.meta_path.append(Explainer)  # type: ignore[arg-type]
+    sys.meta_path.append(Explainer)
 
 
 def _nothing(*_: object) -> None:
@@ -76,6 +78,38 @@ def output(fd: int, buffered: bool) -> io.TextIOWrapper:
     return stream
 
 
+class Void(io.RawIOBase):
+    name = os.devnull
+
+    def readable(self) -> bool:
+        return True
+
+    def writable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return 0
+
+    def write(self, data: Any) -> int:
+        return memoryview(data).nbytes
+
+
+class Opener:
+    """`open`, with the null device that WASI lacks. A function would bind to a class."""
+
+    def __init__(self) -> None:
+        functools.update_wrapper(self, _open)
+
+    def __call__(self, file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
+        try:
+            return _open(file, mode, *arguments, **options)
+        except BaseException as error:
+            if not isinstance(error, OSError) or error.filename != Void.name:
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                raise
+        return Void() if "b" in mode else io.TextIOWrapper(Void(), "utf-8")
+
+
 class Selector(selectors.SelectSelector):
     def select(self, timeout: float | None = None) -> Any:
         if self.get_map():
@@ -94,7 +128,7 @@ class Explainer:
         importing = sys._getframe(1).f_back
         if not importing or importing.f_code.co_name != "_find_and_load_unlocked":
             return
-        if sys.meta_path[-1] is not Explainer:  # type: ignore[comparison-overlap]
+        if sys.meta_path[-1] is not Explainer:
             return
         why = (
             "Python for WebAssembly is built without it"
@@ -106,14 +140,8 @@ class Explainer:
         raise ModuleNotFoundError(message, name=name)
 
 
-class Side(io.RawIOBase):
+class Side(Void):
     """The channel on which cells come and their answers go."""
-
-    def readable(self) -> bool:
-        return True
-
-    def writable(self) -> bool:
-        return True
 
     def readinto(self, buffer: Any) -> int:
         data = host.receive(len(buffer)).encode("latin-1")
@@ -131,7 +159,7 @@ def open_for_kernel(file: Any, *arguments: Any, **options: Any) -> Any:
         return io.BufferedReader(Side())
     if file == _SIDE_OUT:
         return io.BufferedWriter(Side())
-    return builtins.open(file, *arguments, **options)
+    return _open(file, *arguments, **options)
 
 
 def accept_interrupts() -> None:

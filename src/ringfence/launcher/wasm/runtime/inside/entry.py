@@ -40,6 +40,7 @@ assert f(2) == ["0", "1"], "text"
 """
 _ballast = [bytes(1 << 20)]  # Let go of, it leaves room to report a MemoryError.
 _stdout: dict[bool, io.TextIOWrapper] = {}  # by whether it is buffered
+_in_snapshot: set[str] = {"ringfence_tools"}
 _hidden: list[object] = []  # A module's globals must outlive its entry in sys.modules.
 
 
@@ -65,7 +66,7 @@ def _execute(path: str, source: bytes, prelude: str) -> int:
             exec(prelude, {"__name__": "ringfence_prelude"})
         exec(compile(source, path, "exec", dont_inherit=True), vars(sys.modules["__main__"]))
     except SystemExit as request:
-        return endings.exit_status(request.code)
+        return int(endings.exit_status(request.code))
     except BaseException as error:
         _ballast.clear()
         failure = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
@@ -75,7 +76,7 @@ def _execute(path: str, source: bytes, prelude: str) -> int:
         status = OUT_OF_MEMORY
     else:
         status = 128 + signal.SIGINT if isinstance(failure, KeyboardInterrupt) else 1
-    return endings.report(failure, status)
+    return int(endings.report(failure, status))
 
 
 def _begin(
@@ -98,8 +99,7 @@ def _begin(
     _restart_process_clock()
     with contextlib.suppress(OSError):
         os.chdir(cwd)
-        if not cells:  # The kernel needs the real ones.
-            _give_way(os.listdir())
+        _give_way(os.listdir())
     sys.path[:] = [cwd, *filter(None, env.get("PYTHONPATH", "").split(":")), library.SOURCE]
     sys.argv, sys.orig_argv = argv, ["python", *argv]
     stdout = _stdout[not env.get("PYTHONUNBUFFERED")]
@@ -112,8 +112,9 @@ def _begin(
         __builtins__=builtins,
         __loader__=SourceFileLoader("__main__", path),
     )
-    # The script is in no folder, so tracebacks get its lines from here.
-    linecache.cache[path] = (lambda: importlib.util.decode_source(source),)  # type: ignore[attr-defined]
+    # The script may be in no folder, and then tracebacks get its lines from here.
+    if not os.path.isfile(path):
+        linecache.cache[path] = (lambda: importlib.util.decode_source(source),)  # type: ignore[attr-defined]
     if cells:
         vars(main)["open"] = bridges.open_for_kernel
         bridges.accept_interrupts()
@@ -149,6 +150,10 @@ def _finish(status: int) -> int:
     # Let go of the script's objects, so that their `__del__` runs.
     sys.last_value = sys.last_traceback = None
     sys.modules.pop("__main__", None)
+    for name in [name for name in sys.modules if name not in _in_snapshot]:
+        file = type(sys.modules[name]) is ModuleType and vars(sys.modules[name]).get("__file__")
+        if isinstance(file, str) and not file.startswith(f"{library.SOURCE}/"):
+            del sys.modules[name]
     gc.collect()
     endings.flush()
     return status
@@ -168,6 +173,7 @@ def _prepare_snapshot() -> None:
     os.environ.clear()
     sys.path_importer_cache.clear()
     linecache.clearcache()
+    _in_snapshot.update(sys.modules)
     gc.collect()
     gc.freeze()
 
