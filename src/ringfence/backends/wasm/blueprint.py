@@ -17,6 +17,7 @@ from ringfence.backends.wiring import Needs
 from ringfence.errors import Unavailable
 from ringfence.launcher.wasm.commands import is_python
 from ringfence.policy import Policy
+from ringfence.policy.fields import FIELDS
 from ringfence.portable import after_fork
 
 REMEMBERED = 32
@@ -30,7 +31,6 @@ _REFUSED = {
     ),
     **dict.fromkeys(_PRIVILEGE, f"it is not applicable to wasm; leave it out, or {_ELSEWHERE}"),
     "devices": f"wasm has no devices; {_ELSEWHERE}",
-    "noexec": f"wasm runs any module that it can read; set noexec=False, or {_ELSEWHERE}",
     "cpus": f"wasm can't pace a program, though each has one thread; leave it out, or {_ELSEWHERE}",
     "disk_rate": f"wasm can't pace writes; leave it out, or {_ELSEWHERE}",
     "stack": f"wasm's stack has a fixed size; leave it out, or {_ELSEWHERE}",
@@ -43,6 +43,7 @@ _LIMITS = {
     **dict.fromkeys(("processes", "disk"), "monitor"),
     **dict.fromkeys(("hide", "read_only", "deny_hosts"), "wasi"),
     "stack": "wasmtime",
+    "noexec": "worker",
     **dict.fromkeys(_PRIVILEGE, "not applicable"),
 }
 if sys.platform == "win32":
@@ -127,7 +128,8 @@ def draw(policy: Policy, needs: Needs) -> WasmBlueprint:
     installation.require()
     _sweep_once()
     for name, reason in _REFUSED.items():
-        if name in policy.named and getattr(policy, name):
+        value = getattr(policy, name)
+        if value and (name in policy.named or value != FIELDS[name].default):
             raise Unavailable(f"{name}: {reason}")
     has_paths = policy.workspace or policy.read or policy.write or policy.hide
     access = resolve_access(policy) if has_paths else _NO_PATHS

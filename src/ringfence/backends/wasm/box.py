@@ -34,9 +34,8 @@ class WasmBox(Box):
                 self.cwd = cwd = self._plot.cwd
                 env = {"HOME": self._plot.home, "TMPDIR": TEMP, **environment.PYTHON}
                 env |= dict.fromkeys(("USER", "LOGNAME"), "sandbox")
-                plan = Plan(
-                    self._plot.mounts, cwd, env, policy.memory, policy.disk, policy.open_files
-                )
+                limits = policy.memory, policy.disk, policy.open_files, policy.noexec
+                plan = Plan(self._plot.mounts, cwd, env, *limits)
                 self.channel, theirs = map(undo.enter_context, socket_pair())
                 workers.hold(self)
                 undo.callback(workers.let_go, self)

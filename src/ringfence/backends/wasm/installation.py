@@ -12,7 +12,7 @@ from ringfence.launcher.wasm.runtime import build
 
 INSTALL = 'pip install "ringfence[wasm]"'
 _PACKAGES = {"wasmtime": "wasmtime", "componentize_py": "componentize-py"}
-_START = os.path.join(os.path.dirname(launcher.__file__), "wasm", "start.py")
+_BOOT = os.path.join(os.path.dirname(launcher.__file__), "wasm", "boot.py")
 _PASSED = ("LD_LIBRARY_PATH",)
 
 
@@ -32,8 +32,8 @@ def cache() -> str:
 
 
 def command(role: str, folder: str) -> list[str]:
-    """Starts `launcher.wasm.start`, which imports from nowhere but Python's and the extra's."""
-    return [sys.executable, "-I", "-S", _START, os.pathsep.join(require()), role, folder]
+    """Starts `launcher.wasm.boot`, which imports from nowhere but Python's and the extra's."""
+    return [sys.executable, "-I", "-S", _BOOT, os.pathsep.join(require()), role, folder]
 
 
 def variables() -> dict[str, str]:

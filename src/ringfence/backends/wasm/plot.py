@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import posixpath
 import shutil
@@ -35,6 +36,7 @@ class Plot:
         grounds, self._disk = self._grounds, policy.disk
         self.cwd = inner_path(access.workspace) if access.workspace else WORKSPACE
         self.home = inner_path(home_folder())
+        self._lent: list[str] = []  # copies in folders that outlast this box
         writable = not policy.read_only
         mounts = {self.home: Mount(grounds.home, self.home, writable)}
         mounts[TEMP] = Mount(grounds.temp, TEMP, True)
@@ -70,8 +72,11 @@ class Plot:
                     f"read: wasm copies a single file, and {place.host!r} is above "
                     f"{format_size(MAX_COPIED)}; name its folder"
                 )
+            if os.path.islink(target := os.path.join(mounts[parent].host, name)):
+                os.unlink(target)  # The home folder has one for each grant.
             try:
-                with open(os.path.join(mounts[parent].host, name), "xb") as copy:
+                with open(target, "xb") as copy:
+                    self._lent += [target] * is_shared
                     shutil.copyfileobj(source, copy)
             except FileExistsError:
                 if not is_shared:
@@ -101,6 +106,9 @@ class Plot:
         return self._grounds.open_layer()
 
     def remove(self) -> None:
+        for path in self._lent:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
         self._grounds.remove()
         if os.path.isdir(self._shelf):
             shutil.rmtree(self._shelf, ignore_errors=True)

@@ -19,10 +19,10 @@ from ringfence.backends.wasm.workers import Stock, Worker
 from ringfence.errors import RingfenceError
 from ringfence.guest import wire
 from ringfence.guest.portable import NO_SIGNAL
-from ringfence.launcher.wasm.plan import SIGINT, SIGKILL, VITALS, Plan
+from ringfence.launcher.wasm.plan import SIGKILL, VITALS, Plan
 from ringfence.portable import signal_name
 
-_HARMLESS = ("CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG", "WINCH")  # They end nothing.
+_HARMLESS = ("CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG", "WINCH")
 _END_TIME = 15.0
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # with no descriptor
 
@@ -113,9 +113,7 @@ class Relay:
             self._send(wire.MEASURED, job.number, self._ending(job, 0))
         elif kind != wire.SIGNAL:
             job.worker.send(wire.frame(kind, job.number, payload))
-        elif (signal := wire.NUMBER.unpack(payload)[0]) == SIGINT:
-            job.worker.send(wire.frame(wire.INTERRUPT, job.number))
-        elif signal and signal_name(signal).removeprefix("SIG") not in _HARMLESS:
+        elif _is_fatal(signal := wire.NUMBER.unpack(payload)[0]):
             self._kill(job, signal)
 
     def _start(self, number: int, order: bytes) -> None:
@@ -199,3 +197,8 @@ class Relay:
         programs = self._programs()
         memory = sum(job.memory for job in programs)
         self.sample = Sample(self._cpu_time, memory, 0, self._memory_kills, len(programs))
+
+
+def _is_fatal(signal: int) -> bool:
+    """WASI has no signals, so no program can handle one."""
+    return signal > 0 and signal_name(signal).removeprefix("SIG") not in _HARMLESS

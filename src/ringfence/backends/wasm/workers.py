@@ -6,6 +6,7 @@ A worker leaves as soon as its channel closes: that is how it is killed, and how
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import socket
@@ -106,11 +107,14 @@ class Stock:
     """The workers that share one cache of compiled code."""
 
     def __init__(self) -> None:
-        self.has_python = False
-        """Its workers have loaded Python, or can at once."""
+        self._python = ""  # where the build is that its workers have loaded
         self._idle: list[Worker] = []
         self._template: Worker | None = None
         self._guard, self._starting, self._building = (threading.Lock() for _ in range(3))
+
+    @property
+    def has_python(self) -> bool:
+        return os.path.isdir(self._python)
 
     def warm(self) -> None:
         """Wait until a job can start without delay."""
@@ -127,7 +131,7 @@ class Stock:
             except BuildError as error:
                 raise Unavailable(f"isolation: {error}") from None
             self.clear()
-            self.warm()
+            self.give(self.take())
 
     def take(self) -> Worker:
         while True:
@@ -148,11 +152,13 @@ class Stock:
                 return self._idle.append(worker)
         worker.close()
 
-    def clear(self) -> None:
-        with self._starting, self._guard:
+    def clear(self, *, keep_template: bool = False) -> None:
+        with self._guard:
             leaving, self._idle = self._idle, []
-            leaving += [self._template] if self._template else []
-            self._template = None
+        if not keep_template:
+            with self._starting:
+                leaving += [self._template] if self._template else []
+                self._template, self._python = None, ""
         for worker in leaving:
             worker.kill()
         for worker in leaving:
@@ -182,7 +188,7 @@ class Stock:
     def _launch(self, role: str) -> Worker:
         folder = installation.cache()
         try:
-            self.has_python = build.is_built(folder)
+            self._python = build.shelf(folder).find(build.key()) or ""
         except BuildError as error:
             raise Unavailable(f"isolation: {error}") from None
         command = installation.command(role + "+python" * self.has_python, folder)
@@ -200,7 +206,7 @@ def stock() -> Stock:
 
 
 def hold(holder: object) -> None:
-    """Idle workers are kept until every holder has let go."""
+    """Idle workers are kept until every holder has let go, and the template until we exit."""
     with _guard:
         _holders.add(holder)
 
@@ -209,7 +215,13 @@ def let_go(holder: object) -> None:
     with _guard:
         _holders.discard(holder)
         for each in () if _holders else list(_stocks.values()):
-            each.clear()
+            each.clear(keep_template=each is stock())
+
+
+@atexit.register
+def _clear_all() -> None:
+    for each in list(_stocks.values()):
+        each.clear()
 
 
 def _forget_in_child() -> None:

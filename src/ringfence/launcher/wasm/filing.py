@@ -142,6 +142,8 @@ class _System:
         self._change(os.mkdir, path, mode)
 
     def makedirs(self, path: str, exist_ok: bool = True) -> None:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            self.stat(path)
         missing = []
         while path and not self.path.isdir(path):
             missing.append(path)

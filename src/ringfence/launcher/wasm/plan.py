@@ -13,7 +13,7 @@ from typing import NamedTuple
 # The job's CPU seconds, its memory, and what it wrote; whether it was refused memory; whether the
 # worker can take another job.
 VITALS = struct.Struct("<dQQ??")
-SIGINT, SIGABRT, SIGKILL = 2, 6, 9  # A wait status has these on every system.
+SIGABRT, SIGKILL = 6, 9  # A wait status has these on every system.
 
 
 class Mount(NamedTuple):
@@ -31,6 +31,7 @@ class Plan(NamedTuple):
     memory: int | None
     disk: int | None
     open_files: int | None
+    noexec: bool
 
     def pack(self) -> bytes:
         return marshal.dumps(([tuple(mount) for mount in self.mounts], *self[1:]))

@@ -49,7 +49,7 @@ def prepare(
         argv, text = commands.as_script(argv[1:])
         source = text.encode(errors="surrogateescape")
     else:
-        module = _find(argv[0], env.get("PATH", ""), view)
+        module = _find(argv[0], env.get("PATH", ""), view, plan.noexec)
     has_side = bool(order.get("side"))
     return module, Launch(
         argv=argv,
@@ -71,11 +71,11 @@ def _is_command(order: dict[str, Any]) -> bool:
     return order["kind"] == "argv" and not commands.is_python(order["argv"][0])
 
 
-def _find(program: str, search: str, view: View) -> bytes:
+def _find(program: str, search: str, view: View, noexec: bool) -> bytes:
     """A bare name is looked for on the PATH, if there is one, and then in the current folder."""
     for folder in [""] if "/" in program else [*filter(None, search.split(":")), ""]:
         try:
-            return view.read(posixpath.join(folder, program), MAX_MODULE)
+            return view.read(posixpath.join(folder, program), MAX_MODULE, noexec=noexec)
         except OSError as error:
             if error.errno == errno.EFBIG:
                 raise Refusal(126, program, f"a module has at most {MAX_MODULE >> 20}MiB") from None

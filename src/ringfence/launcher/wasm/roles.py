@@ -1,4 +1,4 @@
-"""What a process that `start.py` began does. Each leaves when its channel closes."""
+"""What a process that `boot.py` began does. Each leaves when its channel closes."""
 
 import contextlib
 import gc

@@ -54,8 +54,11 @@ class View:
         self._held.callback(os.close, fd)
         return Mount(self._pin(fd), spot.path, spot.mount.writable)
 
-    def read(self, path: str, most: int) -> bytes:
+    def read(self, path: str, most: int, *, noexec: bool) -> bytes:
         with self.locate(path) as spot:
+            if noexec and spot.mount.writable:
+                os.lstat(spot.name, dir_fd=spot.folder)
+                raise _error(errno.EACCES, path)
             flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
             fd = os.open(spot.name, flags, dir_fd=spot.folder)
         try:

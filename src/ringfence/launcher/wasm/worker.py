@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 from ringfence.guest import wire
 from ringfence.launcher.wasm import filing, programs, vitals
-from ringfence.launcher.wasm.plan import SIGABRT, SIGINT, SIGKILL, VITALS, Plan
+from ringfence.launcher.wasm.plan import SIGABRT, SIGKILL, VITALS, Plan
 from ringfence.launcher.wasm.runtime.engine import Engine, Job
 from ringfence.launcher.wasm.runtime.terms import Limits
 from ringfence.launcher.wasm.streams import Streams
@@ -91,8 +91,6 @@ class Worker:
     def _obey(self, job: _Job, kind: int, payload: bytes) -> None:
         if kind != wire.INTERRUPT:
             job.streams.hear(kind, payload)
-        elif not job.order.get("side"):
-            self._end(job, SIGINT, is_clean=False)
         elif running := job.running:
             running.interrupt()
 
