@@ -50,6 +50,12 @@ def test_a_readable_file_cannot_be_taken_to_where_it_is_writable(project, tmp_pa
     assert outcome(code, write=[project, out]) == ""
 
 
+def test_a_file_that_is_rewritten_is_no_longer_setuid(project):
+    (project / "a.txt").chmod(0o4600)
+    assert outcome(f"open('{project}/a.txt', 'w').write('new')", write=[project]) == ""
+    assert (project / "a.txt").stat().st_mode & 0o7777 == 0o600
+
+
 def test_read_only_leaves_the_temp_folder_and_the_given_files():
     code = "open('/tmp/a', 'w').write(open('given').read()); open('a', 'w')"
     last = outcome(code, read_only=True, files={"given": "x"})

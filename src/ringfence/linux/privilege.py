@@ -84,6 +84,17 @@ def drop_capabilities() -> None:
     _require(capabilities() == 0, "capabilities are left")
 
 
+def drop_setuid_keeping() -> None:
+    """Without CAP_FSETID, a write clears a file's setuid and setgid bits, even one by root."""
+    sets, fsetid = _Sets(), 1 << 4
+    check(libc.capget(_CAPABILITY_HEADER, sets), "capget")
+    if sets[1] & fsetid:
+        for index in range(3):
+            sets[index] &= ~fsetid
+        check(libc.capset(_CAPABILITY_HEADER, sets), "capset")
+    _require(not capabilities() & fsetid, "CAP_FSETID is left")
+
+
 def keep_capabilities() -> None:
     """Have the capabilities of this user namespace survive `exec`."""
     held = capabilities()

@@ -18,6 +18,10 @@ def main(role: str, folder: str, number: int) -> NoReturn:
         channel = socket.socket(fileno=number)
     channel.set_inheritable(False)
     try:
+        if sys.platform == "linux":
+            from ringfence.linux import privilege
+
+            privilege.drop_setuid_keeping()  # Before any thread, since each has its own.
         from ringfence.launcher.wasm import worker
         from ringfence.launcher.wasm.runtime.engine import Engine
 
