@@ -101,8 +101,9 @@ class Job(ABC):
         if isinstance(error, Unusable | BuildError):
             return Outcome("invalid", 126, str(error))
         text = str(error)
-        # What comes before is a backtrace, with names of the module's choosing.
-        cause = " ".join(text.rpartition("Caused by:")[2].split())[:MAX_MESSAGE]
+        # A backtrace comes first, with names of the module's choosing.
+        cause = text.rpartition("Caused by:")[2] if "wasm backtrace" in text else text
+        cause = " ".join(cause.split())[:MAX_MESSAGE]
         if cause.endswith("call stack exhausted"):
             return STACK_OVERFLOW
         too_large = not self._started and cause.endswith(("memory limits", "table limits"))

@@ -159,10 +159,19 @@ def _finish(status: int) -> int:
     return status
 
 
+def _point_frozen_modules_at_their_source() -> None:
+    """They assume the layout of an installed Python."""
+    assumed, vars(sys)["_stdlib_dir"] = vars(sys)["_stdlib_dir"], library.SOURCE
+    for module in sys.modules.values():
+        if file := getattr(module, "__file__", None):
+            module.__file__ = file.replace(assumed, library.SOURCE)
+
+
 def _prepare_snapshot() -> None:
     library.export(os.path.join(os.path.dirname(__file__), "lib"))
     for name in _PRELOADED.split():
         importlib.import_module(name)
+    _point_frozen_modules_at_their_source()
     bridges.install()
     vars(ringfence_tools)["_exchange"] = bridges.exchange
     _hidden.extend((sys.stdout, sys.stderr))

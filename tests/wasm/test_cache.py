@@ -1,0 +1,119 @@
+"""Compiled code is made once, and used only if it is whole and ours."""
+
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import ringfence
+from ringfence.launcher.wasm.runtime import build
+from ringfence.launcher.wasm.runtime.cache import Shelf
+from ringfence.launcher.wasm.runtime.terms import BuildError
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="it needs owners, modes or links")
+
+
+@pytest.fixture
+def shelf(tmp_path):
+    return Shelf(str(tmp_path / "cache"), "kind", room=2500)
+
+
+def fill(folder):
+    Path(folder, "code").write_bytes(b"a" * 1000)
+
+
+def test_first_uses_at_once_make_it_once(shelf):
+    made, together = [], threading.Barrier(4)
+
+    def use(_):
+        together.wait()
+        return shelf.get("key", lambda folder: (made.append(shelf.find("key")), fill(folder)))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(use, range(4)))) == 1
+    assert made == [None]  # Nor could it be seen half made.
+
+
+def test_a_failed_build_leaves_nothing(shelf, tmp_path):
+    with pytest.raises(BuildError, match="can't keep compiled code"):
+        shelf.get("key", lambda folder: (fill(folder), os.listdir(f"{folder}/absent")))
+    assert os.listdir(tmp_path / "cache/kind") == ["lock"]
+
+
+def give_away(entry):
+    if os.geteuid():
+        pytest.skip("only root can give a file away")
+    os.chown(entry / "code", 12345, 12345)
+
+
+def link(entry):
+    (entry / "code").rename(entry.parent / "elsewhere")
+    (entry / "code").symlink_to(entry.parent / "elsewhere")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda entry: (entry / "code").write_bytes(b"b" * 1000),
+        lambda entry: (entry / "code").unlink(),
+        lambda entry: (entry / "more").touch(),
+        lambda entry: next(entry.glob("seal*")).write_text("[]"),
+        pytest.param(lambda entry: entry.chmod(0o777), marks=posix),
+        pytest.param(give_away, marks=posix),
+        pytest.param(link, marks=posix),
+    ],
+)
+def test_a_damaged_or_foreign_entry_is_made_again(shelf, damage):
+    entry = shelf.get("key", lambda folder: (fill(folder), os.utime(f"{folder}/code", (1, 1))))
+    assert shelf.find("key") == entry
+    damage(Path(entry))
+    assert shelf.find("key") is None
+    assert Path(shelf.get("key", fill), "code").read_bytes() == b"a" * 1000
+
+
+def test_an_entry_that_was_only_touched_is_kept(shelf):
+    entry = shelf.get("key", fill)
+    os.utime(f"{entry}/code", (1, 1))
+    assert shelf.find("key") == entry
+
+
+@posix
+def test_a_folder_that_others_can_write_is_refused(shelf, tmp_path):
+    shelf.get("key", fill)
+    (tmp_path / "cache").chmod(0o777)
+    with pytest.raises(BuildError, match="can't be trusted; remove it"):
+        shelf.find("key")
+
+
+def test_what_was_used_longest_ago_makes_room(shelf):
+    for age, key in enumerate("ab"):
+        os.utime(shelf.get(key, fill), (age, age))
+    shelf.find("a")
+    shelf.get("c", fill)
+    assert [key for key in "abc" if shelf.find(key)] == ["a", "c"]
+
+
+def test_the_key_names_both_versions(built_python):
+    from importlib.metadata import version
+
+    name = os.path.basename(build.build(built_python))
+    assert version("wasmtime") in name and version("componentize-py") in name
+
+
+@posix
+@pytest.mark.parametrize("below", ["..", ".", "python"])
+def test_no_policy_opens_the_cache_for_writing(built_python, below):
+    path = os.path.normpath(os.path.join(built_python, below))
+    with pytest.raises(ringfence.PolicyError, match="compiled code"):
+        ringfence.run("true", write=[path])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs a back end of Linux")
+def test_a_sandbox_that_may_write_around_the_cache_cannot_write_in_it(built_python, state_home):
+    around, inside = Path(state_home, "canary"), Path(built_python, "canary")
+    ringfence.run(f"touch {around}; touch {inside}", write=[state_home])
+    assert around.exists() and not inside.exists()
+    around.unlink()
