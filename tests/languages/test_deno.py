@@ -181,9 +181,10 @@ def test_without_the_extra_the_error_names_the_command(monkeypatch):
 @once
 def test_where_deno_can_not_be_the_error_says_why():
     with pytest.raises(Unavailable, match="which is not in an image"):
-        javascript._program(Policy(image="alpine"), "native")
-    with pytest.raises(Unavailable, match="Deno is a native program"):
-        javascript._program(Policy(), "wasm")
+        javascript._program(Policy(image="alpine"))
+    require("wasmtime")
+    with pytest.raises(Unavailable, match="wasm runs only Python"):
+        js("", isolation="wasm")
 
 
 @pytest.mark.only("native", "landlock", "bubblewrap")

@@ -92,6 +92,14 @@ def test_a_timeout_interrupts_and_keeps_the_state(cell, wait):
 
 
 @once
+def test_a_cell_that_waits_for_ever_can_be_left_behind(cell):
+    cell("const process = 'mine', Set = 1")
+    assert cell("await new Promise(() => {})", timeout=0.1).reason == "timeout"
+    result = cell("for (let i = 0; i < 40; i++) new Array(1e6).fill(i); process")  # It collects.
+    assert (result.value, result.restarted) == ('"mine"', False)
+
+
+@once
 def test_what_takes_the_state_says_so(cell):
     for code, status in (("Deno.exit(4)", 4), ("process.exit(5)", 5)):
         result = cell(f"var a = 1; {code}")

@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import NamedTuple
 
 from ringfence.backends.access import home_folder, trace, within
@@ -89,6 +90,9 @@ def python_paths(python: Interpreter) -> tuple[list[str], dict[str, str]]:
 
 def deno_program() -> str:
     """The real path of the program that the `deno` extra installed, or "" if there is none."""
+    # Every sandbox asks, and a script of the caller's named deno.py must not be run by that.
+    if not ((found := find_spec("deno")) and found.submodule_search_locations):
+        return ""
     try:
         from deno import find_deno_bin
 

@@ -26,7 +26,8 @@ def plan(
     permissions = order["permissions"]
     _allow(permissions["read"], [workspace, home, temp, script, *tools])
     _allow(permissions["write"], [*writable, *tools])
-    _allow(permissions["net"], [f"unix:{path}" for path in tools])
+    if permissions["net"]["allow"] is not True:
+        permissions["net"]["allow"] += [f"unix:{path}" for path in tools]
     # Relative imports are from the current folder, as they would be for a script that lay there.
     imports = {**order["imports"], _url(f"{folder}/"): _url(os.path.join(os.getcwd(), ""))}
     imports.update({_url(path): _url(path) for path in (script, script + PRELOAD)})
@@ -40,13 +41,19 @@ def plan(
     return [*order["argv"], *flags, _url(script)], env, files
 
 
-def _allow(scopes: dict[str, Any], entries: list[str]) -> None:
-    if scopes["allow"] is not True:
-        scopes["allow"] += entries
-    # On some back ends, the sandbox's own folders lie in one that is withheld from it.
-    denied = scopes.pop("deny", ())
-    if kept := [top for top in denied if not any(e.startswith(f"{top}/") for e in entries)]:
-        scopes["deny"] = kept
+def _allow(scopes: dict[str, Any], more: list[str]) -> None:
+    """Deno's verdicts depend on the order of nested paths, so it gets two levels at most."""
+    allowed = {*scopes["allow"], *more}
+    around = {folder for path in allowed for folder in _parents(path)}
+    # One with something allowed inside, such as the sandbox's own folders, is the outer wall's.
+    denied = {path for path in scopes.pop("deny", ()) if path not in around}
+    for verdict, paths in (("allow", allowed), ("deny", denied)):
+        if outermost := sorted(path for path in paths if paths.isdisjoint(_parents(path))):
+            scopes[verdict] = outermost
+
+
+def _parents(path: str) -> list[str]:
+    return [path[:end] or "/" for end, letter in enumerate(path[:-1]) if letter == "/"]
 
 
 def _url(path: str) -> str:

@@ -32,7 +32,7 @@ class Wall:
 
     def __init__(self, session: Session) -> None:
         self.policy = policy = session.policy
-        self.program = _program(policy, session.link.blueprint.backend)
+        self.program = _program(policy)
         self.paths = _paths(policy, session.inside)
         self._tools = session.link.box.tools is not None
         self._permissions = permissions.derive(policy, self.paths, asks=bool(session.approver))
@@ -59,12 +59,7 @@ def describe(policy: Policy) -> list[str]:
     return [*granted, "and the sandbox's own workspace, home and temporary folder"]
 
 
-def _program(policy: Policy, backend: str) -> str:
-    if backend == "wasm":
-        raise Unavailable(
-            'language: Deno is a native program, which isolation="wasm" can\'t run; '
-            'use isolation="process" or stronger for JavaScript and TypeScript'
-        )
+def _program(policy: Policy) -> str:
     if policy.image:
         raise Unavailable(
             "image: JavaScript and TypeScript run on this host's Deno, which is not in an image; "

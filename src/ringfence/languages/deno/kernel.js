@@ -16,7 +16,7 @@ const MOST_REDECLARED = 64;
 const { send, tell, told } = globalThis[Symbol.for("ringfence.channel")];
 // A cell may declare these names for itself.
 const { Buffer, Deno, Error, JSON, Object, Promise, String, URL } = globalThis;
-const { clearTimeout, console, setTimeout } = globalThis;
+const { Math, RegExp, Set, SyntaxError, clearTimeout, console, process, setTimeout } = globalThis;
 const AsyncFunction = (async () => {}).constructor;
 
 const session = new Session();
@@ -150,19 +150,34 @@ async function fetchValue({ objectId, value, unserializableValue }) {
   return box;
 }
 
+// Deno crashes if the promise of a cell that waits for ever is collected. It is among the first
+// that the cell makes, so those are held until the cell settles.
+const FIRST_PROMISES = 4;
+const unsettled = new Set();
+const setPromiseHooks = Deno[Deno.internal].core.ops.op_set_promise_hooks;
+const watchPromises = (made) => setPromiseHooks?.(made, undefined, undefined, undefined);
+
 function start(script, name, seconds) {
   const expression = `${script}\n//# sourceURL=${name}`;
   const running = Promise.withResolvers();
-  const settle = (error, outcome) => (error ? running.reject(error) : running.resolve(outcome));
+  const promises = [];
+  const settle = (error, outcome) => {
+    unsettled.delete(promises);
+    error ? running.reject(error) : running.resolve(outcome);
+  };
   const options = { expression, replMode: true, objectGroup: "cell" };
   kernel.start = () => session.post("Runtime.evaluate", options, settle);
   // A signal is heard only between tasks, so it takes V8's own watchdog to end a busy loop.
   const timeout = seconds ? Math.min(Math.ceil(seconds * 1000) + 150, 2 ** 31 - 1) : undefined;
+  unsettled.add(promises);
+  watchPromises((promise) => promises.push(promise) < FIRST_PROMISES || watchPromises());
   try {
     vm.runInThisContext("__ringfence.start()", { timeout });
   } catch {
     running.promise.catch(() => {});
     return new Promise((_, reject) => setTimeout(reject, 20, new Interrupted()));
+  } finally {
+    watchPromises();
   }
   return running.promise;
 }

@@ -15,11 +15,11 @@ from ringfence.policy import Policy
 FEWEST_THREADS = 16
 OUT_OF_MEMORY = (b"Fatal JavaScript out of memory", b"Fatal process out of memory")
 _HEAP_SHARE = 0.8  # of `memory`, so that V8 collects its garbage before the kernel has to kill
+_AMPLE_STACK = 2 << 20  # With less, V8 would run off its end before it raised a RangeError.
 _VARIABLES = {
     "DENO_NO_UPDATE_CHECK": "1",
     "DENO_NO_PACKAGE_JSON": "1",
     "DENO_DISABLE_NODE_SHIM": "1",
-    "DENO_CACHE_DB_MODE": "memory",
     "DENO_EMIT_CACHE_MODE": "disable",
     "DENO_EXTRA_STDIO_FDS": "10,11",  # as in `wire`
 }
@@ -53,6 +53,8 @@ def details(
     engine = ["--max-semi-space-size=8"]
     if policy.memory is not None:
         engine.append(f"--max-old-space-size={max(16, int(policy.memory * _HEAP_SHARE) >> 20)}")
+    if policy.stack is not None and policy.stack < _AMPLE_STACK:
+        engine.append(f"--stack-size={policy.stack // 2 >> 10}")
     settings = {"tools": tools, "namesStdin": b"/dev/stdin" in order["source"]}
     return {
         "argv": [program, "run", *flags, f"--v8-flags={','.join(engine)}"],

@@ -3,6 +3,7 @@
 const NOTES = 11; // as in `wire`
 const MOST_NOTES = 100;
 const LONGEST_NOTE = 4300;
+const { Deno, Error, Object, Reflect, String, process } = globalThis; // A cell may declare these.
 const builtIn = (name) => process.getBuiltinModule(name);
 const { stringify } = JSON;
 const encoder = new TextEncoder();
