@@ -7,6 +7,7 @@ import platform
 import shutil
 import subprocess
 import sys
+from typing import Any
 
 from ringfence import guest
 from ringfence.launcher.wasm.runtime.cache import Shelf
@@ -35,6 +36,15 @@ def is_built(folder: str) -> bool:
 def build(folder: str) -> str:
     """The folder that holds compiled Python and its library, made now if need be."""
     return shelf(folder).get(key(), _make_apart)
+
+
+def load(kind: Any, engine: object, entry: str) -> Any:
+    """An entry's code, as a wasmtime module or component."""
+    path = os.path.join(entry, CODE)
+    if sys.platform != "win32":
+        return kind.deserialize_file(engine, path)
+    with open(path, "rb") as file:  # A file that is mapped there can't be dropped from the cache.
+        return kind.deserialize(engine, file.read())
 
 
 def shelf(folder: str) -> Shelf:

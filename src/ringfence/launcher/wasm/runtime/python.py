@@ -28,7 +28,7 @@ class Image:
     def __init__(self, engine: wasmtime.Engine, entry: str) -> None:
         self.engine = engine
         self.library = Preopen(os.path.join(entry, build.LIBRARY), LIBRARY)
-        self.code = component.Component.deserialize_file(engine, os.path.join(entry, build.CODE))
+        self.code = build.load(component.Component, engine, entry)
         self.linker = component.Linker(engine)
         self.linker.add_wasip2()
         with self.linker.root() as root:
