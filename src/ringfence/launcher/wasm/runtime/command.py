@@ -47,7 +47,8 @@ class CommandJob(Job):
         key = f"{build.compiler_key()}-{hashlib.sha256(module).hexdigest()}"
         if entry := self._shelf.find(key):
             try:
-                return build.load(kind, self._engine, entry)
+                kept: wasmtime.Module | component.Component = build.load(kind, self._engine, entry)
+                return kept
             except wasmtime.WasmtimeError:  # It is for another processor, or has just been dropped.
                 self._shelf.drop(key)
         code = kind(self._engine, module)  # Outside the lock, which a slow module could hog.
