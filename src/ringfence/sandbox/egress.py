@@ -55,7 +55,7 @@ def ends_tls(policy: Policy) -> bool:
 
 async def needs(policy: Policy, asks: bool) -> Needs:
     asks = asks and not policy.host_network
-    if not (policy.allow_hosts or asks):
+    if not (policy.allow_hosts or asks) or "wasm" in (policy.isolation, policy.backend):
         return wiring.NO_NEEDS
     from ringfence.network import process
 
