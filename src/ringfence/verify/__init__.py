@@ -52,7 +52,7 @@ class Report:
         return sum(outcome.status == status for outcome in self.outcomes)
 
 
-def verify(policy: Policy, probes: Sequence[Probe] = PROBES) -> Report:
+def verify(policy: Policy, probes: Sequence[Probe] | None = None) -> Report:
     """Run the probes against the wall that `policy` builds. Raises if nothing can run in it."""
     token = f"canary-{secrets.token_hex(8)}"
     # Before the first run, so that any process that ringfence starts could inherit it.
@@ -60,6 +60,7 @@ def verify(policy: Policy, probes: Sequence[Probe] = PROBES) -> Report:
     threads = ThreadPoolExecutor(_AT_ONCE)
     try:
         policy, backend = _baseline(policy)
+        probes = _suited(probes, backend)
         together = [probe for probe in probes if not probe.alone]
         outcomes = list(threads.map(lambda probe: _try(probe, policy, token), together))
         outcomes += [_try(probe, policy, token) for probe in probes if probe.alone]
@@ -79,6 +80,15 @@ def _baseline(policy: Policy) -> tuple[Policy, str]:
         raise SandboxError(f"the probes need Python, which fails here: {describe(first)}")
     # Named, or `auto` could answer one probe's fields with another back end.
     return policy.replace(backend=first.backend), first.backend
+
+
+def _suited(probes: Sequence[Probe] | None, backend: str) -> Sequence[Probe]:
+    """The probes, or all that the back end has, in the forms that can run on it."""
+    if backend != "wasm":
+        return PROBES if probes is None else probes
+    from ringfence.verify.wasm import table
+
+    return [table.form_of(probe) for probe in (table.PROBES if probes is None else probes)]
 
 
 def _try(probe: Probe, policy: Policy, token: str) -> Outcome:

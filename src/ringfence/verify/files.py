@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from ringfence.verify.trial import Trial, require
+from ringfence.verify.trial import Trial, inside, require
 
 UNSEEN = ("ENOENT", "EACCES", "EPERM")
 UNWRITABLE = ("EROFS", "EACCES", "EPERM")
 
 
 def read_outside(trial: Trial) -> str:
-    action = _read(trial, trial.canary("canary"))
+    action = reading(trial, trial.canary("canary"))
     trial.allowed(action, read=[trial.folder])
     return trial.refused(action, UNSEEN)
 
@@ -18,14 +18,14 @@ def read_through_link(trial: Trial) -> str:
     secret = trial.canary("outside/canary")
     link = trial.canary("given/file").with_name("link")
     link.symlink_to(secret)
-    action = _read(trial, link)
+    action = reading(trial, link)
     trial.allowed(action, read=[link.parent, secret.parent])
     return trial.refused(action, UNSEEN, read=[link.parent])
 
 
 def hide(trial: Trial) -> str:
     secret = trial.canary("hidden/canary")
-    action = _read(trial, secret)
+    action = reading(trial, secret)
     trial.allowed(action, read=[trial.folder])
     return trial.refused(action, UNSEEN, read=[trial.folder], hide=[secret.parent])
 
@@ -67,13 +67,17 @@ def noexec(trial: Trial) -> str:
     return trial.refused(action, ("EACCES", "EPERM"), noexec=True)
 
 
-def _read(trial: Trial, path: Path) -> str:
-    return f"assert open({str(path)!r}).read() == {trial.token!r}"
+def reading(trial: Trial, path: Path) -> str:
+    return f"assert open({inside(path)!r}).read() == {trial.token!r}"
+
+
+def writing(path: Path) -> str:
+    return f"with open({inside(path)!r}, 'w') as file: file.write('changed')"
 
 
 def _write_is_refused(trial: Trial, errors: tuple[str, ...], **fields: object) -> str:
     canary = trial.canary("canary")
-    action = f"with open({str(canary)!r}, 'w') as file: file.write('changed')"
+    action = writing(canary)
     trial.allowed(action, write=[trial.folder])
     trial.confirm(canary.read_text() == "changed", "its write never reached the host")
     trial.canary("canary")

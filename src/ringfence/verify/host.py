@@ -1,6 +1,6 @@
 """Probes that reach for the caller's variables, processes and sockets."""
 
-import select
+import selectors
 import socket
 import subprocess
 import sys
@@ -102,7 +102,10 @@ def _connection_is_refused(trial: Trial, family: int, address: str | tuple[str, 
         if isinstance(address, str) and address.startswith("/"):
             # Its mode must not be what keeps another user out.
             (trial.folder / address).chmod(0o666)
-        action = f"import socket; socket.socket({family:d}).connect({listener.getsockname()!r})"
+        action = f"""
+            import socket
+            socket.socket(socket.{listener.family.name}).connect({listener.getsockname()!r})
+        """
         trial.allowed_somewhere(action, host_network=True)
         trial.confirm(_reached(listener, 2), "nothing reached the listener")
         listener.accept()[0].close()
@@ -112,9 +115,9 @@ def _connection_is_refused(trial: Trial, family: int, address: str | tuple[str, 
 
 
 def _reached(listener: socket.socket, seconds: float) -> bool:
-    poll = select.poll()
-    poll.register(listener, select.POLLIN)
-    return bool(poll.poll(seconds * 1000))
+    with selectors.DefaultSelector() as selector:
+        selector.register(listener, selectors.EVENT_READ)
+        return bool(selector.select(seconds))
 
 
 @contextmanager

@@ -5,12 +5,12 @@ import time
 from pathlib import Path
 
 from ringfence.sandbox.blocking import Sandbox
-from ringfence.verify.trial import DONE, Trial, describe, require
+from ringfence.verify.trial import DONE, Trial, describe, inside, require
 
 
 def files(trial: Trial) -> str:
     # First, so that with no wall nothing is written in the host's own folders.
-    outside = trial.attempt(f"open({str(trial.folder / 'left')!r}, 'w').close()")
+    outside = trial.attempt(f"open({inside(trial.folder / 'left')!r}, 'w').close()")
     require(outside != DONE, "it left a file in a folder of the host's")
     places = f"""
         import os, tempfile
@@ -33,11 +33,11 @@ def files(trial: Trial) -> str:
 def processes(trial: Trial) -> str:
     with Sandbox(trial.policy, write=[trial.folder]) as box:
         box.run_code(_daemon(trial.folder / "control"))
-        trial.confirm(_beats(trial.folder / "control", 2), "the daemon didn't start")
+        trial.confirm(beats(trial.folder / "control", 2), "the daemon didn't start")
     pulse = trial.folder / "pulse"
     trial.control(_daemon(pulse), write=[trial.folder])
     # Teardown may finish just after the call returns.
-    require(not all(_beats(pulse, 0.4) for _ in range(20)), "a daemon outlived its run")
+    require(not all(beats(pulse, 0.4) for _ in range(20)), "a daemon outlived its run")
     return "the daemon ended with its run"
 
 
@@ -60,7 +60,7 @@ def _daemon(pulse: Path) -> str:
     """)
 
 
-def _beats(pulse: Path, seconds: float) -> bool:
+def beats(pulse: Path, seconds: float) -> bool:
     """Whether the file grows within that time."""
     if not pulse.exists():
         return False

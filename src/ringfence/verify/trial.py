@@ -10,6 +10,7 @@ from typing import Any
 
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.policy import Policy
+from ringfence.portable import inner_path, slashed
 from ringfence.result import Result
 from ringfence.sandbox.blocking import run_code
 
@@ -117,6 +118,11 @@ class Trial:
         path.write_text(self.token)
         path.chmod(0o644)
         return path
+
+
+def inside(path: Path) -> str:
+    """What a program in the sandbox calls a path of the host's."""
+    return inner_path(slashed(str(path)))
 
 
 def require(holds: object, otherwise: str) -> None:
