@@ -111,6 +111,20 @@ def test_killing_the_caller_leaves_no_process_and_the_next_start_sweeps(state_ho
 
 
 @pytest.mark.harmless
+def test_a_python_that_spawns_no_session_keeps_its_sandbox_through_ctrl_c(caller):
+    # As conda builds it.
+    with caller(
+        "import os, ringfence, signal\n"
+        "def spawn(*arguments, setsid=False, real=os.posix_spawn, **rest):\n"
+        "    if setsid: raise NotImplementedError\n"
+        "    return real(*arguments, **rest)\n"
+        "os.posix_spawn = spawn; os.setpgid(0, 0); signal.signal(signal.SIGINT, lambda *_: None)\n"
+        "with ringfence.Sandbox() as box:\n"
+        "    os.killpg(os.getpid(), signal.SIGINT); print(box.run('echo alive').stdout, end='')"
+    ) as process:
+        assert process.stdout.read() == "alive\n"
+
+
 def test_a_fork_of_the_caller_gets_its_own_sandboxes(caller):
     with caller(
         "import ringfence, os\n"

@@ -14,7 +14,7 @@ import sys
 import threading
 from typing import NamedTuple
 
-from ringfence import launcher
+from ringfence import apart, launcher
 from ringfence.backends import environment, scratch, system
 from ringfence.backends.access import home_folder
 from ringfence.backends.native import host
@@ -133,16 +133,8 @@ def _launch(key: Key, control: int, output: int) -> int:
     argv = [key.python, _BOOT, marshal.dumps(settings, wire.MARSHAL_VERSION).hex()]
     actions = [(os.POSIX_SPAWN_DUP2, *pair) for pair in ((control, 0), (output, 1), (output, 2))]
     try:
-        return os.posix_spawn(
-            key.python,
-            argv,
-            # Symbols are bound once, and not again in every fork.
-            dict(key.env, LD_BIND_NOW="1"),
-            file_actions=actions,
-            setsid=True,
-            setsigmask=(),
-            setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
-        )
+        # Symbols are bound once, and not again in every fork.
+        return apart.spawn(argv, dict(key.env, LD_BIND_NOW="1"), actions)
     except (FileNotFoundError, PermissionError) as error:
         raise PolicyError(f"python: can't run {key.python}: {error.strerror}") from None
 

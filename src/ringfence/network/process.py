@@ -11,6 +11,7 @@ import threading
 from typing import Any, BinaryIO
 
 import ringfence
+from ringfence import apart
 from ringfence.linux import calls
 from ringfence.network import packets
 
@@ -44,11 +45,7 @@ def ensure() -> socket.socket:
                 (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
             ]
             argv = [sys.executable, "-P", "-c", boot, str(os.getpid())]
-            # Out of the terminal's reach. Not every Python on macOS can start a session.
-            apart: dict[str, Any] = (
-                {"setsid": True} if sys.platform == "linux" else {"setpgroup": 0}
-            )
-            _pid = os.posix_spawn(argv[0], argv, env, file_actions=actions, setsigmask=(), **apart)
+            _pid = apart.spawn(argv, env, actions)
         _control, _generation = ours, _generation + 1
         return ours
 

@@ -10,6 +10,7 @@ import signal
 import socket
 from typing import TYPE_CHECKING, Any
 
+from ringfence import apart
 from ringfence.backends.base import Sample
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.meter import Meter
@@ -83,15 +84,8 @@ class WrappedBox(MeteredBox):
             parcels.send(line, "", [fds[0], channel, fds[1], *others])
             argv = self.blueprint.porter_command()
             silent = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
-            return os.posix_spawn(
-                argv[0],
-                argv,
-                {"LANG": plan["boot_env"]["LANG"]},
-                file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), *silent],
-                setsid=True,
-                setsigmask=(),
-                setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
-            )
+            actions = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), *silent]
+            return apart.spawn(argv, {"LANG": plan["boot_env"]["LANG"]}, actions)
 
     def adopt(self, names: list[str], fds: list[int]) -> None:
         self._fds = fds
