@@ -54,6 +54,11 @@ class Job(ABC):
         """Raise KeyboardInterrupt in the program, if it is of a kind that can take one."""
         return False
 
+    def take_refusal(self) -> bool:
+        """Whether it was refused memory since this was last asked."""
+        refused, self._budget.refused = self._budget.refused, False
+        return refused
+
     @abstractmethod
     def _prepare(self) -> wasmtime.Store:
         """All that can be done before the launch is known."""
