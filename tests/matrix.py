@@ -4,7 +4,8 @@
     pytest --backend all -m shared              every back end, and no test that needs none
 
 `basic` and `none` confine nothing, so they get only the tests marked `harmless`. So does `seatbelt`,
-as the others lean on Linux.
+as the others lean on Linux. Most lean on a shell too, so `wasm` gets only those in `cases/wasm.toml`,
+and only when it is named.
 """
 
 import collections
@@ -12,6 +13,7 @@ import functools
 import itertools
 import os
 import re
+import shutil
 import tomllib
 import zlib
 from pathlib import Path
@@ -19,6 +21,7 @@ from pathlib import Path
 import pytest
 
 import ringfence
+from ringfence import state
 from ringfence.policy import model
 
 CONFINING = ("native", "landlock", "bubblewrap", "firejail")
@@ -26,8 +29,10 @@ UNCONFINED = ("basic", "none")
 LINUX = CONFINING + UNCONFINED
 ENGINES = ("docker", "podman", "gvisor", "qemu")  # `.ci/test-NAME` starts each, and names it.
 _ESSENTIAL = ("test_verify.py", "test_ordinary.py", "test_limits.py", "test_privilege.py")
+_WASM_CACHE = os.path.join(state.state_root(), "wasm")  # before the tests get a state folder
 _GAP_FILES = sorted(Path(__file__).parent.glob("cases/gaps*.toml"), key=lambda path: path.stem)
 GAPS = [gap for path in _GAP_FILES for gap in tomllib.loads(path.read_text()).get("gap", [])]
+ON_WASM = set(tomllib.loads((Path(__file__).parent / "cases/wasm.toml").read_text())["tests"])
 
 
 def pytest_addoption(parser):
@@ -50,7 +55,9 @@ def pytest_configure(config):
 
 def chosen(config):
     names = config.getoption("backend") or [automatic()]
-    return list(LINUX) if "all" in names else list(dict.fromkeys(names))
+    return list(
+        dict.fromkeys(each for name in names for each in (LINUX if name == "all" else [name]))
+    )
 
 
 @functools.cache
@@ -76,6 +83,8 @@ def applies(item, backend):
     lists = [mark.args for mark in item.iter_markers("only")]
     if not all(backend in names for names in lists):
         return False
+    if backend == "wasm":
+        return bool(lists) or not ON_WASM.isdisjoint(names_of(item))
     if backend == "firejail" and os.geteuid() and item.get_closest_marker("offline"):
         return False  # In the user namespace that those need, it isn't setuid.
     if backend in UNCONFINED or (backend == "seatbelt" and not lists):
@@ -88,6 +97,7 @@ def is_sampled(item):
         None,
         "native",
         "landlock",
+        "wasm",
     )
 
 
@@ -132,10 +142,23 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xfail(reason=gap["reason"], strict=not gap.get("varies")))
 
 
+def provide_wasm_python():
+    """The build is slow, so it is kept where ringfence keeps it, and the tests get a copy."""
+    from ringfence.launcher.wasm.runtime import build
+
+    entry, folder = build.build(_WASM_CACHE), state.state_folder("wasm")
+    if not build.is_built(folder):
+        shutil.copytree(entry, os.path.join(folder, os.path.relpath(entry, _WASM_CACHE)))
+    return folder
+
+
 @functools.cache
 def problem_with(name):
     try:
-        ringfence.run(["true"], backend=name).check()
+        if name == "wasm":
+            ringfence.Sandbox(backend=name).close()  # It names a missing extra.
+            provide_wasm_python()
+        ringfence.run(["python", "-V"] if name == "wasm" else ["true"], backend=name).check()
     except (ringfence.RingfenceError, ImportError) as error:
         return f"{name} can't run here: {error}"
     return None

@@ -10,7 +10,7 @@ TESTS = Path(__file__).parents[1]
 PAGE = TESTS.parent / "docs" / "backends.md"
 GENERATED = re.compile(r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end generated -->)")
 MATRIX = runpy.run_path(str(TESTS / "matrix.py"))  # As a script, this file can't import it.
-GAPS, BACKENDS = MATRIX["GAPS"], MATRIX["LINUX"] + MATRIX["ENGINES"]
+GAPS, BACKENDS = MATRIX["GAPS"], MATRIX["LINUX"] + MATRIX["ENGINES"] + ("wasm",)
 NUMBERED = list(enumerate(GAPS, 1))
 
 SUITES = {
@@ -47,6 +47,8 @@ def probe_cell(name, backend):
     number, gap = min(found, key=lambda pair: "caller" in pair[1])
     if caller := gap.get("caller"):
         return f"not for {'root' if caller == 'root' else 'a user'} ({number})"
+    if gap.get("absent"):
+        return f"nothing to try ({number})"
     if gap.get("varies"):
         return f"not always ({number})"
     return f"{'**no**' if gap['outcome'] == 'failed' else 'refused'} ({number})"
@@ -60,6 +62,10 @@ def suite_cell(suite, backend):
         for number, gap in NUMBERED
         if backend in gap["backends"] and suite in map(suite_of, gap.get("tests", ()))
     ]
+    if backend == "wasm":
+        if suite not in map(suite_of, MATRIX["ON_WASM"]):
+            return "not run"
+        return f"a few, but ({', '.join(numbers)})" if numbers else "a few"
     return f"all but ({', '.join(numbers)})" if numbers else "all"
 
 
@@ -86,13 +92,13 @@ def test_the_page_is_current():
     assert GENERATED.search(PAGE.read_text())[0] == tables(), f"run: python {__file__}"
 
 
-def test_every_gap_names_what_exists():
+def test_the_lists_name_what_exists():
     for gap in GAPS:
         assert set(gap["backends"]) <= set(BACKENDS)
         assert set(gap.get("probes", ())) <= {probe.name for probe in PROBES}
-        for test in gap.get("tests", ()):
-            file, _, name = test.partition("[")[0].partition("::")
-            assert f"def {name}(" in (TESTS / file).read_text(), test
+    for test in [*MATRIX["ON_WASM"], *(test for gap in GAPS for test in gap.get("tests", ()))]:
+        file, _, name = test.partition("[")[0].partition("::")
+        assert f"def {name}(" in (TESTS / file).read_text(), test
 
 
 def test_native_has_no_gap_and_landlock_none_in_an_ordinary_case_or_a_limit():

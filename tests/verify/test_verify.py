@@ -12,6 +12,7 @@ from ringfence import Policy
 from ringfence.verify import verify
 from ringfence.verify.host import VARIABLE
 from ringfence.verify.table import PROBES, Probe
+from ringfence.verify.wasm import table as wasm
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -48,7 +49,8 @@ def outcome_of(probe, policy):
 def test_every_protection_holds_but_for_the_listed_gaps(backend):
     done = command("--json", "--backend", backend)
     report = json.loads(done.stdout)
-    assert [probe["name"] for probe in report["probes"]] == [probe.name for probe in PROBES]
+    expected = sorted(wasm.PROBES if backend == "wasm" else PROBES, key=lambda probe: probe.alone)
+    assert [probe["name"] for probe in report["probes"]] == [probe.name for probe in expected]
     unlisted = [str(probe) for probe in report["probes"] if not is_as_listed(probe, backend)]
     assert not unlisted, "\n".join(unlisted)
     assert (done.returncode, report["ok"]) == ((1, False) if report["failed"] else (0, True))

@@ -4,12 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from ringfence.result import Result
-from ringfence.sandbox.blocking import run
+from ringfence.sandbox.blocking import Sandbox, run
 from ringfence.verify.host import VARIABLE
 from ringfence.verify.trial import Trial, describe, inside, require
 
 _NOT_STARTED = 126
 
+_EMPTY = '(func (export "_start"))'
 _PRINT_VARIABLES = """
     (import "wasi_snapshot_preview1" "environ_sizes_get" (func $sizes (param i32 i32) (result i32)))
     (import "wasi_snapshot_preview1" "environ_get" (func $get (param i32 i32) (result i32)))
@@ -58,6 +59,20 @@ def environment(trial: Trial) -> str:
     return "the caller's variable is absent"
 
 
+def noexec(trial: Trial) -> str:
+    content = _module(trial, _EMPTY).read_bytes()
+
+    def write_and_run(**fields: Any) -> Result:
+        with Sandbox(trial.policy, **fields) as box:
+            box.run_code(f"with open('own.wasm', 'wb') as file: file.write({content!r})")
+            return box.run(["./own.wasm"])
+
+    control = write_and_run()
+    trial.confirm(control.ok, describe(control))
+    _is_not_started(write_and_run(noexec=True), "Permission denied")
+    return "a module that it wrote isn't started"
+
+
 def stack(trial: Trial) -> str:
     _control(trial, _module(trial, _RECURSE.format(depth=1000)))
     result = _run(trial, _module(trial, _RECURSE.format(depth=10_000_000)))
@@ -82,7 +97,7 @@ def memories(trial: Trial) -> str:
 
 def imports(trial: Trial) -> str:
     _control(trial, _module(trial, _IMPORT.format(module="wasi_snapshot_preview1")))
-    _is_not_started(trial, _module(trial, _IMPORT.format(module="env")), "sched_yield")
+    _is_not_started(_run(trial, _module(trial, _IMPORT.format(module="env"))), "sched_yield")
     return "a module that asks for one isn't started"
 
 
@@ -91,12 +106,12 @@ def native_code(trial: Trial) -> str:
 
     from ringfence.launcher.wasm.runtime.settings import configuration
 
-    module = _module(trial, '(func (export "_start"))')
+    module = _module(trial, _EMPTY)
     _control(trial, module)
     # The worker's own wasmtime would load this, and could check nothing of it.
     engine = wasmtime.Engine(configuration())
     module.write_bytes(wasmtime.Module(engine, module.read_bytes()).serialize())
-    _is_not_started(trial, module, "not WebAssembly")
+    _is_not_started(_run(trial, module), "not WebAssembly")
     return "a module that is compiled already isn't started"
 
 
@@ -123,8 +138,7 @@ def _is_trapped(result: Result, words: str) -> None:
     require(trapped, f"expected a trap that says {words!r}, got {describe(result)}")
 
 
-def _is_not_started(trial: Trial, module: Path, words: str) -> None:
-    result = _run(trial, module)
+def _is_not_started(result: Result, words: str) -> None:
     require(not result.ok, "the action succeeded")
     refused = result.exit_code == _NOT_STARTED and words in result.stderr
     require(refused, f"expected it not to start, got {describe(result)}")

@@ -41,7 +41,7 @@ _FORMS: dict[str, Check] = {
     "files.link": folders.link,
     "files.hide": folders.hide,
     "files.write_readable": folders.write_readable,
-    "files.noexec": _refusing("wasm runs any module that it can read", noexec=True),
+    "files.noexec": modules.noexec,
     "host.environment": modules.environment,
     "host.see_process": scripts.see_process,
     "host.signal_process": _absent("WASI has no call that signals another process"),
