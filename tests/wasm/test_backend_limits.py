@@ -61,6 +61,15 @@ def test_memory_is_for_all_programs_together():
         assert "memory" in {first.wait().reason, second.wait().reason}
 
 
+def test_a_cell_that_is_refused_memory_says_so_and_keeps_its_state():
+    with Sandbox(WASM, memory="64MiB") as box:
+        result = box.run_cell("x = 1; y = b'x' * (100 << 20)")
+        assert (result.reason, result.error.name) == ("memory", "MemoryError")
+        assert "`memory`" in result.message
+        assert box.run_cell("x / 0").reason == "exited"
+        assert box.run_cell("x").value == "1"
+
+
 def test_open_files_are_limited():
     code = "held = [open('a', 'w') for _ in range(200)]"
     assert ringfence.run_code(code, WASM).ok

@@ -6,6 +6,7 @@ Only three things outlast a job: the engine, its compiled code, and an instance 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import marshal
 import os
 import queue
@@ -164,6 +165,8 @@ class Worker:
             except programs.Refusal as refusal:
                 self._say(job, str(refusal))
                 return refusal.status << 8
+            if launch.answers:
+                launch = dataclasses.replace(launch, answers=partial(self._answer, job))
             if module is None:
                 job.running = self._python(limits, cells=bool(job.order.get("side")))
             else:
@@ -176,6 +179,15 @@ class Worker:
         if outcome.message and not job.is_starved:
             self._say(job, outcome.message)
         return _STATUSES.get(outcome.ending, (outcome.status & 0xFF) << 8)
+
+    def _answer(self, job: _Job, data: bytes) -> None:
+        """A cell lives through a refusal of memory, but if it fails, that is the reason."""
+        if job.running and job.running.take_refusal():
+            with self._sending:
+                job.is_starved = True
+                self._report(job)
+                job.is_starved = False
+        job.streams.write(wire.SIDE, data)
 
     def _python(self, limits: Limits, *, cells: bool) -> Job:
         if cells:
