@@ -6,6 +6,8 @@ import json
 import os
 import subprocess
 import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -19,7 +21,7 @@ if not os.environ.get("CI"):
 CHECKOUT = Path(__file__).resolve().parents[2]
 DATA = Path(os.environ.get("HUMANEVAL", CHECKOUT.parent / "shared/data/HumanEval.jsonl.gz"))
 MODULES = """abc asyncio collections contextlib dataclasses datetime enum functools json math
-operator os.path random re string sys.argv time typing""".split()
+operator os.path random re string sys.argv time traceback typing""".split()
 # Set this to run the same tests on another interpreter inside.
 POLICY = Policy(restricted=True, allow_imports=MODULES, python=os.environ.get("RESTRICTED_PYTHON"))
 
@@ -136,6 +138,33 @@ print("{a.real}".format_map({"a": 1}), str.format("{0[0]}.", [1]), string.Format
 print(attrgetter("real", "imag.real")(2j), methodcaller("split", "d")(name), getattr(1, "nope", 2), os.path.basename("a/b"))
 print(time.strptime("2001", "%Y").tm_year, datetime.datetime.strptime("2001", "%Y").strftime("%y"), len(argv))
 """,
+    "names like the guards' and the builtins'": """
+def _write_row(_match_all, open="["):
+    return [(lambda: open + help)() for help in _match_all]
+def set_up():
+    global compile
+    compile = len
+class Option:
+    help = "h"
+    def show(self, text=help): return text
+set_up()
+print(_write_row("ab"), compile("ab"), Option().show())
+""",
+    "errors": """
+import traceback
+for text in ("{}. {}", "{:.1f} {0}"):
+    try: print(text.format(1))
+    except (IndexError, ValueError) as error: print(error)
+try: 1 / 0
+except ZeroDivisionError: print(traceback.format_exc().splitlines()[2:])
+""",
+    "match in an enum": """
+import enum
+class Mode(enum.Enum):
+    match 1:
+        case int(): ON = 1
+print(list(Mode))
+""",
     "match": """
 import dataclasses, enum, math
 @dataclasses.dataclass
@@ -161,6 +190,9 @@ DENIED = {
     "run = exec": "exec",
     "compile('1', '', 'eval')": "compile",
     "open('/dev/null')": "open",
+    "(lambda open: 1)(open)": "open",
+    "class A: eval = lambda self: eval('1')": "eval",
+    "def f(exec=exec): pass": "exec",
     "globals()": "globals",
     "__import__('json')": "__import__",
     "__builtins__": "__builtins__",
@@ -385,6 +417,24 @@ def test_hostile_source_is_denied(code, said):
 def test_source_at_the_limits_runs():
     code = "x = 1\n" * 3000 + "print(x" + ".real" * 140 + ")"
     assert ringfence.run_code(code, POLICY).stdout == "1\n"
+
+
+def test_checks_in_several_threads_leave_the_caller_s_warnings_on():
+    def check(_):
+        with pytest.raises(Denied):
+            box.run_code("x = 1\n" * 1500 + "eval('\\d')")
+
+    interval = sys.getswitchinterval()
+    with Sandbox(restricted=True) as box, warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        sys.setswitchinterval(1e-4)
+        try:
+            with ThreadPoolExecutor(4) as threads:
+                list(threads.map(check, range(8)))
+        finally:
+            sys.setswitchinterval(interval)
+        warnings.warn("the caller's", stacklevel=1)
+    assert [str(each.message) for each in heard] == ["the caller's"]
 
 
 def test_a_slow_check_is_given_up(monkeypatch):

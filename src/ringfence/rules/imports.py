@@ -23,16 +23,22 @@ def judge_imports(code: str, policy: Policy) -> Denial | None:
     """The first import that the policy refuses, if any. Python itself reports broken code."""
     if policy.allow_imports is None:
         return None
-    import ast
-    import warnings
-
     try:
-        with warnings.catch_warnings(action="ignore"):  # The code's warnings are not the caller's.
-            # As bytes, so that a byte order mark or a coding line counts as it will inside.
-            tree = ast.parse(code.encode(errors="surrogateescape"))
+        # As bytes, so that a byte order mark or a coding line counts as it will inside.
+        tree = parse(code.encode(errors="surrogateescape"))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
     return judge_tree(tree, policy.allow_imports)
+
+
+def parse(code: str | bytes) -> ast.Module:
+    """The code's tree. Its warnings are not the caller's, so they are dropped."""
+    import ast
+    import warnings
+
+    # Two threads in `catch_warnings` can leave all of the caller's warnings off for good.
+    warnings.filterwarnings("ignore", module="<sandboxed>")
+    return ast.parse(code, "<sandboxed>")
 
 
 def judge_tree(tree: ast.AST, modules: tuple[str, ...]) -> Denial | None:

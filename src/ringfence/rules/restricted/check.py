@@ -5,12 +5,11 @@ from __future__ import annotations
 import ast
 import marshal
 import sys
-import warnings
 from typing import Any, NamedTuple
 
 from ringfence.errors import SandboxError
 from ringfence.result import Denial
-from ringfence.rules.imports import judge_tree
+from ringfence.rules.imports import judge_tree, parse
 from ringfence.rules.restricted.carrier import MARSHAL_VERSION
 
 LONGEST = 1 << 20  # characters
@@ -74,8 +73,7 @@ def _check(code: str, modules: tuple[str, ...], earlier: list[str] | None) -> Ch
 
     code = code.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     try:
-        with warnings.catch_warnings(action="ignore"):  # The code's warnings are not the caller's.
-            tree = ast.parse(code)
+        tree = parse(code)
     except (RecursionError, MemoryError):
         return _TOO_DEEP
     except (SyntaxError, ValueError) as error:
@@ -86,8 +84,8 @@ def _check(code: str, modules: tuple[str, ...], earlier: list[str] | None) -> Ch
     refused_import = judge_tree(tree, modules)
     is_cell = earlier is not None
     shown = is_cell and _ends_in_a_value(code, tree)
-    dialect = Dialect(tree, earlier or ())
     try:
+        dialect = Dialect(tree, earlier or ())
         dialect.visit(tree)
         if refusal := refused_import or dialect.refusal():
             return refusal

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import ast
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Set
 from typing import Any, TypeVar
 
 from RestrictedPython.transformer import INSPECT_ATTRIBUTES, RestrictingNodeTransformer
@@ -40,6 +40,7 @@ _BINDS = {"arg": "arg", "MatchMapping": "rest"} | dict.fromkeys(
     TypeVar ParamSpec TypeVarTuple""".split(),
     "name",
 )
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
 
 class Dialect(RestrictingNodeTransformer):
@@ -54,8 +55,22 @@ class Dialect(RestrictingNodeTransformer):
             and any(alias.name == "annotations" for alias in node.names)
             for node in tree.body
         )
-        # A variable may be called `open`. Should it be unset, the runtime refuses the builtin.
-        self.shadowed = sorted(REFUSED_BUILTINS & {*earlier, *map(_bound, ast.walk(tree))})
+        declared = (n.names for n in ast.walk(tree) if isinstance(n, ast.Global))
+        outermost = {*earlier, *map(_bound, _in_scope(tree))}.union(*declared)
+        self.shadowed = sorted(REFUSED_BUILTINS & outermost)
+        self._check_builtins(tree, outermost)
+
+    def _check_builtins(self, scope: ast.AST, outer: Set[str | None]) -> None:
+        """A variable may be called `open`. Should it be unset, the runtime refuses the builtin."""
+        nodes = list(_in_scope(scope))
+        refused = REFUSED_BUILTINS - outer - {*map(_bound, nodes)}
+        # A class's variables are not seen from its methods.
+        inner = outer if isinstance(scope, ast.ClassDef) else REFUSED_BUILTINS - refused
+        for node in nodes:
+            if isinstance(node, ast.Name) and node.id in refused:
+                self.refuse(node, node.id, "restricted code can't use this builtin")
+            elif isinstance(node, _SCOPES):
+                self._check_builtins(node, inner)
 
     def refusal(self) -> Denial | None:
         """The first in the source, if there is any."""
@@ -76,7 +91,7 @@ class Dialect(RestrictingNodeTransformer):
     def check_name(self, node: Any, name: str | None, allow_magic_methods: bool = False) -> None:
         if name is None or name in SPECIAL_METHODS or name in _SPECIAL_VALUES:
             return
-        if (name.startswith("__") and name.endswith("__")) or name.startswith(GUARDS):
+        if (name.startswith("__") and name.endswith("__")) or name in GUARDS:
             self.refuse(node, name, "restricted code can't use this name")
 
     def check_attribute(self, node: ast.AST, name: str) -> bool:
@@ -104,8 +119,6 @@ class Dialect(RestrictingNodeTransformer):
     visit_TypeAlias = visit_TypeVar = visit_ParamSpec = visit_TypeVarTuple = allow
 
     def visit_Name(self, node: ast.Name) -> Any:
-        if node.id in REFUSED_BUILTINS and node.id not in self.shadowed:
-            self.refuse(node, node.id, "restricted code can't use this builtin")
         self.check_name(node, node.id)
         return node
 
@@ -149,7 +162,8 @@ class Dialect(RestrictingNodeTransformer):
     def visit_Match(self, node: ast.Match) -> Any:
         """A pattern can't hold a call, so its dotted names become attributes of a holder."""
         outer = self._holder, self._patterns
-        self._holder, self._patterns = f"_match_{node.lineno}", []
+        # The code can't use such a name, and an enum doesn't take it for a member.
+        self._holder, self._patterns = f"__match_{node.lineno}__", []
         self.node_contents_visit(node)
         holder = ast.Name(self._holder, ast.Store())
         setup = ast.Assign([holder], _call("_match_", node, *self._patterns))
@@ -183,6 +197,22 @@ class Dialect(RestrictingNodeTransformer):
         self._patterns.append(_at(node, ast.Tuple(entry, ast.Load())))
         holder = ast.Name(self._holder, ast.Load())
         return _at(node, ast.Attribute(holder, f"p{len(self._patterns) - 1}", ast.Load()))
+
+
+def _in_scope(scope: Any) -> Iterator[ast.AST]:
+    """A scope's parameters and the nodes that run in it. Comprehensions count as part of it."""
+    if arguments := getattr(scope, "args", None):
+        yield from (each for each in ast.iter_child_nodes(arguments) if isinstance(each, ast.arg))
+    waiting = [scope.body] if isinstance(scope, ast.Lambda) else list(scope.body)
+    while waiting:
+        node = waiting.pop()
+        if not isinstance(node, ast.arg):
+            yield node
+        children = list(ast.iter_child_nodes(node))
+        if isinstance(node, _SCOPES):  # Its decorators, defaults and bases run out here.
+            body = {node.body} if isinstance(node, ast.Lambda) else set(node.body)
+            children = [child for child in children if child not in body]
+        waiting += children
 
 
 def _bound(node: ast.AST) -> str | None:

@@ -77,7 +77,6 @@ class Guards:
             **self.builtins,
             "exit": sys.exit,
             "quit": sys.exit,
-            "__import__": self.load,
             "_getattr_": self.read,
             "_write_": self.write,
             "_super_": self.inherited,
@@ -187,9 +186,9 @@ class Guards:
             return lambda text, /, *a, **k: self.vet(value.__get__(text))(*a, **k)
         elif kind is _Builtin and issubclass(type(value.__self__), str):
             text = str.__str__(value.__self__)
-            if value.__name__ == "format" and "." in text:
+            if value.__name__ == "format" and _may_name_attributes(text):
                 return lambda *values, **named: self.render(text, values, named, [0])
-            if value.__name__ == "format_map" and "." in text:
+            if value.__name__ == "format_map" and _may_name_attributes(text):
                 return lambda named: self.render(text, (), named, [0])
         elif issubclass(kind, (_Builtin, _Function, type)):
             return self.substitute(f"{getattr(value, '__module__', '')}.{value.__name__}", value)
@@ -323,6 +322,17 @@ class Guards:
         return self.stand_ins[key]
 
 
+def _may_name_attributes(text: str) -> bool:
+    """Whether a format string needs guarding. "{:.2f}" doesn't."""
+    try:
+        return "." in text and any(
+            "." in (field or "") or _may_name_attributes(spec or "")
+            for _, field, spec, _ in _string.formatter_parser(text)
+        )
+    except (ValueError, RecursionError):
+        return True
+
+
 def _without_eval(generic: Any) -> Any:
     """A single-dispatch function whose `register` doesn't evaluate annotations that are text."""
     dispatcher = getattr(generic, "dispatcher", generic)
@@ -368,12 +378,19 @@ class Patterns:
 
 class Runtime:
     def __init__(self, modules: tuple[str, ...], hidden: list[str]) -> None:
-        self.builtins = Guards(modules, hidden).all_builtins()
+        self.guards = Guards(modules, hidden)
+        self.builtins = {**self.guards.all_builtins(), "__import__": self.load}
         self.main = _Module("__main__")
         vars(self.main)["__builtins__"] = self.builtins
         self.flags = 0
         self.texts: dict[str, str] = {}
         install(modules)  # for the modules in the working folder
+
+    def load(self, *request: Any) -> Any:
+        module = self.guards.load(*request)
+        if "linecache" in sys.modules:  # The code may print tracebacks of its own.
+            self.remember_texts()
+        return module
 
     def run_script(self, scope: dict[str, Any], packed: bytes) -> None:
         scope["__builtins__"] = self.builtins
