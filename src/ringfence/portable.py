@@ -12,14 +12,17 @@ from ringfence.errors import Unavailable
 
 WINDOWS = sys.platform == "win32"
 
-# A wait status has these numbers on every host. Windows has no such signals of its own.
+# A wait status has these numbers on every host. Windows lacks or renumbers the signals.
 SIGKILL, SIGPIPE, SIGXFSZ = 9, 13, 25
-_SIGNALS = {"SIGKILL": SIGKILL, "SIGPIPE": SIGPIPE, "SIGXFSZ": SIGXFSZ}
+_SIGNALS = {"SIGABRT": 6, "SIGKILL": SIGKILL, "SIGPIPE": SIGPIPE, "SIGXFSZ": SIGXFSZ}
 
 LONGEST_WAIT = 0.1 if WINDOWS else -1
 """For a lock. On Windows, Ctrl-C is noticed only between waits."""
 
 STATE_HOME = "~/AppData/Local" if WINDOWS else "~/.local/state"
+
+LINK_TAG = 0x20000000
+"""Set in the tag of a reparse point that stands for another name."""
 
 _WSL = "WSL 2 (`wsl --install`)"
 
@@ -91,8 +94,7 @@ def is_plain(name: str) -> bool:
 
 def is_link(found: os.stat_result) -> bool:
     """Also for a junction, which `lstat` shows as a folder."""
-    name_surrogate = 0x20000000
-    return stat.S_ISLNK(found.st_mode) or bool(getattr(found, "st_reparse_tag", 0) & name_surrogate)
+    return stat.S_ISLNK(found.st_mode) or bool(getattr(found, "st_reparse_tag", 0) & LINK_TAG)
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:

@@ -258,7 +258,9 @@ def test_limits_and_paths_hold_on_wasm(wasm, passes):
 
 
 def test_the_command_line_runs_wasm(wasm, command_line, tmp_path):
-    (tmp_path / "project/a.py").write_text("import sys; print(input(), sys.argv[1]); sys.exit(3)")
+    (tmp_path / "project/a.py").write_text(
+        "import sys; print(input().strip(), sys.argv[1]); sys.exit(3)"
+    )
     done = command_line(*"run --isolation wasm -- python a.py *.py".split(), stdin="hi\n")
     assert (done.returncode, done.stdout) == (3, "hi *.py\n"), done.stderr
     done = command_line(*"run --isolation wasm --commit -- python a.py".split())

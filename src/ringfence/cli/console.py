@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import errno
-import os
 import re
 import sys
 import threading
@@ -46,9 +45,10 @@ def connected(start: Callable[[], Process], terminal: Terminal) -> Iterator[Proc
 
 def _forward_stdin(process: Process) -> None:
     # These mean that stdin or the process has ended.
-    with suppress(OSError, RingfenceError):
-        while data := os.read(0, _CHUNK):
-            process.write(data)
+    with suppress(OSError, RingfenceError), open(0, "rb", buffering=0, closefd=False) as stdin:
+        is_typed = stdin.isatty()
+        while data := stdin.read(_CHUNK):
+            process.write(data.replace(b"\r\n", b"\n") if is_typed else data)
     process.close_stdin()
 
 

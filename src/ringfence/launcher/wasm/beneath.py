@@ -14,7 +14,7 @@ from ctypes import wintypes
 from types import SimpleNamespace
 from typing import Any
 
-from ringfence.portable import is_link, slashed
+from ringfence.portable import LINK_TAG, is_link, slashed
 
 assert sys.platform == "win32"
 
@@ -103,7 +103,7 @@ def _is_link(fd: int) -> bool:
         return False
     handle = wintypes.HANDLE(msvcrt.get_osfhandle(fd))
     known = kernel32().GetFileInformationByHandleEx(handle, tag_class, facts, ctypes.sizeof(facts))
-    return not known or is_link(SimpleNamespace(st_mode=0, st_reparse_tag=facts[1]))
+    return not known or bool(facts[1] & LINK_TAG)
 
 
 def _described(found: _os.stat_result) -> Any:
