@@ -88,5 +88,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: python -m pip install . pytest pytest-timeout
+      - run: python -m pip install ".[wasm]" pytest pytest-timeout
       - run: python -m pytest --noconftest tests/portable/test_windows.py

@@ -16,6 +16,8 @@ import pytest
 from ringfence import state
 from ringfence.cli.entry import COMMANDS
 
+pytestmark = pytest.mark.timeout(1200)  # The first may have to build Python for wasm.
+
 # Read before the tests get a state folder of their own.
 USUAL_STATE = state.state_root()
 only_on_windows = pytest.mark.skipif(sys.platform != "win32", reason="it needs Windows's own calls")
