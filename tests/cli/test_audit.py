@@ -93,6 +93,7 @@ def test_a_refused_command_is_a_clean_error_and_a_record():
     assert (done.returncode, done.stdout) == (125, "")
     assert "\n  --allow-commands echo\n" in done.stderr
     assert len(shown("--kind", "denial")) == 1
+    assert cli("run", "--allow-commands", "ls", "echo", "hi").stderr.count("allow_commands") == 1
 
 
 def test_show_filters_and_escapes():

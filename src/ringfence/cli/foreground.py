@@ -18,7 +18,7 @@ from ringfence.cli.denials import Denials
 from ringfence.cli.messages import print_json, say
 from ringfence.cli.ports import Port, expose_all
 from ringfence.cli.status import NOT_FOUND, exit_status
-from ringfence.errors import PolicyError
+from ringfence.errors import Denied, PolicyError
 from ringfence.policy import Policy, run_limits
 from ringfence.policy.fields import FIELDS
 from ringfence.result import Denial, Result
@@ -116,6 +116,9 @@ def _reporting(denials: Denials, *, quiet: bool, explain: bool) -> Iterator[None
     """Print the denials afterwards, even if the run ended in an error."""
     try:
         yield
+    except Denied:
+        quiet = quiet or not explain  # Nothing ran, and the error says the same.
+        raise
     finally:
         if not quiet:
             denials.report(explain=explain)
