@@ -220,3 +220,19 @@ def test_tools_are_called_through_the_gate():
 def test_a_batch_job_names_its_language():
     jobs = [{"code": "console.log(1 as number)", "language": "ts"}]
     assert [result.stdout for result in ringfence.run_many(jobs)] == ["1\n"]
+
+
+PACKAGES = {
+    "node_modules/old/index.js": "exports.a = 1",
+    "node_modules/new/package.json": '{"type": "module", "exports": {"import": "./main.js"}}',
+    "node_modules/new/main.js": "import { a } from 'old'; export default a + 1",
+}
+
+
+def test_packages_are_imported_and_the_permissions_stay():
+    code = """
+        import { a } from "old"; import b from "new"; console.log(a, b);
+        await attempt(() => Deno.readFileSync("/etc/passwd"));
+        await attempt(() => require(`${Deno.cwd()}/node_modules/${"../".repeat(20)}etc/passwd`));
+    """
+    assert js(ATTEMPT + code, files=PACKAGES).stdout == "1 2\nNotCapable\nNotCapable\n"

@@ -38,6 +38,8 @@ def test_a_name_can_be_declared_again_in_any_way(cell):
     cell("let a = 1; const b = 1; function f() {}; class C {}")
     again = cell("console.log('once'); const a = 2; let b = 3; const f = 4; class C {}; a + b + f")
     assert (again.value, again.stdout) == ("9", "once\n")
+    last = cell("const was = a(); function a() { return 5 }\nclass f {}\n; [was, a.name, f.name]")
+    assert last.value == '[ 5, "a", "f" ]'
 
 
 @once
@@ -52,6 +54,10 @@ def test_imports_last_and_text_that_looks_like_one_is_left_alone(box, cell):
     shown = cell("console.log(one, deux, path.sep, (await import('./own.ts')).two, text)").stdout
     assert shown == '1 2 / 2 \nimport a from "b"; import("c")\n'
     assert "no export named" in cell("import { no } from './own.ts'").error.message
+    cell("import { IncomingHttpHeaders } from 'http'", language="ts").check()
+    assert "not a dependency" in cell("import 'late'").error.message
+    box.files.write("node_modules/late/index.js", "exports.a = 7")
+    assert cell("import late, { a } from 'late'; late.a + a").value == "14"
 
 
 @once
@@ -64,6 +70,8 @@ def test_errors_name_their_cell_and_line_and_keep_the_state(cell):
     for number, language in ((4, "js"), (5, "ts")):
         error = cell("\nconst x = ;", language=language).error
         assert error.name == "SyntaxError" and f"cell-{number}:2:" in error.traceback
+    assert cell("import 'node:test'").ok
+    assert cell("null.x").error.traceback.splitlines()[1:] == ["    at cell-7:1:6"]
     assert cell("throw 3").error.message == "3"
     late = cell("setTimeout(() => fail()); await new Promise((r) => setTimeout(r, 20)); kept")
     assert late.value == "1" and "RangeError" in late.stderr

@@ -37,8 +37,21 @@ def plan(
         script + PRELOAD: order["preload"].encode(),
     }
     flags = ["--config", script + CONFIG, "--permission-set", "--preload", _url(script + PRELOAD)]
+    flags.append(f"--node-modules-dir={'manual' if _link_packages(folder, workspace) else 'none'}")
     env = {"DENO_DIR": f"{folder}/deno"}
     return [*order["argv"], *flags, _url(script)], env, files
+
+
+def _link_packages(folder: str, workspace: str) -> bool:
+    """Deno looks for packages beside the script. With none, it may fetch them from a registry."""
+    packages = f"{workspace}/node_modules"
+    if not os.path.isdir(packages):
+        return False
+    try:  # noqa: SIM105
+        os.symlink(packages, f"{folder}/node_modules")
+    except OSError:
+        pass  # An earlier run made it.
+    return True
 
 
 def _allow(scopes: dict[str, Any], more: list[str]) -> None:

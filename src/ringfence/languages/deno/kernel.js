@@ -3,9 +3,9 @@
 
 import fs from "node:fs";
 import { Session } from "node:inspector";
-import { SourceMap, stripTypeScriptTypes } from "node:module";
-import { pathToFileURL } from "node:url";
-import { promisify } from "node:util";
+import { SourceMap, createRequire, stripTypeScriptTypes } from "node:module";
+import { fileURLToPath, pathToFileURL } from "node:url";
+import { promisify, types } from "node:util";
 import vm from "node:vm";
 
 const REQUESTS = 10; // as in `wire`
@@ -28,12 +28,17 @@ let handed;
 
 const kernel = (globalThis.__ringfence = {
   hand: (value) => void (handed = value),
+  named: (value, name) => Object.defineProperty(value, "name", { value: name }),
   async load(specifier, options, names = []) {
     const here = pathToFileURL(`${Deno.cwd()}/`);
     const url = /^\.{0,2}\//.test(specifier) ? new URL(specifier, here).href : specifier;
     const loaded = await import(url, options).catch((error) => {
       if (/^Requires \w+ access/.test(error?.message)) tell(error.message);
-      throw error;
+      const isUnknown = error?.message?.startsWith(`Import "${specifier}" not a dependency`);
+      if (!isUnknown || !fs.existsSync(`node_modules/${specifier.split("/")[0]}`)) throw error;
+      // It was installed after Deno started.
+      const found = createRequire(here)(specifier);
+      return types.isModuleNamespaceObject(found) ? found : { ...found, default: found };
     });
     const missing = names.find((name) => !(name in loaded));
     if (missing) throw new SyntaxError(`"${specifier}" has no export named "${missing}"`);
@@ -81,7 +86,7 @@ function rewrite(code, pattern, typed, replacement) {
 const IMPORT = /(?<![\w$.])import\b\s*(?:([\w$*{](?:[^"'`;()/]|\/\/.*\n|\/\*(?:[^*]|\*(?!\/))*\*\/)*?)\s*\bfrom\s*)?("[^"\n]*"|'[^'\n]*')(?:\s*with\s*(\{[^}]*\}))?/g;
 const EXPORT = /(?<![\w$.])export\s+(?:default\b|(?:type\s*)?\{[^}]*\}(?!\s*from\b)|(?=[a-z]))/g;
 
-function asDeclaration([, written = "", specifier, attributes]) {
+function asDeclaration([, written = "", specifier, attributes], typed) {
   const clause = written.replace(/\/\*.*?\*\/|\/\/[^\n]*/gs, "").replace(/\s+/g, " ");
   if (/^type [\w$*{]|^type\{/.test(clause)) return ";";
   const listed = (/\{(.*)\}/.exec(clause)?.[1] ?? "").split(",").map((each) => each.trim());
@@ -90,7 +95,8 @@ function asDeclaration([, written = "", specifier, attributes]) {
     .map((each) => each.split(" as "));
   const [first] = /^[\w$]+/.exec(clause) ?? [];
   if (first) pairs.push(["default", first]);
-  const names = JSON.stringify(pairs.map(([name]) => name));
+  const mayBeType = (name) => typed && /^[A-Z]/.test(name); // A type is no export at run time.
+  const names = JSON.stringify(pairs.map(([name]) => name).filter((name) => !mayBeType(name)));
   const options = attributes ? `{ with: ${attributes.replace(/\s+/g, " ")} }` : "{}";
   const loaded = `await __ringfence.load(${specifier}, ${options}, ${names})`;
   const whole = /\* ?as ([\w$]+)/.exec(clause)?.[1];
@@ -101,7 +107,7 @@ function asDeclaration([, written = "", specifier, attributes]) {
 function toScript(code, typed, name) {
   if (/^\s*\{.*\}\s*$/s.test(code) && parses(`(${code})`, typed)) code = `(${code})`;
   code = rewrite(code, new RegExp(`${IMPORT.source}|${EXPORT.source}`, "g"), typed, (found) =>
-    found[2] ? asDeclaration(found) : "",
+    found[2] ? asDeclaration(found, typed) : "",
   );
   // By itself, import() in a cell would look in the wrong folder.
   code = code.replace(/(?<![\w$.])import(?=\s*\(\s*[^\s)])/g, (word, at) => {
@@ -182,17 +188,27 @@ function start(script, name, seconds) {
   return running.promise;
 }
 
-/** REPL mode redeclares a name only with the keyword that it had. */
+/** REPL mode redeclares a name only with the keyword that it had, so each is tried. */
 function* respellings(script, name) {
-  const pattern = new RegExp(`\\b(?:let|const|var)(?=\\s+${name.replaceAll("$", "\\$")}(?![\\w$]))`, "g");
-  for (const keyword of ["let  ", "const", "var  "]) yield rewrite(script, pattern, false, () => keyword);
+  const word = `${name.replaceAll("$", "\\$")}(?![\\w$])`;
+  const start = `(?:let|const|var|(class)|((?:async\\s+)?function))`;
+  const pattern = new RegExp(`\\b${start}([\\s*]+)${word}`, "g");
+  for (const keyword of ["let  ", "const", "var  "]) {
+    let hoisted = "";
+    const changed = rewrite(script, pattern, false, ([, isClass, kind, gap]) => {
+      if (!kind) return `${keyword} ${name}${isClass ? ` = class ${name}` : ""}`;
+      hoisted = `${keyword} ${name} = __ringfence.named(__ringfence_${name}, "${name}");`;
+      return `${kind}${gap.replaceAll("\n", " ")}__ringfence_${name}`;
+    });
+    yield hoisted + changed;
+  }
 }
 
 function redeclared({ exceptionDetails: details }) {
   const found = /^SyntaxError: Identifier '(.+)' has already been declared$/m;
-  // Only an error from before the cell began has no frames.
+  // Only an error from before the cell began has no frames, or one at its very start.
   const text = details?.exception?.description ?? "";
-  return IN_A_CELL.test(text) ? undefined : found.exec(text)?.[1];
+  return IN_A_CELL.test(text.replace(/^(.*)\n\s+at cell-\d+:1:1$/m, "$1")) ? undefined : found.exec(text)?.[1];
 }
 
 async function evaluate({ code, typed, number, seconds }) {
@@ -236,7 +252,9 @@ function describe(raised) {
   }
 }
 
-const isOurs = (line) => line.includes(import.meta.url) || /\b(ext|node):|evalmachine|\(<anonymous>\)/.test(line);
+const OWN_NAMES = [import.meta.url, fileURLToPath(import.meta.url)];
+const isOurs = (line) =>
+  OWN_NAMES.some((name) => line.includes(name)) || /\b(ext|node):|evalmachine|\(<anonymous>\)/.test(line);
 
 function asWritten(place, name, line, column) {
   const entry = sourceMaps.get(name)?.findEntry(line - 1, column - 1);

@@ -49,7 +49,7 @@ def details(
     program: str, policy: Policy, permissions: Permissions, order: Mapping[str, Any], tools: bool
 ) -> dict[str, Any]:
     """What `guest.deno` needs in an order, besides the code."""
-    flags = ["--quiet", "--no-prompt", "--no-lock", "--no-code-cache", "--node-modules-dir=none"]
+    flags = ["--quiet", "--no-prompt", "--no-lock", "--no-code-cache"]
     engine = ["--max-semi-space-size=8"]
     if policy.memory is not None:
         engine.append(f"--max-old-space-size={max(16, int(policy.memory * _HEAP_SHARE) >> 20)}")
