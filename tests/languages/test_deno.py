@@ -236,3 +236,11 @@ def test_packages_are_imported_and_the_permissions_stay():
         await attempt(() => require(`${Deno.cwd()}/node_modules/${"../".repeat(20)}etc/passwd`));
     """
     assert js(ATTEMPT + code, files=PACKAGES).stdout == "1 2\nNotCapable\nNotCapable\n"
+
+
+@once
+def test_read_only_holds_for_a_workspace_in_the_temporary_folder(tmp_path):
+    write = "Deno.writeTextFile('new', '')"
+    assert attempts(write, workspace=tmp_path) == (["done"], [])
+    outcomes, [denial] = attempts(write, workspace=tmp_path, read_only=True)
+    assert outcomes == ["NotCapable"] and "read_only off" in denial.fix

@@ -32,11 +32,12 @@ def derive(policy: Policy, paths: Paths, *, asks: bool = False) -> Permissions:
     allowed = [parse_rule(text) for text in policy.allow_hosts]
     denied = list(_denied([parse_rule(text) for text in policy.deny_hosts]))
     hosts = True if policy.host_network or asks else _allowed(allowed)
+    readable = [*paths.read, *paths.write]
     writable = [] if policy.read_only else paths.write
     # A denial would also cover what is writable beneath it.
-    only_read = [top for top in paths.read if not any(within(path, top) for path in writable)]
+    only_read = [top for top in readable if not any(within(path, top) for path in writable)]
     return {
-        "read": _scopes([*paths.read, *paths.write, "/dev/null"], paths.hidden),
+        "read": _scopes([*readable, "/dev/null"], paths.hidden),
         "write": _scopes([*writable, "/dev/null"], [*paths.hidden, *paths.protected, *only_read]),
         "net": _scopes(hosts is True or [*LOOPBACK, *(hosts or ())], denied),
         # With nothing allowed, Deno would fall back on its own list of sites.
