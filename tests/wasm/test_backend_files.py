@@ -204,3 +204,10 @@ def test_the_compile_cache_is_never_writable():
     for path in (root, f"{root}/wasm", os.path.dirname(root)):
         with pytest.raises(ringfence.RingfenceError, match=r"^write: .*ringfence"):
             outcome("", write=[path])
+
+
+@pytest.mark.skipif(os.name == "nt", reason="making a link takes a privilege")
+def test_a_file_granted_through_a_link_leaves_the_link_alone(project, tmp_path):
+    (link := project / "link").symlink_to(canary := tmp_path / "canary")
+    assert outcome(f"print(open('{canary}').read())", read=[project, link]) == "outside\n"
+    assert link.is_symlink()

@@ -63,6 +63,8 @@ def plan(policy: Policy, access: Access) -> Places:
                 f"{field}: wasm opens whole folders, and {grant.path!r} is not one; name its "
                 "folder, or use `files` and `collect`"
             )
+    # A name inside a granted folder is a link of the host's, and the copy must not replace it.
+    files = [file for file in files if not any(within(file.inside, f.inside) for f in folders)]
     return Places(tuple(folders), tuple(files))
 
 
