@@ -172,8 +172,8 @@ class Worker:
             else:
                 job.running = self._engine.command(module, limits)
             # Between two looks of the monitor, one call could reserve the whole disk.
-            vitals.limit(plan.disk, plan.open_files, len(launch.preopens))
-            outcome = job.running.run(launch)
+            confine = partial(vitals.limit, plan.disk, plan.open_files, len(launch.preopens))
+            outcome = job.running.run(dataclasses.replace(launch, on_start=confine))
             vitals.limit(None, None)
         job.is_starved = outcome.ending == "memory"
         if outcome.message and not job.is_starved:

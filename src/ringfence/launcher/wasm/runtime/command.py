@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import os
-import posixpath
 from collections.abc import Sequence
 
 import wasmtime
@@ -99,16 +98,5 @@ class CommandJob(Job):
 
 def _with_working_folder(preopens: Sequence[Preopen], cwd: str) -> list[Preopen]:
     """WASI has no working folder, but C libraries look for a relative path in the one named "."."""
-    for each in sorted(preopens, key=lambda each: -len(each.guest)):
-        below = posixpath.relpath(posixpath.normpath(cwd), each.guest)
-        if below.partition("/")[0] == "..":
-            continue
-        if below == ".":
-            return [Preopen(each.host, ".", each.writable), *preopens]
-        top = os.path.realpath(each.host)
-        folder = os.path.normpath(os.path.join(top, below))
-        # The sandbox may have made a link there, which the host would follow.
-        if os.path.realpath(folder) != folder or os.path.commonpath([top, folder]) != top:
-            raise Unusable(f"cwd: {cwd!r} goes through a link; name the folder itself")
-        return [Preopen(folder, ".", each.writable), *preopens]
-    return list(preopens)
+    here = [Preopen(each.host, ".", each.writable) for each in preopens if each.guest == cwd]
+    return [*here, *preopens]

@@ -24,6 +24,9 @@ class Engine:
         self._quick = wasmtime.Engine(configuration())
         memories.supply(config := configuration())
         self._metered = wasmtime.Engine(config)
+        memories.supply(config := configuration())
+        config.memory_init_cow = False  # Its image is a file in memory, which `disk` would cap.
+        self._for_commands = wasmtime.Engine(config)
         self._images: dict[bool, Image] = {}
         self._loading = threading.Lock()
 
@@ -34,7 +37,7 @@ class Engine:
         return PythonJob(functools.partial(self._image, cells), limits, cells)
 
     def command(self, module: bytes, limits: Limits) -> Job:
-        return CommandJob(self._metered, self._folder, module, limits)
+        return CommandJob(self._for_commands, self._folder, module, limits)
 
     def _image(self, cells: bool) -> Image:
         with self._loading:

@@ -83,6 +83,7 @@ class Job(ABC):
         try:
             store = self._prepare()
             if launch := self._launches.get():
+                launch.on_start()
                 self._outcomes.put(self._execute(store, launch))
         except BaseException as error:
             self._outcomes.put(self._explain(error))

@@ -34,8 +34,9 @@ class Launch:
     stderr: Writer
     stdin: bytes | Reader = b""
     env: Mapping[str, str] = field(default_factory=dict)
-    cwd: str = "/"
+    cwd: str = "/"  # For a command, one of the preopens.
     preopens: Sequence[Preopen] = ()
+    on_start: Callable[[], object] = lambda: None  # It is compiled, and none of it has run.
     # The rest is for Python alone.
     source: bytes = b""
     prelude: str = ""
