@@ -95,3 +95,24 @@ def test_usage_is_the_runs_own():
         idle = box.run_code("").usage
     assert busy.peak_memory > 40 << 20 > idle.peak_memory
     assert busy.cpu_time > idle.cpu_time > 0
+
+
+def test_keeping_a_compiled_module_is_outside_the_disk_limit(tmp_path):
+    import wasmtime
+
+    large = (
+        f'(module (memory 40) (data (i32.const 0) "{"a" * (2 << 20)}") (func (export "_start")))'
+    )
+    (module := tmp_path / "large.wasm").write_bytes(wasmtime.wat2wasm(large))
+    assert ringfence.run([module.as_posix()], WASM, read=[tmp_path], disk="1MiB").ok
+
+
+def test_the_first_build_takes_nothing_from_the_lifetime(monkeypatch):
+    from ringfence.backends.wasm.workers import Stock
+
+    assert ringfence.run_code("", WASM).ok
+    monkeypatch.setattr(Stock, "provide_python", lambda _: time.sleep(0.7))
+    with Sandbox(WASM, lifetime=0.6) as box:
+        monkeypatch.setattr(Stock, "has_python", False)
+        result = box.run_code("print(1); import time; time.sleep(20)")
+    assert (result.stdout, result.reason) == ("1\n", "lifetime")

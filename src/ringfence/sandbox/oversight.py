@@ -57,7 +57,7 @@ class Call:
         self.details["fresh"] = not (session.is_elevated or session.link.has_run)
         self.details["elevated"] = session.is_elevated
         if preparation := session.link.blueprint.vet(self.order):
-            await waiting.offload(preparation)
+            await session.prepare(preparation)
         policy = session.policy
         if (
             policy.allow_commands is None

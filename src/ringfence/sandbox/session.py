@@ -100,8 +100,12 @@ class Session:
         self.single_use = self.is_elevated = False
         self._tripwire = Tripwire(link.blueprint) if link.blueprint.watched else None
         self._timers: list[loop.Timer] = []
-        if lifetime := policy.lifetime:
-            spent = time.monotonic() - opened_at
+        self._preparations, self._paused_at = 0, 0.0
+        self._count_down()
+
+    def _count_down(self) -> None:
+        if lifetime := self.policy.lifetime:
+            spent = time.monotonic() - self._opened_at
             early = WARNING_SHARE * lifetime
             self._timers = [
                 loop.later(
@@ -162,6 +166,23 @@ class Session:
             self._used_beside = self._usage_beside()
             self.beside = session
         return session
+
+    async def prepare(self, work: Callable[[], None]) -> None:
+        """Do a back end's one-time work, which takes nothing from the lifetime."""
+        with loop.lock:
+            if not self._preparations:
+                self._paused_at = time.monotonic()
+                for timer in self._timers:
+                    timer.cancel()
+            self._preparations += 1
+        try:
+            await waiting.offload(work)
+        finally:
+            with loop.lock:
+                self._preparations -= 1
+                if not (self._preparations or self._closed_at):
+                    self._opened_at += time.monotonic() - self._paused_at
+                    self._count_down()
 
     async def finish(self) -> None:
         """Close it, and wait until nothing is left of it and all has been told."""
