@@ -135,6 +135,8 @@ def _protected(policy: Policy, grants: list[Grant]) -> tuple[list[str], list[str
                     real, on_the_way = trace(each)
                     if real not in modes:
                         found.update(on_the_way, [real] if os.path.exists(real) else [])
+    # A link on the way to the state folder could be aimed at compiled code of a sandbox's making.
+    found.update(trace(state.state_root())[1])
     return _outermost(p for p in found if mode_around(p) != "read"), sorted(set(watched))
 
 
