@@ -1,6 +1,7 @@
 """Compiled code is made once, and used only if it is whole and ours."""
 
 import os
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -117,3 +118,34 @@ def test_a_sandbox_that_may_write_around_the_cache_cannot_write_in_it(built_pyth
     ringfence.run(f"touch {around}; touch {inside}", write=[state_home])
     assert around.exists() and not inside.exists()
     around.unlink()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs a back end of Linux")
+def test_a_sandbox_cannot_aim_a_link_to_the_state_folder_elsewhere(tmp_path, state_home):
+    (link := tmp_path / "state").symlink_to(state_home)
+    swap = f"ln -sfn /planted {link}"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(link))
+        assert not ringfence.run(swap, write=[tmp_path]).ok
+    assert os.readlink(link) == str(state_home)
+    assert ringfence.run(swap, write=[tmp_path]).ok
+
+
+@posix
+@pytest.mark.parametrize("on_terminal", [True, False])
+def test_the_command_line_announces_the_build_only_on_a_terminal(tmp_path, on_terminal):
+    # With no time for it, the build stops as soon as it has begun.
+    program = f"import ringfence.cli as c, {build.__name__} as b; b._LONGEST_BUILD = 0; c.main()"
+    arguments = "run --isolation wasm --workspace none -- python -V".split()
+    ours, theirs = os.openpty() if on_terminal else os.pipe()
+    with open(ours, "rb", 0) as screen, open(theirs, "wb") as stderr:
+        subprocess.run(
+            [sys.executable, "-c", program, *arguments],
+            env=os.environ | {"XDG_STATE_HOME": str(tmp_path)},
+            stdin=subprocess.DEVNULL,
+            stderr=stderr,
+            timeout=30,
+        )
+        said = screen.read(4096)
+    assert b"took over 0 s" in said
+    assert said.count(b"about a minute") == on_terminal

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from ringfence import __version__, portable
+from ringfence import __version__, notices, portable
 from ringfence.cli.messages import say
 from ringfence.cli.status import OWN_ERROR, signal_status
 from ringfence.errors import RingfenceError
@@ -85,6 +85,8 @@ def group(ctx: click.Context) -> None:
 def main() -> NoReturn:
     """Run the command line and exit. No traceback is ever shown."""
     _fill_standard_streams()
+    if sys.stderr.isatty():
+        notices.listeners.append(say)
     try:
         status = group.main(prog_name="ringfence", standalone_mode=False, windows_expand_args=False)
         sys.stdout.flush()

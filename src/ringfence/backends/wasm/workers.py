@@ -15,7 +15,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 
-from ringfence import state
+from ringfence import notices, state
 from ringfence.backends.wasm import installation, processes
 from ringfence.errors import SandboxError, Unavailable
 from ringfence.guest import wire
@@ -127,7 +127,9 @@ class Stock:
             if self.has_python:
                 return
             try:
-                build.build(installation.cache())
+                if not build.is_built(folder := installation.cache()):
+                    notices.announce("building Python for wasm, once; it takes about a minute")
+                    build.build(folder)
             except BuildError as error:
                 raise Unavailable(f"isolation: {error}") from None
             self.clear()
