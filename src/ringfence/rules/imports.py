@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ringfence import portable
 from ringfence.result import Denial
 
 if TYPE_CHECKING:
@@ -17,6 +19,8 @@ with open(os.path.join(os.path.dirname(__file__), "guard.py"), encoding="utf-8")
     IMPORT_GUARD = _file.read()
 
 _ALWAYS = ("__future__", "ringfence_tools")
+# CPython 3.11 keeps one count of a tree's depth for all threads, and fails if two build at once.
+_parsing = threading.Lock()
 
 
 def judge_imports(code: str, policy: Policy) -> Denial | None:
@@ -38,7 +42,8 @@ def parse(code: str | bytes) -> ast.Module:
 
     # Two threads in `catch_warnings` can leave all of the caller's warnings off for good.
     warnings.filterwarnings("ignore", module="<sandboxed>")
-    return ast.parse(code, "<sandboxed>")
+    with _parsing:
+        return ast.parse(code, "<sandboxed>")
 
 
 def judge_tree(tree: ast.AST, modules: tuple[str, ...]) -> Denial | None:
@@ -89,3 +94,11 @@ def _literal(call: ast.Call, position: int, keyword: str) -> str:
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
             return node.value
     return ""
+
+
+def _unlock_in_child() -> None:
+    global _parsing
+    _parsing = threading.Lock()
+
+
+portable.after_fork(_unlock_in_child)
