@@ -20,6 +20,8 @@ COMMANDS = {
     "commit": "Apply those changes to the real folder.",
     "discard": "Drop those changes.",
     "batch": "Run a file of jobs, each in its own sandbox.",
+    "mcp": "Offer sandboxes to a model's client, over MCP.",
+    "serve": "Host sandboxes for E2B's SDKs.",
     "policy": "Show the effective policy and the plan it becomes.",
     "audit": "Show, verify or replay what the audit log has recorded.",
     "approve": "Answer the requests that sandboxes have queued.",
