@@ -1,0 +1,1 @@
+"""The servers: E2B's API over HTTP, and MCP."""

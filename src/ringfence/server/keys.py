@@ -1,0 +1,161 @@
+"""The keys that a server accepts. Standard library and msgspec only, so that MCP can share it."""
+
+from __future__ import annotations
+
+import codecs
+import hashlib
+import hmac
+import os
+import re
+import secrets
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from ringfence import state
+from ringfence.errors import PolicyError
+
+VARIABLE = "RINGFENCE_API_KEY"
+_MAX_FILE = 1 << 20
+_SECRET = re.compile(r"[!-~]{16,256}")
+_NAME = re.compile(r"\w[\w.@-]{0,63}")
+_LINE = "write each line as `NAME KEY`, then any quotas such as `sandboxes=10`"
+_MAKE = "make one with `echo e2b_$(openssl rand -hex 20)`"
+
+
+class Key(NamedTuple):
+    """Whoever holds a key, and their quotas. The secret itself is not here."""
+
+    name: str
+    sandboxes: int = 256
+    """Running at once."""
+    snapshots: int = 64
+    """Stored at once, paused sandboxes included."""
+    storage: int = 10 << 30
+    """The bytes that those may take."""
+    lifetime: float = 24 * 3600
+    """The seconds that a sandbox may run without a pause."""
+
+
+class Keys:
+    def __init__(self, by_secret: Mapping[str, Key], path: str | None = None) -> None:
+        self._known = [(_digest(secret), key) for secret, key in by_secret.items()]
+        self.by_name = {key.name: key for key in by_secret.values()}
+        self.path = path
+        """The file that they came from, which no sandbox may read."""
+
+    def check(self, presented: str | None) -> Key | None:
+        """Whose key this is. The time taken says nothing of how near a wrong one came."""
+        digest, found = _digest(presented or ""), None
+        for known, key in self._known:
+            if hmac.compare_digest(known, digest):
+                found = key
+        return found
+
+
+def load(path: str | None, announce: Callable[[str], object]) -> Keys:
+    """The keys in the file at `path` and in the variable; failing both, the stored one.
+
+    If that has to be made, `announce` gets a sentence that holds it.
+    """
+    found = _parse(path) if path is not None else {}
+    if (given := os.environ.get(VARIABLE)) is not None:
+        found.setdefault(_checked(given.strip(), VARIABLE), _holder_of_variable(found))
+    if not found:
+        path = os.path.join(state.state_folder("server"), "keys")
+        if made := _make(path):
+            announce(f"made the key {made} and stored it in {path}; it is shown only this once")
+        found = _parse(path)
+    return Keys(found, path and os.path.realpath(path))
+
+
+def _holder_of_variable(found: Mapping[str, Key]) -> Key:
+    return next((key for key in found.values() if key.name == "default"), Key("default"))
+
+
+def _digest(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode(errors="replace")).digest()
+
+
+def _checked(secret: str, where: str) -> str:
+    if not _SECRET.fullmatch(secret):
+        raise PolicyError(f"{where}: a key is 16 to 256 ASCII characters with no space; {_MAKE}")
+    return secret
+
+
+def _make(path: str) -> str | None:
+    """Of two servers that start at once, one makes the key and both use it."""
+    if os.path.exists(path):
+        return None
+    secret = f"e2b_{secrets.token_hex(20)}"  # Older SDKs insist on this form.
+    draft = f"{path}.{os.getpid()}"
+    with open(draft, "w", opener=lambda name, how: os.open(name, how, 0o600)) as file:
+        file.write(f"default {secret}\n")
+        file.flush()
+        os.fsync(file.fileno())
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        return None
+    finally:
+        os.unlink(draft)
+    return secret
+
+
+def _parse(path: str) -> dict[str, Key]:
+    """No error quotes the file, since any word of it might be a key in the wrong place."""
+    found: dict[str, Key] = {}
+    named: dict[str, Key] = {}
+    for where, words in _lines(path):
+        if len(words) < 2 or not _NAME.fullmatch(words[0]):
+            raise PolicyError(f"{where}: {_LINE}")
+        name, secret, *quotas = words
+        if name.startswith("e2b_"):
+            raise PolicyError(f"{where}: the name, which is logged, looks like a key; {_LINE}")
+        if _checked(secret, where) in found:
+            raise PolicyError(f"{where}: an earlier line has the same key; {_MAKE}")
+        key = _with_quotas(Key(name), quotas, where)
+        if named.setdefault(name, key) != key and quotas:
+            raise PolicyError(f"{where}: an earlier line gives this name other quotas; keep one")
+        found[secret] = named[name]
+    if not found:
+        raise PolicyError(f"{path} holds no key; {_LINE}")
+    return found
+
+
+def _with_quotas(key: Key, quotas: list[str], where: str) -> Key:
+    from ringfence.policy import kinds
+
+    for quota in quotas:
+        field, _, text = quota.partition("=")
+        try:
+            if field in ("sandboxes", "snapshots") and text.isdecimal():
+                value = int(text)
+            else:
+                value = {"storage": kinds.SIZE, "lifetime": kinds.TIME}[field].parse(text)
+        except (KeyError, ValueError):
+            value = None
+        if value is None:
+            raise PolicyError(
+                f"{where}: write quotas like sandboxes=10 snapshots=5 storage=2GiB lifetime=1h"
+            )
+        key = key._replace(**{field: value})
+    return key
+
+
+def _lines(path: str) -> Iterator[tuple[str, list[str]]]:
+    try:
+        with open(path, "rb") as file:
+            mode, data = os.fstat(file.fileno()).st_mode, file.read(_MAX_FILE + 1)
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
+    except OSError as error:
+        raise PolicyError(f"can't read the keys in {path}: {error.strerror}") from None
+    if len(data) > _MAX_FILE:
+        raise PolicyError(f"{path} is over 1 MiB, too large for a file of keys")
+    if mode & (stat.S_IROTH | stat.S_IWOTH):
+        raise PolicyError(f"{path} is open to every user of this host; run `chmod o= {path}`")
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
+        line = re.sub(r"(^|\s)#.*", "", line)
+        if words := [word.strip("\"'") for word in re.sub(r"\s+=\s+", "=", line).split()]:
+            yield f"{path}, line {number}", words
