@@ -29,7 +29,8 @@ from typing import Any, NoReturn
 sys.path[:] = _folders
 
 REQUESTS, ANSWERS = 10, 11  # as in `wire`
-PRELUDE = ""  # The host fills this in.
+PRELUDE = ""  # The host fills this in,
+EXTRACTS = ""  # and this, with the text of `extracts`, if it wants the data behind displays.
 CO_COROUTINE = 0x80
 CLEAN_UP_TIME = 0.6  # seconds; twice this is less than the host waits after an interrupt
 FORMATS = {
@@ -54,6 +55,7 @@ class Kernel:
         self.cut = self.dropped = False
         self.displays: list[dict[str, Any]] = []
         self.room = self.most = 0
+        self.extracts: dict[str, Any] = {}
 
     def serve(self) -> None:
         for fd in (REQUESTS, ANSWERS):
@@ -70,8 +72,11 @@ class Kernel:
         with open(REQUESTS, "rb") as requests, open(ANSWERS, "wb") as answers:
             while header := requests.read(4):
                 request = marshal.loads(requests.read(int.from_bytes(header, "little")))
-                number, source, self.most, self.room = request
+                number, source, self.most, self.room, env = request
+                before = {name: os.environ.get(name) for name in env}
+                set_variables(env)
                 answer = self.answer(number, source)
+                set_variables(before)
                 if os.getpid() != pid:  # A fork made in the cell ends with it.
                     os._exit(int(answer[:1]))
                 answers.write(b"%d %s\n" % (number, answer))
@@ -158,14 +163,24 @@ class Kernel:
             return None
         vars(builtins)["_"] = value
         text = self.shorten(repr(value))
-        if bundle := formats(value):
+        if bundle := self.formats(value):
             self.add({"text/plain": text, **bundle})
         return text
 
     def display(self, *things: object) -> None:
         """Add each thing to the cell's `displays`."""
         for thing in things:
-            self.add({"text/plain": self.shorten(repr(thing)), **formats(thing)})
+            self.add({"text/plain": self.shorten(repr(thing)), **self.formats(thing)})
+
+    def formats(self, thing: object) -> dict[str, Any]:
+        bundle = formats(thing)
+        if bundle and EXTRACTS:
+            if not self.extracts:  # Only now, since most sandboxes never show anything.
+                exec(compile(EXTRACTS, "<frozen extracts>", "exec"), self.extracts)
+            with contextlib.suppress(Exception):
+                for mime, data in self.extracts["extract"](thing).items():
+                    bundle[mime] = encode(mime, data)
+        return bundle
 
     def add(self, bundle: dict[str, Any]) -> None:
         size = len(json.dumps(bundle))
@@ -238,6 +253,14 @@ def is_from_a_cell(code: types.CodeType) -> bool:
 
 def ignore(*_: object) -> None:
     """Unlike SIG_IGN, this isn't inherited by a program that a thread starts."""
+
+
+def set_variables(env: dict[str, str | None]) -> None:
+    for name, value in env.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def flush() -> None:

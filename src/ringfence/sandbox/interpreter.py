@@ -25,25 +25,30 @@ _BINARY = ("image/png", "image/jpeg", "image/gif", "application/pdf")
 
 class Interpreter(Resident):
     max_answer = MAX_DISPLAYS + 3 * 12 * MAX_TEXT
+    extracts = False  # whether displays come with the data behind them
 
     def order(self) -> Order:
-        order = self.session.complete(orders.for_code(_kernel(), "python"))
-        if prelude := order.pop(
-            "prelude", ""
-        ):  # It is for the cells, not for the kernel's imports.
+        order = self.session.complete(orders.for_code(_source("kernel.py"), "python"), *self.place)
+        blanks = {
+            "PRELUDE": order.pop("prelude", ""),  # It is for the cells, not the kernel's imports.
+            "EXTRACTS": _source("extracts.py") if self.extracts else "",
+        }
+        for name, text in blanks.items():
             order["source"] = order["source"].replace(
-                b'PRELUDE = ""', f"PRELUDE = {prelude!r}".encode(), 1
+                f'\n{name} = ""'.encode(), f"\n{name} = {text!r}".encode(), 1
             )
         return order | {"no_input": True}
 
     def status(self, answer: bytes) -> int:
         return 0 if answer.startswith(b"0 ") else 1
 
-    async def run(self, code: str, limits: RunLimits, on_output: OnOutput | None) -> Result:
+    async def run(
+        self, code: str, limits: RunLimits, on_output: OnOutput | None, env: dict[str, str]
+    ) -> Result:
         source = orders.for_code(code, "python")["source"]
 
         def request(number: int, most: int) -> bytes:
-            payload = marshal.dumps((number, source, most, MAX_DISPLAYS), wire.MARSHAL_VERSION)
+            payload = marshal.dumps((number, source, most, MAX_DISPLAYS, env), wire.MARSHAL_VERSION)
             return wire.NUMBER.pack(len(payload)) + payload
 
         return await self.exchange(request, limits, on_output)
@@ -62,8 +67,8 @@ class Interpreter(Resident):
 
 
 @functools.cache
-def _kernel() -> str:
-    with open(os.path.join(os.path.dirname(guest.__file__), "kernel.py"), encoding="utf-8") as file:
+def _source(name: str) -> str:
+    with open(os.path.join(os.path.dirname(guest.__file__), name), encoding="utf-8") as file:
         return file.read()
 
 

@@ -179,18 +179,24 @@ class ScriptInterpreter(Interpreter):
     _witness: Witness | None = None
 
     def order(self) -> Order:
-        order = self.session.complete(orders.for_code(launch.source("kernel.js"), "javascript"))
+        kernel = orders.for_code(launch.source("kernel.js"), "javascript")
+        order = self.session.complete(kernel, *self.place)
         return self._wall.complete(order) | {"no_input": True}
 
     async def run_in(
-        self, language: str, code: str, limits: RunLimits, on_output: OnOutput | None
+        self,
+        language: str,
+        code: str,
+        limits: RunLimits,
+        on_output: OnOutput | None,
+        env: dict[str, str],
     ) -> Result:
         self._wall = await Wall.of(self.session)
         cell = {"code": code, "typed": language == "typescript", "seconds": limits.timeout}
 
         def request(number: int, most: int) -> bytes:
             sizes = {"number": number, "most": most, "room": MAX_DISPLAYS}
-            return json.dumps(cell | sizes).encode() + b"\n"
+            return json.dumps(cell | sizes | {"env": env}).encode() + b"\n"
 
         return _with_wall(await self.exchange(request, limits, on_output))
 

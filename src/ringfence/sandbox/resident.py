@@ -9,7 +9,10 @@ from __future__ import annotations
 import dataclasses
 import signal
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import NamedTuple
 
+from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.policy import RunLimits
 from ringfence.result import Result
@@ -24,18 +27,26 @@ _SWEEP_TIME, _GIVE_UP_TIME = 0.5, 2.0
 _MEASURE_EVERY = 0.25
 
 
+class Place(NamedTuple):
+    """What a program starts with, beyond what the policy gives it."""
+
+    env: Mapping[str, str] | None = None
+    cwd: str | None = None
+
+
 class Resident(ABC):
     max_answer: int
     command_signal = signal.SIGINT  # what an interrupt sends to the command in its foreground
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, session: Session, place: Place) -> None:
+        self.session, self.place = session, place
         self.job: Job | None = None
         self.turn: Turn | None = None
         self.number = 0
         self._turns = waiting.Turns()
         self._answer = bytearray()
-        self._lost = False
+        self._lost = self._dismissed = False
+        self._bell = waiting.Bell()
 
     @abstractmethod
     def order(self) -> Order:
@@ -68,6 +79,8 @@ class Resident(ABC):
         turn = Turn(self, limits, streamed=on_output is not None)
         with loop.lock:
             session.require_open()
+            if self._dismissed:
+                raise SandboxError("the context was restarted or removed before this could run")
             if self.job is None:
                 self._answer.clear()
                 self.job = session.link.start({**self.order(), "side": True}, self)
@@ -89,6 +102,16 @@ class Resident(ABC):
             result = dataclasses.replace(result, restarted=True)
         self._lost = self._lost and turn.answer is not None
         return result, turn.answer or b""
+
+    async def dismiss(self) -> None:
+        """End the program for good, with all that it started."""
+        with loop.lock:
+            self._dismissed = True
+            if self.turn:
+                self.turn.stop("cancelled")
+            if self.job:
+                self.job.send(wire.KILL)
+        await self._bell.until(lambda: self.job is None)
 
     def output(self, kind: int, data: bytes) -> None:
         assert self.job
@@ -118,6 +141,7 @@ class Resident(ABC):
     def ended(self, ending: Ending | None, problem: str) -> None:
         self.job, self._lost = None, True
         self.session.monitor.residents -= 1
+        self._bell.ring()
         if turn := self.turn:
             # Its own figures cover its whole life, not this request.
             turn.ended(ending and ending._replace(cpu_time=0.0, peak_memory=0), problem)

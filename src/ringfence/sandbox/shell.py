@@ -48,7 +48,7 @@ class Shell(Resident):
     _exits_on_error = False
 
     def order(self) -> Order:
-        order = self.session.complete(orders.for_command(["bash", "-c", _START]))
+        order = self.session.complete(orders.for_command(["bash", "-c", _START]), *self.place)
         return order | {"env": order["env"] | _PLAIN, "terminal": _SIZE}
 
     def greeting(self) -> bytes:

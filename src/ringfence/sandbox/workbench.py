@@ -14,6 +14,7 @@ from ringfence.sandbox.capture import Capture
 from ringfence.sandbox.interpreter import Interpreter
 from ringfence.sandbox.oversight import Call
 from ringfence.sandbox.process import AsyncProcess
+from ringfence.sandbox.resident import Place
 from ringfence.sandbox.session import OnOutput, Session
 from ringfence.sandbox.shell import Shell
 
@@ -26,10 +27,10 @@ _STATE_LIMITS = RunLimits(10, None, 1 << 20, "kill")
 
 
 class Workbench:
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self._shell = Shell(session)
-        self._interpreter = Interpreter(session)
+    def __init__(self, session: Session, place: Place = Place()) -> None:  # noqa: B008
+        self.session, self._place = session, place
+        self._shell = Shell(session, place)
+        self._interpreter = Interpreter(session, place)
         self._deno: ScriptInterpreter | None = None
         self._functions: set[str] = set()
 
@@ -44,6 +45,9 @@ class Workbench:
         await call.admit(session, self._functions)
         if call.approved and session.policy.allow_commands is not None:
             return await self._run_beside_shell(call, on_output)
+        if env := self._variables(call):
+            settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in env.items())
+            line = f"{settings} eval -- {shlex.quote(line)}"
         return await call.recorded(session, self._shell.run(line, call.limits, on_output))
 
     async def _run_beside_shell(self, call: Call, on_output: OnOutput | None) -> Result:
@@ -63,14 +67,23 @@ class Workbench:
     async def cell(self, call: Call, on_output: OnOutput | None) -> Result:
         await call.admit(self.session)
         code, language = call.details["code"], call.details["language"]
+        env = self._variables(call)
         if language == "python":
-            running = self._interpreter.run(code, call.limits, on_output)
+            running = self._interpreter.run(code, call.limits, on_output, env)
         else:
-            from ringfence.sandbox.javascript import ScriptInterpreter
-
-            self._deno = self._deno or ScriptInterpreter(self.session)
-            running = self._deno.run_in(language, code, call.limits, on_output)
+            running = self._script_interpreter().run_in(language, code, call.limits, on_output, env)
         return await call.recorded(self.session, running)
+
+    def _script_interpreter(self) -> ScriptInterpreter:
+        from ringfence.sandbox.javascript import ScriptInterpreter
+
+        self._deno = self._deno or ScriptInterpreter(self.session, self._place)
+        return self._deno
+
+    def _variables(self, call: Call) -> dict[str, str]:
+        """Those of the call that its program didn't start with. They hold for this call alone."""
+        lasting = self._place.env or {}
+        return {name: text for name, text in (call.env or {}).items() if lasting.get(name) != text}
 
     async def spawn(
         self, call: Call, size: tuple[int, int] | None, keeps_all: bool

@@ -297,6 +297,12 @@ const formats = { html: tag("text/html"), md: tag("text/markdown"), svg: tag("im
 Deno.jupyter = { $display: DISPLAY, display, image, ...formats };
 globalThis.display = display;
 
+function setVariables(pairs) {
+  for (const [name, value] of pairs) {
+    value === undefined ? Deno.env.delete(name) : Deno.env.set(name, value);
+  }
+}
+
 async function answer(request) {
   told.clear();
   const { most, room } = request;
@@ -305,6 +311,8 @@ async function answer(request) {
   turn.interrupt = () => reject(new Interrupted());
   let text = null;
   let error = null;
+  const before = Object.keys(request.env).map((name) => [name, Deno.env.get(name)]);
+  setVariables(Object.entries(request.env));
   const running = evaluate(request);
   try {
     const { value } = await Promise.race([running, interrupted]);
@@ -315,6 +323,7 @@ async function answer(request) {
     error = describe(raised);
   }
   turn.interrupt = () => {};
+  setVariables(before);
   if (turn.exiting) return;
   await post("Runtime.releaseObjectGroup", { objectGroup: "cell" });
   const { displays, cut: isCut, dropped } = turn;

@@ -1,0 +1,48 @@
+"""One more interpreter or shell in a sandbox, with its own state, folder and variables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from ringfence.policy import Policy, RunLimits
+from ringfence.result import Result
+from ringfence.sandbox.lasting import AsyncSandbox
+from ringfence.sandbox.oversight import Call
+from ringfence.sandbox.resident import Place, Resident
+from ringfence.sandbox.session import OnOutput
+from ringfence.sandbox.workbench import Workbench
+
+
+class Context(Workbench):
+    """Its program starts with the first call. It doesn't outlive a rollback."""
+
+    def __init__(self, box: AsyncSandbox, language: str, env: Mapping[str, str], cwd: str) -> None:
+        super().__init__(box._session, Place(dict(env), cwd))
+        self._language = language
+        self._interpreter.extracts = True
+        if language in ("javascript", "typescript"):
+            self._script_interpreter()  # Now, so that a call in flight can't outlast `close`.
+
+    async def execute(
+        self,
+        code: str,
+        limits: RunLimits,
+        env: Mapping[str, str],
+        on_output: OnOutput,
+        commands: Iterable[str] = (),
+    ) -> Result:
+        """`commands` are shell lines that the code will start, for the rules to judge."""
+        env, cwd = {**(self._place.env or {}), **Policy(env=env).env}, self._place.cwd
+        if self._language == "bash":
+            call = Call("shell", limits, command=code, env=env, cwd=cwd)
+            return await self.shell(call, on_output)
+        for command in commands:
+            await Call("run", limits, command=command, env=env, cwd=cwd).admit(self.session)
+        call = Call("run_cell", limits, code=code, language=self._language, env=env, cwd=cwd)
+        return await self.cell(call, on_output)
+
+    async def close(self) -> None:
+        """End it, with all that it started."""
+        residents: list[Resident | None] = [self._shell, self._interpreter, self._deno]
+        for resident in filter(None, residents):
+            await resident.dismiss()
