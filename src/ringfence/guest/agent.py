@@ -195,6 +195,8 @@ class Agent:
         if name := order.get("name"):
             job.scripts = [name + end for end in (deno.FILES if order["kind"] == "deno" else [""])]
         self._jobs[number] = job
+        if order.get("tell_pid"):
+            self._send(wire.STARTED, number, wire.NUMBER.pack(job.pid))
         if order.get("no_input") and not order.get("side"):
             self._close_input(job)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ringfence.guest import folders, records
-from ringfence.guest.outbound import open_regular
+from ringfence.guest.outbound import attribute_names, open_regular
 from ringfence.guest.records import Entry
 from ringfence.guest.streams import write_all
 
@@ -107,6 +107,22 @@ def put(space: tuple[Any, Any]) -> None:
                     write_all(fd, piece)
     while locked:
         _set_mode(locked.pop())
+
+
+def store(name: str, space: tuple[Any, Any], prefix: str, attributes: dict[str, str]) -> None:
+    """`put` the one file `name`, and replace its extended attributes that begin with `prefix`."""
+    put(space)
+    for old in attribute_names(name):
+        if old.startswith(prefix):
+            os.removexattr(name, old)
+    for key, value in attributes.items():
+        try:
+            if not hasattr(os, "setxattr"):
+                raise OSError(errno.ENOTSUP, "")
+            os.setxattr(name, prefix + key, os.fsencode(value))
+        except OSError as error:
+            unkept = error.errno == errno.ENOTSUP
+            raise OSError(error.errno, records.NO_ATTRIBUTES if unkept else "", name) from None
 
 
 def rename(source: str, target: str) -> None:

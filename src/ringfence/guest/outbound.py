@@ -59,6 +59,76 @@ def describe(path: str) -> None:
     write_all(1, records.STAT.pack(is_link, found.st_mode, found.st_size, found.st_mtime))
 
 
+class Details:
+    """Describes files, with the names that the sandbox has for their owners."""
+
+    def __init__(self) -> None:
+        self._users, self._groups = _accounts("/etc/passwd"), _accounts("/etc/group")
+
+    def of(self, name: str, path: str) -> records.Detail:
+        found, link = os.lstat(path), ""
+        if stat.S_ISLNK(found.st_mode):
+            link = os.readlink(path)
+            with contextlib.suppress(OSError):
+                found = os.stat(path)
+        user, group = str(found.st_uid), str(found.st_gid)
+        owners = self._users.get(user, user), self._groups.get(group, group)
+        numbers = found.st_mode, found.st_size, found.st_mtime_ns
+        return records.Detail(name, *numbers, *owners, link, "", _attributes(path))
+
+
+def _accounts(path: str) -> dict[str, str]:
+    """Names by number. The C library's look-up would load the sandbox's code into this job."""
+    try:
+        fd = open_regular(path, os.O_RDONLY)
+    except OSError:
+        return {}
+    lines = [os.fsdecode(line).split(":") for line in os.read(fd, records.CHUNK).splitlines()]
+    os.close(fd)
+    return {fields[2]: fields[0][:64] for fields in reversed(lines) if len(fields) > 2}
+
+
+def attribute_names(path: str) -> list[str]:
+    """The extended attributes that are the user's, where the system keeps any."""
+    with contextlib.suppress(OSError):
+        if hasattr(os, "listxattr"):
+            return [name for name in os.listxattr(path) if name.startswith("user.")]
+    return []
+
+
+def _attributes(path: str) -> tuple[tuple[str, str], ...]:
+    """As many as fit in a record."""
+    pairs, left = [], records.MAX_DETAIL // 2
+    for name in attribute_names(path):
+        with contextlib.suppress(OSError):
+            value = os.getxattr(path, name)
+            if (left := left - len(os.fsencode(name)) - len(value) - 2) < 0:
+                break
+            pairs.append((name, os.fsdecode(value.replace(b"\0", b""))))
+    return tuple(pairs)
+
+
+def send_details(top: str, depth: int) -> None:
+    """Describe `top` itself, or with a `depth`, that many levels of what is in it."""
+    details, batch = Details(), bytearray()
+    if not depth:
+        return write_all(1, details.of("", top).pack())
+    closed: set[str] = set()
+    for name, found in folders.walk(top, folders.Names(), closed):
+        path = folders.beneath(top, name)
+        closed.clear()
+        if stat.S_ISDIR(found.st_mode) and (
+            name.count("/") + 1 >= depth or not os.access(path, os.R_OK | os.X_OK)
+        ):
+            closed.add(name)
+        with contextlib.suppress(FileNotFoundError):
+            batch += details.of(name, path).pack()
+        if len(batch) >= records.MAX_DETAIL:
+            write_all(1, bytes(batch))
+            batch.clear()
+    write_all(1, bytes(batch))
+
+
 def collect(patterns: list[str], budget: int) -> None:
     """Send the regular files that match, passing over each that doesn't fit in `budget`."""
     seen, searched = set(), iter(range(MAX_SEARCHED))

@@ -7,17 +7,20 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ringfence.guest.wire import ProtocolError
+from ringfence.guest.wire import NUMBER, ProtocolError
 
 FILE, FOLDER, LINK = b"f", b"d", b"l"
 TEXT = b"t"  # a file that keeps the mode it has, or gets the usual one
 UNSEEN = b"u"  # something that is there, but is hidden from the sandbox
 _KINDS = (FILE, FOLDER, LINK, TEXT, UNSEEN)
+CHANGES = CREATE, WRITE, REMOVE, RENAME, CHMOD = "create", "write", "remove", "rename", "chmod"
 
 MAX_NAME = 4096
 MAX_DEPTH = 128
 MAX_ENTRIES = 1_000_000
 MAX_LISTING = 64 << 20  # bytes of names held at once
+MAX_WATCHED = 8192  # folders, in one watch
+MAX_DETAIL = 1 << 16
 CHUNK = 1 << 20
 STAT = struct.Struct("<?IQd")  # whether it is a link, mode, size, mtime
 
@@ -31,6 +34,10 @@ TOO_DEEP = f"Folders are nested more than {MAX_DEPTH} deep"
 TOO_MANY = "Too many files for one operation"
 SHRANK = "It shrank while it was read"
 MOUNTED = "It is or holds a hidden, protected or granted path"
+CHANGES_LOST = "Changes came faster than they were read, and some were lost; watch again"
+TOO_MANY_TO_WATCH = f"More than {MAX_WATCHED} folders to watch; watch a smaller tree"
+NO_WATCHES_LEFT = "The host has no inotify watches left; stop some, or raise fs.inotify's limits"
+NO_ATTRIBUTES = "This file system keeps no extended attributes; leave the metadata out"
 REASONS = (
     NOT_REGULAR,
     NO_ROOM,
@@ -41,6 +48,10 @@ REASONS = (
     TOO_MANY,
     SHRANK,
     MOUNTED,
+    CHANGES_LOST,
+    TOO_MANY_TO_WATCH,
+    NO_WATCHES_LEFT,
+    NO_ATTRIBUTES,
 )
 
 _HEAD = struct.Struct("<cHHHqQ")
@@ -96,3 +107,50 @@ class Reader:
             self._left = size if kind in (FILE, TEXT) else 0
             yield Entry(kind, name, mode & 0o777, self._left, mtime, link)
         self._held = bytes(view)
+
+
+class Detail(NamedTuple):
+    """What is known of a file, or of a change to it. For a link, the numbers are its target's."""
+
+    name: str = ""
+    mode: int = 0
+    size: int = 0
+    mtime_ns: int = 0
+    owner: str = ""
+    group: str = ""
+    link: str = ""
+    change: str = ""
+    attributes: tuple[tuple[str, str], ...] = ()
+
+    def pack(self) -> bytes:
+        fields = [*self[:-1], *(part for pair in self.attributes for part in pair)]
+        body = os.fsencode("\0".join(map(str, fields)))
+        return NUMBER.pack(len(body)) + body
+
+
+class DetailReader:
+    """Turns a stream, split anywhere, into details."""
+
+    def __init__(self) -> None:
+        self._held = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        self._held += data
+
+    def take(self) -> Detail | None:
+        if len(self._held) < NUMBER.size:
+            return None
+        end = NUMBER.size + NUMBER.unpack_from(self._held)[0]
+        if end > MAX_DETAIL:
+            raise ProtocolError("an oversized description of a file")
+        if len(self._held) < end:
+            return None
+        fields = self._held[NUMBER.size : end].decode(errors="replace").split("\0")
+        del self._held[:end]
+        try:
+            name, *numbers, owner, group, link, change = fields[:8]
+            mode, size, mtime_ns = (max(0, min(int(n[:20]), (1 << 63) - 1)) for n in numbers)
+        except ValueError:
+            raise ProtocolError("a damaged description of a file") from None
+        pairs = tuple(zip(fields[8::2], fields[9::2]))  # noqa: B905
+        return Detail(name, mode & 0xFFFF, size, mtime_ns, owner, group, link, change, pairs)

@@ -10,21 +10,25 @@ import errno
 import os
 from typing import Any, NoReturn
 
-from ringfence.guest import folders, inbound, outbound
+from ringfence.guest import folders, inbound, outbound, watching
 
 OPERATIONS: dict[str, Any] = {
     "read": outbound.read,
     "list": outbound.list_names,
     "stat": outbound.describe,
+    "details": outbound.send_details,
     "collect": outbound.collect,
     "send": lambda *arguments: outbound.Sender(*arguments).run(),
     "put": inbound.put,
+    "store": inbound.store,
     "mkdir": lambda path: os.makedirs(path, exist_ok=True),
     "rename": inbound.rename,
     "carry": inbound.carry,
     "remove": inbound.remove,
     "mirror": lambda *arguments: inbound.Mirror(*arguments).run(),
 }
+# `wasm` runs those above on the host, with a stand-in for `os`. A watch would go round that.
+_INSIDE_ONLY = {"watch": lambda *arguments: watching.Watch(*arguments).run()}
 
 
 def perform(order: dict[str, Any], workspace: int, cwd: str) -> NoReturn:
@@ -35,7 +39,7 @@ def perform(order: dict[str, Any], workspace: int, cwd: str) -> NoReturn:
             os.chdir(cwd)
         os.close(workspace)
         folders.spared.update(order.get("spared", ()))
-        OPERATIONS[order["operation"]](*order["arguments"])
+        (OPERATIONS | _INSIDE_ONLY)[order["operation"]](*order["arguments"])
     except OSError as error:
         os.write(2, complaint(error))
         os._exit(1)

@@ -38,6 +38,8 @@ BEGIN_TURN, INTERRUPT, SWEEP_TURN = range(12, 15)
 CREDIT = 32
 # From the guest.
 READY, FAILED, STDOUT, STDERR, SIDE, INPUT_CLOSED, EXIT, MEASURED, NOTE = range(64, 73)
+# From the guest, if the order asks: the number of the job's process, as the sandbox sees it.
+STARTED = 73
 # From either side, for `guest.ferry`; the number is a connection's or a look-up's. CONNECT has
 # the address and port, or nothing for the gate, and with no number reports one that was refused.
 # An empty CARRY ends one direction.

@@ -67,6 +67,7 @@ class Job:
         self.on_sent: Callable[[], None] | None = None
         self._link = link
         self.number = number
+        self.pid: int | None = None  # on the guest's word, so never one to signal on the host
         self._unsent: deque[memoryview | None] = deque()  # None ends the input
         self._input_credit = wire.WINDOW
         self._unacknowledged = self._consumed = 0
@@ -126,6 +127,9 @@ class Job:
             self._send_input()
             if self.on_sent:
                 self.on_sent()
+        elif kind == wire.STARTED and len(payload) == wire.NUMBER.size:
+            self.pid = wire.NUMBER.unpack(payload)[0]
+            self.bell.ring()
         elif kind == wire.INPUT_CLOSED:
             self._stop_input()
             if self.on_sent:
