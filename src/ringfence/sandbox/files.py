@@ -63,11 +63,19 @@ class AsyncFiles:
 
     async def read(self, path: StrPath) -> bytes:
         """The content of a file of at most 256 MiB. `download` takes larger ones."""
-        name = self._inside(path)
-        with self._job("read", name, READ_LIMIT) as job:
-            if (data := await job.answer(READ_LIMIT)) is None:
-                raise OSError(errno.EFBIG, records.TOO_BIG_TO_READ, name)
+        if (data := await self._read_within(path, READ_LIMIT)) is None:
+            raise OSError(errno.EFBIG, records.TOO_BIG_TO_READ, self._inside(path))
         return data
+
+    async def _read_within(self, path: StrPath, limit: int) -> bytes | None:
+        """The content, or None if it is longer than `limit`."""
+        try:
+            with self._job("read", self._inside(path), limit) as job:
+                return await job.answer(limit)
+        except OSError as error:
+            if error.errno != errno.EFBIG:
+                raise
+        return None
 
     async def read_text(
         self, path: StrPath, encoding: str = "utf-8", errors: str = "strict"

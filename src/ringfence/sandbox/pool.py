@@ -117,8 +117,8 @@ async def acquire(policy: Policy, needs: Needs, beside: Link | None) -> Link:
     """A ready box that nothing has used. Give it to `release` afterwards."""
     place = object()
     with loop.lock:
-        if 0 < (cap := _setting("RINGFENCE_MAX_SANDBOXES", 0)) <= len(_in_use):
-            raise Busy(f"{cap} sandboxes are live, the cap in RINGFENCE_MAX_SANDBOXES; try again")
+        if 0 < (most := cap()) <= len(_in_use):
+            raise Busy(f"{most} sandboxes are live, the cap in RINGFENCE_MAX_SANDBOXES; try again")
         _in_use.add(place)
     try:
         # A spare, or the spawner, may have died a moment ago; that is worth one more try.
@@ -219,6 +219,11 @@ def drain() -> None:
         with loop.lock:
             link.close()
         waiting.block(link.bell.until(lambda: link.released))  # noqa: B023
+
+
+def cap() -> int:
+    """How many sandboxes the operator lets live at once, or 0 for any number."""
+    return _setting("RINGFENCE_MAX_SANDBOXES", 0)
 
 
 def _setting(name: str, default: int) -> int:
