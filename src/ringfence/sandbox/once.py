@@ -84,11 +84,18 @@ async def run_job(
     files: Mapping[str, Content] | None = None,
     collect: Iterable[str] = (),
     snapshot: StrPath | None = None,
+    on_event: OnEvent | None = None,
 ) -> Result:
     """One job of a batch, which has a command or code."""
     if command is not None and code is None:
         return await run(
-            command, policy, stdin=stdin, files=files, collect=collect, snapshot=snapshot
+            command,
+            policy,
+            stdin=stdin,
+            files=files,
+            collect=collect,
+            snapshot=snapshot,
+            on_event=on_event,
         )
     if code is None or command is not None:
         raise PolicyError("a job needs `code` or `command`, and not both")
@@ -100,6 +107,7 @@ async def run_job(
         files=files,
         collect=collect,
         snapshot=snapshot,
+        on_event=on_event,
     )
 
 

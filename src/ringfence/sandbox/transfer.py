@@ -29,6 +29,10 @@ _MAX_SIGNS_OF_LIFE = 1 << 16
 _MAX_COMPLAINT = 2 * records.MAX_NAME
 
 
+class Packed(bytes):
+    """What `pack` made of a path on another machine. It stands in for that path."""
+
+
 def _spared(link: Link) -> dict[str, bool]:
     """What `guest.folders.spared` is to hold."""
     if link.problem or not link.blueprint.copies_files or (layer := link.box.open_layer()) is None:
@@ -237,7 +241,9 @@ def _records(name: str, content: Content, mode: int | None) -> Iterator[bytes]:
         yield from _host_records(name, os.path.realpath(content))
         return
     data = content.encode(errors="surrogateescape") if isinstance(content, str) else content
-    yield Entry(records.TEXT if mode is None else records.FILE, name, mode or 0, len(data)).pack()
+    if not isinstance(data, Packed):
+        kind = records.TEXT if mode is None else records.FILE
+        yield Entry(kind, name, mode or 0, len(data)).pack()
     for start in range(0, len(data), records.CHUNK):
         yield bytes(data[start : start + records.CHUNK])
 
