@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -15,7 +16,7 @@ from ringfence.changes.layer import Allowance, survey
 from ringfence.changes.pending import PendingSet
 from ringfence.changes.replica import Manifest, Survey
 from ringfence.changes.tree import Tree, Vanished
-from ringfence.errors import PolicyError
+from ringfence.errors import Conflict, PolicyError
 from ringfence.result import Change
 
 T = TypeVar("T")
@@ -30,6 +31,14 @@ class _View(NamedTuple):
     covers: list[str]
     protected_folders: list[str]
     allowance: Allowance
+
+
+class Proposal(NamedTuple):
+    """What a commit would apply. The `seal` stands for exactly these paths, modes and contents."""
+
+    changes: list[Change]
+    patch: str
+    seal: str
 
 
 class Transaction:
@@ -60,17 +69,34 @@ class Transaction:
     def diff(self) -> str:
         return self._look(lambda view: patch.render(view.edits, view.host, view.layer.read)) or ""
 
-    def commit(self, paths: selection.Paths = None, inside: str = "") -> list[Change]:
-        """Apply the changes, or those at and beneath `paths`, and return them."""
+    def propose(self, paths: selection.Paths = None, inside: str = "") -> Proposal | None:
+        """Describe a commit, from copies that the sandbox can't change meanwhile."""
+        root = self._require_root()
+        named = selection.relative(paths, root, inside)
+
+        def describe(view: _View) -> Proposal | None:
+            if not (staged := _stage_chosen(shelf, root, view, named)).edits:
+                return None
+            text = patch.render(staged.edits, view.host, staged.read)
+            return Proposal(listed(staged.edits), text, _seal(staged.edits))
+
+        with store.locked(root) as shelf:  # Unlocking sweeps the copies away.
+            return self._look(describe)
+
+    def commit(
+        self, paths: selection.Paths = None, inside: str = "", seal: str | None = None
+    ) -> list[Change]:
+        """Apply the changes, or those at and beneath `paths`, and return them.
+
+        With a proposal's `seal`, apply them only if they are still what it described.
+        """
         root = self._require_root()
         named = selection.relative(paths, root, inside)
         if self._layer is None:
             return listed(selection.beneath([], named))
 
         def stage(view: _View) -> tuple[_View, PendingSet]:
-            chosen = selection.choose(view.edits, named, view.protected_folders)
-            apply.refuse([edit.path for edit in chosen if edit.conflict])
-            return view, _stage(shelf, root, view, chosen)
+            return view, _stage_chosen(shelf, root, view, named)
 
         with store.locked(root) as shelf:
             apply.complete(root)
@@ -78,6 +104,11 @@ class Transaction:
                 return []
             view, changes = staged
             chosen = changes.edits
+            if seal not in (None, _seal(chosen)):
+                raise Conflict(
+                    "the files changed after they were shown for approval, so nothing was "
+                    "committed; stop what is writing to them, and ask again"
+                )
             apply.commit(changes, chosen, keep=False)
         for edit in chosen:
             self._baseline.agree(edit.path, edit.new)
@@ -134,6 +165,17 @@ class Transaction:
             found = Comparison(top, layer, host, self._baseline)
             folders = selection.protect(found.edits, self._protected)
             return work(_View(layer, host, found.edits, found.covers, folders, allowance))
+
+
+def _seal(edits: list[Edit]) -> str:
+    outcome = [(edit.path, edit.new and edit.new[:4]) for edit in edits]
+    return hashlib.sha256(ascii(outcome).encode()).hexdigest()
+
+
+def _stage_chosen(shelf: str, root: str, view: _View, named: set[str] | None) -> PendingSet:
+    chosen = selection.choose(view.edits, named, view.protected_folders)
+    apply.refuse([edit.path for edit in chosen if edit.conflict])
+    return _stage(shelf, root, view, chosen)
 
 
 def _stage(shelf: str, root: str, view: _View, edits: list[Edit]) -> PendingSet:

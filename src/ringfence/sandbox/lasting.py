@@ -253,10 +253,15 @@ class AsyncSandbox:
 
         Raises `Conflict`, with nothing applied, if one of those files was edited there meanwhile.
         """
+        return await self._commit(paths)
+
+    async def _commit(
+        self, paths: Iterable[StrPath] | StrPath | None, seal: str | None = None
+    ) -> list[Change]:
         self._session.require_open()
         reporter = self._session.reporter
         reporter.require_log()
-        applied = await self._review.use(lambda transaction: transaction.commit(paths, self.cwd))
+        applied = await self._review.use(lambda changed: changed.commit(paths, self.cwd, seal))
         if applied:
             with loop.lock:
                 changes = {change.path: change.kind for change in applied}
