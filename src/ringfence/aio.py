@@ -20,7 +20,8 @@ def run_many(
     policy: Policy | None = None,
     *,
     workers: int | None = None,
+    engine: str = "local",
     **fields: object,
 ) -> AsyncGenerator[Result, None]:
     """Run each job in its own sandbox. Use it with `async for`; results come in order."""
-    return _results(jobs, resolve(policy, fields), workers)
+    return _results(jobs, resolve(policy, fields), workers, engine)

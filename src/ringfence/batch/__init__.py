@@ -7,11 +7,10 @@ from collections import deque
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
-from ringfence import backends
-from ringfence.batch.job import result_of
+from ringfence.batch.engine import Engine
 from ringfence.errors import PolicyError
 from ringfence.policy import Policy, resolve
-from ringfence.policy.wording import quote
+from ringfence.policy.wording import quote, suggest
 from ringfence.result import Result
 from ringfence.sandbox import loop, waiting
 
@@ -25,6 +24,7 @@ def run_many(
     policy: Policy | None = None,
     *,
     workers: int | None = None,
+    engine: str = "local",
     **fields: object,
 ) -> Generator[Result, None, None]:
     """Run each job in a fresh sandbox, `workers` at a time, and yield the results in order.
@@ -32,28 +32,33 @@ def run_many(
     A job has `code` (with `language`) or `command`, and optionally `id`, `stdin`, `files`,
     `collect`, `snapshot` and `policy`. A bad job gives a result whose reason is "invalid", and
     a failure of ours "error". Jobs are taken as workers come free; closing the iterator ends
-    those running.
+    those running. With `engine="ray"` they run on the nodes of an existing Ray cluster.
     """
-    return blocking(results(jobs, resolve(policy, fields), workers))
+    return blocking(results(jobs, resolve(policy, fields), workers, engine))
 
 
 def results(
-    jobs: Iterable[object], policy: Policy, workers: int | None
+    jobs: Iterable[object], policy: Policy, workers: int | None, engine: str
 ) -> AsyncGenerator[Result, None]:
     """`run_many` for either driver. The arguments are checked now, not at the first step."""
-    if workers is None:
-        workers = cores()
-    if not isinstance(workers, int) or isinstance(workers, bool) or workers < 1:
+    is_count = isinstance(workers, int) and not isinstance(workers, bool) and workers > 0
+    if workers is not None and not is_count:
         raise PolicyError(f"workers: {quote(workers)} is not a whole number of 1 or more")
     if isinstance(jobs, str | bytes | Mapping):
         raise PolicyError('jobs: expected a list or iterator of jobs, like [{"code": "print(1)"}]')
-    backends.choose(policy)  # One exception, in place of the same failure for every job.
-    return _in_order(iter(jobs), policy, workers)
+    chosen = _engine_named(engine)(policy, workers)
+    chosen.check()
+    return _in_order(iter(jobs), chosen)
 
 
-def cores() -> int:
-    """How many cores this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _engine_named(name: str) -> type[Engine]:
+    if name == "local":
+        return Engine
+    if name == "ray":
+        from ringfence.batch.ray import RayEngine
+
+        return RayEngine
+    raise PolicyError(f"engine: {quote(name)} is not a choice; {suggest(name, ('local', 'ray'))}")
 
 
 def blocking(steps: AsyncGenerator[Result, None]) -> Generator[Result, None, None]:
@@ -67,16 +72,16 @@ def blocking(steps: AsyncGenerator[Result, None]) -> Generator[Result, None, Non
         waiting.block(steps.aclose())
 
 
-async def _in_order(
-    jobs: Iterator[object], policy: Policy, workers: int
-) -> AsyncGenerator[Result, None]:
+async def _in_order(jobs: Iterator[object], engine: Engine) -> AsyncGenerator[Result, None]:
     started: deque[waiting.Task[Result]] = deque()
     running: list[waiting.Task[Result]] = []
     pid = os.getpid()  # In a fork of the caller, the tasks never end.
     more = True
     failure = None
     try:
+        await engine.open()
         while more or started:
+            workers = engine.width
             running = [task for task in running if not task.done]
             while more and len(running) < workers and len(started) < workers * WINDOW:
                 try:
@@ -89,17 +94,18 @@ async def _in_order(
                 else:
                     # A generator may change and yield the same dict again.
                     job = dict(job) if isinstance(job, Mapping) else job
-                    started.append(waiting.start(result_of(job, policy)))
+                    started.append(waiting.start(engine.result_of(job)))
                     running.append(started[-1])
             if started and started[0].done:
                 yield await started.popleft()
             elif started:
-                await waiting.first(running)
+                await engine.progress(running)
     finally:
         for task in running:
             task.cancel()
-        if os.getpid() == pid and _can_wait():
-            for task in running:
+        if os.getpid() == pid:
+            ending: list[waiting.Task[Any]] = [*running, *engine.close()]
+            for task in ending if _can_wait() else ():
                 await waiting.first([task])
     if failure:
         raise failure

@@ -36,6 +36,7 @@ def run_file(
     policy: Policy,
     workers: int | None,
     on_progress: Callable[[Summary], None],
+    engine: str = "local",
 ) -> Summary:
     """Run the jobs that `output` has no result for yet, and append theirs."""
     summary = Summary()
@@ -52,7 +53,7 @@ def run_file(
             summary.add(record)
             summary.resumed += 1
             on_progress(summary)
-        with closing(blocking(results(remaining(), policy, workers))) as answers:
+        with closing(blocking(results(remaining(), policy, workers, engine))) as answers:
             for result in answers:
                 summary.add(file.append(unanswered.popleft(), result))
                 on_progress(summary)

@@ -1,7 +1,7 @@
 """One job: checked, run, and turned into a result whatever happens to it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +15,14 @@ from ringfence.sandbox.once import run_job
 _KEYS = ("id", "code", "language", "command", "stdin", "files", "collect", "snapshot", "policy")
 
 
-async def result_of(job: object, policy: Policy) -> Result:
+async def result_of(
+    job: object, policy: Policy, run: Callable[..., Awaitable[Result]] = run_job
+) -> Result:
     """Run a job. A `PolicyError` in its place stands for a job that couldn't be read."""
     try:
         given = _checked(job)
         given.pop("id", None)
-        result = await run_job(_policy_for(given.pop("policy", {}), policy), **given)
+        result = await run(_policy_for(given.pop("policy", {}), policy), **given)
     except (PolicyError, Denied) as error:
         result = Result(reason="invalid", message=str(error))
     except RingfenceError as error:

@@ -28,10 +28,21 @@ if TYPE_CHECKING:
 @click.option(
     "--workers", type=click.IntRange(1), metavar="N", help="Jobs at a time. [default: all cores]"
 )
+@click.option(
+    "--engine",
+    type=click.Choice(["local", "ray"]),
+    default="local",
+    help="Where jobs run: here, or on the Ray cluster at $RAY_ADDRESS. [default: local]",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
 @policy_options
 def command(
-    policy: Policy, jobs: io.BufferedReader, results: str, workers: int | None, as_json: bool
+    policy: Policy,
+    jobs: io.BufferedReader,
+    results: str,
+    workers: int | None,
+    engine: str,
+    as_json: bool,
 ) -> int:
     """Run each line of JOBS in a fresh sandbox, and write its result as a line of JSON.
 
@@ -58,7 +69,7 @@ def command(
     start = time.monotonic()
     try:
         with _progress(jobs) as on_progress:
-            summary = run_file(jobs, results, policy, workers, on_progress)
+            summary = run_file(jobs, results, policy, workers, on_progress, engine)
     except KeyboardInterrupt:
         say("interrupted; the same command carries on from here")
         raise

@@ -1,0 +1,241 @@
+"""A worker on each node of a cluster, as nodes come and go. The loop's lock guards all state."""
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from ringfence import __version__, notices
+from ringfence.batch.ray.connection import connected
+from ringfence.batch.ray.worker import Worker
+from ringfence.errors import Unavailable
+from ringfence.policy import Policy
+from ringfence.sandbox import loop, waiting
+
+ROUND = 0.5  # seconds between looks at the cluster
+# These are counted in rounds, so that a caller that was suspended blames no node.
+SILENCE_TIME = 120.0  # until a worker that doesn't answer is given up
+GRACE_TIME = 30.0  # to wait for a node when there is none
+STOP_TIME = 5.0
+STARTS = 3  # in a row that may fail on one node
+
+
+class Lost(Exception):
+    """The worker went away before it answered."""
+
+
+class Node:
+    """One worker, from its start to its loss."""
+
+    def __init__(self, row: dict[str, Any]) -> None:
+        self.name = f"{row['NodeManagerAddress']} ({row['NodeID'][:8]})"
+        self.cpus = math.ceil(row["Resources"]["CPU"])
+        self.jobs = 0
+        self.is_ready = False
+        self.silence = 0.0
+        self.problem = ""
+        self._id = row["NodeID"]
+        self._actor: Any = None
+        self._has_answered = False
+        self._bell = waiting.Bell()
+
+    def create(self) -> None:
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        # It reserves no CPU, or a batch would wait for ever behind the task that called it.
+        options = {"num_cpus": 0, "max_restarts": 0, "max_concurrency": 10_000}
+        here = NodeAffinitySchedulingStrategy(self._id, soft=False)
+        self._actor = connected().remote(**options, scheduling_strategy=here)(Worker).remote()
+
+    async def call(self, method: str, *arguments: object) -> Any:
+        future = await waiting.offload(partial(self._send, method, arguments))
+        await self._bell.until(lambda: future.done() or self.problem)
+        if future.done() and not (error := future.exception()):
+            self.silence, self._has_answered = 0.0, True
+            return future.result()
+        if not self.problem:
+            from ray.exceptions import RayTaskError
+
+            if isinstance(error, RayTaskError):  # The worker lives, and this call failed.
+                raise error.cause
+            self.lose(f"its worker died ({_gist(error)})")
+        raise Lost(f"node {self.name} was lost: {self.problem}")
+
+    def lose(self, problem: str) -> None:
+        with loop.lock:
+            self.problem = self.problem or problem
+            self._bell.ring()
+
+    async def stop(self) -> None:
+        """Ask the worker to end, and end it if it doesn't."""
+        if self._actor is None:
+            return
+        if self._has_answered:
+            with loop.lock:
+                timer = loop.later(STOP_TIME, partial(self.lose, "it didn't stop"))
+            with contextlib.suppress(Lost):
+                await self.call("stop")
+            timer.cancel()
+        with contextlib.suppress(ConnectionError):
+            await waiting.offload(lambda: connected().kill(self._actor))
+
+    def _send(self, method: str, arguments: tuple[object, ...]) -> Future[Any]:
+        future: Future[Any] = Future()
+        try:
+            connected()
+            future = getattr(self._actor, method).remote(*arguments).future()
+        except ConnectionError as error:
+            self.lose(str(error))
+        future.add_done_callback(self._ring)
+        return future
+
+    def _ring(self, _: object) -> None:
+        with loop.lock:
+            self._bell.ring()
+
+
+class Cluster:
+    def __init__(self, policy: Policy, workers: int | None) -> None:
+        self.addresses: frozenset[str] = frozenset()
+        self._policy, self._workers = policy, workers
+        self._nodes: dict[str, Node] = {}
+        self._refusals: dict[str, str] = {}  # by node, of those that get no work
+        self._failed_starts: Counter[str] = Counter()
+        self._tasks: list[waiting.Task[None]] = []
+        self._failure = ""
+        self._is_closed = False
+        self._bell = waiting.Bell()
+
+    async def open(self) -> None:
+        """Return when the first node is ready. The others join in as they get there."""
+        self._tasks.append(waiting.start(self._watch()))
+        await self._bell.until(lambda: self._failure or self._ready())
+        self.require_nodes()
+
+    def require_nodes(self) -> None:
+        if self._failure:
+            raise Unavailable(self._failure)
+
+    @property
+    def width(self) -> int:
+        with loop.lock:
+            return self._workers or sum(node.cpus for node in self._ready()) or 1
+
+    @contextlib.asynccontextmanager
+    async def place(self) -> AsyncIterator[Node]:
+        """Room for one job, on the node that has the most."""
+        taken: list[Node] = []
+
+        def take() -> bool:
+            cpus = sum(node.cpus for node in self._nodes.values() if not node.problem)
+            per_cpu = self._workers / cpus if self._workers and cpus else 1
+            if free := [node for node in self._ready() if node.jobs < node.cpus * per_cpu]:
+                taken.append(min(free, key=lambda node: node.jobs / node.cpus))
+                taken[0].jobs += 1
+            return bool(taken)
+
+        await self._bell.until(lambda: self._failure or take())
+        if not taken:
+            self.require_nodes()
+        try:
+            yield taken[0]
+        finally:
+            with loop.lock:
+                taken[0].jobs -= 1
+                self._bell.ring()
+
+    def close(self) -> list[waiting.Task[None]]:
+        with loop.lock:
+            tasks, self._tasks, self._is_closed = self._tasks, [], True
+            for task in tasks:
+                task.cancel()
+        return tasks
+
+    def _ready(self) -> list[Node]:
+        return [node for node in self._nodes.values() if node.is_ready and not node.problem]
+
+    async def _watch(self) -> None:
+        vacancy, has_worked = 0.0, False
+        try:
+            while vacancy < GRACE_TIME:
+                rows = await waiting.offload(lambda: connected().nodes())
+                with loop.lock:
+                    self._update({row["NodeID"]: row for row in rows if row["Alive"]})
+                    has_worked = has_worked or bool(self._ready())
+                    vacancy = 0.0 if self._nodes else vacancy + ROUND
+                    if self._refusals and not (self._nodes or has_worked):
+                        break
+                await waiting.sleep(ROUND)
+            reasons = list(self._refusals.values())[:5]
+            failure = "\n".join(["no node of the Ray cluster can take jobs.", *reasons])
+            if not reasons:
+                failure = (
+                    f"the Ray cluster has had no node with a CPU for {GRACE_TIME:g} s; add one"
+                )
+        except Exception as error:
+            failure = f"the Ray cluster was lost ({_gist(error)}); connect, and run the rest again"
+        with loop.lock:
+            self._failure = f"engine: {failure}"
+            for node in self._nodes.values():
+                node.lose(failure)
+            self._bell.ring()
+
+    def _update(self, alive: dict[str, dict[str, Any]]) -> None:
+        self.addresses = frozenset(row["NodeManagerAddress"] for row in alive.values())
+        for key, node in self._nodes.items():
+            node.silence += ROUND
+            if key not in alive:
+                node.lose("it left the cluster")
+            elif node.silence > SILENCE_TIME:
+                node.lose(f"its worker didn't answer for {SILENCE_TIME:g} s")
+        self._tasks = [task for task in self._tasks if not task.done]
+        for key, row in alive.items():
+            is_new = key not in self._nodes and key not in self._refusals
+            if is_new and row["Resources"].get("CPU") and not self._is_closed:
+                self._nodes[key] = Node(row)
+                self._tasks.append(waiting.start(self._keep(key, self._nodes[key])))
+        self._bell.ring()
+
+    async def _keep(self, key: str, node: Node) -> None:
+        """A worker's whole life. If its node is still there afterwards, the node gets another."""
+        try:
+            await waiting.offload(node.create, finish=True)
+            if refusal := await self._refusal(node):
+                return self._refuse(key, f"{node.name}: {refusal}")
+            with loop.lock:
+                node.is_ready = True
+                del self._failed_starts[key]
+                self._bell.ring()
+            while True:
+                await waiting.sleep(ROUND)
+                await node.call("version")
+        except Exception as error:
+            node.lose(_gist(error))
+            self._failed_starts[key] += not node.is_ready
+            if self._failed_starts[key] >= STARTS:
+                fix = f"check that ringfence {__version__} is installed there"
+                self._refuse(key, f"{node.name}: {node.problem}; {fix}")
+        finally:
+            try:
+                await node.stop()
+            finally:
+                with loop.lock:
+                    del self._nodes[key]
+
+    async def _refusal(self, node: Node) -> str:
+        if (version := await node.call("version")) != __version__:
+            return f"it has ringfence {version}; install {__version__} there, as the caller has"
+        return str(await node.call("refusal", self._policy))
+
+    def _refuse(self, key: str, reason: str) -> None:
+        with loop.lock:
+            self._refusals[key] = reason
+        notices.announce(f"passing over the Ray node {reason}")
+
+
+def _gist(error: BaseException | None) -> str:
+    """Ray's messages are long, and end with the cause."""
+    return str(error).strip().rpartition("\n")[2][:300] or type(error).__name__

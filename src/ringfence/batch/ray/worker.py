@@ -1,0 +1,100 @@
+"""What runs on each node, as a Ray actor. Its process holds the node's pool of spare sandboxes."""
+
+import asyncio
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any, TypeAlias
+
+from ringfence import __version__, backends
+from ringfence.batch.job import result_of
+from ringfence.errors import RingfenceError, Unavailable
+from ringfence.events import Event
+from ringfence.policy import Policy
+from ringfence.policy.fields import parse_fields
+from ringfence.result import Result
+from ringfence.sandbox import pool
+from ringfence.sandbox.once import run_job
+
+Events: TypeAlias = list[tuple[str, dict[str, Any]]]
+
+MAX_EVENTS = 10_000  # for the audit log, from one job
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._jobs: set[asyncio.Task[Result]] = set()
+
+    async def version(self) -> str:
+        """Every release must keep this call as it is. It also shows that the worker is alive."""
+        return __version__
+
+    async def refusal(self, policy: Policy) -> str:
+        """Why this node can't take the batch, or ""."""
+        try:
+            await asyncio.to_thread(_check, policy, policy.named)
+        except RingfenceError as error:
+            return str(error)
+        return ""
+
+    async def run(
+        self, policy: Policy, job: dict[str, Any], is_audited: bool
+    ) -> tuple[dict[str, Any], Events]:
+        events: Events = []
+        loop = asyncio.get_running_loop()
+
+        def keep(event: Event) -> None:
+            if len(events) < MAX_EVENTS:
+                events.append((event.kind, dict(event.data)))
+            else:
+                loop.call_soon_threadsafe(task.cancel)
+
+        run = partial(_run, on_event=keep if is_audited else None)
+        with contextlib.ExitStack() as stack:
+            if "snapshot" in job:
+                # With no name, it can't be left behind.
+                file = stack.enter_context(tempfile.TemporaryFile())
+                file.write(job["snapshot"])
+                file.seek(0)
+                job["snapshot"] = f"/dev/fd/{file.fileno()}"
+            task = asyncio.create_task(result_of(job, policy, run))
+            self._jobs.add(task)
+            await asyncio.wait([task])
+            self._jobs.remove(task)
+        if not task.cancelled():
+            return dataclasses.asdict(task.result()), events
+        flood = f"it had over {MAX_EVENTS:,} events for the audit log"
+        why = flood if len(events) == MAX_EVENTS else "its worker was stopped"
+        return dataclasses.asdict(
+            Result(reason="error", message=f"the job was ended: {why}")
+        ), events
+
+    async def stop(self) -> None:
+        """End the jobs, then the process, in the ordinary way that lets it clean up."""
+        import ray.actor
+
+        for task in self._jobs:
+            task.cancel()
+        await asyncio.gather(*self._jobs, return_exceptions=True)
+        await asyncio.to_thread(pool.drain)
+        ray.actor.exit_actor()
+
+
+async def _run(policy: Policy, on_event: Callable[[Event], None] | None, **job: Any) -> Result:
+    await asyncio.to_thread(_check, policy, policy.named)
+    return await run_job(policy, on_event=on_event, **job)
+
+
+@lru_cache(maxsize=256)
+def _check(policy: Policy, named: frozenset[str]) -> None:
+    """Raise unless this node can enforce it. `named` is for the cache: equality leaves it out."""
+    # These paths were last looked for on the caller's machine.
+    parse_fields({name: getattr(policy, name) for name in ("python", "devices", "allow_commands")})
+    backend = backends.choose(policy)
+    if "network" not in backends.prepare(policy).enforced:
+        raise Unavailable(
+            f"backend: {backend.name} would leave Ray's own ports within a sandbox's "
+            "reach; name another, or use auto"
+        )

@@ -1,0 +1,257 @@
+"""Run by `test_ray.py`, in namespaces of its own. These share one cluster, and go in order."""
+
+import asyncio
+import gzip
+import itertools
+import json
+import os
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import closing, suppress
+from pathlib import Path
+
+import pytest
+from leftovers import count, descendants, eventually, is_running
+
+import ringfence
+from ringfence import Sandbox, Unavailable, aio, run_many
+from ringfence.batch import WINDOW
+from ringfence.batch.ray import ATTEMPTS
+from ringfence.batch.ray import cluster as scheduling
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+DATA = Path(os.environ.get("HUMANEVAL", CHECKOUT.parent / "shared/data/HumanEval.jsonl.gz"))
+SLEEP = {"command": ["sleep", "30"]}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    assert [name for _, name in socket.if_nameindex() if name[:2] in ("en", "et", "wl")] == []
+    assert os.getppid() == 1, "run test_ray.py, which keeps Ray off the network"
+    from ray.cluster_utils import Cluster
+
+    quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}
+    made = Cluster()
+    # As is usual, the head takes no work.
+    made.add_node(
+        node_ip_address="127.0.0.1", num_cpus=0, include_dashboard=False, _system_config=quick
+    )
+    made.connect()
+    yield made
+    # The next start sweeps up the cgroups of the workers that were killed.
+    subprocess.run([sys.executable, "-c", "import ringfence; ringfence.run('true')"], check=True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def node(cluster):
+    return join(cluster, ON_THE_NODE="the node's")
+
+
+@pytest.fixture(autouse=True)
+def no_worker_is_left(cluster):
+    yield
+    assert eventually(lambda: workers(1) + [0] * count("sleep", 1), is_=[], seconds=20) == []
+
+
+def join(cluster, **variables):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        return cluster.add_node(node_ip_address="127.0.0.1", num_cpus=2)
+
+
+def raylet(node):
+    return node.all_processes["raylet"][0].process.pid
+
+
+def workers(beneath):
+    found = []
+    for pid in descendants(beneath):
+        with suppress(OSError):
+            if Path(f"/proc/{pid}/cmdline").read_text().startswith("ray::Worker"):
+                found.append(pid)
+    return found
+
+
+def sleeping(node):
+    return eventually(lambda: count("sleep", raylet(node)) > 0, seconds=60)
+
+
+def records(log):
+    return [json.loads(line) for line in log.read_text().splitlines()]
+
+
+def test_a_job_means_on_a_node_what_it_means_here(tmp_path, monkeypatch):
+    monkeypatch.setenv("OURS", "the caller's")
+    (tmp_path / "tree").mkdir()
+    (tmp_path / "tree/tool").write_text("#!/bin/sh\necho tool")
+    (tmp_path / "tree/tool").chmod(0o755)
+    (tmp_path / "tree/link").symlink_to("tool")
+    with Sandbox() as box:
+        box.files.write("saved", "from the snapshot")
+        box.snapshot(tmp_path / "saved.tar.gz")
+    monkeypatch.chdir(tmp_path)  # The node's folder is another, so relative paths must travel.
+    jobs = [
+        {"id": threading.Lock(), "command": "cat a - >b", "stdin": "2", "files": {"a": "1"}, "collect": "b"},
+        {"command": "t/link; readlink t/link", "files": {"t": Path("tree")}},
+        {"command": "cat saved", "snapshot": "saved.tar.gz"},
+        {"command": 'echo "$OURS|$ON_THE_NODE"', "policy": {"pass_env": ["OURS", "ON_THE_NODE"]}},
+        {"code": "open(b'\\xff', 'w'); print('\\x1b'); exit(3)", "collect": "*"},
+        {"command": "sleep 20", "policy": {"timeout": 0.1}},
+        {"command": "rm x", "policy": {"deny_patterns": "^rm"}},
+        {"code": "1", "language": "cobol"},
+        {"code": "1", "files": {"a": Path("absent")}},
+        "no job",
+    ]  # fmt: skip
+
+    def seen(engine):
+        log = tmp_path / f"{engine}.jsonl"
+        results = [
+            result.to_dict() | {"usage": None, "enforced": set(result.enforced)}
+            for result in run_many(jobs, engine=engine, workers=1, audit=log)
+        ]
+        varying = ("time", "sandbox", "usage", "previous", "number", "hash", "policy")
+        kept = [record for record in records(log) if record["kind"] != "limit.warning"]
+        return results, [{k: v for k, v in r.items() if k not in varying} for r in kept]
+
+    results, log = seen("ray")
+    expected = ["", "tool\ntool\n", "from the snapshot", "the caller's|\n"]
+    assert [result["stdout"] for result in results[:4]] == expected
+    assert [record["kind"] for record in log] == ["run"] * 6 + ["denial"]
+    here, log_here = seen("local")
+    assert results == here
+    log[-1].pop("backend"), log_here[-1].pop("backend")
+    assert log == log_here
+
+
+def test_no_sandbox_reaches_rays_ports(cluster):
+    port = int(cluster.address.rpartition(":")[2])
+    code = f"import socket; socket.create_connection(('localhost', {port}), 5).close()"
+    opening = [{"allow_hosts": f"localhost:{port}"}, {"host_network": True}, {"backend": "none"}]
+    for fields in opening:
+        ringfence.run_code(code, **fields).check()
+    jobs = [{"code": code, "policy": fields} for fields in ({}, {"allow_hosts": "*"}, *opening)]
+    plain, wide, *refused = run_many(jobs, engine="ray")
+    for result in plain, wide:
+        assert (result.reason, result.exit_code) == ("exited", 1)
+        assert "ConnectionRefusedError" in result.stderr
+    for result, field in zip(refused, ("allow_hosts", "host_network", "backend"), strict=True):
+        assert result.message.startswith(f"{field}: ") and "Ray's own ports" in result.message
+
+
+def test_a_batch_that_no_node_can_enforce_raises():
+    with pytest.raises(Unavailable, match=r"(?s)no node .*127.0.0.1.*backend: basic would leave"):
+        next(run_many([{"code": "pass"}], engine="ray", backend="basic"))
+
+
+def test_work_is_bounded_and_closing_ends_it(node):
+    taken = itertools.count()
+
+    def jobs():
+        for number in taken:
+            yield SLEEP if number == 1 else {"id": number, "code": "pass"}
+
+    async def main():
+        results = aio.run_many(jobs(), engine="ray")
+        assert (await anext(results)).id == 0
+        stuck = asyncio.create_task(anext(results))
+        while repr(taken) != f"count({1 + 2 * WINDOW})":
+            await asyncio.sleep(0.05)
+        await asyncio.sleep(2 * scheduling.ROUND)
+        assert next(taken) == 1 + 2 * WINDOW and sleeping(node)
+        stuck.cancel()
+        await asyncio.wait([stuck])
+        assert count("sleep", 1) == 0
+
+    asyncio.run(main())
+
+
+def test_a_job_whose_workers_keep_dying_is_an_error_and_the_rest_go_on(node):
+    def kill_each():
+        for _ in range(ATTEMPTS):
+            assert sleeping(node)
+            [worker] = workers(raylet(node))
+            family = descendants(worker)
+            os.kill(worker, signal.SIGKILL)
+            assert eventually(lambda: not any(map(is_running, family)))  # noqa: B023
+
+    killer = threading.Thread(target=kill_each)
+    killer.start()
+    lost, after = run_many([SLEEP, {"code": "print(1)"}], engine="ray", workers=1)
+    killer.join()
+    assert lost.reason == "error" and f"lost {ATTEMPTS} times" in lost.message
+    assert after.stdout == "1\n"
+
+
+def test_the_command_joins_by_address_and_its_death_ends_everything(cluster, node, tmp_path):
+    jobs, output = tmp_path / "jobs.jsonl", tmp_path / "results.jsonl"
+    jobs.write_text("\n".join(map(json.dumps, [{"code": "print(42)"}, SLEEP])))
+    argv = [sys.executable, "-m", "ringfence", "batch", jobs, "-o", output, "--engine", "ray"]
+    with subprocess.Popen(argv, env=os.environ | {"RAY_ADDRESS": cluster.address}) as caller:
+        try:
+            assert sleeping(node) and eventually(lambda: output.read_text().endswith("\n"))
+        finally:
+            caller.kill()
+    assert [record["stdout"] for record in records(output)] == ["42\n"]
+
+
+def test_a_dead_address_is_named_at_once(tmp_path):
+    argv = [sys.executable, "-m", "ringfence", "batch", "-", "-o", tmp_path / "out", "--engine=ray"]
+    env = os.environ | {"RAY_ADDRESS": "127.0.0.1:9"}
+    done = subprocess.run(argv, env=env, input="{}", capture_output=True, text=True, timeout=30)
+    assert done.returncode == 125 and 'join the Ray cluster at "127.0.0.1:9"' in done.stderr
+    assert records(tmp_path / "out") == []
+
+
+def test_humaneval_on_two_nodes_with_one_killed_part_way(cluster, tmp_path):
+    if not DATA.exists() and not os.environ.get("CI"):
+        pytest.skip("set HUMANEVAL to the path of HumanEval.jsonl.gz")
+    program = runpy.run_path(str(CHECKOUT / "examples/humaneval.py"))["program"]
+    with gzip.open(DATA) as lines:
+        problems = [json.loads(line) for line in lines]
+    killed, in_flight = threading.Event(), []
+
+    def kill_when_busy(victim):
+        sleeping(victim)
+        in_flight.extend(descendants(raylet(victim)) if count("sleep", raylet(victim)) else ())
+        cluster.remove_node(victim, allow_graceful=False)
+        killed.set()
+
+    def jobs():
+        for number, problem in enumerate(problems):
+            if number == 40:  # The second node joins a batch that has begun.
+                threading.Thread(target=kill_when_busy, args=[join(cluster)]).start()
+            code = program(problem, problem["canonical_solution"], problem["task_id"])
+            if number >= 80 and not killed.is_set():  # Slowed, so as to be caught running.
+                code = f"import subprocess; subprocess.run(['sleep', '2'])\n{code}"
+            yield {"id": problem["task_id"], "code": code}
+
+    results = list(run_many(jobs(), engine="ray", audit=tmp_path / "log"))
+    tasks = [problem["task_id"] for problem in problems]
+    assert len(tasks) == 164
+    assert [(r.id, r.ok, r.stdout) for r in results] == [(task, True, task) for task in tasks]
+    assert in_flight and eventually(lambda: not any(map(is_running, in_flight)))
+    runs = [record for record in records(tmp_path / "log") if record["kind"] == "run"]
+    lost = [run for run in runs if run["reason"] == "error"]
+    ended = [run["code_sha256"] for run in runs if run["reason"] == "exited"]
+    assert len(ended) == len(set(ended)) == 164
+    assert lost and all(
+        "was lost" in run["message"] and run["code_sha256"] in ended for run in lost
+    )
+
+
+def test_the_batch_stops_when_only_a_node_of_another_version_is_left(
+    cluster, node, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(scheduling, "GRACE_TIME", 0.5)
+    (tmp_path / "sitecustomize.py").write_text("import ringfence; ringfence.__version__ = '0.0.1'")
+    join(cluster, PYTHONPATH=str(tmp_path))
+    with closing(run_many([{"code": "pass"}, SLEEP, SLEEP], engine="ray")) as results:
+        assert next(results).ok and sleeping(node)
+        cluster.remove_node(node, allow_graceful=False)
+        with pytest.raises(Unavailable, match=r"(?s)no node .*it has ringfence 0\.0\.1; install"):
+            next(results)
