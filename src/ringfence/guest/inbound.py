@@ -109,9 +109,14 @@ def put(space: tuple[Any, Any]) -> None:
         _set_mode(locked.pop())
 
 
-def store(name: str, space: tuple[Any, Any], prefix: str, attributes: dict[str, str]) -> None:
-    """`put` the one file `name`, and replace its extended attributes that begin with `prefix`."""
+def store(names: list[str], space: Any, prefix: str, attributes: dict[str, str]) -> None:
+    """`put` the files `names`, and replace their extended attributes that begin with `prefix`."""
     put(space)
+    for name in names:
+        _set_attributes(name, prefix, attributes)
+
+
+def _set_attributes(name: str, prefix: str, attributes: dict[str, str]) -> None:
     for old in attribute_names(name):
         if old.startswith(prefix):
             os.removexattr(name, old)

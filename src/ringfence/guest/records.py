@@ -14,6 +14,7 @@ TEXT = b"t"  # a file that keeps the mode it has, or gets the usual one
 UNSEEN = b"u"  # something that is there, but is hidden from the sandbox
 _KINDS = (FILE, FOLDER, LINK, TEXT, UNSEEN)
 CHANGES = CREATE, WRITE, REMOVE, RENAME, CHMOD = "create", "write", "remove", "rename", "chmod"
+MARK = "mark"  # in place of a change: all before it has been told
 
 MAX_NAME = 4096
 MAX_DEPTH = 128

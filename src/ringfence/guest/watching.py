@@ -33,7 +33,7 @@ _ALL = sum(_KINDS)
 
 
 class Watch:
-    """Sends a `records.Detail` for each change. The first one says that the watch has begun."""
+    """Sends a `records.Detail` for each change; a mark first, and for each byte of input."""
 
     def __init__(self, top: str, recursive: bool, detailed: bool) -> None:
         if sys.platform != "linux":
@@ -42,7 +42,7 @@ class Watch:
         self._recursive = recursive
         self._details = Details() if detailed else None
         self._libc = ctypes.CDLL(None, use_errno=True)
-        self._fd = self._checked(self._libc.inotify_init1(0))
+        self._fd = self._checked(self._libc.inotify_init1(os.O_NONBLOCK))
         self._folders: dict[int, str] = {}  # by watch number
 
     def run(self) -> None:
@@ -51,14 +51,26 @@ class Watch:
         self._add_tree("", announce=False)
         poll = select.poll()
         poll.register(self._fd, select.POLLIN)
+        poll.register(0, select.POLLIN)
+        marks = 1
         while True:
-            write_all(1, records.Detail().pack())
-            while poll.poll(_SIGN_OF_LIFE_EVERY):
-                data, start = os.read(self._fd, 1 << 16), 0
-                while start < len(data):
-                    number, mask, _, size = _EVENT.unpack_from(data, start)
-                    start += _EVENT.size + size
-                    self._handle(number, mask, data[start - size : start].rstrip(b"\0"))
+            write_all(1, records.Detail(change=records.MARK).pack() * marks)
+            if not (ready := poll.poll(_SIGN_OF_LIFE_EVERY)):
+                write_all(1, records.Detail().pack())
+            marks = 0
+            if 0 in dict(ready) and not (marks := len(os.read(0, 4096))):
+                return
+            self._drain()
+
+    def _drain(self) -> None:
+        try:
+            data, start = os.read(self._fd, records.CHUNK), 0
+        except BlockingIOError:
+            return
+        while start < len(data):
+            number, mask, _, size = _EVENT.unpack_from(data, start)
+            start += _EVENT.size + size
+            self._handle(number, mask, data[start - size : start].rstrip(b"\0"))
 
     def _handle(self, number: int, mask: int, base: bytes) -> None:
         if mask & _OVERFLOW:

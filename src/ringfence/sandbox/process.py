@@ -90,6 +90,17 @@ class AsyncProcess:
         finally:
             self._read_by(None)
 
+    async def _claim(self) -> int | None:
+        """Make the program wait for this caller to read. Its pid, if the order had `tell_pid`."""
+        self._read_by(_caller())
+        job = self._run.job
+        await job.bell.until(lambda: job.pid is not None or not job.running)
+        return job.pid
+
+    @property
+    def _ended(self) -> bool:
+        return self._run.done
+
     def _read_by(self, reader: threading.Thread | asyncio.Task[object] | None) -> None:
         with loop.lock:
             self._reader = reader
