@@ -1,0 +1,201 @@
+"""The commands that run in one sandbox, and the clients that listen to each."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import signal
+from collections.abc import AsyncGenerator
+
+from ringfence.policy import run_limits
+from ringfence.result import Result
+from ringfence.sandbox.oversight import Call
+from ringfence.sandbox.process import AsyncProcess
+from ringfence.server.envd import refusals, rpc
+from ringfence.server.envd.allowances import Allowance, Allowances
+from ringfence.server.envd.places import Places
+from ringfence.server.errors import HttpError
+from ringfence.server.hosted import Hosted, not_found
+
+_PIECE = 1 << 17  # of output, in one message
+_WRITE_COST = 1 << 16  # A call that waits isn't free, however little it carries.
+_BEYOND_PIDS = 1 << 22  # No process has such a number, so `kill` inside hits nothing by mistake.
+# What `bash -l` does, but that the sandbox's PATH stays ahead of the one that /etc/profile sets.
+_LOG_IN = (
+    '[ -r /etc/profile ] && { _p=$PATH; . /etc/profile; PATH="$_p:$PATH"; }; '
+    "for _p in ~/.bash_profile ~/.bash_login ~/.profile; "
+    'do [ -r "$_p" ] && { . "$_p"; break; }; done; unset _p; '
+)
+
+
+class Config(rpc.Message):
+    cmd: str = ""
+    args: list[str] = []  # noqa: RUF012
+    envs: dict[str, str] = {}  # noqa: RUF012
+    cwd: str | None = None
+
+
+class Listener:
+    """Holds one event, so a command waits for its slowest listener."""
+
+    def __init__(self) -> None:
+        self._events: asyncio.Queue[dict[str, object] | HttpError] = asyncio.Queue()
+        self._gone = False
+
+    def tell(self, event: dict[str, object] | HttpError) -> None:
+        if not self._gone:
+            self._events.put_nowait(event)
+
+    async def caught_up(self) -> None:
+        await self._events.join()
+
+    async def next(self) -> dict[str, object]:
+        event = await self._events.get()
+        self._events.task_done()
+        if isinstance(event, HttpError):
+            raise HttpError(event.status, event.message)
+        return event
+
+    def leave(self) -> None:
+        self._gone = True
+        while not self._events.empty():
+            self._events.get_nowait()
+            self._events.task_done()
+
+
+class Command:
+    process: AsyncProcess
+
+    def __init__(
+        self, config: Config, tag: str | None, size: tuple[int, int] | None, takes_input: bool
+    ) -> None:
+        self.config, self.tag, self.size, self.takes_input = config, tag, size, takes_input
+        self.pid = 0
+        self._listeners: set[Listener] = set()
+
+    async def events(self) -> AsyncGenerator[object, None]:
+        """Its start, the output from now on, and its end. Leaving early doesn't end it."""
+        self._listeners.add(listener := Listener())
+        if self.pid:
+            listener.tell({"start": {"pid": self.pid}})
+        try:
+            event: dict[str, object] = {}
+            while "end" not in event:
+                yield {"event": (event := await listener.next())}
+        finally:
+            self._listeners.remove(listener)
+            listener.leave()
+
+    def tell(self, event: dict[str, object] | HttpError) -> None:
+        for listener in self._listeners:
+            listener.tell(event)
+
+    async def write(self, data: bytes, unread: Allowance) -> None:
+        """What is written stays queued if the caller gives up, so it stays counted as well."""
+
+        def settle(writing: asyncio.Task[None]) -> None:
+            unread.give_back(cost)
+            if not writing.cancelled():
+                writing.exception()  # Or asyncio would log one that nobody waits for.
+
+        unread.take(cost := max(len(data), _WRITE_COST))
+        writing = asyncio.create_task(self.process.write(data))
+        writing.add_done_callback(settle)
+        await asyncio.shield(writing)
+
+    async def relay(self) -> None:
+        async with contextlib.aclosing(self.process.chunks()) as chunks:
+            async for stream, data in chunks:
+                for start in range(0, len(data), _PIECE):
+                    piece = data[start : start + _PIECE]
+                    self.tell({"data": {"pty" if self.size else stream: piece}})
+                    for listener in list(self._listeners):
+                        await listener.caught_up()
+                await asyncio.sleep(0)  # A flood that nobody hears would never suspend.
+
+
+class Commands:
+    def __init__(self, hosted: Hosted) -> None:
+        self._hosted = hosted
+        self._by_pid: dict[int, Command] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._spare_pids = itertools.count(_BEYOND_PIDS + 1)
+
+    def running(self) -> list[Command]:
+        return [command for command in self._by_pid.values() if not command.process._ended]
+
+    def start(self, command: Command, timeout: float | None) -> None:
+        """In a task of its own, since it outlives the request."""
+        task = asyncio.create_task(self._run(command, timeout))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _run(self, command: Command, timeout: float | None) -> None:
+        hosted = self._hosted
+        last: dict[str, object] | HttpError = not_found(hosted.id)
+        allowed = hosted.box.policy.timeout
+        if timeout and allowed is not None and allowed < timeout:
+            timeout = None
+        try:
+            with refusals.translated(hosted), hosted.attached(Allowances).processes.hold():
+                command.process = await self._spawn(command, timeout or allowed)
+                # The guest of `wasm` has no pids to tell.
+                pid = hosted.box.backend != "wasm" and await command.process._claim()
+                if not pid or pid >= _BEYOND_PIDS or pid in self._by_pid:
+                    pid = next(self._spare_pids)
+                command.pid, self._by_pid[pid] = pid, command
+                command.tell({"start": {"pid": pid}})
+                await command.relay()
+                result = await command.process.wait()
+            if not hosted.ended.is_set():
+                late = timeout and result.reason == "timeout"
+                last = rpc.out_of_time() if late else {"end": _ending(result)}
+        except HttpError as error:
+            last = error
+        finally:
+            self._by_pid.pop(command.pid, None)
+            command.tell(last)
+
+    async def _spawn(self, command: Command, timeout: float | None) -> AsyncProcess:
+        box, config = self._hosted.box, command.config
+        cwd = await Places(self._hosted).folder(config.cwd) if config.cwd else None
+        line = _login_line(config)
+        limits = run_limits(box.policy, {"timeout": timeout})
+        asked = [config.cmd, *config.args] if line is None else line
+        call = Call("spawn", limits, command=asked, env=self._hosted.env | config.envs, cwd=cwd)
+        # The rules and the audit log get the line as it was written.
+        if line is not None and box.policy.allow_commands is None:
+            call.order["source"] = _LOG_IN.encode() + call.order["source"]
+        call.order |= {"no_input": not command.takes_input, "tell_pid": True}
+        return await box._bench.spawn(call, command.size, keeps_all=limits.output is not None)
+
+
+def _login_line(config: Config) -> str | None:
+    """What to run after logging in, if that is what the SDKs' own shells are asked to do."""
+    match config.cmd, config.args:
+        case "/bin/bash", ["-l", "-c", line]:
+            return line
+        case "/bin/bash", ["-i", "-l"]:
+            return "exec /bin/bash -i"
+    return None
+
+
+def _ending(result: Result) -> dict[str, object]:
+    exited = result.exit_code is not None
+    status = f"exit status {result.exit_code}"
+    if not exited:
+        names = {int(each): each.name for each in signal.Signals}
+        status = f"signal: {names.get(result.signal or 0, result.signal)}"
+    # A command that a limit cut short has failed, whatever it exited with.
+    code = result.exit_code or (0 if result.ok else -1)
+    ending: dict[str, object] = {"exitCode": code, "exited": exited, "status": status}
+    if code:
+        notes = [f"Denied {each.kind} {each.target}; {each.fix}." for each in result.denials[:3]]
+        ending["error"] = " ".join([result.message, *notes]).encode(errors="replace").decode()
+    return ending

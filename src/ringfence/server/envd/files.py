@@ -1,0 +1,156 @@
+"""`/files`: a file's content, out and in, with the sandbox's token or by a signed URL."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import hashlib
+import hmac
+import posixpath
+import time
+import urllib.parse
+from collections.abc import AsyncGenerator
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ringfence.policy import format_size
+from ringfence.sandbox import transfer, waiting
+from ringfence.server import access, bodies
+from ringfence.server.envd import refusals
+from ringfence.server.envd.allowances import Allowances
+from ringfence.server.envd.places import Places
+from ringfence.server.envd.streaming import Streamed
+from ringfence.server.envd.upload import Upload
+from ringfence.server.errors import HttpError
+from ringfence.server.hosted import Hosted
+from ringfence.server.routes import Route
+
+MAX_METADATA = 2048  # bytes of keys and values; ext4 has one block for a file's attributes
+_METADATA_HEADER = "x-metadata-"
+_BYTES = "application/octet-stream"
+
+
+class Written(msgspec.Struct):
+    name: str
+    path: str
+    metadata: dict[str, str]
+    type: str = "file"
+
+
+async def _admit(request: Request, operation: str) -> Hosted:
+    query = request.query_params
+    if "signature" not in query:
+        hosted = await access.sandbox_for(request)
+        refusals.check_user(request)
+        return hosted
+    path, user, given = query.get("path", ""), query.get("username", ""), query["signature"]
+    expiry = [query["signature_expiration"]] if "signature_expiration" in query else []
+
+    def signed_with(token: str) -> bool:
+        digest = hashlib.sha256(":".join([path, operation, user, token, *expiry]).encode()).digest()
+        return hmac.compare_digest(b"v1_" + base64.b64encode(digest).rstrip(b"="), given.encode())
+
+    hosted = await access.sandbox_signed(request, signed_with)
+    # Digits only, or whoever holds one URL could extend the hash to sign a later time.
+    for text in expiry:
+        if not (text.isascii() and text.isdigit() and len(text) < 20) or int(text) < time.time():
+            raise HttpError(401, "the URL's signature has expired; ask for a new URL")
+    refusals.check_user(request)
+    return hosted
+
+
+async def download(request: Request) -> Response:
+    hosted = await _admit(request, "read")
+    places = Places(hosted)
+    path = places.resolve(request.query_params.get("path", ""))
+
+    async def content() -> AsyncGenerator[bytes, None]:
+        with refusals.translated(hosted):
+            async with contextlib.aclosing(places.content(path)) as pieces:
+                async for piece in pieces:
+                    yield piece
+
+    # A browser must not run what a sandbox wrote as a page of this server's.
+    name = urllib.parse.quote(posixpath.basename(path), safe="")
+    headers = {
+        "content-type": _BYTES,
+        "content-disposition": f"attachment; filename*=utf-8''{name}",
+        "x-content-type-options": "nosniff",
+    }
+    return await Streamed(content(), headers).begun()
+
+
+async def upload(request: Request) -> Response:
+    hosted = await _admit(request, "write")
+    places, allowances, metadata = Places(hosted), hosted.attached(Allowances), _metadata(request)
+    limit, disk, size = access.max_upload(request), hosted.box.policy.disk, 0
+    allowances.spooled.limit = max(allowances.spooled.limit, limit)
+
+    def grow(more: int) -> None:
+        nonlocal size
+        size += more
+        if size > limit:
+            raise HttpError(413, f"the upload is over the limit of {format_size(limit)}")
+        if disk is not None and size > disk:
+            raise HttpError(507, f"the upload is over the sandbox's `disk` of {format_size(disk)}")
+
+    headers, counted = request.headers, 0
+    encoding = headers.get("content-encoding", "identity").lower()
+    with (
+        allowances.transfers.hold(),
+        contextlib.closing(Upload(headers.get("content-type", ""), encoding, grow)) as taken,
+    ):
+        try:
+            async for chunk in bodies.chunks(request, limit):
+                await waiting.offload(lambda: taken.feed(chunk), finish=True)  # noqa: B023
+                allowances.spooled.take(size - counted)
+                counted = size
+            taken.finish()
+            paths = [places.resolve(name) for name in _names(request, taken)]
+            with refusals.translated(hosted):
+                await places.store(paths, transfer.gather(taken.as_records(paths)), size, metadata)
+        finally:
+            allowances.spooled.give_back(counted)
+    written = [Written(posixpath.basename(path), path, metadata) for path in paths]
+    return Response(msgspec.json.encode(written), media_type="application/json")
+
+
+def _names(request: Request, taken: Upload) -> list[str]:
+    """A path in the query wins, since it is what a signature covers."""
+    names = [part.name for part in taken.parts]
+    if path := request.query_params.get("path"):
+        if len(names) > 1:
+            raise HttpError(400, "the URL names one path, but the form has several files")
+        return [path]
+    if not all(names):
+        raise HttpError(400, "the upload has no path; give one in the query, or a file name")
+    return names
+
+
+def _metadata(request: Request) -> dict[str, str]:
+    found = {
+        name.removeprefix(_METADATA_HEADER): value
+        for name, value in request.headers.items()
+        if name.startswith(_METADATA_HEADER)
+    }
+    size = sum(len(key) + len(value) for key, value in found.items())
+    if size > MAX_METADATA or not all(0 < len(key) <= 200 for key in found):
+        raise HttpError(400, f"metadata has at most {MAX_METADATA} bytes, and keys of 1 to 200")
+    return found
+
+
+_QUERY = ("path", "username", "signature", "signature_expiration")
+ROUTES = [
+    Route("GET", "/files", download, "Read a file.", answer=_BYTES, query=_QUERY),
+    Route(
+        "POST",
+        "/files",
+        upload,
+        "Write a file, or those of a multipart form. The body may be gzipped.",
+        body=_BYTES,
+        answer=list[Written],
+        query=_QUERY,
+    ),
+]

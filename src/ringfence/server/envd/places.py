@@ -1,0 +1,142 @@
+"""A sandbox's files by their paths inside. Each call is a file job there, and none opens ours."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import errno
+import posixpath
+import stat
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+
+from ringfence.guest import records, wire
+from ringfence.guest.records import Detail
+from ringfence.sandbox import room
+from ringfence.sandbox.transfer import Operation
+from ringfence.server.envd.allowances import Allowances
+from ringfence.server.envd.rpc import Message
+from ringfence.server.errors import HttpError
+from ringfence.server.hosted import Hosted
+
+MAX_LISTED = 100_000
+MAX_LISTING = 32 << 20  # bytes, with each entry's whole path
+METADATA = "user.e2b."  # what the names of its extended attributes begin with
+_TYPES = {
+    stat.S_IFREG: "FILE_TYPE_FILE",
+    stat.S_IFDIR: "FILE_TYPE_DIRECTORY",
+    stat.S_IFLNK: "FILE_TYPE_SYMLINK",
+}
+
+
+class Entry(Message):
+    name: str
+    path: str
+    type: str
+    size: int
+    mode: int
+    permissions: str
+    owner: str
+    group: str
+    modified_time: datetime.datetime
+    metadata: dict[str, str]
+    is_symlink: bool = False
+    symlink_target: str | None = None
+
+
+def entry(top: str, detail: Detail) -> Entry:
+    path = posixpath.normpath(f"{top.rstrip('/')}/{detail.name}")
+    folder, name = posixpath.split(path)
+    return Entry(
+        name or "/",
+        path,
+        _TYPES.get(stat.S_IFMT(detail.mode), "FILE_TYPE_UNSPECIFIED"),
+        detail.size,
+        stat.S_IMODE(detail.mode),
+        stat.filemode(detail.mode),
+        detail.owner,
+        detail.group,
+        datetime.datetime.fromtimestamp(detail.mtime_ns / 1e9, datetime.UTC),
+        {k.removeprefix(METADATA): v for k, v in detail.attributes if k.startswith(METADATA)},
+        bool(detail.link),
+        posixpath.normpath(posixpath.join(folder, detail.link)) if detail.link else None,
+    )
+
+
+class Places:
+    def __init__(self, hosted: Hosted) -> None:
+        self._box = hosted.box
+        self._allowances = hosted.attached(Allowances)
+
+    def resolve(self, path: str) -> str:
+        """A client's path in full. It starts, as `~` does, at the folder where commands start."""
+        if path == "~" or path.startswith("~/"):
+            path = f".{path[1:]}"
+        if "\0" in path or len(path.encode()) > records.MAX_NAME:
+            raise HttpError(400, f"a path has at most {records.MAX_NAME} bytes, and no NUL")
+        return self._box._session.inside(posixpath.normpath(posixpath.join(self._box.cwd, path)))
+
+    def job(self, operation: str, *arguments: object) -> Operation:
+        return Operation(self._box._session.link, operation, *arguments)
+
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """File jobs are outside the sandbox's limits, so only a few run at once."""
+        with self._allowances.file_calls.hold():
+            async with self._allowances.file_jobs:
+                yield
+
+    async def describe(self, path: str) -> Entry:
+        async with self.turn():
+            try:
+                with self.job("details", path, 0) as job:
+                    data = await job.answer(records.MAX_DETAIL)
+            except NotADirectoryError:
+                raise OSError(errno.ENOENT, "A file is in the place of its folder", path) from None
+        reader = records.DetailReader()
+        reader.feed(data or b"")
+        if (detail := reader.take()) is None:
+            raise wire.ProtocolError("no description of the file")
+        return entry(path, detail)
+
+    async def is_folder(self, path: str) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            return (await self.describe(path)).type == _TYPES[stat.S_IFDIR]
+        return False
+
+    async def folder(self, cwd: str) -> str:
+        if not await self.is_folder(path := self.resolve(cwd)):
+            raise HttpError(400, f"cwd: {path!r} is no folder in the sandbox; make it first")
+        return path
+
+    async def entries(self, path: str, depth: int) -> list[Entry]:
+        reader, size = records.DetailReader(), 0
+        found: list[Entry] = []
+
+        def add(data: bytes) -> None:
+            nonlocal size
+            reader.feed(data)
+            size += len(data)
+            for detail in iter(reader.take, None):
+                found.append(entry(path, detail))
+                size += len(path) * (1 + bool(detail.link))
+                if len(found) > MAX_LISTED or size > MAX_LISTING:
+                    limits = f"{MAX_LISTED:,} entries or {MAX_LISTING >> 20}MiB"
+                    raise HttpError(400, f"the list is over {limits}; ask for less depth")
+
+        async with self.turn():
+            with self.job("details", path, depth) as job:
+                await job.pour(add)
+        return found
+
+    async def content(self, path: str) -> AsyncGenerator[bytes, None]:
+        with self._allowances.transfers.hold(), self.job("read", path, 1 << 62) as job:
+            while piece := await job.receive():
+                yield piece
+
+    async def store(
+        self, paths: list[str], pieces: Iterator[bytes], size: int, metadata: dict[str, str]
+    ) -> None:
+        """`pieces` are the records of the files at `paths`."""
+        async with self.turn(), room.reserve(self._box._session, size) as space:
+            with self.job("store", paths, space, METADATA, metadata) as job:
+                await job.send(pieces, from_disk=size > records.CHUNK)
