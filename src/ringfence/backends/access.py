@@ -45,6 +45,12 @@ class Access(NamedTuple):
     protected: list[str]  # read-only inside what is writable; some are links
     watched: list[str]  # where such files are, or could be made, in folders written directly
 
+    def protects(self, path: str) -> bool:
+        """Whether the host may later execute the workspace's `path`, which is relative."""
+        whole = f"{self.workspace or ''}/{path}"
+        is_known = any(within(whole, p) or within(p, whole) for p in self.protected)
+        return is_known or protected.is_protected(path)
+
 
 def within(path: str, folder: str) -> bool:
     return path.startswith(folder) and (

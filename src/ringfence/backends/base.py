@@ -86,6 +86,9 @@ class Box(ABC):
     has_own_kernel: bool = False
     """Its counters, but for `disk`, come from inside, and it may ignore what it is told."""
 
+    has_remote_files: bool = False
+    """`open_layer` gives a stand-in for its workspace, to be brought up to date before a review."""
+
     polices_memory: bool = False
     """Only sampling enforces the memory limit, so it must go on while the box seems idle."""
 
@@ -159,6 +162,8 @@ class Blueprint(ABC):
     """`start` may block for more than a few milliseconds, so it gets a thread of its own."""
     copies_files: bool = False
     """`start` copies the host's files: it may block, and a box made early would be out of date."""
+    is_billed: bool = False
+    """Each box costs money, so none is made early unless the operator asks for that."""
     ends_terminal_input: bool = True
     """Ctrl-D on its terminals reads as the end of a file. If not, shell lines get no input."""
     confines_programs: bool = False

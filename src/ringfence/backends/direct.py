@@ -19,12 +19,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from ringfence.backends import interpreter, scratch, wiring
-from ringfence.backends.access import Access, resolve_access, within
+from ringfence.backends.access import Access, resolve_access
 from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.gauge import DiskGauge
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.metered import Meter, MeteredBox
-from ringfence.backends.protected import is_protected
 from ringfence.backends.replica import Replica
 from ringfence.backends.system import Interpreter
 from ringfence.backends.wiring import Needs, Wiring
@@ -43,7 +42,7 @@ LIMITS = {
 
 _EXIT_TIME = 10  # seconds; only a process that is stuck in the kernel takes longer
 # These never shape a box, and the first three may hold secrets.
-_PER_RUN = {"env": {}, "pass_env": (), "secrets": {}, "timeout": 1, "cpu_time": 1, "output": 1}
+PER_RUN = {"env": {}, "pass_env": (), "secrets": {}, "timeout": 1, "cpu_time": 1, "output": 1}
 
 
 class Wall(NamedTuple):
@@ -81,8 +80,7 @@ class DirectBlueprint(Blueprint):
         return DirectBox(self, expected, beside)
 
     def protected(self, path: str) -> bool:
-        whole, known = f"{self.cwd}/{path}", self.wall.access.protected
-        return is_protected(path) or any(within(whole, p) or within(p, whole) for p in known)
+        return self.wall.access.protects(path)
 
     def describe(self) -> dict[str, list[str]]:
         return {
@@ -268,7 +266,7 @@ def draw(kind: Callable[[Wall], B], policy: Policy, needs: Needs) -> B:
     """The blueprint of that kind for `policy`; the same object while the host is the same."""
     access, network = resolve_access(policy), wiring.plan(policy, needs)
     python = interpreter.describe(policy)
-    wall = Wall(policy.replace(**_PER_RUN), needs, access, python, network)
+    wall = Wall(policy.replace(**PER_RUN), needs, access, python, network)
     places = [(found.st_dev, found.st_ino) for found in (os.stat(p) for p, _ in access.grants)]
     key = kind, wall.policy, needs, network, repr((access, python, places)), scratch.parent()
     with _guard:

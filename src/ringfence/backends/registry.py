@@ -27,10 +27,8 @@ AUTOMATIC = (
 VIRTUAL = ("qemu", "firecracker")
 """Like wasm, tried only if `isolation` asks. Every other back end runs only when it is named."""
 
-_OURS = {name: name.title() for name in (*AUTOMATIC, *VIRTUAL, "wasm", "basic")}
+_OURS = {name: name.title() for name in (*AUTOMATIC, *VIRTUAL, "wasm", "basic", "e2b")}
 _OURS["none"] = "Unconfined"
-# Names that policies may use, but that this version has no back end for.
-_RESERVED = ("e2b",)
 
 
 def names() -> list[str]:
@@ -40,9 +38,6 @@ def names() -> list[str]:
 
 @functools.cache
 def load(name: str) -> Backend:
-    if name in _RESERVED:
-        have = ", ".join(_OURS)
-        raise Unavailable(f"backend: {quote(name)} is not in this version; use auto or {have}")
     if name not in _OURS:
         return _load_registered(name)
     module = __import__(f"ringfence.backends.{name}", fromlist=[_OURS[name]])
@@ -54,7 +49,7 @@ def _entries() -> list[EntryPoint]:
     # The import alone takes longer than starting a sandbox, so our own names never get here.
     from importlib.metadata import entry_points
 
-    taken = {"auto", *_OURS, *_RESERVED}
+    taken = {"auto", *_OURS}
     return [entry for entry in entry_points(group=GROUP) if entry.name not in taken]
 
 

@@ -61,10 +61,10 @@ def prepared(policy: Policy, needs: Needs) -> Blueprint | None:
 
 
 def choose(policy: Policy) -> Backend:
-    """The back end that a run would get. It has been seen to build a box here."""
+    """The back end that a run would get. It has built a box here, unless that costs money."""
     while True:
-        backend = _select(policy, NO_NEEDS)[0]
-        if not (problem := _examine(backend, policy)):
+        backend, blueprint = _select(policy, NO_NEEDS)
+        if blueprint.is_billed or not (problem := _examine(backend, policy)):
             return backend
         if _name(policy) != "auto":
             raise Unavailable(_blame(backend.name, problem))

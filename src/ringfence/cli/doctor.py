@@ -61,8 +61,9 @@ def _examine(name: str) -> dict[str, Any]:
         backend = backends.load(name)
         entry["level"] = backend.level
         entry["findings"] = [found._asdict() for found in backend.diagnose()]
-        # At its own level, or one that is weaker than the default would count as missing.
-        policy = Policy(backend=name, isolation=backend.level)
+        # One that is weaker than the default would count as missing.
+        level = "process" if backend.level == "vm" else backend.level
+        policy = Policy(backend=name, isolation=level)
         entry["enforced"] = backends.choose(policy).assess(policy)
         entry["available"] = True
     except RingfenceError as error:

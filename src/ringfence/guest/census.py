@@ -14,8 +14,10 @@ import resource
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_RLIMIT_LOCKS = 10
 _TICKS = os.sysconf("SC_CLK_TCK")
+
+tag_limit = 10
+"""RLIMIT_LOCKS, unless this guest may itself be a job, for which that one is taken."""
 
 
 class Status(NamedTuple):
@@ -27,7 +29,7 @@ class Status(NamedTuple):
 
 def mark(tag: int) -> None:
     """Called in a job's first process."""
-    resource.setrlimit(_RLIMIT_LOCKS, (tag, tag))
+    resource.setrlimit(tag_limit, (tag, tag))
 
 
 def adopt(pid: int, tag: int) -> None:
@@ -36,7 +38,7 @@ def adopt(pid: int, tag: int) -> None:
 
 def tag_of(pid: int) -> int:
     try:
-        return resource.prlimit(pid, _RLIMIT_LOCKS)[1]
+        return resource.prlimit(pid, tag_limit)[1]
     except OSError:
         return -1
 

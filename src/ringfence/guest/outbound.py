@@ -260,6 +260,31 @@ class Sender:
             os.close(fd)
 
 
+class NewsSender(Sender):
+    """Sends this folder, with an unseen entry for each file whose `fingerprint` is `known`."""
+
+    def __init__(self, limit: int, known: dict[str, bytes]) -> None:
+        super().__init__(".", limit, True)
+        self._known = known
+
+    def _send_file(self, fd: int, name: str, path: str) -> None:
+        if name in self._known and self._known[name] == fingerprint(fd):
+            os.close(fd)
+            return write_all(1, Entry(records.UNSEEN, name).pack())
+        os.lseek(fd, 0, os.SEEK_SET)
+        super()._send_file(fd, name, path)
+
+
+def fingerprint(fd: int) -> bytes:
+    """Of a file's content and mode, but for its owner's right to read and write it."""
+    import hashlib
+
+    digest = hashlib.sha256(b"%03o" % (os.fstat(fd).st_mode & 0o177))
+    while data := os.read(fd, records.CHUNK):
+        digest.update(data)
+    return digest.digest()
+
+
 def _sample_holes(fd: int, size: int) -> int:
     """About how much of a file is zeros, up to just over `MAX_HOLES`."""
     holes, page = 0, bytes(4096)

@@ -19,6 +19,7 @@ OPERATIONS: dict[str, Any] = {
     "details": outbound.send_details,
     "collect": outbound.collect,
     "send": lambda *arguments: outbound.Sender(*arguments).run(),
+    "send news": lambda *arguments: outbound.NewsSender(*arguments).run(),
     "put": inbound.put,
     "store": inbound.store,
     "mkdir": lambda path: os.makedirs(path, exist_ok=True),

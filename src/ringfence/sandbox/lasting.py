@@ -275,7 +275,7 @@ class AsyncSandbox:
         """Drop every change that is not committed. All processes end, and all else is as new."""
         async with self._rollbacks:
             self._session.require_open()
-            await self._review.use(lambda transaction: None)
+            await self._review.require_possible()
             try:
                 await self._end()
                 await self._start()

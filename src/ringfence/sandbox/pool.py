@@ -37,6 +37,8 @@ class _Shelf:
         # Most walls around the user's own paths are wanted only once.
         self.depth = -1 if blueprint.has_host_paths else 0
         self.most = _setting("RINGFENCE_POOL_SIZE", min(16, max(4, 2 * (os.cpu_count() or 1))))
+        if blueprint.is_billed:
+            self.most = _setting("RINGFENCE_BILLED_POOL_SIZE", 0)
         self.most *= not blueprint.copies_files
         self.used = time.monotonic()
         self.open = True

@@ -110,7 +110,15 @@ class Review:
         """Do `work` with the transaction, on a thread that may block."""
         async with self._turn:
             transaction = self._open()
+            if self._session.link.box.has_remote_files:
+                from ringfence.sandbox import retrieval
+
+                await retrieval.update(self._session)
             return await waiting.offload(lambda: work(transaction), finish=True)
+
+    async def require_possible(self) -> None:
+        async with self._turn:
+            self._open()
 
     async def close(self) -> None:
         async with self._turn:

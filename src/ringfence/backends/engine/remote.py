@@ -2,16 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import glob
-import marshal
-import os
-import socket
 from typing import Any
 
-from ringfence import launcher
-from ringfence.backends import environment, system, trust, wiring
+from ringfence.backends import distant, environment, system, wiring
 from ringfence.backends.base import Blueprint, Box, Sample
 from ringfence.backends.engine import imaged, roots, settings
 from ringfence.backends.engine.client import Engine
@@ -19,24 +12,19 @@ from ringfence.backends.engine.container import Container
 from ringfence.backends.engine.imaged import OURS
 from ringfence.backends.native import layout
 from ringfence.backends.native.walls import REMEMBERED, shape
-from ringfence.backends.wiring import EXPLICIT_PORT, Needs
-from ringfence.backends.wrapped.blueprint import proxy_variables
+from ringfence.backends.wiring import Needs
 from ringfence.errors import SandboxError, Unavailable
-from ringfence.guest import wire
 from ringfence.launcher.engine.counters import REPORT
 from ringfence.linux.listeners import RESOLVER
 from ringfence.linux.mounts import STAGE
 from ringfence.linux.seccomp import rules
 from ringfence.policy import Policy
 
-_PACKAGE = os.path.dirname(os.path.dirname(launcher.__file__))
-_SENT = "errors guest/* launcher/* launcher/engine/* launcher/wrapped/* linux/* linux/cgroup/*"
 _MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 _NOBODY = (65534, 65534)
 _HOME = "/home/sandbox"
 _ON_THE_HOST = ("workspace", "read", "write", "hide", "devices", "python", "host_network")
 _UNSUPPORTED = ("disk_rate", "explain")
-_ALWAYS = ("non_root", "drop_capabilities", "no_new_privileges")
 _CONTROLLERS = {"memory": "memory", "processes": "pids", "cpus": "cpu", "cpu_time": "cpuacct"}
 
 
@@ -51,7 +39,7 @@ class RemoteBlueprint(Blueprint):
         self._tmpfs = ["/tmp", "/dev/shm", OURS]
         self._tmpfs += [_HOME] * (not policy.read_only) + [self.cwd] * self._has_workspace
         is_proxied = self._network.mode == "proxy"
-        self.carried = frozenset(["resolver", *["proxy"] * is_proxied, *["tools"] * needs.tools])
+        self.carried = distant.carried(self._network, needs.tools)
         mechanisms = {
             **dict.fromkeys(("memory", "processes", "cpus"), "cgroup"),
             **dict.fromkeys(("open_files", "stack"), "rlimit"),
@@ -67,11 +55,9 @@ class RemoteBlueprint(Blueprint):
         self.enforced |= {name: how for name, how in mechanisms.items() if getattr(policy, name)}
 
     def start(self, expected: str) -> Box:
-        sent = marshal.dumps((_sources(), self._plan(expected)), wire.MARSHAL_VERSION)
+        sent = distant.greeting(self._plan(expected))
         try:
-            container = Container(
-                self.engine, self.root, self._request(), b"%10d" % len(sent) + sent
-            )
+            container = Container(self.engine, self.root, self._request(), sent)
         except OSError as error:
             raise SandboxError(f"could not start a sandbox: {error}") from None
         return RemoteBox(container, self.carried)
@@ -88,7 +74,7 @@ class RemoteBlueprint(Blueprint):
 
     def _request(self) -> dict[str, Any]:
         engine, policy, root = self.engine, self._policy, self.root
-        command = [root.python, "-c", _sources()["ringfence.launcher.engine.boot"]]
+        command = [root.python, "-c", distant.boot()]
         env = {**environment.PYTHON, **root.env, "HOME": _HOME}
         env |= environment.thread_counts(policy) if policy.preload else {}
         host = {
@@ -105,104 +91,55 @@ class RemoteBlueprint(Blueprint):
         env = environment.variables(
             policy, user="nobody", home=_HOME, temp="/tmp", path=list(system.PATH)
         )
-        texts = {}
-        links = {f"{OURS}/bin/python": root.python}
-        if network.mode == "proxy":
-            texts[bundle := f"{OURS}/certificates.pem"] = network.certificates + network.authority
-            env |= dict.fromkeys((*trust.VARIABLES, "AWS_CA_BUNDLE", "DENO_CERT"), bundle)
-            env |= {"RINGFENCE_PROXY": f"127.0.0.1:{EXPLICIT_PORT}", **proxy_variables()}
-        if self._tools:
-            module = f"{layout.OUR_MODULES}/ringfence_tools.py"
-            texts[module] = _sources()["ringfence.guest.tools"]
-            texts[f"{OURS}/bin/ringfence-tool"] = f'#!/bin/sh\nexec python -I -S {module} "$@"\n'
-            env["PYTHONPATH"] = layout.OUR_MODULES
+        texts, more = distant.furnishings(OURS, network, self._tools)
         machine, allowlist = _MACHINES[self.engine.architecture], policy.seccomp is not None
-        limits = {"CORE": 0, "NOFILE": policy.open_files or -1, "STACK": policy.stack or -1}
         return {
             **settings.for_guest(self.engine, policy),
-            "env": imaged.environment(root, env),
+            "guest": "ringfence.launcher.engine.remote",
+            "env": imaged.environment(root, env | more),
             "cwd": self.cwd,
             "contents": root.contents if self._has_workspace else None,
             "texts": texts,
-            "links": links,
+            "links": {f"{OURS}/bin/python": root.python},
             "scripts": STAGE,
             "tmpfs": self._tmpfs,
             "tools": f"{STAGE}/tools" * self._tools,
             "ports": (network.ports, network.local_ports),
-            "limits": limits,  # by name, as their numbers differ on macOS
+            "limits": distant.rlimits(policy),
             "seccomp": [rules.program(machine, allowlist=allowlist, noexec=policy.noexec)],
             "preload": list(policy.preload),
             "expected": expected,
             "terms": dict.fromkeys((*self._tmpfs, "/dev/mqueue", "/dev/pts"), (True, policy.noexec))
             | {"/proc": (True, False)},
-            **dict.fromkeys(_ALWAYS, True),
+            **dict.fromkeys(distant.ALWAYS, True),
             **dict.fromkeys(("landlock", "observed"), 0),
             **{name: {} for name in ("shown", "covered", "patterns", "points")},
         }
 
 
-class RemoteBox(Box):
-    """Its counters are the kernel's, as the guest reports them."""
+class RemoteBox(distant.DistantBox):
+    """Its counters are the kernel's."""
 
     def __init__(self, container: Container, carried: frozenset[str]) -> None:
-        self._container, self.channel, self.carried = container, container.peer, carried
-        self.listeners = []
-        self._sample = Sample()
-        self._is_ready = self._has_asked = False
+        super().__init__(container.peer, carried)
+        self._container = container
 
-    def adopt(self, names: list[str], fds: list[int]) -> None:
-        self._is_ready = True
-
-    def sample(self) -> Sample:
-        if self._is_ready and not self._has_asked:
-            self._has_asked = True
-            self.tell(b"?")
-        return self._sample
-
-    def hear(self, report: bytes) -> None:
-        if len(report) != REPORT.size:
-            raise SandboxError("its report of usage is damaged")
+    def decode(self, report: bytes) -> Sample:
         cpu, memory, kills, tasks, refused, disk, is_full = REPORT.unpack(report)
-        self._sample = Sample(cpu / 1e6, memory, 0, kills, tasks, refused, disk, is_full)
-        self._has_asked = False
+        return Sample(cpu / 1e6, memory, 0, kills, tasks, refused, disk, is_full)
 
     def open_layer(self) -> None:
         raise Unavailable("backend: a remote engine keeps no changes; use `files` or `collect`")
-
-    def kill(self) -> None:
-        with contextlib.suppress(OSError):
-            self.channel.shutdown(socket.SHUT_RDWR)
 
     def release(self) -> None:
         self._container.end()
         self._container.wait()
         self.forget()
 
-    def forget(self) -> None:
-        self.channel.close()
-
-
-@functools.cache
-def _sources() -> dict[str, str]:
-    found = {"ringfence": ""}
-    for pattern in _SENT.split():
-        for path in glob.glob(f"{pattern}.py", root_dir=_PACKAGE):
-            name = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-            with open(f"{_PACKAGE}/{path}", encoding="utf-8") as file:
-                found[f"ringfence.{name}"] = file.read()
-    return found
-
 
 def _check(engine: Engine, policy: Policy) -> None:
     elsewhere = f"the engine at {engine.address} is on another machine"
-    for name in (name for name in _ON_THE_HOST if getattr(policy, name)):
-        raise Unavailable(f"{name}: {elsewhere}; remove {name}, and use `files` and `collect`")
-    for name in (name for name in _UNSUPPORTED if getattr(policy, name)):
-        raise Unavailable(f"{name}: {elsewhere}, where this can't be done; remove {name}")
-    for name in (name for name in _ALWAYS if not getattr(policy, name)):
-        raise Unavailable(f"{name}: it is always on with a remote engine; use native")
-    if policy.seccomp not in (None, "default"):
-        raise Unavailable(f'seccomp: {elsewhere}; use "default"')
+    distant.refuse(policy, elsewhere, _ON_THE_HOST, _UNSUPPORTED)
     if engine.architecture not in _MACHINES:
         raise Unavailable(f"backend: it runs on amd64 and arm64, not {engine.architecture}")
     for name, controller in _CONTROLLERS.items():

@@ -1,4 +1,4 @@
-"""The command of a remote container. Our modules and the plan come first on standard input."""
+"""The command of a remote box. Our modules and the plan come first on standard input."""
 
 import marshal
 import os
@@ -33,6 +33,6 @@ class Sent:
 sources, plan = marshal.loads(take(int(take(10))))
 sys.path[:] = filter(None, sys.path)
 sys.meta_path.insert(0, finder := Sent())
-main = __import__("ringfence.launcher.engine.remote", fromlist=["main"]).main
+main = __import__(plan["guest"], fromlist=["main"]).main
 sys.meta_path.remove(finder)
 main(plan)()

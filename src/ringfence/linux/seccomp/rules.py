@@ -50,14 +50,14 @@ def absent_calls(noexec: bool) -> list[str]:
     return [*opaque, "memfd_create"] if noexec else opaque
 
 
-def _guards(noexec: bool) -> dict[str, Decision]:
+def _guards(noexec: bool, tag_limit: int) -> dict[str, Decision]:
     """The rules that the rest of the sandbox relies on, whatever the profile."""
     # Through an id-mapped mount, a set-id bit or a file capability would be the caller's own.
     mode = {n: Test(low(n), HAS_BITS, _SET_ID_BITS, REFUSE, ALLOW) for n in (1, 2, 3)}
     no_user_namespace = Test(low(0), HAS_BITS, _NEW_USER, REFUSE, ALLOW)
-    # RLIMIT_LOCKS tags the run that a process belongs to, and pid 1 is the sandbox's supervisor.
+    # One limit tags the run that a process belongs to, and pid 1 is the sandbox's supervisor.
     not_pid_1 = Test(low(0), EQUALS, 1, REFUSE, ALLOW)
-    set_limit = Test(low(1), EQUALS, _RLIMIT_LOCKS, REFUSE, not_pid_1)
+    set_limit = Test(low(1), EQUALS, tag_limit, REFUSE, not_pid_1)
     return {
         **dict.fromkeys(("chmod", "fchmod", "creat", "mknod"), mode[1]),
         **dict.fromkeys(("fchmodat", "fchmodat2", "mknodat"), mode[2]),
@@ -65,7 +65,7 @@ def _guards(noexec: bool) -> dict[str, Decision]:
         "open": Test(low(1), HAS_BITS, _CREATING, mode[2], ALLOW),
         "openat": Test(low(2), HAS_BITS, _CREATING, mode[3], ALLOW),
         **dict.fromkeys(("clone", "unshare"), no_user_namespace),
-        "setrlimit": Test(low(0), EQUALS, _RLIMIT_LOCKS, REFUSE, ALLOW),
+        "setrlimit": Test(low(0), EQUALS, tag_limit, REFUSE, ALLOW),
         # The new limit is a pointer, so it is null only if both halves are.
         "prlimit64": Test(low(2), EQUALS, 0, Test(high(2), EQUALS, 0, ALLOW, set_limit), set_limit),
         **dict.fromkeys(absent_calls(noexec), ABSENT),
@@ -104,10 +104,12 @@ def handed_over(decision: Decision, old: int) -> Decision:
     return NOTIFY if decision == old else decision
 
 
-def decisions(machine: str, *, allowlist: bool, noexec: bool) -> list[Decision]:
+def decisions(
+    machine: str, *, allowlist: bool, noexec: bool, tag_limit: int = _RLIMIT_LOCKS
+) -> list[Decision]:
     """By number: the guards, alone or merged with the default profile."""
     table = numbers(machine)
-    special = _guards(noexec) | (_narrowed() if allowlist else {})
+    special = _guards(noexec, tag_limit) | (_narrowed() if allowlist else {})
     # A call newer than the table might get round a guard. The x32 ABI's numbers are up there too.
     found: list[Decision] = [ABSENT] * (max(table.values()) + 2)
     for name, number in table.items():

@@ -1,0 +1,144 @@
+"""What a remote sandbox is told, and who then holds each restriction."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shlex
+from typing import Any
+
+from ringfence.backends import distant, environment, scratch, system, wiring
+from ringfence.backends.access import Access, Grant, resolve_access
+from ringfence.backends.base import Blueprint, Box
+from ringfence.backends.direct import PER_RUN
+from ringfence.backends.e2b.box import OURS, WORKSPACE, E2BBox
+from ringfence.backends.e2b.rental import Rental
+from ringfence.backends.e2b.service import Service
+from ringfence.backends.grounds import Grounds
+from ringfence.backends.wiring import Needs
+from ringfence.errors import SandboxError, Unavailable
+from ringfence.launcher.e2b.guest import TAG_LIMIT
+from ringfence.linux.seccomp import rules
+from ringfence.linux.seccomp.numbers import MACHINES
+from ringfence.policy import Policy
+
+_ELSEWHERE = "an e2b sandbox is on another machine"
+_ON_THE_HOST = ("read", "write", "devices", "python")
+_UNSUPPORTED = ("host_network", "read_only", "noexec", "cpus", "disk_rate", "explain")
+_MECHANISMS = {
+    **dict.fromkeys(("memory", "disk"), "remote monitor"),
+    **dict.fromkeys(("processes", "open_files", "stack"), "rlimit"),
+    "non_root": "uid",
+    "drop_capabilities": "capset",
+    "no_new_privileges": "prctl",
+    "seccomp": "seccomp",
+}
+
+
+class E2BBlueprint(Blueprint):
+    backend = "e2b"
+    python = f"{OURS}/bin/python"
+    starts_slowly = is_billed = True
+
+    def __init__(
+        self, service: Service, template: str, policy: Policy, needs: Needs, access: Access
+    ) -> None:
+        self._service, self._template, self._policy = service, template, policy
+        self._network, self._tools, self._access = wiring.plan(policy, needs), needs.tools, access
+        self.cwd = access.workspace or WORKSPACE
+        self.has_host_paths = self.copies_files = bool(access.workspace)
+        holder = "e2b" if service.is_e2b else "remote server"
+        self.enforced = {
+            "files": holder,
+            "network": holder + "+proxy" * (self._network.mode == "proxy"),
+            **{name: how for name, how in _MECHANISMS.items() if getattr(policy, name)},
+        }
+
+    def start(self, expected: str) -> Box:
+        command = f"exec python3 -c {shlex.quote(distant.boot())}"
+
+        def rent(contents: bytes) -> Rental:
+            greeting = distant.greeting(self._plan(expected) | {"contents": contents})
+            return Rental(self._service, self._template, command, greeting)
+
+        try:
+            grounds = Grounds(self._policy, self._access, scratch.parent())
+            return E2BBox(grounds, rent, distant.carried(self._network, self._tools))
+        except OSError as error:
+            raise SandboxError(f"could not start a sandbox: {error}") from None
+
+    def start_beside(self, other: Box) -> Box:
+        raise Unavailable("backend: e2b can't elevate; open another sandbox")
+
+    def protected(self, path: str) -> bool:
+        return self._access.protects(path)
+
+    def describe(self) -> dict[str, list[str]]:
+        return {
+            "service": [self._service.name],
+            "template": [self._template],
+            "uploaded": [path for path, _ in self._access.grants],
+            "left out": [*self._access.hidden, *self._access.withheld],
+        }
+
+    def _plan(self, expected: str) -> dict[str, Any]:
+        policy, network = self._policy, self._network
+        texts, places = distant.furnishings(OURS, network, self._tools)
+        tools = f"{OURS}/run/tools" * self._tools
+        places |= {"PATH": f"{OURS}/bin"} | ({"RINGFENCE_TOOLS": tools} if tools else {})
+        return {
+            "guest": "ringfence.launcher.e2b.guest",
+            "env": environment.variables(
+                policy, user="user", home="/home/user", temp="/tmp", path=list(system.PATH)
+            ),
+            "places": places,
+            "cwd": WORKSPACE,
+            "interpreter": self.python,
+            "texts": texts,
+            "links": {},
+            "scripts": f"{OURS}/run",
+            "tools": tools,
+            "ports": (network.ports, network.local_ports),
+            "memory": policy.memory,
+            "processes": policy.processes,
+            # Between two looks of the monitor, one call could reserve the whole disk.
+            "limits": distant.rlimits(policy) | {"FSIZE": policy.disk or -1},
+            "filters": _filters(policy.seccomp is not None),
+            "preload": list(policy.preload),
+            "expected": expected,
+            **dict.fromkeys(distant.ALWAYS, True),
+            **dict.fromkeys(("landlock", "observed"), 0),
+        }
+
+
+@functools.cache
+def _filters(allowlist: bool) -> dict[str, bytes]:
+    """By machine, since only the guest knows which it is on."""
+    decide = functools.partial(rules.decisions, allowlist=allowlist, noexec=False)
+    return {name: rules.assemble(name, decide(name, tag_limit=TAG_LIMIT)) for name in MACHINES}
+
+
+@functools.lru_cache(maxsize=32)
+def _without_workspace(
+    service: Service, template: str, policy: Policy, needs: Needs
+) -> E2BBlueprint:
+    return E2BBlueprint(service, template, policy, needs, resolve_access(policy))
+
+
+def draw(service: Service, policy: Policy, needs: Needs) -> Blueprint:
+    distant.refuse(policy, _ELSEWHERE, _ON_THE_HOST, _UNSUPPORTED)
+    if policy.workspace and policy.workspace_mode != "overlay":
+        raise Unavailable(f'workspace_mode: {_ELSEWHERE}; use "overlay", and commit the changes')
+    if policy.isolation in ("container", "vm") and not service.is_e2b:
+        raise Unavailable(
+            f"isolation: {service.name} is not E2B's service, and nothing shows what its "
+            "sandboxes are; leave `isolation` out if you trust it"
+        )
+    template = policy.image or os.environ.get("RINGFENCE_E2B_TEMPLATE") or "base"
+    policy = policy.replace(**PER_RUN)
+    if not policy.workspace:
+        return _without_workspace(service, template, policy, needs)
+    access = resolve_access(policy)
+    # A linked worktree's repository stays here.
+    access = access._replace(grants=[Grant(access.workspace or "", "overlay")])
+    return E2BBlueprint(service, template, policy, needs, access)
