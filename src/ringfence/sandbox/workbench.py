@@ -7,7 +7,9 @@ import os
 import shlex
 from typing import TYPE_CHECKING
 
+from ringfence.errors import PolicyError
 from ringfence.policy import RunLimits
+from ringfence.policy.wording import quote
 from ringfence.result import Result
 from ringfence.sandbox import loop
 from ringfence.sandbox.capture import Capture
@@ -46,8 +48,7 @@ class Workbench:
         if call.approved and session.policy.allow_commands is not None:
             return await self._run_beside_shell(call, on_output)
         if env := self._variables(call):
-            settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in env.items())
-            line = f"{settings} eval -- {shlex.quote(line)}"
+            line = _with_variables(line, env)
         return await call.recorded(session, self._shell.run(line, call.limits, on_output))
 
     async def _run_beside_shell(self, call: Call, on_output: OnOutput | None) -> Result:
@@ -103,3 +104,11 @@ class Workbench:
                 run.capture = Capture(SPAWN_KEEPS, keep_tail=True)
             call.record_when_done(session, run)
         return AsyncProcess(session, run, size is not None)
+
+
+def _with_variables(line: str, env: dict[str, str]) -> str:
+    for name in env:
+        if not (name.isascii() and name.isidentifier()):
+            raise PolicyError(f"env: bash can't set {quote(name)}; use letters, digits and _")
+    settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in env.items())
+    return f"{settings} eval -- {shlex.quote(line)}"

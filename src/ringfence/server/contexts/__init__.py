@@ -1,0 +1,105 @@
+"""The routes of E2B's code interpreter: cells, and the contexts that they run in."""
+
+from __future__ import annotations
+
+import posixpath
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from ringfence.errors import PolicyError
+from ringfence.sandbox import orders
+from ringfence.server import access, bodies
+from ringfence.server.contexts.execution import MEDIA_TYPE, Execution
+from ringfence.server.contexts.roster import Entry, Roster
+from ringfence.server.errors import HttpError, unsupported
+from ringfence.server.routes import Route
+
+MAX_CODE = 8 << 20
+
+
+class CodeToRun(msgspec.Struct):
+    code: str
+    context_id: str | None = None
+    language: str | None = None
+    env_vars: dict[str, str] | None = None
+
+
+class NewContext(msgspec.Struct):
+    language: str | None = None
+    cwd: str | None = None
+
+
+class CodeContext(msgspec.Struct):
+    id: str
+    language: str
+    cwd: str
+
+
+async def execute(request: Request) -> Response:
+    hosted = await access.sandbox_for(request)
+    body = await bodies.read_json(request, CodeToRun, MAX_CODE)
+    if body.context_id and body.language:
+        raise HttpError(400, "give `context_id` or `language`, but not both")
+    roster = hosted.attached(Roster)
+    if body.context_id:
+        entry = roster.find(body.context_id)
+    else:
+        entry = roster.default(_language(body.language))
+    return Execution(entry, body.code, body.env_vars or {})
+
+
+async def create(request: Request) -> Response:
+    hosted = await access.sandbox_for(request)
+    body = await bodies.read_json(request, NewContext)
+    language, cwd = _language(body.language), hosted.box.cwd
+    if body.cwd:
+        cwd = posixpath.join(cwd, body.cwd)
+        try:
+            await hosted.box.files.mkdir(cwd)
+        except OSError as error:
+            problem = f"{cwd[:200]!r} can't be used ({error.strerror}); name a folder"
+            raise HttpError(400, f"cwd: {problem}") from None
+    return JSONResponse(_described(hosted.attached(Roster).create(language, cwd)))
+
+
+async def list_all(request: Request) -> Response:
+    roster = await _roster(request)
+    roster.default("python")
+    return JSONResponse([_described(entry) for entry in roster.entries.values()])
+
+
+async def restart(request: Request) -> Response:
+    await (await _roster(request)).find(request.path_params["id"]).restart()
+    return Response(status_code=204)
+
+
+async def remove(request: Request) -> Response:
+    await (await _roster(request)).remove(request.path_params["id"])
+    return Response(status_code=204)
+
+
+async def _roster(request: Request) -> Roster:
+    return (await access.sandbox_for(request)).attached(Roster)
+
+
+def _language(name: str | None) -> str:
+    try:
+        return orders.language_named(name or "python")
+    except PolicyError:
+        choices = f"use one of {', '.join(orders.LANGUAGES)}, or start its runtime as a command"
+        raise unsupported(f"cells in {name!r:.80}", choices) from None
+
+
+def _described(entry: Entry) -> dict[str, str]:
+    return {name: getattr(entry, name) for name in CodeContext.__struct_fields__}
+
+
+ROUTES = [
+    Route("POST", "/execute", execute, "Run a cell, and stream its events", CodeToRun, MEDIA_TYPE),
+    Route("POST", "/contexts", create, "Create a code context", NewContext, CodeContext),
+    Route("GET", "/contexts", list_all, "List the code contexts", answer=list[CodeContext]),
+    Route("POST", "/contexts/{id}/restart", restart, "Drop a context's state", status=204),
+    Route("DELETE", "/contexts/{id}", remove, "End a context and all that it started", status=204),
+]
