@@ -34,7 +34,7 @@ class Gateway:
     def __init__(
         self, control: socket.socket, sockets: list[socket.socket], settings: dict[str, Any]
     ) -> None:
-        self.rules = Rules(settings["allow"], settings["deny"], settings["pins"])
+        self.rules = Rules(settings["allow"], settings["deny"], settings["pins"], settings["only"])
         self.secrets = [Secret(*row) for row in settings["secrets"]]
         self.authority: tuple[str, str] = settings["authority"]
         rate = settings["bandwidth"]

@@ -24,6 +24,7 @@ _METADATA = frozenset(
 # These hold an IPv4 address in their last 32 bits, and lead to it.
 _EMBEDDING = tuple(map(ipaddress.IPv6Network, ("::/96", "::ffff:0:0:0/96", "64:ff9b::/96")))
 _NOT_PUBLIC = tuple(map(ipaddress.ip_network, ("192.0.0.0/24", "64:ff9b:1::/48", "2001::/23")))
+_LEFT_OUT = "add it to the sandbox's own network rules"
 _CLIMBS = re.compile(r"(?:^|/)\.\.?(?:[/;]|\Z)|\0")
 
 
@@ -101,8 +102,15 @@ class RuleSet:
 
 
 class Rules:
-    def __init__(self, allow: Iterable[str], deny: Iterable[str], pins: Mapping[str, str]) -> None:
-        self._allow, self._deny = RuleSet(allow), RuleSet(deny)
+    def __init__(
+        self,
+        allow: Iterable[str],
+        deny: Iterable[str],
+        pins: Mapping[str, str],
+        only: Iterable[str] = ("*",),
+    ) -> None:
+        """A host must be in `only` too. That opens nothing, as a name added to `allow` might."""
+        self._allow, self._deny, self._only = RuleSet(allow), RuleSet(deny), RuleSet(only)
         self.pins = {name: ipaddress.ip_address(address) for name, address in pins.items()}
 
     def approve(self, host: Host, port: int) -> None:
@@ -115,6 +123,8 @@ class Rules:
                 raise _denied(name, rule)
         if not any(self._allow.about(name)):
             raise Unlisted(Denial.fixed_by("network", name, "allow_hosts", name))
+        if not any(self._only.about(name)):
+            raise refusal(name, _LEFT_OUT)
 
     def check_target(self, host: Host, port: int) -> bool:
         """Whether it may be connected to. True means that each request must be checked too."""
@@ -129,6 +139,8 @@ class Rules:
             # Nobody is asked about this machine: it is too easy to say yes to.
             kind = Refused if is_local else Unlisted
             raise kind(Denial.fixed_by("network", target, "allow_hosts", value))
+        if not self._only.on_any_port(host, port):
+            raise refusal(spell(host, port), _LEFT_OUT)
         return bool(denying) or all(rule.is_for_requests for rule in allowing)
 
     def check_request(self, host: Host, port: int, method: str, path: str) -> None:

@@ -29,6 +29,7 @@ class Policy(Fields):
     named: frozenset[str]
     _found: frozenset[str]  # Entries of `read` that a preset found, and the user never wrote.
     _source: str | None
+    _home: str
     _hash: int | None
 
     def __init__(self, /, **fields: object) -> None:
@@ -125,7 +126,7 @@ def _plain(value: object) -> object:
 
 _DEFAULT = _restore(
     {name: row.default for name, row in FIELDS.items()}
-    | {"named": frozenset(), "_found": frozenset(), "_source": None, "_hash": None}
+    | {"named": frozenset(), "_found": frozenset(), "_source": None, "_home": "", "_hash": None}
 )
 
 
@@ -150,6 +151,15 @@ def load_over_preset(path: str | os.PathLike[str], preset: str | None) -> Policy
 def source_file(policy: Policy) -> str | None:
     """The file that a policy came from, which a sandbox must not get to rewrite."""
     return policy._source
+
+
+def working_at_home(policy: Policy, path: str) -> Policy:
+    """A policy whose scratch workspace is at `path` and is `HOME`, where that can be had."""
+    return _restore({**vars(policy), "_home": path})
+
+
+def wanted_home(policy: Policy) -> str:
+    return policy._home
 
 
 def resolve(policy: Policy | None, fields: Mapping[str, object]) -> Policy:

@@ -91,6 +91,7 @@ class Egress:
         return {
             "allow": policy.allow_hosts,
             "deny": policy.deny_hosts,
+            "only": ("*",),
             "pins": dict(policy.pin_hosts),
             "secrets": [
                 (name, self.placeholders[name], value, policy.secrets[name].hosts)
@@ -111,6 +112,19 @@ class Egress:
             loop.unwatch(fd)
         self._listeners = []
         self._drop_control()
+
+    async def narrow(self, only: tuple[str, ...], deny: tuple[str, ...]) -> None:
+        """Of what the policy allows, let only this through. Open connections are cut."""
+        with loop.lock:
+            if not self._settings:
+                return
+            self._settings |= {"only": only, "deny": self._session.policy.deny_hosts + deny}
+            if not (control := self._control):
+                return
+            # The proxy lets go of the sandbox, and gets it anew with the next connection.
+            with contextlib.suppress(OSError):
+                control.shutdown(socket.SHUT_WR)
+        await self._bell.until(lambda: self._control is not control)
 
     async def settle(self) -> None:
         """Wait until all that was refused so far has been reported."""

@@ -14,6 +14,7 @@ from ringfence.backends.spawner import Spawner
 from ringfence.launcher.supervisor.view import DEVICE, READ, RUN, WRITE, View
 from ringfence.linux.listeners import RESOLVER
 from ringfence.policy import Policy
+from ringfence.policy.model import wanted_home
 
 _PROGRAM = READ | RUN
 _NETWORK_FILES = ("/etc/resolv.conf", "/etc/hosts")
@@ -108,7 +109,8 @@ class Zones:
         is_ours = within(grounds.cwd, grounds.roots[-1])
         seed = {grounds.cwd: READ | WRITE} if self._policy.read_only and is_ours else {}
         aliases = {"/tmp": grounds.temp, "/dev/shm": grounds.shm, self._home: grounds.home}
-        aliases |= {} if access.workspace else {layout.SCRATCH_WORKSPACE: grounds.cwd}
+        usual = wanted_home(self._policy) or layout.SCRATCH_WORKSPACE
+        aliases |= {} if access.workspace else {usual: grounds.cwd}
         aliases = {path: target for path, target in aliases.items() if not self._around(path)}
         # A link on the way to the home folder has to lead to the sandbox's own.
         aliases |= {home_folder(): grounds.home} if self._home in aliases else {}

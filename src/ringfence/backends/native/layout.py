@@ -18,6 +18,7 @@ from ringfence.linux.calls import birth_time
 from ringfence.linux.listeners import RESOLVER
 from ringfence.linux.mounts import OWN, STAGE, Mount
 from ringfence.policy import Policy
+from ringfence.policy.model import wanted_home
 
 if TYPE_CHECKING:
     from ringfence.backends.native.interior import Interior
@@ -27,6 +28,7 @@ _OUR_PROGRAMS = "/.ringfence/bin"
 OUR_MODULES = "/.ringfence/python"
 _TRUSTED = "/.ringfence/certificates.pem"
 _SPARE_TEMP = "/.ringfence/tmp"
+_VAR_TEMP = "/var/tmp"
 _FROM_HOST = ("bind", "overlay", "pin")
 _STORAGE = ("scratch", "overlay", "bind", "root", "workdir")
 _NO_WORKDIR = ("/proc", "/dev", "/.ringfence")
@@ -71,6 +73,7 @@ def plan(
     network: Wiring,
     tools: bool,
     inside: Interior | None = None,
+    var_temp: bool = False,
 ) -> Layout:
     """`disk` is the host folder for scratch space, if that isn't to be a tmpfs."""
     home = home_folder()
@@ -84,9 +87,17 @@ def plan(
     # A home that the image has is part of its root, with whatever it has installed there.
     has_home = inside and inside.has_folder(home) and (inside.writable or policy.read_only)
     temp = tree.add_scratch(policy, None if has_home else real_home)
-    cwd = access.workspace or tree.add_workspace(policy, inside.workdir if inside else "")
     user_site = runtime.python.user_site and os.path.realpath(runtime.python.user_site)
     python_paths, python_links = (inside or runtime).python_paths, (inside or runtime).python_links
+    own_home = "" if inside or access.workspace else wanted_home(policy)
+    if own_home:
+        taken_paths = (*granted, *python_paths, *python_links, *home_links)
+        tree.add_home(policy, own_home, taken_paths)
+    is_home = own_home in tree.mounts and tree.mounts[own_home].source == "workspace"
+    cwd = access.workspace or tree.add_workspace(
+        policy, inside.workdir if inside else own_home * is_home
+    )
+    users_home = cwd if own_home else home
     for path in python_paths:
         # The host runs this Python, so it stays read-only even inside a writable folder.
         around = tree.around(path, granted)
@@ -106,7 +117,7 @@ def plan(
             if os.path.exists(real) or not tree.shows(real):
                 tree.add(step._replace(kind="cover", target=real))
     executable = runtime.python.executable
-    programs = _images(inside, user, home) if inside else _hosts(user, home, executable)
+    programs = _images(inside, user, home) if inside else _hosts(user, users_home, executable)
     for step in (*programs, *_system(policy, user)):
         if not tree.around(step.target, granted) and step.target not in tree.mounts:
             tree.add(step)
@@ -125,6 +136,8 @@ def plan(
             tree.mask(path)
     for step in _tools(inside.python if inside else (executable,)) if tools else ():
         tree.add(step)
+    if var_temp and not inside and tree.is_free(_VAR_TEMP):
+        tree.add(Mount("link", _VAR_TEMP, temp))
     if disk:
         tree.add(Mount("bind", f"{STAGE}/disk", disk, writable=True, identity=identity(disk)))
 
@@ -139,7 +152,9 @@ def plan(
     usual = inside.search if inside else [os.path.dirname(executable), *system.PATH]
     search = [*ours, *usual]
     search += [f"{home}/.local/bin"] if user_site else []
-    env = environment.variables(policy, user=user.name, home=home, temp=temp, path=search)
+    env = environment.variables(policy, user=user.name, home=users_home, temp=temp, path=search)
+    if own_home and user_site:  # Python was started with the caller's home, and looks there.
+        env["PYTHONUSERBASE"] = f"{home}/.local"
     if inside:
         env |= {"SHELL": inside.shell, **inside.image.env, "PATH": env["PATH"]}
     if network.mode != "none":
@@ -189,6 +204,10 @@ class _Tree:
         around = self.around(path)
         return around is not None and (around.kind in _FROM_HOST or around.kind == "copy")
 
+    def is_free(self, path: str) -> bool:
+        """Whether nothing is planned at, above or beneath `path`."""
+        return not any(within(path, other) or within(other, path) for other in self.mounts)
+
     def add_host(self, path: str, mode: str, policy: Policy, optional: bool = False) -> None:
         found = os.stat(path)
         mapped = self._user.switch and (
@@ -220,6 +239,11 @@ class _Tree:
             if target not in self.mounts:
                 self.add(Mount("scratch", target, name, writable, policy.noexec))
         return temp
+
+    def add_home(self, policy: Policy, home: str, from_host: tuple[str, ...]) -> None:
+        """Put the scratch workspace at `home`, unless something of the host's is there."""
+        if not any(within(path, home) or within(home, path) for path in from_host):
+            self.add(Mount("scratch", home, "workspace", not policy.read_only, policy.noexec))
 
     def add_workspace(self, policy: Policy, workdir: str) -> str:
         """Where work happens if no folder is named: in an image's `workdir`, if that is free."""

@@ -29,7 +29,7 @@ _PRIVILEGE = ("non_root", "drop_capabilities", "no_new_privileges")
 _SHAPING = (
     *_PRIVILEGE,
     *("read_only", "noexec", "memory", "disk", "processes", "open_files", "stack", "cpus"),
-    *("disk_rate", "python", "preload", "explain", "image", "apparmor", "selinux"),
+    *("disk_rate", "python", "preload", "explain", "image", "apparmor", "selinux", "_home"),
 )
 shape = operator.attrgetter(*_SHAPING)
 
