@@ -25,12 +25,28 @@ REFILL = 1.5  # seconds in which the pool makes the next container
 
 
 def rows() -> Iterator[Row]:
-    named = {name: os.environ.get(variable, "") for name, variable in VARIABLES.items()}
-    hosts = {name: host for name, host in named.items() if os.path.exists(host[len("unix://") :])}
-    if not (hosts and shutil.which("docker")):
+    if not (found := clients()):
         raise Skipped("it needs Docker's client, and a socket in DOCKER_HOST or CONTAINER_HOST")
-    for name, host in hosts.items():
-        yield from _compare(name, ["docker", "--host", host])
+    for name, client in found.items():
+        yield from _compare(name, client)
+
+
+def clients() -> dict[str, list[str]]:
+    """The client's command for each engine that is named and there."""
+    named = {name: os.environ.get(variable, "") for name, variable in VARIABLES.items()}
+    return {
+        name: ["docker", "--host", host]
+        for name, host in named.items()
+        if os.path.exists(host[len("unix://") :]) and shutil.which("docker")
+    }
+
+
+def run_options(name: str) -> list[str]:
+    """What gives the client the back end's own programs, in the same empty image."""
+    [image] = registry.load(name).describe(ringfence.Policy(backend=name))["image"]
+    options = [f"--volume={path}:{path}:ro" for path in SYSTEM if not os.path.islink(path)]
+    options += [f"--cgroup-parent={os.environ.get('RINGFENCE_CGROUP_PARENT', '')}"]
+    return [option for option in options if "/etc" not in option] + ["--network=none", image]
 
 
 def _compare(name: str, client: list[str]) -> Iterator[Row]:
@@ -40,16 +56,12 @@ def _compare(name: str, client: list[str]) -> Iterator[Row]:
         ringfence.run(["true"], policy).check()
 
     ours()
-    # The client gets the same programs, in the same empty image.
-    [image] = registry.load(name).describe(policy)["image"]
-    options = [f"--volume={path}:{path}:ro" for path in SYSTEM if not os.path.islink(path)]
-    options += [f"--cgroup-parent={os.environ.get('RINGFENCE_CGROUP_PARENT', '')}"]
-    options = [option for option in options if "/etc" not in option] + ["--network=none", image]
-    theirs = _rested("docker run --rm", partial(bare, [*client, "run", "--rm", *options, "true"]))
-    yield Row(f"{name}: warm start", [_rested("ringfence", ours), theirs], 0.1)
+    options = run_options(name)
+    theirs = rested("docker run --rm", partial(bare, [*client, "run", "--rm", *options, "true"]))
+    yield Row(f"{name}: warm start", [rested("ringfence", ours), theirs], 0.1)
     pool.drain()
     with mock.patch.dict(os.environ, RINGFENCE_POOL_SIZE="0"):
-        yield Row(f"{name}: cold start", [_rested("ringfence", ours), theirs], 1.3)
+        yield Row(f"{name}: cold start", [rested("ringfence", ours), theirs], 1.3)
         start = [*client, "run", "--rm", "--detach", *options, "sleep", "120"]
         other = subprocess.run(start, capture_output=True, text=True, check=True).stdout.strip()
         try:
@@ -63,7 +75,7 @@ def _compare(name: str, client: list[str]) -> Iterator[Row]:
             bare([*client, "kill", other])
 
 
-def _rested(name: str, call: Callable[[], object]) -> Timing:
+def rested(name: str, call: Callable[[], object]) -> Timing:
     """Each call waits until the engine has finished with the last."""
     samples = []
     for _ in range(ROUNDS):
