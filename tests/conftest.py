@@ -41,6 +41,13 @@ def engines(request):
             from hosts import engine
 
             stack.enter_context(engine.offered(name))
+        if "e2b" in request.config.getoption("backend"):
+            import serving
+
+            # Roomy, so that the limits that bind are the policy's. Spares would look left over.
+            flags = "--memory", "4GiB", "--disk", "1GiB", "--processes", 1024, "--open-files", 4096
+            server = stack.enter_context(serving.serve(*flags, env={"RINGFENCE_POOL_SIZE": "0"}))
+            stack.enter_context(serving.pointed_at(server))
         yield
 
 

@@ -28,6 +28,7 @@ CONFINING = ("native", "landlock", "bubblewrap", "firejail")
 UNCONFINED = ("basic", "none")
 LINUX = CONFINING + UNCONFINED
 ENGINES = ("docker", "podman", "gvisor", "qemu")  # `.ci/test-NAME` starts each, and names it.
+SERVED = ("e2b",)  # `conftest.py` starts a `ringfence serve` for it.
 _ESSENTIAL = ("test_verify.py", "test_ordinary.py", "test_limits.py", "test_privilege.py")
 _WASM_CACHE = os.path.join(state.state_root(), "wasm")  # before the tests get a state folder
 _GAP_FILES = sorted(Path(__file__).parent.glob("cases/gaps*.toml"), key=lambda path: path.stem)
