@@ -1,25 +1,75 @@
 """`ringfence serve`: host sandboxes for E2B's SDKs."""
 
-import socket
+import logging
+import re
+from importlib.util import find_spec
+from typing import Any
 
 import click
 
+from ringfence.cli.audit_log import audited
 from ringfence.cli.flags import PolicyCommand, policy_options
 from ringfence.cli.messages import say
+from ringfence.errors import Unavailable
+from ringfence.policy import Policy
+from ringfence.policy.units import parse_size, parse_time
+
+_NEEDED = ("starlette", "uvicorn", "prometheus_client", "opentelemetry", "python_multipart")
+_FILE = click.Path(exists=True, dir_okay=False)
 
 
-@click.command("serve", cls=PolicyCommand)
-@click.option("--port", type=int, default=3000)
+@click.command("serve", cls=PolicyCommand, context_settings={"show_default": True})
+@click.option("--host", default="127.0.0.1", metavar="ADDRESS", help="Where to listen.")
+@click.option("--port", type=click.IntRange(0, 65535), default=3000, metavar="N", help="0: any.")
+@click.option("--keys", "keys_file", metavar="FILE", help="Lines of NAME KEY [QUOTA=VALUE]...")
+@click.option(
+    "--template",
+    "templates",
+    multiple=True,
+    metavar="NAME=FILE",
+    help="A policy that clients can ask for by name. [repeatable]",
+)
+@click.option("--name", default="local", metavar="NAME", help="What its sandboxes' ids start with.")
+@click.option("--max-upload", type=parse_size, default="1GiB", metavar="SIZE", help="Of one file.")
+@click.option(
+    "--grace", type=parse_time, default="5s", metavar="TIME", help="For requests to end at a stop."
+)
+@click.option("--tls-cert", type=_FILE, help="Serve HTTPS with this certificate chain, in PEM.")
+@click.option("--tls-key", type=_FILE, help="Its key, unless that is in the same file.")
+@click.option("--tls-client-ca", type=_FILE, help="Require client certificates from this CA.")
 @policy_options
-def command(policy, port):
-    """Host sandboxes for E2B's SDKs."""
-    import uvicorn
+def command(policy: Policy, templates: tuple[str, ...], **options: Any) -> None:
+    """Host sandboxes for the e2b and e2b-code-interpreter SDKs.
 
-    from ringfence.server import app, fleet, keys
+    Clients set E2B_API_URL and E2B_SANDBOX_URL to the server's address, and E2B_API_KEY to a key:
+    $RINGFENCE_API_KEY, one from --keys, or else the one that is made and shown at the first start.
 
-    usual = {"timeout": None, "cpu_time": None, "memory": "1GiB", "disk": "512MiB"}
-    policy = policy.replace(**{k: v for k, v in usual.items() if k not in policy.named})
-    built = app.build(fleet.Fleet(keys.load(None, say), policy))
-    listener = socket.create_server(("127.0.0.1", port))
-    say(f"listening on http://127.0.0.1:{listener.getsockname()[1]}")
-    uvicorn.Server(uvicorn.Config(built, log_level="warning")).run([listener])
+    The policy's flags shape the SDKs' default templates. Unless they say otherwise, a sandbox has
+    1GiB of memory, 512MiB of disk, 256 processes, no limits per run, and no network.
+
+    \b
+    Examples:
+      ringfence serve --port 3000
+      ringfence serve --allow-hosts example.com --keys keys.txt --template big=big.toml
+    """
+    if not re.fullmatch("[a-z0-9]{1,20}", options["name"]):
+        raise click.UsageError("--name takes up to 20 small letters and digits")
+    if (options["tls_key"] or options["tls_client_ca"]) and not options["tls_cert"]:
+        raise click.UsageError("--tls-key and --tls-client-ca need --tls-cert")
+    if not all(map(find_spec, _NEEDED)):
+        raise Unavailable("serve needs more packages; run: pip install 'ringfence[server]'")
+    from ringfence.server import hosting
+    from ringfence.server.templates import BUILT_IN
+
+    policy = audited(policy)
+    policies = dict.fromkeys(BUILT_IN, policy) | dict(_template(t, policy) for t in templates)
+    logging.basicConfig(format="ringfence: %(message)s")
+    hosting.serve(hosting.Settings(policies=policies, **options), say)
+
+
+def _template(text: str, usual: Policy) -> tuple[str, Policy]:
+    """A file is the whole of its policy, but shares the server's log unless it names its own."""
+    if not (parts := re.fullmatch(r"(\w[\w.-]{0,63})=(.+)", text)):
+        raise click.UsageError("write --template like big=big.toml")
+    policy = Policy.load(parts[2])
+    return parts[1], policy if "audit" in policy.named else policy.replace(audit=usual.audit)

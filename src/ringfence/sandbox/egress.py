@@ -117,6 +117,8 @@ class Egress:
         """Of what the policy allows, let only this through. Open connections are cut."""
         with loop.lock:
             if not self._settings:
+                if self._session.policy.allow_hosts and (deny or only != ("*",)):
+                    raise PolicyError("this back end can't narrow a sandbox's network")
                 return
             self._settings |= {"only": only, "deny": self._session.policy.deny_hosts + deny}
             if not (control := self._control):

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import hmac
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from opentelemetry import trace
 from starlette.requests import Request
 
 from ringfence.server.errors import HttpError
+from ringfence.server.fleet import Entry, Fleet
 from ringfence.server.hosted import Hosted, not_found
 from ringfence.server.keys import Key
-
-if TYPE_CHECKING:
-    from ringfence.server.fleet import Fleet
 
 
 def fleet_of(request: Request) -> Fleet:
@@ -23,32 +21,54 @@ def fleet_of(request: Request) -> Fleet:
 
 def max_upload(request: Request) -> int:
     """The most bytes in one upload, before and after decompression."""
-    return 1 << 30
+    limit: int = request.app.state.max_upload
+    return limit
 
 
 def key_for(request: Request) -> Key:
-    key = fleet_of(request).keys.check(request.headers.get("x-api-key"))
-    if key is None:
+    headers = request.headers
+    # Prometheus can send only the second.
+    given = headers.get("x-api-key") or headers.get("authorization", "").removeprefix("Bearer ")
+    if (key := fleet_of(request).keys.check(given)) is None:
         raise HttpError(401, "the key is missing or wrong; set E2B_API_KEY to one of this server's")
+    trace.get_current_span().set_attribute("ringfence.owner", key.name)
     return key
 
 
 async def sandbox_for(request: Request) -> Hosted:
     """The sandbox of a data request. A wrong token is told what a wrong id is."""
-    headers = request.headers
+    headers, fleet = request.headers, fleet_of(request)
     token = headers.get("x-access-token") or headers.get("e2b-traffic-access-token")
     if not token:
         raise HttpError(401, "the sandbox's access token is missing; send X-Access-Token")
     sandbox_id = headers.get("e2b-sandbox-id", "")
-    hosted = fleet_of(request).running.get(sandbox_id)
-    if hosted and hmac.compare_digest(hosted.access_token.encode(), token.encode()):
-        return hosted
+    entry = fleet.entries.get(sandbox_id)
+    if entry and hmac.compare_digest(entry.record.token.encode(), token.encode()):
+        # To ask whether it runs is no reason to resume it.
+        return await _running(fleet, entry, may_resume=request.url.path != "/health")
     raise not_found(sandbox_id)
 
 
 async def sandbox_signed(request: Request, signed_with: Callable[[str], bool]) -> Hosted:
     """The sandbox whose access token `signed_with` accepts, for a URL that names none."""
-    for hosted in fleet_of(request).running.values():
-        if signed_with(hosted.access_token):
-            return hosted
+    fleet = fleet_of(request)
+    for entry in fleet.entries.values():
+        if signed_with(entry.record.token):
+            return await _running(fleet, entry, may_resume=True)
     raise HttpError(401, "the URL's signature is wrong, or its sandbox has ended")
+
+
+async def _running(fleet: Fleet, entry: Entry, *, may_resume: bool) -> Hosted:
+    record = entry.record
+    # While it is being saved, this waits: a write that a pause then lost would seem to have worked.
+    async with entry.turn:
+        key = fleet.keys.by_name.get(record.owner)
+        is_paused = not entry.hosted and record.id in fleet.entries
+        if key and is_paused and may_resume and record.auto_resume:
+            await fleet.resume(key, entry, None)
+        if not entry.hosted or entry.hosted.is_broken:
+            raise not_found(record.id)
+        trace.get_current_span().set_attributes(
+            {"ringfence.owner": record.owner, "ringfence.sandbox": record.id}
+        )
+        return entry.hosted

@@ -1,68 +1,98 @@
-"""The application."""
+"""The application: every route, behind the same limits, refusals and telemetry."""
 
-import secrets
+from __future__ import annotations
+
+import functools
+from collections.abc import Awaitable, Callable
 from importlib import import_module
 from importlib.util import find_spec
 
 from starlette import routing
 from starlette.applications import Starlette
-from starlette.responses import JSONResponse, Response
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
-from ringfence.errors import RingfenceError
-from ringfence.sandbox.lasting import AsyncSandbox
-from ringfence.server import access, bodies
-from ringfence.server.errors import HttpError, as_http
-from ringfence.server.hosted import Hosted
-from ringfence.server.routes import Route
-
-
-def _told(hosted, status):
-    token = hosted.access_token
-    names = {"sandboxID": hosted.id, "templateID": "base", "clientID": "", "envdVersion": "0.6.4"}
-    return JSONResponse(names | {"envdAccessToken": token, "trafficAccessToken": token}, status)
+from ringfence.server import access, control, openapi
+from ringfence.server.connections import MAX_HEAD
+from ringfence.server.errors import RETRY_AFTER, HttpError, as_http
+from ringfence.server.fleet import Fleet
+from ringfence.server.routes import Route, answer
+from ringfence.server.shapes import Error
+from ringfence.server.telemetry import Telemetry
 
 
-async def create(request):
-    access.key_for(request)
-    fleet, body = access.fleet_of(request), await bodies.read_json(request, dict)
-    box = await AsyncSandbox.open(fleet.policy)
-    fleet.running[box.id] = Hosted(box.id, box, body.get("envVars") or {}, secrets.token_hex(16))
-    return _told(fleet.running[box.id], 201)
+async def _health(request: Request) -> Response:
+    if access.fleet_of(request).is_stopping:
+        raise HttpError(503, "the server is stopping", RETRY_AFTER)
+    return answer({"status": "ok"})
 
 
-def _find(request):
-    access.key_for(request)
-    if hosted := access.fleet_of(request).running.get(request.path_params["id"]):
-        return hosted
-    raise HttpError(404, "the sandbox was not found")
+async def _metrics(request: Request) -> Response:
+    if not access.key_for(request).metrics:
+        raise HttpError(403, "the metrics count every key's sandboxes; give this key metrics=yes")
+    telemetry: Telemetry = request.app.state.telemetry
+    return Response(telemetry.exposition(), media_type="text/plain; version=0.0.4")
 
 
-async def connect(request):
-    return _told(_find(request), 200)
+async def _description(request: Request) -> Response:
+    return answer(_described())
 
 
-async def kill(request):
-    await access.fleet_of(request).running.pop(_find(request).id).end()
-    return Response(status_code=204)
+@functools.cache
+def _described() -> object:
+    return openapi.describe(ROUTES)
 
 
-async def _refuse(request, error):
-    error = error if isinstance(error, HttpError) else as_http(error)
-    body = {"code": error.status, "message": error.message}
-    return JSONResponse(body, error.status, error.headers)
+ROUTES = [
+    *(
+        route
+        for name in ("ringfence.server.envd", "ringfence.server.contexts")
+        if find_spec(name)
+        for route in getattr(import_module(name), "ROUTES", [])
+    ),
+    *control.ROUTES,
+    Route("GET", "/healthz", _health, "Whether the server takes work", None, dict, auth="none"),
+    Route("GET", "/metrics", _metrics, "Prometheus metrics", None, "text/plain", auth="key"),
+    Route("GET", "/openapi.json", _description, "This description", None, dict, auth="none"),
+]
 
 
-def build(fleet):
+class _Endpoint:
+    def __init__(self, label: str, handler: Callable[[Request], Awaitable[Response]]) -> None:
+        self._label, self._handler = label, handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        telemetry: Telemetry = scope["app"].state.telemetry
+        await telemetry.observe(self._label, self._serve, scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            # h11 checks the size only of a head that has not all arrived.
+            if sum(len(name) + len(value) for name, value in scope["headers"]) > MAX_HEAD:
+                raise HttpError(431, f"the request's headers are over {MAX_HEAD} bytes")
+            response = await self._handler(Request(scope, receive))
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            refusal = as_http(error)
+            response = answer(Error(refusal.status, refusal.message), refusal.status)
+            response.headers.update(refusal.headers or {})
+        await response(scope, receive, send)
+
+
+def build(fleet: Fleet, max_upload: int) -> Starlette:
     routes = [
-        Route("POST", "/v2/sandboxes", create, ""),
-        Route("POST", "/v2/sandboxes/{id}/connect", connect, ""),
-        Route("DELETE", "/sandboxes/{id}", kill, ""),
+        routing.Route(
+            route.path,
+            _Endpoint(f"{route.method} {route.path}", route.handler),
+            methods=[route.method],
+        )
+        for route in ROUTES
     ]
-    for name in ("ringfence.server.envd", "ringfence.server.contexts"):
-        routes += getattr(import_module(name), "ROUTES", []) if find_spec(name) else []
     app = Starlette(
-        routes=[routing.Route(r.path, r.handler, methods=[r.method]) for r in routes],
-        exception_handlers={HttpError: _refuse, RingfenceError: _refuse},
+        routes=[*routes, routing.Route("/{rest:path}", _Endpoint("other", control.refuse_route))]
     )
-    app.state.fleet = fleet
+    app.state.fleet, app.state.max_upload = fleet, max_upload
+    app.state.telemetry = Telemetry(fleet)
     return app

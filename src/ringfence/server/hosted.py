@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 import asyncio
+import time
+from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+from ringfence.sandbox import loop
 from ringfence.sandbox.lasting import AsyncSandbox
 from ringfence.server.errors import HttpError
 
 HOME = "/home/user"
+_READINGS = 120
+
+
+class Reading(NamedTuple):
+    time: float
+    cores: float  # in use since the reading before
+    memory: int
+    disk: int
 
 
 class Attachment(Protocol):
@@ -34,6 +45,8 @@ class Hosted:
         self.env = env
         """The client's variables, for each process and interpreter that a route starts."""
         self.ended = asyncio.Event()
+        self.readings: deque[Reading] = deque(maxlen=_READINGS)
+        self._last = time.monotonic(), 0.0
         self._attached: dict[object, Any] = {}
 
     def attached(self, make: Callable[[Hosted], A]) -> A:
@@ -44,6 +57,25 @@ class Hosted:
             self._attached[make] = make(self)
         found: A = self._attached[make]
         return found
+
+    @property
+    def is_broken(self) -> bool:
+        return bool(self.box._session.link.problem)
+
+    def sample(self) -> None:
+        """Add a reading. Within one second, it takes the place of the last."""
+        with loop.lock:
+            sample = self.box._session.monitor.refresh()
+        now, (before, cpu_time) = time.monotonic(), self._last
+        cores = (sample.cpu_time - cpu_time) / max(now - before, 1e-3)
+        if self.readings and now - before < 1:
+            cores = self.readings.pop().cores
+        else:
+            self._last = now, sample.cpu_time
+        self.readings.append(Reading(time.time(), cores, sample.memory, sample.disk))
+
+    async def narrow(self, only: tuple[str, ...], deny: tuple[str, ...]) -> None:
+        await self.box._session._egress.narrow(only, deny)
 
     async def end(self) -> None:
         self.ended.set()

@@ -1,4 +1,4 @@
-"""The keys that a server accepts. Standard library and msgspec only, so that MCP can share it."""
+"""The keys that a server accepts, and their quotas."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ import re
 import secrets
 import stat
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ringfence import state
 from ringfence.errors import PolicyError
+from ringfence.policy.units import parse_size, parse_time
 
 VARIABLE = "RINGFENCE_API_KEY"
 _MAX_FILE = 1 << 20
@@ -35,6 +36,8 @@ class Key(NamedTuple):
     """The bytes that those may take."""
     lifetime: float = 24 * 3600
     """The seconds that a sandbox may run without a pause."""
+    metrics: bool = False
+    """Whether it may read the server's metrics, which count every key's sandboxes."""
 
 
 class Keys:
@@ -70,7 +73,8 @@ def load(path: str | None, announce: Callable[[str], object]) -> Keys:
 
 
 def _holder_of_variable(found: Mapping[str, Key]) -> Key:
-    return next((key for key in found.values() if key.name == "default"), Key("default"))
+    named = (key for key in found.values() if key.name == "default")
+    return next(named, Key("default", metrics=True))
 
 
 def _digest(secret: str) -> bytes:
@@ -90,7 +94,7 @@ def _make(path: str) -> str | None:
     secret = f"e2b_{secrets.token_hex(20)}"  # Older SDKs insist on this form.
     draft = f"{path}.{os.getpid()}"
     with open(draft, "w", opener=lambda name, how: os.open(name, how, 0o600)) as file:
-        file.write(f"default {secret}\n")
+        file.write(f"default {secret} metrics=yes\n")
         file.flush()
         os.fsync(file.fileno())
     try:
@@ -124,21 +128,23 @@ def _parse(path: str) -> dict[str, Key]:
 
 
 def _with_quotas(key: Key, quotas: list[str], where: str) -> Key:
-    from ringfence.policy import kinds
-
+    parsers: dict[str, Callable[[str], Any]] = {
+        "storage": parse_size,
+        "lifetime": parse_time,
+        "metrics": {"yes": True, "true": True, "no": False, "false": False}.__getitem__,
+    }
     for quota in quotas:
         field, _, text = quota.partition("=")
         try:
             if field in ("sandboxes", "snapshots") and text.isdecimal():
                 value = int(text)
             else:
-                value = {"storage": kinds.SIZE, "lifetime": kinds.TIME}[field].parse(text)
+                value = parsers[field](text)
         except (KeyError, ValueError):
-            value = None
-        if value is None:
             raise PolicyError(
-                f"{where}: write quotas like sandboxes=10 snapshots=5 storage=2GiB lifetime=1h"
-            )
+                f"{where}: write quotas like sandboxes=10 snapshots=5 storage=2GiB lifetime=1h "
+                "metrics=yes"
+            ) from None
         key = key._replace(**{field: value})
     return key
 

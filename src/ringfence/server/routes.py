@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import Literal, NamedTuple
 
+import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -22,3 +23,7 @@ class Route(NamedTuple):
     query: tuple[str, ...] = ()
     auth: Literal["key", "token", "none"] = "token"
     """For the description only: the handler does the check."""
+
+
+def answer(document: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(document), status, media_type="application/json")

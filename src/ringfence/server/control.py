@@ -1,0 +1,395 @@
+"""The control routes: each checks the key, reads its request, and asks the fleet."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import math
+from collections.abc import Callable, Iterable
+from contextlib import AbstractAsyncContextManager
+from datetime import UTC, datetime
+from typing import NoReturn, TypeVar
+from urllib.parse import parse_qsl, unquote
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ringfence.policy import Policy, format_size
+from ringfence.policy.wording import quote
+from ringfence.server import shapes
+from ringfence.server.access import fleet_of, key_for
+from ringfence.server.bodies import read_json
+from ringfence.server.errors import HttpError, as_http, refuse_fields, unsupported
+from ringfence.server.fleet import Entry, Fleet
+from ringfence.server.keys import Key
+from ringfence.server.routes import Route, answer
+from ringfence.server.store import Record
+
+MAX_PAGE = 100
+MAX_METADATA = 16 << 10
+MAX_VARIABLES = 128 << 10
+
+_FILES_ONLY = 'only files are kept, so leave the mode out or give mode="filesystem"'
+_UNSUPPORTED = {
+    "mcp": "run the MCP server with a command, or see `ringfence mcp`",
+    "iam": "the operator can set `secrets` in a template",
+    "volume_mounts": "the operator can open folders in a template",
+    "auto_pause_memory": _FILES_ONLY,
+}
+
+T = TypeVar("T")
+
+
+async def create(request: Request) -> Response:
+    key, fleet = key_for(request), fleet_of(request)
+    asked = await read_json(request, shapes.Create)
+    refuse_fields(asked, _UNSUPPORTED)
+    idempotency = _idempotency(request, asked)
+    if idempotency and (earlier := _made_before(fleet, key, idempotency)):
+        async with fleet.holding(key, earlier) as entry:
+            return answer(_connection(fleet, entry), 201)
+    snapshot = fleet.accounts[key.name].snapshot(asked.template)
+    network = asked.network or shapes.Network()
+    if asked.allow_internet_access is False:
+        network.allow_internet_access = False
+    env = dict(Policy(env=asked.env_vars).env) if asked.env_vars else {}
+    record = Record(
+        owner=key.name,
+        template=snapshot.template if snapshot else asked.template,
+        env=_within("envs", (snapshot.env if snapshot else {}) | env, MAX_VARIABLES),
+        metadata=_within("metadata", asked.metadata or {}, MAX_METADATA),
+        network=network,
+        memory_mb=asked.memory_mb,
+        cpu_count=asked.cpu_count,
+        auto_pause=asked.auto_pause,
+        auto_resume=bool(asked.auto_resume and asked.auto_resume.enabled),
+        retention=asked.paused_retention_seconds,
+        idempotency=idempotency,
+    )
+    files = fleet.store.files(snapshot.id) if snapshot else None
+    return answer(_connection(fleet, await fleet.create(key, record, asked.timeout, files)), 201)
+
+
+async def connect(request: Request) -> Response:
+    key, fleet = key_for(request), fleet_of(request)
+    asked = await read_json(request, shapes.Connect)
+    other_size = "create a sandbox of that size from a snapshot"
+    refuse_fields(asked, {"memory": _FILES_ONLY, "memory_mb": other_size, "cpu_count": other_size})
+    async with _held(request) as entry:
+        if is_paused := not entry.hosted:
+            await fleet.resume(key, entry, asked.timeout)
+        else:
+            fleet.keep_alive(key, entry, asked.timeout)
+        entry.record.auto_pause |= bool(asked.auto_pause)
+        return answer(_connection(fleet, entry), 201 if is_paused else 200)
+
+
+async def resume(request: Request) -> Response:
+    """Older SDKs take 409 for "running already", and accept no other success than 201."""
+    if _found(request).hosted:
+        raise HttpError(409, "the sandbox is running already")
+    return await connect(request)
+
+
+async def info(request: Request) -> Response:
+    return answer(_info(fleet_of(request), _found(request)))
+
+
+async def list_sandboxes(request: Request) -> Response:
+    key, fleet, query = key_for(request), fleet_of(request), request.query_params
+    states = {state for given in query.getlist("state") for state in given.split(",")}
+    if not states <= {"running", "paused"}:
+        raise HttpError(400, "state: give running, paused, or both")
+    states = states or {"running", *["paused"] * request.url.path.startswith("/v2")}
+    # The SDKs quote each name and value once more than a query needs.
+    pairs = parse_qsl(query.get("metadata", ""), keep_blank_values=True)
+    wanted = {unquote(name): unquote(text) for name, text in pairs}
+    after = _query(request, "startedAfter", lambda text: datetime.fromisoformat(text).timestamp())
+    entries = {
+        entry.record.id: entry
+        for entry in fleet.accounts[key.name].sandboxes.values()
+        if entry.record.started > (after or 0)
+        and ("running" if entry.hosted else "paused") in states
+        and wanted.items() <= entry.record.metadata.items()
+        and query.get("template") in (None, entry.record.template)
+    }
+    records = (entry.record for entry in entries.values())
+    return _page(request, records, lambda record: _info(fleet, entries[record.id]))
+
+
+async def metrics(request: Request) -> Response:
+    entry, found = _found(request), []
+    start, end = _query(request, "start", int) or 0, _query(request, "end", int) or math.inf
+    if hosted := entry.hosted:
+        hosted.sample()
+        policy, cores = hosted.box.policy, _info(fleet_of(request), entry).cpu_count
+        found = [
+            shapes.Metric(
+                timestamp=_moment(reading.time),
+                timestamp_unix=int(reading.time),
+                cpu_count=cores,
+                cpu_used_pct=round(min(100.0, 100 * reading.cores / cores), 2),
+                mem_used=reading.memory,
+                mem_total=policy.memory or 0,
+                mem_cache=0,
+                disk_used=reading.disk,
+                disk_total=policy.disk or 0,
+            )
+            for reading in hosted.readings
+            if start <= int(reading.time) <= end
+        ]
+    return answer(found)
+
+
+async def kill(request: Request) -> Response:
+    async with _held(request) as entry:
+        await fleet_of(request).kill(entry)
+    return Response(status_code=204)
+
+
+async def set_timeout(request: Request) -> Response:
+    key, asked = key_for(request), await read_json(request, shapes.Timeout)
+    async with _held(request) as entry:
+        fleet_of(request).set_timeout(key, entry, asked.timeout)
+    return Response(status_code=204)
+
+
+async def set_retention(request: Request) -> Response:
+    key_for(request)
+    asked = await read_json(request, shapes.Retention)
+    async with _held(request) as entry:
+        entry.record.retention = asked.paused_retention_seconds
+        if not entry.hosted:
+            await asyncio.to_thread(fleet_of(request).store.write, entry.record)
+    return Response(status_code=204)
+
+
+async def set_network(request: Request) -> Response:
+    key_for(request)
+    asked = await read_json(request, shapes.Network)
+    async with _held(request) as entry:
+        await fleet_of(request).set_network(entry, asked)
+    return Response(status_code=204)
+
+
+async def pause(request: Request) -> Response:
+    key, asked = key_for(request), await read_json(request, shapes.Pause)
+    refuse_fields(asked, {"memory": _FILES_ONLY})
+    async with _held(request) as entry:
+        await fleet_of(request).pause(key, entry)
+    return Response(status_code=204)
+
+
+async def fork(request: Request) -> Response:
+    key, fleet = key_for(request), fleet_of(request)
+    asked = await read_json(request, shapes.Fork)
+    async with _held(request) as entry:
+        outcomes = await fleet.fork(key, entry, asked.count, asked.timeout)
+    return answer([_forked(fleet, outcome) for outcome in outcomes], 201)
+
+
+async def take_snapshot(request: Request) -> Response:
+    key, asked = key_for(request), await read_json(request, shapes.TakeSnapshot)
+    refuse_fields(asked, {"memory": _FILES_ONLY})
+    async with _held(request) as entry:
+        return answer(_snapshot(await fleet_of(request).snapshot(key, entry, asked.name)), 201)
+
+
+async def list_snapshots(request: Request) -> Response:
+    query = request.query_params
+    records = (
+        record
+        for record in fleet_of(request).accounts[key_for(request).name].snapshots()
+        if query.get("sandboxID") in (None, record.source)
+        and query.get("name") in (None, record.name, record.id)
+    )
+    return _page(request, records, _snapshot)
+
+
+async def delete_snapshot(request: Request) -> Response:
+    key, fleet, name = key_for(request), fleet_of(request), request.path_params["id"]
+    if name in fleet.templates:
+        raise HttpError(403, "only the operator can remove a template")
+    if not (record := fleet.accounts[key.name].snapshot(name)):
+        raise HttpError(404, f"the snapshot {quote(name)} was not found")
+    fleet.delete_snapshot(record)
+    return Response(status_code=204)
+
+
+async def refuse_route(request: Request) -> NoReturn:
+    """For all that has no route. The SDKs would take a 404 for a sandbox that has ended."""
+    hint = "/openapi.json lists what it does"
+    if "template" in request.url.path:
+        hint = "a template is a policy that the operator names with --template"
+    raise unsupported(f"{request.method[:20]} {quote(request.url.path)}", hint)
+
+
+def _found(request: Request) -> Entry:
+    return fleet_of(request).find(key_for(request), request.path_params["id"])
+
+
+def _held(request: Request) -> AbstractAsyncContextManager[Entry]:
+    return fleet_of(request).holding(key_for(request), request.path_params["id"])
+
+
+def _within(what: str, pairs: dict[str, str], limit: int) -> dict[str, str]:
+    if len(msgspec.json.encode(pairs)) > limit:
+        raise HttpError(400, f"{what}: it is over {format_size(limit)}; put the rest in a file")
+    return pairs
+
+
+def _idempotency(request: Request, asked: shapes.Create) -> tuple[str, str] | None:
+    if not (given := request.headers.get("idempotency-key")):
+        return None
+    return given, hashlib.sha256(msgspec.json.encode(asked, order="sorted")).hexdigest()
+
+
+def _made_before(fleet: Fleet, key: Key, idempotency: tuple[str, str]) -> str | None:
+    for sandbox_id, entry in fleet.accounts[key.name].sandboxes.items():
+        if (earlier := entry.record.idempotency) and earlier[0] == idempotency[0]:
+            if earlier != idempotency:
+                raise HttpError(409, "that idempotency key was used for another request")
+            return sandbox_id
+    return None
+
+
+def _query(request: Request, name: str, parse: Callable[[str], T]) -> T | None:
+    if (text := request.query_params.get(name)) is None:
+        return None
+    try:
+        return parse(text)
+    except (ValueError, OverflowError):
+        raise HttpError(400, f"{name}: {quote(text)} is not a valid value") from None
+
+
+def _page(
+    request: Request, records: Iterable[Record], show: Callable[[Record], object]
+) -> Response:
+    """The token is a place in the order, so pages hold while sandboxes come and go."""
+    limit, order = _query(request, "limit", int), request.query_params.get("order", "desc")
+    if order not in ("asc", "desc") or (limit is not None and limit < 1):
+        raise HttpError(400, "give a limit of 1 or more, and the order asc or desc")
+    limit, sign = min(limit or MAX_PAGE, MAX_PAGE), 1 if order == "asc" else -1
+    places = {(sign * record.created, record.id): record for record in records}
+    last = _query(request, "nextToken", _place)
+    rest = sorted(place for place in places if last is None or place > last)
+    response = answer([show(places[place]) for place in rest[:limit]])
+    if len(rest) > limit:
+        response.headers["X-Next-Token"] = "{!r}_{}".format(*rest[limit - 1])
+    return response
+
+
+def _place(token: str) -> tuple[float, str]:
+    when, record_id = token.split("_")
+    return float(when), record_id
+
+
+def _moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def _connection(fleet: Fleet, entry: Entry) -> shapes.Connection:
+    record = entry.record
+    return shapes.Connection(
+        sandbox_id=record.id,
+        template_id=record.template,
+        client_id=fleet.name,
+        alias=record.template,
+        envd_access_token=record.token,
+        traffic_access_token=record.token,  # The SDKs send only this one to /contexts.
+    )
+
+
+def _info(fleet: Fleet, entry: Entry) -> shapes.Info:
+    record = entry.record
+    template = fleet.templates.get(record.template, fleet.templates["base"])
+    policy, network, retention = template.policy, record.network, record.retention
+    is_kept = entry.hosted or retention is None
+    return shapes.Info(
+        sandbox_id=record.id,
+        template_id=record.template,
+        client_id=fleet.name,
+        alias=record.template,
+        state="running" if entry.hosted else "paused",
+        started_at=_moment(record.started),
+        end_at=_moment(record.ends),
+        cpu_count=record.cpu_count or template.cpu_count,
+        memory_mb=record.memory_mb or (policy.memory or 0) >> 20,
+        disk_size_mb=(policy.disk or 0) >> 20,
+        metadata=record.metadata,
+        allow_internet_access=bool(policy.allow_hosts)
+        and network.allow_internet_access is not False,
+        network=shapes.Network(network.allow_out, network.deny_out),
+        lifecycle=shapes.Lifecycle("pause" if record.auto_pause else "kill", record.auto_resume),
+        paused_retention_seconds=retention,
+        expires_at=None if is_kept else _moment(record.ends + (retention or 0)),
+    )
+
+
+def _snapshot(record: Record) -> shapes.Snapshot:
+    return shapes.Snapshot(record.id, [record.name] if record.name else [])
+
+
+def _forked(fleet: Fleet, outcome: Entry | BaseException) -> shapes.Forked:
+    if isinstance(outcome, Entry):
+        return shapes.Forked(sandbox=_connection(fleet, outcome))
+    error = as_http(outcome)
+    return shapes.Forked(error=shapes.Error(error.status, error.message))
+
+
+_ONE = "/sandboxes/{id}"
+_PAGED = ("order", "limit", "nextToken")
+_FILTERS = ("metadata", "state", "startedAfter", "template", *_PAGED)
+_CONNECT = "Connect to a sandbox; 201 if that resumed it"
+_OLD_AND_NEW = [
+    Route("POST", "/sandboxes", create, "Create a sandbox", shapes.Create, shapes.Connection, 201),
+    Route("GET", "/sandboxes", list_sandboxes, "List", None, list[shapes.Info], query=_FILTERS),
+    Route("POST", f"{_ONE}/connect", connect, _CONNECT, shapes.Connect, shapes.Connection),
+]
+_ALL = [
+    *_OLD_AND_NEW,
+    *(route._replace(path=f"/v2{route.path}") for route in _OLD_AND_NEW),
+    Route("GET", _ONE, info, "Describe a sandbox", None, shapes.Info),
+    Route("DELETE", _ONE, kill, "Kill a sandbox, running or paused", status=204),
+    Route(
+        "GET",
+        f"{_ONE}/metrics",
+        metrics,
+        "A sandbox's recent use of CPU, memory and disk",
+        answer=list[shapes.Metric],
+        query=("start", "end"),
+    ),
+    Route("POST", f"{_ONE}/timeout", set_timeout, "Set its end", shapes.Timeout, status=204),
+    Route("PUT", f"{_ONE}/network", set_network, "Replace its rules", shapes.Network, status=204),
+    Route("POST", f"{_ONE}/pause", pause, "Store its files and stop it", shapes.Pause, status=204),
+    Route("POST", f"{_ONE}/resume", resume, "Resume it", shapes.Connect, shapes.Connection, 201),
+    Route(
+        "PUT",
+        f"{_ONE}/paused-retention",
+        set_retention,
+        "Set how long it is kept while paused",
+        shapes.Retention,
+        status=204,
+    ),
+    Route("POST", f"{_ONE}/fork", fork, "Copy it", shapes.Fork, list[shapes.Forked], 201),
+    Route(
+        "POST",
+        f"{_ONE}/snapshots",
+        take_snapshot,
+        "Store its files, for new sandboxes to start from",
+        shapes.TakeSnapshot,
+        shapes.Snapshot,
+        201,
+    ),
+    Route(
+        "GET",
+        "/snapshots",
+        list_snapshots,
+        "List snapshots",
+        answer=list[shapes.Snapshot],
+        query=("sandboxID", "name", *_PAGED),
+    ),
+    Route("DELETE", "/templates/{id:path}", delete_snapshot, "Delete a snapshot", status=204),
+]
+ROUTES = [route._replace(auth="key") for route in _ALL]
