@@ -94,6 +94,9 @@ class Builder:
         os.fchdir(self._root)
         # A user namespace may mount /proc only while another is in full view.
         calls.mount("proc", "proc", _SAFE | calls.MS_NOEXEC)
+        if self._user and not self._gives_folders:
+            # As for an ordinary caller. Root shows as `nobody` inside, which programs distrust.
+            os.chown(".", *self._user)
         self._seal()
         calls.restrict_tree(self._root, ATTR_RDONLY, deep=False)
         calls.pivot_here()

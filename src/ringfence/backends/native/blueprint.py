@@ -114,7 +114,9 @@ def plan_wall(
         inside = Interior(policy, source)
     wall = Wall(
         shape(policy),
-        layout.plan(policy, access, user, source, disk, network, needs.tools, inside),
+        layout.plan(
+            policy, access, user, source, disk, network, needs.tools, inside, var_temp=True
+        ),
         user,
         programs,
         source,
