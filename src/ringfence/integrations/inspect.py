@@ -167,7 +167,7 @@ class RingfenceSandboxEnvironment(util.SandboxEnvironment):
         self, file: str, text: bool = True, *, user: str | None = None
     ) -> str | bytes:
         most, shown = READ_LIMIT, format_size(READ_LIMIT)
-        if (limits := util.SandboxEnvironmentLimits).MAX_READ_FILE_SIZE < most:
+        if most > (limits := util.SandboxEnvironmentLimits).MAX_READ_FILE_SIZE:
             most, shown = limits.MAX_READ_FILE_SIZE, limits.MAX_READ_FILE_SIZE_STR
         with _as_inspect_errors():
             await self._require(user)
