@@ -1,0 +1,117 @@
+"""`ringfence mcp`: offer sandboxes to a model's client."""
+
+from importlib.util import find_spec
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from ringfence.cli.audit_log import audited
+from ringfence.cli.flags import PolicyCommand, in_current_folder, policy_options
+from ringfence.cli.messages import say
+from ringfence.errors import PolicyError, Unavailable
+from ringfence.policy import Policy
+from ringfence.policy.units import parse_time
+
+# Over HTTP, clients take events of 1 MiB at most.
+_PICTURES_ON_STDIO, _PICTURES_OVER_HTTP = 3 << 20, 512 << 10
+_FILE = click.Path(exists=True, dir_okay=False)
+
+
+def _duration(text: str) -> float:
+    if not (seconds := parse_time(text)):
+        raise PolicyError('it must be more than 0; write it like "30m"')
+    return seconds
+
+
+@click.command("mcp", cls=PolicyCommand)
+@click.option(
+    "--ask/--no-ask",
+    default=True,
+    help="Ask the client's user about unlisted hosts, refused commands and commits; "
+    "with --no-ask they are refused. [default: ask]",
+)
+@click.option(
+    "--reply-size",
+    type=click.IntRange(200, 100_000),
+    default=20_000,
+    metavar="CHARACTERS",
+    show_default=True,
+    help="Longer text keeps its start and end.",
+)
+@click.option(
+    "--port", type=click.IntRange(0, 65535), metavar="N", help="Serve HTTP, not stdio; 0 picks one."
+)
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--keys", "keys_file", metavar="FILE", help="The keys, as for `ringfence serve`.")
+@click.option("--tls-cert", type=_FILE, help="Serve HTTPS with this certificate chain, in PEM.")
+@click.option("--tls-key", type=_FILE, help="Its key, unless that is in the same file.")
+@click.option("--tls-client-ca", type=_FILE, help="Require client certificates from this CA.")
+@click.option(
+    "--server-name", multiple=True, metavar="NAME", help="Another Host to answer to. [repeatable]"
+)
+@click.option("--origin", multiple=True, metavar="URL", help="An Origin to accept. [repeatable]")
+@click.option(
+    "--max-clients",
+    type=click.IntRange(1),
+    default=16,
+    metavar="N",
+    show_default=True,
+    help="For each key.",
+)
+@click.option(
+    "--idle",
+    type=_duration,
+    default="30m",
+    metavar="TIME",
+    show_default=True,
+    help="End the sandbox of a client that is away for this long.",
+)
+@policy_options
+def command(policy: Policy, ask: bool, reply_size: int, **http: Any) -> None:
+    """Offer sandboxes to a model's client, over the Model Context Protocol.
+
+    Each client gets a sandbox with this policy, which no tool changes. The current folder is the
+    workspace. Changes reach it only by a commit that you approve; the rest are kept for
+    `ringfence diff` and `ringfence commit`.
+
+    It speaks on stdin and stdout, or with --port over HTTP, where clients need a key.
+
+    \b
+    Examples:
+      ringfence mcp --workspace ~/project
+      ringfence mcp --allow-hosts example.com --memory 1GiB
+      ringfence mcp --port 8000 --workspace none --no-ask
+    """
+    if not (over_http := http["port"] is not None):
+        _refuse_flags(http)
+    if (http["tls_key"] or http["tls_client_ca"]) and not http["tls_cert"]:
+        raise click.UsageError("--tls-key and --tls-client-ca need --tls-cert")
+    if not (find_spec("mcp") and find_spec("mcp_types")):  # Only version 2 has the second.
+        raise Unavailable('this needs version 2 of the MCP SDK; run: pip install "ringfence[mcp]"')
+    import asyncio
+
+    from ringfence import backends
+    from ringfence.sandbox.egress import secret_values
+    from ringfence.server.mcp import listening, stdio
+    from ringfence.server.mcp.settings import Settings
+
+    policy = audited(in_current_folder(policy))
+    # Sandboxes are made later, when only a model would hear that they can't be.
+    backends.choose(policy)
+    secret_values(policy)
+
+    pictures = _PICTURES_OVER_HTTP if over_http else _PICTURES_ON_STDIO
+    settings = Settings(policy, ask, reply_size, pictures, say)
+    if over_http:
+        asyncio.run(listening.serve(settings, listening.Options(**http)))
+    else:
+        asyncio.run(stdio.serve(settings))
+
+
+def _refuse_flags(http: dict[str, Any]) -> None:
+    context = click.get_current_context()
+    for flag in context.command.params:
+        source = context.get_parameter_source(flag.name or "")
+        if flag.name in http and source is ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{flag.opts[0]} is for HTTP; add --port")

@@ -1,0 +1,1 @@
+"""`ringfence mcp`: a sandbox for each client of the Model Context Protocol."""

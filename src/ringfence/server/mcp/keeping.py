@@ -1,0 +1,74 @@
+"""Keeps a sandbox's uncommitted changes in the store, where `ringfence diff` finds them.
+
+They are saved as the work goes on, not only at its end: a sandbox may die, and a client gives its
+server only a moment to leave before it kills it.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+from ringfence.aio import AsyncSandbox
+from ringfence.changes import Transaction, store
+from ringfence.changes.pending import Summary
+from ringfence.errors import RingfenceError
+from ringfence.sandbox.waiting import offload
+
+_REST = 9  # times as long as a save took, so that saving takes a tenth of the time at most
+
+
+class Keeper:
+    def __init__(self, box: AsyncSandbox, tell: Callable[[str], None]) -> None:
+        self._box, self._tell = box, tell
+        self._kept: Summary | None = None
+        self._stale = asyncio.Event()
+        self._saving = asyncio.create_task(self._save_when_stale())
+
+    def touch(self) -> None:
+        self._stale.set()
+
+    async def finish(self) -> str | None:
+        """Save once more, if the sandbox lives. Returns a sentence on what is kept."""
+        await self._stop()
+        try:
+            if not self._box._session.link.problem:
+                await self._box._review.use(self._save)
+        except (RingfenceError, OSError) as error:
+            self._tell(f"the latest changes could not be kept: {error}")
+        if not (kept := self._kept):
+            return None
+        for old in await offload(store.trim):
+            self._tell(f"dropped the oldest pending changes to make room: {old.id}")
+        return (
+            f"uncommitted changes ({kept.changes}) are kept as {kept.id}: "
+            f"ringfence diff {kept.id}, then ringfence commit {kept.id}"
+        )
+
+    async def discard(self) -> None:
+        await self._stop()
+        await offload(lambda: self._replace(None), finish=True)
+
+    async def _stop(self) -> None:
+        self._saving.cancel()
+        await asyncio.wait([self._saving])
+
+    async def _save_when_stale(self) -> None:
+        while await self._stale.wait():
+            self._stale.clear()
+            began = time.monotonic()
+            with contextlib.suppress(RingfenceError, OSError):  # `finish` tells what lasts.
+                await self._box._review.use(self._save)
+            await asyncio.sleep(_REST * (time.monotonic() - began))
+
+    def _save(self, transaction: Transaction) -> None:
+        kept = transaction.keep()
+        self._replace(kept.summary if kept else None)
+
+    def _replace(self, kept: Summary | None) -> None:
+        earlier, self._kept = self._kept, kept
+        if earlier:
+            with store.locked(earlier.workspace):
+                now = {each.id: each for each in store.summaries(earlier.workspace, strict=False)}
+                if earlier.id in now and not now[earlier.id].interrupted:
+                    store.discard(earlier)
