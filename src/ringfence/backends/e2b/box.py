@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+import math
 import os
 import tarfile
+import time
 from collections.abc import Callable
 
 from ringfence.backends import distant
@@ -12,13 +14,14 @@ from ringfence.backends.base import Sample
 from ringfence.backends.e2b.rental import Rental
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.replica import Replica
-from ringfence.errors import PolicyError
+from ringfence.errors import PolicyError, SandboxError
 from ringfence.launcher.e2b.keeper import REPORT
 from ringfence.policy import format_size
 
 OURS = "/tmp/.ringfence"  # Any user can make it, and `rm -r /tmp/*` leaves it.
 WORKSPACE = f"{OURS}/workspace"
 MAX_UPLOAD = 256 << 20
+SILENCE = 60.0  # seconds that a question about usage may go unanswered
 
 
 class E2BBox(distant.DistantBox):
@@ -30,7 +33,7 @@ class E2BBox(distant.DistantBox):
         self, grounds: Grounds, rent: Callable[[bytes], Rental], carried: frozenset[str]
     ) -> None:
         """It owns `grounds`. `rent` is given an archive of the workspace."""
-        self._grounds = grounds
+        self._grounds, self._asked_at = grounds, 0.0
         try:
             self._rental = rent(self._pack() if grounds.copies else b"")
         except BaseException:
@@ -57,6 +60,16 @@ class E2BBox(distant.DistantBox):
         with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1) as archive:
             archive.add(self._grounds.cwd, ".", filter=admit)
         return packed.getvalue()
+
+    def sample(self) -> Sample:
+        """A stream can stall with no error, and a program can stop the keeper."""
+        if not self._has_asked:
+            self._asked_at = time.monotonic()
+        elif time.monotonic() - self._asked_at > SILENCE:
+            self._asked_at = math.inf
+            self.kill()
+            raise SandboxError(f"it has not answered for {SILENCE:g} s")
+        return super().sample()
 
     def decode(self, report: bytes) -> Sample:
         cpu, kernel, memory, kills, tasks, disk = REPORT.unpack(report)

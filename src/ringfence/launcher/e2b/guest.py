@@ -17,8 +17,8 @@ from ringfence.launcher import distant
 from ringfence.launcher.e2b import keeper
 from ringfence.linux import calls, listeners, privilege
 
-# RLIMIT_RSS, which the kernel no longer uses. `ringfence serve` has taken the usual one.
-TAG_LIMIT = 5
+# RLIMIT_RTTIME, which binds only real-time tasks. `ringfence serve` has taken the usual one.
+TAG_LIMIT = 15
 _SET_CHILD_SUBREAPER = 36
 
 

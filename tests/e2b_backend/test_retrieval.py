@@ -1,0 +1,56 @@
+"""A remote workspace comes back as records, which may be anything."""
+
+import contextlib
+import os
+
+import pytest
+
+from ringfence.guest import wire
+from ringfence.guest.records import FILE, FOLDER, LINK, UNSEEN, Entry
+from ringfence.sandbox.retrieval import StandIn
+
+TOP = Entry(FOLDER, "")
+
+
+@pytest.fixture
+def receive(tmp_path):
+    for name in ("copy/sub", "outside"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "canary").write_text("kept")
+
+    def receive(*entries, limit=100):
+        with contextlib.closing(StandIn(os.open(tmp_path / "copy", os.O_RDONLY), limit)) as copy:
+            copy.feed(b"".join(entry.pack() + b"x" * entry.size for entry in entries))
+            copy.finish()
+
+    yield receive
+    assert {p.name: p.read_text() for p in (tmp_path / "outside").iterdir()} == {"canary": "kept"}
+
+
+def test_a_folder_that_becomes_a_link_is_not_swept_or_written_through(receive, tmp_path):
+    link = Entry(LINK, "sub", link="../outside")
+    receive(TOP, Entry(FOLDER, "sub"), link)
+    assert (tmp_path / "copy/sub").is_symlink()
+    receive(TOP, link, Entry(FOLDER, "sub"), Entry(FILE, "sub/canary", size=1))
+    assert (tmp_path / "copy/sub/canary").read_text() == "x"
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        [TOP, Entry(FILE, "../outside/canary")],
+        [TOP, Entry(LINK, "a", link="../outside"), Entry(FILE, "a/canary")],
+        [TOP, Entry(LINK, "a", link="../outside"), Entry(UNSEEN, "a"), Entry(FILE, "a/canary")],
+        [Entry(FILE, "")],
+        [],
+    ],
+)
+def test_a_name_that_leads_elsewhere_is_refused(receive, entries):
+    with pytest.raises(wire.ProtocolError):
+        receive(*entries)
+
+
+def test_too_much_is_refused(receive):
+    receive(TOP, Entry(FILE, "a", size=100))
+    with pytest.raises(OSError, match="Too much"):
+        receive(TOP, Entry(FILE, "a", size=101))
