@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import posixpath
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 
 import msgspec
 from starlette.requests import Request
@@ -11,12 +13,15 @@ from starlette.responses import JSONResponse, Response
 from ringfence.errors import PolicyError
 from ringfence.sandbox import orders
 from ringfence.server import access, bodies
-from ringfence.server.contexts.execution import MEDIA_TYPE, Execution
+from ringfence.server.contexts import execution
 from ringfence.server.contexts.roster import Entry, Roster
+from ringfence.server.envd.streaming import Streamed
 from ringfence.server.errors import HttpError, unsupported
+from ringfence.server.hosted import Hosted
 from ringfence.server.routes import Route
 
-MAX_CODE = 8 << 20
+MAX_CODE = 4 << 20
+_LINES = "application/x-ndjson"
 
 
 class CodeToRun(msgspec.Struct):
@@ -38,16 +43,24 @@ class CodeContext(msgspec.Struct):
 
 
 async def execute(request: Request) -> Response:
-    hosted = await access.sandbox_for(request)
-    body = await bodies.read_json(request, CodeToRun, MAX_CODE)
-    if body.context_id and body.language:
-        raise HttpError(400, "give `context_id` or `language`, but not both")
+    stream = _execution(request, await access.sandbox_for(request))
+    return await Streamed(stream, {"content-type": _LINES}).begun()
+
+
+async def _execution(request: Request, hosted: Hosted) -> AsyncGenerator[bytes, None]:
     roster = hosted.attached(Roster)
-    if body.context_id:
-        entry = roster.find(body.context_id)
-    else:
-        entry = roster.default(_language(body.language))
-    return Execution(entry, body.code, body.env_vars or {})
+    with roster.cells.hold():
+        body = await bodies.read_json(request, CodeToRun, MAX_CODE)
+        if body.context_id and body.language:
+            raise HttpError(400, "give `context_id` or `language`, but not both")
+        if body.context_id:
+            entry = roster.find(body.context_id)
+        else:
+            entry = roster.default(_language(body.language))
+        yield b""  # Until here, a refusal has a status of its own.
+        async with aclosing(execution.lines(entry, body.code, body.env_vars or {})) as lines:
+            async for line in lines:
+                yield line
 
 
 async def create(request: Request) -> Response:
@@ -97,7 +110,7 @@ def _described(entry: Entry) -> dict[str, str]:
 
 
 ROUTES = [
-    Route("POST", "/execute", execute, "Run a cell, and stream its events", CodeToRun, MEDIA_TYPE),
+    Route("POST", "/execute", execute, "Run a cell, and stream its events", CodeToRun, _LINES),
     Route("POST", "/contexts", create, "Create a code context", NewContext, CodeContext),
     Route("GET", "/contexts", list_all, "List the code contexts", answer=list[CodeContext]),
     Route("POST", "/contexts/{id}/restart", restart, "Drop a context's state", status=204),

@@ -11,10 +11,12 @@ from ringfence.result import Result
 from ringfence.sandbox.context import Context
 from ringfence.sandbox.session import OnOutput
 from ringfence.server.contexts import magics
+from ringfence.server.envd.allowances import Allowance
 from ringfence.server.errors import HttpError
 from ringfence.server.hosted import Hosted
 
 MAX_CONTEXTS = 16  # besides each language's default one
+MAX_CELLS = 32
 MAX_OUTPUT = 16 << 20  # of one cell, where the policy has no limit: the server holds it all
 _QUICK = 4096  # characters of code that can be read without holding up other clients
 
@@ -55,6 +57,7 @@ class Entry:
 class Roster:
     def __init__(self, hosted: Hosted) -> None:
         self.entries: dict[str, Entry] = {}
+        self.cells = Allowance(MAX_CELLS, "cells running or waiting")
         self._hosted = hosted
         self._defaults: dict[str, Entry] = {}
 
