@@ -39,6 +39,7 @@ def outcomes(framework, tmp_path):
     return counts
 
 
+@pytest.mark.timeout(300)  # It is 63 tests, and the self-check sleeps for 16 s.
 def test_the_provider_passes_inspects_self_check_and_our_own(tmp_path):
     require("inspect_ai", "pytest_asyncio", "ps")
     assert outcomes("inspect", tmp_path)["inspect_self_check"] == [47, 3]

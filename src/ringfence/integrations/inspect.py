@@ -42,7 +42,7 @@ def sandbox_spec(policy: Policy | None = None, **fields: object) -> util.Sandbox
     """What to give as a task's or a sample's `sandbox`, for a policy that is not in a file."""
     policy = resolve(policy, fields)
     config = _Config(policy={k: v for k, v in policy.to_dict().items() if k in policy.named})
-    config._whole = policy
+    config._whole = policy  # type: ignore[misc]  # Private attributes are not frozen.
     return util.SandboxEnvironmentSpec("ringfence", config)
 
 
