@@ -46,7 +46,8 @@ def carried(network: Wiring, tools: bool) -> frozenset[str]:
 
 def furnishings(top: str, network: Wiring, tools: bool) -> tuple[dict[str, str], dict[str, str]]:
     """The files beneath `top`, and the variables, by which programs find the proxy and the gate."""
-    texts, env = {}, {}
+    texts: dict[str, str] = {}
+    env: dict[str, str] = {}
     if network.mode == "proxy":
         texts[bundle := f"{top}/certificates.pem"] = network.certificates + network.authority
         env |= dict.fromkeys((*trust.VARIABLES, "AWS_CA_BUNDLE", "DENO_CERT"), bundle)

@@ -267,6 +267,14 @@ class NewsSender(Sender):
         super().__init__(".", limit, True)
         self._known = known
 
+    def run(self) -> None:
+        """Holes and hard links take no room here, so they are added up before any is sent."""
+        with contextlib.suppress(PermissionError):
+            sizes = (found.st_size for _, found in folders.walk(".", folders.Names(), set()))
+            if sum(sizes) > self._left:
+                raise OSError(errno.EFBIG, records.TOO_BIG, ".")
+        super().run()
+
     def _send_file(self, fd: int, name: str, path: str) -> None:
         if name in self._known and self._known[name] == fingerprint(fd):
             os.close(fd)

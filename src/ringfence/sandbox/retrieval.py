@@ -15,15 +15,20 @@ from ringfence.guest import records, wire
 from ringfence.guest.outbound import fingerprint
 from ringfence.guest.records import Entry
 from ringfence.guest.streams import write_all
+from ringfence.policy import format_size
 from ringfence.sandbox import transfer, trees
 from ringfence.sandbox.session import Session
 from ringfence.sandbox.waiting import offload
+
+_SLACK = 512 << 20  # for the files that were uploaded, which `disk` doesn't count
+_MOST_WITH_NO_LIMIT = 2 << 30
 
 
 async def update(session: Session) -> None:
     layer = session.link.box.open_layer()
     assert isinstance(layer, tuple)
-    limit = trees.size_limit(session.policy)
+    disk = session.policy.disk
+    limit = _MOST_WITH_NO_LIMIT if disk is None else 2 * disk + _SLACK
     try:
         with contextlib.closing(StandIn(layer.fd, limit)) as stand_in:
             known = await offload(stand_in.take_stock, finish=True)
@@ -33,7 +38,13 @@ async def update(session: Session) -> None:
     except wire.ProtocolError as error:
         raise SandboxError(f"the sandbox answered a review with {error}") from None
     except OSError as error:
-        raise transfer.refusal("workspace", error) from None
+        problem = {
+            records.TOO_BIG: f"it has over {format_size(limit)}, perhaps sparse or hard-linked",
+            records.TOO_DEEP: f"it is more than {records.MAX_DEPTH} folders deep",
+        }.get(error.strerror or "", error.strerror)
+        raise SandboxError(
+            f"could not fetch the workspace: {problem}; delete what is not needed inside"
+        ) from None
 
 
 class StandIn:

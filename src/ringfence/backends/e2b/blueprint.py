@@ -83,15 +83,15 @@ class E2BBlueprint(Blueprint):
 
     def _plan(self, expected: str) -> dict[str, Any]:
         policy, network = self._policy, self._network
-        texts, places = distant.furnishings(OURS, network, self._tools)
+        texts, fixed = distant.furnishings(OURS, network, self._tools)
         tools = f"{OURS}/run/tools" * self._tools
-        places |= {"PATH": f"{OURS}/bin"} | ({"RINGFENCE_TOOLS": tools} if tools else {})
+        fixed |= {"PATH": f"{OURS}/bin"} | ({"RINGFENCE_TOOLS": tools} if tools else {})
         return {
             "guest": "ringfence.launcher.e2b.guest",
             "env": environment.variables(
                 policy, user="user", home="/home/user", temp="/tmp", path=list(system.PATH)
             ),
-            "places": places,
+            "fixed": fixed | environment.thread_counts(policy),
             "cwd": WORKSPACE,
             "interpreter": self.python,
             "texts": texts,

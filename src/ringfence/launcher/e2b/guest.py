@@ -53,21 +53,21 @@ def _settle_in(plan: dict[str, Any], line: int) -> Setup:
     census.tag_limit, plan["seccomp"] = TAG_LIMIT, [plan["filters"][machine]]
     # Through a link from elsewhere, a virtual environment's Python would forget that it is one.
     plan["texts"][plan["interpreter"]] = f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n'
-    plan["env"] = _variables(plan["env"], plan["places"])
+    plan["env"] = _variables(plan["env"], plan["fixed"])
     os.makedirs(plan["cwd"])
     setup = distant.move_in(plan, listeners.open_unprivileged(*plan["ports"]))
     keeper.ask(line, b"")
     return setup._replace(reporter=partial(keeper.ask, line))
 
 
-def _variables(defaults: dict[str, str], places: dict[str, str]) -> dict[str, str]:
-    """The template's win over our defaults, but not over the places that we provide."""
+def _variables(defaults: dict[str, str], fixed: dict[str, str]) -> dict[str, str]:
+    """The template's win over our defaults, but not over those that are `fixed`."""
     env = {**defaults, **os.environ}
     for name in ("PWD", "OLDPWD", "SHLVL", "_"):  # the login shell's
         env.pop(name, None)
-    for name, place in places.items():
+    for name, value in fixed.items():
         is_added = name in ("PATH", "PYTHONPATH") and name in env
-        env[name] = f"{env[name]}:{place}" if is_added else place
+        env[name] = f"{env[name]}:{value}" if is_added else value
     return env
 
 
