@@ -31,9 +31,18 @@ def project(tmp_path):
 
 
 async def test_a_conversation_on_the_sessionless_protocol(project, tmp_path):
+    leftovers.require("matplotlib")
     log, user = tmp_path / "audit.log", User()
     with servers.Web() as web:
-        flags = ["--audit", str(log), "--deny-patterns", "forbidden", "--memory", "512MiB"]
+        flags = [
+            "--audit",
+            str(log),
+            "--deny-patterns",
+            "forbidden",
+            "--memory",
+            "512MiB",
+            "--redact",
+        ]
         flags += [f"--pin-hosts={name}.example.com=127.0.0.1" for name in ("yes", "no")]
         flags += ["--allow-hosts", f"listed.example.com:{web.port}"]
         async with over_stdio(project, *flags, elicitation_callback=user) as client:
@@ -52,6 +61,20 @@ async def test_a_conversation_on_the_sessionless_protocol(project, tmp_path):
                 "reset",
             }
             assert not leftovers.sandboxed(os.getpid()), "the sandbox is made lazily"
+
+            code = "import matplotlib.pyplot as plt; plt.plot([1, 2]); plt.show()"
+            result = await client.call_tool("run_cell", {"code": code})
+            (image,) = [block for block in result.content if block.type == "image"]
+            assert image.mime_type == "image/png", text(result)
+            assert base64.b64decode(image.data).startswith(b"\x89PNG")
+
+            token = "ghp_" + "a1B2c3" * 6
+            await ok(client, "write_file", path="a.txt", content=f"token {token}\n")
+            for said in (
+                await ok(client, "read_file", path="a.txt"),
+                await ok(client, "show_changes"),
+            ):
+                assert "token " in said and token not in said
 
             # The run waits for the answer, and is not begun again when the request is repeated.
             fetch = FETCH.format(web.url("yes.example.com"))
@@ -84,35 +107,18 @@ async def test_a_conversation_on_the_sessionless_protocol(project, tmp_path):
     assert "runs += 1" in records and '"commit"' in records and '"approval"' in records
 
 
-async def test_a_plot_is_an_image_and_asking_can_be_turned_off(project):
-    leftovers.require("matplotlib")
-    user = User()
-    flags = "--no-ask", "--deny-patterns", "forbidden", "--redact"
+async def test_with_asking_off_a_dead_sandbox_is_replaced_and_its_changes_are_kept(project):
+    user, flags = User(), ["--no-ask", "--deny-patterns", "forbidden", "--lifetime", "1.5s"]
     async with over_stdio(project, *flags, mode="legacy", elicitation_callback=user) as client:
         assert "turned off" in client.instructions
-        code = "import matplotlib.pyplot as plt; plt.plot([1, 2]); plt.show()"
-        result = await client.call_tool("run_cell", {"code": code})
-        (image,) = [block for block in result.content if block.type == "image"]
-        assert image.mime_type == "image/png", text(result)
-        assert base64.b64decode(image.data).startswith(b"\x89PNG")
-
-        token = "ghp_" + "a1B2c3" * 6
-        await ok(client, "write_file", path="a.txt", content=f"token {token}\n")
-        for said in await ok(client, "read_file", path="a.txt"), await ok(client, "show_changes"):
-            assert "token " in said and token not in said
-        assert "asking is off" in await failed(client, "commit")
-        assert "deny_patterns" in await failed(client, "shell", command="echo forbidden")
-    assert user.asked == []
-    assert not (project / "a.txt").exists()
-
-
-async def test_a_dead_sandbox_is_replaced_and_its_changes_are_kept(project):
-    async with over_stdio(project, "--lifetime", "1.5s") as client:
         await ok(client, "write_file", path="early.txt", content="saved\n")
         assert "raise `lifetime`" in await failed(client, "shell", command="sleep 20")
         said = await ok(client, "list_files")
         assert "this is a new one" in said and "ringfence diff" in said
         assert "notes.txt" in said and "early.txt" not in said
+        assert "deny_patterns" in await failed(client, "shell", command="echo forbidden")
+        assert "asking is off" in await failed(client, "commit")
+    assert user.asked == []
     assert "+saved" in ringfence(project, "diff")
 
 
