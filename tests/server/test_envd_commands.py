@@ -1,8 +1,8 @@
 import asyncio
-import time
 
 import pytest
 import serving
+from leftovers import eventually
 
 serving.require("e2b")
 import e2b  # noqa: E402
@@ -56,9 +56,7 @@ def test_there_is_one_user_and_it_is_not_root(sandbox):
 def test_a_timeout_ends_the_command(sandbox):
     with pytest.raises(e2b.TimeoutException):
         sandbox.commands.run("sleep 20", timeout=0.2)
-    deadline = time.monotonic() + 10
-    while sandbox.commands.list():
-        assert time.monotonic() < deadline
+    assert eventually(sandbox.commands.list, is_=[]) == []
 
 
 def test_a_background_command_is_listed_by_its_real_pid_and_killed(sandbox):

@@ -7,15 +7,16 @@ import contextlib
 import hashlib
 import hmac
 import posixpath
+import re
 import time
 import urllib.parse
 from collections.abc import AsyncGenerator
+from functools import partial
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ringfence.policy import format_size
 from ringfence.sandbox import transfer, waiting
 from ringfence.server import access, bodies
 from ringfence.server.envd import refusals
@@ -25,7 +26,7 @@ from ringfence.server.envd.streaming import Streamed
 from ringfence.server.envd.upload import Upload
 from ringfence.server.errors import HttpError
 from ringfence.server.hosted import Hosted
-from ringfence.server.routes import Route
+from ringfence.server.routes import Route, answer
 
 MAX_METADATA = 2048  # bytes of keys and values; ext4 has one block for a file's attributes
 _METADATA_HEADER = "x-metadata-"
@@ -40,25 +41,31 @@ class Written(msgspec.Struct):
 
 
 async def _admit(request: Request, operation: str) -> Hosted:
-    query = request.query_params
-    if "signature" not in query:
-        hosted = await access.sandbox_for(request)
-        refusals.check_user(request)
-        return hosted
-    path, user, given = query.get("path", ""), query.get("username", ""), query["signature"]
-    expiry = [query["signature_expiration"]] if "signature_expiration" in query else []
-
-    def signed_with(token: str) -> bool:
-        digest = hashlib.sha256(":".join([path, operation, user, token, *expiry]).encode()).digest()
-        return hmac.compare_digest(b"v1_" + base64.b64encode(digest).rstrip(b"="), given.encode())
-
-    hosted = await access.sandbox_signed(request, signed_with)
-    # Digits only, or whoever holds one URL could extend the hash to sign a later time.
-    for text in expiry:
-        if not (text.isascii() and text.isdigit() and len(text) < 20) or int(text) < time.time():
-            raise HttpError(401, "the URL's signature has expired; ask for a new URL")
+    signed = "signature" in request.query_params
+    hosted = await (_signed_for(request, operation) if signed else access.sandbox_for(request))
     refusals.check_user(request)
     return hosted
+
+
+async def _signed_for(request: Request, operation: str) -> Hosted:
+    query = request.query_params
+    given, expiry = query["signature"].encode(), query.get("signature_expiration")
+    # Digits only, or whoever holds one URL could extend its hash to sign another time.
+    if expiry is not None and not (
+        re.fullmatch("[0-9]{1,19}", expiry) and int(expiry) >= int(time.time())
+    ):
+        raise HttpError(401, "the URL's signature has expired; ask for a new URL")
+    # Hashed once, since every sandbox's token is tried.
+    start = hashlib.sha256(
+        f"{query.get('path', '')}:{operation}:{query.get('username', '')}:".encode()
+    )
+
+    def signed_with(token: str) -> bool:
+        whole = start.copy()
+        whole.update((f"{token}:{expiry}" if expiry else token).encode())
+        return hmac.compare_digest(b"v1_" + base64.b64encode(whole.digest()).rstrip(b"="), given)
+
+    return await access.sandbox_signed(request, signed_with)
 
 
 async def download(request: Request) -> Response:
@@ -85,36 +92,23 @@ async def download(request: Request) -> Response:
 async def upload(request: Request) -> Response:
     hosted = await _admit(request, "write")
     places, allowances, metadata = Places(hosted), hosted.attached(Allowances), _metadata(request)
-    limit, disk, size = access.max_upload(request), hosted.box.policy.disk, 0
-    allowances.spooled.limit = max(allowances.spooled.limit, limit)
-
-    def grow(more: int) -> None:
-        nonlocal size
-        size += more
-        if size > limit:
-            raise HttpError(413, f"the upload is over the limit of {format_size(limit)}")
-        if disk is not None and size > disk:
-            raise HttpError(507, f"the upload is over the sandbox's `disk` of {format_size(disk)}")
-
-    headers, counted = request.headers, 0
-    encoding = headers.get("content-encoding", "identity").lower()
-    with (
-        allowances.transfers.hold(),
-        contextlib.closing(Upload(headers.get("content-type", ""), encoding, grow)) as taken,
-    ):
-        try:
-            async for chunk in bodies.chunks(request, limit):
-                await waiting.offload(lambda: taken.feed(chunk), finish=True)  # noqa: B023
-                allowances.spooled.take(size - counted)
-                counted = size
-            taken.finish()
-            paths = [places.resolve(name) for name in _names(request, taken)]
-            with refusals.translated(hosted):
-                await places.store(paths, transfer.gather(taken.as_records(paths)), size, metadata)
-        finally:
-            allowances.spooled.give_back(counted)
+    limit, headers, spooled = access.max_upload(request), request.headers, allowances.spooled
+    spooled.limit = max(spooled.limit, limit)
+    form = headers.get("content-type", ""), headers.get("content-encoding", "identity").lower()
+    async with allowances.transfers.turn(), contextlib.AsyncExitStack() as held:
+        taken = held.enter_context(contextlib.closing(Upload(*form, limit, hosted.box.policy.disk)))
+        count = held.enter_context(spooled.varying())
+        async for chunk in bodies.chunks(request, limit):
+            steps = taken.feed(chunk)
+            while size := await waiting.offload(partial(next, steps, 0), finish=True):
+                count(size)
+        taken.finish()
+        paths = [places.resolve(name) for name in _names(request, taken)]
+        with refusals.translated(hosted):
+            pieces = transfer.gather(taken.as_records(paths))
+            await places.store(paths, pieces, taken.size, metadata)
     written = [Written(posixpath.basename(path), path, metadata) for path in paths]
-    return Response(msgspec.json.encode(written), media_type="application/json")
+    return answer(written)
 
 
 def _names(request: Request, taken: Upload) -> list[str]:

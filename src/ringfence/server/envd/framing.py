@@ -29,6 +29,11 @@ class Decoder:
         self._limit = limit
         self._held = bytearray()
 
+    @property
+    def held(self) -> int:
+        """The bytes that wait for the rest of their message."""
+        return len(self._held)
+
     def feed(self, data: bytes) -> Iterator[bytes]:
         self._held += data
         return iter(self._take, None)

@@ -7,7 +7,7 @@ import datetime
 import errno
 import posixpath
 import stat
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Iterator
 
 from ringfence.guest import records, wire
 from ringfence.guest.records import Detail
@@ -66,6 +66,7 @@ class Places:
     def __init__(self, hosted: Hosted) -> None:
         self._box = hosted.box
         self._allowances = hosted.attached(Allowances)
+        self.turn = self._allowances.file_jobs.turn
 
     def resolve(self, path: str) -> str:
         """A client's path in full. It starts, as `~` does, at the folder where commands start."""
@@ -77,13 +78,6 @@ class Places:
 
     def job(self, operation: str, *arguments: object) -> Operation:
         return Operation(self._box._session.link, operation, *arguments)
-
-    @contextlib.asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
-        """File jobs are outside the sandbox's limits, so only a few run at once."""
-        with self._allowances.file_calls.hold():
-            async with self._allowances.file_jobs:
-                yield
 
     async def describe(self, path: str) -> Entry:
         async with self.turn():
@@ -129,9 +123,10 @@ class Places:
         return found
 
     async def content(self, path: str) -> AsyncGenerator[bytes, None]:
-        with self._allowances.transfers.hold(), self.job("read", path, 1 << 62) as job:
-            while piece := await job.receive():
-                yield piece
+        async with self._allowances.transfers.turn():
+            with self.job("read", path, 1 << 62) as job:
+                while piece := await job.receive():
+                    yield piece
 
     async def store(
         self, paths: list[str], pieces: Iterator[bytes], size: int, metadata: dict[str, str]

@@ -21,7 +21,7 @@ from ringfence.server.envd.allowances import Allowances
 from ringfence.server.envd.streaming import Streamed
 from ringfence.server.errors import HttpError
 from ringfence.server.hosted import Hosted, not_found
-from ringfence.server.routes import Route
+from ringfence.server.routes import Route, answer
 
 STREAM_TYPE = "application/connect+json"
 _KEEP_ALIVE = 50  # seconds, unless the client asks for another pause
@@ -61,11 +61,10 @@ def unary(
         asked = _parse(await _body(request, hosted) or b"{}", asks)
         try:
             with refusals.translated(hosted):
-                answer = await method(hosted, asked)
+                return answer(await method(hosted, asked))
         except HttpError as error:
             told = msgspec.json.encode(_told(error))
             return Response(told, error.status, error.headers, "application/json")
-        return Response(msgspec.json.encode(answer), media_type="application/json")
 
     return Route("POST", path, handle, method.__doc__ or "", asks, answers)
 
@@ -94,7 +93,7 @@ def server_stream(
 def client_stream(
     path: str, method: Callable[[Hosted, AsyncIterator[T]], Awaitable[None]], asks: type[T]
 ) -> Route:
-    async def messages(request: Request) -> AsyncIterator[T]:
+    async def messages(request: Request, count: Callable[[int], None]) -> AsyncIterator[T]:
         decoder = framing.Decoder()
         # Not `bodies.chunks`: this may be someone typing, with no pace and no end.
         with _well_framed():
@@ -102,16 +101,17 @@ def client_stream(
                 for message in decoder.feed(chunk):
                     yield _parse(message, asks)
                     await asyncio.sleep(0)
+                count(decoder.held)
             decoder.finish()
 
     async def handle(request: Request) -> Response:
         hosted = await _admit(request, STREAM_TYPE)
         timeout, allowances = _timeout(request), hosted.attached(Allowances)
-        with allowances.streams.hold():
+        with allowances.streams.hold(), allowances.arriving.varying() as count:
             try:
                 with refusals.translated(hosted):
                     async with _while_alive(hosted, timeout):
-                        await method(hosted, messages(request))
+                        await method(hosted, messages(request, count))
             except HttpError as error:
                 return Response(_end(error), media_type=STREAM_TYPE)
         return Response(_frame({}) + _end(), media_type=STREAM_TYPE)
@@ -132,14 +132,12 @@ async def _admit(request: Request, media_type: str) -> Hosted:
 
 
 async def _body(request: Request, hosted: Hosted) -> bytes:
-    arriving, body = hosted.attached(Allowances).arriving, bytearray()
-    try:
+    body = bytearray()
+    with hosted.attached(Allowances).arriving.varying() as count:
         async for chunk in bodies.chunks(request, framing.MAX_MESSAGE):
-            arriving.take(len(chunk))
             body += chunk
-        return bytes(body)
-    finally:
-        arriving.give_back(len(body))
+            count(len(body))
+    return bytes(body)
 
 
 def _parse(message: bytes, shape: type[T]) -> T:

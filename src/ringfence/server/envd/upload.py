@@ -7,18 +7,19 @@ from __future__ import annotations
 
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from ringfence.guest import records
+from ringfence.policy import format_size
 from ringfence.server.errors import HttpError
 
 MAX_PARTS = 4096
 MAX_PART_HEADERS = 16 << 10
-_STEP = 1 << 18
+_STEP = 1 << 20
 
 
 @dataclass
@@ -28,13 +29,14 @@ class Part:
 
 
 class Upload:
-    """`grow` is told the size of each piece once it is decompressed, and may refuse it."""
+    """Its size, once decompressed, is held to the server's `limit` and the sandbox's `disk`."""
 
-    def __init__(self, content_type: str, encoding: str, grow: Callable[[int], None]) -> None:
+    def __init__(self, content_type: str, encoding: str, limit: int, disk: int | None) -> None:
         if encoding not in ("identity", "gzip"):
             raise HttpError(415, "an upload's Content-Encoding can be only gzip")
         self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 16) if encoding == "gzip" else None
-        self._grow = grow
+        self._limit, self._disk = limit, disk
+        self.size = 0
         self.parts: list[Part] = []
         kind, options = parse_options_header(content_type)
         self._form = None
@@ -49,7 +51,8 @@ class Upload:
     def close(self) -> None:
         self._spool.close()
 
-    def feed(self, data: bytes) -> None:
+    def feed(self, data: bytes) -> Iterator[int]:
+        """Take `data` in steps of bounded work, giving the size so far after each."""
         try:
             for piece in self._inflated(data):
                 self._grow(len(piece))
@@ -57,6 +60,7 @@ class Upload:
                     self._form.write(piece)
                 else:
                     self._keep(piece)
+                yield self.size
         except zlib.error:
             raise HttpError(400, "the upload is no valid gzip") from None
         except FormParserError:
@@ -76,6 +80,13 @@ class Upload:
             yield records.Entry(records.TEXT, path, size=part.size).pack()
             for start in range(0, part.size, records.CHUNK):
                 yield self._spool.read(min(records.CHUNK, part.size - start))
+
+    def _grow(self, more: int) -> None:
+        self.size += more
+        if self.size > self._limit:
+            raise HttpError(413, f"the upload is over the limit of {format_size(self._limit)}")
+        if self._disk is not None and self.size > self._disk:
+            raise HttpError(507, f"the upload is over `disk`, which is {format_size(self._disk)}")
 
     def _inflated(self, data: bytes) -> Iterator[bytes]:
         if not self._inflater:
