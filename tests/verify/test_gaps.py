@@ -10,7 +10,7 @@ TESTS = Path(__file__).parents[1]
 PAGE = TESTS.parent / "docs" / "backends.md"
 GENERATED = re.compile(r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end generated -->)")
 MATRIX = runpy.run_path(str(TESTS / "matrix.py"))  # As a script, this file can't import it.
-GAPS, BACKENDS = MATRIX["GAPS"], MATRIX["LINUX"] + MATRIX["ENGINES"] + ("wasm",)
+GAPS, BACKENDS = MATRIX["GAPS"], MATRIX["LINUX"] + MATRIX["ENGINES"] + ("wasm", *MATRIX["SERVED"])
 NUMBERED = list(enumerate(GAPS, 1))
 
 SUITES = {
@@ -66,6 +66,8 @@ def suite_cell(suite, backend):
         if suite not in map(suite_of, MATRIX["ON_WASM"]):
             return "not run"
         return f"a few, but ({', '.join(numbers)})" if numbers else "a few"
+    if backend in MATRIX["SERVED"]:
+        return f"a sample, but ({', '.join(numbers)})" if numbers else "a sample"
     return f"all but ({', '.join(numbers)})" if numbers else "all"
 
 
