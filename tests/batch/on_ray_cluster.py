@@ -32,6 +32,7 @@ SLEEP = {"command": ["sleep", "30"]}
 def cluster():
     assert [name for _, name in socket.if_nameindex() if name[:2] in ("en", "et", "wl")] == []
     assert os.getppid() == 1, "run test_ray.py, which keeps Ray off the network"
+    import ray
     from ray.cluster_utils import Cluster
 
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}
@@ -42,6 +43,8 @@ def cluster():
     )
     made.connect()
     yield made
+    ray.shutdown()
+    made.shutdown()
     # The next start sweeps up the cgroups of the workers that were killed.
     subprocess.run([sys.executable, "-c", "import ringfence; ringfence.run('true')"], check=True)
 
@@ -54,7 +57,7 @@ def node(cluster):
 @pytest.fixture(autouse=True)
 def no_worker_is_left(cluster):
     yield
-    assert eventually(lambda: workers(1) + [0] * count("sleep", 1), is_=[], seconds=20) == []
+    assert eventually(lambda: (workers(1), count("sleep", 1)) == ([], 0), seconds=20)
 
 
 def join(cluster, **variables):

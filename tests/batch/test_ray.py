@@ -40,7 +40,7 @@ def test_on_a_cluster():
             "RAY_USAGE_STATS_REPORT_URL": "disabled",
         }
         argv = [*unshare, "sh", "-c", f'ip link set lo up && {shed} "$@"; exit $?', "sh"]
-        argv += [sys.executable, "-m", "pytest", "-vv", "-ra", "--durations=0", "--noconftest"]
+        argv += [sys.executable, "-m", "pytest", "-vv", "-ra", "--durations=5", "--noconftest"]
         argv += ["-p", "pytest_timeout", "-p", "no:cacheprovider", "-o", "addopts="]
         argv += [f"--basetemp={home}/tests", HERE / "on_ray_cluster.py"]
         assert subprocess.run(argv, env=env, stdin=subprocess.DEVNULL).returncode == 0

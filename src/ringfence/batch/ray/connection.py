@@ -1,5 +1,6 @@
 """Joining a cluster that exists. Left to itself, Ray would start one."""
 
+import logging
 import os
 import socket
 import sys
@@ -39,7 +40,7 @@ def connect() -> None:
                 _knock(address)
             import ray
 
-            ray.init(address, logging_level="ERROR", log_to_driver=False)
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except Exception as error:
             raise Unavailable(
                 f"engine: can't join the Ray cluster at {quote(address)} ({error}); "

@@ -114,5 +114,6 @@ def _pieces(snapshot: str) -> Iterator[bytes]:
 
 def unpack_result(fields: dict[str, Any]) -> Result:
     """The inverse of `dataclasses.asdict`, for a job's result."""
-    denials = [Denial(**denial) for denial in fields["denials"]]
-    return Result(**fields | {"usage": Usage(**fields["usage"]), "denials": denials})
+    fields["usage"] = Usage(**fields["usage"])
+    fields["denials"] = [Denial(**denial) for denial in fields["denials"]]
+    return Result(**fields)

@@ -79,7 +79,7 @@ class Worker:
             task.cancel()
         await asyncio.gather(*self._jobs, return_exceptions=True)
         await asyncio.to_thread(pool.drain)
-        ray.actor.exit_actor()
+        ray.actor.exit_actor()  # type: ignore[no-untyped-call]
 
 
 async def _run(policy: Policy, on_event: Callable[[Event], None] | None, **job: Any) -> Result:
