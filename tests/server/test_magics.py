@@ -1,6 +1,8 @@
 import pytest
 import serving
 
+from ringfence import PolicyError
+
 serving.require("starlette")
 
 from ringfence.server.contexts.magics import translate  # noqa: E402
@@ -25,3 +27,9 @@ def test_lines_keep_their_numbers_and_commands_are_listed():
     assert cell.commands == ["echo it's \\\n  (long", "pip list"]
     assert cell.code.splitlines()[5] == "last"
     compile(cell.code, "cell", "exec")
+
+
+def test_a_cell_cannot_grow_without_limit():
+    assert len(translate("!a\n" * 1000).commands) == 1000
+    with pytest.raises(PolicyError, match="can have 1000"):
+        translate("!a\n" * 1001)

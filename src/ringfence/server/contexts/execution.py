@@ -29,8 +29,12 @@ async def lines(entry: Entry, code: str, env: Mapping[str, str]) -> AsyncGenerat
         count = {"type": "number_of_executions", "execution_count": number}
         return [count, *events.outcome(result)]
 
+    def wake(_: object) -> None:
+        if held.empty():
+            held.put_nowait(None)
+
     running = asyncio.create_task(run())
-    running.add_done_callback(lambda _: held.full() or held.put_nowait(None))
+    running.add_done_callback(wake)
     try:
         while not (running.done() and held.empty()):
             pieces = [await held.get()]

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from ringfence.errors import PolicyError
 
-MAX_COMMANDS = 1000
+MAX_MAGICS = 1000
 _KNOWN = "!command, %pip, %cd, %pwd, %ls, %env, %matplotlib, %%bash and %%writefile"
 _MAY_HAVE_ONE = re.compile(r"(?m)(?:^|=)[ \t]*+[!%]")
 _CELL_MAGIC = re.compile(r"\s*+%%(\w+)([^\n]*)\n?(.*)", re.DOTALL)
 _LINE_MAGIC = re.compile(r"([ \t]*+)(\w++[ \t]*+=[ \t]*+)?(?:!|%(\w+))([^\n]*)")
 _CONTINUED = re.compile(r"(?:\\\r?\n|[^\n])*+")
-_NAME = re.compile(r"(?<!\$)\{([^\W\d]\w*+)\}")
+_NAME = re.compile(r"(?<!\$)\{([^\W\d]\w*)\}")
 # What decides where a statement ends. A string may lack its end, which keeps the search linear.
 _PIECE = re.compile(
     r"""(?sx) \#[^\n]* | \\\r?\n | [][(){}\n]
@@ -37,9 +37,11 @@ def translate(code: str) -> Cell:
     commands: list[str] = []
     if whole := _CELL_MAGIC.fullmatch(code):
         return Cell(_cell_magic(whole[1], whole[2].strip(), whole[3], commands), commands)
-    parts, at = [], 0
+    parts, at, count = [], 0, 0
     while at < len(code):
         if found := _LINE_MAGIC.match(code, at):
+            if (count := count + 1) > MAX_MAGICS:
+                raise PolicyError(f"a cell can have {MAX_MAGICS} ! and % lines; use %%bash")
             rest = _CONTINUED.match(code, found.start(4))
             assert rest
             python = _line_magic(found[3], rest[0].strip(), bool(found[2]), commands)
@@ -48,8 +50,6 @@ def translate(code: str) -> Cell:
         else:
             start, at = at, _end_of_statement(code, at)
             parts.append(code[start:at])
-    if len(commands) > MAX_COMMANDS:
-        raise PolicyError(f"a cell can have {MAX_COMMANDS} ! lines; use %%bash for a script")
     return Cell("".join(parts), commands)
 
 
@@ -99,11 +99,10 @@ def _bash(expression: str, options: str) -> str:
 
 def _filled(text: str) -> str:
     """An expression for the text, in which each `{name}` that is a variable is its value."""
-    pieces = [
-        f"str({{**globals(), **locals()}}.get({piece!r}, '{{{piece}}}'))" if n % 2 else repr(piece)
-        for n, piece in enumerate(_NAME.split(text))
-    ]
-    return pieces[0] if len(pieces) == 1 else f"''.join([{', '.join(pieces)}])"
+    if not _NAME.search(text):
+        return repr(text)
+    fill = "lambda m, known={**globals(), **locals()}: str(known.get(m[1], m[0]))"
+    return f"__import__('re').sub({_NAME.pattern!r}, {fill}, {text!r})"
 
 
 def _unknown(magic: str) -> PolicyError:
