@@ -14,6 +14,7 @@ from typing import NamedTuple
 import pytest
 
 KEY = "e2b_" + "a1" * 20
+NO_SPARES = {"RINGFENCE_POOL_SIZE": "0"}  # Those of a server that outlasts a test look left over.
 
 
 class Server(NamedTuple):

@@ -6,7 +6,7 @@ import serving
 def server(request):
     """One for each module, which may give it flags in `SERVER_FLAGS`."""
     flags = getattr(request.module, "SERVER_FLAGS", ())
-    with serving.serve(*flags) as started, serving.pointed_at(started):
+    with serving.serve(*flags, env=serving.NO_SPARES) as started, serving.pointed_at(started):
         yield started
 
 
