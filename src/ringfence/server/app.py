@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Awaitable, Callable
-from importlib import import_module
-from importlib.util import find_spec
 
 from starlette import routing
 from starlette.applications import Starlette
@@ -13,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ringfence.server import access, control, openapi
+from ringfence.server import access, contexts, control, envd, openapi
 from ringfence.server.connections import MAX_HEAD
 from ringfence.server.errors import RETRY_AFTER, HttpError, as_http
 from ringfence.server.fleet import Fleet
@@ -45,12 +43,8 @@ def _described() -> object:
 
 
 ROUTES = [
-    *(
-        route
-        for name in ("ringfence.server.envd", "ringfence.server.contexts")
-        if find_spec(name)
-        for route in getattr(import_module(name), "ROUTES", [])
-    ),
+    *envd.ROUTES,
+    *contexts.ROUTES,
     *control.ROUTES,
     Route("GET", "/healthz", _health, "Whether the server takes work", None, dict, auth="none"),
     Route("GET", "/metrics", _metrics, "Prometheus metrics", None, "text/plain", auth="key"),

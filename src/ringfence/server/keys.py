@@ -9,6 +9,7 @@ import os
 import re
 import secrets
 import stat
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -133,6 +134,8 @@ def _with_quotas(key: Key, quotas: list[str], where: str) -> Key:
         "lifetime": parse_time,
         "metrics": {"yes": True, "true": True, "no": False, "false": False}.__getitem__,
     }
+    if len({quota.partition("=")[0] for quota in quotas}) < len(quotas):
+        raise PolicyError(f"{where}: give the quotas once each")
     for quota in quotas:
         field, _, text = quota.partition("=")
         try:
@@ -153,15 +156,22 @@ def _lines(path: str) -> Iterator[tuple[str, list[str]]]:
     try:
         with open(path, "rb") as file:
             mode, data = os.fstat(file.fileno()).st_mode, file.read(_MAX_FILE + 1)
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
     except OSError as error:
         raise PolicyError(f"can't read the keys in {path}: {error.strerror}") from None
     if len(data) > _MAX_FILE:
         raise PolicyError(f"{path} is over 1 MiB, too large for a file of keys")
     if mode & (stat.S_IROTH | stat.S_IWOTH):
         raise PolicyError(f"{path} is open to every user of this host; run `chmod o= {path}`")
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", _decoded(data)), 1):
         line = re.sub(r"(^|\s)#.*", "", line)
         if words := [word.strip("\"'") for word in re.sub(r"\s+=\s+", "=", line).split()]:
             yield f"{path}, line {number}", words
+
+
+def _decoded(data: bytes) -> str:
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeError:
+        text = data.decode("cp1252", "replace")
+    return unicodedata.normalize("NFC", text)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import prometheus_client as prometheus
 from opentelemetry import propagate, trace
+from opentelemetry.context import Context
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -58,7 +59,8 @@ class Telemetry:
             await send(message)
 
         headers = Headers(scope=scope)
-        parent = propagate.extract(headers) if "traceparent" in headers else None
+        # From nothing, since asyncio may hand this task the context of an earlier request.
+        parent = propagate.extract(headers, Context()) if "traceparent" in headers else Context()
         # An exception's text could hold what a client sent.
         with self._tracer.start_as_current_span(
             route, parent, trace.SpanKind.SERVER, record_exception=False

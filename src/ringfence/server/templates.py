@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from ringfence.errors import PolicyError, RingfenceError
-from ringfence.network.rules import Refused, Rules, reach, spell
+from ringfence.errors import PolicyError, Unavailable
+from ringfence.network.rules import Refused, Rules
 from ringfence.policy import Policy
-from ringfence.policy.hosts import WEB_PORTS, Address, parse_rule
+from ringfence.policy.hosts import Address, parse_rule
 from ringfence.policy.model import working_at_home
 from ringfence.sandbox.lasting import AsyncSandbox
-from ringfence.server import keys
 from ringfence.server.errors import HttpError, refuse_fields
 from ringfence.server.hosted import HOME
+from ringfence.server.seclusion import require_walls, seclude
 from ringfence.server.shapes import Network
 
 BUILT_IN = ("base", "code-interpreter-v1")  # What the two SDKs ask for by default.
@@ -39,20 +39,12 @@ class Narrowing(NamedTuple):
 class Template:
     def __init__(self, name: str, policy: Policy, server: tuple[Address, int]) -> None:
         """`server` is where this server listens, which the template is made to deny."""
-        if policy.host_network:
-            raise PolicyError(
-                f"template {name}: with host_network a sandbox could reach this server; "
-                "name what it needs in allow_hosts"
-            )
-        if keys.VARIABLE in (*policy.pass_env, *policy.secrets):
-            raise PolicyError(f"template {name}: it gives {keys.VARIABLE} away; remove that")
         self.name = name
         self.lifetime = policy.lifetime  # The server counts it, so that it can pause in time.
         usual = _USUAL | dict.fromkeys(_UNLIMITED)
         unnamed = {field: value for field, value in usual.items() if field not in policy.named}
-        policy = policy.replace(**unnamed, lifetime=None)
-        if policy.allow_hosts:
-            policy = policy.merge(deny_hosts=_ways_to(*server))
+        with _blaming(name):
+            policy = seclude(policy.replace(**unnamed, lifetime=None), server)
         self.policy = working_at_home(policy, HOME)
         self._rules = Rules(policy.allow_hosts, policy.deny_hosts, {})
         self._ports = {port for text in policy.allow_hosts for port in parse_rule(text).ports}
@@ -104,29 +96,20 @@ async def try_out(templates: Mapping[str, Template], private: Iterable[str]) -> 
     """Start a sandbox of each, and refuse one that exposes the server. Returns remarks."""
     remarks = []
     for policy, name in {each.policy: name for name, each in reversed(templates.items())}.items():
-        try:
+        with _blaming(name):
             async with AsyncSandbox(policy) as box:
-                await _require_walls(box, private)
+                await require_walls(box, private)
                 if box.cwd != HOME:
                     remarks.append(f"template {name}: its sandboxes don't start in {HOME}")
-        except RingfenceError as error:
-            raise type(error)(f"template {name}: {error}") from None
     return remarks
 
 
-async def _require_walls(box: AsyncSandbox, private: Iterable[str]) -> None:
-    for wall in ("network", "files"):
-        if wall not in box.enforced:
-            raise PolicyError(
-                f"the back end {box.backend} doesn't confine its {wall}, so a sandbox could "
-                "reach this server; name another"
-            )
-    for path in private:
-        with contextlib.suppress(OSError):
-            if await box.files.read(path):
-                raise PolicyError(
-                    f"a sandbox could read {path}; move that, or add its folder to `hide`"
-                )
+@contextlib.contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (PolicyError, Unavailable) as error:
+        raise type(error)(f"template {name}: {error}") from None
 
 
 def _host_rule(field: str, text: str) -> str:
@@ -137,17 +120,3 @@ def _host_rule(field: str, text: str) -> str:
     if rule.is_for_requests:
         raise HttpError(400, f"{field}: give {text!r} as a name, an address or a range")
     return str(rule)
-
-
-def _ways_to(address: Address, port: int) -> list[str]:
-    """Rules that deny every way to this listener. The proxy holds names to their addresses too."""
-    if address.is_unspecified:
-        if port in WEB_PORTS:
-            raise PolicyError(
-                f"to keep sandboxes from a server on every address, port {port} would be denied "
-                "to them everywhere; give --host one address, or take another --port"
-            )
-        return [f"*:{port}"]
-    # A connection to the unspecified address arrives on loopback.
-    local = ["127.0.0.0/8", "0.0.0.0/8", "[::1]", "[::]"] * (reach(address) == "local")
-    return [spell(address, port), *(f"{host}:{port}" for host in local)]
