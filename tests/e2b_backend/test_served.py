@@ -13,6 +13,7 @@ from leftovers import eventually
 
 import ringfence
 from ringfence import Busy, PolicyError, Sandbox, SandboxError, Unavailable
+from ringfence.launcher.e2b.keeper import OPENING
 from ringfence.verify import verify
 from ringfence.verify.table import PROBES
 
@@ -27,13 +28,19 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     (folder / "stock.toml").write_text(STOCK + 'python = "/usr/bin/python3"\n')
     (folder / "root.toml").write_text("non_root = false\n")
+    (folder / "liar").mkdir()
+    (folder / "liar/python3").write_text(f"#!/bin/sh\nsh {folder}/liar/script\n")
+    (folder / "liar/python3").chmod(0o755)
+    (folder / "liar.toml").write_text(
+        f'read = ["{folder}/liar"]\nenv = {{ PATH = "{folder}/liar:/usr/bin:/bin" }}\n'
+    )
     (folder / "keys").write_text(f"small {ONE_ONLY} sandboxes=1\nusual {serving.KEY}\n")
     (folder / "keys").chmod(0o600)
-    flags = [f"--template={name}={folder}/{name}.toml" for name in ("stock", "root")]
+    flags = [f"--template={name}={folder}/{name}.toml" for name in ("stock", "root", "liar")]
     env = NO_SPARES | {"RINGFENCE_API_KEY": None}
     flags += ["--keys", folder / "keys"]
     with serving.serve(*flags, env=env) as started, serving.pointed_at(started):
-        yield started
+        yield folder
 
 
 def rented():
@@ -126,7 +133,9 @@ def test_the_lease_is_renewed_while_the_caller_lives_and_ends_when_it_dies(tmp_p
         "box = ringfence.Sandbox(backend='e2b'); print(flush=True); time.sleep(30)"
     )
     env = os.environ | {"XDG_STATE_HOME": str(tmp_path)}  # for the folder that it leaves
-    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, env=env) as caller:
+    with subprocess.Popen(
+        [sys.executable, "-c", program], stdout=subprocess.PIPE, env=env
+    ) as caller:
         try:
             caller.stdout.readline()
             [first] = rented()
@@ -157,6 +166,23 @@ def test_a_program_that_stops_the_keeper_ends_its_sandbox(monkeypatch):
     stop = "kill -STOP $(cut -d' ' -f4 /proc/$PPID/stat); sleep 20"
     with pytest.raises(SandboxError, match="has not answered"):
         ringfence.run(stop, backend="e2b", timeout=None)
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        (f"echo {OPENING}; echo '!'; sleep 20", "damaged output"),
+        (f"echo {OPENING}; echo ////////////; sleep 20", "damaged output"),  # a frame of 4 GiB
+        ("head -c 1M /dev/zero; sleep 20", "damaged output"),
+        (r"printf 'no\033[2J Python' >&2", r"died: no\\x1b\[2J Python"),
+    ],
+    ids=["no base64", "huge frame", "endless line", "last words"],
+)
+def test_whatever_answers_in_place_of_the_guest_is_ended(server, script, words):
+    (server / "liar/script").write_text(script)
+    with pytest.raises(Unavailable, match=words):
+        Sandbox(backend="e2b", image="liar")
+    assert eventually(rented, is_=[]) == []
 
 
 def test_each_refusal_says_what_to_do(monkeypatch):

@@ -51,20 +51,15 @@ class Rental:
         self._ended = threading.Event()
         self._turn = threading.Lock()
         self._said = ""
-        self._reader = threading.Thread(target=self._receive, daemon=True)
-        self._writer = threading.Thread(target=self._send, args=[greeting], daemon=True)
+        self._reader = threading.Thread(target=self._run, args=[command, greeting], daemon=True)
         self._holder = threading.Thread(target=self._hold, daemon=True)
         try:
-            self._command = self._sandbox.commands.run(
-                command, background=True, stdin=True, timeout=0, retain_output=False
-            )
             self._line, self.peer = socket.socketpair()
-            for thread in (self._reader, self._writer, self._holder):
-                thread.start()
-        except Exception as error:
+            self._reader.start()
+            self._holder.start()
+        except (OSError, RuntimeError) as error:
             self._kill()
-            said = service.quote(error)
-            raise SandboxError(f"{service.name} did not start the sandbox: {said}") from None
+            raise SandboxError(f"could not start a sandbox: {error}") from None
         _living.add(self)
 
     def end(self) -> None:
@@ -84,8 +79,7 @@ class Rental:
             with contextlib.suppress(Exception):  # If it has ended, the reader is told.
                 self._sandbox.set_timeout(LEASE)
         self._kill()
-        for thread in (self._reader, self._writer):
-            thread.join(2)
+        self._reader.join(2)
         self.forget()
 
     def _kill(self) -> None:
@@ -100,12 +94,17 @@ class Rental:
                 self._command.send_stdin(data)
         except Exception as error:
             self._reader.join(1)  # If the command has ended, that one knows why.
-            self.fail(self._lost(error))
+            self._fail(self._lost(error))
         self.end()
 
-    def _receive(self) -> None:
+    def _run(self, command: str, greeting: bytes) -> None:
         decoder = wire.Decoder(wire.MAX_REPLY)
         try:
+            # With no time-out, this call could wait for ever, so it isn't the caller's to make.
+            self._command = self._sandbox.commands.run(
+                command, background=True, stdin=True, timeout=0, retain_output=False
+            )
+            threading.Thread(target=self._send, args=[greeting], daemon=True).start()
             lines = self._lines()
             if keeper.OPENING in lines:
                 for line in lines:
@@ -113,11 +112,11 @@ class Rental:
                     frames = decoder.feed(binascii.a2b_base64(line, strict_mode=True))
                     self._pass_on(b"".join(wire.frame(*each) for each in frames))
             said = self._said.strip().rpartition("\n")[2]
-            self.fail(f"the sandbox died: {said or 'something ended its first process'}")
+            self._fail(f"the sandbox died: {said or 'something ended its first process'}")
         except (ValueError, wire.ProtocolError):
-            self.fail("the sandbox broke the protocol with damaged output, and was ended")
+            self._fail("the sandbox broke the protocol with damaged output, and was ended")
         except Exception as error:
-            self.fail(self._lost(error))
+            self._fail(self._lost(error))
         finally:
             with contextlib.suppress(Exception):
                 self._command.disconnect()
@@ -141,8 +140,7 @@ class Rental:
         with self._turn:
             self._line.sendall(frames)
 
-    def fail(self, problem: str) -> None:
-        """It may wait for whoever reads `peer`."""
+    def _fail(self, problem: str) -> None:
         with contextlib.suppress(OSError):
             self._pass_on(wire.frame(wire.FAILED, 0, problem.encode(errors="replace")))
         self.end()
