@@ -216,7 +216,8 @@ class Ferry:
         query, asker = resolver.recvfrom(MAX_QUERY)
         if len(self._askers) >= _MOST_ASKERS:
             del self._askers[next(iter(self._askers))]
-        self._askers[number := self._next()] = asker
+        number = self._next()
+        self._askers[number] = asker
         self._send(wire.LOOK_UP, number, query)
 
     def _notice_reset(self, watcher: socket.socket) -> None:
