@@ -177,6 +177,26 @@ async def test_the_plain_tar_of_another_client_is_unpacked(Client):
         assert await said(session, "ls") == "a\n"
 
 
+@awaited
+async def test_a_cancelled_restore_leaves_no_sandbox_without_an_owner(Client, monkeypatch):
+    client = Client()
+    async with await client.create() as session:
+        old, saved = client.sandbox(session), await session.persist_workspace()
+        close = old.close
+
+        async def cancelled():
+            await close()
+            raise asyncio.CancelledError
+
+        monkeypatch.setattr(old, "close", cancelled)
+        with saved, pytest.raises(asyncio.CancelledError):
+            await session.hydrate_workspace(saved)
+        new = client.sandbox(session)
+        assert (await new.run("true")).ok
+    with pytest.raises(ringfence.SandboxError, match="closed"):
+        await new.run("true")
+
+
 @pytest.mark.parametrize("mode", ["overlay", "write"])
 @awaited
 async def test_resuming_never_overwrites_the_hosts_folder(Client, tmp_path, mode):
@@ -233,6 +253,37 @@ async def test_a_manifest_never_widens_the_policy(Client, tmp_path):
         with pytest.raises(PolicyError, match=f"manifest {field}"):
             await (await Client().create(manifest=manifest)).start()
     assert canary.read_text() == "seen"
+
+
+@awaited
+async def test_what_is_hidden_is_not_copied_in_from_the_host(Client, tmp_path, monkeypatch):
+    from agents.sandbox import Manifest
+    from agents.sandbox.capabilities import LocalDirLazySkillSource
+    from agents.sandbox.entries import Dir, LocalDir, LocalFile
+
+    monkeypatch.chdir(tmp_path)
+    (skill := tmp_path / "app/deploy").mkdir(parents=True)
+    (skill / "SKILL.md").write_text("steps")
+    (skill / "key.pem").write_text("canary")
+    folder, file = LocalDir(src="app"), LocalFile(src="app/deploy/key.pem")
+    both = Manifest(entries={"a": folder, "b": file})
+    async with await Client(hide=["*.key"]).create(manifest=both) as session:
+        assert await said(session, "cat a/deploy/key.pem b") == "canarycanary"
+    for hide, entry in [
+        ("deploy/key.pem", folder),
+        ("*.pem", Dir(children={"inner": file})),
+        (str(tmp_path.parent), file),
+    ]:
+        session = await Client(hide=[hide]).create(manifest=Manifest(entries={"a": entry}))
+        with pytest.raises(PolicyError, match=r"hide: it covers .*key\.pem"):
+            await session.start()
+        assert not await session.running()
+    async with await Client(hide=["*.pem"]).create() as session:
+        with pytest.raises(PolicyError, match=r"hide: it covers .*key\.pem"):
+            await LocalDirLazySkillSource(source=folder).load_skill(
+                skill_name="deploy", session=session, skills_path="skills"
+            )
+        assert "key.pem" not in await said(session, "ls -R")
 
 
 def test_a_missing_framework_names_its_install_command(monkeypatch):

@@ -105,7 +105,7 @@ def resolve_access(policy: Policy) -> Access:
     workspace = traced[-1][3] if policy.workspace else None
     if workspace and (shared := protected.linked_git_folder(workspace)):
         modes.setdefault(shared, modes[workspace])
-    hidden = _outermost(_match_hidden(policy, workspace))
+    hidden = _outermost(match_hidden(policy, workspace))
     for path in hidden:
         if path == "/" or within(path, "/proc") or path == "/dev":
             raise PolicyError(f"hide: {path!r} can't be hidden; remove it from hide")
@@ -206,7 +206,7 @@ def _withheld(policy: Policy, grants: list[Grant]) -> list[str]:
     return [path for path in found if path not in named]
 
 
-def _match_hidden(policy: Policy, workspace: str | None) -> set[str]:
+def match_hidden(policy: Policy, workspace: str | None) -> set[str]:
     found: set[str] = set()
     budget = iter(range(MAX_SEARCHED))
     for pattern in policy.hide:

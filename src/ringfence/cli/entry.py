@@ -9,8 +9,8 @@ import click
 
 from ringfence import __version__, notices, portable
 from ringfence.cli.messages import say
-from ringfence.cli.status import OWN_ERROR, signal_status
 from ringfence.errors import RingfenceError
+from ringfence.status import OWN_ERROR, signal_status
 
 # With the summaries here, neither --help nor one command pays for importing the others.
 COMMANDS = {

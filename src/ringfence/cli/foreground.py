@@ -17,11 +17,11 @@ from ringfence.cli.audit_log import audited
 from ringfence.cli.denials import Denials
 from ringfence.cli.messages import print_json, say
 from ringfence.cli.ports import Port, expose_all
-from ringfence.cli.status import NOT_FOUND, exit_status
 from ringfence.errors import Denied, PolicyError
 from ringfence.policy import Policy, run_limits
 from ringfence.policy.fields import FIELDS
 from ringfence.result import Denial, Result
+from ringfence.status import NOT_FOUND, exit_status
 
 if sys.platform == "win32":
     from ringfence.cli import console as terminal

@@ -1,14 +1,6 @@
-"""Words a `Result` for frameworks that know only text and an exit status."""
+"""Words a `Result` for frameworks that know only text."""
 
-from ringfence import portable
 from ringfence.result import Result
-
-
-def status(result: Result) -> int:
-    """As a shell would give it. A run that hit a limit never gives 0."""
-    if result.reason == "exited" and result.exit_code is not None:
-        return result.exit_code
-    return 128 + (result.signal or portable.SIGKILL)
 
 
 def explained(text: str, result: Result) -> str:

@@ -9,6 +9,7 @@ from ringfence.integrations import _needs, _reports
 from ringfence.sandbox.blocking import Sandbox
 from ringfence.sandbox.lasting import AsyncSandbox
 from ringfence.sandbox.waiting import block
+from ringfence.status import exit_status
 
 with _needs("deepagents"):
     from deepagents.backends.protocol import (
@@ -62,7 +63,7 @@ class RingfenceSandbox(BaseSandbox):
         except (Denied, PolicyError) as error:
             return ExecuteResponse(f"ringfence: {error}\n", _REFUSED)
         output = _reports.explained(result.stdout + result.stderr, result)
-        return ExecuteResponse(output, _reports.status(result), result.truncated)
+        return ExecuteResponse(output, exit_status(result), result.truncated)
 
     async def aupload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
         responses = [FileUploadResponse(path) for path, _ in files]

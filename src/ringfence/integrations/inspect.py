@@ -18,6 +18,7 @@ from ringfence.policy.wording import quote
 from ringfence.sandbox import pool
 from ringfence.sandbox.files import READ_LIMIT
 from ringfence.sandbox.lasting import AsyncSandbox
+from ringfence.status import exit_status
 
 with _needs("inspect-ai"):
     import anyio
@@ -133,7 +134,7 @@ class RingfenceSandboxEnvironment(util.SandboxEnvironment):
         refusal = os.strerror(errno.EACCES)
         if result.exit_code == 126 and result.stderr == f"ringfence: {cmd[0]}: {refusal}\n":
             raise PermissionError(errno.EACCES, refusal, cmd[0])
-        return util.ExecResult(result.ok, _reports.status(result), result.stdout, stderr)
+        return util.ExecResult(result.ok, exit_status(result), result.stdout, stderr)
 
     def _limits(self, timeout: int | None, output: int) -> dict[str, Any]:
         """Inspect's limits replace the policy's defaults, but never raise one that it names."""

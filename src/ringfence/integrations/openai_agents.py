@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import io
+import os
 import shutil
 import tempfile
 import uuid
@@ -15,7 +16,7 @@ from typing import IO, Any, Literal, cast
 
 from ringfence.errors import Denied, PolicyError, SandboxError
 from ringfence.guest.records import Entry
-from ringfence.integrations import _needs, _reports
+from ringfence.integrations import _hidden, _needs, _reports
 from ringfence.policy import Policy, resolve
 from ringfence.sandbox import archive
 from ringfence.sandbox.approver import Approve
@@ -23,9 +24,11 @@ from ringfence.sandbox.lasting import AsyncSandbox
 from ringfence.sandbox.process import AsyncProcess
 from ringfence.sandbox.review import Origin
 from ringfence.sandbox.session import OnEvent
+from ringfence.status import exit_status
 
 with _needs("openai-agents"):
     from agents.sandbox import Manifest, errors
+    from agents.sandbox.entries import LocalDir
     from agents.sandbox.session import pty_types
     from agents.sandbox.session.base_sandbox_session import BaseSandboxSession
     from agents.sandbox.session.dependencies import Dependencies
@@ -129,6 +132,7 @@ class _Session(BaseSandboxSession):
         self._on_host = bool(policy.workspace) and policy.workspace_mode != "overlay"
         self._box: AsyncSandbox | None = None
         self._env: dict[str, str] = {}
+        self._hidden: _hidden.Files = {}
         self._endpoints: dict[int, ExposedPortEndpoint] = {}
         self._processes: dict[int, AsyncProcess] = {}  # the one unused for longest comes first
         self._terminals: weakref.WeakSet[AsyncProcess] = weakref.WeakSet()
@@ -153,9 +157,11 @@ class _Session(BaseSandboxSession):
 
     async def _open(self, snapshot: str | None = None) -> None:
         box = await AsyncSandbox.open(self._policy, snapshot=snapshot, **self._client._hooks)
-        await self._shutdown_backend()
-        self._box = box
-        self._client._live[self.state.session_id] = self
+        try:
+            await self._shutdown_backend()
+        finally:  # Even if cancelled, or nobody would close the new one.
+            self._box = box
+            self._client._live[self.state.session_id] = self
         self.state.manifest = self.state.manifest.model_copy(update={"root": box.cwd})
 
     async def _ensure_backend_started(self) -> None:
@@ -189,6 +195,24 @@ class _Session(BaseSandboxSession):
                     f"manifest extra_path_grants: the policy doesn't give {grant.path!r}; "
                     "add it to `read` or `write`"
                 )
+        if self._policy.hide:
+            # The SDK copies from the current folder and the grants, and from nowhere else.
+            sources = [".", *(grant.path for grant in manifest.extra_path_grants)]
+            for _, entry in manifest.iter_entries():
+                sources += [str(entry.src)] if isinstance(entry, LocalDir) and entry.src else []
+            self._hidden = await asyncio.to_thread(_hidden.files, self._policy, sources)
+
+    def _refuse_hidden(self, data: io.IOBase) -> None:
+        """By the open file, since a skill that the model loads is in no manifest."""
+        try:
+            info = os.fstat(data.fileno())
+        except (OSError, AttributeError):
+            return  # It is no file of the host's.
+        if path := self._hidden.get((info.st_dev, info.st_ino)):
+            raise PolicyError(
+                f"hide: it covers {path!r}, which would be copied in; leave that out of the "
+                "manifest, or pass its folder as `workspace`"
+            )
 
     async def _offers(self, path: str) -> bool:
         try:
@@ -230,7 +254,7 @@ class _Session(BaseSandboxSession):
         return ExecResult(
             stdout=result.stdout_bytes,
             stderr=stderr.encode(errors="surrogateescape"),
-            exit_code=_reports.status(result),
+            exit_code=exit_status(result),
         )
 
     def _timeout(self, asked: float | None) -> float | None:
@@ -312,7 +336,7 @@ class _Session(BaseSandboxSession):
         if ended:
             self._processes.pop(number, None)
             result = await process.wait()
-            output, status = _reports.explained(output, result), _reports.status(result)
+            output, status = _reports.explained(output, result), exit_status(result)
         shown, count = pty_types.truncate_text_by_tokens(output, tokens)
         return PtyExecUpdate(None if ended else number, shown.encode(), status, count)
 
@@ -348,6 +372,7 @@ class _Session(BaseSandboxSession):
         owner_only: bool = False,
     ) -> None:
         _refuse_user(user)
+        self._refuse_hidden(data)
         target = self.normalize_path(path, for_write=True)
         content = coerce_write_payload(path=path, data=data).stream.read()
         try:

@@ -34,7 +34,7 @@ async def test_an_async_agent_finds_a_long_result_saved_in_the_sandbox():
 def test_a_model_can_shorten_the_timeout_and_never_lengthen_it(policy, asked):
     with Sandbox(timeout=policy) as box:
         response = RingfenceSandbox(box).execute("sleep 20", timeout=asked)
-    assert response.exit_code == 137
+    assert response.exit_code == 124
     assert "ran for more than 200" in response.output
 
 
