@@ -13,6 +13,10 @@ import pytest
 import servers
 from mcp_clients import COMMAND, MODERN, User, failed, ok, over_stdio, text
 
+from ringfence import PolicyError
+from ringfence.aio import AsyncSandbox
+from ringfence.server.mcp import tools as mcp_tools
+
 pytestmark = pytest.mark.anyio
 
 FETCH = "import urllib.request as u; u.urlopen({!r}, timeout=20).read()"
@@ -164,12 +168,22 @@ async def test_the_oldest_client_bad_lines_and_a_signal(project):
     assert "+kept" in ringfence(project, "diff")
 
 
+async def test_a_file_is_limited_by_what_it_holds_and_not_by_its_stated_size(monkeypatch):
+    async with AsyncSandbox() as box:
+        assert (await box.files.stat("/proc/self/status")).size == 0
+        assert len(await mcp_tools._read(box, "/proc/self/status")) > 100
+        monkeypatch.setattr(mcp_tools, "MAX_FILE", 100)
+        with pytest.raises(PolicyError, match="is over 100B"):
+            await mcp_tools._read(box, "/proc/self/status")
+
+
 @pytest.mark.parametrize(
     ("setup", "flags", "message"),
     [
         ("sys.modules['mcp'] = None", [], 'pip install "ringfence[mcp]"'),
         ("pass", ["--keys", "keys"], "--keys is for HTTP; add --port"),
         ("pass", ["--port", "0", "--keys", "keys"], "a sandbox could read"),
+        ("pass", ["--port", "0", "--host-network"], "with host_network a sandbox could reach"),
     ],
 )
 def test_what_cannot_work_is_refused_at_the_start(project, setup, flags, message):

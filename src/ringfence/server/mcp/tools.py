@@ -137,12 +137,9 @@ class ReadFile(Tool):
 
 
 async def _read(box: AsyncSandbox, path: str) -> bytes:
-    if (size := (await box.files.stat(path)).size) > MAX_FILE:
-        raise PolicyError(
-            f"{path!r} is {format_size(size)}, and this tool takes {format_size(MAX_FILE)}; "
-            "use `shell` or `run_cell`"
-        )
-    return await box.files.read(path)
+    if (data := await box.files._read_within(path, MAX_FILE)) is None:
+        raise PolicyError(f"{path!r} is over {format_size(MAX_FILE)}; use `shell` or `run_cell`")
+    return data
 
 
 class WriteFile(Tool):
