@@ -42,6 +42,7 @@ def test_what_is_stored_survives_a_stop_and_a_crash(tmp_path):
         assert "Traceback" not in server.log.read_text()
     with serving.serve(state=tmp_path) as server, serving.pointed_at(server):
         assert [each.sandbox_id for each in Sandbox.list().next_items()] == [pausing.sandbox_id]
+        Sandbox.create(lifecycle={"paused_retention": 0}).pause()
         Sandbox.create("ready").commands.run("sleep 30", background=True)
         server.process.kill()
     (store / ".ringfence-half-written").touch()

@@ -296,9 +296,10 @@ class Fleet:
         record.ends = min(now + timeout, record.started + self._lifetime(key, record))
         if entry.timer:
             entry.timer.cancel()
-        entry.timer = timer = asyncio.get_running_loop().call_later(
+        timer: asyncio.TimerHandle = asyncio.get_running_loop().call_later(
             record.ends - now, lambda: self._spawn(self._expire(entry, "timeout", timer))
         )
+        entry.timer = timer
 
     async def _expire(
         self, entry: Entry, cause: str, timer: asyncio.TimerHandle | None = None

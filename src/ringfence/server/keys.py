@@ -140,7 +140,7 @@ def _with_quotas(key: Key, quotas: list[str], where: str) -> Key:
         field, _, text = quota.partition("=")
         try:
             if field in ("sandboxes", "snapshots") and text.isdecimal():
-                value = int(text)
+                value: Any = int(text)
             else:
                 value = parsers[field](text)
         except (KeyError, ValueError):

@@ -95,7 +95,8 @@ class Template:
 async def try_out(templates: Mapping[str, Template], private: Iterable[str]) -> list[str]:
     """Start a sandbox of each, and refuse one that exposes the server. Returns remarks."""
     remarks = []
-    for policy, name in {each.policy: name for name, each in reversed(templates.items())}.items():
+    first_names = {each.policy: each.name for each in reversed([*templates.values()])}
+    for policy, name in first_names.items():
         with _blaming(name):
             async with AsyncSandbox(policy) as box:
                 await require_walls(box, private)
