@@ -45,6 +45,7 @@ def test_a_missing_extra_is_named(monkeypatch):
     [
         ({"API_URL": NOWHERE}, "set both"),
         ({"SANDBOX_URL": NOWHERE}, "set both"),
+        ({"SANDBOX_URL": NOWHERE, "DOMAIN": "e2b.app"}, "set both"),
         ({"API_URL": "localhost:3000", "SANDBOX_URL": NOWHERE}, "E2B_API_URL is no URL"),
         ({"API_URL": NOWHERE, "SANDBOX_URL": NOWHERE, "DEBUG": "True"}, "unset E2B_DEBUG"),
         ({"API_URL": NOWHERE, "SANDBOX_URL": NOWHERE, "API_KEY": "a\nb"}, "check E2B_API_KEY"),
@@ -60,6 +61,8 @@ def test_variables_that_would_mislead_are_refused(variables, values, words):
     ("domain", "api", "sandbox", "is_e2b"),
     [
         ("e2b.app", "https://api.e2b.app", "", True),
+        ("e2b.app", "https://api.e2b.app", "https://sandbox.e2b.app", True),
+        ("e2b.app", "https://8000-abc.e2b.app", "https://8000-abc.e2b.app", False),
         ("e2b.app", "http://api.e2b.app", "", False),
         ("e2b.app", "https://api.e2b.app.example.com", "", False),
         ("e2b.app", "https://api.e2b.app", NOWHERE, False),

@@ -12,6 +12,8 @@ from ringfence.errors import Busy, RingfenceError, SandboxError, Unavailable
 
 REQUEST_TIME = 30.0
 _THEIR_DOMAINS = ("e2b.app", "e2b.dev")
+# Their other names, like 8000-ID.e2b.app, lead to whatever a customer runs in a sandbox.
+_THEIR_HOSTS = {f"{part}.{domain}" for part in ("api", "sandbox") for domain in _THEIR_DOMAINS}
 _MOST_SAID = 300
 
 
@@ -27,8 +29,7 @@ class Service:
         """Anything else may be any kind of server, so its sandboxes may be no machines."""
         urls = map(urlsplit, filter(None, (self.api_url, self.sandbox_url)))
         return self.domain in _THEIR_DOMAINS and all(
-            url.scheme == "https" and (url.hostname or "").partition(".")[2] in _THEIR_DOMAINS
-            for url in urls
+            url.scheme == "https" and url.hostname in _THEIR_HOSTS for url in urls
         )
 
     @property
@@ -91,7 +92,7 @@ def find() -> Service:
             raise Unavailable(f"E2B_{name}_URL is no URL; write it like http://127.0.0.1:8000")
     chosen = domain or _THEIR_DOMAINS[0]
     found = Service(key, chosen, api_url or f"https://api.{chosen}", sandbox_url)
-    if not (found.is_e2b or domain or (api_url and sandbox_url)):
+    if not (found.is_e2b or chosen not in _THEIR_DOMAINS or (api_url and sandbox_url)):
         raise Unavailable(
             "with one URL set, the key or the files would still go to E2B; set both E2B_API_URL "
             "and E2B_SANDBOX_URL"

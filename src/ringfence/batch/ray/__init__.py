@@ -61,9 +61,8 @@ class RayEngine(Engine):
                     trail.broken(problem := str(lost))
                     continue
                 except BaseException as error:
-                    with contextlib.suppress(
-                        RingfenceError
-                    ):  # The first failure is the one to tell.
+                    # The first failure is the one to tell.
+                    with contextlib.suppress(RingfenceError):
                         trail.broken(str(error) or "the caller was interrupted")
                     raise
             result = parcel.unpack_result(answer)
