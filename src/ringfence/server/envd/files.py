@@ -36,7 +36,8 @@ _BYTES = "application/octet-stream"
 class Written(msgspec.Struct):
     name: str
     path: str
-    metadata: dict[str, str]
+    # Left out when empty: older SDKs refuse a field that they don't know.
+    metadata: dict[str, str] | msgspec.UnsetType = msgspec.UNSET
     type: str = "file"
 
 
@@ -107,7 +108,8 @@ async def upload(request: Request) -> Response:
         with refusals.translated(hosted):
             pieces = transfer.gather(taken.as_records(paths))
             await places.store(paths, pieces, taken.size, metadata)
-    written = [Written(posixpath.basename(path), path, metadata) for path in paths]
+    told = metadata or msgspec.UNSET
+    written = [Written(posixpath.basename(path), path, told) for path in paths]
     return answer(written)
 
 
