@@ -9,10 +9,10 @@ if sys.version_info < (3, 9):  # noqa: UP036
     sys.exit("image: its Python is older than 3.9; use an image with a later one")
 
 
-def take(count: int) -> bytes:
-    data = b""
+def take(count: int) -> bytearray:
+    data = bytearray()  # Adding to bytes would copy a whole workspace at every read.
     while len(data) < count:
-        data += os.read(0, count - len(data)) or sys.exit(1)
+        data += os.read(0, min(count - len(data), 1 << 16)) or sys.exit(1)
     return data
 
 
