@@ -46,6 +46,7 @@ def test_a_missing_extra_is_named(monkeypatch):
         ({"API_URL": NOWHERE}, "set both"),
         ({"SANDBOX_URL": NOWHERE}, "set both"),
         ({"SANDBOX_URL": NOWHERE, "DOMAIN": "e2b.app"}, "set both"),
+        ({"API_URL": NOWHERE, "DOMAIN": "E2B.app."}, "set both"),
         ({"API_URL": "localhost:3000", "SANDBOX_URL": NOWHERE}, "E2B_API_URL is no URL"),
         ({"API_URL": NOWHERE, "SANDBOX_URL": NOWHERE, "DEBUG": "True"}, "unset E2B_DEBUG"),
         ({"API_URL": NOWHERE, "SANDBOX_URL": NOWHERE, "API_KEY": "a\nb"}, "check E2B_API_KEY"),

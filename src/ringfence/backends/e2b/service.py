@@ -90,7 +90,7 @@ def find() -> Service:
     for name, url in (("API", api_url), ("SANDBOX", sandbox_url)):
         if url and not _is_url(url):
             raise Unavailable(f"E2B_{name}_URL is no URL; write it like http://127.0.0.1:8000")
-    chosen = domain or _THEIR_DOMAINS[0]
+    chosen = domain.lower().rstrip(".") or _THEIR_DOMAINS[0]
     found = Service(key, chosen, api_url or f"https://api.{chosen}", sandbox_url)
     if not (found.is_e2b or chosen not in _THEIR_DOMAINS or (api_url and sandbox_url)):
         raise Unavailable(
