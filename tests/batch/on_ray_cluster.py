@@ -1,4 +1,4 @@
-"""Run by `test_ray.py`, in namespaces of its own. These share one cluster, and go in order."""
+"""Run by `test_ray.py`, in namespaces of its own. These share one cluster."""
 
 import asyncio
 import gzip
@@ -19,8 +19,6 @@ from leftovers import count, descendants, eventually, is_running
 
 import ringfence
 from ringfence import Sandbox, Unavailable, aio, run_many
-from ringfence.batch import WINDOW
-from ringfence.batch.ray import ATTEMPTS
 from ringfence.batch.ray import cluster as scheduling
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -35,12 +33,18 @@ def cluster():
     import ray
     from ray.cluster_utils import Cluster
 
-    quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}
+    # Each process of Ray's takes seconds to start, so it gets none that it can do without.
+    settings = {
+        "health_check_initial_delay_ms": 0,
+        "health_check_period_ms": 300,
+        "enable_metrics_collection": False,
+        "enable_worker_prestart": False,
+        "prestart_worker_first_driver": False,
+    }
     made = Cluster()
-    # As is usual, the head takes no work.
-    made.add_node(
-        node_ip_address="127.0.0.1", num_cpus=0, include_dashboard=False, _system_config=quick
-    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ON_THE_NODE", "the node's")
+        join(made, include_dashboard=False, no_monitor=True, _system_config=settings)
     made.connect()
     yield made
     ray.shutdown()
@@ -49,9 +53,9 @@ def cluster():
     subprocess.run([sys.executable, "-c", "import ringfence; ringfence.run('true')"], check=True)
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture
 def node(cluster):
-    return join(cluster, ON_THE_NODE="the node's")
+    return cluster.head_node
 
 
 @pytest.fixture(autouse=True)
@@ -60,11 +64,10 @@ def no_worker_is_left(cluster):
     assert eventually(lambda: (workers(1), count("sleep", 1)) == ([], 0), seconds=20)
 
 
-def join(cluster, **variables):
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in variables.items():
-            patch.setenv(name, value)
-        return cluster.add_node(node_ip_address="127.0.0.1", num_cpus=2)
+def join(cluster, **options):
+    return cluster.add_node(
+        node_ip_address="127.0.0.1", num_cpus=2, include_log_monitor=False, **options
+    )
 
 
 def raylet(node):
@@ -151,7 +154,8 @@ def test_a_batch_that_no_node_can_enforce_raises():
         next(run_many([{"code": "pass"}], engine="ray", backend="basic"))
 
 
-def test_work_is_bounded_and_closing_ends_it(node):
+def test_work_is_bounded_and_closing_ends_it(node, monkeypatch):
+    monkeypatch.setattr("ringfence.batch.WINDOW", window := 4)
     taken = itertools.count()
 
     def jobs():
@@ -162,10 +166,10 @@ def test_work_is_bounded_and_closing_ends_it(node):
         results = aio.run_many(jobs(), engine="ray")
         assert (await anext(results)).id == 0
         stuck = asyncio.create_task(anext(results))
-        while repr(taken) != f"count({1 + 2 * WINDOW})":
+        while repr(taken) != f"count({1 + 2 * window})":
             await asyncio.sleep(0.05)
         await asyncio.sleep(2 * scheduling.ROUND)
-        assert next(taken) == 1 + 2 * WINDOW and sleeping(node)
+        assert next(taken) == 1 + 2 * window and sleeping(node)
         stuck.cancel()
         await asyncio.wait([stuck])
         assert count("sleep", 1) == 0
@@ -173,21 +177,31 @@ def test_work_is_bounded_and_closing_ends_it(node):
     asyncio.run(main())
 
 
-def test_a_job_whose_workers_keep_dying_is_an_error_and_the_rest_go_on(node):
-    def kill_each():
-        for _ in range(ATTEMPTS):
+def test_workers_that_keep_dying_cost_one_job_and_the_last_ends_the_batch(node, monkeypatch):
+    monkeypatch.setattr("ringfence.batch.ray.ATTEMPTS", 2)
+    monkeypatch.setattr(scheduling, "GRACE_TIME", 0.5)
+
+    def kill(times):
+        for _ in range(times):
             assert sleeping(node)
             [worker] = workers(raylet(node))
             family = descendants(worker)
             os.kill(worker, signal.SIGKILL)
             assert eventually(lambda: not any(map(is_running, family)))  # noqa: B023
 
-    killer = threading.Thread(target=kill_each)
+    killer = threading.Thread(target=kill, args=[2])
     killer.start()
-    lost, after = run_many([SLEEP, {"code": "print(1)"}], engine="ray", workers=1)
-    killer.join()
-    assert lost.reason == "error" and f"lost {ATTEMPTS} times" in lost.message
-    assert after.stdout == "1\n"
+    with closing(
+        run_many([SLEEP, {"code": "print(1)"}, SLEEP], engine="ray", workers=1)
+    ) as results:
+        lost = next(results)
+        killer.join()
+        assert lost.reason == "error" and "lost 2 times" in lost.message
+        assert next(results).stdout == "1\n"
+        monkeypatch.setattr(scheduling, "__version__", "0.0.1")  # The next worker is turned away.
+        kill(1)
+        with pytest.raises(Unavailable, match=r"(?s)no node .*it has ringfence .*install 0\.0\.1"):
+            next(results)
 
 
 def test_the_command_joins_by_address_and_its_death_ends_everything(cluster, node, tmp_path):
@@ -226,11 +240,11 @@ def test_humaneval_on_two_nodes_with_one_killed_part_way(cluster, tmp_path):
 
     def jobs():
         for number, problem in enumerate(problems):
-            if number == 40:  # The second node joins a batch that has begun.
+            if number == 4:  # The second node joins a batch that has begun.
                 threading.Thread(target=kill_when_busy, args=[join(cluster)]).start()
             code = program(problem, problem["canonical_solution"], problem["task_id"])
             if number >= 80 and not killed.is_set():  # Slowed, so as to be caught running.
-                code = f"import subprocess; subprocess.run(['sleep', '2'])\n{code}"
+                code = f"import subprocess; subprocess.run(['sleep', '1'])\n{code}"
             yield {"id": problem["task_id"], "code": code}
 
     results = list(run_many(jobs(), engine="ray", audit=tmp_path / "log"))
@@ -245,16 +259,3 @@ def test_humaneval_on_two_nodes_with_one_killed_part_way(cluster, tmp_path):
     assert lost and all(
         "was lost" in run["message"] and run["code_sha256"] in ended for run in lost
     )
-
-
-def test_the_batch_stops_when_only_a_node_of_another_version_is_left(
-    cluster, node, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(scheduling, "GRACE_TIME", 0.5)
-    (tmp_path / "sitecustomize.py").write_text("import ringfence; ringfence.__version__ = '0.0.1'")
-    join(cluster, PYTHONPATH=str(tmp_path))
-    with closing(run_many([{"code": "pass"}, SLEEP, SLEEP], engine="ray")) as results:
-        assert next(results).ok and sleeping(node)
-        cluster.remove_node(node, allow_graceful=False)
-        with pytest.raises(Unavailable, match=r"(?s)no node .*it has ringfence 0\.0\.1; install"):
-            next(results)
