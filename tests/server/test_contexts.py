@@ -160,6 +160,8 @@ def test_what_cannot_be_done_is_refused_by_name(server, box):
         box.run_code("1", "java")
     with pytest.raises(SandboxException, match="cwd: '/usr/nowhere'"):
         box.create_code_context(cwd="/usr/nowhere")
+    with pytest.raises(SandboxException, match=r"400.*no NUL"):
+        box.create_code_context(cwd="a\0b")
     made = [box.create_code_context() for _ in range(16)]
     with pytest.raises(SandboxException, match="can have 16 contexts"):
         box.create_code_context()

@@ -58,6 +58,15 @@ async def sandbox_signed(request: Request, signed_with: Callable[[str], bool]) -
     raise HttpError(401, "the URL's signature is wrong, or its sandbox has ended")
 
 
+async def saves_done(request: Request, hosted: Hosted) -> None:
+    """For a write that was admitted a while ago, and that a pause since begun would lose."""
+    if entry := fleet_of(request).entries.get(hosted.id):
+        async with entry.turn:
+            pass
+    if hosted.ended.is_set():
+        raise not_found(hosted.id)
+
+
 async def _running(fleet: Fleet, entry: Entry, *, may_resume: bool) -> Hosted:
     record = entry.record
     # While it is being saved, this waits: a write that a pause then lost would seem to have worked.

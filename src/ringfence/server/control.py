@@ -6,7 +6,7 @@ import asyncio
 import hashlib
 import math
 from collections.abc import Callable, Iterable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
 from datetime import UTC, datetime
 from typing import NoReturn, TypeVar
 from urllib.parse import parse_qsl, unquote
@@ -67,8 +67,9 @@ async def create(request: Request) -> Response:
         retention=asked.paused_retention_seconds,
         idempotency=idempotency,
     )
-    files = fleet.store.files(snapshot.id) if snapshot else None
-    return answer(_connection(fleet, await fleet.create(key, record, asked.timeout, files)), 201)
+    with fleet.store.borrowed(snapshot.id) if snapshot else nullcontext() as files:
+        entry = await fleet.create(key, record, asked.timeout, files)
+    return answer(_connection(fleet, entry), 201)
 
 
 async def connect(request: Request) -> Response:
@@ -143,6 +144,7 @@ async def metrics(request: Request) -> Response:
 
 
 async def kill(request: Request) -> Response:
+    fleet_of(request).cut_short(_found(request))
     async with _held(request) as entry:
         await fleet_of(request).kill(entry)
     return Response(status_code=204)

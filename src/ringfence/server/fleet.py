@@ -169,12 +169,18 @@ class Fleet:
         self._require_room(key)
         try:
             async with self.accounts[key.name].saving:
-                await saving.save(hosted.box, self.store.files(scratch), source.started)
-            copies = [structs.replace(source, idempotency=None) for _ in range(count)]
+                await saving.save(hosted, self.store.files(scratch), source.started)
+            unstarted = structs.replace(source, idempotency=None, started=0.0, ends=0.0)
+            copies = [structs.replace(unstarted) for _ in range(count)]
             starts = (self.create(key, copy, timeout, self.store.files(scratch)) for copy in copies)
             return await asyncio.gather(*starts, return_exceptions=True)
         finally:
             self.store.remove(scratch)
+
+    def cut_short(self, entry: Entry) -> None:
+        """Before a kill: a program can hold up a save, which must not hold up its end."""
+        if entry.hosted and entry.turn.locked():
+            self._spawn(entry.hosted.end())
 
     async def kill(self, entry: Entry, action: str = "kill", **details: object) -> None:
         self._forget(entry)
@@ -193,7 +199,8 @@ class Fleet:
                 if self._is_spent(entry):
                     self._spawn(self._reap(entry))
                 elif entry.hosted:
-                    entry.hosted.sample()
+                    with contextlib.suppress(OSError):  # One lost reading must not end the rounds.
+                        entry.hosted.sample()
                 await asyncio.sleep(0)
             await asyncio.sleep(_ROUND_TIME)
 
@@ -247,14 +254,14 @@ class Fleet:
 
     async def _keep(self, key: Key, entry: Entry, record: Record) -> None:
         """Store the files of `entry` under `record`, if the key's quotas allow."""
-        account, box, path = self.accounts[key.name], entry.running().box, self.store.files
+        account, hosted, path = self.accounts[key.name], entry.running(), self.store.files
         async with account.saving:
             replaced = account.snapshot(record.name) if record.name else None
             others = [each.size for each in account.stored.values() if each is not replaced]
             if len(others) >= key.snapshots:
                 raise _full(f"{key.snapshots} snapshots and paused sandboxes", "delete one")
             try:
-                await saving.save(box, path(record.id), entry.record.started)
+                await saving.save(hosted, path(record.id), entry.record.started)
                 size = path(record.id).stat().st_size
                 if sum(others) + size > key.storage:
                     raise _full(f"{format_size(key.storage)} of stored files", "delete some")
@@ -312,6 +319,8 @@ class Fleet:
             try:
                 await self.pause(self.keys.by_name[entry.record.owner], entry)
             except (HttpError, RingfenceError, OSError) as error:
+                if entry.hosted and entry.hosted.ended.is_set():
+                    return  # A kill is waiting for its turn.
                 log.warning("%s was killed, as it could not be paused: %s", entry.record.id, error)
                 await self.kill(entry, cause, problem=str(error))
 

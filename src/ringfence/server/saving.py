@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
 from pathlib import Path
 
+from ringfence.errors import RingfenceError
 from ringfence.policy import Policy
 from ringfence.sandbox import snapshots
 from ringfence.sandbox.lasting import AsyncSandbox
 from ringfence.server import installs
 from ringfence.server.errors import HttpError, unsupported
+from ringfence.server.hosted import Hosted
 
 _TIME = 120
+_PACE = 2 << 20  # A save has one more second for each so many bytes of `disk`.
+_LARGE = 10 << 30  # What stands in for a `disk` with no limit.
 
 
 def require_support(policy: Policy) -> None:
@@ -22,17 +27,25 @@ def require_support(policy: Policy) -> None:
         )
 
 
-async def save(box: AsyncSandbox, path: Path, since: float) -> None:
-    """`since` is when the sandbox started."""
+async def save(hosted: Hosted, path: Path, since: float) -> None:
+    """`since` is when the sandbox started. Its programs can slow each step, so each has a limit."""
+    box = hosted.box
     require_support(box.policy)
     try:
         await _carry(box, "pack", since)
-        await box.snapshot(path)
-    except OSError as error:
-        raise HttpError(500, f"the files could not be saved: {error.strerror}") from None
+        async with asyncio.timeout(_TIME + (box.policy.disk or _LARGE) / _PACE):
+            await box.snapshot(path)
+    except (HttpError, RingfenceError, OSError) as error:
+        if hosted.ended.is_set():
+            raise HttpError(404, f"the sandbox {hosted.id} was killed meanwhile") from None
+        if not isinstance(error, OSError):
+            raise
+        cause = error.strerror or "it took too long; stop the sandbox's programs first"
+        raise HttpError(500, f"the files could not be saved: {cause}") from None
     finally:
-        with contextlib.suppress(OSError):
-            await box.files.remove(installs.ARCHIVE)
+        with contextlib.suppress(RingfenceError, OSError):
+            async with asyncio.timeout(_TIME):
+                await box.files.remove(installs.ARCHIVE)
 
 
 async def restore(box: AsyncSandbox, path: Path) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 from collections.abc import Callable, Iterator
@@ -60,6 +61,20 @@ class Store:
 
     def files(self, record_id: str) -> Path:
         return self.folder / f"{record_id}.tar.gz"
+
+    @contextlib.contextmanager
+    def borrowed(self, record_id: str) -> Iterator[Path]:
+        """A record's file by a second name, which lasts though the record is removed."""
+        path = self.files(f"borrowed-{os.urandom(10).hex()}")
+        try:
+            os.link(self.files(record_id), path)
+        except OSError:  # Not every file system has hard links.
+            yield self.files(record_id)
+            return
+        try:
+            yield path
+        finally:
+            path.unlink()
 
     def recover(self, warn: Callable[[str], object]) -> Iterator[Record]:
         """The records, once all that a crash left behind is removed."""

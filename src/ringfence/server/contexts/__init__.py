@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import posixpath
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
@@ -15,6 +14,8 @@ from ringfence.sandbox import orders
 from ringfence.server import access, bodies
 from ringfence.server.contexts import execution
 from ringfence.server.contexts.roster import Entry, Roster
+from ringfence.server.envd import refusals
+from ringfence.server.envd.places import Places
 from ringfence.server.envd.streaming import Streamed
 from ringfence.server.errors import HttpError, unsupported
 from ringfence.server.hosted import Hosted
@@ -68,12 +69,15 @@ async def create(request: Request) -> Response:
     body = await bodies.read_json(request, NewContext)
     language, cwd = _language(body.language), hosted.box.cwd
     if body.cwd:
-        cwd = posixpath.join(cwd, body.cwd)
-        try:
-            await hosted.box.files.mkdir(cwd)
-        except OSError as error:
-            problem = f"{cwd[:200]!r} can't be used ({error.strerror}); name a folder"
-            raise HttpError(400, f"cwd: {problem}") from None
+        places = Places(hosted)
+        cwd = places.resolve(body.cwd)
+        with refusals.translated(hosted):
+            try:
+                async with places.turn():
+                    await hosted.box.files.mkdir(cwd)
+            except OSError as error:
+                problem = f"{cwd[:200]!r} can't be used ({error.strerror}); name a folder"
+                raise HttpError(400, f"cwd: {problem}") from None
     return JSONResponse(_described(hosted.attached(Roster).create(language, cwd)))
 
 

@@ -105,6 +105,7 @@ async def upload(request: Request) -> Response:
                 count(size)
         taken.finish()
         paths = [places.resolve(name) for name in _names(request, taken)]
+        await access.saves_done(request, hosted)
         with refusals.translated(hosted):
             pieces = transfer.gather(taken.as_records(paths))
             await places.store(paths, pieces, taken.size, metadata)
