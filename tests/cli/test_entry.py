@@ -67,5 +67,29 @@ def test_run_loads_no_other_command_and_no_drawing(tmp_path):
     )
     assert done.returncode == 0
     assert "import 'ringfence.cli.run'" in done.stderr
-    for module in ("rich", "ringfence.cli.doctor", "ringfence.batch", "ringfence.verify"):
+    unused = "cli.doctor batch verify approval changes guest.agent".split()
+    for module in ("rich", "logging", *(f"ringfence.{name}" for name in unused)):
         assert f"import '{module}'" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "spawners"),
+    [([], 1), (["--stack", "4MiB"], 1), (["--preload", "csv"], 2), (["--backend", "basic"], 1)],
+)
+def test_a_spawner_starts_before_the_flags_are_read_and_is_used_or_ended(flags, spawners, tmp_path):
+    program = """if True:
+        import sys
+        from ringfence.cli import main
+
+        def hear(event, details):
+            if event == "os.posix_spawn" and details[1][-1].endswith("launcher/boot.py"):
+                print("late" if "click" in sys.modules else "early", flush=True)
+
+        sys.addaudithook(hear)
+        main()
+    """
+    argv = [sys.executable, "-c", program, "run", *flags, "echo", "ran"]
+    done = subprocess.run(
+        argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, cwd=tmp_path
+    )
+    assert done.stdout.split() == ["early", *["late"] * (spawners - 1), "ran"], done.stderr

@@ -1,6 +1,7 @@
 """Tells secrets by what they are called, for those that nobody declared."""
 
 import re
+from functools import cache
 
 MARKER = "[REDACTED:by-name]"
 
@@ -9,10 +10,10 @@ _WORDS = (
     r"|(?:api|access|private|signing)[_-]?key"
 )
 _HINT = re.compile(r"pass|secret|credential|token|authorization|cookie|key|-u")
-_NAME = re.compile(rf"{_WORDS}|(?<![a-z])(?:pass|pwd|pin|otp|auth)(?![a-z])", re.I)
-_VARIABLE = re.compile(r"KEY(?![A-Z])|(?<![A-Z])(?:DSN|PAT|PW|SALT|SESSION)(?![A-Z])", re.I)
-_RANDOM = re.compile(r"(?=\D*\d)(?=[^A-Za-z]*[A-Za-z])[A-Za-z0-9+=][A-Za-z0-9+/=]{23,}")
-_FLAG = re.compile(rf"--?[\w-]{{0,40}}(?:{_WORDS})", re.I)
+_NAME = rf"(?i){_WORDS}|(?<![a-z])(?:pass|pwd|pin|otp|auth)(?![a-z])"
+_VARIABLE = r"(?i)KEY(?![A-Z])|(?<![A-Z])(?:DSN|PAT|PW|SALT|SESSION)(?![A-Z])"
+_RANDOM = r"(?=\D*\d)(?=[^A-Za-z]*[A-Za-z])[A-Za-z0-9+=][A-Za-z0-9+/=]{23,}"
+_FLAG = rf"(?i)--?[\w-]{{0,40}}(?:{_WORDS})"
 
 _ENDING = rf"(?i:(?:{_WORDS})(?:s|[_-]?key)?)"
 _QUOTED = r"""(?:"(?!\$)((?:[^"\\\n]|\\.){1,4096}+)|'([^'\n]{1,4096}+))"""
@@ -23,31 +24,35 @@ _LITERALS = (
     rf"""|(?:-u|--user)[ =]["']?[\w.@-]{{1,64}}:(?!\d+\b|/){_BARE}"""
 )
 # In code, `token=token` passes a variable. Anywhere else it gives a value.
-_IN_CODE = re.compile(_LITERALS)
-_IN_TEXT = re.compile(rf"{_LITERALS}|{_ENDING}={_BARE}")
+_IN_CODE = _LITERALS
+_IN_TEXT = rf"{_LITERALS}|{_ENDING}={_BARE}"
+
+_compiled = cache(re.compile)  # on first use, since most runs need none of them
 
 
 def is_secret_name(name: str) -> bool:
-    return bool(_NAME.search(name))
+    return bool(_compiled(_NAME).search(name))
 
 
 def is_secret_variable(name: str, value: str) -> bool:
     """Variables are where keys are usually kept, so less is enough to suspect one."""
     return name != "PWD" and bool(
-        _NAME.search(name) or _VARIABLE.search(name) or _RANDOM.fullmatch(value)
+        is_secret_name(name)
+        or _compiled(_VARIABLE).search(name)
+        or _compiled(_RANDOM).fullmatch(value)
     )
 
 
 def is_secret_flag(word: str) -> bool:
     """Whether the argument after this one is a secret."""
-    return word.startswith("-") and bool(_FLAG.fullmatch(word))
+    return word.startswith("-") and bool(_compiled(_FLAG).fullmatch(word))
 
 
 def mask_assignments(text: str, *, code: bool) -> str:
     """Mask the values in `password="…"`, `--token …` and the like."""
     if not _HINT.search(text.lower()):
         return text
-    return (_IN_CODE if code else _IN_TEXT).sub(_masked, text)
+    return _compiled(_IN_CODE if code else _IN_TEXT).sub(_masked, text)
 
 
 def _masked(found: re.Match[str]) -> str:

@@ -28,36 +28,48 @@ NATIVE, LANDLOCK = "native", "landlock"
 _BOOT = os.path.join(os.path.dirname(launcher.__file__), "boot.py")
 
 
+Variables = tuple[tuple[str, str], ...]
+
+
 class Key(NamedTuple):
     python: str
     preload: tuple[str, ...]
     stack: int | None
-    env: tuple[tuple[str, str], ...]
+    env: Variables
     uid: int
     kind: str
 
 
 class Spawner:
-    def __init__(self, key: Key) -> None:
-        self.users = 0
+    """It loads its modules, and does nothing more until `configure`."""
+
+    def __init__(self, python: str, env: Variables) -> None:
+        self.users = self._pid = 0
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._pid = 0
+        self._complaints = -1
         self._watch = select.poll()
         self._watch.register(self._control, select.POLLIN)
-        complaints, their_complaints = os.pipe()
         try:
             with theirs:
+                self._complaints, their_complaints = os.pipe()
                 try:
-                    self._pid = _launch(key, theirs.fileno(), their_complaints)
+                    self._pid = _launch(python, env, theirs.fileno(), their_complaints)
                 finally:
                     os.close(their_complaints)
-            scratch.sweep()
-            self.python = self._greet(key, complaints)
         except BaseException:
             self.close(kill=True)
             raise
-        finally:
-            os.close(complaints)
+
+    def configure(self, key: Key) -> None:
+        try:
+            with contextlib.suppress(ConnectionError):  # It has died, and `_greet` says why.
+                self._control.send(_settings(key), socket.MSG_NOSIGNAL)
+            scratch.sweep()
+            self.python = self._greet(key, self._complaints)
+        except BaseException:
+            self.close(kill=True)
+            raise
+        self._stop_listening()
         self.python_paths, self.python_links = system.python_paths(self.python)
 
     def _greet(self, key: Key, complaints: int) -> system.Interpreter:
@@ -73,7 +85,9 @@ class Spawner:
                 poll.unregister(complaints)
         if not ready:
             raise SandboxError(f"{key.python} did not start in {START_TIME} s; check `preload`")
-        reply = self._control.recv(1 << 20)
+        reply = b""
+        with contextlib.suppress(ConnectionResetError):  # It died with its settings unread.
+            reply = self._control.recv(1 << 20)
         kind, detail = marshal.loads(reply or marshal.dumps(("died", "")))
         if kind == "ready":
             return system.Interpreter(**detail)
@@ -90,6 +104,11 @@ class Spawner:
         raise PolicyError(
             f"python: {key.python} did not start ({last!r}); name Python 3.9 or later"
         )
+
+    def _stop_listening(self) -> None:
+        complaints, self._complaints = self._complaints, -1
+        if complaints >= 0:
+            os.close(complaints)
 
     @property
     def alive(self) -> bool:
@@ -114,6 +133,7 @@ class Spawner:
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_RDWR)
         self._control.close()
+        self._stop_listening()
         pid, self._pid = self._pid, 0
         if pid:
             with contextlib.suppress(ChildProcessError, ProcessLookupError):
@@ -122,7 +142,7 @@ class Spawner:
                 os.waitpid(pid, 0)
 
 
-def _launch(key: Key, control: int, output: int) -> int:
+def _settings(key: Key) -> bytes:
     settings = {
         "caller": os.getpid(),
         "kind": key.kind,
@@ -130,23 +150,44 @@ def _launch(key: Key, control: int, output: int) -> int:
         "preload": list(key.preload),
         "stack": -1 if key.stack is None else key.stack,
     }
-    argv = [key.python, _BOOT, marshal.dumps(settings, wire.MARSHAL_VERSION).hex()]
+    return marshal.dumps(settings, wire.MARSHAL_VERSION)
+
+
+def _launch(python: str, env: Variables, control: int, output: int) -> int:
     actions = [(os.POSIX_SPAWN_DUP2, *pair) for pair in ((control, 0), (output, 1), (output, 2))]
     try:
         # Symbols are bound once, and not again in every fork.
-        return apart.spawn(argv, dict(key.env, LD_BIND_NOW="1"), actions)
+        return apart.spawn([python, _BOOT], dict(env, LD_BIND_NOW="1"), actions)
     except (FileNotFoundError, PermissionError) as error:
-        raise PolicyError(f"python: can't run {key.python}: {error.strerror}") from None
+        raise PolicyError(f"python: can't run {python}: {error.strerror}") from None
 
 
 _spawners: dict[Key, Spawner] = {}
+_ahead: dict[tuple[str, Variables], Spawner] = {}
 _guard = threading.Lock()
 _starting = threading.Lock()
 
 
+def _variables() -> dict[str, str]:
+    return {**environment.PYTHON, "HOME": home_folder(), "PATH": ":".join(system.PATH)}
+
+
+def start_ahead() -> None:
+    """Start what most policies need, so that it loads while the caller does."""
+    python, env = sys.executable, tuple(_variables().items())
+    with contextlib.suppress(OSError, PolicyError):  # `obtain` meets it too, if it matters.
+        _ahead[python, env] = Spawner(python, env)
+
+
+def drop_ahead() -> None:
+    """End that one, unless a sandbox has taken it."""
+    while _ahead:
+        _ahead.popitem()[1].close(kill=True)
+
+
 def obtain(policy: Policy, kind: str = NATIVE) -> Spawner:
     host.require_kernel()
-    env = {**environment.PYTHON, "HOME": home_folder(), "PATH": ":".join(system.PATH)}
+    env = _variables()
     if policy.preload:
         env |= environment.thread_counts(policy)
     python = policy.python or sys.executable
@@ -156,7 +197,10 @@ def obtain(policy: Policy, kind: str = NATIVE) -> Spawner:
         if spawner and not spawner.alive:
             spawner.close()
             spawner = None
-        _spawners[key] = spawner = spawner or Spawner(key)
+        if not spawner:
+            spawner = _ahead.pop((python, key.env), None) or Spawner(python, key.env)
+            spawner.configure(key)
+        _spawners[key] = spawner
         idle = [key for key, each in _spawners.items() if not each.users]
         for key in idle[:-MAX_IDLE]:
             _spawners.pop(key).close()
@@ -165,6 +209,7 @@ def obtain(policy: Policy, kind: str = NATIVE) -> Spawner:
 
 @atexit.register
 def _close_all() -> None:
+    drop_ahead()
     while _spawners:
         _spawners.popitem()[1].close()
 

@@ -1,5 +1,31 @@
 """The command line. Each command is a module of that name, which exposes `command`."""
 
-from ringfence.cli.entry import main
+import gc
+import os
+import sys
 
-__all__ = ["main"]
+from ringfence.cli import head_start
+
+
+def main() -> None:
+    """Run the command line and exit. No traceback is ever shown."""
+    try:
+        _fill_standard_streams()
+        head_start.begin()
+        from ringfence.cli.entry import dispatch
+
+        status = dispatch()
+    except KeyboardInterrupt:
+        from ringfence.status import signal_status
+
+        status = signal_status("SIGINT")
+    gc.freeze()  # Or Python would take every module apart on its way out.
+    sys.exit(status)
+
+
+def _fill_standard_streams() -> None:
+    """Put /dev/null on a closed stream, or the next descriptor we open would pass for it."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)  # The lowest free number.
+            setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r", closefd=False))

@@ -1,9 +1,8 @@
-"""The entry point: finds the command, and turns each failure into a message and a status."""
+"""Finds the command, and turns each failure into a message and a status."""
 
 import os
 import sys
 from importlib import import_module
-from typing import NoReturn
 
 import click
 
@@ -84,9 +83,8 @@ def group(ctx: click.Context) -> None:
         click.echo(ctx.get_help())
 
 
-def main() -> NoReturn:
-    """Run the command line and exit. No traceback is ever shown."""
-    _fill_standard_streams()
+def dispatch() -> int:
+    """Run the command, and return the exit status."""
     if sys.stderr.isatty():
         notices.listeners.append(say)
     try:
@@ -104,7 +102,7 @@ def main() -> NoReturn:
     except OSError:
         # Python would try again on its way out, and report that in its own words.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    sys.exit(status if isinstance(status, int) else 0)
+    return status if isinstance(status, int) else 0
 
 
 def _explain(error: Exception) -> str:
@@ -119,11 +117,3 @@ def _explain(error: Exception) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     place = f"{os.path.basename(frame.filename)}:{frame.lineno}"
     return f"internal error ({type(error).__name__}: {error}, at {place}); please report it"
-
-
-def _fill_standard_streams() -> None:
-    """Put /dev/null on a closed stream, or the next descriptor we open would pass for it."""
-    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
-        if getattr(sys, name) is None:
-            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)  # The lowest free number.
-            setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r", closefd=False))

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ringfence import portable
+from ringfence.cli import head_start
 from ringfence.cli.audit_log import audited
 from ringfence.cli.denials import Denials
 from ringfence.cli.messages import print_json, say
@@ -28,7 +29,6 @@ if sys.platform == "win32":
     from ringfence.cli.console import connected, stream_output
 else:
     from ringfence.cli import terminal
-    from ringfence.cli.asking import Asker
     from ringfence.cli.relay import connected, stream_output
 
 if TYPE_CHECKING:
@@ -72,12 +72,17 @@ def attend(
     ours = {**(terminal.variables() if console.raw else {}), **(env or {})}
     ours = {name: value for name, value in ours.items() if name not in policy.env}
     details = {}
-    asker = Asker(console) if ask else None
+    asker = None
+    if ask and sys.platform != "win32":
+        from ringfence.cli.asking import Asker
+
+        asker = Asker(console)
     heard = Denials()  # Some are found only as the sandbox closes, so no result has them.
     with (
         _reporting(heard, quiet=as_json, explain=policy.explain),
         Sandbox(audited(policy), on_event=partial(_hear, console, heard), approve=asker) as box,
     ):
+        head_start.end()
         expose_all(box, expose)
         with (
             connected(
@@ -92,7 +97,8 @@ def attend(
         heard.add(result.denials)
         if not as_json:
             _explain(result, policy, argv)
-        if is_overlay(policy):
+        # Most commands change nothing, and the means to compare are slow to import.
+        if is_overlay(policy) and (commit or as_json or box._twin._review.may_have_changes()):
             from ringfence.cli.changes import settle
 
             details["changes"] = settle(box, commit=commit and result.ok, quiet=as_json)

@@ -15,12 +15,11 @@ from ringfence.guest.agent import Agent
 from ringfence.guest.descriptors import close_from
 from ringfence.guest.signals import signal
 from ringfence.guest.worker import Become, Setup
-from ringfence.launcher import programs
+from ringfence.launcher import HOSTNAME, programs
 from ringfence.launcher.observer import Observer
 from ringfence.linux import calls, labels, landlock, listeners, notify, privilege
 from ringfence.linux.mounts import Builder, Mount
 
-HOSTNAME = "sandbox"
 _NAMESPACES = calls.CLONE_NEWIPC | calls.CLONE_NEWUTS | calls.CLONE_NEWCGROUP
 
 

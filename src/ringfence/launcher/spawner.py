@@ -1,8 +1,8 @@
 """The spawner: a warm interpreter that forks sandboxes, and never sees what they run.
 
 When it ends, with its caller, they all do: it is pid 1 of a namespace that holds them, or else it
-adopts their orphans and ends them itself. Its standard input is a socket: one message for each
-sandbox, which carries that sandbox's channel.
+adopts their orphans and ends them itself. Its standard input is a socket: its settings, then one
+message for each sandbox, which carries that sandbox's channel.
 """
 
 from __future__ import annotations
@@ -13,8 +13,7 @@ import os
 import resource
 import select
 import struct
-import sys
-from typing import Callable, NoReturn  # noqa: UP035
+from typing import Any, Callable, NoReturn  # noqa: UP035
 
 from ringfence.guest import script, tree, wire
 from ringfence.guest.descriptors import close_from
@@ -32,8 +31,7 @@ def main() -> Callable[[], NoReturn]:
     close_from(3)
     control = _socket.socket(fileno=os.dup(0))
     try:
-        settings = marshal.loads(bytes.fromhex(sys.argv[1]))
-        template.match_stack(settings["stack"])
+        settings = _await_settings(control)
         caller = calls.pidfd_open(settings["caller"])
         _reset()
         nursery = (
@@ -53,6 +51,18 @@ def main() -> Callable[[], NoReturn]:
     except Become as worker:
         control.detach()
         return worker.job
+
+
+def _await_settings(control: _socket.socket) -> dict[str, Any]:
+    """They come last, so that a caller can start us before it knows its policy."""
+    template.import_common()
+    # They stay in the socket until no exec can follow.
+    if not (message := control.recv(1 << 18, _socket.MSG_PEEK)):
+        os._exit(0)
+    settings: dict[str, Any] = marshal.loads(message)
+    template.match_stack(settings["stack"])
+    control.recv(1)
+    return settings
 
 
 def _reset() -> None:

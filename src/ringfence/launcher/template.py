@@ -24,10 +24,14 @@ def match_stack(size: int) -> None:
         os.execv(sys.executable, [sys.executable, *sys.argv])
 
 
-def import_modules(preload: list[str]) -> str:
-    """Import the common ones and `preload`. Returns what went wrong, or ""."""
+def import_common() -> None:
     for name in COMMON.split():
         __import__(name)
+
+
+def import_modules(preload: list[str]) -> str:
+    """Import the common ones and `preload`. Returns what went wrong, or ""."""
+    import_common()
     for name in preload:
         try:
             __import__(name)

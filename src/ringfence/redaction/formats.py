@@ -1,11 +1,10 @@
 """The table of key and token formats."""
 
-import re
 from typing import Literal, NamedTuple
 
 
 class Format(NamedTuple):
-    """A token is one of `leads`, then `proof`, then any length of `rest`.
+    """A token is one of `leads`, then `proof`, then any length of `rest`, as expressions.
 
     `proof` is bounded, and more data can't undo it; `pending` matches whatever could still grow
     into it. If they have a group, the secret starts there. A `weak` lead counts only at the start
@@ -15,9 +14,9 @@ class Format(NamedTuple):
     name: str
     leads: list[bytes]
     lead: Literal["strong", "weak", "label"]
-    proof: re.Pattern[bytes]
-    pending: re.Pattern[bytes]
-    rest: re.Pattern[bytes] | None = None
+    proof: bytes
+    pending: bytes
+    rest: bytes | None = None
 
 
 def _run(
@@ -29,8 +28,7 @@ def _run(
 ) -> Format:
     """A format whose body is at least so many characters of one alphabet."""
     proof, pending, rest = (
-        re.compile(f"[{alphabet}]{count}".encode())
-        for count in (f"{{{least}}}", f"{{0,{least}}}+", "*")
+        f"[{alphabet}]{count}".encode() for count in (f"{{{least}}}", f"{{0,{least}}}+", "*")
     )
     return Format(name, leads.encode().split(b"|"), lead, proof, pending, rest)
 
@@ -50,8 +48,8 @@ PRIVATE_KEY = Format(
     "private-key",
     [b"-----BEGIN "],
     "strong",
-    re.compile(rb"[A-Z0-9 ]{0,24}PRIVATE KEY(?: BLOCK)?-----"),
-    re.compile(rb"[A-Z0-9 ]{0,41}+-{0,4}"),
+    rb"[A-Z0-9 ]{0,24}PRIVATE KEY(?: BLOCK)?-----",
+    rb"[A-Z0-9 ]{0,41}+-{0,4}",
 )
 
 FORMATS = (
@@ -78,16 +76,16 @@ FORMATS = (
         "jwt",
         [b"eyJ"],
         "weak",
-        re.compile(rb"[\w-]{8,1024}+\.ey"),
-        re.compile(rb"[\w-]{0,1024}+(?:\.e?)?"),
-        re.compile(rb"[\w.-]*"),
+        rb"[\w-]{8,1024}+\.ey",
+        rb"[\w-]{0,1024}+(?:\.e?)?",
+        rb"[\w.-]*",
     ),
     Format(
         "password",
         [b"://"],
         "label",
-        re.compile(rb"%b(%b)(?=@)" % (_USER, _PASSWORD)),
-        re.compile(rb"%b(%b)" % (_USER, _PASSWORD)),
+        rb"%b(%b)(?=@)" % (_USER, _PASSWORD),
+        rb"%b(%b)" % (_USER, _PASSWORD),
     ),
     PRIVATE_KEY,
 )

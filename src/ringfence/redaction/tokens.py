@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 
 from ringfence.redaction.formats import FORMATS, PRIVATE_KEY, Format
 from ringfence.redaction.private_keys import key_end
@@ -18,6 +19,9 @@ _BEGINNINGS = {
     for length in range(1, len(lead))
 }
 _LONGEST_BEGINNING = max(map(len, _BEGINNINGS))
+
+# A format's expressions are compiled when its lead is first seen.
+_compiled = cache(re.compile)
 
 
 def _index() -> tuple[re.Pattern[bytes], dict[int, list[tuple[bytes, int]]]]:
@@ -46,15 +50,16 @@ _ANCHOR, _ANCHORED = _index()
 def find(data: bytes, start: int, final: bool) -> tuple[list[Match], int]:
     matches, undecided = [], [len(data)]
     for form, first, body in _candidates(data):
-        proof = form.proof.match(data, body)
-        found = proof or form.pending.fullmatch(data, body)
+        proof = _compiled(form.proof).match(data, body)
+        found = proof or _compiled(form.pending).fullmatch(data, body)
         if not found or (begin := found.start(1) if found.lastindex else first) < start:
             continue
         end = proof.end() if proof else None
         if end and form is PRIVATE_KEY:
             end = key_end(data, end, final)
         if end:
-            matches.append(Match(begin, end, form.name, form.rest))
+            rest = _compiled(form.rest) if form.rest else None
+            matches.append(Match(begin, end, form.name, rest))
         else:
             undecided.append(begin)
     for at in range(max(start, len(data) - _LONGEST_BEGINNING), len(data)):

@@ -116,6 +116,20 @@ class Review:
                 await retrieval.update(self._session)
             return await waiting.offload(lambda: work(transaction), finish=True)
 
+    def may_have_changes(self) -> bool:
+        """False only for an overlay whose upper layer is empty."""
+        link = self._session.link
+        with loop.lock, contextlib.suppress(OSError):
+            is_local = not (
+                link.problem or link.blueprint.copies_files or link.box.has_remote_files
+            )
+            if is_local and (layer := link.box.open_layer()) is not None:
+                try:
+                    return not isinstance(layer, int) or bool(os.listdir(layer))
+                finally:
+                    os.close(layer if isinstance(layer, int) else layer[0])
+        return True
+
     async def require_possible(self) -> None:
         async with self._turn:
             self._open()

@@ -10,7 +10,7 @@ from ringfence.backends.grounds import Grounds
 from ringfence.backends.wrapped.blueprint import Orders, WrappedBlueprint
 from ringfence.backends.wrapped.translation import Translation, own_folder
 from ringfence.errors import PolicyError
-from ringfence.launcher.confine import HOSTNAME
+from ringfence.launcher import HOSTNAME
 from ringfence.launcher.wrapped.porter import FIRST_FILE, STAGED
 from ringfence.linux.mounts import Mount
 

@@ -12,7 +12,7 @@ from ringfence.backends.native.walls import Wall
 from ringfence.backends.wrapped.blueprint import PACKAGE, Orders, WrappedBlueprint
 from ringfence.backends.wrapped.box import WrappedBox
 from ringfence.errors import Unavailable
-from ringfence.launcher.confine import HOSTNAME
+from ringfence.launcher import HOSTNAME
 from ringfence.launcher.wrapped.lodger import OWN_PID
 from ringfence.linux import landlock
 from ringfence.linux.seccomp import bpf, rules

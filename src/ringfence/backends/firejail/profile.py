@@ -20,7 +20,7 @@ from ringfence.backends.grounds import Grounds
 from ringfence.backends.native.walls import Wall
 from ringfence.backends.wrapped.blueprint import PACKAGE
 from ringfence.errors import PolicyError, Unavailable
-from ringfence.launcher.confine import HOSTNAME
+from ringfence.launcher import HOSTNAME
 from ringfence.linux.listeners import RESOLVER
 from ringfence.linux.mounts import Mount
 from ringfence.policy import Policy

@@ -12,7 +12,7 @@ from typing import Any
 from ringfence.backends.access import within
 from ringfence.backends.native import advice as namespaces
 from ringfence.errors import Unavailable
-from ringfence.launcher.confine import HOSTNAME
+from ringfence.launcher import HOSTNAME
 from ringfence.launcher.gvisor.porter import ROOT, SEED
 from ringfence.linux.mounts import STAGE, Mount
 

@@ -12,7 +12,7 @@ from ringfence.backends import environment, system, trust
 from ringfence.backends.access import Access, home_folder, trace, within
 from ringfence.backends.native.host import Identity
 from ringfence.backends.wiring import EXPLICIT_PORT, Wiring
-from ringfence.launcher.confine import HOSTNAME
+from ringfence.launcher import HOSTNAME
 from ringfence.linux import landlock
 from ringfence.linux.calls import birth_time
 from ringfence.linux.listeners import RESOLVER

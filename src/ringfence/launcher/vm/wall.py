@@ -13,7 +13,7 @@ from ringfence.guest import script, wire
 from ringfence.guest.agent import Agent
 from ringfence.guest.ferry import Ferry
 from ringfence.guest.streams import write_all
-from ringfence.launcher import confine, template
+from ringfence.launcher import HOSTNAME, confine, template
 from ringfence.launcher.vm import reports
 from ringfence.linux import calls, landlock, listeners, privilege
 from ringfence.linux.mounts import Builder, Mount
@@ -39,7 +39,7 @@ def prepare() -> None:
     if landlock.abi() < landlock.OLDEST_USABLE:
         sys.exit("this kernel has no Landlock; use Linux 5.19 or later")
     os.umask(0o022)
-    _socket.sethostname(confine.HOSTNAME)
+    _socket.sethostname(HOSTNAME)
     for name, value in _SETTINGS.items():
         calls.write_file(f"/proc/sys/{name}", value)
 
