@@ -3,6 +3,7 @@
 Only `wasm` runs on Windows, so the other back ends call the system directly.
 """
 
+import contextlib
 import os
 import stat
 import sys
@@ -52,6 +53,17 @@ else:
     def open_unfollowed(path: str) -> int:
         """Open for reading, unless it is a link."""
         return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def allow_descriptors(count: int) -> None:
+    """Raise this process's soft limit to `count`, as far as the hard one lets it."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < (wanted := min(count, hard) if hard >= 0 else count):
+            with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit of its own.
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def require_backend(backend: str, isolation: str) -> None:

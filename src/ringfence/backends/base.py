@@ -100,6 +100,13 @@ class Box(ABC):
     def sample(self) -> Sample:
         """Read the counters, and act on memory if the kernel doesn't. It must be quick."""
 
+    def pulse(self, tasks: int) -> Callable[[], bool] | None:
+        """A far cheaper question than `sample`: has anything in it run since this call?
+
+        `tasks` is the last sample's. With None, it is sampled even while it is idle.
+        """
+        return None
+
     def hear(self, report: bytes) -> None:  # noqa: B027
         """Take a REPORT frame, which is hostile; raise `SandboxError` if it is damaged."""
 

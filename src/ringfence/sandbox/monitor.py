@@ -5,13 +5,15 @@ Everything here is called with the loop's lock held.
 
 from __future__ import annotations
 
+import math
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ringfence.backends.base import Sample
 from ringfence.guest import wire
 from ringfence.policy import Policy, RunLimits
-from ringfence.sandbox import loop
+from ringfence.sandbox import loop, vigil
 from ringfence.sandbox.link import Link
 from ringfence.sandbox.reporter import Reporter
 from ringfence.sandbox.throttle import Throttle
@@ -28,6 +30,7 @@ _RULES = ("allow_commands", "allow_imports")
 _DISK_SLACK = 1 << 30
 _SCRIPT_ROOM = 1 << 16  # for the source of a run that only deletes
 _SLOWEST = 25  # times the box's interval, while nothing in it moves
+_STILL_TIME = 1.0  # until sampling stops; by then even its slow parts have been done again
 
 
 class Monitor:
@@ -48,6 +51,9 @@ class Monitor:
         self._interval = link.box.interval
         self._calm = self.sample
         self._crowded: tuple[float, Sample] | None = None
+        self._has_moved: Callable[[], bool] | None = None
+        self._still_at = self._longest_look = 0.0
+        self._resting = False
 
     def enforced(self, limits: RunLimits) -> dict[str, str]:
         """The back end's mechanisms, and the limits that are kept here."""
@@ -82,6 +88,7 @@ class Monitor:
             self.link.box.begin_run()
         self.runs.append(run)
         self._interval = self.link.box.interval
+        self._stir()
         return self.sample
 
     def refresh(self) -> Sample:
@@ -148,18 +155,37 @@ class Monitor:
         if self._timer:
             self._timer.cancel()
         self._timer = None
-        if (self.runs or self.sample.tasks) and not self.link.problem:
-            now = time.monotonic()
-            wait = min([self._interval, *(run.next_look() - now for run in self.runs)])
+        if self.link.problem or not (self.runs or self.sample.tasks):
+            return self._stir()
+        now, routine = time.monotonic(), math.inf if self._resting else self._interval
+        wait = min([routine, *(run.next_look() - now for run in self.runs)])
+        if wait < math.inf:
             self._timer = loop.later(max(wait, 0.001), self._look)
 
+    def _stir(self) -> None:
+        if self._resting:
+            self._resting, self._has_moved = False, None
+            vigil.drop(self._look)
+
+    def _rest_if_still(self, interval: float, started: float) -> None:
+        """A sample can't change while no process runs, so the vigil then takes over."""
+        if started < self._still_at or self.surveying or self.link.problem:
+            return
+        if self._has_moved and not self._has_moved():
+            self._resting = True
+            return vigil.keep(interval, self._has_moved, self._look)
+        self._has_moved = self.link.box.pulse(self.sample.tasks)
+        self._still_at = time.monotonic() + _STILL_TIME + 20 * self._longest_look
+
     def _look(self) -> None:
+        self._stir()
         started, before = time.monotonic(), self.sample
         try:
             now = self.refresh()
         except Exception as error:
             # Unwatched, it would have no limits.
             return self.link.fail(f"the sandbox could not be watched, and was ended: {error}")
+        self._longest_look = max(self._longest_look, time.monotonic() - started)
         busy = now.cpu_time > before.cpu_time
         self._look_for_bomb(now, started)
         was_paused = self.throttle.paused
@@ -178,6 +204,8 @@ class Monitor:
         else:
             slowest = base * (2 if self.runs and self.link.box.polices_memory else _SLOWEST)
             self._interval = min(self._interval * 1.5, slowest)
+            if self._interval == slowest:
+                self._rest_if_still(slowest, started)
         # However many processes there are, looking takes at most a fifth of the time.
         self._interval = max(self._interval, 4 * (time.monotonic() - started))
         self.schedule()

@@ -26,6 +26,8 @@ IDLE_TIME = 60.0
 _REFILL_DELAY = 0.02
 _BACK_TO_BACK = 0.003
 _AFTER_RUN = 0.0005
+# The usual soft limit of 1,024 descriptors is left alone while there are only a few sandboxes.
+_FEW, _DESCRIPTORS_EACH = 64, 16
 
 
 class _Shelf:
@@ -122,6 +124,8 @@ async def acquire(policy: Policy, needs: Needs, beside: Link | None) -> Link:
         if 0 < (most := cap()) <= len(_in_use):
             raise Busy(f"{most} sandboxes are live, the cap in RINGFENCE_MAX_SANDBOXES; try again")
         _in_use.add(place)
+        if len(_in_use) > _FEW:
+            portable.allow_descriptors(_DESCRIPTORS_EACH * len(_in_use))
     try:
         # A spare, or the spawner, may have died a moment ago; that is worth one more try.
         try:

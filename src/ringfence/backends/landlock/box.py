@@ -8,6 +8,7 @@ import os
 import select
 import signal
 import socket
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ringfence.backends import scratch
@@ -26,7 +27,7 @@ from ringfence.backends.spawner import Spawner
 from ringfence.backends.wiring import EXPLICIT_PORT
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
-from ringfence.linux import calls
+from ringfence.linux import calls, pulse
 from ringfence.linux.cgroup import Cgroups
 
 
@@ -107,6 +108,10 @@ class LandlockBox(MeteredBox):
             refused = int.from_bytes(os.pread(self._tally, 8, 0), "little")
             return sample._replace(refused_tasks=refused)
         return sample
+
+    def pulse(self, tasks: int) -> Callable[[], bool] | None:
+        taken = pulse.take(self._fds[0], tasks) if self._fds else None
+        return taken.has_moved if taken else None
 
     def open_layer(self) -> Replica | None:
         return self.grounds.open_layer()

@@ -9,6 +9,7 @@ import select
 import signal
 import socket
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from ringfence.backends import scratch
@@ -19,7 +20,7 @@ from ringfence.backends.native.footprints import Footprints
 from ringfence.backends.spawner import Spawner
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
-from ringfence.linux import calls
+from ringfence.linux import calls, pulse
 from ringfence.linux.cgroup import Cgroups
 from ringfence.linux.mounts import Mount
 
@@ -154,6 +155,10 @@ class NativeBox(MeteredBox):
         if beside and not beside._folder:
             fds.append(tmpfs := os.dup(beside._named["scratch"]))
         self._meter = Meter(source.limits, self._group, named["proc"], tmpfs, gauge)
+
+    def pulse(self, tasks: int) -> Callable[[], bool] | None:
+        taken = pulse.take(self._fds[0], tasks) if self._fds else None
+        return taken.has_moved if taken else None
 
     def open_layer(self) -> int | None:
         if not self._source.layer:
