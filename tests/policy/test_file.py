@@ -37,10 +37,31 @@ def load(tmp_path):
         CLEAN.replace('["/café"]', '"/café"'),
         'preset = " Default "\n' + CLEAN,
         json.dumps(MEANT.to_dict()),
+        json.dumps(MEANT.to_dict(), indent=1).replace("\n", "\r\n\r\n").encode("utf-16"),
+        '\ufeff{"cpu-time": "1m30s", "processes": "8", "hide": "/café", "env": "MODE=test"}',
     ],
 )
 def test_a_file_means_the_same_however_it_was_saved(load, content):
     assert load(content) == MEANT
+
+
+def test_choices_and_presets_take_dashes_or_underscores(load):
+    policy = load('preset = "trust_medium"\ntools = "read-only"')
+    assert policy == Policy.preset("trust-medium").replace(tools="read_only")
+
+
+@pytest.mark.parametrize("start", ["~/", ""])
+def test_every_path_starts_at_home_or_beside_the_file(load, tmp_path, monkeypatch, start):
+    monkeypatch.setenv("HOME", str(tmp_path if start else tmp_path.parent))
+    monkeypatch.chdir("/")
+    (tmp_path / "in").mkdir()
+    (tmp_path / "out").mkdir()
+    (tmp_path / "in/a.tar").touch(0o755)
+    paths = dict.fromkeys(("image", "seccomp", "python", "allow_commands", "hide"), "in/a.tar")
+    paths |= {"read": "in", "write": "out", "audit": "log"}
+    for name, path in (paths | {"workspace": "out"}).items():
+        found = getattr(load(json.dumps({name: start + path})), name)
+        assert (found[-1] if isinstance(found, tuple) else found) == str(tmp_path / path)
 
 
 def test_paths_are_relative_to_the_file(load, tmp_path, monkeypatch):
@@ -77,7 +98,10 @@ def test_a_policy_remembers_its_file_through_changes(load, tmp_path):
         ("version = true", "write version = 1"),
         ('preset = "strick"', 'did you mean "strict"'),
         ("cpu_time = 1\ncpu-time = 2", "line 2: cpu_time is set twice"),
-        ('{"hide": "a", "hide": "b"}', '"hide" is set twice'),
+        ('{"hide": "a",\n"hide": "b"}', 'line 2: "hide" is set twice'),
+        ('\nhide = ".env, keys"', "line 2: hide: .*one path or several"),
+        ('timeout = "1:30"', "line 1: timeout: .*not a time"),
+        ('processes = "1,200"', "line 1: processes: .*not a number"),
         ("[limits]\ntimeout = 1", "a policy is flat"),
         ('[env]\nA = "1"\ntimeout = 5', r"move it above \[env\]"),
         ("memory = 1GiB", r'line 1 \("memory = 1GiB"\), is not valid TOML'),

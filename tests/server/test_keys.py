@@ -31,8 +31,11 @@ def load(tmp_path, monkeypatch):
         FILE.encode("cp1252"),
         FILE.replace("ë", "e\u0308"),
         FILE.replace(" ", "\t").replace("=", " = ").replace(ONE, f'"{ONE}"'),
+        FILE.encode("utf-16-le"),
+        FILE.replace("=3", '="3"').replace("2GiB", "'2 GiB'").replace("1h", "59m60s"),
+        "version = 1\n" + FILE.replace("sandboxes", "Metrics=Off Sandboxes"),
     ],
-    ids=["plain", "notepad", "powershell", "cp1252", "decomposed", "spaced"],
+    ids="plain notepad powershell cp1252 decomposed spaced unmarked quoted capitals".split(),
 )
 def test_a_file_is_read_as_people_write_it(load, data):
     found = load(data)
@@ -64,6 +67,12 @@ def test_a_wrong_file_is_refused_without_quoting_it(load, text, cause):
 def test_a_file_that_anyone_can_read_is_refused(load):
     with pytest.raises(PolicyError, match="chmod o="):
         load(FILE, 0o644)
+
+
+def test_its_path_may_start_at_home(load, tmp_path, monkeypatch):
+    load(FILE)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert keys.load("~/keys", pytest.fail).check(TWO) == keys.Key("ci")
 
 
 def test_two_keys_of_one_name_are_one_holder(load):

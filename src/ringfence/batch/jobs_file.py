@@ -5,14 +5,16 @@ import hashlib
 import io
 import json
 import math
+import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ringfence.errors import PolicyError
+from ringfence.policy.file import refuse_joined_paths
 from ringfence.policy.text import detect_encoding
-from ringfence.policy.wording import quote
+from ringfence.policy.wording import quote, spell
 
 MAX_LINE = 16 << 20  # Characters. It bounds memory, whatever the file holds.
 
@@ -36,7 +38,7 @@ class Line:
             return PolicyError(f"longer than {MAX_LINE:,} characters; give big inputs with read")
         try:
             self.text.encode()
-            return _DECODER.decode(self.text)
+            return _respelt(_DECODER.decode(self.text))
         except UnicodeEncodeError:
             return PolicyError("this is not UTF-8 text; save the file as UTF-8")
         except json.JSONDecodeError as error:
@@ -74,7 +76,20 @@ def _as_text(file: io.BufferedReader) -> io.TextIOWrapper:
     return io.TextIOWrapper(stream, encoding, errors)
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _respelt(job: object) -> object:
+    """A job's keys, and its policy's, are read as a policy file's are."""
+    if not isinstance(job, dict):
+        return job
+    job = _object((spell(key), value) for key, value in job.items())
+    if isinstance(fields := job.get("policy"), dict):
+        job["policy"] = _object((spell(key), value) for key, value in fields.items())
+        refuse_joined_paths(job["policy"].get("hide"))
+    if isinstance(path := job.get("snapshot"), str):
+        job["snapshot"] = os.path.expanduser(path)
+    return job
+
+
+def _object(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     found = {}
     for key, value in pairs:
         if key in found:

@@ -10,7 +10,7 @@ from ringfence.errors import PolicyError
 from ringfence.policy.fields import FIELDS, parse_fields
 from ringfence.policy.presets import check_preset
 from ringfence.policy.text import decode
-from ringfence.policy.wording import quote, suggest
+from ringfence.policy.wording import quote, spell, suggest
 
 VERSION = 1
 _LARGEST = 16 * 2**20
@@ -23,6 +23,10 @@ _FORMS = {
 _KEY_AND_GAPS = r"(?m)^[ \t\xa0]*(?:[\w-]+[ \t\xa0]*=[ \t\xa0]*)?"
 
 
+class _Repeated(Exception):
+    """Holds a key that one JSON object has twice."""
+
+
 def read_policy_file(path: str | os.PathLike[str]) -> tuple[str, str | None, dict[str, Any]]:
     """A file's absolute path, the preset that it names, and its parsed fields."""
     if not isinstance(path, (str, os.PathLike)):
@@ -31,12 +35,12 @@ def read_policy_file(path: str | os.PathLike[str]) -> tuple[str, str | None, dic
     text = decode(_read(source), source)
     folder = os.path.dirname(os.path.abspath(source))
     # The version comes first: a newer file's fields would otherwise be reported as misspelt.
-    entries = sorted(_parse(text, source).items(), key=lambda item: _spell(item[0]) != "version")
+    entries = sorted(_parse(text, source).items(), key=lambda item: spell(item[0]) != "version")
 
     preset, seen = None, set()
     fields: dict[str, Any] = {}
     for key, value in entries:
-        name = _spell(key)
+        name = spell(key)
         if name not in _KEYS:
             flat = "a policy is flat, so put its fields at the top, under no heading"
             fix = suggest(name, _KEYS)
@@ -53,6 +57,8 @@ def read_policy_file(path: str | os.PathLike[str]) -> tuple[str, str | None, dic
                 preset = None if value is None else check_preset(value)
             else:
                 _refuse_swallowed_fields(name, value)
+                if name == "hide":
+                    refuse_joined_paths(value)
                 fields |= parse_fields({name: value}, folder)
         except PolicyError as error:
             raise PolicyError(f"{_place(source, text, key)}: {error}") from None
@@ -86,8 +92,9 @@ def _parse(text: str, source: str) -> dict[str, Any]:
             import tomllib
 
             document = tomllib.loads(re.sub(_KEY_AND_GAPS, _plain_spaces, text))
-    except PolicyError as error:
-        raise PolicyError(f"{source}: {error}") from None
+    except _Repeated as error:
+        place = _place(source, text, error.args[0], last=True)
+        raise PolicyError(f"{place}: {quote(error.args[0])} is set twice; keep one") from None
     except (ValueError, RecursionError) as error:
         if at := re.search(r"line (\d+)", str(error)):
             line = text.split("\n")[int(at[1]) - 1].strip()
@@ -107,20 +114,17 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = {}
     for key, value in pairs:
         if key in found:
-            raise PolicyError(f"{quote(key)} is set twice; keep one")
+            raise _Repeated(key)
         found[key] = value
     return found
 
 
-def _spell(key: str) -> str:
-    return key.strip().lower().replace("-", "_")
-
-
-def _place(source: str, text: str, key: str) -> str:
-    match = re.search(rf"""(?m)(?:^|[{{,\[])[ \t]*["']?({re.escape(key)})["']?\s*[=:.\]]""", text)
-    if not match:
+def _place(source: str, text: str, key: str, last: bool = False) -> str:
+    setting = rf"""(?m)(?:^|[{{,\[])[ \t]*["']?({re.escape(key)})["']?\s*[=:.\]]"""
+    starts = [match.start(1) for match in re.finditer(setting, text)]
+    if not starts:
         return source
-    line = text.count("\n", 0, match.start(1)) + 1
+    line = text.count("\n", 0, starts[-1 if last else 0]) + 1
     return f"{source}, line {line}"
 
 
@@ -140,6 +144,14 @@ def _refuse_swallowed_fields(name: str, value: object) -> None:
                 f"{quote(key)} is a field, yet stands inside {name}; move it above [{name}], or "
                 f'if it is meant there write {name} = ["{key}=..."]'
             )
+
+
+def refuse_joined_paths(hide: object) -> None:
+    """Read as one path, "a, b" would hide neither, and nothing would say so."""
+    if isinstance(hide, str) and "," in hide:
+        raise PolicyError(
+            f'hide: {quote(hide)} may be one path or several; write a list, like ["a", "b"]'
+        )
 
 
 def _anchor(entries: tuple[str, ...], folder: str) -> tuple[str, ...]:

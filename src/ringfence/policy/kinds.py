@@ -9,7 +9,7 @@ from typing import Any
 from ringfence.errors import PolicyError
 from ringfence.policy.units import format_size, format_time, parse_size, parse_time
 from ringfence.policy.variables import Variables
-from ringfence.policy.wording import quote, suggest
+from ringfence.policy.wording import quote, spell, suggest
 
 # A parser gets a value, and the folder that relative paths start from ("" for the current one).
 Parser = Callable[[object, str], Any]
@@ -44,7 +44,7 @@ def choice(*words: str) -> Kind:
     """One of a few words."""
 
     def parse(value: object, base: str) -> str:
-        if isinstance(value, str) and (word := value.strip().lower()) in words:
+        if isinstance(value, str) and (word := spell(value)) in words:
             return word
         raise PolicyError(f"{quote(value)} is not a choice; {suggest(value, words)}")
 

@@ -1,7 +1,7 @@
 """Ready-made policies."""
 
 from ringfence.errors import PolicyError
-from ringfence.policy.wording import quote, suggest
+from ringfence.policy.wording import quote, spell, suggest
 
 _UNHURRIED = {"timeout": None, "cpu_time": None, "output": None}
 
@@ -34,7 +34,7 @@ PRESETS: dict[str, dict[str, object]] = {
 
 def check_preset(name: object) -> str:
     """A preset's name as the table spells it."""
-    if isinstance(name, str) and (spelt := name.strip().lower()) in PRESETS:
+    if isinstance(name, str) and (spelt := spell(name).replace("_", "-")) in PRESETS:
         return spelt
     raise PolicyError(f"unknown preset {quote(name)}; {suggest(name, PRESETS)}")
 

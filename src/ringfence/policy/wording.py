@@ -1,6 +1,11 @@
-"""The pieces that messages about a wrong policy are made of."""
+"""What people write: its usual spelling, and the pieces of a message about a wrong policy."""
 
 from collections.abc import Iterable
+
+
+def spell(word: str) -> str:
+    """A key or a choice as our tables spell it, whatever its case and dashes."""
+    return word.strip().lower().replace("-", "_")
 
 
 def quote(value: object) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import hashlib
 import hmac
 import os
@@ -15,12 +14,17 @@ from typing import Any, NamedTuple
 
 from ringfence import state
 from ringfence.errors import PolicyError
+from ringfence.policy.kinds import SWITCH
+from ringfence.policy.text import decode
 from ringfence.policy.units import parse_size, parse_time
 
 VARIABLE = "RINGFENCE_API_KEY"
+VERSION = 1
 _MAX_FILE = 1 << 20
 _SECRET = re.compile(r"[!-~]{16,256}")
 _NAME = re.compile(r"\w[\w.@-]{0,63}")
+_WORD = re.compile(r"""\w+=(?:"[^"]*"|'[^']*')(?!\S)|\S+""")
+_VERSION = re.compile(r"""(?i)version=["']?([0-9]{1,9})["']?""")
 _LINE = "write each line as `NAME KEY`, then any quotas such as `sandboxes=10`"
 _MAKE = "make one with `echo e2b_$(openssl rand -hex 20)`"
 
@@ -62,6 +66,7 @@ def load(path: str | None, announce: Callable[[str], object]) -> Keys:
 
     If that has to be made, `announce` gets a sentence that holds it.
     """
+    path = path and os.path.expanduser(path)
     found = _parse(path) if path is not None else {}
     if (given := os.environ.get(VARIABLE)) is not None:
         found.setdefault(_checked(given.strip(), VARIABLE), _holder_of_variable(found))
@@ -112,6 +117,12 @@ def _parse(path: str) -> dict[str, Key]:
     found: dict[str, Key] = {}
     named: dict[str, Key] = {}
     for where, words in _lines(path):
+        if len(words) == 1 and (version := _VERSION.fullmatch(words[0])):
+            if int(version[1]) != VERSION:
+                raise PolicyError(
+                    f"{where}: this ringfence reads only version {VERSION}; upgrade ringfence"
+                )
+            continue
         if len(words) < 2 or not _NAME.fullmatch(words[0]):
             raise PolicyError(f"{where}: {_LINE}")
         name, secret, *quotas = words
@@ -132,12 +143,13 @@ def _with_quotas(key: Key, quotas: list[str], where: str) -> Key:
     parsers: dict[str, Callable[[str], Any]] = {
         "storage": parse_size,
         "lifetime": parse_time,
-        "metrics": {"yes": True, "true": True, "no": False, "false": False}.__getitem__,
+        "metrics": lambda text: SWITCH.parse(text, ""),
     }
-    if len({quota.partition("=")[0] for quota in quotas}) < len(quotas):
+    if len({quota.partition("=")[0].lower() for quota in quotas}) < len(quotas):
         raise PolicyError(f"{where}: give the quotas once each")
     for quota in quotas:
-        field, _, text = quota.partition("=")
+        field, _, text = quota.lower().partition("=")
+        text = text.strip("\"'")
         try:
             if field in ("sandboxes", "snapshots") and text.isdecimal():
                 value: Any = int(text)
@@ -162,16 +174,16 @@ def _lines(path: str) -> Iterator[tuple[str, list[str]]]:
         raise PolicyError(f"{path} is over 1 MiB, too large for a file of keys")
     if mode & (stat.S_IROTH | stat.S_IWOTH):
         raise PolicyError(f"{path} is open to every user of this host; run `chmod o= {path}`")
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", _decoded(data)), 1):
-        line = re.sub(r"(^|\s)#.*", "", line)
-        if words := [word.strip("\"'") for word in re.sub(r"\s+=\s+", "=", line).split()]:
+    for number, line in enumerate(_decoded(data, path).split("\n"), 1):
+        line = " ".join(re.sub(r"(^|\s)#.*", "", line).split()).replace(" = ", "=")
+        if words := [word.strip("\"'") for word in _WORD.findall(line)]:
             yield f"{path}, line {number}", words
 
 
-def _decoded(data: bytes) -> str:
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+def _decoded(data: bytes, path: str) -> str:
     try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeError:
-        text = data.decode("cp1252", "replace")
+        text = decode(data, path)
+    except PolicyError:
+        # Keys are ASCII, so a wrong guess can only misspell a name.
+        text = decode(data.decode("cp1252", "replace").encode(), path)
     return unicodedata.normalize("NFC", text)
