@@ -5,11 +5,11 @@ from __future__ import annotations
 import marshal
 import os
 import subprocess
-import sys
 
 from ringfence import launcher
 from ringfence.backends import environment, scratch, system
 from ringfence.backends.access import home_folder
+from ringfence.backends.callers_python import callers_python
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.policy import Policy
 
@@ -28,7 +28,7 @@ def variables(policy: Policy) -> dict[str, str]:
 
 def describe(policy: Policy) -> system.Interpreter:
     """It is started only the first time, and again once it or its packages have changed."""
-    python = policy.python or sys.executable
+    python = policy.python or callers_python()
     key = python, policy.preload, home_folder()
     if (known := _known.get(key)) and known[1] == _stamps(known[0]):
         return known[0]

@@ -10,13 +10,13 @@ import os
 import select
 import signal
 import socket
-import sys
 import threading
 from typing import NamedTuple
 
 from ringfence import apart, launcher
 from ringfence.backends import environment, scratch, system
 from ringfence.backends.access import home_folder
+from ringfence.backends.callers_python import callers_python
 from ringfence.backends.native import host
 from ringfence.errors import PolicyError, SandboxError, Unavailable
 from ringfence.guest import wire
@@ -174,8 +174,8 @@ def _variables() -> dict[str, str]:
 
 def start_ahead() -> None:
     """Start what most policies need, so that it loads while the caller does."""
-    python, env = sys.executable, tuple(_variables().items())
     with contextlib.suppress(OSError, PolicyError):  # `obtain` meets it too, if it matters.
+        python, env = callers_python(), tuple(_variables().items())
         _ahead[python, env] = Spawner(python, env)
 
 
@@ -190,7 +190,7 @@ def obtain(policy: Policy, kind: str = NATIVE) -> Spawner:
     env = _variables()
     if policy.preload:
         env |= environment.thread_counts(policy)
-    python = policy.python or sys.executable
+    python = policy.python or callers_python()
     key = Key(python, policy.preload, policy.stack, tuple(env.items()), os.geteuid(), kind)
     with _starting:
         spawner = _spawners.pop(key, None)
