@@ -3,6 +3,7 @@
 import os
 import sys
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 import click
 
@@ -10,6 +11,9 @@ from ringfence import __version__, notices, portable
 from ringfence.cli.messages import say
 from ringfence.errors import RingfenceError
 from ringfence.status import OWN_ERROR, signal_status
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 # With the summaries here, neither --help nor one command pays for importing the others.
 COMMANDS = {
@@ -46,12 +50,21 @@ class _LazyGroup(click.Group):
             )
         if cmd_name in COMMANDS:
             command: click.Command = import_module(f"ringfence.cli.{cmd_name}").command
+            if ctx.resilient_parsing:
+                from ringfence.cli.completion import teach
+
+                teach(command)
             return command
         if ctx.resilient_parsing:  # Shell completion asks about half-typed names.
             return None
         from ringfence.policy.wording import quote, suggest
 
         ctx.fail(f"unknown command {quote(cmd_name)}; {suggest(cmd_name, COMMANDS)}")
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> "list[CompletionItem]":
+        from ringfence.cli.completion import offered
+
+        return offered(COMMANDS, incomplete) + click.Command.shell_complete(self, ctx, incomplete)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -78,6 +91,12 @@ def group(ctx: click.Context) -> None:
       ringfence run -- python3 script.py
       ringfence run --preset dev -- make test
       ringfence doctor
+
+    \b
+    For completion with Tab, put your shell's line in its start-up file:
+      eval "$(_RINGFENCE_COMPLETE=bash_source ringfence)"
+      eval "$(_RINGFENCE_COMPLETE=zsh_source ringfence)"
+      _RINGFENCE_COMPLETE=fish_source ringfence | source
     """
     if ctx.invoked_subcommand is None:
         click.echo(ctx.get_help())
