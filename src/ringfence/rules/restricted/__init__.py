@@ -1,8 +1,8 @@
 """`restricted=True`: Python that RestrictedPython has checked and rewritten. Not a boundary.
 
 The caller's process only parses the code (`check`) and rewrites its tree (`dialect`). The tree
-travels inside an ordinary program (`carrier`), with the guards that it calls (`runtime`), so the
-interpreter inside needs no package and may be another version.
+travels inside an ordinary program (`carrier`), with the `guards` that it calls and a `runtime`, so
+the interpreter inside needs no package and may be another version.
 """
 
 from __future__ import annotations

@@ -35,11 +35,17 @@ def _literal(data: bytes) -> str:
 @functools.cache
 def _runtime() -> str:
     """An expression for the runtime's code. Compiling it would take most of a short run."""
-    with open(os.path.join(os.path.dirname(__file__), "runtime.py"), encoding="utf-8") as file:
-        source = f"{file.read()}\n{IMPORT_GUARD}"
+    # Only the start of a program may have that import.
+    rest = _text("runtime.py").replace("from __future__ import annotations", "")
+    source = f"{_text('guards.py')}\n{rest}\n{IMPORT_GUARD}"
     code = marshal.dumps(compile(source, _RUNTIME_NAME, "exec", dont_inherit=True, optimize=2))
     return (
         f"__import__('marshal').loads({_literal(code)}) "
         f"if __import__('sys').version == {sys.version!r} "
         f"else compile({source!r}, {_RUNTIME_NAME!r}, 'exec')"
     )
+
+
+def _text(name: str) -> str:
+    with open(os.path.join(os.path.dirname(__file__), name), encoding="utf-8") as file:
+        return file.read()

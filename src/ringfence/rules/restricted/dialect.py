@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from RestrictedPython.transformer import INSPECT_ATTRIBUTES, RestrictingNodeTransformer
 
 from ringfence.result import Denial
-from ringfence.rules.restricted.runtime import GUARDS, REFUSED_BUILTINS
+from ringfence.rules.restricted.guards import GUARDS, REFUSED_BUILTINS
 
 __all__ = ["INSPECT_ATTRIBUTES", "Dialect"]
 
