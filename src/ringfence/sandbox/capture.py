@@ -1,5 +1,6 @@
-"""Keeps a run's output within its limit, which the two streams share."""
+"""A run's output: kept within the limit that its two streams share, queued, and decoded."""
 
+import codecs
 from collections import deque
 
 MAX_BACKLOG = 16 << 20
@@ -75,3 +76,17 @@ class Backlog:
         stream, data = self._chunks.popleft()
         self.size -= len(data) + _CHUNK_COST
         return stream, bytes(data)
+
+
+class TextStreams:
+    """Decodes each stream on its own, so that a character split between chunks stays whole."""
+
+    def __init__(self) -> None:
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._decoders = {name: decoder("replace") for name in STREAMS}
+
+    def decode(self, stream: str, data: bytes) -> tuple[str, str]:
+        return stream, self._decoders[stream].decode(data)
+
+    def finish(self) -> list[tuple[str, str]]:
+        return [(name, decoder.decode(b"", True)) for name, decoder in self._decoders.items()]

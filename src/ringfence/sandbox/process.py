@@ -13,8 +13,9 @@ from ringfence.errors import PolicyError
 from ringfence.guest import wire
 from ringfence.result import Result
 from ringfence.sandbox import loop, orders, waiting
+from ringfence.sandbox.capture import TextStreams
 from ringfence.sandbox.run import Run
-from ringfence.sandbox.session import Session, TextStreams
+from ringfence.sandbox.session import Session
 
 if TYPE_CHECKING:
     import asyncio

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import inspect
 import itertools
 import os
@@ -18,6 +17,7 @@ from ringfence.policy import Policy, RunLimits, format_time
 from ringfence.result import Denial, Result, Usage
 from ringfence.sandbox import egress, loop, masking, orders, overlap, pool, waiting
 from ringfence.sandbox.approver import Approve, Approver
+from ringfence.sandbox.capture import TextStreams
 from ringfence.sandbox.link import Link
 from ringfence.sandbox.monitor import WARNING_SHARE, Monitor
 from ringfence.sandbox.orders import Order, StrPath
@@ -377,20 +377,6 @@ def _recorder(name: str, policy: Policy, link: Link, secrets: dict[str, str]) ->
 
     backend = link.blueprint.backend
     return Recorder(policy.audit, sandbox=name, policy=policy, backend=backend, secrets=secrets)
-
-
-class TextStreams:
-    """Decodes each stream on its own, so that a character split between chunks stays whole."""
-
-    def __init__(self) -> None:
-        decoder = codecs.getincrementaldecoder("utf-8")
-        self._decoders = {"stdout": decoder("replace"), "stderr": decoder("replace")}
-
-    def decode(self, stream: str, data: bytes) -> tuple[str, str]:
-        return stream, self._decoders[stream].decode(data)
-
-    def finish(self) -> list[tuple[str, str]]:
-        return [(name, decoder.decode(b"", True)) for name, decoder in self._decoders.items()]
 
 
 async def _call(on_output: OnOutput, stream: str, text: str) -> None:

@@ -4,10 +4,8 @@ import os
 import re
 import signal
 
-from ringfence.errors import PolicyError
 from ringfence.guest.wire import SIDE_IN, SIDE_OUT
 from ringfence.policy import RunLimits
-from ringfence.policy.wording import quote
 from ringfence.result import Result
 from ringfence.sandbox import orders
 from ringfence.sandbox.orders import Order
@@ -65,8 +63,6 @@ class Shell(Resident):
         return self._last_status
 
     async def run(self, line: str, limits: RunLimits, on_output: OnOutput | None) -> Result:
-        if not isinstance(line, str):
-            raise PolicyError(f"line: {quote(line)} is not text; give the shell a string")
         quoted = _NEEDS_ESCAPE.sub(
             lambda found: b"\\%03o" % found[0][0], orders.encode("line", line)
         )
