@@ -32,8 +32,9 @@ if TYPE_CHECKING:
 _MOST_FRAMES = 200_000  # unsent; a tiny one takes far more memory than its length
 START_TIME = 60.0
 _PIECE = 1 << 19
+_MOST_HANDLES = 253  # as many as one message can carry
 _STREAMS = (wire.STDOUT, wire.STDERR, wire.SIDE)
-_HANDLE_SPACE = 0 if portable.WINDOWS else socket.CMSG_SPACE(4 * 253)
+_HANDLE_SPACE = 0 if portable.WINDOWS else socket.CMSG_SPACE(4 * _MOST_HANDLES)
 
 live: set[Link] = set()
 
@@ -96,7 +97,9 @@ class Job:
 
     def _send_input(self) -> None:
         unsent = self._unsent
-        while unsent and (unsent[0] is None or self._input_credit):
+        # Credit by the byte would have us queue a frame for each.
+        least = wire.WINDOW // 64
+        while unsent and (unsent[0] is None or self._input_credit >= least):
             data = unsent.popleft()
             if data is None:
                 self.send(wire.END_INPUT)
@@ -292,6 +295,9 @@ class Link:
                 self.fail(f"the sandbox broke the protocol with {error}, and was ended")
             except (OSError, SandboxError) as error:
                 self.fail(f"the sandbox failed: {error}")
+            except Exception as error:
+                # The rest of what was read is lost, so the channel can't go on.
+                self.fail(f"the sandbox sent what could not be handled: {repr(error)[:200]}")
 
     def _adopt(self, names: list[str], handles: list[int]) -> None:
         box = self.box
@@ -311,6 +317,8 @@ class Link:
             else:
                 data, extras, _, _ = self._channel.recvmsg(4096, _HANDLE_SPACE, CLOSE_ON_EXEC)
                 self._handles += [fd for *_, raw in extras for fd in array.array("i", raw)]
+                if len(self._handles) > _MOST_HANDLES:
+                    raise wire.ProtocolError("too many descriptors")
                 for fd in () if CLOSE_ON_EXEC else self._handles:
                     os.set_inheritable(fd, False)
         if not data:
@@ -337,7 +345,7 @@ class Link:
                     self.on_note(payload)
             elif kind == wire.FAILED and not number:
                 self.refused = not self.ready
-                self.fail(_text(payload))
+                self.fail(_text(payload) or "the sandbox failed, and gave no reason")
             else:
                 raise wire.ProtocolError(f"a frame of kind {kind} for no job")
 
