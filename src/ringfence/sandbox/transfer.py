@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import errno
 import io
+import math
 import os
 import posixpath
 import stat
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -24,7 +26,10 @@ from ringfence.sandbox.waiting import Bell, offload
 Content: TypeAlias = str | bytes | os.PathLike[str]
 
 STALL_TIME = 60.0  # seconds without progress, after which an operation is given up
+# Lest a byte now and then keep it going, it may wait this long in all, and more as data moves.
+SLOW_TIME, _SLOWEST_RATE = 900.0, 64 << 10
 MAX_COLLECTED = 100_000
+_SMALL_CHUNK = 1 << 10
 _MAX_SIGNS_OF_LIFE = 1 << 16
 _MAX_COMPLAINT = 2 * records.MAX_NAME
 
@@ -58,6 +63,7 @@ class Operation:
         self._ending: Ending | None = None
         self._problem = ""
         self._link = link
+        self._patience = math.inf if operation == "watch" else SLOW_TIME
         order = {"kind": "files", "operation": operation, "arguments": arguments, "seed": seed}
         with loop.lock:
             self._job = link.start(order | {"spared": _spared(link) if whole else {}}, self)
@@ -73,6 +79,9 @@ class Operation:
         if kind != wire.STDOUT:
             self._complaint = (self._complaint + data)[:_MAX_COMPLAINT]
         elif data:
+            self._patience += len(data) / _SLOWEST_RATE
+            if self._chunks and len(self._chunks[-1]) + len(data) < _SMALL_CHUNK:
+                data = self._chunks.pop() + data  # A tiny one takes far more than its length.
             self._chunks.append(data)
             self._bell.ring()
 
@@ -88,6 +97,7 @@ class Operation:
         job = self._job
         await self._until(job.bell, lambda: job.input_sent)
         with loop.lock:
+            self._patience += len(piece) / _SLOWEST_RATE
             job.write(piece)
             return job.takes_input
 
@@ -157,11 +167,13 @@ class Operation:
         with loop.lock:
             if condition():
                 return
-            timer = loop.later(STALL_TIME, lambda: self._link.fail("a file operation got stuck"))
+            wait, since = min(STALL_TIME, self._patience), time.monotonic()
+            timer = loop.later(wait, lambda: self._link.fail("a file operation got stuck"))
         try:
             await bell.until(condition)
         finally:
             timer.cancel()
+            self._patience -= time.monotonic() - since
 
 
 def check_files(files: object) -> dict[str, Content]:
@@ -300,6 +312,7 @@ async def collect(link: Link, patterns: list[str], budget: int) -> tuple[dict[st
     """The files that match, and whether any was left out for not fitting in `budget`."""
     found: dict[str, bytearray] = {}
     reader, current, complete = records.Reader(), bytearray(), True
+    last, entries_left = Entry(records.FILE, ""), MAX_COLLECTED
     try:
         with Operation(link, "collect", patterns, budget) as operation:
             while complete and (data := await operation.receive()):
@@ -308,12 +321,17 @@ async def collect(link: Link, patterns: list[str], budget: int) -> tuple[dict[st
                         current += item
                         continue
                     budget -= item.size + len(item.name)
-                    if budget < 0 or len(found) >= MAX_COLLECTED or not is_relative(item.name):
+                    entries_left -= 1
+                    if budget < 0 or entries_left < 0 or not is_relative(item.name):
                         complete = False
                         break
                     found[item.name] = current = bytearray()
+                    last = item
     except OSError:
         complete = False
     except wire.ProtocolError as error:
         raise SandboxError(f"the sandbox answered `collect` with {error}") from None
+    if len(current) < last.size:
+        del found[last.name]
+        complete = False
     return {name: bytes(found.pop(name)) for name in list(found)}, not complete
