@@ -19,12 +19,13 @@ from ringfence.result import Result
 from ringfence.sandbox import loop, waiting
 from ringfence.sandbox.link import Ending, Job
 from ringfence.sandbox.orders import Order
-from ringfence.sandbox.run import Run
+from ringfence.sandbox.run import KILL_TIME, Run
 from ringfence.sandbox.session import OnOutput, Session, check_callback
 
 # After an interrupt: seconds until what the request started is killed, and then the program.
 _SWEEP_TIME, _GIVE_UP_TIME = 0.5, 2.0
 _MEASURE_EVERY = 0.25
+_MOST_LINES = 1000  # of one frame, besides its last
 
 
 class Place(NamedTuple):
@@ -109,9 +110,15 @@ class Resident(ABC):
             self._dismissed = True
             if self.turn:
                 self.turn.stop("cancelled")
-            if self.job:
-                self.job.send(wire.KILL)
-        await self._bell.until(lambda: self.job is None)
+            if not self.job:
+                return
+            self.job.send(wire.KILL)
+            problem = "the sandbox did not end a program when told to"
+            timer = loop.later(KILL_TIME, lambda: self.session.link.fail(problem))
+        try:
+            await self._bell.until(lambda: self.job is None)
+        finally:
+            timer.cancel()
 
     def output(self, kind: int, data: bytes) -> None:
         assert self.job
@@ -125,8 +132,9 @@ class Resident(ABC):
             return self.job.send(wire.KILL)
         self._answer += data
         if b"\n" in data:
-            *lines, rest = self._answer.split(b"\n")
-            self._answer = rest
+            whole, _, self._answer = self._answer.rpartition(b"\n")
+            lines = whole.split(b"\n", _MOST_LINES)
+            lines[-1] = lines[-1].rpartition(b"\n")[2]
             for line in lines:
                 number, _, answer = bytes(line).partition(b" ")
                 if self.turn and number == b"%d" % self.number:
