@@ -4,6 +4,7 @@ import binascii
 import dataclasses
 import functools
 import marshal
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,8 @@ from ringfence.sandbox.resident import Resident
 from ringfence.sandbox.session import OnOutput
 
 MAX_DISPLAYS = 16 << 20  # bytes for one cell
+MAX_VALUES = 1_000_000  # in a cell's JSON; each takes up to 200 bytes here, for 2 bytes sent
+MAX_DEPTH = 100
 MAX_TEXT = 1 << 20  # characters of a value or a traceback
 _BINARY = ("image/png", "image/jpeg", "image/gif", "application/pdf")
 
@@ -76,15 +79,25 @@ def _with_answer(result: Result, text: bytes) -> Result:
     import json
 
     try:
-        answer = json.loads(text)
+        if _has_too_many_values(text):
+            text = text.partition(b'"displays":')[0] + b'"displays":[],"cut":0,"dropped":1}'
+            if _has_too_many_values(text):
+                raise ValueError
+        answer = json.loads(text.decode())
         error = CellError(*map(_text, answer["error"])) if answer["error"] else None
         value = None if answer["value"] is None else _text(answer["value"])
-        displays = [_display(shown) for shown in answer["displays"]]
         cut, dropped = bool(answer["cut"]), bool(answer["dropped"])
+        displays = []
+        for shown in answer["displays"]:
+            try:
+                displays.append(_display(shown))
+            except _TooDeep:
+                dropped = True
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         error = CellError("RuntimeError", "the cell wrote over the interpreter's answer", "")
         return dataclasses.replace(result, exit_code=1, error=error, message=_raised(error))
-    fix = f"show less than {format_size(MAX_DISPLAYS)} in one cell, or save it to a file"
+    most = f"{format_size(MAX_DISPLAYS)} and {MAX_VALUES:,} JSON values, {MAX_DEPTH} deep,"
+    fix = f"show less than {most} in one cell, or save it to a file"
     return dataclasses.replace(
         result,
         value=value,
@@ -106,11 +119,42 @@ def _text(value: object) -> str:
     return value.encode(errors="replace").decode()
 
 
+def _has_too_many_values(text: bytes) -> bool:
+    """Tell without building them."""
+
+    def marks(part: bytes) -> int:
+        return sum(map(part.count, b"[{,:"))
+
+    if marks(text) <= MAX_VALUES:
+        return False
+    bare = text.replace(rb"\\", b"").replace(rb"\"", b"")
+    if bare.count(b'"') > 2 * MAX_VALUES:
+        return True
+    return marks(b"".join(bare.split(b'"')[::2])) > MAX_VALUES
+
+
+class _TooDeep(Exception):
+    pass
+
+
+def _plain(data: object, depth: int = 0) -> object:
+    """Without what Python's parser takes, and no writer of JSON or UTF-8 does."""
+    if depth > MAX_DEPTH:
+        raise _TooDeep
+    if isinstance(data, dict):
+        return {_text(key): _plain(item, depth + 1) for key, item in data.items()}
+    if isinstance(data, list):
+        return [_plain(item, depth + 1) for item in data]
+    if isinstance(data, float) and not math.isfinite(data):
+        return None
+    return _text(data) if isinstance(data, str) else data
+
+
 def _display(shown: dict[str, Any]) -> dict[str, Any]:
     return {
-        kind: binascii.a2b_base64(data)
+        _text(kind): binascii.a2b_base64(data)
         if kind in _BINARY
-        else data
+        else _plain(data)
         if kind.endswith("json")
         else _text(data)
         for kind, data in shown.items()
