@@ -60,10 +60,12 @@ class Backlog:
 
     def add(self, stream: str, data: bytes, *, keep_all: bool) -> None:
         chunks = self._chunks
+        # Past the limit, the order between the streams gives way, or each byte could be a chunk.
+        at = -2 if self.size > MAX_BACKLOG and len(chunks) > 1 and chunks[-1][0] != stream else -1
         # Every chunk has a cost of its own, or a byte at a time would slip under the limit.
-        if chunks and chunks[-1][0] == stream and len(chunks[-1][1]) + len(data) < self._JOINED:
-            if not isinstance(last := chunks[-1][1], bytearray):
-                chunks[-1] = stream, (last := bytearray(last))
+        if chunks and chunks[at][0] == stream and len(chunks[at][1]) + len(data) < self._JOINED:
+            if not isinstance(last := chunks[at][1], bytearray):
+                chunks[at] = stream, (last := bytearray(last))
             last += data
             self.size += len(data)
         else:
