@@ -44,7 +44,13 @@ class RunFailed(RingfenceError):
         self.result = result
 
     def __str__(self) -> str:
-        tail = self.result.stderr[-1000:].strip()
         # The text is the sandbox's, and tracebacks end up on terminals.
-        tail = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in tail)
+        tail = printable(self.result.stderr[-1000:].strip(), keep="\n\t")
         return f"{self.result.message}\n{tail}" if tail else self.result.message
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Text that a sandbox may have made, unable to move the cursor or fake a line of ours."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
+from ringfence.errors import printable as printable
+
 
 class _Cursor:
     mid_line = False
@@ -11,11 +13,6 @@ class _Cursor:
 
 
 cursor = _Cursor()
-
-
-def printable(text: str) -> str:
-    """Text that a sandbox may have made, unable to move the cursor or fake a line of ours."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def say(text: str, newline: str = "\n", details: Iterable[str] = ()) -> None:

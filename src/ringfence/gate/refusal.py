@@ -1,5 +1,6 @@
 """A refusal on its way out of the gate."""
 
+from ringfence.errors import printable
 from ringfence.gate import tokens
 
 MAX_MESSAGE = 2000
@@ -26,6 +27,4 @@ def presentable(text: str) -> str:
     text = tokens.masked(text)
     if len(text) > MAX_MESSAGE:
         text = text[:MAX_MESSAGE] + "…"
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return printable(text)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from ringfence.errors import printable
+
 
 def spell(word: str) -> str:
     """A key or a choice as our tables spell it, whatever its case and dashes."""
@@ -15,7 +17,7 @@ def quote(value: object) -> str:
     text = f'"{value}"' if isinstance(value, str) else repr(value)
     if len(text) > 300:
         text = f"{text[:200]}…{text[-80:]}"
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return printable(text)
 
 
 def suggest(wrong: object, known: Iterable[str]) -> str:

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ringfence import portable
 from ringfence.backends.base import Blueprint, Box
-from ringfence.errors import PolicyError, SandboxError
+from ringfence.errors import PolicyError, SandboxError, printable
 from ringfence.guest import wire
 from ringfence.guest.portable import CLOSE_ON_EXEC, NO_SIGNAL
 from ringfence.policy import format_size
@@ -360,5 +360,4 @@ def _ending(payload: bytes) -> Ending:
 
 
 def _text(payload: bytes) -> str:
-    text = payload[:1000].decode(errors="replace")
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return printable(payload[:1000].decode(errors="replace"))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from mcp import types
 
+from ringfence.errors import printable
 from ringfence.policy import format_size
 from ringfence.result import Change, Result
 
@@ -76,7 +77,7 @@ def picture_type(data: bytes) -> str | None:
 
 
 def visible(line: str) -> str:
-    return "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in line)
+    return printable(line, keep="\t")
 
 
 def listing(changes: Iterable[Change]) -> str:
