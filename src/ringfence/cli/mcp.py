@@ -6,6 +6,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from ringfence.cli import tls
 from ringfence.cli.audit_log import audited
 from ringfence.cli.flags import PolicyCommand, in_current_folder, policy_options
 from ringfence.cli.messages import say
@@ -15,7 +16,6 @@ from ringfence.policy.units import parse_time
 
 # Over HTTP, clients take events of 1 MiB at most.
 _PICTURES_ON_STDIO, _PICTURES_OVER_HTTP = 3 << 20, 512 << 10
-_FILE = click.Path(exists=True, dir_okay=False)
 
 
 def _duration(text: str) -> float:
@@ -44,9 +44,7 @@ def _duration(text: str) -> float:
 )
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--keys", "keys_file", metavar="FILE", help="The keys, as for `ringfence serve`.")
-@click.option("--tls-cert", type=_FILE, help="Serve HTTPS with this certificate chain, in PEM.")
-@click.option("--tls-key", type=_FILE, help="Its key, unless that is in the same file.")
-@click.option("--tls-client-ca", type=_FILE, help="Require client certificates from this CA.")
+@tls.options
 @click.option(
     "--server-name", multiple=True, metavar="NAME", help="Another Host to answer to. [repeatable]"
 )
@@ -85,8 +83,7 @@ def command(policy: Policy, ask: bool, reply_size: int, **http: Any) -> None:
     """
     if not (over_http := http["port"] is not None):
         _refuse_flags(http)
-    if (http["tls_key"] or http["tls_client_ca"]) and not http["tls_cert"]:
-        raise click.UsageError("--tls-key and --tls-client-ca need --tls-cert")
+    tls.check(http)
     if not (find_spec("mcp") and find_spec("mcp_types")):  # Only version 2 has the second.
         raise Unavailable('this needs version 2 of the MCP SDK; run: pip install "ringfence[mcp]"')
     import asyncio

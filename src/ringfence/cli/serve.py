@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from ringfence.cli import tls
 from ringfence.cli.audit_log import audited
 from ringfence.cli.flags import PolicyCommand, policy_options
 from ringfence.cli.messages import say
@@ -15,7 +16,6 @@ from ringfence.policy import Policy
 from ringfence.policy.units import parse_size, parse_time
 
 _NEEDED = ("starlette", "uvicorn", "prometheus_client", "opentelemetry", "python_multipart")
-_FILE = click.Path(exists=True, dir_okay=False)
 
 
 @click.command("serve", cls=PolicyCommand, context_settings={"show_default": True})
@@ -34,9 +34,7 @@ _FILE = click.Path(exists=True, dir_okay=False)
 @click.option(
     "--grace", type=parse_time, default="5s", metavar="TIME", help="For requests to end at a stop."
 )
-@click.option("--tls-cert", type=_FILE, help="Serve HTTPS with this certificate chain, in PEM.")
-@click.option("--tls-key", type=_FILE, help="Its key, unless that is in the same file.")
-@click.option("--tls-client-ca", type=_FILE, help="Require client certificates from this CA.")
+@tls.options
 @policy_options
 def command(policy: Policy, templates: tuple[str, ...], **options: Any) -> None:
     """Host sandboxes for the e2b and e2b-code-interpreter SDKs.
@@ -54,8 +52,7 @@ def command(policy: Policy, templates: tuple[str, ...], **options: Any) -> None:
     """
     if not re.fullmatch("[a-z0-9]{1,20}", options["name"]):
         raise click.UsageError("--name takes up to 20 small letters and digits")
-    if (options["tls_key"] or options["tls_client_ca"]) and not options["tls_cert"]:
-        raise click.UsageError("--tls-key and --tls-client-ca need --tls-cert")
+    tls.check(options)
     if not all(map(find_spec, _NEEDED)):
         raise Unavailable("serve needs more packages; run: pip install 'ringfence[server]'")
     from ringfence.server import hosting
