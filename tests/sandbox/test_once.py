@@ -124,6 +124,7 @@ def test_collect_takes_only_regular_files_that_fit():
         ({"files": {"a": 3}}, "must be text, bytes or a Path"),
         ({"files": {"a": "x" * (2 << 20)}, "disk": "1MiB"}, "raise `disk`"),
         ({"collect": ["../*"]}, "collect: .* is not a path in the workspace"),
+        ({"snapshot": 3}, "^snapshot: 3 is not text"),
         ({"stdin": 3}, "stdin: it must be text or bytes"),
         ({"timout": 3}, 'did you mean "timeout"'),
         ({"backend": "nativ"}, 'did you mean "native"'),

@@ -122,7 +122,8 @@ async def _once(
 ) -> Result:
     contents = transfer.check_files(files) if files is not None else {}
     patterns = transfer.check_patterns(collect) if collect else []
-    call.details |= {"files": list(contents), "snapshot": snapshot and orders.folder(snapshot)}
+    call.details["files"] = list(contents)
+    call.details["snapshot"] = snapshot and orders.word("snapshot", snapshot)
     call.order["last"] = True
     if policy.cpu_time:
         call.order["cpu"] = math.ceil(min(policy.cpu_time, 1e9)) + 1

@@ -26,7 +26,7 @@ def for_command(command: Command) -> Order:
             f"command: {quote(command)} is not a command; give a string for the shell, "
             'or a list such as ["ls", "-l"]'
         )
-    argv = [encode("command", part).decode(errors="surrogateescape") for part in command]
+    argv = [word("command", part) for part in command]
     if not argv[0]:
         raise PolicyError("command: the program's name is empty; name one")
     return {"kind": "argv", "argv": argv}
@@ -81,8 +81,9 @@ def spelt_out(command: str | list[str]) -> str:
     return command if isinstance(command, str) else shlex.join(command)
 
 
-def folder(cwd: StrPath) -> str:
-    return encode("cwd", cwd).decode(errors="surrogateescape")
+def word(what: str, value: object) -> str:
+    """A path or an argument as text. `what` names it in an error."""
+    return encode(what, value).decode(errors="surrogateescape")
 
 
 def input_bytes(stdin: object) -> bytes | None:

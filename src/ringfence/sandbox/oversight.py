@@ -48,7 +48,7 @@ class Call:
         self.env, self.cwd = env, cwd
         self._as_written: dict[str, str] = {}  # for the record, where the code has been rewritten
         self.details = {"how": how, **what, "limits": limits, "stdin": stdin, "env": env}
-        self.details |= {"cwd": cwd and orders.folder(cwd), "files": (), "snapshot": None}
+        self.details |= {"cwd": cwd and orders.word("cwd", cwd), "files": (), "snapshot": None}
 
     async def admit(self, session: Session, functions: set[str] | None = None) -> None:
         """Raises unless it may run. `functions` are those that a persistent shell has."""

@@ -244,7 +244,7 @@ class Session:
     ) -> Order:
         order["env"] = orders.variables(self.policy, env) | self._egress.placeholders
         if cwd is not None:
-            order["cwd"] = self.inside(orders.folder(cwd))
+            order["cwd"] = self.inside(orders.word("cwd", cwd))
         if "name" in order and (number := next(self._scripts)) > 1:
             order["name"] = order["name"].replace(".", f"{number}.")
         if order["kind"] == "python":
