@@ -180,6 +180,12 @@ def test_no_proxy():
     assert not bypasses("example.com,other.example:8", "notexample.com", 80)
 
 
+def test_a_secret_has_one_name():
+    assert list(Policy(secrets=["A=example.com", "B=example.com"]).secrets) == ["A", "B"]
+    with pytest.raises(PolicyError, match='secrets: "A,B" is not one variable'):
+        Policy(secrets="A,B=example.com")
+
+
 def test_a_secrets_value_is_never_shown_or_stored():
     policy = Policy(secrets={"KEY": Secret("example.com", "canary")})
     assert "canary" not in f"{policy!r} {policy.to_dict()}"

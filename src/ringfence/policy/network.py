@@ -86,7 +86,9 @@ def _secrets(value: object, base: str) -> Variables:
     else:
         pairs = [_assignment(item) for item in kinds.items(value)]
     for key, given in pairs:
-        [name] = kinds.VARIABLE_NAMES.parse(key, base)
+        if len(names := kinds.VARIABLE_NAMES.parse(key, base)) != 1:
+            raise PolicyError(f"{quote(key)} is not one variable's name; give each secret its own")
+        name = names[0]
         if isinstance(given, Mapping):
             if not set(given) <= {"hosts", "value"}:
                 raise PolicyError(f"{quote(name)} takes only `hosts` and `value`; remove the rest")
