@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 from refusals import READ_ONLY, UNSEEN, errors
 
-from ringfence import Sandbox, SandboxError
+from ringfence import PolicyError, Sandbox, SandboxError
 from ringfence.aio import AsyncSandbox
 from ringfence.guest import records
 from ringfence.guest.records import Entry
@@ -52,6 +52,16 @@ def test_what_is_written_is_what_programs_see_and_read_gives_back(box):
     assert box.files.read_text(f"{temp(box)}/out") == "é\n"
     assert box.files.read(f"{box.cwd}/a/b/{ODD}") == bytes(range(256))
     assert (box.files.list(), box.files.list("a/b")) == (["a", "run"], [ODD])
+
+
+@pytest.mark.once
+def test_a_bad_mode_or_text_is_named_and_writes_nothing(box):
+    for mode in (-1, "755"):
+        with pytest.raises(PolicyError, match=r"^mode: .* 0o644"):
+            box.files.write("a", "x", mode)
+    with pytest.raises(PolicyError, match=r"^data: half a surrogate"):
+        box.files.write("a", "\ud800")
+    assert box.files.list() == []
 
 
 @pytest.mark.harmless

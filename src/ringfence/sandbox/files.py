@@ -14,7 +14,8 @@ from pathlib import Path
 from ringfence import portable
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import records, wire
-from ringfence.sandbox import room, transfer, trees
+from ringfence.policy.wording import quote
+from ringfence.sandbox import orders, room, transfer, trees
 from ringfence.sandbox.orders import StrPath
 from ringfence.sandbox.session import Session
 from ringfence.sandbox.transfer import Operation
@@ -85,8 +86,10 @@ class AsyncFiles:
 
     async def write(self, path: StrPath, data: str | bytes, mode: int | None = None) -> None:
         """Make or replace a file, and its parents. With no `mode`, an existing one is kept."""
+        if mode is not None and (not isinstance(mode, int) or mode < 0):
+            raise PolicyError(f"mode: {quote(mode)} is not a file's mode; write it like 0o644")
         if isinstance(data, str):
-            data = data.encode(errors="surrogateescape")
+            data = orders.encode("data", data, nul=True)
         elif not isinstance(data, bytes):
             try:
                 data = bytes(memoryview(data))
