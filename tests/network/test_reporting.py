@@ -1,9 +1,11 @@
 """Saying what was blocked, asking about it, and letting the host in."""
 
 import asyncio
+import errno
 import socket
 import socketserver
 import threading
+import time
 import urllib.request
 
 import pytest
@@ -111,6 +113,25 @@ def test_expose_works_before_anything_listens_and_ends_with_the_sandbox(address)
             box.expose(9000, port)
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection((host, port))
+
+
+@pytest.mark.once
+def test_expose_rests_while_descriptors_are_out_and_then_goes_on(monkeypatch):
+    tries = []
+
+    def refuse(listener):
+        tries.append(time.monotonic())
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    with Sandbox() as box, monkeypatch.context() as patch:
+        address = box.expose(8000)
+        patch.setattr(socket.socket, "accept", refuse)
+        with socket.create_connection(address, timeout=20) as client:
+            while len(tries) < 3:
+                time.sleep(0.01)
+            patch.undo()
+            assert client.recv(1) == b""  # It was carried in, where nothing listens.
+    assert tries[2] - tries[0] > 0.05
 
 
 def test_expose_carries_a_big_upload_and_its_half_close():

@@ -16,6 +16,7 @@ from ringfence.sandbox.link import Ending, Link
 
 HOST = "127.0.0.1"
 MAX_CONNECTIONS = 64  # at once, for each port; more wait in the kernel's queue
+_REST_TIME = 0.05
 
 
 def check_port(name: str, port: object) -> int:
@@ -36,7 +37,7 @@ class Exposure:
         self.address: tuple[str, int] = self._listener.getsockname()
         self.link, self.port = link, port
         self._carried: set[_Carried] = set()
-        loop.watch(self._listener.fileno(), self._accept)
+        self._listen()
 
     def close(self) -> None:
         loop.unwatch(self._listener.fileno())
@@ -47,17 +48,25 @@ class Exposure:
             carried.close()
 
     def _accept(self, events: int) -> None:
-        with contextlib.suppress(OSError):
+        try:
             client = self._listener.accept()[0]
-            try:
-                self._carried.add(_Carried(self, client))
-            except SandboxError:
-                client.close()
+        except OSError:
+            # Out of descriptors, most likely. It stays readable, so to watch it would be to spin.
+            loop.unwatch(self._listener.fileno())
+            loop.later(_REST_TIME, self._listen)
+            return
+        try:
+            self._carried.add(_Carried(self, client))
+        except (OSError, SandboxError):
+            client.close()
         if len(self._carried) >= MAX_CONNECTIONS:
             loop.unwatch(self._listener.fileno())
 
     def forget(self, carried: _Carried) -> None:
         self._carried.discard(carried)
+        self._listen()
+
+    def _listen(self) -> None:
         if self._listener.fileno() >= 0:
             loop.watch(self._listener.fileno(), self._accept)
 
