@@ -63,6 +63,9 @@ def _diagnose(line: Line, link: Link | None, last: Link, rest: Iterator[Line]) -
     due = last.number + 1
     if link is None:
         kind, what = "edited", f"record {due} was edited: it doesn't match its hash"
+        version = (line.record() or {}).get("version")
+        if isinstance(version, int) and version > chain.VERSION:
+            what += ", or is of a later format as it says; upgrade ringfence and verify again"
     elif link.number == due:
         # Each matches its own hash, so whoever edited one hashed it again.
         due = max(last.number, 1)
