@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 Contenders = Mapping[str, Callable[[], object]]
 
@@ -16,9 +17,21 @@ class Skipped(Exception):
     """A group can't be measured here; the message says what it needs."""
 
 
+class Unit(NamedTuple):
+    """How figures are shown. `scale` converts them from seconds, bytes or cores."""
+
+    name: str
+    scale: float
+
+
+MS, MIB, KIB = Unit("ms", 1000), Unit("MiB", 2**-20), Unit("KiB", 2**-10)
+CORE_SHARE = Unit("% of a core", 100)
+TIMES = "\N{MULTIPLICATION SIGN}"
+
+
 @dataclass(frozen=True)
 class Timing:
-    """One contender's seconds. `score` is the figure that ratios are made from."""
+    """One contender's seconds, or what else its row measures. `score` is the one that counts."""
 
     name: str
     score: float
@@ -35,23 +48,29 @@ class Timing:
 
 @dataclass(frozen=True)
 class Row:
-    """ringfence, which is the first timing, against the fastest of the others."""
+    """ringfence, which is the first timing, against the best of the others.
+
+    With no others, `target` is an amount in `unit`, and not a ratio.
+    """
 
     title: str
     timings: list[Timing]
     target: float | None  # None for a row that is only there to inform.
+    unit: Unit = MS
 
     @property
-    def rival(self) -> Timing:
-        return min(self.timings[1:], key=lambda timing: timing.score)
+    def rival(self) -> Timing | None:
+        return min(self.timings[1:], key=lambda timing: timing.score, default=None)
 
     @property
-    def ratio(self) -> float:
-        return self.timings[0].score / self.rival.score
+    def figure(self) -> float:
+        """What is held against the target."""
+        score = self.timings[0].score
+        return score / self.rival.score if self.rival else score * self.unit.scale
 
     @property
     def met(self) -> bool:
-        return self.target is None or self.ratio <= self.target
+        return self.target is None or self.figure <= self.target
 
 
 def sustained(

@@ -24,7 +24,7 @@ from typing import NamedTuple
 import ringfence
 from benchmarks.groups import docker
 from benchmarks.peers import bare
-from benchmarks.timing import Row, Skipped, Timing
+from benchmarks.timing import MIB, Row, Skipped, Timing
 from ringfence.sandbox import pool
 
 CODE, ANSWER = "print(6 * 7)", "42\n"
@@ -134,12 +134,12 @@ async def _memory(server: Server) -> Row:
     for _ in range(STAGES):
         await asyncio.gather(*(work() for _ in range(WORKERS)))
         await asyncio.sleep(1)  # The pool fills up again.
-        sizes.append(_footprint(server.pid) / (1 << 20) / 1000)  # A row shows thousandths.
+        sizes.append(_footprint(server.pid))
     timings = [
         Timing("at the end", sizes[-1], sizes),
         Timing("after the first tenth", sizes[0], sizes[:1]),
     ]
-    return Row(f"MiB over {SANDBOXES:,} sandboxes", timings, 1.1)
+    return Row(f"memory over {SANDBOXES:,} sandboxes", timings, 1.1, MIB)
 
 
 def _footprint(pid: int) -> int:

@@ -3,7 +3,7 @@
 import tracemalloc
 from collections.abc import Iterator
 
-from benchmarks.timing import Row, Timing, paced, sustained
+from benchmarks.timing import KIB, Row, Timing, paced, sustained
 from ringfence import Gate, Sandbox
 
 
@@ -24,7 +24,7 @@ def rows() -> Iterator[Row]:
         yield Row("tool call from inside, paced", paced(contenders), target=2)
 
     peaks = [_peak_memory(calls) for calls in (20_000, 2_000)]
-    yield Row("limits' and grants' peak memory, in kB", peaks, target=1.5)
+    yield Row("limits' and grants' peak memory", peaks, target=1.5, unit=KIB)
 
 
 def _peak_memory(calls: int) -> Timing:
@@ -36,7 +36,7 @@ def _peak_memory(calls: int) -> Timing:
     try:
         for _ in range(calls):
             gate.call(parent.narrow(uses=1, rate="1/hour").token, "ping")
-        megabytes = tracemalloc.get_traced_memory()[1] / 1e6  # Printed in thousandths.
+        peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    return Timing(f"{calls} calls", megabytes, [megabytes] * calls)
+    return Timing(f"{calls} calls", peak, [peak])

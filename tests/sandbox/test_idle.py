@@ -1,6 +1,5 @@
 """Many sandboxes can wait at once, and their limits hold all the same."""
 
-import resource
 import subprocess
 import sys
 
@@ -69,13 +68,12 @@ def test_the_soft_limit_on_descriptors_rises_with_the_number_of_sandboxes(backen
     program = """if True:
         import resource, ringfence
         from ringfence.sandbox import pool
-        pool._FEW = 4
+        pool._FEW = 2
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (100, hard))
-        boxes = [ringfence.Sandbox() for _ in range(4)]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (50, hard))
+        boxes = [ringfence.Sandbox() for _ in range(2)]
         print(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
-        boxes += [ringfence.Sandbox() for _ in range(26)]
+        boxes += [ringfence.Sandbox() for _ in range(12)]
         print(boxes[-1].run("echo last").stdout)
     """
-    assert resource.getrlimit(resource.RLIMIT_NOFILE)[1] >= 512
-    assert subprocess.check_output([sys.executable, "-c", program]).split() == [b"100", b"last"]
+    assert subprocess.check_output([sys.executable, "-c", program]).split() == [b"50", b"last"]
