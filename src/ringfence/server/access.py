@@ -8,8 +8,9 @@ from collections.abc import Callable
 from opentelemetry import trace
 from starlette.requests import Request
 
+from ringfence.server.accounts import Entry
 from ringfence.server.errors import HttpError
-from ringfence.server.fleet import Entry, Fleet
+from ringfence.server.fleet import Fleet
 from ringfence.server.hosted import Hosted, not_found
 from ringfence.server.keys import Key
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import math
-from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager, nullcontext
-from datetime import UTC, datetime
-from typing import NoReturn, TypeVar
+from datetime import datetime
+from typing import NoReturn
 from urllib.parse import parse_qsl, unquote
 
 import msgspec
@@ -17,16 +16,16 @@ from starlette.responses import Response
 
 from ringfence.policy import Policy, format_size
 from ringfence.policy.wording import quote
-from ringfence.server import shapes
+from ringfence.server import queries, shapes, views
 from ringfence.server.access import fleet_of, key_for
+from ringfence.server.accounts import Entry
 from ringfence.server.bodies import read_json
-from ringfence.server.errors import HttpError, as_http, refuse_fields, unsupported
-from ringfence.server.fleet import Entry, Fleet
+from ringfence.server.errors import HttpError, refuse_fields, unsupported
+from ringfence.server.fleet import Fleet
 from ringfence.server.keys import Key
 from ringfence.server.routes import Route, answer
 from ringfence.server.store import Record
 
-MAX_PAGE = 100
 MAX_METADATA = 16 << 10
 MAX_VARIABLES = 128 << 10
 
@@ -38,8 +37,6 @@ _UNSUPPORTED = {
     "auto_pause_memory": _FILES_ONLY,
 }
 
-T = TypeVar("T")
-
 
 async def create(request: Request) -> Response:
     key, fleet = key_for(request), fleet_of(request)
@@ -48,7 +45,7 @@ async def create(request: Request) -> Response:
     idempotency = _idempotency(request, asked)
     if idempotency and (earlier := _made_before(fleet, key, idempotency)):
         async with fleet.holding(key, earlier) as entry:
-            return answer(_connection(fleet, entry), 201)
+            return answer(views.connection(fleet, entry), 201)
     snapshot = fleet.accounts[key.name].snapshot(asked.template)
     network = asked.network or shapes.Network()
     if asked.allow_internet_access is False:
@@ -69,7 +66,7 @@ async def create(request: Request) -> Response:
     )
     with fleet.store.borrowed(snapshot.id) if snapshot else nullcontext() as files:
         entry = await fleet.create(key, record, asked.timeout, files)
-    return answer(_connection(fleet, entry), 201)
+    return answer(views.connection(fleet, entry), 201)
 
 
 async def connect(request: Request) -> Response:
@@ -83,7 +80,7 @@ async def connect(request: Request) -> Response:
         else:
             fleet.keep_alive(key, entry, asked.timeout)
         entry.record.auto_pause |= bool(asked.auto_pause)
-        return answer(_connection(fleet, entry), 201 if is_paused else 200)
+        return answer(views.connection(fleet, entry), 201 if is_paused else 200)
 
 
 async def resume(request: Request) -> Response:
@@ -94,7 +91,7 @@ async def resume(request: Request) -> Response:
 
 
 async def info(request: Request) -> Response:
-    return answer(_info(fleet_of(request), _found(request)))
+    return answer(views.info(fleet_of(request), _found(request)))
 
 
 async def list_sandboxes(request: Request) -> Response:
@@ -106,7 +103,9 @@ async def list_sandboxes(request: Request) -> Response:
     # The SDKs quote each name and value once more than a query needs.
     pairs = parse_qsl(query.get("metadata", ""), keep_blank_values=True)
     wanted = {unquote(name): unquote(text) for name, text in pairs}
-    after = _query(request, "startedAfter", lambda text: datetime.fromisoformat(text).timestamp())
+    after = queries.value(
+        request, "startedAfter", lambda text: datetime.fromisoformat(text).timestamp()
+    )
     entries = {
         entry.record.id: entry
         for entry in fleet.accounts[key.name].sandboxes.values()
@@ -116,31 +115,17 @@ async def list_sandboxes(request: Request) -> Response:
         and query.get("template") in (None, entry.record.template)
     }
     records = (entry.record for entry in entries.values())
-    return _page(request, records, lambda record: _info(fleet, entries[record.id]))
+    return queries.page(request, records, lambda record: views.info(fleet, entries[record.id]))
 
 
 async def metrics(request: Request) -> Response:
-    entry, found = _found(request), []
-    start, end = _query(request, "start", int) or 0, _query(request, "end", int) or math.inf
-    if hosted := entry.hosted:
-        hosted.sample()
-        policy, cores = hosted.box.policy, _info(fleet_of(request), entry).cpu_count
-        found = [
-            shapes.Metric(
-                timestamp=_moment(reading.time),
-                timestamp_unix=int(reading.time),
-                cpu_count=cores,
-                cpu_used_pct=round(min(100.0, 100 * reading.cores / cores), 2),
-                mem_used=reading.memory,
-                mem_total=policy.memory or 0,
-                mem_cache=0,
-                disk_used=reading.disk,
-                disk_total=policy.disk or 0,
-            )
-            for reading in hosted.readings
-            if start <= int(reading.time) <= end
-        ]
-    return answer(found)
+    entry = _found(request)
+    start = queries.value(request, "start", int) or 0
+    end = queries.value(request, "end", int) or math.inf
+    if entry.hosted:
+        entry.hosted.sample()
+    measured = views.metrics(fleet_of(request), entry)
+    return answer([each for each in measured if start <= each.timestamp_unix <= end])
 
 
 async def kill(request: Request) -> Response:
@@ -188,14 +173,14 @@ async def fork(request: Request) -> Response:
     asked = await read_json(request, shapes.Fork)
     async with _held(request) as entry:
         outcomes = await fleet.fork(key, entry, asked.count, asked.timeout)
-    return answer([_forked(fleet, outcome) for outcome in outcomes], 201)
+    return answer([views.forked(fleet, outcome) for outcome in outcomes], 201)
 
 
 async def take_snapshot(request: Request) -> Response:
     key, asked = key_for(request), await read_json(request, shapes.TakeSnapshot)
     refuse_fields(asked, {"memory": _FILES_ONLY})
     async with _held(request) as entry:
-        return answer(_snapshot(await fleet_of(request).snapshot(key, entry, asked.name)), 201)
+        return answer(views.snapshot(await fleet_of(request).snapshot(key, entry, asked.name)), 201)
 
 
 async def list_snapshots(request: Request) -> Response:
@@ -206,7 +191,7 @@ async def list_snapshots(request: Request) -> Response:
         if query.get("sandboxID") in (None, record.source)
         and query.get("name") in (None, record.name, record.id)
     )
-    return _page(request, records, _snapshot)
+    return queries.page(request, records, views.snapshot)
 
 
 async def delete_snapshot(request: Request) -> Response:
@@ -256,93 +241,8 @@ def _made_before(fleet: Fleet, key: Key, idempotency: tuple[str, str]) -> str | 
     return None
 
 
-def _query(request: Request, name: str, parse: Callable[[str], T]) -> T | None:
-    if (text := request.query_params.get(name)) is None:
-        return None
-    try:
-        return parse(text)
-    except (ValueError, OverflowError):
-        raise HttpError(400, f"{name}: {quote(text)} is not a valid value") from None
-
-
-def _page(
-    request: Request, records: Iterable[Record], show: Callable[[Record], object]
-) -> Response:
-    """The token is a place in the order, so pages hold while sandboxes come and go."""
-    limit, order = _query(request, "limit", int), request.query_params.get("order", "desc")
-    if order not in ("asc", "desc") or (limit is not None and limit < 1):
-        raise HttpError(400, "give a limit of 1 or more, and the order asc or desc")
-    limit, sign = min(limit or MAX_PAGE, MAX_PAGE), 1 if order == "asc" else -1
-    places = {(sign * record.created, record.id): record for record in records}
-    last = _query(request, "nextToken", _place)
-    rest = sorted(place for place in places if last is None or place > last)
-    response = answer([show(places[place]) for place in rest[:limit]])
-    if len(rest) > limit:
-        response.headers["X-Next-Token"] = "{!r}_{}".format(*rest[limit - 1])
-    return response
-
-
-def _place(token: str) -> tuple[float, str]:
-    when, record_id = token.split("_")
-    return float(when), record_id
-
-
-def _moment(seconds: float) -> datetime:
-    return datetime.fromtimestamp(seconds, UTC)
-
-
-def _connection(fleet: Fleet, entry: Entry) -> shapes.Connection:
-    record = entry.record
-    return shapes.Connection(
-        sandbox_id=record.id,
-        template_id=record.template,
-        client_id=fleet.name,
-        alias=record.template,
-        envd_access_token=record.token,
-        traffic_access_token=record.token,  # The SDKs send only this one to /contexts.
-    )
-
-
-def _info(fleet: Fleet, entry: Entry) -> shapes.Info:
-    record = entry.record
-    template = fleet.templates.get(record.template, fleet.templates["base"])
-    policy, network, retention = template.policy, record.network, record.retention
-    is_kept = entry.hosted or retention is None
-    return shapes.Info(
-        sandbox_id=record.id,
-        template_id=record.template,
-        client_id=fleet.name,
-        alias=record.template,
-        state="running" if entry.hosted else "paused",
-        started_at=_moment(record.started),
-        end_at=_moment(record.ends),
-        cpu_count=record.cpu_count or template.cpu_count,
-        memory_mb=record.memory_mb or (policy.memory or 0) >> 20,
-        disk_size_mb=(policy.disk or 0) >> 20,
-        metadata=record.metadata,
-        allow_internet_access=bool(policy.allow_hosts)
-        and network.allow_internet_access is not False,
-        network=shapes.Network(network.allow_out, network.deny_out),
-        lifecycle=shapes.Lifecycle("pause" if record.auto_pause else "kill", record.auto_resume),
-        paused_retention_seconds=retention,
-        expires_at=None if is_kept else _moment(record.ends + (retention or 0)),
-    )
-
-
-def _snapshot(record: Record) -> shapes.Snapshot:
-    return shapes.Snapshot(record.id, [record.name] if record.name else [])
-
-
-def _forked(fleet: Fleet, outcome: Entry | BaseException) -> shapes.Forked:
-    if isinstance(outcome, Entry):
-        return shapes.Forked(sandbox=_connection(fleet, outcome))
-    error = as_http(outcome)
-    return shapes.Forked(error=shapes.Error(error.status, error.message))
-
-
 _ONE = "/sandboxes/{id}"
-_PAGED = ("order", "limit", "nextToken")
-_FILTERS = ("metadata", "state", "startedAfter", "template", *_PAGED)
+_FILTERS = ("metadata", "state", "startedAfter", "template", *queries.PAGED)
 _CONNECT = "Connect to a sandbox; 201 if that resumed it"
 _OLD_AND_NEW = [
     Route("POST", "/sandboxes", create, "Create a sandbox", shapes.Create, shapes.Connection, 201),
@@ -390,7 +290,7 @@ _ALL = [
         list_snapshots,
         "List snapshots",
         answer=list[shapes.Snapshot],
-        query=("sandboxID", "name", *_PAGED),
+        query=("sandboxID", "name", *queries.PAGED),
     ),
     Route("DELETE", "/templates/{id:path}", delete_snapshot, "Delete a snapshot", status=204),
 ]

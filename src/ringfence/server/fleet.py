@@ -1,4 +1,4 @@
-"""The sandboxes and snapshots of one server: whose they are, their quotas, and their lives."""
+"""The sandboxes and snapshots of one server: their lives, within each key's quotas."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import math
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
+from collections.abc import AsyncIterator, Coroutine, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from ringfence.policy import format_size, format_time
 from ringfence.policy.wording import quote, suggest
 from ringfence.sandbox.lasting import AsyncSandbox
 from ringfence.server import saving
+from ringfence.server.accounts import Account, Entry
 from ringfence.server.errors import RETRY_AFTER, HttpError
 from ringfence.server.hosted import Hosted
 from ringfence.server.keys import Key, Keys
@@ -33,38 +34,6 @@ _ROUND_TIME = 5.0
 _STARTS_AT_ONCE = 16  # More only makes each of them, and every other request, slower.
 
 log = logging.getLogger("ringfence.server")
-
-
-class Entry:
-    """A sandbox from its creation to its end, through every pause."""
-
-    def __init__(self, record: Record) -> None:
-        self.record = record
-        self.hosted: Hosted | None = None
-        self.timer: asyncio.TimerHandle | None = None
-        self.turn = asyncio.Lock()
-        """Held by whatever starts, saves or ends it."""
-
-    def running(self) -> Hosted:
-        if self.hosted is None:
-            raise HttpError(409, f"the sandbox {self.record.id} is paused; connect to resume it")
-        return self.hosted
-
-
-class Account:
-    """What one key has."""
-
-    def __init__(self) -> None:
-        self.sandboxes: dict[str, Entry] = {}
-        self.stored: dict[str, Record] = {}
-        self.running = 0
-        self.saving = asyncio.Lock()  # One at a time, so that a quota holds between two checks.
-
-    def snapshots(self) -> Iterator[Record]:
-        return (record for record in self.stored.values() if record.kind == "snapshot")
-
-    def snapshot(self, name: str) -> Record | None:
-        return next((each for each in self.snapshots() if name in (each.id, each.name)), None)
 
 
 class Fleet:
@@ -87,6 +56,10 @@ class Fleet:
                 404, f"no template or snapshot {quote(name)}; {suggest(name, self.templates)}"
             )
         return self.templates[name]
+
+    def template_of(self, record: Record) -> Template:
+        """To describe a record by. It may be older than the server, and its template gone."""
+        return self.templates.get(record.template, self.templates["base"])
 
     def find(self, key: Key, sandbox_id: str) -> Entry:
         """Another key's sandbox is told of in the same words as one that never was."""
@@ -223,7 +196,7 @@ class Fleet:
         if record.auto_pause:
             saving.require_support(policy)
         self._require_room(key)
-        hosted = Hosted(record.id, AsyncSandbox(policy), record.env, record.token)
+        hosted = Hosted(record.id, AsyncSandbox(policy), record.env)
         hosted.box.id = record.id  # So that the audit log has one name for it.
         account.running += 1
         try:
@@ -353,8 +326,7 @@ class Fleet:
         del self.accounts[entry.record.owner].sandboxes[entry.record.id]
 
     def _record(self, action: str, record: Record, **details: object) -> None:
-        template = self.templates.get(record.template, self.templates["base"])
-        if where := template.policy.audit:
+        if where := self.template_of(record).policy.audit:
             told = {"action": action, "owner": record.owner, "template": record.template}
             Recorder(where, sandbox=record.id).event("server", told | details)
 

@@ -38,10 +38,8 @@ def not_found(sandbox_id: str) -> HttpError:
 class Hosted:
     """It lasts as long as its box: after a pause and a resume, there is a new one."""
 
-    def __init__(
-        self, sandbox_id: str, box: AsyncSandbox, env: dict[str, str], access_token: str
-    ) -> None:
-        self.id, self.box, self.access_token = sandbox_id, box, access_token
+    def __init__(self, sandbox_id: str, box: AsyncSandbox, env: dict[str, str]) -> None:
+        self.id, self.box = sandbox_id, box
         self.env = env
         """The client's variables, for each process and interpreter that a route starts."""
         self.ended = asyncio.Event()
