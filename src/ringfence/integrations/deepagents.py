@@ -9,7 +9,7 @@ from ringfence.integrations import _needs, _reports
 from ringfence.sandbox.blocking import Sandbox
 from ringfence.sandbox.lasting import AsyncSandbox
 from ringfence.sandbox.waiting import block
-from ringfence.status import exit_status
+from ringfence.status import NOT_STARTED, exit_status
 
 with _needs("deepagents"):
     from deepagents.backends.protocol import (
@@ -21,7 +21,6 @@ with _needs("deepagents"):
 
 __all__ = ["RingfenceSandbox"]
 
-_REFUSED = 126
 _FILE_ERRORS: dict[int | None, str] = {
     errno.ENOENT: "file_not_found",
     errno.EISDIR: "is_directory",
@@ -61,7 +60,7 @@ class RingfenceSandbox(BaseSandbox):
         try:
             result = await self._box.run(command, timeout=seconds, overflow=overflow)
         except (Denied, PolicyError) as error:
-            return ExecuteResponse(f"ringfence: {error}\n", _REFUSED)
+            return ExecuteResponse(f"ringfence: {error}\n", NOT_STARTED)
         output = _reports.explained(result.stdout + result.stderr, result)
         return ExecuteResponse(output, exit_status(result), result.truncated)
 

@@ -18,7 +18,7 @@ from ringfence.policy.wording import quote
 from ringfence.sandbox import pool
 from ringfence.sandbox.files import READ_LIMIT
 from ringfence.sandbox.lasting import AsyncSandbox
-from ringfence.status import exit_status
+from ringfence.status import NOT_STARTED, exit_status
 
 with _needs("inspect-ai"):
     import anyio
@@ -132,7 +132,7 @@ class RingfenceSandboxEnvironment(util.SandboxEnvironment):
             limit = format_size(min(most, limits["output"]))
             raise util.OutputLimitExceededError(limit, result.stdout[-most:] + stderr[-most:])
         refusal = os.strerror(errno.EACCES)
-        if result.exit_code == 126 and result.stderr == f"ringfence: {cmd[0]}: {refusal}\n":
+        if result.exit_code == NOT_STARTED and result.stderr == f"ringfence: {cmd[0]}: {refusal}\n":
             raise PermissionError(errno.EACCES, refusal, cmd[0])
         return util.ExecResult(result.ok, exit_status(result), result.stdout, stderr)
 

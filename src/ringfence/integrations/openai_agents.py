@@ -9,7 +9,6 @@ import os
 import shutil
 import tempfile
 import uuid
-import weakref
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Literal, cast
@@ -17,19 +16,18 @@ from typing import IO, Any, Literal, cast
 from ringfence.errors import Denied, PolicyError, SandboxError
 from ringfence.guest.records import Entry
 from ringfence.integrations import _hidden, _needs, _reports
+from ringfence.integrations._openai_processes import Processes
 from ringfence.policy import Policy, resolve
 from ringfence.sandbox import archive
 from ringfence.sandbox.approver import Approve
 from ringfence.sandbox.lasting import AsyncSandbox
-from ringfence.sandbox.process import AsyncProcess
 from ringfence.sandbox.review import Origin
 from ringfence.sandbox.session import OnEvent
-from ringfence.status import exit_status
+from ringfence.status import NOT_STARTED, exit_status
 
 with _needs("openai-agents"):
     from agents.sandbox import Manifest, errors
     from agents.sandbox.entries import LocalDir
-    from agents.sandbox.session import pty_types
     from agents.sandbox.session.base_sandbox_session import BaseSandboxSession
     from agents.sandbox.session.dependencies import Dependencies
     from agents.sandbox.session.manager import Instrumentation
@@ -43,8 +41,6 @@ with _needs("openai-agents"):
 
 __all__ = ["RingfenceSandboxClient"]
 
-_MAX_UPDATE = 4 << 20  # characters of output in one answer; the rest waits for the next
-_REFUSED = 126
 _GZIP = b"\x1f\x8b"
 _ONE_USER = "a sandbox has one user; leave out `run_as`, `user`, `users` and `groups`"
 
@@ -134,8 +130,7 @@ class _Session(BaseSandboxSession):
         self._env: dict[str, str] = {}
         self._hidden: _hidden.Files = {}
         self._endpoints: dict[int, ExposedPortEndpoint] = {}
-        self._processes: dict[int, AsyncProcess] = {}  # the one unused for longest comes first
-        self._terminals: weakref.WeakSet[AsyncProcess] = weakref.WeakSet()
+        self._processes = Processes()
 
     @property
     def box(self) -> AsyncSandbox:
@@ -224,7 +219,7 @@ class _Session(BaseSandboxSession):
     async def _shutdown_backend(self) -> None:
         box, self._box = self._box, None
         self._client._live.pop(self.state.session_id, None)
-        self._processes.clear()
+        self._processes.running.clear()
         self._endpoints.clear()
         if box:
             await box.close()
@@ -247,7 +242,7 @@ class _Session(BaseSandboxSession):
         try:
             result = await self.box.run(list(map(str, command)), env=self._env, timeout=limit)
         except Denied as error:
-            return ExecResult(stdout=b"", stderr=str(error).encode(), exit_code=_REFUSED)
+            return ExecResult(stdout=b"", stderr=str(error).encode(), exit_code=NOT_STARTED)
         if result.reason == "timeout":
             raise errors.ExecTimeoutError(command=command, timeout_s=limit)
         stderr = _reports.explained(result.stderr_bytes.decode(errors="surrogateescape"), result)
@@ -286,17 +281,8 @@ class _Session(BaseSandboxSession):
                 output=self._policy.output,
             )
         except Denied as error:
-            return PtyExecUpdate(None, str(error).encode(), _REFUSED, None)
-        number = pty_types.allocate_pty_process_id(set(self._processes))
-        self._processes[number] = process
-        if len(self._processes) > pty_types.PTY_PROCESSES_MAX:
-            await self._processes.pop(next(iter(self._processes))).kill()
-        if tty:
-            self._terminals.add(process)
-        else:
-            await process.close_stdin()
-        wait = pty_types.clamp_pty_yield_time_ms(_milliseconds(yield_time_s, 10_000))
-        return await self._exchange(number, process, "", wait, max_output_tokens)
+            return PtyExecUpdate(None, str(error).encode(), NOT_STARTED, None)
+        return await self._processes.add(process, tty, yield_time_s, max_output_tokens)
 
     async def pty_write_stdin(
         self,
@@ -306,43 +292,12 @@ class _Session(BaseSandboxSession):
         yield_time_s: float | None = None,
         max_output_tokens: int | None = None,
     ) -> PtyExecUpdate:
-        processes = self._processes
-        process = self._resolve_pty_session_entry(pty_processes=processes, session_id=session_id)
-        if chars and process not in self._terminals:
-            raise RuntimeError("stdin is not available for this process")  # The SDK matches this.
-        processes[session_id] = processes.pop(session_id)
-        wait = pty_types.resolve_pty_write_yield_time_ms(
-            yield_time_ms=_milliseconds(yield_time_s, 250), input_empty=not chars
-        )
-        return await self._exchange(session_id, process, chars, wait, max_output_tokens)
-
-    async def _exchange(
-        self, number: int, process: AsyncProcess, chars: str, wait_ms: int, tokens: int | None
-    ) -> PtyExecUpdate:
-        """Send input, then gather output until the program ends or the wait is over."""
-        text, ended, status = io.StringIO(), False, None
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(wait_ms / 1000):
-                if chars:
-                    with contextlib.suppress(BrokenPipeError):  # Its end is reported below.
-                        await process.write(chars)
-                async for piece in process.output():
-                    text.write(piece)
-                    if text.tell() > _MAX_UPDATE:
-                        break
-                else:
-                    ended = True
-        output = text.getvalue()
-        if ended:
-            self._processes.pop(number, None)
-            result = await process.wait()
-            output, status = _reports.explained(output, result), exit_status(result)
-        shown, count = pty_types.truncate_text_by_tokens(output, tokens)
-        return PtyExecUpdate(None if ended else number, shown.encode(), status, count)
+        running = self._processes.running
+        self._resolve_pty_session_entry(pty_processes=running, session_id=session_id)  # Or raises.
+        return await self._processes.write(session_id, chars, yield_time_s, max_output_tokens)
 
     async def pty_terminate_all(self) -> None:
-        while self._processes:
-            await self._processes.popitem()[1].kill()
+        await self._processes.kill_all()
 
     async def _resolve_exposed_port(self, port: int) -> ExposedPortEndpoint:
         if port not in self._endpoints:
@@ -442,7 +397,3 @@ def _without(snapshot: Path, skipped: set[PurePosixPath]) -> IO[bytes]:
 def _refuse_user(user: str | User | None) -> None:
     if user:
         raise PolicyError(f"user: {_ONE_USER}")
-
-
-def _milliseconds(seconds: float | None, default: int) -> int:
-    return default if seconds is None else int(seconds * 1000)
