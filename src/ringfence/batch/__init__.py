@@ -13,6 +13,7 @@ from ringfence.policy import Policy, resolve
 from ringfence.policy.wording import quote, suggest
 from ringfence.result import Result
 from ringfence.sandbox import loop, waiting
+from ringfence.sandbox.twins import iterate
 
 # For each worker, how many jobs may be started beyond the oldest result not yet taken. It is
 # what a slow job can be overtaken by, and so how many results can wait in memory.
@@ -34,7 +35,7 @@ def run_many(
     a failure of ours "error". Jobs are taken as workers come free; closing the iterator ends
     those running. With `engine="ray"` they run on the nodes of an existing Ray cluster.
     """
-    return blocking(results(jobs, resolve(policy, fields), workers, engine))
+    return iterate(results(jobs, resolve(policy, fields), workers, engine))
 
 
 def results(
@@ -59,17 +60,6 @@ def _engine_named(name: str) -> type[Engine]:
 
         return RayEngine
     raise PolicyError(f"engine: {quote(name)} is not a choice; {suggest(name, ('local', 'ray'))}")
-
-
-def blocking(steps: AsyncGenerator[Result, None]) -> Generator[Result, None, None]:
-    """Step the results on the caller's thread."""
-    try:
-        while True:
-            yield waiting.block(steps.__anext__())
-    except StopAsyncIteration:
-        return
-    finally:
-        waiting.block(steps.aclose())
 
 
 async def _in_order(jobs: Iterator[object], engine: Engine) -> AsyncGenerator[Result, None]:

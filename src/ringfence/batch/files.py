@@ -7,10 +7,11 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from ringfence.batch import blocking, results
+from ringfence.batch import results
 from ringfence.batch.jobs_file import Line, read_lines
 from ringfence.batch.results_file import open_results
 from ringfence.policy import Policy
+from ringfence.sandbox.twins import iterate
 
 
 @dataclass
@@ -53,7 +54,7 @@ def run_file(
             summary.add(record)
             summary.resumed += 1
             on_progress(summary)
-        with closing(blocking(results(remaining(), policy, workers, engine))) as answers:
+        with closing(iterate(results(remaining(), policy, workers, engine))) as answers:
             for result in answers:
                 summary.add(file.append(unanswered.popleft(), result))
                 on_progress(summary)

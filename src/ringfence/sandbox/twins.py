@@ -5,7 +5,7 @@ A synchronous object holds its asynchronous twin in `_twin`.
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ringfence.sandbox.waiting import block
@@ -37,7 +37,7 @@ def method(twin: Callable[Concatenate[Any, P], Awaitable[T]]) -> Callable[Concat
     return converted(twin, block)
 
 
-def iterate(source: AsyncIterator[T]) -> Iterator[T]:
+def iterate(source: AsyncIterator[T]) -> Generator[T, None, None]:
     try:
         while True:
             yield block(anext(source))
