@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import io
 import os
 import shutil
@@ -14,14 +13,11 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, Literal, cast
 
 from ringfence.errors import Denied, PolicyError, SandboxError
-from ringfence.guest.records import Entry
-from ringfence.integrations import _hidden, _needs, _reports
+from ringfence.integrations import _ephemeral, _hidden, _needs, _reports
 from ringfence.integrations._openai_processes import Processes
 from ringfence.policy import Policy, resolve
-from ringfence.sandbox import archive
 from ringfence.sandbox.approver import Approve
 from ringfence.sandbox.lasting import AsyncSandbox
-from ringfence.sandbox.review import Origin
 from ringfence.sandbox.session import OnEvent
 from ringfence.status import NOT_STARTED, exit_status
 
@@ -357,7 +353,9 @@ class _Session(BaseSandboxSession):
         with tempfile.TemporaryDirectory() as folder:
             whole = await self.box.snapshot(Path(folder, "snapshot"))
             kept = (
-                await asyncio.to_thread(_without, whole, skipped) if skipped else whole.open("rb")
+                await asyncio.to_thread(_ephemeral.without, whole, skipped)
+                if skipped
+                else whole.open("rb")
             )
         return cast(io.IOBase, kept)
 
@@ -372,26 +370,6 @@ class _Session(BaseSandboxSession):
             await asyncio.to_thread(lambda: shutil.copyfileobj(stream, file))
             file.flush()
             await self._open(file.name)
-
-
-def _without(snapshot: Path, skipped: set[PurePosixPath]) -> IO[bytes]:
-    """A copy of a snapshot that lacks the manifest's ephemeral paths."""
-    copy = tempfile.TemporaryFile()  # noqa: SIM115
-    origins: list[Origin] = []
-    with snapshot.open("rb") as file:
-        items = archive.read(file, origins.append)
-        top = cast(Entry, next(items))
-        with contextlib.closing(archive.Writer(copy, origins[0] if origins else None)) as writer:
-            writer.add(top)
-            keep = True
-            for item in items:
-                if isinstance(item, Entry):
-                    keep = not any(map(PurePosixPath(item.name).is_relative_to, skipped))
-                if keep:
-                    writer.add(item if isinstance(item, Entry) else memoryview(item))
-            writer.finish()
-    copy.seek(0)
-    return copy
 
 
 def _refuse_user(user: str | User | None) -> None:
