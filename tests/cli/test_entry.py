@@ -30,7 +30,7 @@ def test_every_field_has_a_flag():
 
 
 def test_the_manual_names_every_command():
-    page = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/command-line.md").read_text()
     assert [name for name in COMMANDS if f"ringfence {name}" not in page] == []
 
 

@@ -11,7 +11,7 @@ import pytest
 from leftovers import require
 
 SUITES = Path(__file__).parent / "suites"
-DOCS = Path(__file__).parents[2] / "docs" / "frameworks.md"
+DOCS = Path(__file__).parents[2] / "docs/reference/frameworks.md"
 
 
 def outcomes(framework, tmp_path):

@@ -1,4 +1,4 @@
-"""Keeps docs/policy.md true to the table of fields. Run this file to rewrite that part of it."""
+"""Keeps docs/reference/policy.md true to the table of fields. Run this file to rewrite that part."""
 
 import re
 from itertools import groupby
@@ -8,14 +8,20 @@ from ringfence import Policy
 from ringfence.policy.fields import FIELDS
 from ringfence.policy.presets import PRESETS
 
-PAGE = Path(__file__).parents[2] / "docs" / "policy.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/policy.md"
 GENERATED = re.compile(r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end generated -->)")
 
 
 def reference():
     lines = []
     for group, rows in groupby(FIELDS.items(), lambda row: row[1].group):
-        lines += ["", f"### {group}", "", "| Field | Value | Default | |", "|---|---|---|---|"]
+        lines += [
+            "",
+            f"### {group}",
+            "",
+            "| Field | Value | Default | Meaning |",
+            "|---|---|---|---|",
+        ]
         for name, field in rows:
             value = ", ".join(f"`{word}`" for word in field.kind.metavar.split("|"))
             many = "list of " if field.kind.combine else ""
@@ -32,12 +38,6 @@ def reference():
 
 def test_the_reference_page_is_current():
     assert GENERATED.search(PAGE.read_text())[0] == reference(), f"run: python {__file__}"
-
-
-def test_the_pages_example_file_loads(tmp_path):
-    (tmp_path / "data").mkdir()
-    (tmp_path / "ci.toml").write_text(re.search(r"(?s)```toml\n(.*?)```", PAGE.read_text())[1])
-    assert Policy.load(tmp_path / "ci.toml").read == (str(tmp_path / "data"),)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import ringfence
 
 MODULES = ["test_os", "test_subprocess", "test_threading", "test_signal", "test_shutil"]
 
-# Each kind is in docs/compatibility.md too.
+# Each kind is in docs/reference/inside.md too.
 CANNOT_PASS = {
     # Only one user and group are mapped, so the kernel refuses others with EINVAL, not EPERM.
     "naming another user or group": [

@@ -1,17 +1,42 @@
-"""Keeps docs/backends.md true to tests/cases/gaps.toml. Run this file to rewrite that part of it."""
+"""Keeps docs/reference/backends.md true to the back ends, the probes and tests/cases/gaps*.toml.
+
+Run this file to rewrite those parts of it.
+"""
 
 import re
 import runpy
+from itertools import groupby
 from pathlib import Path
 
+from ringfence.backends import registry
+from ringfence.verify import admission
 from ringfence.verify.table import PROBES
 
 TESTS = Path(__file__).parents[1]
-PAGE = TESTS.parent / "docs" / "backends.md"
-GENERATED = re.compile(r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end generated -->)")
+PAGE = TESTS.parent / "docs/reference/backends.md"
+GENERATED = re.compile(r"(?s)(?<=<!-- generated -->\n)(?:(?!<!-- end generated -->).)*")
 MATRIX = runpy.run_path(str(TESTS / "matrix.py"))  # As a script, this file can't import it.
 GAPS, BACKENDS = MATRIX["GAPS"], MATRIX["LINUX"] + MATRIX["ENGINES"] + ("wasm", *MATRIX["SERVED"])
 NUMBERED = list(enumerate(GAPS, 1))
+GROUPS = {name: list(some) for name, some in groupby(PROBES, lambda p: p.name.partition(".")[0])}
+
+# Each back end's section of the manual, and what it needs.
+ABOUT = {
+    "native": ("host.md#native", "Linux 5.12 with user namespaces"),
+    "bubblewrap": ("host.md#bubblewrap", "Linux 5.12 with `bwrap`"),
+    "landlock": ("host.md#landlock", "Linux 5.19 with Landlock; no namespace, root or cgroup"),
+    "seatbelt": ("host.md#seatbelt", "macOS"),
+    "firejail": ("host.md#firejail", "Linux 5.12 with `firejail`"),
+    "docker": ("engines.md#docker-and-podman", "An engine, and the `docker` extra"),
+    "podman": ("engines.md#docker-and-podman", "Podman's API service, and the `docker` extra"),
+    "gvisor": ("engines.md#gvisor", "What `native` needs, and `runsc`"),
+    "qemu": ("engines.md#qemu", "What `native` needs, QEMU, a kernel, and the `vm` extra"),
+    "firecracker": ("engines.md#firecracker", "Linux with KVM, `firecracker`, and a kernel"),
+    "e2b": ("engines.md#e2b", "A key for E2B, and the `e2b` extra"),
+    "wasm": ("wasm.md", "The `wasm` extra. It runs only Python and WASI commands."),
+    "basic": ("host.md#basic", "Nothing. It has limits, but **no confinement**."),
+    "none": ("host.md#none", "Nothing. It is **for trusted code**."),
+}
 
 SUITES = {
     "Ordinary programs": ["sandbox/test_ordinary.py", "sandbox/test_cpython.py"],
@@ -33,29 +58,50 @@ def row(*cells):
     return f"| {' | '.join(cells)} |"
 
 
-def heading(*first):
-    names = [*first, *(f"`{name}`" for name in BACKENDS)]
-    return [row(*names), "|" + "---|" * len(names)]
+def table(names, rows):
+    return ["", row(*names), "|" + "---|" * len(names), *(row(*cells) for cells in rows), ""]
 
 
-def probe_cell(name, backend):
-    found = [
-        (n, g) for n, g in NUMBERED if backend in g["backends"] and name in g.get("probes", ())
+def when_chosen(backend):
+    if backend in registry.AUTOMATIC:
+        return f"By `auto`, as choice {registry.AUTOMATIC.index(backend) + 1}"
+    if backend in registry.VIRTUAL:
+        return f'By `isolation="vm"`, as choice {registry.VIRTUAL.index(backend) + 1}'
+    return 'By `isolation="wasm"`' if backend == "wasm" else "Only by name"
+
+
+def overview():
+    rows = [
+        (f"[`{name}`](backends-{page})", f"`{registry.load(name).level}`", when_chosen(name), needs)
+        for name, (page, needs) in ABOUT.items()
     ]
-    if not found:
-        return "yes"
-    number, gap = min(found, key=lambda pair: "caller" in pair[1])
-    if caller := gap.get("caller"):
-        return f"not for {'root' if caller == 'root' else 'a user'} ({number})"
+    return "\n".join([*table(("Back end", "Level", "Chosen", "Needs"), rows), ""])
+
+
+def verdict(gap):
     if gap.get("absent"):
-        return f"nothing to try ({number})"
+        return "have nothing to try"
     if gap.get("varies"):
-        return f"not always ({number})"
-    return f"{'**no**' if gap['outcome'] == 'failed' else 'refused'} ({number})"
+        return "can fail"
+    if gap["outcome"] == "failed":
+        return "**fail**"
+    return "don't apply" if "caller" in gap else "are refused"
+
+
+def probe_cell(probes, backend):
+    names = {probe.name for probe in probes}
+    if backend not in BACKENDS:
+        usable = [probe for probe in probes if not (probe.linux_only and backend == "seatbelt")]
+        tried = sum(probe.name.startswith(admission._WALL + admission._LIMITS) for probe in usable)
+        return f"{tried} at first use" if tried else "not run"
+    gaps = {n: names & set(g.get("probes", ())) for n, g in NUMBERED if backend in g["backends"]}
+    if not (missed := set().union(*gaps.values())):
+        return "all"
+    return f"{len(names - missed)} ({', '.join(str(n) for n, some in gaps.items() if some)})"
 
 
 def suite_cell(suite, backend):
-    if backend in MATRIX["UNCONFINED"] and suite in NEED_A_WALL:
+    if backend not in BACKENDS or (backend in MATRIX["UNCONFINED"] and suite in NEED_A_WALL):
         return "not run"
     numbers = [
         str(number)
@@ -76,22 +122,39 @@ def note(number, gap):
     who = {"root": ", for a root caller", "user": ", for an ordinary user"}.get(
         gap.get("caller"), ""
     )
-    cases = ", ".join(f"`{test.partition('::test_')[2]}`" for test in gap.get("tests", ()))
-    return f"{number}. {names}{who}: {gap['reason']}" + f"\n    Cases: {cases}." * bool(cases)
+    line = f"{number}. {names}{who}: {gap['reason']}"
+    if probes := ", ".join(f"`{name}`" for name in gap.get("probes", ())):
+        line += f"\n    Probes that {verdict(gap)}: {probes}."
+    return line
 
 
-def tables():
-    lines = ["", "### Probes that hold", "", *heading("A program can't", "Probe")]
-    for probe in PROBES:
-        cells = (probe_cell(probe.name, backend) for backend in BACKENDS)
-        lines.append(row(probe.tries, f"`{probe.name}`", *cells))
-    lines += ["", "### Shared tests that pass", "", *heading("Tests")]
-    lines += [row(suite, *(suite_cell(suite, backend) for backend in BACKENDS)) for suite in SUITES]
-    return "\n".join([*lines, "", "### Gaps", "", *(note(*each) for each in NUMBERED), "", ""])
+def outcomes():
+    lines = ["", "### Probes"]
+    lines += table(("Probe", "Tries to"), ((f"`{probe.name}`", probe.tries) for probe in PROBES))
+    lines += ["This is how many of each group always pass:"]
+    lines += table(
+        ("Back end", *(f"`{name}` ({len(probes)})" for name, probes in GROUPS.items())),
+        ((f"`{name}`", *(probe_cell(some, name) for some in GROUPS.values())) for name in ABOUT),
+    )
+    lines += ["### Shared tests"]
+    lines += table(
+        ("Back end", *SUITES),
+        ((f"`{name}`", *(suite_cell(suite, name) for suite in SUITES)) for name in ABOUT),
+    )
+    lines += ["### Known gaps", ""]
+    lines += ['"Refused" means that nothing runs under a policy that asks for it. The tests behind']
+    lines += ["each gap are named in `tests/cases/gaps*.toml`.", ""]
+    return "\n".join([*lines, *(note(*each) for each in NUMBERED), "", ""])
 
 
 def test_the_page_is_current():
-    assert GENERATED.search(PAGE.read_text())[0] == tables(), f"run: python {__file__}"
+    assert GENERATED.findall(PAGE.read_text()) == [overview(), outcomes()], (
+        f"run: python {__file__}"
+    )
+
+
+def test_the_page_has_every_back_end():
+    assert set(ABOUT) == set(registry.names())
 
 
 def test_the_lists_name_what_exists():
@@ -112,4 +175,5 @@ def test_native_has_no_gap_and_landlock_none_in_an_ordinary_case_or_a_limit():
 
 
 if __name__ == "__main__":
-    PAGE.write_text(GENERATED.sub(lambda _: tables(), PAGE.read_text()))
+    parts = iter([overview(), outcomes()])
+    PAGE.write_text(GENERATED.sub(lambda _: next(parts), PAGE.read_text()))
