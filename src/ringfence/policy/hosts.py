@@ -116,6 +116,8 @@ def _parse_host(text: str) -> str | Address | None:
 
 def _legacy_address(labels: list[str]) -> Address | None:
     """Resolvers take 127.1, 0x7f000001 and 0177.0.0.1 for addresses, so they are no names."""
+    if len(labels) > 4 or not all(map(_NUMBER.fullmatch, labels)):
+        return None
     try:
         *high, low = (int(n, 16 if n[:2] == "0x" else 8 if n[0] == "0" else 10) for n in labels)
         return ipaddress.IPv4Address(bytes(high) + low.to_bytes(4 - len(high)))
