@@ -13,5 +13,5 @@ def rows() -> Iterator[Row]:
         "unsandboxed": lambda: bare_python("print(1)"),
     }
     contenders["ringfence"]()  # Starts the spawner, which a process does once.
-    yield Row('run_code("print(1)"), sustained', sustained(contenders), target=0.5)
-    yield Row('run_code("print(1)"), paced', paced(contenders), target=0.2)
+    yield Row('run_code("print(1)"), sustained', sustained(contenders), target=0.33)
+    yield Row('run_code("print(1)"), paced', paced(contenders), target=0.1)

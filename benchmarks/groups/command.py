@@ -16,8 +16,8 @@ def rows() -> Iterator[Row]:
     contenders = {"ringfence": lambda: ringfence.run(["true"]).check(), **others}
     contenders["ringfence"]()  # Starts the spawner, which a process does once.
     for title, timings, target in (
-        ('run(["true"]), sustained', sustained(contenders), 1.0),
-        ('run(["true"]), paced', paced(contenders), 0.5),
+        ('run(["true"]), sustained', sustained(contenders), 0.67),
+        ('run(["true"]), paced', paced(contenders), 0.33),
     ):
         yield Row(title, [timing for timing in timings if timing.name != peers.UNTIMED], target)
         for untimed in (timing for timing in timings if timing.name == peers.UNTIMED):

@@ -32,7 +32,7 @@ def rows() -> Iterator[Row]:
         }
         # One call is a whole pass, far longer than any pool lasts, so it needs no lead-in.
         timings = sustained(contenders, rounds=2, seconds=0.001, lead_in=0)
-        yield Row(f"HumanEval, {len(programs)} programs, {workers} at a time", timings, target=0.5)
+        yield Row(f"HumanEval, {len(programs)} programs, {workers} at a time", timings, target=0.4)
 
 
 def _sandboxed(programs: list[str], workers: int) -> None:
