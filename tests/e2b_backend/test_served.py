@@ -110,10 +110,13 @@ def test_a_workspace_goes_without_what_is_hidden_and_its_changes_come_back(tmp_p
     assert left == {"edited": "new\n", "theirs": "mine\n", ".env": "old\n", "locked": "old\n"}
 
 
-def test_a_workspace_that_is_too_big_rents_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr("ringfence.backends.e2b.box.MAX_UPLOAD", 4096)
+@pytest.mark.parametrize("limit", ["e2b.box.MAX_UPLOAD", "replica.MAX_FILES"])
+def test_a_workspace_that_is_too_big_rents_nothing(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(f"ringfence.backends.{limit}", 0)
     (tmp_path / "big").write_bytes(bytes(4096))
-    with pytest.raises(PolicyError, match=r"^workspace: it is uploaded"):
+    with pytest.raises(
+        PolicyError, match=r"^workspace: .* more than 0.*`hide` what is not needed$"
+    ):
         ringfence.run("true", backend="e2b", workspace=tmp_path)
     assert rented() == []
 

@@ -11,7 +11,7 @@ from ringfence import guest
 from ringfence.backends import environment, packages, protected, scratch, system, trust
 from ringfence.backends.access import Access, home_folder, within
 from ringfence.backends.gauge import DiskGauge
-from ringfence.backends.replica import Copier, Manifest, Replica
+from ringfence.backends.replica import OTHER_WAYS, Copier, Manifest, Replica
 from ringfence.backends.wiring import Wiring
 from ringfence.errors import SandboxError
 from ringfence.policy import Policy
@@ -23,7 +23,8 @@ class Grounds:
     """Makes a new folder in `parent`, with a copy of each overlay grant, so it may block.
 
     With `beside`, it shares that box's files. With `owner`, a uid and gid, all that programs may
-    write is given to that user; a later chown would make every file look changed.
+    write is given to that user; a later chown would make every file look changed. `advice` is
+    for a folder that can't be copied.
     """
 
     def __init__(
@@ -34,6 +35,7 @@ class Grounds:
         beside: Grounds | None = None,
         *,
         owner: tuple[int, int] | None = None,
+        advice: str = OTHER_WAYS,
     ) -> None:
         self._policy, self._access, self._beside, self._owner = policy, access, beside, owner
         self.root = f"{parent}/{scratch.make(parent)}"
@@ -64,7 +66,7 @@ class Grounds:
                 os.mkdir(folder)
                 self._give(folder)
             if self.copies and not beside:
-                self._copy()
+                self._copy(advice)
             self._link_home()
         except BaseException:
             self.remove()
@@ -154,13 +156,13 @@ class Grounds:
         with contextlib.suppress(OSError):
             scratch.remove(self.root)
 
-    def _copy(self) -> None:
+    def _copy(self, advice: str) -> None:
         access = self._access
         # A grant inside a copied folder has a mode of its own, so a link leads to the real one.
         links = {path: path for path, _ in access.grants if path not in self.copies}
         omitted = {*access.hidden, *access.withheld, *self.copies, os.path.dirname(self.root)}
         texts = protected.git_pointers(access.workspace or "")
-        copier = Copier(omitted, links, texts, self._owner)
+        copier = Copier(omitted, links, texts, self._owner, advice)
         for path in sorted(self.copies):
             manifest = copier.copy(path, self.copies[path])
             if path == access.workspace:

@@ -25,7 +25,8 @@ _SOURCE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _FOLDER = os.O_RDONLY | os.O_NOFOLLOW | os.O_DIRECTORY
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 _SLOWEST_CLOCK = 3  # seconds
-_OTHER_WAYS = 'name a smaller folder, `hide` what is not needed, or use workspace_mode="write"'
+COPY_LESS = "name a smaller folder, or `hide` what is not needed"
+OTHER_WAYS = 'name a smaller folder, `hide` what is not needed, or use workspace_mode="write"'
 
 Stamp = tuple[int, int]
 """A copy's inode and ctime. A sandbox can set any mtime, but every change moves the ctime."""
@@ -55,7 +56,7 @@ class Copier:
     """Each path here is a real one on the host.
 
     Those in `omitted` get an empty stand-in, or git would take them to be deleted. In place of the
-    keys of `links` come links, and the files in `texts` get that content.
+    keys of `links` come links, and the files in `texts` get that content. `advice` ends an error.
     """
 
     def __init__(
@@ -64,8 +65,10 @@ class Copier:
         links: Mapping[str, str],
         texts: Mapping[str, str],
         owner: tuple[int, int] | None,
+        advice: str,
     ) -> None:
         self._omitted, self._links, self._texts, self._owner = omitted, links, texts, owner
+        self._advice = advice
         self._files = self._bytes = self._latest = 0
         self._clones = sys.platform == "linux"
         self._top = self._at = ""
@@ -83,7 +86,7 @@ class Copier:
             fix = "make room in the state folder, or set XDG_STATE_HOME"
             raise SandboxError(
                 f"workspace: this back end works on a copy, and could not copy {self._at!r} "
-                f"({error.strerror}); {fix if error.errno == errno.ENOSPC else _OTHER_WAYS}"
+                f"({error.strerror}); {fix if error.errno == errno.ENOSPC else self._advice}"
             ) from None
         return manifest
 
@@ -195,7 +198,7 @@ class Copier:
     def _too_big(self, limit: str) -> PolicyError:
         return PolicyError(
             f"workspace: this back end works on a copy, and {self._top!r} has more than {limit}; "
-            f"{_OTHER_WAYS}"
+            f"{self._advice}"
         )
 
 

@@ -15,6 +15,7 @@ from ringfence.backends.e2b.box import OURS, WORKSPACE, E2BBox
 from ringfence.backends.e2b.rental import Rental
 from ringfence.backends.e2b.service import Service
 from ringfence.backends.grounds import Grounds
+from ringfence.backends.replica import COPY_LESS
 from ringfence.backends.wiring import Needs
 from ringfence.errors import SandboxError, Unavailable
 from ringfence.launcher.e2b.guest import TAG_LIMIT
@@ -62,7 +63,7 @@ class E2BBlueprint(Blueprint):
             return Rental(self._service, self._template, command, greeting)
 
         try:
-            grounds = Grounds(self._policy, self._access, scratch.parent())
+            grounds = Grounds(self._policy, self._access, scratch.parent(), advice=COPY_LESS)
             return E2BBox(grounds, rent, distant.carried(self._network, self._tools))
         except OSError as error:
             raise SandboxError(f"could not start a sandbox: {error}") from None

@@ -13,7 +13,7 @@ from ringfence.backends import distant
 from ringfence.backends.base import Sample
 from ringfence.backends.e2b.rental import Rental
 from ringfence.backends.grounds import Grounds
-from ringfence.backends.replica import Replica
+from ringfence.backends.replica import COPY_LESS, Replica
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.launcher.e2b.keeper import REPORT
 from ringfence.policy import format_size
@@ -51,7 +51,7 @@ class E2BBox(distant.DistantBox):
             if (left := left - member.size - tarfile.BLOCKSIZE) < 0:
                 raise PolicyError(
                     f"workspace: it is uploaded, and has more than {format_size(MAX_UPLOAD)}; "
-                    "name a smaller folder, or `hide` what is not needed"
+                    f"{COPY_LESS}"
                 )
             member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
             return None if member.name in omitted else member
