@@ -382,3 +382,12 @@ def test_a_kernel_that_is_too_old_is_refused(monkeypatch):
     monkeypatch.setattr(landlock, "abi", lambda: 1)
     with pytest.raises(ringfence.Unavailable, match=r"ABI 1.*Linux 5\.19"):
         load("landlock").prepare(policy)
+
+
+def test_a_template_home_gets_no_wall_that_was_drawn_without_it():
+    from ringfence.policy.model import working_at_home
+
+    ringfence.run("touch /workspace/a").check()
+    at_home = working_at_home(ringfence.Policy(), "/home/template")
+    assert ringfence.run("touch /home/template/a && ls", at_home).check().stdout == "a\n"
+    ringfence.run("touch /workspace/a").check()

@@ -23,6 +23,7 @@ from ringfence.linux import cgroup, seccomp
 from ringfence.linux.seccomp import supervised
 from ringfence.linux.seccomp.numbers import numbers
 from ringfence.policy import Policy
+from ringfence.policy.model import wanted_home
 from ringfence.result import Denial
 
 KEPT_ROOT = "uid 0 kept, with no capabilities"
@@ -31,7 +32,7 @@ _WALL = "landlock+supervisor"
 _NETWORK = {"none": {"network": "supervisor"}, "proxy": {"network": "supervisor+proxy"}, "host": {}}
 _SHAPING = (
     "non_root drop_capabilities no_new_privileges read_only noexec memory disk processes "
-    "open_files stack cpus disk_rate python preload explain"
+    "open_files stack cpus disk_rate python preload explain _home"
 )
 _shape = operator.attrgetter(*_SHAPING.split())
 
@@ -205,7 +206,8 @@ def draw(policy: Policy, needs: Needs) -> Blueprint:
     scratch.parent()  # It has to exist to be withheld.
     parent = spawner.obtain(policy, spawner.LANDLOCK)
     profile = seccomp.programs(policy.seccomp, noexec=policy.noexec)
-    state = profile, tuple(map(_identity, _changing(parent))), os.environ.get("HOME")
+    homes = os.environ.get("HOME"), wanted_home(policy)  # Equal policies may differ in the second.
+    state = profile, tuple(map(_identity, _changing(parent))), homes
     blueprint = direct.draw(_Maker(parent, state), policy, needs)
     if (key := _plain_key(policy, needs)) is not None:
         if len(_plain) >= direct.REMEMBERED:
