@@ -129,6 +129,14 @@ def test_preload_is_imported_and_a_bad_interpreter_is_named():
         ringfence.run("true", python="/bin/false")
 
 
+@only_basic
+def test_a_python_that_is_no_program_is_named(tmp_path):
+    (python := tmp_path / "python").write_text("not a program")
+    python.chmod(0o755)
+    with pytest.raises(PolicyError, match=r"^python: can't run .*Exec format error"):
+        ringfence.run("true", python=python)
+
+
 def test_tools_work_where_the_sockets_path_is_too_long(tmp_path, monkeypatch):
     from ringfence.backends import scratch
 

@@ -52,7 +52,9 @@ def _ask(python: str, policy: Policy) -> system.Interpreter:
             start_new_session=True,
         )
         problem, fields = marshal.loads(bytes.fromhex(_last_line(done.stdout)))
-    except (FileNotFoundError, PermissionError) as error:
+    except OSError as error:
+        if error.filename != python:
+            raise SandboxError(f"could not start {python}: {error}") from None
         raise PolicyError(f"python: can't run {python}: {error.strerror}") from None
     except subprocess.TimeoutExpired:
         raise SandboxError(f"{python} did not start in {START_TIME} s; check `preload`") from None
