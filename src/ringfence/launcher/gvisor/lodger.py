@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _socket
+import contextlib
 import ctypes
 import errno
 import marshal
@@ -126,7 +127,8 @@ def _report(request: bytes) -> bytes:
     if kills := bool(request and REQUEST.unpack(request)[1]):
         sizes = [(_resident(pid), pid) for pid in census.members()]
         if sizes:
-            os.kill(max(sizes)[1], signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):  # Its parent may just have reaped it.
+                os.kill(max(sizes)[1], signal.SIGKILL)
     calls.libc.sysinfo(_system)
     (tasks,) = struct.unpack_from("H", _system, 80)
     return REPORT.pack(max(0, tasks - 1), kills)
