@@ -40,7 +40,9 @@ def _system_file() -> str:
 def _read(files: tuple[tuple[str, int, int], ...]) -> str:
     found: dict[str, None] = {}
     for top, *_ in files:
-        paths = [f"{top}/{name}" for name in os.listdir(top)] if os.path.isdir(top) else [top]
+        paths = [top]
+        with contextlib.suppress(OSError):  # It is a file, or is closed to us.
+            paths = [f"{top}/{name}" for name in os.listdir(top)]
         for path in filter(os.path.isfile, paths):
             with contextlib.suppress(OSError), open(path, encoding="latin-1") as file:
                 found.update(dict.fromkeys(re.findall(_CERTIFICATE, file.read(_LARGEST))))
