@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import os
 import resource
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 _TICKS = os.sysconf("SC_CLK_TCK")
@@ -60,7 +60,9 @@ def last_pid() -> int:
         os.close(fd)
 
 
-def reap(flags: int) -> tuple[int, int, int, float, int] | None:
+def reap(
+    flags: int, tag_of: Callable[[int], int] = tag_of
+) -> tuple[int, int, int, float, int] | None:
     """The pid, tag, wait status, CPU seconds and peak bytes of a child that has ended."""
     if not (found := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT | flags)):
         return None

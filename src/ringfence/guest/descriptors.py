@@ -1,4 +1,4 @@
-"""Closing descriptors that we don't know of."""
+"""The descriptors of a guest that is starting: closing unknown ones, and opening its counters."""
 
 from __future__ import annotations
 
@@ -14,3 +14,8 @@ def close_from(first: int) -> None:
     """Not `os.closerange`: a Python that was built without the system call tries every number."""
     if not _syscall or _syscall(_CLOSE_RANGE, first, 0x7FFFFFFF, 0) != 0:
         os.closerange(first, max(map(int, os.listdir("/dev/fd"))) + 1)
+
+
+def open_own_io() -> int:
+    """For `Setup.io`. It is empty where the kernel doesn't count."""
+    return os.open("/proc/self/io" if os.path.exists("/proc/self/io") else os.devnull, os.O_RDONLY)

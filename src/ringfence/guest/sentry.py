@@ -45,8 +45,4 @@ def last_pid() -> int:
 
 
 def reap(flags: int) -> tuple[int, int, int, float, int] | None:
-    if not (found := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT | flags)):
-        return None
-    tag = tag_of(found.si_pid)
-    pid, how, used = os.wait4(found.si_pid, 0)
-    return pid, tag, how, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024
+    return census.reap(flags, tag_of)

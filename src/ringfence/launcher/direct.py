@@ -16,12 +16,11 @@ from typing import Any, Callable, NoReturn  # noqa: UP035
 
 from ringfence.guest import script, tree, wire
 from ringfence.guest.agent import Agent
-from ringfence.guest.descriptors import close_from
+from ringfence.guest.descriptors import close_from, open_own_io
 from ringfence.guest.signals import signal
 from ringfence.guest.worker import Become, Setup
 from ringfence.launcher import template
 
-_SET_CHILD_SUBREAPER = 36
 _BACKLOG = 256
 _MOST_FILES_ON_MACOS = 10240
 
@@ -81,11 +80,11 @@ def _restrict_and_keep(plan: dict[str, Any], channel: int) -> None:
 
     if plan["no_new_privileges"]:
         calls.prctl(calls.PR_SET_NO_NEW_PRIVS, 1)
-    calls.prctl(_SET_CHILD_SUBREAPER, 1)
+    calls.prctl(calls.PR_SET_CHILD_SUBREAPER, 1)
     guest_is_gone, held = os.pipe()
     if not os.fork():
         os.close(guest_is_gone)
-        calls.prctl(_SET_CHILD_SUBREAPER, 1)
+        calls.prctl(calls.PR_SET_CHILD_SUBREAPER, 1)
         return
     os.close(held)
     ends = select.poll()
@@ -108,7 +107,7 @@ def _serve(plan: dict[str, Any], channel: int) -> NoReturn:
         cwd=plan["cwd"],
         scripts=plan["scripts"],
         workspace=os.open(plan["cwd"], os.O_RDONLY),
-        io=os.open("/proc/self/io" if os.path.exists("/proc/self/io") else os.devnull, os.O_RDONLY),
+        io=open_own_io(),
         cgroups=[],
         rlimits=plan["rlimits"],
         seal=lambda outbox: None,

@@ -8,6 +8,7 @@ from typing import Any, Callable, NoReturn  # noqa: UP035
 
 from ringfence.guest import wire
 from ringfence.guest.agent import Agent
+from ringfence.guest.descriptors import open_own_io
 from ringfence.guest.ferry import Ferry
 from ringfence.guest.signals import signal
 from ringfence.guest.streams import write_all
@@ -46,7 +47,7 @@ def move_in(plan: dict[str, Any], sockets: list[int]) -> Setup:
     _furnish(plan["texts"], plan["links"])
     serving.unpack(plan.pop("contents"), plan["cwd"])
     ferry = Ferry(sockets, listeners.open_local(plan["tools"]) if plan["tools"] else None)
-    io = os.open("/proc/self/io" if os.path.exists("/proc/self/io") else os.devnull, os.O_RDONLY)
+    io = open_own_io()
     calls.prctl(calls.PR_SET_DUMPABLE, 0)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if problem := template.import_modules(plan["preload"]):

@@ -12,6 +12,7 @@ from typing import Any, Callable, NoReturn  # noqa: UP035
 
 from ringfence.guest import census
 from ringfence.guest.agent import Agent
+from ringfence.guest.descriptors import open_own_io
 from ringfence.guest.signals import signal
 from ringfence.guest.worker import Become, Setup
 from ringfence.launcher import confine, programs
@@ -35,7 +36,7 @@ def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
         confine.close_all_but([channel, *cgroups, *rulesets])
         os.setsid()
         calls.prctl(calls.PR_SET_CHILD_SUBREAPER, 1)
-        io = os.open("/proc/self/io" if os.path.exists("/proc/self/io") else os.devnull, 0)
+        io = open_own_io()
         _give_up_privilege(plan["host_user"])
         view = View.revive(plan["view"])
         handles = [(f"{os.getpid()}", calls.pidfd_open(os.getpid()))]

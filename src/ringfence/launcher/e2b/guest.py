@@ -19,7 +19,6 @@ from ringfence.linux import calls, listeners, privilege
 
 # RLIMIT_RTTIME, which binds only real-time tasks. `ringfence serve` has taken the usual one.
 TAG_LIMIT = 15
-_SET_CHILD_SUBREAPER = 36
 
 
 def main(plan: dict[str, Any]) -> Callable[[], NoReturn]:
@@ -49,7 +48,7 @@ def _settle_in(plan: dict[str, Any], line: int) -> Setup:
     _require(has_children, "its kernel doesn't list children, so no run could be ended")
     calls.prctl(calls.PR_SET_NO_NEW_PRIVS, 1)  # E2B's user may use sudo.
     privilege.drop_capabilities()
-    calls.prctl(_SET_CHILD_SUBREAPER, 1)
+    calls.prctl(calls.PR_SET_CHILD_SUBREAPER, 1)
     census.tag_limit, plan["seccomp"] = TAG_LIMIT, [plan["filters"][machine]]
     # Through a link from elsewhere, a virtual environment's Python would forget that it is one.
     plan["texts"][plan["interpreter"]] = f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n'

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from ringfence.guest import script, wire
 from ringfence.guest.agent import Agent
+from ringfence.guest.descriptors import open_own_io
 from ringfence.guest.ferry import Ferry
 from ringfence.guest.streams import write_all
 from ringfence.launcher import HOSTNAME, confine, template
@@ -101,7 +102,7 @@ def _confine(plan: dict[str, Any]) -> tuple[int, int, Ferry]:
     os.chdir("/")
     workspace = seed if plan["seed"] else os.open(plan["cwd"], os.O_PATH)
     sockets = listeners.open_all(plan["network"], *plan["ports"])
-    io = os.open("/proc/self/io" if os.path.exists("/proc/self/io") else os.devnull, os.O_RDONLY)
+    io = open_own_io()
     privilege.empty_bounding_set()
     privilege.become(*plan["user"])
     privilege.drop_capabilities()

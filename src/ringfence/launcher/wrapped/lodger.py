@@ -8,7 +8,7 @@ import struct
 from typing import Any, Callable, NoReturn  # noqa: UP035
 
 from ringfence.guest import script
-from ringfence.guest.descriptors import close_from
+from ringfence.guest.descriptors import close_from, open_own_io
 from ringfence.guest.signals import signal
 from ringfence.guest.worker import Become
 from ringfence.launcher import confine, template
@@ -17,8 +17,6 @@ from ringfence.linux import calls, landlock, listeners, privilege
 
 OWN_PID = 0x7FFF5246
 """Stands for the guest's pid in the plan's `shield`, a seccomp program for its jobs."""
-
-_SET_CHILD_SUBREAPER = 36
 
 
 def main() -> Callable[[], NoReturn]:
@@ -61,7 +59,7 @@ def settle_in(
         os.chdir(os.path.dirname(plan["tools"]))  # An address holds only about a hundred bytes.
         handles.append(("tools", listeners.open_local(os.path.basename(plan["tools"]))))
     os.chdir("/")
-    io = os.open("/proc/self/io" if os.path.exists("/proc/self/io") else os.devnull, os.O_RDONLY)
+    io = open_own_io()
     if plan["makes_user_namespace"]:
         count_apart(proc, (os.getuid(), os.getgid()))
     calls.prctl(calls.PR_SET_DUMPABLE, 0)
@@ -101,7 +99,7 @@ def _take_charge(plan: dict[str, Any]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if (pid := os.getpid()) == 1:
         return
-    calls.prctl(_SET_CHILD_SUBREAPER, 1)
+    calls.prctl(calls.PR_SET_CHILD_SUBREAPER, 1)
     if os.getpgrp() != pid:
         os.setsid()
     shield = plan["shield"]
