@@ -18,7 +18,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from ringfence.backends import interpreter, scratch, wiring
+from ringfence.backends import interpreter, launching, scratch, wiring
 from ringfence.backends.access import Access, resolve_access
 from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.gauge import DiskGauge
@@ -164,7 +164,7 @@ class DirectBox(MeteredBox):
         os.set_blocking(self._output, False)
         try:
             return subprocess.Popen(
-                self.command([self.blueprint.python, interpreter.BOOT, "serve", path]),
+                self.command([self.blueprint.python, launching.script(), "direct", "serve", path]),
                 env=interpreter.variables(self.wall.policy),
                 cwd="/",
                 stdin=channel,

@@ -13,16 +13,15 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
-from ringfence import launcher
 from ringfence.backends import trust
 from ringfence.backends.base import Box, Sample
+from ringfence.backends.launching import PACKAGE
 from ringfence.backends.wiring import EXPLICIT_PORT, Wiring
 from ringfence.backends.wrapped.blueprint import proxy_variables
 from ringfence.errors import SandboxError, Unavailable
 from ringfence.guest import wire
 from ringfence.policy import Policy
 
-_PACKAGE = os.path.dirname(os.path.dirname(launcher.__file__))
 _SENT = (
     "errors guest/* launcher/* launcher/e2b/* launcher/engine/* launcher/wrapped/* linux/* "
     "linux/cgroup/*"
@@ -119,8 +118,8 @@ class DistantBox(Box):
 def _sources() -> dict[str, str]:
     found = {"ringfence": ""}
     for pattern in _SENT.split():
-        for path in glob.glob(f"{pattern}.py", root_dir=_PACKAGE):
+        for path in glob.glob(f"{pattern}.py", root_dir=PACKAGE):
             name = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-            with open(f"{_PACKAGE}/{path}", encoding="utf-8") as file:
+            with open(f"{PACKAGE}/{path}", encoding="utf-8") as file:
                 found[f"ringfence.{name}"] = file.read()
     return found

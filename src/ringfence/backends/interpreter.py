@@ -6,8 +6,7 @@ import marshal
 import os
 import subprocess
 
-from ringfence import launcher
-from ringfence.backends import environment, scratch, system
+from ringfence.backends import environment, launching, scratch, system
 from ringfence.backends.access import home_folder
 from ringfence.backends.callers_python import callers_python
 from ringfence.errors import PolicyError, SandboxError
@@ -15,7 +14,6 @@ from ringfence.policy import Policy
 
 START_TIME = 120  # seconds, most of which only heavy preloads need
 REMEMBERED = 32
-BOOT = os.path.join(os.path.dirname(launcher.__file__), "start.py")
 
 _known: dict[object, tuple[system.Interpreter, object]] = {}
 
@@ -43,7 +41,7 @@ def describe(policy: Policy) -> system.Interpreter:
 def _ask(python: str, policy: Policy) -> system.Interpreter:
     try:
         done = subprocess.run(
-            [python, BOOT, "describe", *policy.preload],
+            [python, launching.script(), "direct", "describe", *policy.preload],
             env=variables(policy),
             cwd="/",
             stdin=subprocess.DEVNULL,

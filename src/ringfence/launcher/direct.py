@@ -1,6 +1,6 @@
 """A guest that is started as a plain subprocess, with its channel as standard input.
 
-The arguments are `serve` and the path of a plan, or `describe` and the modules to preload.
+After its name come `serve` and the path of a plan, or `describe` and the modules to preload.
 """
 
 from __future__ import annotations
@@ -27,10 +27,10 @@ _MOST_FILES_ON_MACOS = 10240
 
 def main() -> Callable[[], NoReturn]:
     """Returns only in a worker, with the job that it is to run."""
-    if sys.argv[1] == "describe":
-        _describe(sys.argv[2:])
+    if sys.argv[2] == "describe":
+        _describe(sys.argv[3:])
     close_from(3)
-    with open(sys.argv[2], "rb") as file:
+    with open(sys.argv[3], "rb") as file:
         plan = marshal.load(file)
     if plan["stack"] is not None:
         template.match_stack(plan["stack"])

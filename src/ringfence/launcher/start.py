@@ -1,4 +1,7 @@
-"""The main script of `launcher.direct`. Its interpreter may not have ringfence installed."""
+"""Runs `main` of the launcher's module that its first argument names.
+
+The interpreter may not have ringfence installed.
+"""
 
 import os
 import sys
@@ -6,9 +9,10 @@ import sys
 if sys.version_info < (3, 9):  # noqa: UP036
     sys.exit("it is too old")
 
+# Only this package becomes importable, and not whatever is installed beside it.
+here = os.path.dirname(__file__)
 package = sys.modules["ringfence"] = type(sys)("ringfence")
-package.__path__ = [os.path.dirname(sys.path.pop(0))]
+package.__path__ = [os.path.dirname(here)]
+sys.path[:] = [path for path in sys.path if os.path.realpath(path) != os.path.realpath(here)]
 
-from ringfence.launcher.direct import main  # noqa: E402
-
-main()()
+__import__("ringfence.launcher." + sys.argv[1], fromlist=["main"]).main()()

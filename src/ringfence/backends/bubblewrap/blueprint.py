@@ -11,10 +11,11 @@ import subprocess
 from ringfence.backends.access import Access
 from ringfence.backends.bubblewrap import options
 from ringfence.backends.grounds import Grounds
+from ringfence.backends.launching import MOUNTED_PACKAGE
 from ringfence.backends.native.walls import Wall
 from ringfence.backends.wrapped.blueprint import Orders
 from ringfence.backends.wrapped.box import WrappedBox
-from ringfence.backends.wrapped.mounted import OUR_PACKAGE, MountedBlueprint
+from ringfence.backends.wrapped.mounted import MountedBlueprint
 from ringfence.errors import Unavailable
 from ringfence.policy import Policy
 
@@ -49,7 +50,7 @@ class BubblewrapBlueprint(MountedBlueprint):
         first = self._of(beside).mounts if beside else None
         if first and version(self.program) < FOLLOWS_NO_LINKS:
             self._refuse_within_shared(first, "upgrade it to 0.12")
-        command = self.lodger_command(OUR_PACKAGE, beside)
+        command = self.lodger_command(MOUNTED_PACKAGE, beside)
         return options.Words(self, grounds, first).orders(command)
 
     def describe(self) -> dict[str, list[str]]:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-import sys
 from typing import Any
 
-from ringfence.backends import interpreter, scratch, wiring
+from ringfence.backends import interpreter, launching, scratch, wiring
 from ringfence.backends.access import Access, resolve_access, within
 from ringfence.backends.base import Box
 from ringfence.backends.engine import imaged, roots, settings
@@ -17,9 +16,9 @@ from ringfence.backends.grounds import Grounds
 from ringfence.backends.native import host, layout
 from ringfence.backends.native.walls import Drawings, Wall, WallBlueprint, shape
 from ringfence.backends.wiring import Needs
-from ringfence.backends.wrapped.blueprint import PACKAGE, START, Orders, Runtime
+from ringfence.backends.wrapped.blueprint import Orders, Runtime
 from ringfence.backends.wrapped.box import WrappedBox
-from ringfence.backends.wrapped.mounted import OUR_PACKAGE, MountedBlueprint
+from ringfence.backends.wrapped.mounted import MountedBlueprint
 from ringfence.errors import Unavailable
 from ringfence.launcher.engine import lodger, porter  # noqa: F401  # Their bytecode gets cached.
 from ringfence.linux import seccomp
@@ -74,7 +73,7 @@ class LocalBlueprint(MountedBlueprint):
         return LocalBox(self, "", other)
 
     def porter_command(self) -> list[str]:
-        return [sys.executable, "-I", "-S", f"{PACKAGE}/{START}", "engine.porter"]
+        return launching.command("engine.porter")
 
     def orders(self, grounds: Grounds, beside: WrappedBox | None) -> Orders:
         engine, policy, root, user = self.engine, self.policy, self.root, self.wall.user
@@ -83,7 +82,8 @@ class LocalBlueprint(MountedBlueprint):
         orders, extra = Mounts(self, grounds, first).orders()
         python = imaged.lend_python()[0] if policy.image else [self.python]
         # Among hostile files, no start-up hook may run before seccomp.
-        command = [*python, *["-I", "-S"] * bool(beside or policy.image), f"{OUR_PACKAGE}/{START}"]
+        isolated = ["-I", "-S"] * bool(beside or policy.image)
+        command = [*python, *isolated, launching.script(launching.MOUNTED_PACKAGE)]
         if engine.is_rootless:
             # Only the container's root is the caller. The guest maps that to an ordinary id, in a
             # user namespace that takes this capability to make, and then drops it.

@@ -6,7 +6,7 @@ import contextlib
 import os
 from typing import Any
 
-from ringfence.backends import scratch
+from ringfence.backends import launching, scratch
 from ringfence.backends.access import Access
 from ringfence.backends.base import Box
 from ringfence.backends.firecracker import host, kernel, machine
@@ -14,7 +14,7 @@ from ringfence.backends.grounds import Grounds
 from ringfence.backends.native.host import spare_id
 from ringfence.backends.native.walls import Wall
 from ringfence.backends.qemu.machine import cpu_count
-from ringfence.backends.vm.blueprint import MachineBlueprint, Monitor, keeper_command, keeper_plan
+from ringfence.backends.vm.blueprint import MachineBlueprint, Monitor, keeper_plan
 from ringfence.backends.vm.box import MachineBox
 from ringfence.backends.vm.views import VIEW, Filesystem
 from ringfence.backends.wrapped.box import WrappedBox
@@ -50,7 +50,7 @@ class FirecrackerBlueprint(MachineBlueprint):
         return _FirecrackerBox(self, "", other)
 
     def porter_command(self) -> list[str]:
-        return [*keeper_command()[:-1], "vm.steward"]
+        return launching.command("vm.steward")
 
     def monitor(self, hurried: bool) -> Monitor:
         """The wall with the view in it is the steward's, and that starts no program there."""

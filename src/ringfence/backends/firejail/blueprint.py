@@ -7,9 +7,10 @@ import os
 from ringfence.backends.access import Access
 from ringfence.backends.firejail import profile
 from ringfence.backends.grounds import Grounds
+from ringfence.backends.launching import PACKAGE
 from ringfence.backends.native import host
 from ringfence.backends.native.walls import Wall
-from ringfence.backends.wrapped.blueprint import PACKAGE, Orders, WrappedBlueprint
+from ringfence.backends.wrapped.blueprint import Orders, WrappedBlueprint
 from ringfence.backends.wrapped.box import WrappedBox
 from ringfence.errors import Unavailable
 from ringfence.launcher import HOSTNAME

@@ -17,8 +17,8 @@ from typing import NamedTuple
 from ringfence import state
 from ringfence.backends.access import Access, within
 from ringfence.backends.grounds import Grounds
+from ringfence.backends.launching import PACKAGE
 from ringfence.backends.native.walls import Wall
-from ringfence.backends.wrapped.blueprint import PACKAGE
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.launcher import HOSTNAME
 from ringfence.linux.listeners import RESOLVER

@@ -7,12 +7,12 @@ import os
 import resource
 from typing import Any
 
-from ringfence import launcher
 from ringfence.backends import interpreter, spawner
 from ringfence.backends.access import resolve_access, within
 from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.gvisor import filters, runsc, statx
 from ringfence.backends.gvisor.box import GvisorBox
+from ringfence.backends.launching import MOUNTED_PACKAGE, PACKAGE
 from ringfence.backends.meter import Limits
 from ringfence.backends.native import host, layout
 from ringfence.backends.native.blueprint import NativeBlueprint, plan_wall
@@ -23,14 +23,12 @@ from ringfence.guest import wire
 from ringfence.linux.mounts import Mount
 from ringfence.policy import Policy, format_size
 
-_PACKAGE = os.path.realpath(os.path.dirname(os.path.dirname(launcher.__file__)))
-_OUR_PACKAGE = "/.ringfence/lib/ringfence"
 _STATX = "/.ringfence/lib/statx.so"
 # Only this package becomes importable, and not the working folder.
 _START = f"""import sys
 sys.path[:] = filter(None, sys.path)
 package = sys.modules["ringfence"] = type(sys)("ringfence")
-package.__path__ = [{_OUR_PACKAGE!r}]
+package.__path__ = [{MOUNTED_PACKAGE!r}]
 from ringfence.launcher.gvisor.lodger import main
 main()()"""
 _OWN_MEMORY = 192 << 20  # for gVisor, and for what a program takes before the monitor has acted
@@ -172,11 +170,11 @@ def _identity(policy: Policy) -> host.Identity:
 
 def _adapt(planned: layout.Layout, user: host.Identity, program: str) -> layout.Layout:
     """With our own code, and without the host's devices."""
-    found = os.stat(_PACKAGE)
+    found = os.stat(PACKAGE)
     owner = (found.st_uid, found.st_gid) if user.switch else None
     root = [step for step in planned.mounts if step.kind == "root"]
-    ours = [Mount("bind", _OUR_PACKAGE, _PACKAGE, owner=owner)]
-    ours += [Mount("carry", _OUR_PACKAGE, fresh=True)] * len(root)
+    ours = [Mount("bind", MOUNTED_PACKAGE, PACKAGE, owner=owner)]
+    ours += [Mount("carry", MOUNTED_PACKAGE, fresh=True)] * len(root)
     texts, env = {f"{runsc.SEED_POINT}/.keep": ""}, planned.env
     if os.uname().machine == "x86_64" and 0 < (runsc.released(program) or 0) < statx.FIXED_IN:
         texts |= {_STATX: os.fsdecode(statx.library()), "/etc/ld.so.preload": f"{_STATX}\n"}

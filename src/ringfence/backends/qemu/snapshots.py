@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
+from ringfence.backends import launching
 from ringfence.backends.native.host import Identity
 from ringfence.backends.qemu.machine import EXTRA, Machine
 from ringfence.backends.vm import blueprint, store
@@ -79,7 +80,7 @@ def _started(
             file = given.enter_context(tempfile.TemporaryFile(buffering=0))
             file.write(marshal.dumps(plan, wire.MARSHAL_VERSION))
             parcels.send(line, "", [caller, theirs[0], file.fileno(), theirs[1]])
-            command = blueprint.keeper_command()
+            command = launching.command("vm.keeper")
             keeper = subprocess.Popen(command, stdin=theirs[2], env={}, start_new_session=True)
         ours.callback(keeper.wait)
         ours.callback(keeper.terminate)

@@ -6,12 +6,11 @@ import math
 import os
 import resource
 import stat
-import sys
 import time
 from abc import abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
-from ringfence.backends import interpreter, system
+from ringfence.backends import interpreter, launching, system
 from ringfence.backends.access import Access
 from ringfence.backends.base import Box
 from ringfence.backends.grounds import Grounds
@@ -19,7 +18,7 @@ from ringfence.backends.native import host
 from ringfence.backends.native.walls import Wall
 from ringfence.backends.vm import kernels
 from ringfence.backends.vm.box import MachineBox
-from ringfence.backends.vm.initramfs import SCRIPT, Boot
+from ringfence.backends.vm.initramfs import Boot
 from ringfence.backends.vm.views import VIEW, Filesystem, Views
 from ringfence.backends.wrapped.blueprint import Orders
 from ringfence.backends.wrapped.box import WrappedBox
@@ -96,7 +95,7 @@ class MachineBlueprint(MountedBlueprint):
         return Orders([], self.cwd, dict(self.wall.layout.env))
 
     def porter_command(self) -> list[str]:
-        return keeper_command()
+        return launching.command("vm.keeper")
 
     def plan(self, grounds: Grounds, expected: str, beside: WrappedBox | None) -> dict[str, Any]:
         """All that the keeper is told."""
@@ -140,10 +139,6 @@ def boot_for(policy: Policy, python: str, modules: tuple[str, ...]) -> Boot:
             "a generic kernel, and not a cloud one"
         )
     return Boot(kernel, modules, python, interpreter.variables(policy), policy.stack)
-
-
-def keeper_command() -> list[str]:
-    return [sys.executable, "-I", "-S", SCRIPT, "vm.keeper"]
 
 
 def keeper_plan(monitor: Monitor, user: host.Identity) -> dict[str, Any]:

@@ -15,15 +15,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ringfence.backends import launching
 from ringfence.backends.access import trace
 from ringfence.backends.vm import store
 from ringfence.backends.vm.kernels import Kernel
-from ringfence.backends.wrapped.blueprint import PACKAGE, START
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.launcher.vm import early
 
-SCRIPT = f"{PACKAGE}/{START}"
 _LISTING_TIME = 120
 _LEAST_STACK = 1 << 20
 _DEVICES = {"/dev/console": (5, 1), "/dev/null": (1, 3), "/dev/urandom": (1, 9)}
@@ -64,7 +63,7 @@ class Boot(NamedTuple):
             return known
         try:
             done = subprocess.run(
-                [self.python, SCRIPT, "vm.inventory"],
+                [self.python, launching.script(), "vm.inventory"],
                 env=self.env,
                 cwd="/",
                 stdin=subprocess.DEVNULL,
@@ -83,7 +82,7 @@ class Boot(NamedTuple):
     def _fill(self, folder: str, paths: list[str]) -> None:
         modules = {f"{name}.ko": data for name, data in self.kernel.modules(self.modules).items()}
         stack = -1 if self.stack is None else max(self.stack, _LEAST_STACK)
-        settings = list(modules), stack, [self.python, SCRIPT, "vm.init"], self.env
+        settings = list(modules), stack, [self.python, launching.script(), "vm.init"], self.env
         ours = {**modules, "settings": marshal.dumps(settings, wire.MARSHAL_VERSION)}
         first = f"#!{early.BOOT}/python -IS\n".encode() + Path(early.__file__).read_bytes()
         members = {

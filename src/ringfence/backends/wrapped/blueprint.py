@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import os
-import sys
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
-from ringfence import launcher
-from ringfence.backends import interpreter, scratch, system, wiring
+from ringfence.backends import interpreter, launching, scratch, system, wiring
 from ringfence.backends.access import Access, resolve_access
 from ringfence.backends.base import Box
 from ringfence.backends.grounds import Grounds
@@ -24,8 +22,6 @@ from ringfence.linux.listeners import FIRST_FREE_PORT
 from ringfence.linux.mounts import Mount
 from ringfence.policy import Policy
 
-PACKAGE = os.path.realpath(os.path.dirname(os.path.dirname(launcher.__file__)))
-START = "launcher/wrapped/start.py"
 _REFUSED = ("namespaces are switched off", "AppArmor")
 
 
@@ -110,12 +106,12 @@ class WrappedBlueprint(WallBlueprint):
         return [
             self.python,
             *(["-I", "-S"] if beside else []),
-            f"{package}/{START}",
+            launching.script(package),
             "wrapped.lodger",
         ]
 
     def porter_command(self) -> list[str]:
-        return [sys.executable, "-I", "-S", f"{PACKAGE}/{START}", "wrapped.porter"]
+        return launching.command("wrapped.porter")
 
     def plan(self, grounds: Grounds, expected: str, beside: WrappedBox | None) -> dict[str, Any]:
         """All that the porter and the lodger are told."""

@@ -7,10 +7,11 @@ import os
 from ringfence.backends import packages
 from ringfence.backends.access import Access, Grant, within
 from ringfence.backends.grounds import Grounds
+from ringfence.backends.launching import MOUNTED_PACKAGE, PACKAGE
 from ringfence.backends.native import host, layout
 from ringfence.backends.native.footprints import Footprints
 from ringfence.backends.native.walls import Wall
-from ringfence.backends.wrapped.blueprint import PACKAGE, WrappedBlueprint
+from ringfence.backends.wrapped.blueprint import WrappedBlueprint
 from ringfence.backends.wrapped.box import WrappedBox
 from ringfence.backends.wrapped.translation import OWN, own_folder
 from ringfence.errors import Unavailable
@@ -18,7 +19,6 @@ from ringfence.linux import landlock
 from ringfence.linux.mounts import STAGE, Mount
 from ringfence.policy import Policy
 
-OUR_PACKAGE = "/.ringfence/lib/ringfence"
 _PIP_LAYER = "/.ringfence/packages"
 
 
@@ -75,7 +75,7 @@ def _adapt(wall: Wall) -> layout.Layout:
     planned, python = wall.layout, wall.runtime.python
     found = os.stat(PACKAGE)
     owner = (found.st_uid, found.st_gid) if wall.user.switch else None
-    mounts = [Mount("bind", OUR_PACKAGE, PACKAGE, owner=owner)]
+    mounts = [Mount("bind", MOUNTED_PACKAGE, PACKAGE, owner=owner)]
     for step in planned.mounts:
         is_python = step.kind == "overlay" and step.optional
         mounts.append(step._replace(kind="bind", writable=False) if is_python else step)
