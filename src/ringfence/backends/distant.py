@@ -16,8 +16,7 @@ from typing import Any
 from ringfence.backends import trust
 from ringfence.backends.base import Box, Sample
 from ringfence.backends.launching import PACKAGE
-from ringfence.backends.wiring import EXPLICIT_PORT, Wiring
-from ringfence.backends.wrapped.blueprint import proxy_variables
+from ringfence.backends.wiring import EXPLICIT_ADDRESS, Wiring, proxy_variables
 from ringfence.errors import SandboxError, Unavailable
 from ringfence.guest import wire
 from ringfence.policy import Policy
@@ -39,18 +38,14 @@ def greeting(plan: dict[str, Any]) -> bytes:
     return b"%10d" % len(sent) + sent
 
 
-def carried(network: Wiring, tools: bool) -> frozenset[str]:
-    return frozenset(["resolver", *["proxy"] * (network.mode == "proxy"), *["tools"] * tools])
-
-
 def furnishings(top: str, network: Wiring, tools: bool) -> tuple[dict[str, str], dict[str, str]]:
     """The files beneath `top`, and the variables, by which programs find the proxy and the gate."""
     texts: dict[str, str] = {}
     env: dict[str, str] = {}
     if network.mode == "proxy":
         texts[bundle := f"{top}/certificates.pem"] = network.certificates + network.authority
-        env |= dict.fromkeys((*trust.VARIABLES, "AWS_CA_BUNDLE", "DENO_CERT"), bundle)
-        env |= {"RINGFENCE_PROXY": f"127.0.0.1:{EXPLICIT_PORT}", **proxy_variables()}
+        env |= trust.variables(bundle)
+        env |= {"RINGFENCE_PROXY": EXPLICIT_ADDRESS, **proxy_variables()}
     if tools:
         module = f"{top}/python/ringfence_tools.py"
         texts[module] = _sources()["ringfence.guest.tools"]

@@ -114,7 +114,7 @@ class Grounds:
             env["RINGFENCE_TOOLS"] = self.tools
         if network.mode != "none" and (trusted := network.certificates + network.authority):
             files[bundle := f"{self.root}/certificates.pem"] = trusted
-            env |= dict.fromkeys((*trust.VARIABLES, "AWS_CA_BUNDLE", "DENO_CERT"), bundle)
+            env |= trust.variables(bundle)
         self._write(files, links)
         env |= {"PYTHONPATH": modules} if tools or self._has_packages else {}
         search = [programs] * bool(tools or links) + search

@@ -31,6 +31,11 @@ def bundle() -> str:
     return _read(tuple(files))
 
 
+def variables(path: str) -> dict[str, str]:
+    """Those that lead a sandbox's programs to the bundle at `path`."""
+    return dict.fromkeys((*VARIABLES, "AWS_CA_BUNDLE", "DENO_CERT"), path)
+
+
 @functools.cache
 def _system_file() -> str:
     return next(filter(os.path.exists, _SYSTEM), "")

@@ -11,6 +11,7 @@ from ringfence.policy import Policy
 
 # For HTTP CONNECT and SOCKS5. It is above the ports that the kernel hands out.
 EXPLICIT_PORT = 61080
+EXPLICIT_ADDRESS = f"127.0.0.1:{EXPLICIT_PORT}"
 
 
 class Needs(NamedTuple):
@@ -54,3 +55,15 @@ def _ports(allowed: tuple[str, ...], asks: bool) -> tuple[tuple[int, ...], tuple
             f"allow_hosts: it needs over {hosts.MAX_PORTS} listeners; name fewer ports"
         )
     return tuple(sorted(ports)), tuple(sorted(local - ports))
+
+
+def carried(network: Wiring, tools: bool) -> frozenset[str]:
+    """`Box.carried`, for a box that can pass no descriptor."""
+    return frozenset(["resolver", *["proxy"] * (network.mode == "proxy"), *["tools"] * tools])
+
+
+def proxy_variables() -> dict[str, str]:
+    """For a box in which only the programs that are told of the proxy can reach it."""
+    told = dict.fromkeys(("http_proxy", "https_proxy"), f"http://{EXPLICIT_ADDRESS}")
+    told["no_proxy"] = "localhost,127.0.0.1,::1"
+    return told | {name.upper(): text for name, text in told.items()} | {"NODE_USE_ENV_PROXY": "1"}

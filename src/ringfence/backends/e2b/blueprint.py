@@ -64,7 +64,7 @@ class E2BBlueprint(Blueprint):
 
         try:
             grounds = Grounds(self._policy, self._access, scratch.parent(), advice=COPY_LESS)
-            return E2BBox(grounds, rent, distant.carried(self._network, self._tools))
+            return E2BBox(grounds, rent, wiring.carried(self._network, self._tools))
         except OSError as error:
             raise SandboxError(f"could not start a sandbox: {error}") from None
 

@@ -39,7 +39,7 @@ class RemoteBlueprint(Blueprint):
         self._tmpfs = ["/tmp", "/dev/shm", OURS]
         self._tmpfs += [_HOME] * (not policy.read_only) + [self.cwd] * self._has_workspace
         is_proxied = self._network.mode == "proxy"
-        self.carried = distant.carried(self._network, needs.tools)
+        self.carried = wiring.carried(self._network, needs.tools)
         mechanisms = {
             **dict.fromkeys(("memory", "processes", "cpus"), "cgroup"),
             **dict.fromkeys(("open_files", "stack"), "rlimit"),

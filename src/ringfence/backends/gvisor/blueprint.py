@@ -7,7 +7,7 @@ import os
 import resource
 from typing import Any
 
-from ringfence.backends import interpreter, spawner
+from ringfence.backends import interpreter, spawner, wiring
 from ringfence.backends.access import resolve_access, within
 from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.gvisor import filters, runsc, statx
@@ -60,12 +60,7 @@ class GvisorBlueprint(NativeBlueprint):
         self.confines_programs = False
         self._landlock = 0
         self._source.limits = _with_gvisors_own(self.limits)
-        carried = {
-            "resolver": True,
-            "proxy": wall.wiring.mode == "proxy",
-            "tools": wall.layout.tools,
-        }
-        self._carried = frozenset(name for name in carried if carried[name])
+        self._carried = wiring.carried(wall.wiring, bool(wall.layout.tools))
 
     def start(self, expected: str) -> Box:
         return GvisorBox(self._source, expected, None, self.limits, self._carried)

@@ -24,7 +24,7 @@ from ringfence.backends.native.box import EXIT_TIME, close_all
 from ringfence.backends.native.host import Identity
 from ringfence.backends.replica import Replica
 from ringfence.backends.spawner import Spawner
-from ringfence.backends.wiring import EXPLICIT_PORT
+from ringfence.backends.wiring import EXPLICIT_ADDRESS
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.linux import calls, pulse
@@ -172,7 +172,7 @@ def _plan(source: Source, grounds: Grounds, other: tuple[int, int] | None) -> di
     wall = source.wall
     env = grounds.variables(source.user.name, wall.interpreter, wall.network, wall.needs.tools)
     if wall.network.mode == "proxy":
-        env["RINGFENCE_PROXY"] = f"127.0.0.1:{EXPLICIT_PORT}"
+        env["RINGFENCE_PROXY"] = EXPLICIT_ADDRESS
     os.mkdir(listings := f"{grounds.root}/listings")
     if other:
         os.chmod(grounds.root, 0o700)

@@ -11,7 +11,7 @@ from ringfence import guest
 from ringfence.backends import environment, system, trust
 from ringfence.backends.access import Access, home_folder, trace, within
 from ringfence.backends.native.host import Identity
-from ringfence.backends.wiring import EXPLICIT_PORT, Wiring
+from ringfence.backends.wiring import EXPLICIT_ADDRESS, Wiring
 from ringfence.launcher import HOSTNAME
 from ringfence.linux import landlock
 from ringfence.linux.calls import birth_time
@@ -158,9 +158,9 @@ def plan(
     if inside:
         env |= {"SHELL": inside.shell, **inside.image.env, "PATH": env["PATH"]}
     if network.mode != "none":
-        env |= dict.fromkeys((*trust.VARIABLES, "AWS_CA_BUNDLE", "DENO_CERT"), _TRUSTED)
+        env |= trust.variables(_TRUSTED)
     if network.mode == "proxy":
-        env["RINGFENCE_PROXY"] = f"127.0.0.1:{EXPLICIT_PORT}"
+        env["RINGFENCE_PROXY"] = EXPLICIT_ADDRESS
     if tools:
         env["PYTHONPATH"] = ":".join(filter(None, [OUR_MODULES, env.get("PYTHONPATH")]))
     socket = f"{STAGE}/tools" * tools

@@ -10,6 +10,7 @@ import signal
 import time
 from typing import TYPE_CHECKING
 
+from ringfence.backends import wiring
 from ringfence.backends.base import Sample
 from ringfence.backends.gauge import DiskGauge
 from ringfence.backends.wrapped.box import WrappedBox
@@ -43,13 +44,7 @@ class MachineBox(WrappedBox):
         self._table: ProcessTable | None = None
         super().__init__(blueprint, expected, beside)
         self.polices_memory = False
-        wall = blueprint.wall
-        wanted = {
-            "resolver": True,
-            "proxy": wall.wiring.mode == "proxy",
-            "tools": wall.layout.tools,
-        }
-        self.carried = frozenset(name for name, is_wanted in wanted.items() if is_wanted)
+        self.carried = wiring.carried(blueprint.wall.wiring, bool(blueprint.wall.layout.tools))
         try:
             plan = blueprint.machine_plan(self.grounds, expected)
             self.channel.settimeout(_READING_TIME)

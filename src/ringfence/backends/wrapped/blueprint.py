@@ -13,7 +13,7 @@ from ringfence.backends.base import Box
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.native import advice, host, layout
 from ringfence.backends.native.walls import Drawings, Wall, WallBlueprint, shape
-from ringfence.backends.wiring import EXPLICIT_PORT, Needs
+from ringfence.backends.wiring import EXPLICIT_ADDRESS, Needs
 from ringfence.backends.wrapped.box import WrappedBox
 from ringfence.errors import Unavailable
 from ringfence.launcher.wrapped import lodger, porter  # noqa: F401  # Their bytecode gets cached.
@@ -146,15 +146,9 @@ class WrappedBlueprint(WallBlueprint):
         }
 
     def _proxy_variables(self) -> dict[str, str]:
-        env = {"RINGFENCE_PROXY": f"127.0.0.1:{EXPLICIT_PORT}"}
+        env = {"RINGFENCE_PROXY": EXPLICIT_ADDRESS}
         # Nothing can listen at the addresses that programs dial, so they have to be told.
-        return env if self.reaches_in or self.binds_low_ports else env | proxy_variables()
-
-
-def proxy_variables() -> dict[str, str]:
-    told = dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{EXPLICIT_PORT}")
-    told["no_proxy"] = "localhost,127.0.0.1,::1"
-    return told | {name.upper(): text for name, text in told.items()} | {"NODE_USE_ENV_PROXY": "1"}
+        return env if self.reaches_in or self.binds_low_ports else env | wiring.proxy_variables()
 
 
 def draw(
