@@ -9,6 +9,7 @@ from ringfence import state
 from ringfence.backends import protected
 from ringfence.errors import PolicyError
 from ringfence.guest import globs
+from ringfence.paths import within
 from ringfence.policy import Policy, source_file
 
 CREDENTIALS = (
@@ -47,15 +48,7 @@ class Access(NamedTuple):
 
     def protects(self, path: str) -> bool:
         """Whether the host may later execute the workspace's `path`, which is relative."""
-        whole = f"{self.workspace or ''}/{path}"
-        is_known = any(within(whole, p) or within(p, whole) for p in self.protected)
-        return is_known or protected.is_protected(path)
-
-
-def within(path: str, folder: str) -> bool:
-    return path.startswith(folder) and (
-        len(path) == len(folder) or folder == "/" or path[len(folder)] == "/"
-    )
+        return protected.covers(self.protected, self.workspace or "", path)
 
 
 def home_folder() -> str:

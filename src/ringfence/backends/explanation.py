@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from ringfence.backends.access import within
+from ringfence.paths import within
 from ringfence.policy import Policy
 from ringfence.result import Denial
 

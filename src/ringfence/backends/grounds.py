@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping
 
 from ringfence import guest
 from ringfence.backends import environment, packages, protected, scratch, system, trust
-from ringfence.backends.access import Access, home_folder, within
+from ringfence.backends.access import Access, home_folder
 from ringfence.backends.gauge import DiskGauge
 from ringfence.backends.replica import OTHER_WAYS, Copier, Manifest, Replica
 from ringfence.backends.wiring import Wiring
 from ringfence.errors import SandboxError
+from ringfence.paths import within
 from ringfence.policy import Policy
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW

@@ -9,8 +9,8 @@ import re
 import shlex
 from collections.abc import Callable
 
-from ringfence.backends.access import within
 from ringfence.backends.system import Interpreter
+from ringfence.paths import within
 
 # The host's own commands, such as pytest, name its interpreter, and must see the layer as well.
 _SITECUSTOMIZE = """\

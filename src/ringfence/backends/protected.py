@@ -4,9 +4,10 @@ import contextlib
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ringfence import portable
+from ringfence.paths import within
 
 NAMES = (
     ".bashrc .bash_profile .bash_login .bash_logout .bash_aliases .profile .zshrc .zshenv "
@@ -33,6 +34,12 @@ _PATTERN = (
 def is_protected(path: str) -> bool:
     """Whether a relative path is one of them at any depth, or stands where their folder would."""
     return re.search(_PATTERN, path, re.IGNORECASE | re.DOTALL) is not None
+
+
+def covers(known: Iterable[str], workspace: str, path: str) -> bool:
+    """Whether the workspace's relative `path` is one of them, or is in or above one of `known`."""
+    whole = f"{workspace}/{path}"
+    return is_protected(path) or any(within(whole, p) or within(p, whole) for p in known)
 
 
 def places(root: str) -> Iterator[str]:

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from ringfence.backends.access import home_folder, trace, within
+from ringfence.backends.access import home_folder, trace
 from ringfence.errors import PolicyError
+from ringfence.paths import within
 
 PROGRAMS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store")
 PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")

@@ -7,8 +7,9 @@ import os
 
 from ringfence import portable, state
 from ringfence.backends import protected
-from ringfence.backends.access import CREDENTIALS, Access, Grant, within
+from ringfence.backends.access import CREDENTIALS, Access, Grant
 from ringfence.errors import PolicyError
+from ringfence.paths import within
 from ringfence.policy import Policy, source_file
 
 _CREDENTIALS = (

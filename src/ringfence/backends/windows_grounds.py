@@ -18,9 +18,10 @@ from collections.abc import Container, Iterable, Iterator
 from typing import BinaryIO
 
 from ringfence import portable, state
-from ringfence.backends.access import Access, within
+from ringfence.backends.access import Access
 from ringfence.backends.gauge import ENTRY_COST, DiskGauge
 from ringfence.errors import SandboxError
+from ringfence.paths import within
 from ringfence.policy import Policy, format_size
 
 MAX_FILES = 500_000

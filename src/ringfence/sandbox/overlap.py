@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 
 from ringfence import portable
+from ringfence.paths import within
 
 _written: dict[object, tuple[str, Sequence[str]]] = {}  # each box's sandbox, and its paths
 
@@ -11,7 +12,6 @@ _written: dict[object, tuple[str, Sequence[str]]] = {}  # each box's sandbox, an
 def claim(box: object, sandbox: str, paths: Sequence[str]) -> None:
     if not paths:
         return
-    from ringfence.backends.access import within
 
     others = {path for owner, theirs in _written.values() if owner != sandbox for path in theirs}
     for path in paths:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 
 from ringfence.backends import system
-from ringfence.backends.access import within
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.wrapped.blueprint import Orders, WrappedBlueprint
 from ringfence.backends.wrapped.translation import Translation, own_folder
@@ -13,6 +12,7 @@ from ringfence.errors import PolicyError
 from ringfence.launcher import HOSTNAME
 from ringfence.launcher.wrapped.porter import FIRST_FILE, STAGED
 from ringfence.linux.mounts import Mount
+from ringfence.paths import nearest, within
 
 MAX_WORDS = 8900  # bubblewrap takes 9000, with those of the command
 
@@ -127,7 +127,5 @@ class Words(Translation):
             self._staged[step.source] = STAGED + name
 
     def _reachable(self, source: str) -> str:
-        folder = source
-        while folder and folder not in self._staged:
-            folder = folder.rpartition("/")[0]
+        folder = nearest(source, self._staged)
         return self._staged[folder] + source[len(folder) :] if folder else source

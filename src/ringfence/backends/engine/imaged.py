@@ -13,12 +13,13 @@ import sys
 import sysconfig
 
 from ringfence.backends import system
-from ringfence.backends.access import Access, within
+from ringfence.backends.access import Access
 from ringfence.backends.engine.roots import Root
 from ringfence.backends.native import layout
 from ringfence.backends.wrapped.blueprint import Runtime
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.linux.mounts import Mount
+from ringfence.paths import within
 from ringfence.policy import Policy
 
 OURS = "/.ringfence"

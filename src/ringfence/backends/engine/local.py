@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from ringfence.backends import interpreter, launching, scratch, wiring
-from ringfence.backends.access import Access, resolve_access, within
+from ringfence.backends.access import Access, resolve_access
 from ringfence.backends.base import Box
 from ringfence.backends.engine import imaged, roots, settings
 from ringfence.backends.engine.box import LocalBox
@@ -23,6 +23,7 @@ from ringfence.errors import Unavailable
 from ringfence.launcher.engine import lodger, porter  # noqa: F401  # Their bytecode gets cached.
 from ringfence.linux import seccomp
 from ringfence.linux.cgroup import Cgroups
+from ringfence.paths import within
 from ringfence.policy import Policy
 
 _STATIC = ("text", "copy", "link")

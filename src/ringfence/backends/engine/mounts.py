@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ringfence.backends import system
-from ringfence.backends.access import within
 from ringfence.backends.engine import settings
 from ringfence.backends.engine.imaged import OURS
 from ringfence.backends.grounds import Grounds
@@ -21,6 +20,7 @@ from ringfence.backends.wrapped.blueprint import Orders
 from ringfence.backends.wrapped.translation import Translation, own_folder
 from ringfence.errors import Unavailable
 from ringfence.linux.mounts import STAGE, Mount
+from ringfence.paths import within
 
 if TYPE_CHECKING:
     from ringfence.backends.engine.local import LocalBlueprint

@@ -15,7 +15,7 @@ import re
 from typing import NamedTuple
 
 from ringfence import state
-from ringfence.backends.access import Access, within
+from ringfence.backends.access import Access
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.launching import PACKAGE
 from ringfence.backends.native.walls import Wall
@@ -23,6 +23,7 @@ from ringfence.errors import PolicyError, Unavailable
 from ringfence.launcher import HOSTNAME
 from ringfence.linux.listeners import RESOLVER
 from ringfence.linux.mounts import Mount
+from ringfence.paths import nearest, within
 from ringfence.policy import Policy
 
 OWN_NETWORK = (f"dns {RESOLVER}",)
@@ -94,7 +95,7 @@ class View:
         return dataclasses.replace(self, places=places, unsealed=unsealed)
 
     def lines(self) -> list[str]:
-        shown = [path for path in self.places if not _around(os.path.dirname(path), self.places)]
+        shown = [path for path in self.places if not nearest(os.path.dirname(path), self.places)]
         emptied, closed = self._tops()
         steps = [("whitelist", f"{folder}/{_ABSENT}") for folder in emptied]
         steps += [("whitelist", path) for path in (*shown, *self.links) if path.count("/") > 1]
@@ -111,7 +112,7 @@ class View:
 
     def amendments(self) -> list[Mount]:
         """What firejail can't do: hold a link in place, and close a hidden file to root."""
-        files = [path for path in self.masks if _around(path, self.places) and os.path.isfile(path)]
+        files = [path for path in self.masks if nearest(path, self.places) and os.path.isfile(path)]
         return [
             *(Mount("pin", link, folder=False, ours=False) for link in self.held_links),
             *(Mount("bind", path, os.devnull, folder=False, ours=False) for path in files),
@@ -140,13 +141,13 @@ class View:
             if not (entry.is_symlink() or entry.path in (*self.places, "/proc", "/dev")):
                 is_needed = any(within(path, entry.path) for path in needed)
                 (emptied if is_needed else closed).append(entry.path)
-        if os.path.isdir(home) and home != "/" and not _around(home, self.places):
+        if os.path.isdir(home) and home != "/" and not nearest(home, self.places):
             emptied += [] if home in emptied else [home]
             # It copies these into the empty home.
             restored = [f"{home}/.Xauthority", f"{home}/.asoundrc"]
             closed += [path for path in restored if path not in self.places]
         runtime = f"/run/user/{os.getuid()}"
-        if os.path.isdir(runtime) and not _around(runtime, self.places):
+        if os.path.isdir(runtime) and not nearest(runtime, self.places):
             emptied.append(runtime)
         return emptied, closed
 
@@ -161,7 +162,7 @@ def plan(policy: Policy, access: Access, wall: Wall, scratch: str) -> View:
             raise Unavailable(f"{field}: firejail has its own {path}; use bubblewrap")
     links = []
     for step in wall.layout.mounts:
-        in_copy = modes.get(_around(step.target, modes)) == "overlay"
+        in_copy = modes.get(nearest(step.target, modes)) == "overlay"
         if step.kind == "link":
             links.append(step.target)
         elif step.kind in ("pin", "mask") and not can_name(step.target):
@@ -188,7 +189,7 @@ def plan(policy: Policy, access: Access, wall: Wall, scratch: str) -> View:
     for path in filter(os.path.isfile, (f"/etc/{name}" for name in _ACCOUNTS)):
         view.places.setdefault(os.path.realpath(path), Place())
         links += [path] * os.path.islink(path)
-    if _around(os.path.dirname(PACKAGE), view.places) and PACKAGE not in modes:
+    if nearest(os.path.dirname(PACKAGE), view.places) and PACKAGE not in modes:
         del view.places[PACKAGE]
     for folder in (scratch, _home()):  # These go where it takes no pattern.
         if spell(folder) != folder:
@@ -207,8 +208,8 @@ def plan(policy: Policy, access: Access, wall: Wall, scratch: str) -> View:
     view.links = [
         link
         for link in links
-        if os.path.islink(link) and can_name(link) and not _around(link, view.places)
-        if not within(link, "/dev") and _around(os.path.realpath(link), view.places)
+        if os.path.islink(link) and can_name(link) and not nearest(link, view.places)
+        if not within(link, "/dev") and nearest(os.path.realpath(link), view.places)
     ]
     return view
 
@@ -216,7 +217,7 @@ def plan(policy: Policy, access: Access, wall: Wall, scratch: str) -> View:
 def _leave_out(root: str, view: View, links: list[str]) -> None:
     """Replace a grant that holds `root` with all that stands beside the way to it."""
     view.masks.pop(root, None)
-    while folder := _around(root, view.places):
+    while folder := nearest(root, view.places):
         place = view.places.pop(folder)
         if place.writable:
             raise Unavailable(
@@ -238,13 +239,6 @@ def _require_name(field: str, path: str) -> None:
 
 def _unsayable(path: str) -> str:
     return f"firejail would misread the path {path!r}; rename it, or use bubblewrap"
-
-
-def _around(path: str, among: dict[str, Place] | dict[str, str]) -> str:
-    """The one of `among` that `path` is or lies in, or ""."""
-    while path and path not in among:
-        path = path.rpartition("/")[0]
-    return path
 
 
 def _home() -> str:

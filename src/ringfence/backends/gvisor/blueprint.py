@@ -8,7 +8,7 @@ import resource
 from typing import Any
 
 from ringfence.backends import interpreter, spawner, wiring
-from ringfence.backends.access import resolve_access, within
+from ringfence.backends.access import resolve_access
 from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.gvisor import filters, runsc, statx
 from ringfence.backends.gvisor.box import GvisorBox
@@ -21,6 +21,7 @@ from ringfence.backends.wiring import Needs
 from ringfence.errors import Unavailable
 from ringfence.guest import wire
 from ringfence.linux.mounts import Mount
+from ringfence.paths import within
 from ringfence.policy import Policy, format_size
 
 _STATX = "/.ringfence/lib/statx.so"

@@ -9,12 +9,12 @@ import subprocess
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from ringfence.backends.access import within
 from ringfence.backends.native import advice as namespaces
 from ringfence.errors import Unavailable
 from ringfence.launcher import HOSTNAME
 from ringfence.launcher.gvisor.porter import ROOT, SEED
 from ringfence.linux.mounts import STAGE, Mount
+from ringfence.paths import within
 
 SEED_POINT = "/.ringfence/seed"
 # The lodger's, on gVisor's kernel, until it has set the sandbox up.

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from ringfence.backends import system
-from ringfence.backends.access import Access, home_folder, trace, within
+from ringfence.backends.access import Access, home_folder, trace
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.native import layout
 from ringfence.backends.native.host import Identity
 from ringfence.backends.spawner import Spawner
 from ringfence.launcher.supervisor.view import DEVICE, READ, RUN, WRITE, View
 from ringfence.linux.listeners import RESOLVER
+from ringfence.paths import nearest, within
 from ringfence.policy import Policy
 from ringfence.policy.model import wanted_home
 
@@ -47,9 +48,7 @@ class Zones:
         self._encoded = {os.fsencode(path): rights for path, rights in self.rights.items()}
 
     def _around(self, path: str) -> int:
-        while path and path not in self.rights:
-            path = path.rpartition("/")[0]
-        return self.rights.get(path, 0)
+        return self.rights.get(nearest(path, self.rights), 0)
 
     def _add_grants(self) -> None:
         policy, access = self._policy, self._access

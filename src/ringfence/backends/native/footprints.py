@@ -5,9 +5,9 @@ import os
 import stat
 from collections.abc import Iterable
 
-from ringfence.backends.access import within
 from ringfence.linux import calls
 from ringfence.linux.mounts import Mount
+from ringfence.paths import within
 
 
 class Footprints:

@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ringfence import images
-from ringfence.backends.access import within
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.images.image import DEFAULT_PATH
 from ringfence.linux.mounts import Mount
+from ringfence.paths import within
 from ringfence.policy import Policy
 
 if TYPE_CHECKING:

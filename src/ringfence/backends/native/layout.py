@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ringfence import guest
 from ringfence.backends import environment, system, trust
-from ringfence.backends.access import Access, home_folder, trace, within
+from ringfence.backends.access import Access, home_folder, trace
 from ringfence.backends.native.host import Identity
 from ringfence.backends.wiring import EXPLICIT_ADDRESS, Wiring
 from ringfence.launcher import HOSTNAME
@@ -17,6 +17,7 @@ from ringfence.linux import landlock
 from ringfence.linux.calls import birth_time
 from ringfence.linux.listeners import RESOLVER
 from ringfence.linux.mounts import OWN, STAGE, Mount
+from ringfence.paths import nearest, within
 from ringfence.policy import Policy
 from ringfence.policy.model import wanted_home
 
@@ -195,9 +196,7 @@ class _Tree:
     def around(self, path: str, among: dict[str, Mount] | None = None) -> Mount | None:
         """The mount that `path` lies in or on."""
         among = self.mounts if among is None else among
-        while path and path not in among:
-            path = path.rpartition("/")[0]
-        return among.get(path)
+        return among.get(nearest(path, among))
 
     def shows(self, path: str) -> bool:
         """Whether the host's `path` appears in the sandbox."""

@@ -10,11 +10,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ringfence.backends import wiring
-from ringfence.backends.access import within
 from ringfence.backends.base import Blueprint
 from ringfence.backends.meter import Limits
 from ringfence.backends.native import host, layout
-from ringfence.backends.protected import is_protected
+from ringfence.backends.protected import covers
 from ringfence.backends.wiring import Needs
 from ringfence.errors import Unavailable
 from ringfence.linux import cgroup, landlock, seccomp
@@ -93,9 +92,7 @@ class WallBlueprint(Blueprint):
         return explain(note, policy, self.wall.layout.hidden) if policy.explain else None
 
     def protected(self, path: str) -> bool:
-        whole = f"{self.cwd}/{path}"
-        known = self.wall.layout.protected
-        return is_protected(path) or any(within(whole, p) or within(p, whole) for p in known)
+        return covers(self.wall.layout.protected, self.cwd, path)
 
     def is_current(self) -> bool:
         for path, identity in self._watched:

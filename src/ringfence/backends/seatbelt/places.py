@@ -7,9 +7,10 @@ import unicodedata
 from collections.abc import Iterator
 
 from ringfence.backends import system
-from ringfence.backends.access import Access, home_folder, trace, within
+from ringfence.backends.access import Access, home_folder, trace
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.seatbelt.profile import HIDE, LOCK, READ, SHOW, WRITE, Place
+from ringfence.paths import within
 from ringfence.policy import Policy
 
 HOMEBREW = ("/opt/homebrew", "/usr/local")

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ringfence.backends.access import within
+from ringfence.paths import within
 
 # Of two places with one path, the later in this list wins.
 SHOW = "show"  # readable, and writable if what is around it is

@@ -10,12 +10,13 @@ import os
 from collections.abc import Iterator
 
 from ringfence.backends import system
-from ringfence.backends.access import Access, within
+from ringfence.backends.access import Access
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.native.walls import Wall
 from ringfence.backends.wrapped.translation import own_folder
 from ringfence.launcher.vm.wall import CACHED, LIVE, ROOT, SCRATCH
 from ringfence.linux.mounts import STAGE, Mount
+from ringfence.paths import nearest, within
 
 VIEW = "/view"
 """In the monitor's root. It holds `root`, and `image` if that is to lie beneath it."""
@@ -133,9 +134,7 @@ class Views:
 
     def _around(self, path: str) -> str:
         """The target of the mount that `path` is beneath, or ""."""
-        while (path := path.rpartition("/")[0]) and path not in self._steps:
-            pass
-        return path
+        return nearest(path.rpartition("/")[0], self._steps)
 
     def _is_covered(self, path: str) -> bool:
         """Whether its folder is one of the machine's own."""

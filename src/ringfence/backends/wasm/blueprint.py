@@ -7,15 +7,15 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ringfence.backends.access import Access, within
+from ringfence.backends.access import Access
 from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.plots import resolve_access, sweep
-from ringfence.backends.protected import is_protected
 from ringfence.backends.wasm import installation, places, workers
 from ringfence.backends.wasm.box import WasmBox
 from ringfence.backends.wiring import Needs
 from ringfence.errors import Unavailable
 from ringfence.launcher.wasm.commands import is_python
+from ringfence.paths import within
 from ringfence.policy import Policy
 from ringfence.policy.fields import FIELDS
 from ringfence.portable import after_fork
@@ -95,8 +95,7 @@ class WasmBlueprint(Blueprint):
         return stock.provide_python if needs_python and not stock.has_python else None
 
     def protected(self, path: str) -> bool:
-        whole, known = f"{self.cwd}/{path}", self.access.protected
-        return is_protected(path) or any(within(whole, p) or within(p, whole) for p in known)
+        return self.access.protects(path)
 
     def describe(self) -> dict[str, list[str]]:
         how = {"read": "read-only", "write": "written directly", "overlay": "a copy"}

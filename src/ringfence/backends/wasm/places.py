@@ -10,8 +10,9 @@ import os
 from typing import NamedTuple
 
 from ringfence import state
-from ringfence.backends.access import Access, Grant, within
+from ringfence.backends.access import Access, Grant
 from ringfence.errors import Unavailable
+from ringfence.paths import within
 from ringfence.policy import Policy
 from ringfence.portable import inner_path, slashed
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from ringfence.backends import packages
-from ringfence.backends.access import Access, Grant, within
+from ringfence.backends.access import Access, Grant
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.launching import MOUNTED_PACKAGE, PACKAGE
 from ringfence.backends.native import host, layout
@@ -17,6 +17,7 @@ from ringfence.backends.wrapped.translation import OWN, own_folder
 from ringfence.errors import Unavailable
 from ringfence.linux import landlock
 from ringfence.linux.mounts import STAGE, Mount
+from ringfence.paths import within
 from ringfence.policy import Policy
 
 _PIP_LAYER = "/.ringfence/packages"

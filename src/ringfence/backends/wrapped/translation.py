@@ -7,11 +7,11 @@ import os
 import stat
 from abc import ABC, abstractmethod
 
-from ringfence.backends.access import within
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.wrapped.blueprint import Orders, WrappedBlueprint
 from ringfence.linux import calls
 from ringfence.linux.mounts import STAGE, Mount
+from ringfence.paths import nearest, within
 
 OWN = ("scratch", "overlay")
 
@@ -118,12 +118,10 @@ class Translation(ABC):
 
     def _around(self, path: str) -> tuple[Mount, str]:
         """The mount that `path` is beneath, and where the host has `path`, if it does."""
-        folder = path
-        while folder := folder.rpartition("/")[0]:
-            if folder in self._mounted:
-                step, source = self._mounted[folder]
-                return step, source and source + path[len(folder) :]
-        return Mount("", "/"), ""
+        if not (folder := nearest(path.rpartition("/")[0], self._mounted)):
+            return Mount("", "/"), ""
+        step, source = self._mounted[folder]
+        return step, source and source + path[len(folder) :]
 
     def _is_there(self, step: Mount) -> bool:
         """Whether the first box has made it, in a folder that they share."""

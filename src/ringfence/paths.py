@@ -1,0 +1,17 @@
+"""Compares absolute, normalised paths as text. Nothing here looks at a disk."""
+
+from collections.abc import Container
+
+
+def within(path: str, folder: str) -> bool:
+    """Whether `path` is `folder`, or lies beneath it."""
+    return path.startswith(folder) and (
+        len(path) == len(folder) or folder[-1:] == "/" or path[len(folder)] == "/"
+    )
+
+
+def nearest(path: str, among: Container[str]) -> str:
+    """The deepest of `among` that `path` is or lies beneath, or "". The root is never it."""
+    while path and path not in among:
+        path = path.rpartition("/")[0]
+    return path
