@@ -34,14 +34,13 @@ def attempt(action, *arguments):
 @pytest.fixture(params=[2, 6, None], ids=["ABI 2", "ABI 6", "newest"])
 def abi(request, monkeypatch):
     """The real kernel, asked for no more than an older one has."""
-    from ringfence.backends import direct
-    from ringfence.backends.landlock import blueprint
+    from ringfence.backends import load
+    from ringfence.backends.drawings import Drawings
     from ringfence.linux import landlock
 
     version = min(request.param or 99, landlock.abi())
     monkeypatch.setattr(landlock, "abi", lambda: version)
-    monkeypatch.setattr(blueprint, "_plain", {})
-    monkeypatch.setattr(direct, "_drawn", {})
+    monkeypatch.setattr(load("landlock"), "drawings", Drawings())
     return version
 
 

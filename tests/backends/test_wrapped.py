@@ -20,9 +20,9 @@ pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.only("bubblewrap",
 @pytest.fixture
 def afresh(backend):
     """Makes the back end forget its blueprints, before and after a test that changes the host."""
-    backends.load(backend)._drawings = None
+    backends.load(backend).drawings.forget()
     yield
-    backends.load(backend)._drawings = None
+    backends.load(backend).drawings.forget()
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, TypeVar
 from ringfence.backends import interpreter, launching, scratch, wiring
 from ringfence.backends.access import Access, resolve_access
 from ringfence.backends.base import Blueprint, Box
+from ringfence.backends.drawings import REMEMBERED
 from ringfence.backends.gauge import DiskGauge
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.metered import Meter, MeteredBox
@@ -33,7 +34,6 @@ from ringfence.policy import Policy
 
 B = TypeVar("B", bound="DirectBlueprint")
 
-REMEMBERED = 32
 LIMITS = {
     **dict.fromkeys(("memory", "processes", "cpus", "disk", "disk_rate"), "monitor"),
     **dict.fromkeys(("open_files", "stack"), "rlimit"),
@@ -262,13 +262,19 @@ _drawn: dict[object, Any] = {}
 _guard = threading.Lock()
 
 
-def draw(kind: Callable[[Wall], B], policy: Policy, needs: Needs) -> B:
-    """The blueprint of that kind for `policy`; the same object while the host is the same."""
+def plan(policy: Policy, needs: Needs) -> tuple[Wall, object]:
+    """The wall, and a key that is equal while that and the host are the same."""
     access, network = resolve_access(policy), wiring.plan(policy, needs)
     python = interpreter.describe(policy)
     wall = Wall(policy.replace(**PER_RUN), needs, access, python, network)
     places = [(found.st_dev, found.st_ino) for found in (os.stat(p) for p, _ in access.grants)]
-    key = kind, wall.policy, needs, network, repr((access, python, places)), scratch.parent()
+    return wall, (wall.policy, needs, network, repr((access, python, places)), scratch.parent())
+
+
+def draw(kind: type[B], policy: Policy, needs: Needs) -> B:
+    """The blueprint of that kind for `policy`; the same object while the host is the same."""
+    wall, key = plan(policy, needs)
+    key = kind, key
     with _guard:
         blueprint: B = _drawn.pop(key, None) or kind(wall)
         _drawn[key] = blueprint

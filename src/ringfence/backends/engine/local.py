@@ -7,14 +7,15 @@ from typing import Any
 
 from ringfence.backends import interpreter, launching, scratch, wiring
 from ringfence.backends.access import Access, resolve_access
-from ringfence.backends.base import Box
+from ringfence.backends.base import Blueprint, Box
+from ringfence.backends.drawings import Drawings, shape
 from ringfence.backends.engine import imaged, roots, settings
 from ringfence.backends.engine.box import LocalBox
 from ringfence.backends.engine.client import Engine
 from ringfence.backends.engine.mounts import Mounts
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.native import host, layout
-from ringfence.backends.native.walls import Drawings, Wall, WallBlueprint, shape
+from ringfence.backends.native.walls import Wall
 from ringfence.backends.wiring import Needs
 from ringfence.backends.wrapped.blueprint import Orders, Runtime
 from ringfence.backends.wrapped.box import WrappedBox
@@ -121,7 +122,7 @@ def _identity(engine: Engine, policy: Policy) -> host.Identity:
     return user._replace(inside=user.switch) if user.switch else user
 
 
-def draw(engine: Engine, policy: Policy, needs: Needs) -> WallBlueprint:
+def draw(engine: Engine, policy: Policy, needs: Needs) -> Blueprint:
     drawings: Drawings = engine.memo.get("local") or engine.memo.setdefault("local", Drawings())
     if known := drawings.recall(policy, needs):
         return known

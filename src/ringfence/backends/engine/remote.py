@@ -6,12 +6,12 @@ from typing import Any
 
 from ringfence.backends import distant, environment, system, wiring
 from ringfence.backends.base import Blueprint, Box, Sample
+from ringfence.backends.drawings import REMEMBERED, shape
 from ringfence.backends.engine import imaged, roots, settings
 from ringfence.backends.engine.client import Engine
 from ringfence.backends.engine.container import Container
 from ringfence.backends.engine.imaged import OURS
 from ringfence.backends.native import layout
-from ringfence.backends.native.walls import REMEMBERED, shape
 from ringfence.backends.wiring import Needs
 from ringfence.errors import SandboxError, Unavailable
 from ringfence.launcher.engine.counters import REPORT

@@ -3,45 +3,31 @@
 from __future__ import annotations
 
 import os
-import sys
-from typing import TYPE_CHECKING
 
-from ringfence.backends.base import Backend, Blueprint, Finding
-from ringfence.backends.wiring import NO_NEEDS, Needs
+from ringfence.backends.base import Blueprint, Finding
+from ringfence.backends.linux_only import LinuxBackend
+from ringfence.backends.wiring import Needs
 from ringfence.backends.wrapped import FOLDERS
 from ringfence.errors import Unavailable
 from ringfence.policy import Policy
 
-if TYPE_CHECKING:
-    from ringfence.backends.native.walls import Drawings
-
 _INSTALL = "Install it, with your distribution's package or gVisor's own:\nsudo apt install runsc"
 
 
-class Gvisor(Backend):
+class Gvisor(LinuxBackend):
     name = "gvisor"
     level = "container"
     applies = frozenset({"image"})
-    _drawings: Drawings | None = None
 
-    def prepare(self, policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:
-        if sys.platform != "linux":
-            raise Unavailable(f"backend: gvisor needs Linux, and this is {sys.platform}")
+    def draw(self, policy: Policy, needs: Needs) -> Blueprint:
         if not (program := _find()):
             raise Unavailable("backend: runsc is not installed; run `sudo apt install runsc`")
         from ringfence.backends.gvisor import blueprint
-        from ringfence.backends.native.walls import Drawings
 
         blueprint.refuse_the_impossible(policy)
-        drawings = self._drawings = self._drawings or Drawings()
-        return drawings.recall(policy, needs) or blueprint.draw(program, policy, needs, drawings)
+        return self.prepared(policy, needs) or blueprint.draw(program, policy, needs, self.drawings)
 
-    def prepared(self, policy: Policy, needs: Needs) -> Blueprint | None:
-        return self._drawings.recall(policy, needs) if self._drawings else None
-
-    def diagnose(self) -> list[Finding]:
-        if sys.platform != "linux":
-            return [Finding("Linux", False, f"this is {sys.platform}", "Use a Linux VM.")]
+    def examine(self) -> list[Finding]:
         if not (program := _find()):
             return [Finding("runsc", False, "not installed", _INSTALL)]
         from ringfence.backends import trial

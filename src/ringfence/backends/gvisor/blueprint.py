@@ -10,13 +10,14 @@ from typing import Any
 from ringfence.backends import interpreter, spawner, wiring
 from ringfence.backends.access import resolve_access
 from ringfence.backends.base import Blueprint, Box
+from ringfence.backends.drawings import Drawings
 from ringfence.backends.gvisor import filters, runsc, statx
 from ringfence.backends.gvisor.box import GvisorBox
 from ringfence.backends.launching import MOUNTED_PACKAGE, PACKAGE
 from ringfence.backends.meter import Limits
 from ringfence.backends.native import host, layout
 from ringfence.backends.native.blueprint import NativeBlueprint, plan_wall
-from ringfence.backends.native.walls import Drawings, Wall
+from ringfence.backends.native.walls import Wall
 from ringfence.backends.wiring import Needs
 from ringfence.errors import Unavailable
 from ringfence.guest import wire

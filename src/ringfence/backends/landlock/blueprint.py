@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import operator
 import os
 import resource
-from dataclasses import dataclass
 from typing import Any
 
-from ringfence.backends import direct, scratch, spawner, wiring
+from ringfence.backends import direct, scratch, spawner
 from ringfence.backends.base import Blueprint, Box
+from ringfence.backends.drawings import Drawings, Drawn
 from ringfence.backends.landlock import host
 from ringfence.backends.landlock.box import LandlockBox, Source
 from ringfence.backends.landlock.plots import Vacancies
@@ -30,14 +29,9 @@ KEPT_ROOT = "uid 0 kept, with no capabilities"
 _ROOM_FOR_FOLDERS = 256 << 10
 _WALL = "landlock+supervisor"
 _NETWORK = {"none": {"network": "supervisor"}, "proxy": {"network": "supervisor+proxy"}, "host": {}}
-_SHAPING = (
-    "non_root drop_capabilities no_new_privileges read_only noexec memory disk processes "
-    "open_files stack cpus disk_rate python preload explain _home"
-)
-_shape = operator.attrgetter(*_SHAPING.split())
 
 
-class LandlockBlueprint(direct.DirectBlueprint):
+class LandlockBlueprint(direct.DirectBlueprint, Drawn):
     backend = "landlock"
     confines_programs = True
 
@@ -170,47 +164,13 @@ def _identity(path: str) -> tuple[int, int] | None:
     return found.st_dev, found.st_ino
 
 
-@dataclass(frozen=True)
-class _Maker:
-    """Blueprints are reused only while their makers are equal."""
-
-    parent: spawner.Spawner
-    state: object
-
-    def __call__(self, wall: direct.Wall) -> LandlockBlueprint:
-        return LandlockBlueprint(wall, self.parent)
-
-
-_plain: dict[object, LandlockBlueprint] = {}
-os.register_at_fork(after_in_child=_plain.clear)
-
-
-def _plain_key(policy: Policy, needs: Needs) -> object:
-    """None if the policy names something on the host, and so has to be planned each time."""
-    named = policy.workspace or policy.read or policy.write or policy.hide or policy.devices
-    if named or policy.seccomp != "default":
-        return None
-    return _shape(policy), os.geteuid(), os.environ.get("HOME"), wiring.plan(policy, needs), needs
-
-
-def recall(policy: Policy, needs: Needs) -> Blueprint | None:
-    known = _plain.get(_plain_key(policy, needs))
-    return known if known and known.is_current() else None
-
-
-def draw(policy: Policy, needs: Needs) -> Blueprint:
-    if known := recall(policy, needs):
-        return known
+def draw(policy: Policy, needs: Needs, drawings: Drawings) -> Blueprint:
     host.require_landlock()
     cgroup.find()  # On v2 this may move us, which is simplest before we have children.
     scratch.parent()  # It has to exist to be withheld.
     parent = spawner.obtain(policy, spawner.LANDLOCK)
     profile = seccomp.programs(policy.seccomp, noexec=policy.noexec)
     homes = os.environ.get("HOME"), wanted_home(policy)  # Equal policies may differ in the second.
-    state = profile, tuple(map(_identity, _changing(parent))), homes
-    blueprint = direct.draw(_Maker(parent, state), policy, needs)
-    if (key := _plain_key(policy, needs)) is not None:
-        if len(_plain) >= direct.REMEMBERED:
-            _plain.clear()
-        _plain[key] = blueprint
-    return blueprint
+    wall, key = direct.plan(policy, needs)
+    key = key, parent, profile, tuple(map(_identity, _changing(parent))), homes
+    return drawings.obtain(policy, needs, key, lambda: LandlockBlueprint(wall, parent))

@@ -8,9 +8,10 @@ from typing import Any
 from ringfence.backends import scratch, spawner, wiring
 from ringfence.backends.access import Access, resolve_access
 from ringfence.backends.base import Blueprint, Box
+from ringfence.backends.drawings import Drawings, shape
 from ringfence.backends.native import host, layout
 from ringfence.backends.native.box import NativeBox, Source
-from ringfence.backends.native.walls import Drawings, Wall, WallBlueprint, shape
+from ringfence.backends.native.walls import Wall, WallBlueprint
 from ringfence.backends.wiring import Needs
 from ringfence.guest import wire
 from ringfence.linux import cgroup, seccomp
@@ -84,18 +85,10 @@ def _fits_in_memory(policy: Policy) -> bool:
     return policy.disk <= min(MAX_TMPFS, (policy.memory or 2 * MAX_TMPFS) // 2)
 
 
-_drawings = Drawings()
-recall = _drawings.recall
-
-
-def draw(policy: Policy, needs: Needs) -> Blueprint:
-    if known := recall(policy, needs):
-        return known
+def draw(policy: Policy, needs: Needs, drawings: Drawings) -> Blueprint:
     user = host.identity(policy.non_root)
     wall, disk, source = plan_wall(policy, needs, user, resolve_access(policy))
-    return _drawings.obtain(
-        policy, needs, wall, lambda: NativeBlueprint(policy, wall, disk, source)
-    )
+    return drawings.obtain(policy, needs, wall, lambda: NativeBlueprint(policy, wall, disk, source))
 
 
 def plan_wall(

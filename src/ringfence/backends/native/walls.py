@@ -1,36 +1,23 @@
-"""What the back ends that give a sandbox its own mounts have in common, and their memory."""
+"""What the back ends that give a sandbox its own mounts have in common."""
 
 from __future__ import annotations
 
-import operator
 import os
 import resource
-import threading
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ringfence.backends import wiring
-from ringfence.backends.base import Blueprint
+from ringfence.backends.drawings import Drawn, is_plain
 from ringfence.backends.meter import Limits
 from ringfence.backends.native import host, layout
 from ringfence.backends.protected import covers
-from ringfence.backends.wiring import Needs
 from ringfence.errors import Unavailable
 from ringfence.linux import cgroup, landlock, seccomp
 from ringfence.linux.mounts import STAGE, Mount
 from ringfence.policy import Policy
 from ringfence.result import Denial
 
-REMEMBERED = 32
-
 _NETWORK = {"none": {"network": "namespace"}, "proxy": {"network": "namespace+proxy"}, "host": {}}
-_PRIVILEGE = ("non_root", "drop_capabilities", "no_new_privileges")
-_SHAPING = (
-    *_PRIVILEGE,
-    *("read_only", "noexec", "memory", "disk", "processes", "open_files", "stack", "cpus"),
-    *("disk_rate", "python", "preload", "explain", "image", "apparmor", "selinux", "_home"),
-)
-shape = operator.attrgetter(*_SHAPING)
 
 
 class Wall(NamedTuple):
@@ -45,7 +32,7 @@ class Wall(NamedTuple):
     lends: bool
 
 
-class WallBlueprint(Blueprint):
+class WallBlueprint(Drawn):
     def __init__(self, policy: Policy, wall: Wall, disk: str | None) -> None:
         """`disk` is the host folder for scratch space, if that isn't to be a tmpfs."""
         self.wall = wall
@@ -53,7 +40,7 @@ class WallBlueprint(Blueprint):
         self.python = (
             wall.layout.python[-1] if wall.layout.python else wall.runtime.python.executable
         )
-        self.has_host_paths = not _is_plain(policy)
+        self.has_host_paths = not is_plain(policy)
         self.policy = policy.replace(env={}, pass_env=(), secrets={})
         self.groups = self.find_groups()
         version = landlock.abi()
@@ -194,44 +181,3 @@ def _describe(step: Mount) -> str:
         "id-mapped" if step.owner else "",
     ]
     return f"{step.kind} {step.target or '/'} {', '.join(filter(None, notes))}".rstrip()
-
-
-def _is_plain(policy: Policy) -> bool:
-    """Whether it names nothing on the host, so that its wall needn't be planned each time."""
-    named = policy.workspace or policy.read or policy.write or policy.hide or policy.devices
-    return not (named or policy.image) and policy.seccomp == "default"
-
-
-class Drawings:
-    """The blueprints that one back end has made lately."""
-
-    def __init__(self) -> None:
-        self._forget()
-        os.register_at_fork(after_in_child=self._forget)
-
-    def recall(self, policy: Policy, needs: Needs) -> WallBlueprint | None:
-        known = self._plain.get(_plain_key(policy, needs)) if _is_plain(policy) else None
-        return known if known and known.is_current() else None
-
-    def obtain(
-        self, policy: Policy, needs: Needs, key: object, make: Callable[[], WallBlueprint]
-    ) -> WallBlueprint:
-        with self._guard:
-            blueprint = self._by_wall.pop(key, None) or make()
-            self._by_wall[key] = blueprint
-            if _is_plain(policy):
-                self._plain[_plain_key(policy, needs)] = blueprint
-            for table in (self._by_wall, self._plain):
-                if len(table) > REMEMBERED:
-                    del table[next(iter(table))]
-        return blueprint
-
-    def _forget(self) -> None:
-        self._guard = threading.Lock()
-        self._by_wall: dict[object, WallBlueprint] = {}
-        self._plain: dict[object, WallBlueprint] = {}
-
-
-def _plain_key(policy: Policy, needs: Needs) -> object:
-    user = os.geteuid(), os.environ.get("HOME"), "non_root" in policy.named
-    return shape(policy), user, wiring.plan(policy, needs), needs

@@ -34,18 +34,17 @@ class Qemu(Wrapper):
         plain = super().prepare(policy.replace(image=None), needs)
         from ringfence.backends.vm import imaged
 
-        assert self._drawings
-        return imaged.draw(plain, policy, needs, self._drawings)
+        return imaged.draw(plain, policy, needs, self.drawings)
 
     def blueprint_class(self) -> type[WrappedBlueprint]:
         from ringfence.backends.qemu.blueprint import QemuBlueprint
 
         return QemuBlueprint
 
-    def diagnose(self) -> list[Finding]:
+    def examine(self) -> list[Finding]:
         """It starts no machine, which would be slow, and would open /dev/kvm."""
-        if sys.platform != "linux" or not (path := self._find()):
-            return super().diagnose()
+        if not (path := self._find()):
+            return super().examine()
         return [Finding(self.program, True, path), *self.findings(path)]
 
     def advice(self, path: str, problem: str) -> str:

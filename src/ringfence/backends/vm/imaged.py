@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from ringfence.backends import scratch
 from ringfence.backends.access import resolve_access
 from ringfence.backends.base import Blueprint
+from ringfence.backends.drawings import Drawings, shape
 from ringfence.backends.native import layout
 from ringfence.backends.native.interior import Interior
-from ringfence.backends.native.walls import Drawings, shape
 from ringfence.backends.vm.blueprint import MachineBlueprint
 from ringfence.backends.wiring import Needs
 from ringfence.linux.mounts import Mount

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import os
-import sys
 from abc import abstractmethod
 from typing import TYPE_CHECKING, ClassVar
 
-from ringfence.backends.base import Backend, Blueprint, Finding
-from ringfence.backends.wiring import NO_NEEDS, Needs
+from ringfence.backends.base import Blueprint, Finding
+from ringfence.backends.linux_only import LinuxBackend
+from ringfence.backends.wiring import Needs
 from ringfence.errors import Unavailable
 from ringfence.policy import Policy
 
 if TYPE_CHECKING:
-    from ringfence.backends.native.walls import Drawings
     from ringfence.backends.wrapped.blueprint import WrappedBlueprint
 
 # Not the caller's PATH, which often leads into a project that sandboxes can write.
@@ -26,10 +25,9 @@ FOLDERS = [
 ]
 
 
-class Wrapper(Backend):
+class Wrapper(LinuxBackend):
     level = "container"
     program: ClassVar[str]
-    _drawings: Drawings | None = None
 
     @abstractmethod
     def blueprint_class(self) -> type[WrappedBlueprint]: ...
@@ -42,24 +40,15 @@ class Wrapper(Backend):
     def findings(self, path: str) -> list[Finding]:
         """What it lacks here, even though it works."""
 
-    def prepare(self, policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:
-        if sys.platform != "linux":
-            raise Unavailable(f"backend: {self.name} needs Linux, and this is {sys.platform}")
+    def draw(self, policy: Policy, needs: Needs) -> Blueprint:
         if not (path := self._find()):
             raise Unavailable(f"backend: {self.program} is not installed. {self._install()}")
-        from ringfence.backends.native.walls import Drawings
         from ringfence.backends.wrapped.blueprint import draw
 
-        drawings = self._drawings = self._drawings or Drawings()
-        known = drawings.recall(policy, needs)
-        return known or draw(self.blueprint_class(), path, policy, needs, drawings)
+        known = self.prepared(policy, needs)
+        return known or draw(self.blueprint_class(), path, policy, needs, self.drawings)
 
-    def prepared(self, policy: Policy, needs: Needs) -> Blueprint | None:
-        return self._drawings.recall(policy, needs) if self._drawings else None
-
-    def diagnose(self) -> list[Finding]:
-        if sys.platform != "linux":
-            return [Finding("Linux", False, f"this is {sys.platform}", "Use a Linux VM.")]
+    def examine(self) -> list[Finding]:
         if not (path := self._find()):
             return [Finding(self.program, False, "not installed", self._install())]
         from ringfence.backends import trial

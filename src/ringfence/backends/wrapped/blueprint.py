@@ -9,10 +9,11 @@ from typing import Any
 
 from ringfence.backends import interpreter, launching, scratch, system, wiring
 from ringfence.backends.access import Access, resolve_access
-from ringfence.backends.base import Box
+from ringfence.backends.base import Blueprint, Box
+from ringfence.backends.drawings import Drawings, shape
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.native import advice, host, layout
-from ringfence.backends.native.walls import Drawings, Wall, WallBlueprint, shape
+from ringfence.backends.native.walls import Wall, WallBlueprint
 from ringfence.backends.wiring import EXPLICIT_ADDRESS, Needs
 from ringfence.backends.wrapped.box import WrappedBox
 from ringfence.errors import Unavailable
@@ -153,7 +154,7 @@ class WrappedBlueprint(WallBlueprint):
 
 def draw(
     kind: type[WrappedBlueprint], program: str, policy: Policy, needs: Needs, drawings: Drawings
-) -> WallBlueprint:
+) -> Blueprint:
     host.require_kernel()
     user = kind.identity(policy)
     access = resolve_access(policy)
