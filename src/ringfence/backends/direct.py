@@ -24,11 +24,12 @@ from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.drawings import REMEMBERED
 from ringfence.backends.gauge import DiskGauge
 from ringfence.backends.grounds import Grounds
+from ringfence.backends.handles import EXIT_TIME, require_count
 from ringfence.backends.metered import Meter, MeteredBox
 from ringfence.backends.replica import Replica
+from ringfence.backends.starting import starting
 from ringfence.backends.system import Interpreter
 from ringfence.backends.wiring import Needs, Wiring
-from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.policy import Policy
 
@@ -40,7 +41,6 @@ LIMITS = {
 }
 """What such a box can hold its programs to, and by which mechanism."""
 
-_EXIT_TIME = 10  # seconds; only a process that is stuck in the kernel takes longer
 # These never shape a box, and the first three may hold secrets.
 PER_RUN = {"env": {}, "pass_env": (), "secrets": {}, "timeout": 1, "cpu_time": 1, "output": 1}
 
@@ -110,22 +110,18 @@ class DirectBox(MeteredBox):
         self.fds: list[int] = []
         """Closed with the box, as are `listeners`."""
         self._kill_strays: Callable[[], object] | None = None
-        try:
-            with contextlib.ExitStack() as undo:
-                undo.callback(self._close_descriptors)
-                shared = beside.grounds if beside else None
-                self.grounds: Grounds = Grounds(
-                    self.wall.policy, self.wall.access, scratch.parent(), shared
-                )
-                undo.callback(self.grounds.remove)
-                self.cwd = self.grounds.cwd
-                self.channel, theirs = socket.socketpair()
-                undo.callback(self.channel.close)
-                with theirs:
-                    self.process = self._launch(expected, theirs.fileno())
-                undo.pop_all()
-        except OSError as error:
-            raise SandboxError(f"could not start a sandbox: {error}") from None
+        with starting() as undo:
+            undo.callback(self._close_descriptors)
+            shared = beside.grounds if beside else None
+            self.grounds: Grounds = Grounds(
+                self.wall.policy, self.wall.access, scratch.parent(), shared
+            )
+            undo.callback(self.grounds.remove)
+            self.cwd = self.grounds.cwd
+            self.channel, theirs = socket.socketpair()
+            undo.callback(self.channel.close)
+            with theirs:
+                self.process = self._launch(expected, theirs.fileno())
 
     def variables(self) -> dict[str, str]:
         """The environment of every job."""
@@ -200,8 +196,7 @@ class DirectBox(MeteredBox):
 
     def adopt(self, names: list[str], fds: list[int]) -> None:
         self.fds += fds
-        if len(fds) < self.wall.needs.tools:
-            raise SandboxError("out of file descriptors; raise `ulimit -n`")
+        require_count(fds, self.wall.needs.tools)
         self.tools = fds[0] if fds else None
         written = list(self.blueprint.written_folders)
         gauge = self.grounds.gauge(written) if self.blueprint.limit("disk") else None
@@ -232,7 +227,7 @@ class DirectBox(MeteredBox):
         self.kill()
         self._meter = None
         try:
-            self.process.wait(_EXIT_TIME)
+            self.process.wait(EXIT_TIME)
         except subprocess.TimeoutExpired:
             self.process.kill()
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ringfence.backends.base import Sample
 from ringfence.backends.gauge import DiskGauge
-from ringfence.linux.cgroup import Cgroup
+from ringfence.linux.cgroup import Cgroup, Cgroups
 from ringfence.linux.cgroup.charge import Charge
 from ringfence.linux.processes import ProcessTable
 from ringfence.linux.tally import Tally
@@ -17,6 +17,11 @@ class Limits(NamedTuple):
     disk: int | None
     count_writes: bool
     by_cgroup: frozenset[str]  # the controllers that work
+
+    def make_group(self, groups: Cgroups) -> Cgroup:
+        # A limit that is never reached, so that tasks are counted.
+        processes = self.processes or 1 << 22
+        return groups.create(memory=self.memory, processes=processes, cpus=self.cpus)
 
 
 class Meter:

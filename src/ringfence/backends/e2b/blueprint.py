@@ -16,8 +16,9 @@ from ringfence.backends.e2b.rental import Rental
 from ringfence.backends.e2b.service import Service
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.replica import COPY_LESS
+from ringfence.backends.starting import starting
 from ringfence.backends.wiring import Needs
-from ringfence.errors import SandboxError, Unavailable
+from ringfence.errors import Unavailable
 from ringfence.launcher.e2b.guest import TAG_LIMIT
 from ringfence.linux.seccomp import rules
 from ringfence.linux.seccomp.numbers import MACHINES
@@ -62,11 +63,9 @@ class E2BBlueprint(Blueprint):
             greeting = distant.greeting(self._plan(expected) | {"contents": contents})
             return Rental(self._service, self._template, command, greeting)
 
-        try:
+        with starting():
             grounds = Grounds(self._policy, self._access, scratch.parent(), advice=COPY_LESS)
             return E2BBox(grounds, rent, wiring.carried(self._network, self._tools))
-        except OSError as error:
-            raise SandboxError(f"could not start a sandbox: {error}") from None
 
     def start_beside(self, other: Box) -> Box:
         raise Unavailable("backend: e2b can't elevate; open another sandbox")

@@ -12,8 +12,9 @@ from ringfence.backends.engine.client import Engine
 from ringfence.backends.engine.container import Container
 from ringfence.backends.engine.imaged import OURS
 from ringfence.backends.native import layout
+from ringfence.backends.starting import starting
 from ringfence.backends.wiring import Needs
-from ringfence.errors import SandboxError, Unavailable
+from ringfence.errors import Unavailable
 from ringfence.launcher.engine.counters import REPORT
 from ringfence.linux.listeners import RESOLVER
 from ringfence.linux.mounts import STAGE
@@ -56,10 +57,8 @@ class RemoteBlueprint(Blueprint):
 
     def start(self, expected: str) -> Box:
         sent = distant.greeting(self._plan(expected))
-        try:
+        with starting():
             container = Container(self.engine, self.root, self._request(), sent)
-        except OSError as error:
-            raise SandboxError(f"could not start a sandbox: {error}") from None
         return RemoteBox(container, self.carried)
 
     def start_beside(self, other: Box) -> Box:

@@ -15,17 +15,17 @@ from ringfence.backends import scratch
 from ringfence.backends.base import Sample
 from ringfence.backends.direct import Wall
 from ringfence.backends.grounds import Grounds
+from ringfence.backends.handles import EXIT_TIME, close_all, require_count
 from ringfence.backends.landlock import host
 from ringfence.backends.landlock.plots import Plot, Vacancies
 from ringfence.backends.landlock.zones import Zones
 from ringfence.backends.meter import Limits, Meter
 from ringfence.backends.metered import MeteredBox
-from ringfence.backends.native.box import EXIT_TIME, close_all
 from ringfence.backends.native.host import Identity
 from ringfence.backends.replica import Replica
 from ringfence.backends.spawner import Spawner
+from ringfence.backends.starting import starting
 from ringfence.backends.wiring import EXPLICIT_ADDRESS
-from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.linux import calls, pulse
 from ringfence.linux.cgroup import Cgroups
@@ -54,28 +54,19 @@ class LandlockBox(MeteredBox):
         self._tally = -1
         self.listeners = []
         self.polices_memory = "memory" not in source.limits.by_cgroup
-        try:
-            with contextlib.ExitStack() as undo:
-                self._start(undo, expected, beside)
-                undo.pop_all()
-        except OSError as error:
-            raise SandboxError(f"could not start a sandbox: {error}") from None
+        with starting() as undo:
+            self._start(undo, expected, beside)
         source.spawner.hold()
 
     def _start(
         self, undo: contextlib.ExitStack[bool | None], expected: str, beside: LandlockBox | None
     ) -> None:
-        source, limits = self._source, self._source.limits
+        source = self._source
         self._plot = (not beside and source.vacancies.take()) or _make_plot(source, beside)
         undo.callback(self._plot.remove)
         self.grounds: Grounds = self._plot.grounds
         self.cwd = self.grounds.cwd
-        self._group = source.groups.create(
-            memory=limits.memory,
-            # A limit that is never reached, so that tasks are counted.
-            processes=limits.processes or 1 << 22,
-            cpus=limits.cpus,
-        )
+        self._group = source.limits.make_group(source.groups)
         undo.callback(self._group.remove)
         self.channel, theirs = socket.socketpair()
         undo.callback(self.channel.close)
@@ -90,8 +81,7 @@ class LandlockBox(MeteredBox):
     def adopt(self, names: list[str], fds: list[int]) -> None:
         source = self._source
         self._fds = fds
-        if len(fds) < len(names):
-            raise SandboxError("out of file descriptors; raise `ulimit -n`")
+        require_count(fds, len(names))
         named = dict(zip(names, fds, strict=True))
         self.listeners = [fd for name, fd in zip(names, fds, strict=True) if name == "network"]
         self.tools, self._tally = named.get("tools"), named["tally"]

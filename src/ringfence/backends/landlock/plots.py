@@ -14,7 +14,7 @@ import time
 
 from ringfence.backends import scratch
 from ringfence.backends.grounds import Grounds
-from ringfence.backends.native.box import close_all
+from ringfence.backends.handles import close_all
 
 MAX_AGE = 30.0  # seconds; rules are on inodes, which an upgrade of the host replaces
 MAX_VACANT = 16

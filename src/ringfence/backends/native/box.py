@@ -14,17 +14,16 @@ from typing import Any
 
 from ringfence.backends import scratch
 from ringfence.backends.gauge import DiskGauge
+from ringfence.backends.handles import EXIT_TIME, close_all, require_count
 from ringfence.backends.meter import Limits, Meter
 from ringfence.backends.metered import MeteredBox
 from ringfence.backends.native.footprints import Footprints
 from ringfence.backends.spawner import Spawner
-from ringfence.errors import SandboxError
+from ringfence.backends.starting import starting
 from ringfence.guest import wire
 from ringfence.linux import calls, pulse
 from ringfence.linux.cgroup import Cgroups
 from ringfence.linux.mounts import Mount
-
-EXIT_TIME = 10  # seconds; only a process that is stuck in the kernel takes longer
 
 
 class Source:
@@ -97,22 +96,13 @@ class NativeBox(MeteredBox):
         limits = source.limits
         self.polices_memory = "memory" not in limits.by_cgroup
         self.interval = 0.01 if self.polices_memory or source.disk or source.written else 0.02
-        try:
-            with contextlib.ExitStack() as undo:
-                self._start(undo, expected)
-                undo.pop_all()
-        except OSError as error:
-            raise SandboxError(f"could not start a sandbox: {error}") from None
+        with starting() as undo:
+            self._start(undo, expected)
         source.spawner.hold()
 
     def _start(self, undo: contextlib.ExitStack[bool | None], expected: str) -> None:
-        source, limits = self._source, self._source.limits
-        self._group = source.groups.create(
-            memory=limits.memory,
-            # A limit that is never reached, so that tasks are counted.
-            processes=limits.processes or 1 << 22,
-            cpus=limits.cpus,
-        )
+        source = self._source
+        self._group = source.limits.make_group(source.groups)
         undo.callback(self._group.remove)
         place = "scratch"
         if source.disk:
@@ -141,8 +131,7 @@ class NativeBox(MeteredBox):
         source, beside = self._source, self._beside
         self._fds = fds
         self._named = named = dict(zip(names, fds, strict=False))
-        if len(fds) < len(names):
-            raise SandboxError("out of file descriptors; raise `ulimit -n`")
+        require_count(fds, len(names))
         self.listeners = [fd for name, fd in zip(names, fds, strict=True) if name == "network"]
         self.tools = named.get("tools")
         if "template" in named:
@@ -203,8 +192,3 @@ class NativeBox(MeteredBox):
     def forget(self) -> None:
         self.channel.close()
         close_all(self._fds)
-
-
-def close_all(fds: list[int]) -> None:
-    while fds:
-        os.close(fds.pop())

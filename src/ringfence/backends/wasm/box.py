@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from ringfence.backends import environment
 from ringfence.backends.base import Box, Sample
+from ringfence.backends.starting import starting
 from ringfence.backends.wasm import workers
 from ringfence.backends.wasm.plot import TEMP, Plot
 from ringfence.backends.wasm.relay import Relay
-from ringfence.errors import SandboxError
 from ringfence.launcher.wasm.plan import Plan
 from ringfence.portable import socket_pair
 
@@ -26,23 +26,19 @@ class WasmBox(Box):
 
     def __init__(self, blueprint: WasmBlueprint, beside: WasmBox | None) -> None:
         policy, self.listeners = blueprint.policy, []
-        try:
-            with contextlib.ExitStack() as undo:
-                shared = beside._plot if beside else None
-                self._plot: Plot = Plot(policy, blueprint.access, blueprint.places, shared)
-                undo.callback(self._plot.remove)
-                self.cwd = cwd = self._plot.cwd
-                env = {"HOME": self._plot.home, "TMPDIR": TEMP, **environment.PYTHON}
-                env |= dict.fromkeys(("USER", "LOGNAME"), "sandbox")
-                limits = policy.memory, policy.disk, policy.open_files, policy.noexec
-                plan = Plan(self._plot.mounts, cwd, env, *limits)
-                self.channel, theirs = map(undo.enter_context, socket_pair())
-                workers.hold(self)
-                undo.callback(workers.let_go, self)
-                self._relay = Relay(theirs, plan, workers.stock(), self._ask_tool)
-                undo.pop_all()
-        except (OSError, RuntimeError) as error:
-            raise SandboxError(f"could not start a sandbox: {error}") from None
+        with starting(RuntimeError) as undo:
+            shared = beside._plot if beside else None
+            self._plot: Plot = Plot(policy, blueprint.access, blueprint.places, shared)
+            undo.callback(self._plot.remove)
+            self.cwd = cwd = self._plot.cwd
+            env = {"HOME": self._plot.home, "TMPDIR": TEMP, **environment.PYTHON}
+            env |= dict.fromkeys(("USER", "LOGNAME"), "sandbox")
+            limits = policy.memory, policy.disk, policy.open_files, policy.noexec
+            plan = Plan(self._plot.mounts, cwd, env, *limits)
+            self.channel, theirs = map(undo.enter_context, socket_pair())
+            workers.hold(self)
+            undo.callback(workers.let_go, self)
+            self._relay = Relay(theirs, plan, workers.stock(), self._ask_tool)
 
     def _ask_tool(self, request: bytes) -> bytes:
         if self.answer_tool is None:

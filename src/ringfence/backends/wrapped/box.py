@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import marshal
 import os
-import select
 import signal
 import socket
 from typing import TYPE_CHECKING, Any
@@ -13,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 from ringfence import apart
 from ringfence.backends.base import Sample
 from ringfence.backends.grounds import Grounds
+from ringfence.backends.handles import EXIT_TIME, close_all, has_ended, require_count
 from ringfence.backends.meter import Meter
 from ringfence.backends.metered import MeteredBox
-from ringfence.backends.native.box import EXIT_TIME, close_all
 from ringfence.backends.replica import Replica
-from ringfence.errors import SandboxError
+from ringfence.backends.starting import starting
 from ringfence.guest import wire
 from ringfence.launcher.wrapped import parcels
 from ringfence.linux import calls
@@ -40,17 +39,13 @@ class WrappedBox(MeteredBox):
         self._porter: list[int] = []  # its pidfd
         self._tmpfs: list[int] = []
         self._footprints: Footprints | None = None
-        try:
-            with contextlib.ExitStack() as undo:
-                self._start(undo, expected, beside)
-                undo.pop_all()
-        except OSError as error:
-            raise SandboxError(f"could not start a sandbox: {error}") from None
+        with starting() as undo:
+            self._start(undo, expected, beside)
 
     def _start(
         self, undo: contextlib.ExitStack[bool | None], expected: str, beside: WrappedBox | None
     ) -> None:
-        blueprint, limits = self.blueprint, self.blueprint.limits
+        blueprint = self.blueprint
         self.grounds: Grounds = blueprint.lay_grounds(beside.grounds if beside else None)
         undo.callback(self.grounds.remove)
         if beside and (footprints := blueprint.footprints(beside)):
@@ -58,22 +53,17 @@ class WrappedBox(MeteredBox):
             undo.callback(footprints.erase)
         plan = blueprint.plan(self.grounds, expected, beside)
         self.cwd = plan["cwd"]
-        self._group = blueprint.groups.create(
-            memory=limits.memory, processes=limits.processes or 1 << 22, cpus=limits.cpus
-        )
+        self._group = blueprint.limits.make_group(blueprint.groups)
         undo.callback(self._group.remove)
         self.channel, theirs = socket.socketpair()
         undo.callback(self.channel.close)
         with theirs:
-            self._pid = self._launch(plan, theirs.fileno(), self._for_porter())
+            self._pid = self._launch(plan, theirs.fileno(), self._group.open_entries())
         undo.callback(self._reap)
         self._porter.append(calls.pidfd_open(self._pid))
 
-    def _for_porter(self) -> list[int]:
-        """New descriptors, which it gets after the plan."""
-        return self._group.open_entries()
-
     def _launch(self, plan: dict[str, Any], channel: int, others: list[int]) -> int:
+        """Start the porter, which gets `others` after the plan. They are closed here."""
         with contextlib.ExitStack() as stack:
             stack.callback(close_all, others)
             stack.callback(close_all, fds := [calls.pidfd_open(os.getpid())])
@@ -89,8 +79,7 @@ class WrappedBox(MeteredBox):
 
     def adopt(self, names: list[str], fds: list[int]) -> None:
         self._fds = fds
-        if len(fds) < len(names):
-            raise SandboxError("out of file descriptors; raise `ulimit -n`")
+        require_count(fds, len(names))
         named = list(zip(names, fds, strict=True))
         self.listeners = [fd for name, fd in named if name == "network"]
         self.tools = dict(named).get("tools")
@@ -101,7 +90,7 @@ class WrappedBox(MeteredBox):
         self._meter = Meter(limits, self._group, fds[1], tmpfs, gauge, guest_pid)
 
     def sample(self) -> Sample:
-        if self._porter and _has_ended(self._porter[0], 0):
+        if self._porter and has_ended(self._porter[0], 0):
             self.kill()  # Nothing would end it now, if we were killed.
         sample = super().sample()
         if self._meter is None or len(self._tmpfs) < 2:
@@ -130,7 +119,7 @@ class WrappedBox(MeteredBox):
         self.kill()
         self._meter = None
         for process in (*self._fds[:1], *self._porter):
-            _has_ended(process, EXIT_TIME)
+            has_ended(process, EXIT_TIME)
         self._reap()
         self._group.remove()
         if self._footprints:
@@ -151,9 +140,3 @@ class WrappedBox(MeteredBox):
         self.channel.close()
         close_all(self._fds)
         close_all(self._porter)
-
-
-def _has_ended(pidfd: int, patience: float) -> bool:
-    end = select.poll()
-    end.register(pidfd, select.POLLIN)
-    return bool(end.poll(patience * 1000))
