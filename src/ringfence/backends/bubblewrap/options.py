@@ -54,13 +54,12 @@ class Words(Translation):
 
     def _bind(self, step: Mount) -> None:
         self._stage(step)
-        self._mount(step, step.source, step.identity)
+        super()._bind(step)
 
     def _copy(self, step: Mount) -> None:
         if within(step.target, "/etc") and step.identity:
             return self._mount(step, step.source)
-        with open(step.source, "rb") as file:
-            self._text(step._replace(source=os.fsdecode(file.read())))
+        super()._copy(step)
 
     def _device(self, step: Mount) -> None:
         if step.target not in system.DEVICES:
@@ -80,8 +79,7 @@ class Words(Translation):
             return
         if not self._is_there(step):
             self._words += ["--symlink", step.source, step.target]
-        if (self._wall.lends or self._first) and step.target in self._python_links:
-            self._hold_link(step)
+        self._hold_if_pythons(step)
 
     def _scratch(self, step: Mount) -> None:
         folder = own_folder(step, self._grounds)
@@ -94,21 +92,16 @@ class Words(Translation):
 
     _overlay = _scratch
 
-    def _mask(self, step: Mount) -> None:
-        if step.identity:
-            self._orders.covered[step.target] = step.identity
-        if step.folder:
-            self._words += ["--tmpfs", step.target]
-            self._sealed_last.insert(0, step.target)
-            self._mounted[step.target] = step, ""
-            self._orders.terms[step.target] = False, False
-        else:
-            self._mask_file(step)
+    def _mask_folder(self, step: Mount) -> None:
+        self._words += ["--tmpfs", step.target]
+        self._sealed_last.insert(0, step.target)
+        self._mounted[step.target] = step, ""
+        self._orders.terms[step.target] = False, False
 
     def _proc(self, step: Mount) -> None:
         self._words += ["--proc", step.target]
         self._sealed_last[:0] = [] if step.writable else [step.target]
-        self._orders.terms[step.target] = step.writable, False
+        super()._proc(step)
 
     def _ask_for(self, step: Mount, source: str, writable: bool) -> None:
         option = "--bind" if writable else "--ro-bind"

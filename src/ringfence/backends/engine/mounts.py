@@ -88,13 +88,6 @@ class Mounts(Translation):
             target = alias
         return {"Source": source, "Target": target}
 
-    def _bind(self, step: Mount) -> None:
-        self._mount(step, step.source, step.identity)
-
-    def _copy(self, step: Mount) -> None:
-        with open(step.source, "rb") as file:
-            self._text(step._replace(source=os.fsdecode(file.read())))
-
     def _text(self, step: Mount) -> None:
         around, source = self._around(step.target)
         if not source or step.target in _ENGINES_OWN:
@@ -112,8 +105,7 @@ class Mounts(Translation):
         if source and not self._is_there(step):
             with self._beside(around, step.target) as (folder, name):
                 os.symlink(step.source, name, dir_fd=folder)
-        if (self._wall.lends or self._first) and step.target in self._python_links:
-            self._hold_link(step)
+        self._hold_if_pythons(step)
 
     def _device(self, step: Mount) -> None:
         if step.target not in system.DEVICES:
@@ -139,16 +131,8 @@ class Mounts(Translation):
 
     _overlay = _scratch
 
-    def _mask(self, step: Mount) -> None:
-        if step.identity:
-            self._orders.covered[step.target] = step.identity
-        if step.folder:
-            self._from_kit(step, f"{self._kit}/{len(self._binds)}.mask")
-        else:
-            self._mask_file(step)
-
-    def _proc(self, step: Mount) -> None:
-        self._orders.terms[step.target] = step.writable, False
+    def _mask_folder(self, step: Mount) -> None:
+        self._from_kit(step, f"{self._kit}/{len(self._binds)}.mask")
 
     def _from_kit(self, step: Mount, folder: str) -> None:
         os.makedirs(folder, exist_ok=True)

@@ -40,12 +40,29 @@ class Translation(ABC):
     def _ask_for(self, step: Mount, source: str, writable: bool) -> None:
         """Have the wrapper mount the host's `source`."""
 
+    @abstractmethod
+    def _text(self, step: Mount) -> None: ...
+
+    @abstractmethod
+    def _mask_folder(self, step: Mount) -> None: ...
+
     def _translate(self) -> None:
         steps = [*self._wall.layout.mounts, *self._anchors()]
         for step in sorted(steps, key=lambda step: step.target.split("/")):
             getattr(self, f"_{step.kind}")(step)
 
-    def _mask_file(self, step: Mount) -> None:
+    def _bind(self, step: Mount) -> None:
+        self._mount(step, step.source, step.identity)
+
+    def _copy(self, step: Mount) -> None:
+        with open(step.source, "rb") as file:
+            self._text(step._replace(source=os.fsdecode(file.read())))
+
+    def _mask(self, step: Mount) -> None:
+        if step.identity:
+            self._orders.covered[step.target] = step.identity
+        if step.folder:
+            return self._mask_folder(step)
         unreadable = f"{self._grounds.root}/unreadable"
         with contextlib.suppress(FileExistsError):
             os.close(os.open(unreadable, os.O_CREAT | os.O_EXCL, 0))
@@ -68,6 +85,9 @@ class Translation(ABC):
         if stat.S_ISLNK(os.lstat(source).st_mode):
             return self._hold_link(step)
         self._mount(step, source, identity)
+
+    def _proc(self, step: Mount) -> None:
+        self._orders.terms[step.target] = step.writable, False
 
     def _devpts(self, step: Mount) -> None:
         self._orders.terms[step.target] = True, False
@@ -96,6 +116,11 @@ class Translation(ABC):
     @property
     def _python_links(self) -> dict[str, str]:
         return self._wall.runtime.python_links
+
+    def _hold_if_pythons(self, step: Mount) -> None:
+        """A second box reaches its Python by these links."""
+        if (self._wall.lends or self._first) and step.target in self._python_links:
+            self._hold_link(step)
 
     def _hold_link(self, step: Mount) -> None:
         """Bubblewrap can't mount on a link."""
