@@ -13,7 +13,7 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
-from ringfence.backends import trust
+from ringfence.backends import environment, trust
 from ringfence.backends.base import Box, Sample
 from ringfence.backends.launching import PACKAGE
 from ringfence.backends.wiring import EXPLICIT_ADDRESS, Wiring, proxy_variables
@@ -49,7 +49,7 @@ def furnishings(top: str, network: Wiring, tools: bool) -> tuple[dict[str, str],
     if tools:
         module = f"{top}/python/ringfence_tools.py"
         texts[module] = _sources()["ringfence.guest.tools"]
-        texts[f"{top}/bin/ringfence-tool"] = f'#!/bin/sh\nexec python -I -S {module} "$@"\n'
+        texts[f"{top}/bin/ringfence-tool"] = environment.runner("python", "-I", "-S", module)
         env["PYTHONPATH"] = os.path.dirname(module)
     return texts, env
 

@@ -49,3 +49,10 @@ def variables(
 
 def shell() -> str:
     return "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+
+
+def runner(*command: str) -> str:
+    """A script that runs `command`, with its own arguments added."""
+    import shlex  # Most sandboxes have no such script.
+
+    return f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n'

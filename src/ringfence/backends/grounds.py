@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shlex
 from collections.abc import Iterator, Mapping
 
 from ringfence import guest
@@ -110,8 +109,7 @@ class Grounds:
             module = f"{modules}/ringfence_tools.py"
             with open(os.path.join(os.path.dirname(guest.__file__), "tools.py")) as source:
                 files[module] = source.read()
-            command = f'#!/bin/sh\nexec {shlex.join([python, "-I", "-S", module])} "$@"\n'
-            files[f"{programs}/ringfence-tool"] = command
+            files[f"{programs}/ringfence-tool"] = environment.runner(python, "-I", "-S", module)
             env["RINGFENCE_TOOLS"] = self.tools
         if network.mode != "none" and (trusted := network.certificates + network.authority):
             files[bundle := f"{self.root}/certificates.pem"] = trusted

@@ -6,9 +6,9 @@ packages as installed, and never removes one, since they are outside its environ
 
 import os
 import re
-import shlex
 from collections.abc import Callable
 
+from ringfence.backends import environment
 from ringfence.backends.system import Interpreter
 from ringfence.paths import within
 
@@ -49,7 +49,7 @@ def files(top: str, python: Interpreter, inside: Callable[[str], str]) -> dict[s
         **({f"{site}/~copied.pth": f"import sys; sys.path += {copied!a}\n"} if copied else {}),
         # These are read in order of name, and what was installed inside comes first.
         f"{site}/~host.pth": f"import site{seen}\n",
-        f"{top}/bin/pip": f'#!/bin/sh\nexec {shlex.quote(f"{top}/bin/python")} -m pip "$@"\n',
+        f"{top}/bin/pip": environment.runner(f"{top}/bin/python", "-m", "pip"),
     }
 
 

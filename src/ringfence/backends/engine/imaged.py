@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import functools
 import os
-import shlex
 import sys
 import sysconfig
 
 from ringfence.backends import system
 from ringfence.backends.access import Access
 from ringfence.backends.engine.roots import Root
+from ringfence.backends.environment import runner
 from ringfence.backends.native import layout
 from ringfence.backends.wrapped.blueprint import Runtime
 from ringfence.errors import PolicyError, Unavailable
@@ -59,7 +59,7 @@ def adapt(planned: layout.Layout, root: Root, policy: Policy, access: Access) ->
     }
     lent, paths = lend_python()
     python = (root.python,) if root.python else lent
-    script = f'#!/bin/sh\nexec {shlex.join(python)} "$@"\n'
+    script = runner(*python)
     texts = {_PRELOADS: "", f"{PROGRAMS}/python": script, f"{PROGRAMS}/python3": script}
     mounts |= {path: Mount("cover", path, text, folder=False) for path, text in texts.items()}
     mounts |= {_HOST + p: Mount("bind", _HOST + p, p, folder=os.path.isdir(p)) for p in paths}

@@ -358,7 +358,9 @@ def _images(inside: Interior, user: Identity, home: str) -> Iterator[Mount]:
     is_hosts = inside.python == inside.hosts_python
     for name in ("python", "python3"):
         if is_hosts or not inside.image.which(name):
-            yield Mount("text", f"{_OUR_PROGRAMS}/{name}", _launcher(inside.python), folder=False)
+            yield Mount(
+                "text", f"{_OUR_PROGRAMS}/{name}", environment.runner(*inside.python), folder=False
+            )
 
 
 def _system(policy: Policy, user: Identity) -> Iterator[Mount]:
@@ -383,17 +385,11 @@ def own_folders(mounts: tuple[Mount, ...]) -> dict[str, str]:
     }
 
 
-def _launcher(command: tuple[str, ...]) -> str:
-    import shlex
-
-    return f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n'
-
-
 def _tools(python: tuple[str, ...]) -> Iterator[Mount]:
     module = f"{OUR_MODULES}/ringfence_tools.py"
     source = os.path.join(os.path.dirname(guest.__file__), "tools.py")
     yield Mount("copy", module, source, folder=False)
-    launcher = _launcher((*python, "-I", "-S", module))
+    launcher = environment.runner(*python, "-I", "-S", module)
     yield Mount("text", f"{_OUR_PROGRAMS}/ringfence-tool", launcher, folder=False)
 
 
