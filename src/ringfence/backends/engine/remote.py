@@ -11,7 +11,7 @@ from ringfence.backends.engine import imaged, roots, settings
 from ringfence.backends.engine.client import Engine
 from ringfence.backends.engine.container import Container
 from ringfence.backends.engine.imaged import OURS
-from ringfence.backends.native import layout
+from ringfence.backends.native.tree import SCRATCH_WORKSPACE
 from ringfence.backends.starting import starting
 from ringfence.backends.wiring import Needs
 from ringfence.errors import Unavailable
@@ -34,7 +34,7 @@ class RemoteBlueprint(Blueprint):
         self.engine, self.root, self.backend = engine, root, engine.backend
         self._policy = policy.replace(env={}, pass_env=(), secrets={})
         self._network, self._tools = wiring.plan(policy, needs), needs.tools
-        self.python, self.cwd = root.python, root.workdir or layout.SCRATCH_WORKSPACE
+        self.python, self.cwd = root.python, root.workdir or SCRATCH_WORKSPACE
         self._has_workspace = not (policy.read_only or (root.workdir and root.contents is None))
         self.cwd = self.cwd if self._has_workspace else root.workdir or "/tmp"
         self._tmpfs = ["/tmp", "/dev/shm", OURS]

@@ -8,8 +8,9 @@ from typing import Any
 from ringfence.backends import system
 from ringfence.backends.access import Access, home_folder, trace
 from ringfence.backends.grounds import Grounds
-from ringfence.backends.native import layout
+from ringfence.backends.native import furniture
 from ringfence.backends.native.host import Identity
+from ringfence.backends.native.tree import SCRATCH_WORKSPACE
 from ringfence.backends.spawner import Spawner
 from ringfence.launcher.supervisor.view import DEVICE, READ, RUN, WRITE, View
 from ringfence.linux.listeners import RESOLVER
@@ -33,7 +34,7 @@ class Zones:
         self._home, home_links = trace(home_folder())
         self._links = {*home_links, *spawner.python_links, *access.links, "/proc/self"}
         self._links.update(f"/dev/{name}" for name in ("fd", "stdin", "stdout", "stderr", "ptmx"))
-        self._texts = layout.accounts(user, home_folder())
+        self._texts = furniture.accounts(user, home_folder())
         self._texts["/etc/resolv.conf"] = f"nameserver {RESOLVER}\noptions use-vc\n"
         self._texts["/etc/hosts"] = f"127.0.0.1 localhost {os.uname().nodename}\n"
         self._texts["/etc/hostname"] = f"{os.uname().nodename}\n"
@@ -108,7 +109,7 @@ class Zones:
         is_ours = within(grounds.cwd, grounds.roots[-1])
         seed = {grounds.cwd: READ | WRITE} if self._policy.read_only and is_ours else {}
         aliases = {"/tmp": grounds.temp, "/dev/shm": grounds.shm, self._home: grounds.home}
-        usual = wanted_home(self._policy) or layout.SCRATCH_WORKSPACE
+        usual = wanted_home(self._policy) or SCRATCH_WORKSPACE
         aliases |= {} if access.workspace else {usual: grounds.cwd}
         aliases = {path: target for path, target in aliases.items() if not self._around(path)}
         # A link on the way to the home folder has to lead to the sandbox's own.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ringfence.backends import wiring
 from ringfence.backends.drawings import Drawn, is_plain
 from ringfence.backends.meter import Limits
-from ringfence.backends.native import host, layout
+from ringfence.backends.native import furniture, host, layout
 from ringfence.backends.protected import covers
 from ringfence.errors import Unavailable
 from ringfence.linux import cgroup, landlock, seccomp
@@ -67,7 +67,7 @@ class WallBlueprint(Drawn):
         # What an upgrade or a new virtual environment replaces, and so must be looked at again.
         changing = {*wall.runtime.python_paths, "/etc/ld.so.cache"}
         self._watched = [(s.source, s.identity) for s in wall.layout.mounts if s.source in changing]
-        self._watched += [(disk, layout.identity(disk))] if disk else []
+        self._watched += [(disk, furniture.identity(disk))] if disk else []
 
     def find_groups(self) -> cgroup.Cgroups:
         return cgroup.find()

@@ -10,6 +10,7 @@ from ringfence.backends.grounds import Grounds
 from ringfence.backends.launching import MOUNTED_PACKAGE, PACKAGE
 from ringfence.backends.native import host, layout
 from ringfence.backends.native.footprints import Footprints
+from ringfence.backends.native.furniture import OUR_MODULES
 from ringfence.backends.native.walls import Wall
 from ringfence.backends.wrapped.blueprint import WrappedBlueprint
 from ringfence.backends.wrapped.box import WrappedBox
@@ -85,13 +86,13 @@ def _adapt(wall: Wall) -> layout.Layout:
     rules = [rule for rule in planned.rules if rule[0] not in sealed]
     if sealed:
         texts = packages.files(_PIP_LAYER, python, inside=str)  # A copy is at its real path.
-        texts[f"{layout.OUR_MODULES}/sitecustomize.py"] = packages.sitecustomize(_PIP_LAYER, python)
+        texts[f"{OUR_MODULES}/sitecustomize.py"] = packages.sitecustomize(_PIP_LAYER, python)
         mounts.append(Mount("scratch", _PIP_LAYER, "python", writable=True))
         mounts += [Mount("text", path, text, folder=False) for path, text in texts.items()]
         mounts += [Mount("link", *link) for link in packages.links(_PIP_LAYER, python).items()]
         rules.append((_PIP_LAYER, landlock.WRITE))
         env["PATH"] = f"{_PIP_LAYER}/bin:{env['PATH']}"
-        env["PYTHONPATH"] = layout.OUR_MODULES
+        env["PYTHONPATH"] = OUR_MODULES
         env["RINGFENCE_PACKAGES"] = packages.site_folder(_PIP_LAYER, python)
     mounts.sort(key=lambda step: step.target.split("/"))
     return planned._replace(mounts=tuple(mounts), rules=tuple(rules), env=tuple(env.items()))
