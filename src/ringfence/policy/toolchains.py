@@ -4,6 +4,8 @@ import os
 import subprocess
 from collections.abc import Iterator
 
+from ringfence.paths import within
+
 PASSED_VARIABLES = (
     *("PATH", "TERM", "COLORTERM"),
     *("NVM_DIR", "NVM_BIN", "VOLTA_HOME", "PNPM_HOME", "BUN_INSTALL"),
@@ -33,9 +35,9 @@ def tool_folders() -> list[str]:
         real = os.path.realpath(path)
         return (
             os.path.exists(path)
-            and not any(_within(path, folder) for folder in _SYSTEM)
-            and not any(_within(real, folder) for folder in _SYSTEM + _KERNEL)
-            and not any(_within(folder, real) for folder in shared)
+            and not any(within(path, folder) for folder in _SYSTEM)
+            and not any(within(real, folder) for folder in _SYSTEM + _KERNEL)
+            and not any(within(folder, real) for folder in shared)
         )
 
     found: set[str] = set()
@@ -45,14 +47,14 @@ def tool_folders() -> list[str]:
             found.update(filter(grantable, set(_needs(os.path.normpath(entry), home))))
     kept: list[str] = []
     for path in sorted(found, key=lambda path: path.split("/")):
-        if not (kept and _within(path, kept[-1])):
+        if not (kept and within(path, kept[-1])):
             kept.append(path)
     return kept
 
 
 def _needs(folder: str, home: str) -> Iterator[str]:
     """The paths that the programs in one folder on PATH depend on."""
-    if any(_within(os.path.realpath(folder), system) for system in _SYSTEM):
+    if any(within(os.path.realpath(folder), system) for system in _SYSTEM):
         return
     yield from _installation(folder)
     try:
@@ -68,7 +70,7 @@ def _needs(folder: str, home: str) -> Iterator[str]:
         yield os.path.abspath(os.environ.get("UV_PYTHON_INSTALL_DIR") or f"{data}/uv/python")
     if folder == f"{home}/.local/bin":
         yield f"{home}/.local/lib"  # Where `pip install --user` puts what its scripts import.
-    if (nvm := os.environ.get("NVM_DIR", "")).startswith("/") and _within(folder, nvm):
+    if (nvm := os.environ.get("NVM_DIR", "")).startswith("/") and within(folder, nvm):
         yield os.path.normpath(nvm)
 
 
@@ -105,10 +107,6 @@ def _link_targets(program: str) -> Iterator[str]:
             yield f"{modules}/node_modules"
         elif os.path.basename(os.path.dirname(target)) == "bin":
             yield from _installation(os.path.dirname(target))
-
-
-def _within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(os.path.join(folder, ""))
 
 
 def git_identity() -> dict[str, str]:

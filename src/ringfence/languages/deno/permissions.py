@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+from ringfence.paths import within
 from ringfence.policy import Policy
 from ringfence.policy.hosts import Rule, is_localhost, parse_rule
 
@@ -58,10 +59,6 @@ def describe(permissions: Permissions) -> list[str]:
             entries = ["(all)"] if isinstance(scope, bool) else scope
             lines += [f"{verdict} {name} {entry}" for entry in entries]
     return lines
-
-
-def within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
 def _scopes(allow: Scope, deny: Iterable[str]) -> dict[str, Scope]:

@@ -7,7 +7,8 @@ import os
 import posixpath
 import re
 
-from ringfence.languages.deno.permissions import Paths, within
+from ringfence.languages.deno.permissions import Paths
+from ringfence.paths import within
 from ringfence.policy import Policy
 from ringfence.policy.hosts import WEB_PORTS, Rule, parse_host, parse_rule
 from ringfence.result import Denial
