@@ -91,13 +91,14 @@ def verdict(gap):
 def probe_cell(probes, backend):
     names = {probe.name for probe in probes}
     if backend not in BACKENDS:
-        usable = [probe for probe in probes if not (probe.linux_only and backend == "seatbelt")]
+        usable = [p for p in probes if not p.alone and not (p.linux_only and backend == "seatbelt")]
         tried = sum(probe.name.startswith(admission._WALL + admission._LIMITS) for probe in usable)
-        return f"{tried} at first use" if tried else "not run"
+        return f"{tried} of {len(names)}, at first use" if tried else "not run"
     gaps = {n: names & set(g.get("probes", ())) for n, g in NUMBERED if backend in g["backends"]}
     if not (missed := set().union(*gaps.values())):
         return "all"
-    return f"{len(names - missed)} ({', '.join(str(n) for n, some in gaps.items() if some)})"
+    numbers = ", ".join(str(number) for number, some in gaps.items() if some)
+    return f"{len(names - missed)} of {len(names)} ({numbers})"
 
 
 def suite_cell(suite, backend):
@@ -131,9 +132,9 @@ def note(number, gap):
 def outcomes():
     lines = ["", "### Probes"]
     lines += table(("Probe", "Tries to"), ((f"`{probe.name}`", probe.tries) for probe in PROBES))
-    lines += ["This is how many of each group always pass:"]
+    lines += ["This many of each group always pass. The numbers in brackets are gaps."]
     lines += table(
-        ("Back end", *(f"`{name}` ({len(probes)})" for name, probes in GROUPS.items())),
+        ("Back end", *(f"`{name}`" for name in GROUPS)),
         ((f"`{name}`", *(probe_cell(some, name) for some in GROUPS.values())) for name in ABOUT),
     )
     lines += ["### Shared tests"]
