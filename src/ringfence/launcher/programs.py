@@ -19,8 +19,8 @@ def allow_only(names: list[str], search_path: str) -> None:
     pending += ["/bin/bash", "/bin/sh", sys.executable]
     allowed: set[str] = set()
     while pending:
-        path = os.path.realpath(pending.pop())
-        if path not in allowed and os.path.exists(path):
+        path = pending.pop()
+        if os.path.exists(path) and (path := os.path.realpath(path)) not in allowed:
             allowed.add(path)
             pending += _interpreters(path, folders)
             pending += _parts(path, folders)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from ringfence.result import Denial
@@ -50,10 +51,16 @@ def judge_command(
     return None
 
 
+@lru_cache(maxsize=16)
+def _compiled(patterns: tuple[str, ...]) -> list[re.Pattern[str]]:
+    """`re` keeps only 512, so a longer list would be compiled again for every command."""
+    return [re.compile(pattern) for pattern in patterns]
+
+
 class _Judge:
     def __init__(self, policy: Policy, line: str) -> None:
         self._allowed = policy.allow_commands
-        self._patterns = [re.compile(pattern) for pattern in policy.deny_patterns]
+        self._patterns = _compiled(policy.deny_patterns)
         self._budget = Budget(line)
         self._defined: set[str] = set()
         self._unset: list[str] = []

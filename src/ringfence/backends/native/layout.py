@@ -115,8 +115,7 @@ def plan(
     for path in access.protected:
         if path not in tree.mounts:
             tree.pin(path)
-    for path in access.hidden:
-        tree.hide(path, keep=python_paths)
+    tree.hide(access.hidden, keep=python_paths)
     for path in (*access.withheld, *filter(os.path.isdir, system.NOT_PROGRAMS)):
         if path not in granted:
             tree.mask(path)

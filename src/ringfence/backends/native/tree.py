@@ -91,11 +91,14 @@ class Tree:
             self.add(Mount("scratch", workdir, "workspace", not policy.read_only, policy.noexec))
         return workdir
 
-    def hide(self, path: str, keep: list[str]) -> None:
+    def hide(self, paths: list[str], keep: list[str]) -> None:
+        """None of `paths` lies within another."""
+        masks = {path: Mount("mask", path) for path in paths}
         for target, step in list(self.mounts.items()):
-            if within(target, path) and step.kind != "scratch" and target not in keep:
+            if self.around(target, masks) and step.kind != "scratch" and target not in keep:
                 del self.mounts[target]
-        self.mask(path)
+        for path in paths:
+            self.mask(path)
 
     def mask(self, path: str) -> None:
         if self.shows(path):
