@@ -84,6 +84,8 @@ class _Carried:
         self._step()
 
     def output(self, kind: int, data: bytes) -> None:
+        if self._client.fileno() < 0:
+            return
         self._unsent += data
         self._server_done |= not data
         self._step()
@@ -99,6 +101,7 @@ class _Carried:
         if self._client.fileno() >= 0:
             loop.unwatch(self._client.fileno())
             self._client.close()
+            self._unsent.clear()
             self._job.send(wire.KILL)
             self._exposure.forget(self)
 
