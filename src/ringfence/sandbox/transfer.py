@@ -74,6 +74,7 @@ class Operation:
     def __exit__(self, *_: object) -> None:
         with loop.lock:
             self._job.send(wire.KILL)
+            self._chunks = deque(maxlen=0)  # A guest that goes on has nobody to hear it.
 
     def output(self, kind: int, data: bytes) -> None:
         if kind != wire.STDOUT:
