@@ -9,7 +9,7 @@ from ringfence import state
 from ringfence.backends import protected
 from ringfence.errors import PolicyError
 from ringfence.guest import globs
-from ringfence.paths import within
+from ringfence.paths import nearest, within
 from ringfence.policy import Policy, source_file
 
 CREDENTIALS = (
@@ -105,7 +105,8 @@ def resolve_access(policy: Policy) -> Access:
     if workspace and any(within(workspace, path) for path in hidden):
         raise PolicyError(f"hide: it covers the workspace {workspace!r}; hide paths inside it")
     grants = [Grant(path, mode) for path, mode in modes.items()]
-    grants = [grant for grant in grants if not any(within(grant.path, path) for path in hidden)]
+    masked = set(hidden)
+    grants = [grant for grant in grants if not nearest(grant.path, masked)]
     return Access(
         workspace, grants, links, hidden, _withheld(policy, grants), *_protected(policy, grants)
     )
