@@ -51,11 +51,14 @@ class Sandbox:
         grant: Grant | None = None,
         **fields: object,
     ) -> None:
-        self._twin = block(
-            AsyncSandbox.open(
-                policy, snapshot=snapshot, on_event=on_event, approve=approve, grant=grant, **fields
-            )
+        self._twin = AsyncSandbox(
+            policy, snapshot=snapshot, on_event=on_event, approve=approve, grant=grant, **fields
         )
+        try:
+            block(self._twin.__aenter__())
+        except KeyboardInterrupt:  # It may come when the sandbox is open already.
+            self.close()
+            raise
 
     def __enter__(self) -> Self:
         return self

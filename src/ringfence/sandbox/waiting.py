@@ -12,8 +12,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from ringfence import portable
-from ringfence.sandbox import loop
+from ringfence.sandbox import interrupts, loop
 
 T = TypeVar("T")
 
@@ -32,6 +31,7 @@ class Cancelled(BaseException):
 
 def block(operation: Awaitable[T]) -> T:
     """Run an operation to its end on this thread."""
+    keeps = interrupts.keep()
     outer, _driver.current = _driver.current, _BLOCKING
     try:
         next(operation.__await__())
@@ -40,6 +40,8 @@ def block(operation: Awaitable[T]) -> T:
         return result
     finally:
         _driver.current = outer
+        if keeps:
+            interrupts.end()
     raise RuntimeError("an operation suspended; an async callback needs ringfence.aio")
 
 
@@ -114,8 +116,7 @@ class _Nap:
 
     def __await__(self) -> Generator[Any, None, None]:
         if self._driver is _BLOCKING:
-            while not self._latch.acquire(True, portable.LONGEST_WAIT):
-                pass
+            interrupts.wait(self._latch)
         elif self._driver is None:
             yield from self._future
         else:
