@@ -18,9 +18,12 @@ _Program = ctypes.c_char_p * 2
 
 def become(uid: int, gid: int) -> None:
     """Turn from root into an unprivileged user, for good."""
-    os.setgroups([])
-    os.setresgid(gid, gid, gid)
-    os.setresuid(uid, uid, uid)
+    try:
+        os.setgroups([])
+        os.setresgid(gid, gid, gid)
+        os.setresuid(uid, uid, uid)
+    except OSError as error:
+        raise OSError(error.errno, f"can't become the user {uid}: {error.strerror}") from None
     _require(os.getresuid() == (uid, uid, uid), "the user id did not change")
     # A change of user hands /proc/self to root, and the id maps are written there.
     calls.prctl(calls.PR_SET_DUMPABLE, 1)
@@ -55,7 +58,9 @@ def id_mapping(owner: tuple[int, int], user: tuple[int, int]) -> int:
             os._exit(0)
     os.close(there)
     try:
-        folder = f"/proc/{os.read(here, 32).decode() or 0}"
+        seen = os.read(here, 32).decode()
+        _require(bool(seen), "can't make a user namespace for its owner")
+        folder = f"/proc/{seen}"
         calls.write_file(f"{folder}/uid_map", b"%d %d 1" % (owner[0], user[0]))
         calls.write_file(f"{folder}/gid_map", b"%d %d 1" % (owner[1], user[1]))
         return os.open(f"{folder}/ns/user", os.O_RDONLY)
