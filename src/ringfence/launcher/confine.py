@@ -126,7 +126,7 @@ def _confine(
     privilege.enter_user_namespace(
         plan["user"], proc, _NAMESPACES | calls.CLONE_NEWNET * own_network
     )
-    _socket.sethostname(HOSTNAME)
+    calls.check(calls.libc.sethostname(HOSTNAME.encode(), len(HOSTNAME)), "sethostname")
     sockets = [listeners.open_resolver()] if own_network else []
     sockets += listeners.open_listeners(*plan["ports"]) if plan["network"] == "proxy" else []
     handles += [("network", fd) for fd in sockets]
