@@ -168,7 +168,10 @@ def _limit(which: int, limit: int) -> None:
     hard = resource.getrlimit(which)[1]
     if limit < 0 or 0 <= hard < limit:
         limit = hard
-    resource.setrlimit(which, (limit, limit))
+    try:
+        resource.setrlimit(which, (limit, limit))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, f"resource limit {which}") from None
 
 
 def _receive(pipe: int) -> dict[str, Any]:
