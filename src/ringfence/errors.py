@@ -27,6 +27,12 @@ class Denied(RingfenceError):
 class SandboxError(RingfenceError):
     """The sandbox itself broke, or was used after it closed."""
 
+    def __str__(self) -> str:
+        # Any step can run out of descriptors, and the fix is the same for all.
+        text = super().__str__()
+        is_starved = "[Errno 24]" in text and "ulimit" not in text
+        return f"{text}; close some sandboxes, or raise `ulimit -n`" if is_starved else text
+
 
 class Conflict(RingfenceError):
     """A commit would overwrite an edit made outside the sandbox. Nothing was applied."""
