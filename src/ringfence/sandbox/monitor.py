@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ringfence.backends.base import Sample
+from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.policy import Policy, RunLimits
 from ringfence.sandbox import loop, vigil
@@ -95,7 +96,10 @@ class Monitor:
         """Take a sample, and give each run what it shows."""
         if self.link.closed:
             return self.sample
-        before, now = self.sample, self.link.box.sample()
+        try:
+            before, now = self.sample, self.link.box.sample()
+        except OSError as error:
+            raise SandboxError(f"could not measure the sandbox: {error}") from None
         self.sample = now
         self.peak_memory = max(self.peak_memory, now.memory, now.peak_memory)
         policy = self.policy
