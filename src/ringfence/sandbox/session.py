@@ -137,10 +137,14 @@ class Session:
 
             Recorder(policy.audit).ready()  # It has to exist before the wall, to be hidden.
         asks = hooks.approve is not None
-        needs = await egress.needs(policy, asks)
-        if asks or hooks.grant:
-            needs = needs._replace(tools=hooks.grant is not None, lends=asks and name is not None)
-        link = await pool.acquire(policy, needs, base.link if base else None)
+        try:
+            needs = await egress.needs(policy, asks)
+            if asks or hooks.grant:
+                lends = asks and name is not None
+                needs = needs._replace(tools=hooks.grant is not None, lends=lends)
+            link = await pool.acquire(policy, needs, base.link if base else None)
+        except OSError as error:
+            raise SandboxError(f"could not start a sandbox: {error}") from None
         opened_at = earlier._opened_at if earlier else time.monotonic()
         with loop.lock:
             try:
