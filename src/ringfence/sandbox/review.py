@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import itertools
 import os
 import sys
@@ -10,8 +11,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from ringfence import portable
-from ringfence.errors import PolicyError
+from ringfence import portable, state
+from ringfence.errors import PolicyError, SandboxError
 from ringfence.policy import Policy
 from ringfence.sandbox import loop, waiting
 from ringfence.sandbox.session import Session
@@ -109,12 +110,22 @@ class Review:
     async def use(self, work: Callable[[Transaction], T]) -> T:
         """Do `work` with the transaction, on a thread that may block."""
         async with self._turn:
-            transaction = self._open()
-            if self._session.link.box.has_remote_files:
-                from ringfence.sandbox import retrieval
+            try:
+                transaction = self._open()
+                if self._session.link.box.has_remote_files:
+                    from ringfence.sandbox import retrieval
 
-                await retrieval.update(self._session)
-            return await waiting.offload(lambda: work(transaction), finish=True)
+                    await retrieval.update(self._session)
+                return await waiting.offload(lambda: work(transaction), finish=True)
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise SandboxError(
+                        f"the state folder {state.state_root()} has no room for the changes; "
+                        "make some, or set XDG_STATE_HOME to another folder"
+                    ) from None
+                if error.errno in (errno.EMFILE, errno.ENFILE):
+                    raise SandboxError(f"could not go through the changes: {error}") from None
+                raise
 
     def may_have_changes(self) -> bool:
         """False only for an overlay whose upper layer is empty."""
