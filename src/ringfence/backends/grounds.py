@@ -152,8 +152,7 @@ class Grounds:
             with contextlib.suppress(OSError), self._in_home(path) as (folder, name):
                 os.readlink(name, dir_fd=folder)
                 os.unlink(name, dir_fd=folder)
-        with contextlib.suppress(OSError):
-            scratch.remove(self.root)
+        scratch.discard(self.root)
 
     def _copy(self, advice: str) -> None:
         access = self._access

@@ -18,6 +18,7 @@ _exiting = False
 _lease: Lease | None = None
 _guard = threading.Lock()
 _serial = itertools.count()
+_overdue: list[str] = []
 
 
 def parent() -> str:
@@ -44,6 +45,18 @@ def sweep() -> None:
         for folder in abandoned(f"{root}/scratch"):
             with contextlib.suppress(OSError):
                 remove(folder)
+
+
+def discard(path: str) -> None:
+    """Remove a box's folder. What stays is swept with the folder that holds it."""
+    _overdue.append(path)
+    with contextlib.suppress(IndexError):
+        while path := _overdue.pop():
+            try:
+                remove(path)
+            except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE):  # The next call tries again.
+                    return _overdue.append(path)
 
 
 def remove(path: str) -> None:
@@ -105,6 +118,7 @@ def _remove_at_exit() -> None:
 def _forget_in_child() -> None:
     global _lease, _guard, _exiting
     _lease, _guard, _exiting = None, threading.Lock(), False
+    _overdue.clear()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -108,7 +108,7 @@ class NativeBox(MeteredBox):
         if source.disk:
             name = scratch.make(source.disk)
             place, self._folder = f"disk/{name}", f"{source.disk}/{name}"
-            undo.callback(scratch.remove, self._folder)
+            undo.callback(scratch.discard, self._folder)
         borrowed, lent = {}, []
         if beside := self._beside:
             borrowed = {
@@ -186,8 +186,7 @@ class NativeBox(MeteredBox):
         self.forget()
         self._source.spawner.drop()
         if self._folder:
-            with contextlib.suppress(OSError):  # What stays is swept with the caller's folder.
-                scratch.remove(self._folder)
+            scratch.discard(self._folder)
 
     def forget(self) -> None:
         self.channel.close()
