@@ -88,10 +88,10 @@ class Zones:
         for path in access.protected:
             if (rights := self._around(path)) & WRITE:
                 self.rights[path] = rights & ~WRITE
-        for path in access.hidden:
-            for inner in [each for each in self.rights if within(each, path)]:
-                if inner not in spawner.python_paths:
-                    del self.rights[inner]
+        hidden = set(access.hidden)
+        for inner in [each for each in self.rights if nearest(each, hidden)]:
+            if inner not in spawner.python_paths:
+                del self.rights[inner]
         others = [*access.withheld, *filter(os.path.isdir, system.NOT_PROGRAMS)]
         others += _private("/etc") if keeps_root and self._around("/etc") else ()
         for path in (*access.hidden, *others):
