@@ -27,7 +27,11 @@ _LITERALS = (
 _IN_CODE = _LITERALS
 _IN_TEXT = rf"{_LITERALS}|{_ENDING}={_BARE}"
 
-_compiled = cache(re.compile)  # on first use, since most runs need none of them
+
+@cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    """On first use, since most runs need none of them."""
+    return re.compile(pattern)
 
 
 def is_secret_name(name: str) -> bool:

@@ -13,6 +13,7 @@ from ringfence.errors import Unavailable
 from ringfence.guest import wire
 from ringfence.languages.deno import launch, permissions, refusals
 from ringfence.languages.deno.permissions import Paths
+from ringfence.paths import within
 from ringfence.policy import Policy, RunLimits
 from ringfence.result import Denial, Result
 from ringfence.sandbox import loop, masking, orders, waiting
@@ -83,7 +84,7 @@ def _paths(policy: Policy, inside: Callable[[str], str]) -> Paths:
             alias + path.removeprefix(real)
             for path in paths
             for alias, real in aliases.items()
-            if access.within(path, real)
+            if within(path, real)
         )
         return [*map(inside, paths), *others]
 
