@@ -31,7 +31,7 @@ def teach(command: click.Command) -> None:
 def _values(parameter: click.Parameter, ctx: click.Context, typed: str) -> list[CompletionItem]:
     name, forms = parameter.name, (parameter.metavar or "").split("|")
     if name == "preset":
-        return offered(PRESETS, typed)
+        return offered(list(PRESETS), typed)
     if name == "backend":
         from ringfence.backends.registry import names
 
