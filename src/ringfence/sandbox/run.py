@@ -194,6 +194,8 @@ class Run:
         monitor = self._monitor
         try:
             monitor.throttle.charge(monitor.refresh(), ending.written if ending else 0)
+        except SandboxError as error:  # A limit may have ended it unseen.
+            self._ending, self._problem = None, problem or str(error)
         finally:
             status = ending.status if ending else 0
             too_large = status in _FILE_TOO_LARGE or (status and self.complains_of("disk"))
