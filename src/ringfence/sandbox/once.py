@@ -141,6 +141,8 @@ async def _once(
         result = await call.execute(session, on_output)
         if patterns and not session.link.problem:
             result = await _with_files(result, session, patterns)
+        elif patterns and result.reason in ("exited", "signaled"):
+            session.require_open()  # Or it would seem that the program had made no files.
         return result
     finally:
         session.close()
