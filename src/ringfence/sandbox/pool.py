@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import errno
 import math
 import os
 import time
 from collections import deque
 from functools import partial
 
-from ringfence import portable
+from ringfence import portable, state
 from ringfence.backends import selection
 from ringfence.backends.base import Blueprint
 from ringfence.backends.wiring import Needs
@@ -177,9 +178,11 @@ async def _start(blueprint: Blueprint, beside: Link | None) -> Link:
     try:
         await link.bell.until(lambda: link.ready or link.problem)
         if link.refused:
+            fix = "see `ringfence doctor`, or name another back end"
+            if link.problem.endswith(os.strerror(errno.ENOSPC)):
+                fix = f"make room in {state.state_root()}, or {fix}"
             raise Unavailable(
-                f"backend: {blueprint.backend} could not build the sandbox: {link.problem}; "
-                "see `ringfence doctor`, or name another back end"
+                f"backend: {blueprint.backend} could not build the sandbox: {link.problem}; {fix}"
             )
         if link.problem:
             raise SandboxError(link.problem)
