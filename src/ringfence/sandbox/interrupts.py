@@ -7,7 +7,7 @@ that handles SIGINT itself is left alone.
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]  # `signal` costs ten times as much, in enums.
+import _signal  # `signal` costs ten times as much, in enums.
 import _thread
 import threading
 import time
