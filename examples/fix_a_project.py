@@ -36,8 +36,7 @@ def make_project(folder: Path) -> None:
 
 
 def fix(folder: Path) -> None:
-    # With no bytecode written, the changes are the fix alone.
-    with Sandbox(workspace=folder, env={"PYTHONDONTWRITEBYTECODE": "1"}) as box:
+    with Sandbox(workspace=folder) as box:
         print("before:", box.run("python -m unittest").stderr.splitlines()[-1])
 
         # An agent would ask its model for this edit.
