@@ -39,6 +39,12 @@ def test_only_the_command_of_a_tool_looks_past_its_own_environment(env, tmp_path
     assert find() == sys.executable
 
 
+def test_an_activated_environment_is_the_users_own(env, monkeypatch):
+    (env / "uv-receipt.toml").touch()
+    monkeypatch.setenv("VIRTUAL_ENV", str(env))
+    assert find() == sys.executable
+
+
 @pytest.fixture
 def linked(env, tmp_path):
     os.symlink(sys.argv[0], link := tmp_path / "ringfence")

@@ -28,6 +28,8 @@ def _is_a_tool() -> bool:
     command = sys.argv[0] if sys.argv else ""
     if os.path.basename(command) != "ringfence" or sys.prefix == sys.base_prefix:
         return False
+    if os.environ.get("VIRTUAL_ENV") == sys.prefix:  # Activated, so it is the user's own.
+        return False
     # pipx and uv leave a receipt, uvx works in uv's cache, and by hand one makes a link.
     marks = ("pipx_metadata.json", "uv-receipt.toml", "../../CACHEDIR.TAG")
     return os.path.islink(command) or any(os.path.exists(f"{sys.prefix}/{m}") for m in marks)
