@@ -6,13 +6,13 @@ from benchmarks.timing import MS, TIMES, Row, Timing
 
 # Each has a contrast of 4:1 on white and on near-black, as an image can't ask which it is on.
 _OURS, _INK = "#2f7de1", "#747d88"
-_WIDTH, _BARS_AT, _LONGEST = 760, 260, 290
+_WIDTH, _BARS_AT, _LONGEST = 780, 290, 280
 _TOP, _PITCH, _BAR = 34, 46, 14
 
 
 def suits(row: Row) -> bool:
-    """Only a race: a time that is meant to be below its rival's."""
-    return row.unit == MS and row.rival is not None and row.target is not None and row.target < 1
+    """Only a race: a time that is meant to beat its rival's."""
+    return row.unit == MS and row.rival is not None and row.target is not None and row.target <= 1
 
 
 def draw(rows: list[Row]) -> str:
