@@ -22,6 +22,8 @@ def main() -> None:
     with atheris.instrument_imports(include=["ringfence"]):
         target = fuzz.load(arguments.target)
         inputs = fuzz.inputs(arguments.target)
+        for data in inputs:  # Much of ringfence is imported only when it is used.
+            target.check(data)
     # libFuzzer ends the process itself, so the corpus stays, and the next run goes on from it.
     corpus = Path(".fuzz", arguments.target)
     corpus.mkdir(parents=True, exist_ok=True)

@@ -17,7 +17,7 @@ from fuzz.standin import Guest, ending, standing_in
 from fuzz.targets.records import TREE
 from ringfence import Result, RingfenceError, Sandbox
 from ringfence.guest import records, wire
-from ringfence.sandbox import blocking, landing, snapshots, transfer  # noqa: F401
+from ringfence.sandbox import transfer
 
 OUTPUT = 64
 SHELL = b"%d" % int.from_bytes(bytes(7))  # a shell's request number, with `os.urandom` fixed
@@ -47,6 +47,7 @@ CALLS = {
     "download": lambda box, folder: box.files.download("a", f"{folder}/out"),
     "snapshot": lambda box, folder: box.snapshot(f"{folder}/out"),
     "collect": None,
+    "javascript": lambda box, _: box.run_code("x", language="javascript"),
 }
 
 
@@ -57,6 +58,7 @@ def seeds() -> list[bytes]:
     shown = {"image/png": "AAAA", "text/plain": "a", "application/json": {"a": [1.5, "b"]}}
     cell = {"value": "1", "error": ["E", "m", "t"], "displays": [shown], "cut": 0, "dropped": 0}
     file = records.Entry(records.FILE, "a", size=2).pack() + b"hi"
+    note = json.dumps(['Requires read access to "/a", run again with the --', "/w"]).encode()
     scripts = {
         "run": [*talk, (wire.MEASURED, 1, ending()), (wire.INPUT_CLOSED, 1, b""), failed],
         "shell": [*talk, (wire.SIDE, 1, b"\n%s 3 e\n" % SHELL)],
@@ -70,6 +72,7 @@ def seeds() -> list[bytes]:
         "download": [(wire.STDOUT, 1, TREE), done],
         "snapshot": [(wire.STDOUT, 1, TREE), done],
         "collect": [done, (wire.STDOUT, 2, file), (wire.EXIT, 2, ending())],
+        "javascript": [(wire.SIDE, 1, b"! %s\n" % note), *talk, failed],
     }
     ready = (wire.READY, 0, b"")
     return [bytes([n]) + shapes.join(ready, *scripts[name]) for n, name in enumerate(CALLS)]
@@ -94,21 +97,19 @@ def call(data: bytes, folder: str) -> object:
     name = list(CALLS)[sum(data[:1]) % len(CALLS)]
 
     def behave(guest: Guest) -> None:
-        started, has_ended = 0, False
+        due = 0  # the job that the host is about to start, unless it hangs up
+        guest.channel.settimeout(0.5)  # It may yet be waiting for us, and rightly.
         for kind, number, payload in shapes.steps(data[1:]):
-            # Only these calls start a second job, so only they are worth waiting for.
-            if number == started + 1 and (
-                not started or (has_ended and name in ("move", "collect"))
-            ):
-                started, has_ended = guest.expect(wire.START)[0], False
+            if number == due > 0:
+                guest.expect(wire.START)
+                due = 0
             guest.send(kind, number, payload)
-            has_ended |= kind == wire.EXIT and number == 1
+            if (kind, number) == (wire.READY, 0):
+                due = 1
+            elif (kind, number) == (wire.EXIT, 1):
+                due = 2
 
-    def patient(guest: Guest) -> None:
-        guest.channel.settimeout(0.5)  # The host may be waiting for us, and rightly.
-        behave(guest)
-
-    with standing_in(patient) as policy:
+    with standing_in(behave) as policy:
         policy = policy.replace(output=OUTPUT, redact=True)
         if name == "collect":
             return ringfence.run("x", policy, collect=["*"], disk="1MiB")

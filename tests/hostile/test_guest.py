@@ -23,7 +23,7 @@ from ringfence.sandbox import capture, interpreter, link, resident, run, transfe
 pytestmark = pytest.mark.timeout(30)
 
 WINDOW = 1 << 13
-LASTING = [name for name in CALLS if CALLS[name]]
+LASTING = [name for name in CALLS if name not in ("collect", "javascript")]
 
 
 @pytest.fixture(autouse=True)
@@ -285,6 +285,35 @@ def test_credit_by_the_byte_does_not_pile_input_up(piled_up):
     with flooding(wire.frame(wire.CREDIT, 1, wire.NUMBER.pack(1))) as policy:
         assert ringfence.run("x", policy, stdin=bytes(3 * WINDOW)).ok
     assert piled_up() < WINDOW // 4
+
+
+def _abandon_an_operation(box):
+    with transfer.Operation(box._twin._session.link, "read", "a"):
+        pass
+
+
+def _abandon_a_connection(box):
+    with socket.create_connection(box.expose(8000)) as client:
+        client.shutdown(socket.SHUT_WR)
+        assert client.recv(1) == b""
+
+
+@pytest.mark.parametrize("abandon", [_abandon_an_operation, _abandon_a_connection])
+def test_nothing_is_kept_for_a_job_that_was_told_to_end(abandon, piled_up):
+    def behave(guest):
+        job = guest.begin()
+        guest.send(wire.STDOUT, job)
+        guest.expect(wire.KILL)
+        guest.send(wire.REPORT)
+        for _ in range(3 * 16):
+            guest.send(wire.STDOUT, job, bytes(1 << 16))
+        guest.send(wire.REPORT)
+        guest.wait()
+
+    with standing_in(behave) as policy, Sandbox(policy) as box, traced() as peak:
+        abandon(box)
+        piled_up()
+        assert peak() < 2 << 20
 
 
 def test_a_flood_of_lines_on_the_side_channel_costs_little_and_hides_no_answer():

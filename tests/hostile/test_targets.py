@@ -2,6 +2,7 @@
 
 import random
 
+import leftovers
 import pytest
 import serving
 
@@ -30,6 +31,7 @@ def test_a_target_holds(name):
 
 def test_the_guests_seeds_are_answers_that_the_host_takes(tmp_path):
     """Otherwise damage to them would never get past the first check."""
+    leftovers.require("deno")
     target = fuzz.load("guest")
     answers = {}
     for name, seed in zip(target.CALLS, target.seeds(), strict=True):
@@ -44,3 +46,4 @@ def test_the_guests_seeds_are_answers_that_the_host_takes(tmp_path):
     assert (answers["write"].errno, answers["stat"].size) == (28, 1)
     assert (tmp_path / "download/out/d/a").read_text() == "hello" and answers["snapshot"].is_file()
     assert answers["collect"].files == {"a": b"hi"}
+    assert answers["javascript"].denials[0].target == "/a"
