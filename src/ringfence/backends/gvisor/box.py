@@ -70,6 +70,9 @@ class GvisorBox(NativeBox):
                 self._group.set_cpus(self._wanted.cpus)
         super().begin_run()
 
+    def pulse(self, tasks: int) -> None:
+        """The host's processes are gVisor's, and not the programs that it counts."""
+
     def sample(self) -> Sample:
         if self._meter is None:
             return Sample(refused_tasks=None)
