@@ -95,14 +95,18 @@ def test_the_default_profile_refuses_every_new_namespace():
     assert set(value(calls, drop_capabilities=False)) == {errno.EPERM}
 
 
-def test_on_the_host_a_program_is_not_root():
+@pytest.fixture
+def sleeper():
+    """The host's /proc/PID/status of a program in a sandbox."""
     with Sandbox() as box:
-        box.run("true").check()
-        [guest, *_] = leftovers.sandboxed(os.getpid())
-        status = dict(
-            line.split(":", 1) for line in Path(f"/proc/{guest}/status").read_text().splitlines()
-        )
-    assert "0" not in status["Uid"].split() + status["Gid"].split()
+        box.spawn(["sleep", "30"])
+        assert leftovers.eventually(lambda: leftovers.count("sleep"), is_=1) == 1
+        statuses = map(leftovers._status, leftovers.sandboxed(os.getpid()))
+        yield next(status for status in statuses if status.get("Name") == ["sleep"])
+
+
+def test_on_the_host_a_program_is_not_root(sleeper):
+    assert "0" not in sleeper["Uid"] + sleeper["Gid"]
 
 
 def test_the_guest_is_closed_to_its_jobs():
@@ -119,15 +123,9 @@ def test_a_job_has_only_its_three_streams():
 
 
 @as_root
-def test_the_guest_holds_nothing_of_the_hosts():
-    with Sandbox() as box:
-        box.run("true").check()
-        [guest, *_] = leftovers.sandboxed(os.getpid())
-        held = []
-        for fd in Path(f"/proc/{guest}/fd").iterdir():
-            if os.path.isdir(fd):
-                held.append(os.readlink(fd))
-    assert held == ["/workspace"]
+def test_the_guest_holds_no_folder_but_the_workspace(sleeper):
+    fds = Path(f"/proc/{sleeper['PPid'][0]}/fd").iterdir()
+    assert [os.readlink(fd) for fd in fds if os.path.isdir(fd)] == ["/workspace"]
 
 
 def test_nothing_of_the_callers_is_inherited():
