@@ -1,3 +1,4 @@
+import base64
 import contextlib
 import ssl
 import struct
@@ -89,3 +90,14 @@ def test_secrets_are_swapped_the_same_however_the_stream_is_split(pieces):
     streamed = b"".join(swapper.feed(piece.encode()) for piece in pieces) + swapper.flush()
     assert streamed == swapper.whole("".join(pieces).encode())
     assert b"abab" not in streamed
+
+
+def test_a_secret_is_taken_out_of_a_reply_in_each_spelling_that_redaction_knows():
+    value = b"k?>~/+secret?>~"
+    swapper = Swapper([Secret("A", "<1>", value.decode(), [])])
+    for form in (
+        base64.urlsafe_b64encode(value),
+        value.hex().upper().encode(),
+        rb"k?>~\/+secret?>~",
+    ):
+        assert swapper.whole(b"saw " + form + b".") == b"saw <1>."

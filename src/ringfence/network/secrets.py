@@ -5,12 +5,13 @@ from __future__ import annotations
 import base64
 import binascii
 import contextlib
-import json
 import re
 from collections.abc import Iterable
-from urllib.parse import quote, quote_plus
 
 from ringfence.network.rules import Host, RuleSet, permits
+from ringfence.redaction import spellings
+
+_SHORTEST = 8  # A reply that matched a shorter encoding by chance would be damaged.
 
 
 class Secret:
@@ -28,15 +29,9 @@ class Secret:
 
     def spellings(self) -> set[bytes]:
         """How a server may repeat it."""
-        text = self.value.decode()
-        escaped = json.dumps(text)[1:-1]
-        forms = (text, quote(text), quote(text, safe=""), quote_plus(text), escaped)
-        plain = {form.encode() for form in (*forms, escaped.replace("/", "\\/"))}
-        for lead in range(3):  # Within longer base64, such as Basic auth, it has three spellings.
-            whole = base64.b64encode(bytes(lead) + self.value)
-            if len(core := whole[(lead * 4 + 2) // 3 : (lead + len(self.value)) * 4 // 3]) >= 8:
-                plain.add(core)
-        return plain | {base64.b64encode(self.value).rstrip(b"="), self.value.hex().encode()}
+        encoded = {form.rstrip(b"=") for form in spellings.wrappable(self.value)}
+        whole = {base64.b64encode(self.value).rstrip(b"="), self.value.hex().encode()}
+        return spellings.inline(self.value) | whole | {f for f in encoded if len(f) >= _SHORTEST}
 
 
 class Swapper:

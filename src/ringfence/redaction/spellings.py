@@ -22,7 +22,8 @@ def inline(value: bytes) -> set[bytes]:
     quoted = json.dumps(value.decode(errors="surrogateescape"))[1:-1]
     # In a URL, the padding and two of the letters of base64 are escaped in turn.
     urls.add(quote_from_bytes(base64.b64encode(value), ""))
-    return {value, value.replace(b"\n", b"\r\n"), *(text.encode() for text in (*urls, quoted))}
+    texts = (*urls, quoted, quoted.replace("/", "\\/"))
+    return {value, value.replace(b"\n", b"\r\n"), *(text.encode() for text in texts)}
 
 
 def wrappable(value: bytes) -> set[bytes]:
