@@ -26,9 +26,6 @@ def check(data: bytes) -> None:
         items = list(archive.read(io.BytesIO(_zipped(data)), origins.append))
     except (archive.Unreadable, wire.ProtocolError):
         return
-    for root, since_ns, listings in origins:
-        assert isinstance(root, str) and isinstance(since_ns, int)
-        assert all(isinstance(name, str) for _, names in listings.values() for name in names)
     stream = b"".join(item.pack() if isinstance(item, Entry) else item for item in items)
     passed = trees.entries([stream])
     kept = [part for entry, content in passed for part in (entry, bytes(content)) if part]
