@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from ringfence.backends.base import Box, Sample
+from ringfence.errors import SandboxError
 
 
 class Meter(Protocol):
@@ -23,8 +24,11 @@ class MeteredBox(Box):
         return self._meter.sample() if self._meter else Sample()
 
     def begin_run(self) -> None:
-        if self._meter:
-            self._meter.begin_run()
+        try:
+            if self._meter:
+                self._meter.begin_run()
+        except OSError as error:
+            raise SandboxError(f"could not measure the sandbox: {error}") from None
 
     def survey_due(self, *, final: bool) -> bool:
         return self._meter is not None and self._meter.survey_due(final=final)

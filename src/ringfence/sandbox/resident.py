@@ -87,10 +87,10 @@ class Resident(ABC):
                 self.job = session.link.start({**self.order(), "side": True}, self)
                 session.monitor.residents += 1
                 self.job.write(self.greeting())
+            turn.begin_on(self.job)
             lost, self._lost = self._lost, False
             self.number = number
             self.turn = turn
-            turn.begin_on(self.job)
             self.began(turn)
             self.job.send(wire.BEGIN_TURN)
             self.job.write(request)
