@@ -1,4 +1,4 @@
-"""What the soak runs. Each kind checks its own answer, and each hostile one is bounded by itself."""
+"""What the soak runs. Each kind checks its own answer, and each hostile one bounds itself."""
 
 import asyncio
 import contextlib

@@ -1,0 +1,81 @@
+"""Runs a program once for each step of the wall, with the kernel failing that step's system call."""
+
+import errno
+import json
+import os
+import sys
+from pathlib import Path
+
+import pyseccomp
+from faults.callers import work
+from pyseccomp import EQ, MASKED_EQ, Arg
+
+import ringfence
+
+
+def prctl(option):
+    return "prctl", Arg(0, EQ, option)
+
+
+def unshare(flag):
+    return "unshare", Arg(0, MASKED_EQ, flag, flag)
+
+
+def plain(names):
+    return {name: (name,) for name in names.split()}
+
+
+BOTH = {
+    **plain("pidfd_open openat2 landlock_add_rule landlock_restrict_self"),
+    "not dumpable": (*prctl(4), Arg(1, EQ, 0)),
+    "no new privileges": prctl(38),
+    "limit on cpu time": ("prlimit64", Arg(1, EQ, 0), Arg(2, pyseccomp.NE, 0)),
+}
+PRIVILEGE = {"bounding set": prctl(24), **plain("capset")}
+STEPS = {
+    "native": {
+        "pid namespace": unshare(0x20000000),
+        "mount namespace": unshare(0x20000),
+        "user namespace": unshare(0x10000000),
+        "network namespace": unshare(0x40000000),
+        **plain("setns mount open_tree move_mount mount_setattr pivot_root umount2 sethostname"),
+        **PRIVILEGE,
+        **BOTH,
+        "seccomp": prctl(22),
+    },
+    "landlock": {"subreaper": prctl(36), **BOTH, **plain("seccomp")},
+}
+IDENTITY = plain("setgroups setresgid setresuid")
+AS_ROOT = {**PRIVILEGE, **IDENTITY}
+
+
+def attempt(rule):
+    if rule:
+        rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+        rules.add_rule(pyseccomp.ERRNO(errno.EIO), *rule)
+        rules.load()
+    # On landlock, root keeps its id to write the host's files.
+    fields = {} if rule in IDENTITY.values() else {"workspace": ".", "workspace_mode": "write"}
+    try:
+        return ringfence.run(
+            "echo; echo > started",
+            backend=backend,
+            on_output=lambda *_: Path("started").touch(),
+            **fields,
+        ).reason
+    except ringfence.RingfenceError as error:
+        return f"{type(error).__name__}: {error}"
+
+
+backend = sys.argv[1]
+os.environ["RINGFENCE_POOL_SIZE"] = "0"
+steps = {"nothing": (), **STEPS[backend], **(AS_ROOT if os.geteuid() == 0 else {})}
+ringfence.backends.load(backend)
+for step, rule in steps.items():
+    if not os.fork():  # A filter is for good.
+        outcome = attempt(rule)
+        work.holdings()
+        print(json.dumps([step, Path("started").exists(), outcome]))
+        sys.exit()
+    assert os.wait()[1] == 0, step
+    Path("started").unlink(missing_ok=True)

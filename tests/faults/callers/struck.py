@@ -1,0 +1,122 @@
+"""Works while VICTIM is killed, or Ctrl-C comes, at random moments. Prints each call's outcome."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import leftovers
+from faults.callers import work
+
+from ringfence import SandboxError
+
+
+def children(pid, word):
+    found = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            pids = listing.read_text().split()
+            found += [int(p) for p in pids if word in Path(f"/proc/{p}/cmdline").read_text()]
+    return found
+
+
+def spawners():
+    """On `native` the caller's child only waits for the real one."""
+    outer = children(os.getpid(), "boot.py")
+    return [*outer, *(children(outer[0], "boot.py") if outer and backend == "native" else [])]
+
+
+VICTIMS = {
+    "spawner": lambda: work.chance.sample(found := spawners(), min(1, len(found))),
+    "guest": lambda: [pid for parent in spawners()[-1:] for pid in children(parent, "boot.py")],
+    "proxy": lambda: children(os.getpid(), "ringfence.network"),
+}
+
+
+def strike(*_):
+    if not armed:
+        return
+    armed.clear()
+    if victim.startswith("ctrl-c"):
+        signal.raise_signal(signal.SIGINT)
+        return
+    for pid in VICTIMS[victim]():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+            killed.append(pid)
+
+
+class ByTheClock:
+    """The first block that it is used on is measured, and the second is struck at random."""
+
+    length = None
+
+    def __enter__(self):
+        self.began = time.monotonic()
+        if self.length:
+            armed.append(True)
+            signal.setitimer(signal.ITIMER_REAL, work.chance.uniform(1e-4, self.length))
+
+    def __exit__(self, *_):
+        self.missed, armed[:] = bool(armed), []
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        self.length = time.monotonic() - self.began
+
+
+class ByTheStep:
+    """The same, in steps. A call mostly sleeps, so the clock seldom finds it between two."""
+
+    length = None
+
+    def __enter__(self):
+        self.steps, self.moment = 0, work.chance.randint(1, self.length) if self.length else 0
+        armed.append(True)
+        sys.setprofile(self.step)
+
+    def step(self, frame, event, _):
+        # Python looks for signals as a function starts, and as one written in C returns.
+        is_ours = frame.f_globals.get("__name__", "").startswith("ringfence.")
+        if is_ours and event in ("call", "c_return"):
+            self.steps += 1
+            if self.steps == self.moment:
+                strike()
+
+    def __exit__(self, *_):
+        sys.setprofile(None)
+        self.missed, armed[:], self.length = bool(armed), [], self.steps
+
+
+def attempt(call, fault):
+    try:
+        call(fault, backend=backend)
+    except expected as error:
+        return f"{type(error).__name__}: {error}".strip()
+    assert fault.missed or expected is not KeyboardInterrupt, f"{call.__name__} swallowed Ctrl-C"
+    return "ok"
+
+
+backend, victim, usual = sys.argv[1:]
+armed, killed = [], []
+calls = [work.network] if victim == "proxy" else work.ALL
+expected = {"proxy": work.Cut, "spawner": SandboxError, "guest": SandboxError}.get(
+    victim, KeyboardInterrupt
+)
+# That is all that an interrupt leaves if it comes just before a call has begun.
+warnings.filterwarnings("ignore", "coroutine .* was never awaited")
+signal.signal(signal.SIGALRM, strike)
+for call in calls:
+    call(backend=backend)
+before = work.holdings()
+for number in work.rounds(int(usual)):
+    call = calls[number % len(calls)]
+    fault = ByTheStep() if victim == "ctrl-c-step" else ByTheClock()
+    call(fault, backend=backend)
+    print(attempt(call, fault), flush=True)
+    assert not leftovers.eventually(lambda: any(map(leftovers.is_running, killed)), False)
+    killed.clear()
+    call(backend=backend)
+    if number % 5 == 4:
+        work.require_nothing_left(before)

@@ -1,0 +1,73 @@
+"""Ctrl-C at random moments, in the library and at the command."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from random import Random
+
+import pytest
+
+import ringfence
+
+
+@pytest.mark.parametrize(("how", "rounds"), [("ctrl-c", 5), ("ctrl-c-step", 20)])
+def test_it_is_raised_and_leaves_nothing_and_no_half_commit(caller, wall, how, rounds):
+    assert set(caller("struck", wall, how, rounds).splitlines()) - {"ok"} == {"KeyboardInterrupt:"}
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("presses", [1, 2])
+def test_it_reaches_a_callback_that_blocks(backend, presses):
+    reached = []
+
+    def block(*_):
+        for press in range(presses):
+            signal.raise_signal(signal.SIGINT)
+            reached.append(press)
+        time.sleep(25)
+        reached.append("the end")
+
+    with pytest.raises(KeyboardInterrupt):
+        ringfence.run("echo; sleep 25", on_output=block)
+    assert reached == [0] and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.once
+def test_the_command_exits_130_in_silence_and_commits_all_or_nothing(backend, tmp_path):
+    # Before `main`, an interrupt is Python's to report.
+    main = "from ringfence.cli import main; print(flush=True); main()"
+    argv = [
+        sys.executable,
+        "-c",
+        main,
+        "run",
+        "--commit",
+        "--",
+        "sh",
+        "-c",
+        "touch a b; sleep 0.05",
+    ]
+
+    def run(folder, moment):
+        folder.mkdir()
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen(argv, cwd=folder, text=True, process_group=0, **pipes) as command:
+            command.stdout.readline()
+            began = time.monotonic()
+            try:
+                command.wait(moment)
+            except subprocess.TimeoutExpired:
+                os.killpg(command.pid, signal.SIGINT)
+            said = command.communicate(timeout=60)[1]
+        assert all(line.startswith("ringfence: ") for line in said.strip().splitlines()), said
+        assert sorted(os.listdir(folder)) in ([], ["a", "b"])
+        return command.returncode, time.monotonic() - began
+
+    status, length = run(tmp_path / "first", None)
+    chance = Random(os.environ.get("FAULT_SEED", "0"))
+    rounds = range(5 * int(os.environ.get("FAULT_ROUNDS", 1)))
+    statuses = {run(tmp_path / str(n), chance.uniform(0.002, length))[0] for n in rounds}
+    assert statuses - {0} and statuses <= {0, 130, -signal.SIGINT}
+    assert status == run(tmp_path / "last", None)[0] == 0

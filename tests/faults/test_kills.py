@@ -1,0 +1,55 @@
+"""Each of ringfence's processes is killed at random moments. The callers check what follows."""
+
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from random import Random
+
+import pytest
+from hosts import engine as engines
+
+import ringfence
+from ringfence import SandboxError, Unavailable
+
+
+@pytest.mark.parametrize("victim", ["spawner", "guest"])
+def test_a_call_gives_the_right_answer_or_says_that_the_sandbox_died(caller, wall, victim):
+    outcomes = set(caller("struck", wall, victim, 10).splitlines()) - {"ok"}
+    assert all(outcome.startswith("SandboxError: the sandbox died: ") for outcome in outcomes)
+    # On landlock a sandbox outlives its spawner.
+    assert outcomes or victim == "spawner"
+
+
+def test_a_killed_proxy_costs_only_the_connections_that_were_open(caller, wall):
+    outcomes = caller("struck", wall, "proxy", 5).splitlines()
+    assert outcomes and all(outcome.startswith(("ok", "Cut:")) for outcome in outcomes)
+
+
+def test_a_killed_caller_leaves_nothing_that_the_next_does_not_sweep(caller, wall, tmp_path):
+    held = caller("doomed", wall).splitlines()
+    assert held and not any(map(os.path.exists, held))
+    argv = [sys.executable, "-m", "ringfence", "audit", "verify", tmp_path / "audit.jsonl"]
+    subprocess.run(argv, check=True)
+
+
+@pytest.mark.only("docker")
+def test_a_killed_engine_is_named_and_the_next_one_serves(backend, monkeypatch):
+    monkeypatch.setenv("RINGFENCE_POOL_SIZE", "0")
+    chance = Random(os.environ.get("FAULT_SEED", "0"))
+    for _ in range(2 * int(os.environ.get("FAULT_ROUNDS", 1))):
+        with engines.start(backend, image=False) as doomed:
+            for name, value in doomed.variables().items():
+                monkeypatch.setenv(name, value)
+            began = time.monotonic()
+            assert ringfence.run(["echo", "a"]).stdout == "a\n"
+            killer = threading.Timer(chance.uniform(0, time.monotonic() - began), doomed.kill)
+            killer.start()
+            try:
+                with pytest.raises((SandboxError, Unavailable), match=re.escape(doomed.host)):
+                    while True:
+                        assert ringfence.run(["echo", "a"]).stdout == "a\n"
+            finally:
+                killer.join()
