@@ -23,6 +23,7 @@ from ringfence.network.rules import Refused, Rules
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.only("native")]
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="it is about what only root can see or do")
 
+QUOTAS = (("/cpu", "cpu.cfs_quota_us"), ("", "cpu.max"))  # on cgroup v1, and on v2
 CALL = """
 import ctypes, json, os, resource
 libc = ctypes.CDLL(None, use_errno=True)
@@ -95,14 +96,18 @@ def test_the_default_profile_refuses_every_new_namespace():
     assert set(value(calls, drop_capabilities=False)) == {errno.EPERM}
 
 
+def sleep_in(box):
+    """The host's /proc/PID/status of a program there."""
+    box.spawn(["sleep", "30"])
+    assert leftovers.eventually(lambda: leftovers.count("sleep"), is_=1) == 1
+    statuses = map(leftovers._status, leftovers.sandboxed(os.getpid()))
+    return next(status for status in statuses if status.get("Name") == ["sleep"])
+
+
 @pytest.fixture
 def sleeper():
-    """The host's /proc/PID/status of a program in a sandbox."""
     with Sandbox() as box:
-        box.spawn(["sleep", "30"])
-        assert leftovers.eventually(lambda: leftovers.count("sleep"), is_=1) == 1
-        statuses = map(leftovers._status, leftovers.sandboxed(os.getpid()))
-        yield next(status for status in statuses if status.get("Name") == ["sleep"])
+        yield sleep_in(box)
 
 
 def test_on_the_host_a_program_is_not_root(sleeper):
@@ -151,6 +156,19 @@ def test_the_kernel_backs_up_the_limits(folders):
     assert value("os.statvfs('.').f_blocks * os.statvfs('.').f_frsize", disk="4MiB") == 4 << 20
 
 
+def test_cpus_is_a_quota_of_the_kernels():
+    """Measuring the share, as `ringfence verify` does, needs an idle host."""
+    with Sandbox(cpus=0.25) as box:
+        if box.enforced["cpus"] != "cgroup":
+            pytest.skip("this user has no cgroup")
+        lines = Path(f"/proc/{sleep_in(box)['Pid'][0]}/cgroup").read_text().splitlines()
+        groups = [line.split(":")[2] for line in lines]
+        files = [f"/sys/fs/cgroup{top}{group}/{name}" for group in groups for top, name in QUOTAS]
+        assert "25000" in [
+            Path(file).read_text().split()[0] for file in files if os.path.exists(file)
+        ]
+
+
 def test_many_files_in_a_host_folder_are_held_to_disk(folders):
     fill = "for n in $(seq 12); do head -c 1M /dev/zero > $0$n; done"
     fields = {"workspace": folders[2], "workspace_mode": "write"}
@@ -189,7 +207,10 @@ def test_commit_follows_no_link_on_the_host(tmp_path):
 
 
 def test_a_link_that_stands_for_a_protected_folder_is_not_committed(tmp_path):
+    """A submodule's name may have any number of parts, so only its `config` is known by name."""
     with Sandbox(workspace=tmp_path) as box:
-        box.run("mkdir own && echo > own/config && ln -s own plain && ln -s own .git").check()
+        box.run("mkdir -p .git/modules/a && ln -s /tmp plain && cp -P plain .git/modules/a").check()
         box.commit()
-    assert sorted(os.listdir(tmp_path)) == ["own", "plain"]
+    assert [
+        str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_symlink()
+    ] == ["plain"]
