@@ -30,7 +30,7 @@ class SandboxError(RingfenceError):
     def __str__(self) -> str:
         # Any step can run out of descriptors, and the fix is the same for all.
         text = super().__str__()
-        is_starved = "[Errno 24]" in text and "ulimit" not in text
+        is_starved = "Too many open files" in text and "ulimit" not in text
         return f"{text}; close some sandboxes, or raise `ulimit -n`" if is_starved else text
 
 
