@@ -7,6 +7,7 @@ only when something does, and so a sandbox that never uses the network costs it 
 from __future__ import annotations
 
 import contextlib
+import errno
 import marshal
 import os
 import socket
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from ringfence.sandbox.session import Session
 
 _SETTLE_TIME = 1.0
+_MOST_SHORTAGES = 3  # tries to lend the listeners that found no descriptor
 _MOST_LOOKUPS = 1000  # that a sandbox with no network gets an answer to
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 
@@ -77,7 +79,7 @@ class Egress:
         self._session = session
         self._listeners = session.link.box.listeners
         self._control: socket.socket | None = None
-        self._lookups = self._asked = self._settled = 0
+        self._lookups = self._asked = self._settled = self._shortages = 0
         self._bell = waiting.Bell()
         self.placeholders = {name: f"ringfence-{os.urandom(16).hex()}" for name in values}
         self._on_host = session.link.box.proxy
@@ -151,9 +153,14 @@ class Egress:
             loop.unwatch(fd)
         try:
             self._control = process.hand_over(self._listeners, self._settings)
-        except OSError:
-            loop.later(0.2, self._wait_for_use)
+        except OSError as error:
+            self._shortages += error.errno in (errno.EMFILE, errno.ENFILE)
+            if self._shortages < _MOST_SHORTAGES:
+                loop.later(0.2, self._wait_for_use)
+            else:  # Or the program would wait, and be blamed for a timeout.
+                self._session.link.fail(f"the sandbox could not reach the proxy: {error}")
         else:
+            self._shortages = 0
             loop.watch(self._control.fileno(), self._read)
 
     def _refuse_lookup(self, events: int) -> None:
