@@ -42,7 +42,7 @@ def listener():
 def caller(tmp_path, listener):
     """Runs `callers/NAME.py` in an empty folder, and returns what it printed. It must be quiet."""
 
-    def run(name, *arguments, under=(), status=0):
+    def run(name, *arguments, under=()):
         done = subprocess.run(
             [*under, sys.executable, "-m", f"faults.callers.{name}", *map(str, arguments)],
             cwd=tmp_path,
@@ -51,7 +51,7 @@ def caller(tmp_path, listener):
             capture_output=True,
             text=True,
         )
-        assert (done.returncode, done.stderr) == (status, ""), done.stderr or done.stdout
+        assert (done.returncode, done.stderr) == (0, ""), done.stderr or done.stdout
         return done.stdout
 
     return run

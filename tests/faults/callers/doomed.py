@@ -1,6 +1,7 @@
 """Works in forks that kill themselves at random moments. Prints the folders that each held."""
 
 import contextlib
+import faulthandler
 import os
 import signal
 import sys
@@ -12,8 +13,7 @@ from faults.callers import work
 
 import ringfence
 
-ringfence.backends.load(backend := sys.argv[1])
-fields = {"backend": backend, "disk": None, "audit": "audit.jsonl"}
+fields = {"backend": sys.argv[1], "disk": None, "audit": "audit.jsonl"}
 
 
 def die(*_):
@@ -28,35 +28,35 @@ def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def live(moment):
-    signal.signal(signal.SIGALRM, die)
-    signal.setitimer(signal.ITIMER_REAL, moment)
+def live():
     ringfence.run("setsid sleep 25 & sleep 25 &", **fields)
     with ringfence.Sandbox(**fields) as box:
         box.run("setsid sleep 25 &")
-        for call in work.ALL:
-            call(**fields)
-
-
-def in_a_fork(moment):
-    if not (pid := os.fork()):
-        live(moment)
-        sys.exit()
-    assert os.waitpid(pid, 0)[1] in (0, signal.SIGKILL)
-    assert leftovers.eventually(running, []) == []
-    with contextlib.suppress(ChildProcessError):
-        while True:
-            os.wait()
+        work.commit(**fields)
+        work.network(**fields)
 
 
 def running():
-    return list(filter(leftovers.is_running, leftovers.descendants(os.getpid())))
+    return set(filter(leftovers.is_running, leftovers.descendants(os.getpid())))
 
 
 leftovers.adopt_orphans()
 began = time.monotonic()
-in_a_fork(0)
+live()
 length = time.monotonic() - began
-for _ in work.rounds(4):
-    in_a_fork(work.chance.uniform(1e-4, length * 0.9))
-in_a_fork(0)
+work.holdings()
+ours = running()
+for _ in work.rounds(3):
+    moment = work.chance.uniform(1e-4, length)
+    if not (pid := os.fork()):
+        signal.signal(signal.SIGALRM, die)
+        signal.setitimer(signal.ITIMER_REAL, moment)
+        while True:
+            live()
+    assert os.waitpid(pid, 0)[1] == signal.SIGKILL
+    assert not (left := leftovers.eventually(lambda: running() - ours, set())), left
+faulthandler.cancel_dump_traceback_later()  # A fork can't exit while it is set.
+if not (pid := os.fork()):  # The next caller sweeps.
+    work.code(**fields)
+    sys.exit()
+assert os.waitpid(pid, 0)[1] == 0

@@ -1,6 +1,7 @@
 """Runs a program once for each step of the wall, with the kernel failing that step's system call."""
 
 import errno
+import gc
 import json
 import os
 import sys
@@ -54,8 +55,9 @@ def attempt(rule):
         rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
         rules.add_rule(pyseccomp.ERRNO(errno.EIO), *rule)
         rules.load()
-    # On landlock, root keeps its id to write the host's files.
-    fields = {} if rule in IDENTITY.values() else {"workspace": ".", "workspace_mode": "write"}
+    fields = {"workspace": ".", "workspace_mode": "write"}
+    if rule in IDENTITY.values():  # On landlock, root keeps its id if that takes its own files.
+        fields = {"python": "/usr/bin/python3"}
     try:
         return ringfence.run(
             "echo; echo > started",
@@ -67,15 +69,19 @@ def attempt(rule):
         return f"{type(error).__name__}: {error}"
 
 
+def report(step, rule):
+    outcome = attempt(rule)
+    work.holdings()
+    print(json.dumps([step, Path("started").exists(), outcome]), flush=True)
+    Path("started").unlink(missing_ok=True)
+
+
 backend = sys.argv[1]
 os.environ["RINGFENCE_POOL_SIZE"] = "0"
-steps = {"nothing": (), **STEPS[backend], **(AS_ROOT if os.geteuid() == 0 else {})}
-ringfence.backends.load(backend)
-for step, rule in steps.items():
-    if not os.fork():  # A filter is for good.
-        outcome = attempt(rule)
-        work.holdings()
-        print(json.dumps([step, Path("started").exists(), outcome]))
+report("nothing", ())
+gc.freeze()  # The forks then end sooner.
+for step, rule in (STEPS[backend] | (AS_ROOT if os.geteuid() == 0 else {})).items():
+    if not (pid := os.fork()):  # A filter is for good.
+        report(step, rule)
         sys.exit()
-    assert os.wait()[1] == 0, step
-    Path("started").unlink(missing_ok=True)
+    assert os.waitpid(pid, 0)[1] == 0, step
