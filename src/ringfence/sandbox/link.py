@@ -283,6 +283,11 @@ class Link:
             outbox.clear()  # Reading finds the end, after whatever the guest said last.
         return True
 
+    def catch_up(self) -> None:
+        """Read what has come, such as its end, without waiting for the loop's thread to."""
+        if not self.problem:
+            self._on_event(selectors.EVENT_READ)
+
     def _on_event(self, events: int) -> None:
         if events & selectors.EVENT_WRITE and self._flush():
             loop.watch(self._channel.fileno(), self._on_event)

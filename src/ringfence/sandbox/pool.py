@@ -177,6 +177,11 @@ async def _start(blueprint: Blueprint, beside: Link | None) -> Link:
     link = spare or (await _start_aside(blueprint) if may_block else Link(blueprint))
     try:
         await link.bell.until(lambda: link.ready or link.problem)
+        if spare:
+            with loop.lock:
+                link.catch_up()
+                while link.problem and shelf.spares:  # What ended one may have ended them all.
+                    shelf.spares.pop().close()
         if link.refused:
             fix = "see `ringfence doctor`, or name another back end"
             if link.problem.endswith(os.strerror(errno.ENOSPC)):
