@@ -28,16 +28,17 @@ _state = _State()
 
 
 def keep() -> bool:
-    """Begin, unless it has begun or doesn't apply. If it returns true, call `end`."""
-    if _signal.getsignal(_signal.SIGINT) is not _signal.default_int_handler or portable.WINDOWS:
+    """Begin, if it applies here. If it returns true, call `end`."""
+    # Ours is still there if a second press cut `end` short.
+    if _signal.getsignal(_signal.SIGINT) not in (_signal.default_int_handler, _on_interrupt):
         return False
-    if threading.current_thread() is not threading.main_thread():
+    if portable.WINDOWS or threading.current_thread() is not threading.main_thread():
         return False
+    _state.struck, _state.keeping = False, True
     try:
         _signal.signal(_signal.SIGINT, _on_interrupt)
     except ValueError:  # This isn't the main interpreter.
         return False
-    _state.struck, _state.keeping = False, True
     return True
 
 

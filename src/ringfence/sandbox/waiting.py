@@ -31,7 +31,7 @@ class Cancelled(BaseException):
 
 def block(operation: Awaitable[T]) -> T:
     """Run an operation to its end on this thread."""
-    keeps = interrupts.keep()
+    keeps = not is_blocking() and interrupts.keep()
     outer, _driver.current = _driver.current, _BLOCKING
     try:
         next(operation.__await__())
