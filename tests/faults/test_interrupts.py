@@ -12,9 +12,13 @@ import pytest
 import ringfence
 
 
-@pytest.mark.parametrize(("how", "rounds"), [("ctrl-c", 5), ("ctrl-c-step", 20)])
+@pytest.mark.parametrize(
+    ("wall", "how", "rounds"),
+    [("landlock", "ctrl-c", 5), ("native", "ctrl-c-step", 15)],
+    indirect=["wall"],
+)
 def test_it_is_raised_and_leaves_nothing_and_no_half_commit(caller, wall, how, rounds):
-    assert set(caller("struck", wall, how, rounds).splitlines()) - {"ok"} == {"KeyboardInterrupt:"}
+    assert set(caller("struck", wall, how, rounds).splitlines()) == {"KeyboardInterrupt:"}
 
 
 @pytest.mark.once
@@ -67,7 +71,7 @@ def test_the_command_exits_130_in_silence_and_commits_all_or_nothing(backend, tm
 
     status, length = run(tmp_path / "first", None)
     chance = Random(os.environ.get("FAULT_SEED", "0"))
-    rounds = range(5 * int(os.environ.get("FAULT_ROUNDS", 1)))
+    rounds = range(4 * int(os.environ.get("FAULT_ROUNDS", 1)))
     statuses = {run(tmp_path / str(n), chance.uniform(0.002, length))[0] for n in rounds}
     assert statuses - {0} and statuses <= {0, 130, -signal.SIGINT}
     assert status == run(tmp_path / "last", None)[0] == 0

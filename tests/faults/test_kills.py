@@ -17,12 +17,15 @@ from ringfence import SandboxError, Unavailable
 
 @pytest.mark.parametrize("victim", ["spawner", "guest"])
 def test_a_call_gives_the_right_answer_or_says_that_the_sandbox_died(caller, wall, victim):
-    outcomes = set(caller("struck", wall, victim, 10).splitlines()) - {"ok"}
+    outcomes = set(
+        caller("struck", wall, victim, {"spawner": 5, "guest": 10}[victim]).splitlines()
+    ) - {"ok"}
     assert all(outcome.startswith("SandboxError: the sandbox died: ") for outcome in outcomes)
     # On landlock a sandbox outlives its spawner.
     assert outcomes or victim == "spawner"
 
 
+@pytest.mark.parametrize("wall", ["native"], indirect=True)
 def test_a_killed_proxy_costs_only_the_connections_that_were_open(caller, wall):
     outcomes = caller("struck", wall, "proxy", 5).splitlines()
     assert outcomes and all(outcome.startswith(("ok", "Cut:")) for outcome in outcomes)

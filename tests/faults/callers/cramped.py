@@ -78,7 +78,7 @@ def state():
     os.environ["XDG_STATE_HOME"] = str(SMALL)
     # With no limit, a sandbox's files are in the state folder.
     fields = {"backend": backend, "disk": None}
-    for spare in itertools.count(0, 3):
+    for spare in itertools.count(0, 5):
         before = work.holdings()[0]
         fitted = attempt(lambda: ringfence.run(["true"], **fields).check(), "inodes", spare)
         work.code(**fields)

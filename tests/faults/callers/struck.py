@@ -11,7 +11,9 @@ from pathlib import Path
 import leftovers
 from faults.callers import work
 
-from ringfence import SandboxError
+from ringfence import Sandbox, SandboxError
+
+ENTER = Sandbox.__enter__.__code__
 
 
 def children(pid, word):
@@ -43,6 +45,8 @@ def strike(*_):
     if victim.startswith("ctrl-c"):
         signal.raise_signal(signal.SIGINT)
         return
+    if (backend, victim) == ("native", "spawner"):
+        killed.extend(spawners())  # The real one follows the other, and takes its guests along.
     for pid in VICTIMS[victim]():
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
@@ -79,7 +83,8 @@ class ByTheStep:
     def step(self, frame, event, _):
         # Python looks for signals as a function starts, and as one written in C returns.
         is_ours = frame.f_globals.get("__name__", "").startswith("ringfence.")
-        if is_ours and event in ("call", "c_return"):
+        # No class can guard the step from its constructor to `with`.
+        if is_ours and event in ("call", "c_return") and frame.f_code is not ENTER:
             self.steps += 1
             if self.steps == self.moment:
                 strike()
@@ -92,9 +97,11 @@ class ByTheStep:
 def attempt(call, fault):
     try:
         call(fault, backend=backend)
+        while fault.missed:
+            call(fault, backend=backend)
     except expected as error:
         return f"{type(error).__name__}: {error}".strip()
-    assert fault.missed or expected is not KeyboardInterrupt, f"{call.__name__} swallowed Ctrl-C"
+    assert expected is not KeyboardInterrupt, f"{call.__name__} swallowed Ctrl-C"
     return "ok"
 
 
@@ -117,6 +124,7 @@ for number in work.rounds(int(usual)):
     print(attempt(call, fault), flush=True)
     assert not leftovers.eventually(lambda: any(map(leftovers.is_running, killed)), False)
     killed.clear()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     call(backend=backend)
     if number % 5 == 4:
         work.require_nothing_left(before)

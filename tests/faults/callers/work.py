@@ -5,6 +5,7 @@ import faulthandler
 import os
 import random
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import leftovers
@@ -97,14 +98,15 @@ def holdings():
     pool.drain()
     assert not pool.links.live and not pool._in_use, "a sandbox was left open"
     found = leftovers.snapshot(os.getpid(), os.path.dirname(state.state_root()))
-    return found, len(os.listdir("/proc/self/fd"))
+    targets = [os.path.realpath(fd) for fd in Path("/proc/self/fd").iterdir()]
+    return found, targets
 
 
 def require_nothing_left(before):
     def extra():
         things, descriptors = holdings()
-        if descriptors > before[1]:
-            things.add(f"{descriptors - before[1]} descriptors")
+        if len(descriptors) > len(before[1]):
+            things.add(f"more descriptors: {Counter(descriptors) - Counter(before[1])}")
         return things - before[0]
 
     assert not (left := leftovers.eventually(extra, set())), left
