@@ -102,7 +102,9 @@ def test_the_main_job_runs_after_an_install(shared, installer, kind, version):
     if not python:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"python{version} is not installed")
     user = User(shared.parent / f"{installer}-{kind}-{version}", shared)
-    source = next(shared.glob("*.whl")) if kind == "wheel" else f"git+file://{shared}/repository"
+    host = "localhost" * (installer == "pipx")  # Debian's takes no URL without a host.
+    url = f"git+file://{host}{shared}/repository"
+    source = next(shared.glob("*.whl")) if kind == "wheel" else url
     env = install(user, installer, source, python, shared.parent / "uv")
     user.run("mkdir project; echo old > project/a.txt")
     start = "cd project; " + ". ../env/bin/activate; " * (installer == "pip")
