@@ -2,6 +2,7 @@
 
 import argparse
 import faulthandler
+import gc
 import os
 import random
 import statistics
@@ -19,7 +20,9 @@ from ringfence import Sandbox
 THREADS = 3
 ROUND = 1000  # runs between two looks for leaks
 HANG = 600  # seconds for one round, which takes about 10 on an idle machine
-MAX_GROWTH = 24  # MiB, after the first round; the allocator's slack is most of that
+# After the first round. The allocator's slack alone adds 25 MiB, so live objects are counted too.
+MAX_GROWTH = 64  # MiB
+MAX_NEW_OBJECTS = 50_000
 MAX_PROBLEMS = 100
 
 
@@ -92,6 +95,7 @@ def _rounds(soak: Soak, total: int) -> int:
     for kind in runs.KINDS:  # Each once, to start the helpers that stay.
         soak.run(-1, kind)
     held, sizes, began, done = census.holdings(), {}, time.monotonic(), 0
+    objects = 0
     while done < total and soak.problems < MAX_PROBLEMS:
         soak.round(range(done, done := min(total, done + ROUND)))
         if leaked := census.leaks(held):
@@ -102,7 +106,14 @@ def _rounds(soak: Soak, total: int) -> int:
             if size > sizes.setdefault(name, size) + MAX_GROWTH:
                 soak.complain(f"the {name} grew from {sizes[name]:.1f} to {size:.1f} MiB")
                 sizes[name] = size
-        figures = [f"{name} {size:.1f} MiB" for name, size in now.items()]
+        gc.collect()
+        alive = sys.getallocatedblocks()
+        objects = objects or alive
+        if alive > objects + MAX_NEW_OBJECTS:
+            soak.complain(f"the caller's objects grew from {objects} to {alive}")
+            objects = alive
+        figures = [f"{alive} objects"]
+        figures += [f"{name} {size:.1f} MiB" for name, size in now.items()]
         figures += [f"{count} {name}" for name, count in census.holdings().items()]
         print(f"{done:7} runs, {time.monotonic() - began:5.0f} s: {', '.join(figures)}", flush=True)
     return done
