@@ -125,3 +125,11 @@ def test_json_must_hold_an_object(load):
 def test_a_missing_file_is_a_policy_error(tmp_path):
     with pytest.raises(PolicyError, match=r"gone\.toml.*No such file"):
         Policy.load(tmp_path / "gone.toml")
+
+
+@pytest.mark.parametrize("hide", ["Smith, J", "Smith, J/*.pdf", "{}/w/Smith, J", "key[0,1]"])
+def test_a_comma_may_be_part_of_one_hidden_path(load, tmp_path, hide):
+    (tmp_path / "w/Smith, J").mkdir(parents=True)
+    (tmp_path / "w/Smith, J/pay.pdf").touch()
+    hide = hide.format(tmp_path)
+    assert hide in load(f'hide = "{hide}"\nworkspace = "w"').hide

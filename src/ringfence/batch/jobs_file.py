@@ -83,7 +83,7 @@ def _respelt(job: object) -> object:
     job = _object((spell(key), value) for key, value in job.items())
     if isinstance(fields := job.get("policy"), dict):
         job["policy"] = _object((spell(key), value) for key, value in fields.items())
-        refuse_joined_paths(job["policy"].get("hide"))
+        refuse_joined_paths(job["policy"], ".")
     if isinstance(path := job.get("snapshot"), str):
         job["snapshot"] = os.path.expanduser(path)
     return job

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from ringfence.errors import PolicyError
 from ringfence.policy.fields import FIELDS, parse_fields
+from ringfence.policy.kinds import items
 from ringfence.policy.presets import check_preset
 from ringfence.policy.text import decode
 from ringfence.policy.wording import quote, spell, suggest
@@ -57,9 +59,9 @@ def read_policy_file(path: str | os.PathLike[str]) -> tuple[str, str | None, dic
                 preset = None if value is None else check_preset(value)
             else:
                 _refuse_swallowed_fields(name, value)
-                if name == "hide":
-                    refuse_joined_paths(value)
                 fields |= parse_fields({name: value}, folder)
+                if name == "hide":
+                    refuse_joined_paths({spell(key): value for key, value in entries}, folder)
         except PolicyError as error:
             raise PolicyError(f"{_place(source, text, key)}: {error}") from None
     if fields.get("hide") and fields.get("workspace") != folder:
@@ -146,9 +148,20 @@ def _refuse_swallowed_fields(name: str, value: object) -> None:
             )
 
 
-def refuse_joined_paths(hide: object) -> None:
-    """Read as one path, "a, b" would hide neither, and nothing would say so."""
-    if isinstance(hide, str) and "," in hide:
+def refuse_joined_paths(written: Mapping[str, object], folder: str) -> None:
+    """Read as one path, `hide = "a, b"` would hide neither. One that matches is meant as it is."""
+    hide = written.get("hide")
+    if not (isinstance(hide, str) and "," in re.sub(r"\[[^\]/]{1,256}\]", "", hide)):
+        return
+    from glob import iglob
+
+    opened = (path for name in ("workspace", "read", "write") for path in items(written.get(name)))
+    tops = (os.path.join(folder, os.path.expanduser(p)) for p in opened if isinstance(p, str))
+    pattern = os.path.expanduser(hide)
+    if "\0" in hide or not any(
+        any(iglob(pattern, root_dir=top, include_hidden=True)) or os.path.lexists(f"{top}/{hide}")
+        for top in filter(os.path.isdir, (folder, ".", *tops))
+    ):
         raise PolicyError(
             f'hide: {quote(hide)} may be one path or several; write a list, like ["a", "b"]'
         )
