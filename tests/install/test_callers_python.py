@@ -5,6 +5,9 @@ import sys
 
 import pytest
 
+from ringfence import Policy
+from ringfence.backends import spawner
+from ringfence.backends.access import resolve_access
 from ringfence.backends.callers_python import callers_python
 
 find = callers_python.__wrapped__
@@ -63,3 +66,36 @@ def test_a_shim_is_asked_away_from_the_current_folder(linked, tmp_path, monkeypa
     monkeypatch.setenv("PATH", f"{tmp_path}/shims")
     monkeypatch.setenv("CHOSEN", "3.12")
     assert find() == "/3.12/python"
+
+
+def test_a_project_offers_only_its_environments_python(linked, tmp_path, monkeypatch):
+    planted = program(tmp_path / "project/node_modules/.bin/python")
+    meant = program(tmp_path / "project/.venv/bin/python")
+    monkeypatch.setenv("PATH", ":".join(map(os.path.dirname, (planted, meant))))
+    assert find() == planted
+    monkeypatch.chdir(tmp_path / "project")
+    assert find() == meant
+    monkeypatch.setenv("HOME", str(tmp_path / "project"))
+    assert find() == planted
+
+
+def test_no_sandbox_can_write_the_tools_environment(linked, env, tmp_path):
+    policy = Policy(workspace=tmp_path / "cache", workspace_mode="write")
+    assert str(env) in resolve_access(policy).protected
+    assert resolve_access(policy).protects("archive/env/lib/planted.pth")
+
+
+@pytest.mark.parametrize(
+    ("python", "starts"), [("/usr/bin/python3", 1), ("/p/.venv/bin/python", 0)]
+)
+def test_only_the_systems_python_is_lent_before_the_policy_is_read(monkeypatch, python, starts):
+    monkeypatch.setattr(spawner, "callers_python", lambda: python)
+    monkeypatch.setattr(spawner, "Spawner", lambda *_: None)
+    monkeypatch.setattr(spawner, "_ahead", {})
+    spawner.start_ahead()
+    assert len(spawner._ahead) == starts
+
+
+def test_a_python_that_is_too_old_is_passed_over(linked, tmp_path):
+    os.symlink(program(tmp_path / "own/python2.7"), tmp_path / "own/python")
+    assert find() == f"{tmp_path}/own/python3"

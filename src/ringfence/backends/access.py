@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ringfence import state
 from ringfence.backends import protected
+from ringfence.backends.callers_python import tools_own
 from ringfence.errors import PolicyError
 from ringfence.guest import globs
 from ringfence.paths import nearest, within
@@ -137,6 +138,8 @@ def _protected(policy: Policy, grants: list[Grant]) -> tuple[list[str], list[str
                         found.update(on_the_way, [real] if os.path.exists(real) else [])
     # A link on the way to the state folder could be aimed at compiled code of a sandbox's making.
     found.update(trace(state.state_root())[1])
+    for real, on_the_way in map(trace, tools_own()):
+        found.update(on_the_way, [real] if real not in modes else [])
     return _outermost(p for p in found if mode_around(p) != "read"), sorted(set(watched))
 
 

@@ -1,12 +1,23 @@
 """Which Python a sandbox gets when its policy names none."""
 
+import contextlib
 import functools
 import os
 import sys
 
 from ringfence.errors import PolicyError
+from ringfence.paths import within
 
 _SHIM_TIME = 30  # seconds
+_TOO_OLD = (
+    "python2",
+    "python2.7",
+    "python3.5",
+    "python3.6",
+    "python3.6m",
+    "python3.7",
+    "python3.8",
+)
 
 
 @functools.cache
@@ -17,11 +28,29 @@ def callers_python() -> str:
     ours = os.path.realpath(os.path.dirname(sys.executable))
     # A relative entry would let the current folder choose a program for the host to run.
     for folder in filter(os.path.isabs, os.get_exec_path()):
-        if os.path.realpath(folder) != ours:
+        if os.path.realpath(folder) != ours and not _is_the_projects(folder):
             for path in (os.path.join(folder, "python"), os.path.join(folder, "python3")):
-                if os.path.isfile(path) and os.access(path, os.X_OK) and (found := _behind(path)):
+                found = os.path.isfile(path) and os.access(path, os.X_OK) and _behind(path)
+                if found and not os.path.realpath(found).endswith(_TOO_OLD):
                     return found
     return os.path.realpath(sys.executable)  # Without the tool's packages.
+
+
+def tools_own() -> list[str]:
+    """What the host runs the command from, where that isn't the Python that it lends."""
+    return [sys.prefix, sys.executable, os.path.dirname(os.__file__)] if _is_a_tool() else []
+
+
+def _is_the_projects(folder: str) -> bool:
+    """Such as node_modules/.bin, where a sandbox could leave a `python` for the host to run."""
+    prefix, real = os.path.dirname(os.path.normpath(folder)), os.path.realpath(folder)
+    activated = os.environ.get("VIRTUAL_ENV"), os.environ.get("CONDA_PREFIX")
+    if prefix not in activated and os.path.basename(prefix) not in (".venv", "venv"):
+        with contextlib.suppress(FileNotFoundError):
+            here = os.getcwd()
+            is_project = here != "/" and not within(os.path.realpath(os.path.expanduser("~")), here)
+            return is_project and (within(folder, here) or within(real, here))
+    return False
 
 
 def _is_a_tool() -> bool:

@@ -10,6 +10,7 @@ import os
 import select
 import signal
 import socket
+import sys
 import threading
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from ringfence.backends.callers_python import callers_python
 from ringfence.backends.native import host
 from ringfence.errors import PolicyError, SandboxError, Unavailable
 from ringfence.guest import wire
+from ringfence.paths import within
 from ringfence.policy import Policy
 
 START_TIME = 120  # seconds, most of which only heavy preloads need
@@ -176,7 +178,9 @@ def start_ahead() -> None:
     """Start what most policies need, so that it loads while the caller does."""
     with contextlib.suppress(OSError, PolicyError):  # `obtain` meets it too, if it matters.
         python, env = callers_python(), tuple(_variables().items())
-        _ahead[python, env] = Spawner(python, env)
+        # The policy may name another because this one, with its .pth files, isn't to be trusted.
+        if python == sys.executable or any(within(python, top) for top in system.PROGRAMS):
+            _ahead[python, env] = Spawner(python, env)
 
 
 def drop_ahead() -> None:
@@ -217,8 +221,9 @@ def _close_all() -> None:
 def _forget_in_child() -> None:
     global _guard, _starting
     _guard, _starting = threading.Lock(), threading.Lock()
-    while _spawners:
-        _spawners.popitem()[1]._control.close()
+    for table in (_spawners, _ahead):
+        while table:
+            table.popitem()[1]._control.close()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)
