@@ -3,8 +3,9 @@
 import atexit
 import os
 import re
-import select
+import selectors
 import signal
+import sys
 import termios
 import threading
 import time
@@ -99,8 +100,13 @@ class _Question:
     def _keys(self, seconds: float) -> bytes:
         """What is typed within that time. Raises `EOFError` once no answer can come."""
         left = self._deadline - time.monotonic()
-        sources = [self._terminal] + ([] if self._withdrawn is None else [self._withdrawn])
-        ready = select.select(sources, [], [], max(0, min(seconds, left)))[0]
+        # select fails on a descriptor above 1023, and macOS's poll on a terminal.
+        kind = selectors.SelectSelector if sys.platform == "darwin" else selectors.PollSelector
+        with kind() as selector:
+            selector.register(self._terminal, selectors.EVENT_READ)
+            if self._withdrawn is not None:
+                selector.register(self._withdrawn, selectors.EVENT_READ)
+            ready = [key.fd for key, _ in selector.select(min(seconds, left))]
         if left <= 0 or self._withdrawn in ready:
             raise EOFError
         if not ready:
