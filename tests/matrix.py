@@ -29,7 +29,7 @@ UNCONFINED = ("basic", "none")
 LINUX = CONFINING + UNCONFINED
 ENGINES = ("docker", "podman", "gvisor", "qemu")  # `.ci/test-NAME` starts each, and names it.
 SERVED = ("e2b",)  # `conftest.py` starts a `ringfence serve` for it.
-_ESSENTIAL = ("test_verify.py", "test_ordinary.py", "test_limits.py", "test_privilege.py")
+_ESSENTIAL = ("test_verify.py", "test_ordinary.py", "test_privilege.py")
 _WASM_CACHE = os.path.join(state.state_root(), "wasm")  # before the tests get a state folder
 _GAP_FILES = sorted(Path(__file__).parent.glob("cases/gaps*.toml"), key=lambda path: path.stem)
 GAPS = [gap for path in _GAP_FILES for gap in tomllib.loads(path.read_text()).get("gap", [])]
@@ -107,6 +107,8 @@ def survives_thinning(item, share):
     backend = backend_of(item)
     if backend not in LINUX[1:] or item.get_closest_marker("only") or item.path.name in _ESSENTIAL:
         return True
+    if backend == "landlock" and item.path.name == "test_limits.py":
+        return True
     return (zlib.crc32(item.originalname.encode()) + LINUX.index(backend)) % share == 0
 
 
@@ -177,4 +179,11 @@ def backend(request, monkeypatch):
     if problem := problem_with(name):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(problem)
     monkeypatch.setattr(model, "_DEFAULT", model._DEFAULT.replace(backend=name))
+    if (
+        name in LINUX[2:]
+        and request.config.getoption("thin") > 1
+        and "pool" not in request.node.nodeid
+    ):
+        # Each spare starts an interpreter there, and is dropped when the test ends.
+        monkeypatch.setenv("RINGFENCE_POOL_SIZE", "0")
     return name

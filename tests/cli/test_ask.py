@@ -92,7 +92,9 @@ def test_the_question_is_withdrawn_when_the_program_ends(pane, web, tmp_path):
 
 
 def test_ctrl_c_refuses_and_interrupts_the_program(pane, web):
-    pane.start(*web.ask, "sh", "-c", f"{web.fetch}; sleep 25")
+    # A shell that is interrupted just as it starts a command waits for that command.
+    naps = f"for n in {' '.join('x' * 100)}; do sleep 0.25; done"
+    pane.start(*web.ask, "sh", "-c", f"{web.fetch}; {naps}")
     pane.prompts(QUESTION)
     pane.press("C-c")
     pane.ends(130)

@@ -41,15 +41,17 @@ SKIPPED = [
     *("limits.fork_bomb", "limits.stack", "limits.output", "network.host_header", "network.secret"),
     *("the user has a name*", "a slow thread*", "a character split*", "no wrapper*"),
 ]
-# Emulation is slow, so only a user's `landlock` gets these too.
+# Emulation is slow, so only a user's `landlock` on 6.1, with the oldest ABI, gets these too.
 EXTRAS = [
     *("network.*", "host.environment", "host.see_process", "persistence.files", "files.link"),
     *("files.noexec", "files.read_only", "files.write_readable", "privilege.no_new_privs"),
     *("privilege.keyring", "privilege.bpf", "privilege.io_uring", "privilege.mount"),
     *("limits.timeout", "limits.cpu_time", "limits.open_files", "a *"),
 ]
-SKIPPED_AS_ROOT = [f"*:{name}" for name in SKIPPED + EXTRAS]
-SKIPPED_AS_USER = [f"*:{name}" for name in SKIPPED] + [f"native:{name}" for name in EXTRAS]
+FEWER = verdict.checkup(*BACKENDS, skip=[f"*:{name}" for name in SKIPPED + EXTRAS])
+MORE = verdict.checkup(
+    *BACKENDS, skip=[f"*:{name}" for name in SKIPPED] + [f"native:{name}" for name in EXTRAS]
+)
 LIMITED = [*IN_A_TERMINAL, "--property=MemoryMax=1G", *UNDER_A_SHELL]
 LOAD_PROFILES = [
     *("sh", "-ec"),
@@ -57,14 +59,11 @@ LOAD_PROFILES = [
     "echo 'abi <abi/3.0>, profile lenient flags=(complain) {}' | apparmor_parser -r",
 ]
 LABELLED = [sys.executable, str(HERE / "labelled.py")]
-ON_BOTH = {
-    "root": (verdict.checkup(*BACKENDS, skip=SKIPPED_AS_ROOT), ROOT, DELEGATE),
-    "user": (verdict.checkup(*BACKENDS, skip=SKIPPED_AS_USER), USER, DELEGATE),
-}
 SERVICES = {
     "6.1": {
         "suite": (SUITE, USER, DELEGATE),
-        **ON_BOTH,
+        "root": (FEWER, ROOT, DELEGATE),
+        "user": (MORE, USER, DELEGATE),
         "profiles": (LOAD_PROFILES, ROOT),
         "labels": (LABELLED, USER, DELEGATE),
     },
@@ -77,12 +76,13 @@ SERVICES = {
         "limited": (LIMITED, USER, LOGIN),
         "root login": (UNDER_A_SHELL, ROOT, LOGIN),
         "suite": (SUITE, ROOT, DELEGATE),
-        **ON_BOTH,
+        "root": (FEWER, ROOT, DELEGATE),
+        "user": (FEWER, USER, DELEGATE),
     },
 }
 
 on_each_kernel = pytest.mark.parametrize("kernel", vm.KERNELS)
-as_each_user = pytest.mark.parametrize("who", ON_BOTH)
+as_each_user = pytest.mark.parametrize("who", ["root", "user"])
 
 
 @pytest.fixture(scope="module")

@@ -27,7 +27,7 @@ import sys
 if sys.platform != "win32":
     # These choose their own ways for each system, so they load first.
     import asyncio, click, concurrent.futures.thread, contextlib, logging, os, pydantic, random, select, shutil, signal, socket, subprocess, sysconfig, tempfile, time
-    sysconfig.get_config_vars()
+    uid, _ = os.geteuid(), sysconfig.get_config_vars()
     sys.modules.update(dict.fromkeys("fcntl grp pty pwd resource termios tty".split()))
     for module, names in {
         os: "register_at_fork fork geteuid getuid getegid killpg set_blocking sysconf uname O_CLOEXEC O_DIRECTORY O_NOCTTY O_NOFOLLOW O_NONBLOCK O_PATH",
@@ -42,6 +42,7 @@ if sys.platform != "win32":
 
     socket.socketpair, real, sys.platform = socketpair, sys.platform, "win32"
     from ringfence import portable, windows
+    portable.user_id = lambda: uid  # There, every file is owned by 0.
     # Workers are this host's own processes, so only the caller's side is tried.
     windows.nameless_files, sys.platform = lambda pid: (), real
     from ringfence.backends.wasm import processes
