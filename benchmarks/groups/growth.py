@@ -21,7 +21,7 @@ _serial = itertools.count()
 def rows() -> Iterator[Row]:
     with project(1000) as folder:
         for what, usual, case in (
-            ("jobs", 20, _jobs),
+            ("jobs", 60, _jobs),  # Enough that the few spares made beforehand count for little.
             ("files in and out", 100, _files),
             ("files changed", 100, _changes),
             ("MiB of output", 2, _output),
