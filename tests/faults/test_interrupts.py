@@ -42,17 +42,7 @@ def test_it_reaches_a_callback_that_blocks(backend, presses):
 def test_the_command_exits_130_in_silence_and_commits_all_or_nothing(backend, tmp_path):
     # Before `main`, an interrupt is Python's to report.
     main = "from ringfence.cli import main; print(flush=True); main()"
-    argv = [
-        sys.executable,
-        "-c",
-        main,
-        "run",
-        "--commit",
-        "--",
-        "sh",
-        "-c",
-        "touch a b; sleep 0.05",
-    ]
+    argv = [sys.executable, "-c", main, "run", "--commit", "sh", "-c", "touch a b; sleep 0.05"]
 
     def run(folder, moment):
         folder.mkdir()
@@ -75,3 +65,31 @@ def test_the_command_exits_130_in_silence_and_commits_all_or_nothing(backend, tm
     statuses = {run(tmp_path / str(n), chance.uniform(0.002, length))[0] for n in rounds}
     assert statuses - {0} and statuses <= {0, 130, -signal.SIGINT}
     assert status == run(tmp_path / "last", None)[0] == 0
+
+
+def test_ctrl_c_in_the_midst_of_an_import_is_neither_lost_nor_left_holding_its_lock():
+    code = """
+import _imp, signal, sys, time
+from ringfence.sandbox import interrupts
+
+def press(frame, event, function):
+    if event == "c_return" and function is _imp.acquire_lock and frame.f_code.co_name == "cb":
+        sys.setprofile(None)
+        signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+
+if sys.argv[1:]:
+    interrupts.spare_imports()
+try:
+    sys.setprofile(press)
+    import colorsys
+    time.sleep(0.3)
+except KeyboardInterrupt:
+    print("interrupted")
+print(_imp.lock_held())
+"""
+    bare, ours = (
+        subprocess.run([sys.executable, "-c", code, *more], capture_output=True, text=True)
+        for more in ([], ["spare"])
+    )
+    assert "KeyboardInterrupt" in bare.stderr and "interrupted" not in bare.stdout
+    assert (ours.stdout, ours.stderr) == ("interrupted\nFalse\n", "")

@@ -11,10 +11,13 @@ import _signal  # `signal` costs ten times as much, in enums.
 import _thread
 import threading
 import time
+from collections.abc import Callable
+from types import FrameType
 
 from ringfence import portable
 
 GRACE = 1.0  # seconds that it is kept at most, in a callback or other work that doesn't wait
+_MOMENT = 0.001
 
 
 class _State(threading.local):
@@ -25,12 +28,21 @@ class _State(threading.local):
 
 
 _state = _State()
+_at_rest: Callable[[int, FrameType | None], object] = _signal.default_int_handler
+
+
+def spare_imports() -> None:
+    """For our own command, which also imports between calls: keep Ctrl-C out of importlib."""
+    global _at_rest
+    if _signal.getsignal(_signal.SIGINT) is _at_rest:
+        _at_rest = _interrupt
+        _signal.signal(_signal.SIGINT, _interrupt)
 
 
 def keep() -> bool:
     """Begin, if it applies here. If it returns true, call `end`."""
     # Ours is still there if a second press cut `end` short.
-    if _signal.getsignal(_signal.SIGINT) not in (_signal.default_int_handler, _on_interrupt):
+    if _signal.getsignal(_signal.SIGINT) not in (_at_rest, _on_interrupt):
         return False
     if portable.WINDOWS or threading.current_thread() is not threading.main_thread():
         return False
@@ -44,7 +56,7 @@ def keep() -> bool:
 
 def end() -> None:
     if _signal.getsignal(_signal.SIGINT) is _on_interrupt:  # A callback may have set its own.
-        _signal.signal(_signal.SIGINT, _signal.default_int_handler)
+        _signal.signal(_signal.SIGINT, _at_rest)
     _state.keeping = False
     _raise_if_due()
 
@@ -61,18 +73,25 @@ def wait(latch: _thread.LockType) -> None:
         _state.keeping = keeping
 
 
-def _on_interrupt(*_: object) -> None:
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    # Raised in there, it can be swallowed with the import lock held, which hangs other threads.
+    if not (frame and frame.f_code.co_filename.startswith("<frozen importlib.")):
+        raise KeyboardInterrupt
+    _thread.start_new_thread(_insist, ([True], _thread.get_ident(), _MOMENT))
+
+
+def _on_interrupt(number: int, frame: FrameType | None) -> None:
     is_first, _state.struck = not _state.struck, True
     if not (_state.keeping and is_first):
         _take(_state.due)
-        raise KeyboardInterrupt
+        return _interrupt(number, frame)
     _state.due = [True]
     # Unlike `threading`, this takes no lock that the interrupted code may hold.
-    _thread.start_new_thread(_insist, (_state.due, _thread.get_ident()))
+    _thread.start_new_thread(_insist, (_state.due, _thread.get_ident(), GRACE))
 
 
-def _insist(due: list[bool], thread: int) -> None:
-    time.sleep(GRACE)
+def _insist(due: list[bool], thread: int, delay: float) -> None:
+    time.sleep(delay)
     if _take(due):
         _signal.pthread_kill(thread, _signal.SIGINT)
 
