@@ -12,7 +12,7 @@ from ringfence.changes import apply, patch, pending, selection, store
 from ringfence.changes.baseline import Baseline
 from ringfence.changes.compare import Comparison
 from ringfence.changes.edits import Edit, listed
-from ringfence.changes.layer import Allowance, survey
+from ringfence.changes.layer import Allowance, Node, survey
 from ringfence.changes.pending import PendingSet
 from ringfence.changes.replica import Manifest, Survey
 from ringfence.changes.tree import Tree, Vanished
@@ -47,6 +47,7 @@ class Transaction:
     With a `manifest`, `layer` is instead a whole copy of `root`, which began as that says.
     With no `layer` nothing can change, and with no `root` the workspace is scratch. Whatever
     changed on the host since `baseline` is the user's. `limit` is the policy's `disk`.
+    `survey` builds the tree of nodes, for a layer that marks deletions in a way of its own.
     """
 
     def __init__(
@@ -58,10 +59,11 @@ class Transaction:
         protected: Callable[[str], bool],
         limit: int | None,
         manifest: Manifest | None = None,
+        survey: Callable[[Tree, Allowance], Node] = survey,
     ) -> None:
         self._layer, self._root, self._manifest = layer, root, manifest
         self._protected, self._limit = protected, limit
-        self._baseline = baseline
+        self._baseline, self._survey = baseline, survey
 
     def changes(self) -> list[Change]:
         return self._look(lambda view: listed(view.edits)) or []
@@ -159,7 +161,7 @@ class Transaction:
             host = stack.enter_context(Tree.of_workspace(self._root)) if self._root else None
             allowance = Allowance(self._limit, of_copy=is_copy)
             if self._manifest is None:
-                top = survey(layer, allowance)
+                top = self._survey(layer, allowance)
             else:
                 top = Survey(layer, self._manifest, allowance, self._baseline).top
             found = Comparison(top, layer, host, self._baseline)
