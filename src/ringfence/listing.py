@@ -1,0 +1,146 @@
+"""Lists every folder of a host's tree, following no link, and caches the names in this process.
+
+A folder's ctime moves whenever a name in it is added, removed or replaced. So after the first walk,
+a tree costs one `lstat` for each folder, and only the folders that changed are read again.
+"""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import os
+import time
+from typing import NamedTuple
+
+MAX_NAMES = 1_000_000  # in one tree, and in the whole cache
+MAX_FOLDERS = 200_000
+_MAX_TREES = 32
+
+# A second change within one tick of a file system's clock leaves the ctime as it was.
+_TICK_NS, _SLOW_TICK_NS = 20_000_000, 2_020_000_000
+_FOLDER = os.O_RDONLY | getattr(os, "O_DIRECTORY", 0) | getattr(os, "O_NOFOLLOW", 0)
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+
+class Listing:
+    """One folder's `names`, of which `folders` are folders. Hashed by identity; never changed."""
+
+    __slots__ = ("__weakref__", "ctime_ns", "folders", "inode", "names")
+
+    def __init__(
+        self, inode: int, ctime_ns: int, names: frozenset[str], folders: tuple[str, ...] = ()
+    ) -> None:
+        self.inode, self.ctime_ns, self.names, self.folders = inode, ctime_ns, names, folders
+
+
+class Listings(dict[str, Listing]):
+    """By relative path, where "" is the top. Parents come first. It is shared: don't change it.
+
+    `unlisted` has the folders that are missing, with all beneath them: those that can't be read,
+    have a path too long for the kernel, or lie past the limits. Shallow folders are listed first.
+    """
+
+    unlisted: tuple[str, ...] = ()
+
+
+class _Walk(NamedTuple):
+    started_ns: int
+    listings: Listings
+    recent: set[str]  # changed too shortly before the walk for their ctime to vouch for them
+    names: int
+
+
+_cache: dict[str, _Walk] = {}  # by root, the least recently used first
+
+
+def listings(root: str, *, after_ns: int | None = None) -> Listings:
+    """The folders at and beneath the real path `root`, as they are now.
+
+    An unchanged folder keeps its `Listing` object, and an unchanged tree its `Listings`. With
+    `after_ns`, a walk that began at that time or later is good enough. Raises `OSError` only when
+    this process is out of descriptors or memory.
+    """
+    last = _cache.get(root)
+    if last and after_ns is not None and after_ns <= last.started_ns <= time.time_ns():
+        return last.listings
+    walk = _walk(root, last or _Walk(0, Listings(), set(), 0))
+    _cache.pop(root, None)
+    _cache[root] = walk
+    kept = 0
+    for count, (other, each) in enumerate(reversed(_cache.copy().items())):
+        kept += each.names
+        if count >= _MAX_TREES or kept > MAX_NAMES:
+            _cache.pop(other, None)
+    return walk.listings
+
+
+def _walk(root: str, last: _Walk) -> _Walk:
+    started, found, recent, room = time.time_ns(), Listings(), set[str](), MAX_NAMES
+    known, unlisted, queue = last.listings, [], [""]
+    try:
+        top = os.open(root, _FOLDER)
+    except OSError as error:
+        _raise_shortage(error)
+        found.unlisted = ("",)
+        return _Walk(started, found, recent, 0)
+    try:
+        for path in queue:
+            listing = known.get(path)
+            try:
+                if not listing or path in last.recent or _has_changed(top, path, listing):
+                    parent = found[path.rpartition("/")[0]] if path else None
+                    listing = _read(top, path, parent, room, listing)
+                    tick = _TICK_NS if listing.ctime_ns % 10**9 else _SLOW_TICK_NS
+                    if listing.ctime_ns + tick > started:
+                        recent.add(path)
+            except OSError as error:
+                _raise_shortage(error)
+                if error.errno != errno.ENOENT:
+                    unlisted.append(path)
+                continue
+            if len(listing.names) > room:
+                unlisted.append(path)
+                continue
+            found[path] = listing
+            room -= len(listing.names)
+            if listing.folders:
+                below = [f"{path}/{name}" for name in listing.folders] if path else listing.folders
+                space = MAX_FOLDERS - len(queue)
+                queue += below[:space]
+                unlisted += below[space:]
+    finally:
+        os.close(top)
+    found.unlisted = tuple(unlisted)
+    is_same = found == known and found.unlisted == known.unlisted
+    return _Walk(started, known if is_same else found, recent, MAX_NAMES - room)
+
+
+def _has_changed(top: int, path: str, listing: Listing) -> bool:
+    now = os.lstat(path or ".", dir_fd=top)
+    return now.st_ctime_ns != listing.ctime_ns or now.st_ino != listing.inode
+
+
+def _read(top: int, path: str, parent: Listing | None, room: int, last: Listing | None) -> Listing:
+    """List one folder, up to a name more than `room`. Return `last` if that is still right."""
+    fd = os.open(path or ".", _FOLDER, dir_fd=top)
+    try:
+        # O_NOFOLLOW guards only the last name, and a link may have replaced a folder above.
+        if parent and "/" in path and os.stat("..", dir_fd=fd).st_ino != parent.inode:
+            raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
+        status = os.fstat(fd)  # First, so that a change during the reading shows next time.
+        with os.scandir(fd) as scan:
+            entries = list(itertools.islice(scan, room + 1))
+        names = frozenset([entry.name for entry in entries])
+        folders = tuple(sorted([e.name for e in entries if e.is_dir(follow_symlinks=False)]))
+    finally:
+        os.close(fd)
+    now = status.st_ino, status.st_ctime_ns, names, folders
+    if last and now == (last.inode, last.ctime_ns, last.names, last.folders):
+        return last
+    return Listing(*now)
+
+
+def _raise_shortage(error: OSError) -> None:
+    """A shortage here says nothing about the tree, and must not pass for an unreadable folder."""
+    if error.errno in _SHORTAGES:
+        raise error
