@@ -70,7 +70,7 @@ def test_no_cluster_is_ever_started(monkeypatch, address):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(Unavailable, match=r"ringfence\[ray\]"):
+    with pytest.raises(Unavailable, match=r'run: .* "ray>='):
         run_many([], engine="ray")
 
 

@@ -36,7 +36,7 @@ def test_a_missing_key_is_named():
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(service.importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(Unavailable, match=r"pip install 'ringfence\[e2b\]'"):
+    with pytest.raises(Unavailable, match=r'run: .* "e2b>='):
         assess()
 
 

@@ -28,6 +28,9 @@ TO_REACH_THE_INDEX = re.compile(
     r"(?i)PIP_.*|SSL_CERT_.*|.*_proxy|UV_(.*INDEX.*|NATIVE_TLS|SYSTEM_CERTS)"
 )
 WHOSE = "import importlib.util as i, sys; print(sys.prefix, bool(i.find_spec('mine')), bool(i.find_spec('tree_sitter_bash')))"
+RESTRICTED = (
+    "import ringfence; print(ringfence.run_code('print(6 * 7)', restricted=True).stdout, end='')"
+)
 
 
 class User:
@@ -82,6 +85,13 @@ def test_the_wheel_holds_every_file_of_the_package(shared):
     assert {Path(name).suffix for name in wanted} >= {".js", ".wit", ".apparmor", ".typed"}
 
 
+def test_no_extra_of_the_wheel_asks_the_index_for_our_name(shared):
+    with zipfile.ZipFile(next(shared.glob("*.whl"))) as archive:
+        [name] = (name for name in archive.namelist() if name.endswith("/METADATA"))
+        needed = re.findall(r"(?m)^Requires-Dist: ([\w.-]+)", archive.read(name).decode())
+    assert needed.count("docker") > 2 and "ringfence" not in needed
+
+
 def install(user, installer, source, python, uv):
     """Returns the environment that ringfence went into. Compiling it all would only take time."""
     if installer == "pip":
@@ -119,6 +129,11 @@ def test_the_main_job_runs_after_an_install(shared, installer, kind, version):
         start + '"$1/bin/python" -c "import sys; print(sys.version)\n$2"', env, example
     )
     assert shown.startswith(version) and "\n42\n" in shown
+
+    restricted = f'{env}/bin/python -c "{RESTRICTED}"'
+    advice = user.run(f"{restricted} 2>&1 || true").split("run: ")[-1]
+    user.run(f'PATH=$PATH:"$1"; {advice}', shared.parent)
+    assert user.run(restricted) == "42\n"
 
     def inside(before=""):
         return user.run(start + before + 'ringfence run -- python -c "$1"', WHOSE).split()

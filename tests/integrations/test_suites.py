@@ -55,5 +55,5 @@ def test_the_back_end_passes_langchains_standard_tests_and_our_own(tmp_path):
 )
 def test_a_missing_framework_names_its_install_command(adapter, package, monkeypatch):
     monkeypatch.setitem(sys.modules, package.replace("-", "_"), None)
-    with pytest.raises(ImportError, match=f"pip install --upgrade {package}$"):
+    with pytest.raises(ImportError, match=f"pip install --upgrade .*{package}$"):
         __import__(f"ringfence.integrations.{adapter}")

@@ -174,7 +174,7 @@ def test_the_rules_hold():
 @once
 def test_without_the_extra_the_error_names_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "deno", None)
-    with pytest.raises(Unavailable, match=r'pip install "ringfence\[deno\]"'):
+    with pytest.raises(Unavailable, match=r'run: .* "deno>='):
         js("")
 
 

@@ -180,7 +180,7 @@ async def test_a_file_is_limited_by_what_it_holds_and_not_by_its_stated_size(mon
 @pytest.mark.parametrize(
     ("setup", "flags", "message"),
     [
-        ("sys.modules['mcp'] = None", [], 'pip install "ringfence[mcp]"'),
+        ("sys.modules['mcp'] = None", [], ' "mcp>='),
         ("pass", ["--keys", "keys"], "--keys is for HTTP; add --port"),
         ("pass", ["--port", "0", "--keys", "keys"], "a sandbox could read"),
         ("pass", ["--port", "0", "--host-network"], "with host_network a sandbox could reach"),

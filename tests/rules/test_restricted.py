@@ -483,7 +483,7 @@ def test_the_flag_and_replay_keep_the_restriction(tmp_path):
 def test_a_missing_extra_names_the_install_command(monkeypatch):
     monkeypatch.delitem(sys.modules, "ringfence.rules.restricted.dialect", raising=False)
     monkeypatch.setitem(sys.modules, "RestrictedPython.transformer", None)
-    with pytest.raises(Unavailable, match=r"pip install 'ringfence\[restricted\]'"):
+    with pytest.raises(Unavailable, match=r'run: .* "RestrictedPython>='):
         ringfence.run_code("1", restricted=True)
 
 

@@ -73,7 +73,7 @@ def refusal(*flags, env=(), before=""):
 
 def test_a_missing_extra_names_the_command_that_installs_it():
     hidden = "import sys; sys.modules['uvicorn'] = None"
-    assert "pip install 'ringfence[server]'" in refusal(before=hidden)
+    assert ' "starlette>=' in refusal(before=hidden)
 
 
 def test_a_template_that_exposes_the_server_is_refused(tmp_path):

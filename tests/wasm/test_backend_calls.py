@@ -206,7 +206,7 @@ def test_a_missing_extra_names_the_install_command(monkeypatch):
 
     installation.require.cache_clear()
     monkeypatch.setitem(sys.modules, "wasmtime", None)
-    with pytest.raises(Unavailable, match=r'pip install "ringfence\[wasm\]"'):
+    with pytest.raises(Unavailable, match=r'run: .* "wasmtime>='):
         ringfence.run_code("", WASM)
 
 

@@ -11,6 +11,7 @@ from ringfence.cli.audit_log import audited
 from ringfence.cli.flags import PolicyCommand, in_current_folder, policy_options
 from ringfence.cli.messages import say
 from ringfence.errors import PolicyError, Unavailable
+from ringfence.extras import install_command
 from ringfence.policy import Policy
 from ringfence.policy.units import parse_time
 
@@ -85,7 +86,7 @@ def command(policy: Policy, ask: bool, reply_size: int, **http: Any) -> None:
         _refuse_flags(http)
     tls.check(http)
     if not (find_spec("mcp") and find_spec("mcp_types")):  # Only version 2 has the second.
-        raise Unavailable('this needs version 2 of the MCP SDK; run: pip install "ringfence[mcp]"')
+        raise Unavailable(f"this needs version 2 of the MCP SDK; run: {install_command('mcp')}")
     import asyncio
 
     from ringfence import backends

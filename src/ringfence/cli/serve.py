@@ -12,6 +12,7 @@ from ringfence.cli.audit_log import audited
 from ringfence.cli.flags import PolicyCommand, policy_options
 from ringfence.cli.messages import say
 from ringfence.errors import Unavailable
+from ringfence.extras import install_command
 from ringfence.policy import Policy
 from ringfence.policy.units import parse_size, parse_time
 
@@ -54,7 +55,7 @@ def command(policy: Policy, templates: tuple[str, ...], **options: Any) -> None:
         raise click.UsageError("--name takes up to 20 small letters and digits")
     tls.check(options)
     if not all(map(find_spec, _NEEDED)):
-        raise Unavailable("serve needs more packages; run: pip install 'ringfence[server]'")
+        raise Unavailable(f"serve needs more packages; run: {install_command('server')}")
     from ringfence.server import hosting
     from ringfence.server.templates import BUILT_IN
 

@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
+from ringfence.extras import upgrade_command
+
 
 @contextlib.contextmanager
 def _needs(package: str) -> Iterator[None]:
@@ -11,6 +13,6 @@ def _needs(package: str) -> Iterator[None]:
         yield
     except ImportError as error:
         raise ImportError(
-            f"this adapter needs {package} ({error}); run: pip install --upgrade {package}",
+            f"this adapter needs {package} ({error}); run: {upgrade_command(package)}",
             name=error.name,
         ) from error

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from ringfence.backends import access, system
 from ringfence.errors import Unavailable
+from ringfence.extras import install_command
 from ringfence.guest import wire
 from ringfence.languages.deno import launch, permissions, refusals
 from ringfence.languages.deno.permissions import Paths
@@ -68,7 +69,7 @@ def _program(policy: Policy) -> str:
         )
     if not (program := system.deno_program()):
         raise Unavailable(
-            'language: JavaScript and TypeScript need Deno; run: pip install "ringfence[deno]"'
+            f"language: JavaScript and TypeScript need Deno; run: {install_command('deno')}"
         )
     return program
 

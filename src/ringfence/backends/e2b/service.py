@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ringfence.errors import Busy, RingfenceError, SandboxError, Unavailable
+from ringfence.extras import install_command
 
 REQUEST_TIME = 30.0
 _THEIR_DOMAINS = ("e2b.app", "e2b.dev")
@@ -76,7 +77,7 @@ class Service:
 
 def find() -> Service:
     if not importlib.util.find_spec("e2b"):
-        raise Unavailable("E2B's SDK is missing; run: pip install 'ringfence[e2b]'")
+        raise Unavailable(f"E2B's SDK is missing; run: {install_command('e2b')}")
     key, domain, api_url, sandbox_url, debug = (
         os.environ.get(f"E2B_{name}", "")
         for name in ("API_KEY", "DOMAIN", "API_URL", "SANDBOX_URL", "DEBUG")

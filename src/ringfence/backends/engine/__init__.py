@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, ClassVar
 from ringfence.backends.base import Backend, Blueprint, Finding
 from ringfence.backends.wiring import NO_NEEDS, Needs
 from ringfence.errors import Unavailable
+from ringfence.extras import install_command
 from ringfence.policy import Policy
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ class EngineBackend(Backend):
             )
         if not find_spec("docker"):
             raise Unavailable(
-                "backend: the Docker SDK is not installed. Run `pip install 'ringfence[docker]'`."
+                f"backend: the Docker SDK is not installed; run: {install_command('docker')}"
             )
         from ringfence.backends.engine import client
 

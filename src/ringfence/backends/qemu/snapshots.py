@@ -20,6 +20,7 @@ from ringfence.backends.native.host import Identity
 from ringfence.backends.qemu.machine import EXTRA, Machine
 from ringfence.backends.vm import blueprint, store
 from ringfence.errors import PolicyError, SandboxError, Unavailable
+from ringfence.extras import install_command
 from ringfence.guest import wire
 from ringfence.launcher.wrapped import parcels
 from ringfence.linux import calls
@@ -35,7 +36,7 @@ def are_wanted() -> bool:
     if wanted == "on" and not (
         importlib.util.find_spec("qemu") and importlib.util.find_spec("qemu.qmp")
     ):
-        raise Unavailable("backend: qemu.qmp is not installed; run `pip install 'ringfence[vm]'`")
+        raise Unavailable(f"backend: qemu.qmp is not installed; run: {install_command('vm')}")
     return wanted == "on"
 
 

@@ -8,9 +8,9 @@ import sys
 from ringfence import launcher, portable, state
 from ringfence.backends.base import Finding
 from ringfence.errors import Unavailable
+from ringfence.extras import install_command
 from ringfence.launcher.wasm.runtime import build
 
-INSTALL = 'pip install "ringfence[wasm]"'
 _PACKAGES = {"wasmtime": "wasmtime", "componentize_py": "componentize-py"}
 _BOOT = os.path.join(os.path.dirname(launcher.__file__), "wasm", "boot.py")
 _PASSED = ("LD_LIBRARY_PATH",)
@@ -22,7 +22,9 @@ def require() -> list[str]:
     folders = []
     for module, package in _PACKAGES.items():
         if not (folder := _folder_of(module)):
-            raise Unavailable(f"isolation: wasm needs the {package} package; run `{INSTALL}`")
+            raise Unavailable(
+                f"isolation: wasm needs the {package} package; run: {install_command('wasm')}"
+            )
         folders.append(folder)
     return list(dict.fromkeys(folders))
 
@@ -44,10 +46,11 @@ def variables() -> dict[str, str]:
 def findings() -> list[Finding]:
     from importlib import metadata
 
+    install = install_command("wasm")
     found = [
         Finding(package, True, metadata.version(package))
         if _folder_of(module)
-        else Finding(package, False, "not installed", f"Install the extra:\n{INSTALL}")
+        else Finding(package, False, "not installed", f"Install the extra:\n{install}")
         for module, package in _PACKAGES.items()
     ]
     if all(each.ok for each in found):

@@ -10,6 +10,7 @@ from types import ModuleType
 from urllib.parse import urlsplit
 
 from ringfence.errors import Unavailable
+from ringfence.extras import install_command
 from ringfence.policy.wording import quote
 
 CONNECT_TIME = 5.0
@@ -20,7 +21,7 @@ _connecting = threading.Lock()
 def check() -> None:
     """Raise if there is plainly no cluster to join."""
     if not find_spec("ray"):
-        raise Unavailable('engine: Ray is not installed; run: pip install "ringfence[ray]"')
+        raise Unavailable(f"engine: Ray is not installed; run: {install_command('ray')}")
     if not _is_connected() and _address() in ("", "local"):
         raise Unavailable(
             "engine: there is no Ray cluster, and ringfence starts none; set RAY_ADDRESS to the "

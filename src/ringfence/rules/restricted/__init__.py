@@ -8,6 +8,7 @@ the interpreter inside needs no package and may be another version.
 from __future__ import annotations
 
 from ringfence.errors import Unavailable
+from ringfence.extras import install_command
 from ringfence.result import Denial
 from ringfence.rules.restricted import carrier
 from ringfence.rules.restricted.check import check
@@ -39,7 +40,6 @@ def _settings(modules: tuple[str, ...]) -> object:
         from ringfence.rules.restricted.dialect import INSPECT_ATTRIBUTES
     except ImportError as error:
         raise Unavailable(
-            f"restricted: it needs RestrictedPython ({error}); "
-            "install it with `pip install 'ringfence[restricted]'`"
+            f"restricted: it needs RestrictedPython ({error}); run: {install_command('restricted')}"
         ) from None
     return modules, sorted(INSPECT_ATTRIBUTES)

@@ -10,6 +10,7 @@ import sys
 from typing import Any
 
 from ringfence import guest
+from ringfence.extras import install_command
 from ringfence.launcher.wasm.runtime.cache import Shelf
 from ringfence.launcher.wasm.runtime.terms import BuildError
 
@@ -72,7 +73,7 @@ def _key(package: str, *paths: str) -> str:
                 digest.update(hashlib.sha256(file.read()).digest())
         return f"{metadata.version(package)}-{digest.hexdigest()[:12]}"
     except metadata.PackageNotFoundError:
-        raise BuildError(f'{package} is missing; run: pip install "ringfence[wasm]"') from None
+        raise BuildError(f"{package} is missing; run: {install_command('wasm')}") from None
 
 
 def _make_apart(entry: str) -> None:
