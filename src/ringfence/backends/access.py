@@ -46,6 +46,10 @@ class Access(NamedTuple):
     withheld: list[str]  # by default, unless the policy names them
     protected: list[str]  # read-only inside what is writable; some are links
     watched: list[str]  # where such files are, or could be made, in folders written directly
+    credentials: tuple[str, ...] = ()  # those of `withheld` that are untracked, in the project
+    dot_entries_of: str | None = None  # the real home folder, if its dot entries need naming
+    repository: str | None = None  # the top of the checkout, if it is opened above the workspace
+    git_folder: str | None = None  # the (shared) git folder, if it is granted outside the workspace
 
     def protects(self, path: str) -> bool:
         """Whether the host may later execute the workspace's `path`, which is relative."""
@@ -97,7 +101,8 @@ def resolve_access(policy: Policy) -> Access:
         modes.update(dict.fromkeys(_spread(real, on_the_way), mode))
         links.update(on_the_way)
     workspace = traced[-1][3] if policy.workspace else None
-    if workspace and (shared := protected.linked_git_folder(workspace)):
+    shared = protected.linked_git_folder(workspace) if workspace else None
+    if workspace and shared:
         modes.setdefault(shared, modes[workspace])
     hidden = _outermost(match_hidden(policy, workspace))
     for path in hidden:
@@ -108,9 +113,8 @@ def resolve_access(policy: Policy) -> Access:
     grants = [Grant(path, mode) for path, mode in modes.items()]
     masked = set(hidden)
     grants = [grant for grant in grants if not nearest(grant.path, masked)]
-    return Access(
-        workspace, grants, links, hidden, _withheld(policy, grants), *_protected(policy, grants)
-    )
+    withheld, (kept, watched) = _withheld(policy, grants), _protected(policy, grants)
+    return Access(workspace, grants, links, hidden, withheld, kept, watched, git_folder=shared)
 
 
 def _protected(policy: Policy, grants: list[Grant]) -> tuple[list[str], list[str]]:
