@@ -140,6 +140,12 @@ class Fields:
     pass_env: tuple[str, ...] = _row(
         ENVIRONMENT, kinds.VARIABLE_NAMES, (), "The caller's variables to pass in, by name."
     )
+    git_settings: bool = _row(
+        ENVIRONMENT,
+        kinds.SWITCH,
+        False,
+        "Git gets the caller's identity, global ignore rules and harmless settings.",
+    )
     python: str | None = _row(
         ENVIRONMENT,
         kinds.PROGRAM,

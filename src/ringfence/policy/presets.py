@@ -23,6 +23,7 @@ PRESETS: dict[str, dict[str, object]] = {
         "memory": "4GiB",
         "disk": "20GiB",
         "processes": 1024,
+        "git_settings": True,
     },
     "service": {"workspace": None, **_UNHURRIED, "memory": "1GiB"},
     "trust-low": {"workspace": None, "read_only": True, "tools": "read_only"},
@@ -44,7 +45,7 @@ def preset_fields(name: str) -> dict[str, object]:
     name = check_preset(name)
     if name != "dev":
         return PRESETS[name]
-    from ringfence.policy.toolchains import PASSED_VARIABLES, git_identity, tool_folders
+    from ringfence.policy.toolchains import PASSED_VARIABLES, tool_folders
 
-    found = {"read": tool_folders(), "pass_env": PASSED_VARIABLES, "env": git_identity()}
+    found = {"read": tool_folders(), "pass_env": PASSED_VARIABLES}
     return PRESETS[name] | found
