@@ -71,6 +71,12 @@ class Fields:
         "overlay keeps changes apart until they are committed; write changes the real folder; "
         "read allows no changes.",
     )
+    whole_repository: bool = _row(
+        FILES,
+        kinds.SWITCH,
+        False,
+        "In a subfolder of a git repository, the rest of it can be read, and git works.",
+    )
     read: tuple[str, ...] = _row(FILES, kinds.PATHS, (), "Host paths that can be read.")
     write: tuple[str, ...] = _row(FILES, kinds.PATHS, (), "Host paths that can be changed.")
     hide: tuple[str, ...] = _row(

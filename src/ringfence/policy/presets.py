@@ -19,6 +19,7 @@ PRESETS: dict[str, dict[str, object]] = {
     },
     "dev": {
         "workspace_mode": "write",
+        "whole_repository": True,
         **_UNHURRIED,
         "memory": "4GiB",
         "disk": "20GiB",
