@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterable
 
 import ringfence
-from ringfence import state
+from ringfence import imports, state
 from ringfence.errors import SandboxError
 
 on_trial = ""
@@ -73,10 +73,9 @@ def _is_ours(record: str) -> bool:
 def _probe(backend: str, seconds: int) -> str:
     env = {k: v for k, v in os.environ.items() if k in _PASSED or k.startswith("RINGFENCE_")}
     # Nothing relative: the current folder may be one that a sandbox writes.
-    for name in ("PYTHONPATH", "PATH"):
-        paths = os.environ.get(name, "").split(os.pathsep)
-        if absolute := os.pathsep.join(filter(os.path.isabs, paths)):
-            env[name] = absolute
+    programs = os.pathsep.join(filter(os.path.isabs, os.environ.get("PATH", "").split(os.pathsep)))
+    searched = {"PATH": programs, "PYTHONPATH": imports.trusted_variable()}
+    env |= {name: folders for name, folders in searched.items() if folders}
     try:
         done = subprocess.run(
             [sys.executable, "-P", "-c", _BOOT.format(os.path.dirname(_PACKAGE), backend)],

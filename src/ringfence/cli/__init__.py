@@ -4,12 +4,14 @@ import gc
 import os
 import sys
 
+from ringfence import imports
 from ringfence.cli import head_start
 
 
 def main() -> None:
     """Run the command line and exit. No traceback is ever shown."""
     try:
+        imports.guard_working_folder()
         _fill_standard_streams()
         head_start.begin()
         from ringfence.cli.entry import dispatch

@@ -11,7 +11,7 @@ import threading
 from typing import Any, BinaryIO
 
 import ringfence
-from ringfence import apart
+from ringfence import apart, imports
 from ringfence.linux import calls
 from ringfence.network import packets
 
@@ -37,9 +37,7 @@ def ensure() -> socket.socket:
         with theirs:
             boot = _BOOT.format(os.path.dirname(os.path.dirname(ringfence.__file__)))
             env = {name: os.environ[name] for name in _PASSED if name in os.environ}
-            # Nothing relative: the current folder may be one that a sandbox writes.
-            paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-            env["PYTHONPATH"] = os.pathsep.join(filter(os.path.isabs, paths))
+            env["PYTHONPATH"] = imports.trusted_variable()
             actions = [
                 (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0),
                 (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),

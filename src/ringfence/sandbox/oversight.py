@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Awaitable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ringfence import portable
+from ringfence import imports, portable
 from ringfence.errors import Denied, RingfenceError
 from ringfence.events import Request
 from ringfence.policy import Policy, RunLimits
@@ -53,12 +53,13 @@ class Call:
     async def admit(self, session: Session, functions: set[str] | None = None) -> None:
         """Raises unless it may run. `functions` are those that a persistent shell has."""
         session.require_open()
+        policy = session.policy
+        imports.guard(map(str, filter(None, (policy.workspace, *policy.write))))
         session.reporter.require_log()
         self.details["fresh"] = not (session.is_elevated or session.link.has_run)
         self.details["elevated"] = session.is_elevated
         if preparation := session.link.blueprint.vet(self.order):
             await session.prepare(preparation)
-        policy = session.policy
         if (
             policy.allow_commands is None
             and policy.allow_imports is None

@@ -11,6 +11,7 @@ from typing import Any
 
 import docker.errors
 
+from ringfence import imports
 from ringfence.backends.engine.client import FAILURES, open_api
 
 _PATIENCE = 10.0
@@ -22,7 +23,8 @@ class Guard:
     """A container that has started ends with its channel. Until then, this stands in."""
 
     def __init__(self, address: str, name: str) -> None:
-        code = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as m; m.main()"
+        paths = imports.trusted(sys.path)
+        code = f"import sys; sys.path[:] = {paths!r}; import {__name__} as m; m.main()"
         sweep = [sys.executable, "-I", "-c", code, address, name]
         self._shell = subprocess.Popen(
             ["/bin/sh", "-c", 'read done || exec "$@"', "sh", *sweep],

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import ast
 import marshal
+import os
 import sys
 from typing import Any, NamedTuple
 
+import ringfence
+from ringfence import imports
 from ringfence.errors import SandboxError
 from ringfence.result import Denial
 from ringfence.rules.imports import judge_tree, parse
@@ -44,7 +47,8 @@ def check(code: str, modules: tuple[str, ...], earlier: list[str] | None) -> Che
         return _check(code, modules, earlier)
     import subprocess
 
-    request = marshal.dumps(([str(path) for path in sys.path], (str(code), modules, earlier)))
+    paths = [*map(str, imports.trusted(sys.path)), os.path.dirname(ringfence.__path__[0])]
+    request = marshal.dumps((paths, (str(code), modules, earlier)))
     argv = [sys.executable, "-I", "-c", _CHILD]
     try:
         done = subprocess.run(argv, input=request, capture_output=True, timeout=MOST_TIME)

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from typing import Any
 
-from ringfence import guest
+from ringfence import guest, imports
 from ringfence.extras import install_command
 from ringfence.launcher.wasm.runtime.cache import Shelf
 from ringfence.launcher.wasm.runtime.terms import BuildError
@@ -83,8 +83,7 @@ def _make_apart(entry: str) -> None:
     names = ("SYSTEMROOT", "PROCESSOR_ARCHITECTURE", "LD_LIBRARY_PATH")
     kept = {name: os.environ[name] for name in names if name in os.environ}
     root = os.path.dirname(os.path.dirname(_GUEST))
-    # The working folder may be a sandbox's workspace, so nothing is imported from it.
-    paths = [path for path in sys.path if os.path.isabs(path) and path != os.getcwd()]
+    paths = imports.trusted(sys.path)
     try:
         done = subprocess.run(
             [sys.executable, "-I", "-c", _BUILDER, entry, *paths, root],
