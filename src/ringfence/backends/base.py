@@ -128,6 +128,10 @@ class Box(ABC):
         whole copy returns a `Replica`.
         """
 
+    def open_git_layer(self) -> int | Replica | None:
+        """As `open_layer`, for the changes to `Blueprint.git_folder`."""
+        return None
+
     @abstractmethod
     def kill(self) -> None:
         """End every process in the box, without waiting."""
@@ -179,6 +183,10 @@ class Blueprint(ABC):
     """The host's paths that a box writes directly."""
     watched: Sequence[str] = ()
     """The places in those from which the host may execute something."""
+    git_folder: str | None = None
+    """The real path of the workspace's git folder, if that is outside it and granted with it."""
+    protected_paths: Sequence[str] = ()
+    """The host's existing paths that it may execute, in all that a box can change."""
 
     def explain(self, note: bytes) -> Denial | None:
         """What a NOTE frame means, if the policy asks to be told."""

@@ -46,6 +46,7 @@ class Source:
         self.own_folders: dict[str, str] = plan.pop("own folders")
         self.fresh = [Mount(*step) for step in plan["mounts"]]
         self.layer: str = plan["layer"]
+        self.git_layer: str = plan.pop("git layer", "")
         self.lends: bool = plan["lends"]
         self._plan = plan
         self._fds: list[int] = []  # the plan as a file, then the template
@@ -150,9 +151,15 @@ class NativeBox(MeteredBox):
         return taken.has_moved if taken else None
 
     def open_layer(self) -> int | None:
-        if not self._source.layer:
+        return self._open_upper(self._source.layer)
+
+    def open_git_layer(self) -> int | None:
+        return self._open_upper(self._source.git_layer)
+
+    def _open_upper(self, name: str) -> int | None:
+        if not name:
             return None
-        found = calls.locate(self._named["scratch"], self._source.layer)
+        found = calls.locate(self._named["scratch"], name)
         try:
             return os.open(".", os.O_RDONLY, dir_fd=found)
         finally:
