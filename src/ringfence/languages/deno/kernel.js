@@ -6,6 +6,7 @@ import { Session } from "node:inspector";
 import { SourceMap, createRequire, stripTypeScriptTypes } from "node:module";
 import { fileURLToPath, pathToFileURL } from "node:url";
 import { promisify, types } from "node:util";
+import v8 from "node:v8";
 import vm from "node:vm";
 
 const REQUESTS = 10; // as in `wire`
@@ -161,7 +162,14 @@ async function fetchValue({ objectId, value, unserializableValue }) {
 const FIRST_PROMISES = 4;
 const unsettled = new Set();
 const setPromiseHooks = Deno[Deno.internal].core.ops.op_set_promise_hooks;
-const watchPromises = (made) => setPromiseHooks?.(made, undefined, undefined, undefined);
+
+/** Call `made` with each new promise, until the function that this returns is called. */
+function watchPromises(made) {
+  // Deno 2.9.0 has only the internal call, and 2.9.9 only Node's.
+  if (!setPromiseHooks) return v8.promiseHooks.onInit(made);
+  setPromiseHooks(made, undefined, undefined, undefined);
+  return () => setPromiseHooks(undefined, undefined, undefined, undefined);
+}
 
 function start(script, name, seconds) {
   const expression = `${script}\n//# sourceURL=${name}`;
@@ -176,14 +184,14 @@ function start(script, name, seconds) {
   // A signal is heard only between tasks, so it takes V8's own watchdog to end a busy loop.
   const timeout = seconds ? Math.min(Math.ceil(seconds * 1000) + 150, 2 ** 31 - 1) : undefined;
   unsettled.add(promises);
-  watchPromises((promise) => promises.push(promise) < FIRST_PROMISES || watchPromises());
+  const unwatch = watchPromises((promise) => promises.push(promise) < FIRST_PROMISES || unwatch());
   try {
     vm.runInThisContext("__ringfence.start()", { timeout });
   } catch {
     running.promise.catch(() => {});
     return new Promise((_, reject) => setTimeout(reject, 20, new Interrupted()));
   } finally {
-    watchPromises();
+    unwatch();
   }
   return running.promise;
 }
