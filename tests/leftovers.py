@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib.util
 import os
 import shutil
 import sys
@@ -10,14 +11,31 @@ from pathlib import Path
 
 import pytest
 
+SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
+
 
 def require(*needs):
     """Skip without these programs or modules, except in CI, which must have them."""
-    from importlib.util import find_spec
+    if problem := missing(*needs):
+        if os.environ.get("CI"):
+            pytest.fail(problem)
+        pytest.skip(problem, allow_module_level=True)
 
+
+def missing(*needs):
+    """Which of these programs or modules is not installed, in words; empty if all are."""
     for name in needs:
-        if not shutil.which(name, path="/usr/local/bin:/usr/bin:/bin") and not find_spec(name):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+        if not shutil.which(name, path=SYSTEM_PATH) and not _is_importable(name):
+            return f"{name} is not installed"
+    return ""
+
+
+def _is_importable(name):
+    try:
+        spec = importlib.util.find_spec(name)
+    except ModuleNotFoundError:  # It took `vim.tiny` for a module in a package.
+        return False
+    return bool(spec and spec.origin)  # Any folder on the path, such as tests/git, has a spec.
 
 
 def descendants(pid):

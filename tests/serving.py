@@ -33,7 +33,9 @@ class Server(NamedTuple):
 def require(*modules):
     for name in modules:
         if not importlib.util.find_spec(name):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+            if os.environ.get("CI"):
+                pytest.fail(f"{name} is not installed")
+            pytest.skip(f"{name} is not installed", allow_module_level=True)
 
 
 @contextlib.contextmanager

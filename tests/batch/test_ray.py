@@ -20,7 +20,7 @@ HERE = Path(__file__).resolve().parent
 
 @pytest.mark.timeout(400)
 def test_on_a_cluster():
-    leftovers.require("ray", "unshare")
+    leftovers.require("ray", "unshare", "ip")
     # Ray asks metadata services and probes an outside address, so it gets loopback and no more.
     # The pid namespace ends all of it, however the tests end.
     unshare, shed = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"], ""

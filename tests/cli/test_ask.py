@@ -4,6 +4,7 @@ import shlex
 import subprocess
 import sys
 
+import leftovers
 import pytest
 from servers import Web
 
@@ -14,6 +15,7 @@ FETCH = "curl -s -m 25 http://app.example.com:{}/; echo"
 
 @pytest.fixture
 def web():
+    leftovers.require("curl")
     with Web() as server:
         server.fetch = FETCH.format(server.port)
         # Beyond 80 and 443, only a port that some rule names is asked about.

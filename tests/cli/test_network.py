@@ -9,6 +9,7 @@ import sys
 import tomllib
 from subprocess import PIPE
 
+import leftovers
 import pytest
 from servers import Web
 
@@ -50,6 +51,7 @@ def test_what_explain_suggests_allows_what_was_refused(tmp_path):
 
 
 def test_denials_are_listed_once_each_and_only_so_many():
+    leftovers.require("curl")
     line = "for n in $(seq 15); do curl -s h$n.example.com h$n.example.com; done; true"
     *listed, rest = run("sh", "-c", line).stderr.splitlines()
     assert [text.split()[-1] for text in listed] == [f"h{n}.example.com)" for n in range(1, 11)]
@@ -77,6 +79,7 @@ def test_a_hostile_target_is_escaped_and_never_suggested(capsys):
 
 
 def test_a_secret_reaches_its_host_but_not_the_program():
+    leftovers.require("curl")
     with Web() as web:
         host = f"localhost:{web.port}"
         line = f'echo "$KEY"; curl -s -H "X-Key: $KEY" {host}'

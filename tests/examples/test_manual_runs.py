@@ -112,7 +112,7 @@ def matches(stated, printed):
 def test_the_examples_run_and_print_what_the_page_says(page, backend, tmp_path, monkeypatch):
     steps = steps_of(page)
     text = "".join(block.text for block in steps)
-    require("unshare", *(need for word, need in NEEDS.items() if word in text))
+    require("unshare", "ip", *(need for word, need in NEEDS.items() if word in text))
     status, printed = follow(steps, tmp_path)
     for block, output in printed.items():
         assert block.output is None or matches(block.output, output), (
@@ -131,7 +131,7 @@ def test_the_examples_run_and_print_what_the_page_says(page, backend, tmp_path, 
     [("sh", "echo first; false; echo second"), ("python", "print('first'); 1/0")],
 )
 def test_a_block_that_fails_stops_its_page(language, text, tmp_path):
-    require("unshare")
+    require("unshare", "ip")
     steps = [manual.Block(1, language, text, None), manual.Block(2, "sh", "true", None)]
     status, printed = follow(steps, tmp_path)
     assert (status, list(printed)) == (1, steps[:1])

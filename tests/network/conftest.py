@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 
+import leftovers
 import matrix
 import pytest
 from servers import Authority, Web
@@ -92,6 +93,10 @@ def second_pytest(config, files):
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item, nextitem):
     if CHANNEL in os.environ or not item.get_closest_marker("offline"):
+        return None
+    problem = leftovers.missing("unshare", "setpriv", "ip", "curl")
+    if problem and not os.environ.get("CI"):
+        item.add_marker(pytest.mark.skip(problem))
         return None
     config = item.config
     config.hook.pytest_timeout_cancel_timer(item=item)  # The second pytest keeps the time.

@@ -121,6 +121,7 @@ def test_a_pause_keeps_the_home_folder_and_what_pip_installed(sandbox, tmp_path)
             "RECORD": "tiny.py,,\ntiny-1.dist-info/METADATA,,\ntiny-1.dist-info/RECORD,,\n",
         }.items():
             wheel.writestr(f"tiny-1.dist-info/{name}", text)
+    fresh = run(sandbox, "ls /tmp")  # It has the way to our Python, if that is under /tmp.
     sandbox.files.write("/tmp/tiny-1-py3-none-any.whl", (tmp_path / "wheel").read_bytes())
     run(sandbox, "pip install -q --no-index --no-deps /tmp/*.whl; echo kept > ~/.profile_of_mine")
     sandbox.commands.run("sleep 30", background=True)
@@ -130,7 +131,7 @@ def test_a_pause_keeps_the_home_folder_and_what_pip_installed(sandbox, tmp_path)
         assert not sandbox.is_running()
         sandbox.connect()
     assert run(sandbox, "python -c 'import tiny; print(tiny.answer)'") == "42\n"
-    assert run(sandbox, "ls -A ~; ls /tmp") == ".profile_of_mine\n"
+    assert run(sandbox, "ls -A ~; ls /tmp") == f".profile_of_mine\n{fresh}"
     assert sandbox.commands.list() == []
 
 

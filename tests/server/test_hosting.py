@@ -11,6 +11,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import leftovers
 import pytest
 import serving
 
@@ -125,6 +126,7 @@ def test_naming_a_host_opens_nothing_that_a_wildcard_did_not():
 
 
 def test_tls_with_client_certificates(tmp_path):
+    leftovers.require("openssl")
     pem = tmp_path / "both.pem"
     make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
     names = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", pem, "-out", pem]
