@@ -1,5 +1,4 @@
 import os
-import shutil
 
 import pytest
 
@@ -92,13 +91,7 @@ def test_dev_leaves_tools_writable_where_the_user_allows_writing(dev):
     assert granted(policy.merge(read="app/.venv").replace(workspace="app")) == {"app/.venv"}
 
 
-@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
-def test_dev_commits_as_the_user(home, monkeypatch):
+def test_dev_forces_no_identity_on_git(home):
     (home / ".gitconfig").write_text("[user]\nname = Ada L\nemail = ada@example.com\n")
-    monkeypatch.setenv("GIT_COMMITTER_NAME", "Robot")
-    assert Policy.preset("dev").env == {
-        "GIT_AUTHOR_NAME": "Ada L",
-        "GIT_AUTHOR_EMAIL": "ada@example.com",
-        "GIT_COMMITTER_NAME": "Robot",
-        "GIT_COMMITTER_EMAIL": "ada@example.com",
-    }
+    policy = Policy.preset("dev")
+    assert policy.git_settings and not policy.env

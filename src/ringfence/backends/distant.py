@@ -13,7 +13,7 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
-from ringfence.backends import environment, trust
+from ringfence.backends import environment, gitsettings, trust
 from ringfence.backends.base import Box, Sample
 from ringfence.backends.launching import PACKAGE
 from ringfence.backends.wiring import EXPLICIT_ADDRESS, Wiring, proxy_variables
@@ -39,9 +39,8 @@ def greeting(plan: dict[str, Any]) -> bytes:
 
 
 def furnishings(top: str, network: Wiring, tools: bool) -> tuple[dict[str, str], dict[str, str]]:
-    """The files beneath `top`, and the variables, by which programs find the proxy and the gate."""
-    texts: dict[str, str] = {}
-    env: dict[str, str] = {}
+    """The files beneath `top`, and the variables, for git, the proxy and the gate."""
+    texts, env = gitsettings.defaults(top)
     if network.mode == "proxy":
         texts[bundle := f"{top}/certificates.pem"] = network.certificates + network.authority
         env |= trust.variables(bundle)

@@ -26,7 +26,7 @@ shape = operator.attrgetter(*_SHAPING)
 def is_plain(policy: Policy) -> bool:
     """Whether it names nothing on the host, so that its wall needn't be planned each time."""
     named = policy.workspace or policy.read or policy.write or policy.hide or policy.devices
-    return not (named or policy.image) and policy.seccomp == "default"
+    return not (named or policy.image or policy.git_settings) and policy.seccomp == "default"
 
 
 class Drawn(Blueprint):

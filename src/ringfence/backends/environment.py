@@ -47,6 +47,11 @@ def variables(
     }
 
 
+def caches(temp: str) -> dict[str, str]:
+    """For a sandbox whose home is the caller's own, where the usual folders are hidden."""
+    return {"XDG_CACHE_HOME": f"{temp}/.cache", "npm_config_cache": f"{temp}/.npm"}
+
+
 def shell() -> str:
     return "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
 

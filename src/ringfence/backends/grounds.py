@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 
 from ringfence import guest
-from ringfence.backends import environment, packages, protected, scratch, system, trust
+from ringfence.backends import environment, gitsettings, packages, protected, scratch, system, trust
 from ringfence.backends.access import Access, home_folder
 from ringfence.backends.gauge import DiskGauge
 from ringfence.backends.replica import OTHER_WAYS, Copier, Manifest, Replica
@@ -84,9 +84,9 @@ class Grounds:
         """The whole environment but for the proxy's address. Call it once, before the start."""
         policy, python = self._policy, interpreter.executable
         programs, modules = f"{self.root}/bin", f"{self.root}/modules"
-        files: dict[str, str] = {}
+        files, env = gitsettings.plan(self.root, policy, self._access, self.inside)
         links: dict[str, str] = {}
-        env = {"GIT_CEILING_DIRECTORIES": self._shared}  # The home folder may be a repository.
+        env["GIT_CEILING_DIRECTORIES"] = self._shared  # The home folder may be a repository.
         search = [os.path.dirname(python), *system.PATH]
         if not (self._beside or policy.read_only):
             self._has_packages = True
@@ -122,6 +122,8 @@ class Grounds:
         home = os.path.realpath(home_folder())
         is_granted = any(within(home, grant.path) for grant in self._access.grants)
         home = self.inside(home) if is_granted else self.home
+        if self._access.dot_entries_of:
+            env |= environment.caches(self.temp)
         return env | environment.variables(
             policy, user=user, home=home, temp=self.temp, path=search
         )

@@ -1,7 +1,6 @@
-"""Finds the caller's development tools and git identity, for the "dev" preset."""
+"""Finds the caller's development tools, for the "dev" preset."""
 
 import os
-import subprocess
 from collections.abc import Iterator
 
 from ringfence.paths import within
@@ -12,6 +11,7 @@ PASSED_VARIABLES = (
     *("PYENV_ROOT", "PYENV_VERSION", "VIRTUAL_ENV", "CONDA_PREFIX", "UV_PYTHON_INSTALL_DIR"),
     *("CARGO_HOME", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "GOROOT", "JAVA_HOME"),
     *("RBENV_ROOT", "RBENV_VERSION", "ASDF_DIR", "ASDF_DATA_DIR", "MISE_DATA_DIR", "SDKMAN_DIR"),
+    *("GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_NAME", "GIT_COMMITTER_EMAIL", "EMAIL"),
 )
 
 # Every sandbox has these already.
@@ -107,25 +107,3 @@ def _link_targets(program: str) -> Iterator[str]:
             yield f"{modules}/node_modules"
         elif os.path.basename(os.path.dirname(target)) == "bin":
             yield from _installation(os.path.dirname(target))
-
-
-def git_identity() -> dict[str, str]:
-    """The variables that sign commits as the user, so that ~/.gitconfig can stay outside."""
-    try:
-        # Reading settings runs nothing that a repository chose.
-        listing = subprocess.run(
-            ["git", "config", "--null", "--get-regexp", r"^user\.(name|email)$"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=5,
-        ).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        listing = b""
-    settings = dict(entry.partition("\n")[::2] for entry in os.fsdecode(listing).split("\0"))
-    identity = {}
-    for role in ("AUTHOR", "COMMITTER"):
-        for part in ("name", "email"):
-            variable = f"GIT_{role}_{part.upper()}"
-            if value := os.environ.get(variable) or settings.get(f"user.{part}"):
-                identity[variable] = value
-    return identity

@@ -20,6 +20,7 @@ from ringfence.policy import Policy
 if TYPE_CHECKING:
     from ringfence.backends.native.interior import Interior
 
+OURS = "/.ringfence"
 OUR_PROGRAMS = "/.ringfence/bin"
 OUR_MODULES = "/.ringfence/python"
 TRUSTED = "/.ringfence/certificates.pem"

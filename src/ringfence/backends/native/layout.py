@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from ringfence.backends import environment, system, trust
+from ringfence.backends import environment, gitsettings, system, trust
 from ringfence.backends.access import Access, home_folder, trace
 from ringfence.backends.native import furniture
 from ringfence.backends.native.furniture import OUR_MODULES, OUR_PROGRAMS, TRUSTED, identity
@@ -121,6 +121,9 @@ def plan(
             tree.mask(path)
     for step in furniture.tool_files(inside.python if inside else (executable,)) if tools else ():
         tree.add(step)
+    git_files, git_variables = gitsettings.plan(furniture.OURS, policy, access)
+    for path, text in git_files.items():
+        tree.add(Mount("text", path, text, folder=False))
     if var_temp and not inside and tree.is_free(_VAR_TEMP):
         tree.add(Mount("link", _VAR_TEMP, temp))
     if disk:
@@ -138,6 +141,9 @@ def plan(
     search = [*ours, *usual]
     search += [f"{home}/.local/bin"] if user_site else []
     env = environment.variables(policy, user=user.name, home=users_home, temp=temp, path=search)
+    env |= git_variables
+    if access.dot_entries_of:
+        env |= environment.caches(temp)
     if own_home and user_site:  # Python was started with the caller's home, and looks there.
         env["PYTHONUSERBASE"] = f"{home}/.local"
     if inside:
