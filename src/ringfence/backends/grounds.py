@@ -56,7 +56,7 @@ class Grounds:
         lasting = [self.home, self._packages, *scratch_cwd]
         self.own = [self.temp, self.shm, self.run]
         self.own += [] if policy.read_only else [*lasting, *self.copies.values()]
-        self._manifest: Manifest = beside._manifest if beside else {}
+        self._manifests: dict[str, Manifest] = beside._manifests if beside else {}
         self._copied_ns: int = beside._copied_ns if beside else 0
         self._has_packages: bool = beside._has_packages if beside else False
         self._home_links: list[str] = []
@@ -141,10 +141,18 @@ class Grounds:
         workspace = self._access.workspace
         if workspace and workspace not in self.copies:
             return None
-        top, known = f"{workspace}/", self._access.protected
+        return self._open_replica(workspace, self.cwd)
+
+    def open_git_layer(self) -> Replica | None:
+        """What `Box.open_git_layer` returns."""
+        folder = self._access.git_folder or ""
+        return self._open_replica(folder, self.copies[folder]) if folder in self.copies else None
+
+    def _open_replica(self, real: str | None, copy: str) -> Replica:
+        top, known = f"{real}/", self._access.protected
         kept = [path.removeprefix(top) for path in known if path.startswith(top)]
         try:
-            return Replica(os.open(self.cwd, _FOLDER), self._manifest, kept)
+            return Replica(os.open(copy, _FOLDER), self._manifests.get(real or "", {}), kept)
         except OSError as error:
             raise SandboxError(f"could not open the sandbox's workspace: {error}") from None
 
@@ -164,9 +172,7 @@ class Grounds:
         texts = protected.git_pointers(access.workspace or "")
         copier = Copier(omitted, links, texts, self._owner, advice)
         for path in sorted(self.copies):
-            manifest = copier.copy(path, self.copies[path])
-            if path == access.workspace:
-                self._manifest = manifest
+            self._manifests[path] = copier.copy(path, self.copies[path])
         self._copied_ns = copier.settle(self.root)
 
     def _link_home(self) -> None:

@@ -46,6 +46,8 @@ class Layout(NamedTuple):
     watched: tuple[str, ...]
     env: tuple[tuple[str, str], ...]
     python: tuple[str, ...] = ()  # in an image, the command that runs Python code
+    git_folder: str | None = None  # as in `Access`
+    git_layer: str = ""  # the scratch folder that holds the changes to that
 
 
 def plan(
@@ -172,6 +174,8 @@ def plan(
         tuple(access.watched),
         tuple(env.items()),
         inside.python if inside else (),
+        access.git_folder,
+        next((_in_scratch(step)[1] for step in mounts if step.target == access.git_folder), ""),
     )
 
 
