@@ -68,6 +68,7 @@ class DirectBlueprint(Blueprint):
             path for path, mode in access.grants if mode == "write" and not policy.read_only
         ]
         self.watched = access.watched
+        self.git_folder, self.protected_paths = access.git_folder, access.protected
 
     def start(self, expected: str) -> Box:
         return self.box(expected, None)
@@ -209,6 +210,9 @@ class DirectBox(MeteredBox):
 
     def open_layer(self) -> Replica | None:
         return self.grounds.open_layer()
+
+    def open_git_layer(self) -> Replica | None:
+        return self.grounds.open_git_layer()
 
     def kill(self) -> None:
         """The guest ends every process when its channel closes. A job may have stopped it."""

@@ -102,6 +102,9 @@ class WrappedBox(MeteredBox):
     def open_layer(self) -> int | Replica | None:
         return self.grounds.open_layer()
 
+    def open_git_layer(self) -> Replica | None:
+        return self.grounds.open_git_layer()
+
     def kill(self) -> None:
         with contextlib.suppress(OSError):
             if self._fds:
