@@ -65,6 +65,7 @@ def test_one_walk_serves_all_who_asked_before_it(tmp_path):
     grow(tmp_path, "y")
     assert listings(root, after_ns=before) is first
     assert listings(root, after_ns=time.time_ns())[""].names == {"x", "y"}
+    assert listings(root, after_ns=before) is first
 
 
 def test_folders_past_the_limits_are_named(tmp_path, monkeypatch):

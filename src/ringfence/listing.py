@@ -15,6 +15,7 @@ from typing import NamedTuple
 MAX_NAMES = 1_000_000  # in one tree, and in the whole cache
 MAX_FOLDERS = 200_000
 _MAX_TREES = 32
+_MAX_VERSIONS = 8  # of one tree, for `after_ns`
 
 # A second change within one tick of a file system's clock leaves the ctime as it was.
 _TICK_NS, _SLOW_TICK_NS = 20_000_000, 2_020_000_000
@@ -48,6 +49,7 @@ class _Walk(NamedTuple):
     listings: Listings
     recent: set[str]  # changed too shortly before the walk for their ctime to vouch for them
     names: int
+    earlier: tuple[tuple[int, Listings], ...] = ()  # other results, and their last walks' starts
 
 
 _cache: dict[str, _Walk] = {}  # by root, the least recently used first
@@ -57,13 +59,17 @@ def listings(root: str, *, after_ns: int | None = None) -> Listings:
     """The folders at and beneath the real path `root`, as they are now.
 
     An unchanged folder keeps its `Listing` object, and an unchanged tree its `Listings`. With
-    `after_ns`, a walk that began at that time or later is good enough. Raises `OSError` only when
-    this process is out of descriptors or memory.
+    `after_ns`, the tree as the first walk since that time found it is good enough. Raises `OSError`
+    only when this process is out of descriptors or memory.
     """
     last = _cache.get(root)
-    if last and after_ns is not None and after_ns <= last.started_ns <= time.time_ns():
-        return last.listings
+    versions = (*last.earlier, (last.started_ns, last.listings)) if last else ()
+    for started_ns, version in versions:
+        if after_ns is not None and after_ns <= started_ns <= time.time_ns():
+            return version
     walk = _walk(root, last or _Walk(0, Listings(), set(), 0))
+    others = tuple(each for each in versions if each[1] is not walk.listings)
+    walk = walk._replace(earlier=others[-_MAX_VERSIONS:])
     _cache.pop(root, None)
     _cache[root] = walk
     kept = 0

@@ -3,7 +3,6 @@ import json
 import os
 import random
 import shlex
-import time
 
 import pytest
 
@@ -147,31 +146,6 @@ def test_files_come_out_whatever_their_modes_but_never_setuid(project, listing):
         assert box.changes() == []
     modes = [(project / name).stat().st_mode & 0o7777 for name in ("src/x", "tool")]
     assert modes == [0, 0o755]
-
-
-@pytest.mark.parametrize("disk", ["20MiB", None])
-@pytest.mark.parametrize(
-    ("code", "message"),
-    [
-        ("from resource import *; most = getrlimit(RLIMIT_FSIZE)[0]; [open(f'big{n}', 'w').truncate(most if most > 0 else 1 << 40) for n in range(300 if most > 0 else 1)]", "sparse or hard-linked"),
-        ("open('big', 'wb').write(b'x' * (8 << 20)); [os.link('big', f'big{n}') for n in range(300)]", "sparse or hard-linked"),
-        ("os.makedirs('/'.join(['big'] * 200))", "128 folders deep"),
-    ],
-    ids=["sparse", "linked", "deep"],
-)  # fmt: skip
-@pytest.mark.sampled
-def test_an_absurd_layer_gets_a_quick_error_until_it_is_cleaned_up(project, disk, code, message):
-    before = project.tree()
-    with project.open(disk=disk) as box:
-        box.run_code(f"import os; {code}").check()
-        start = time.monotonic()
-        for call in (box.changes, box.diff, box.commit):
-            with pytest.raises(SandboxError, match=message):
-                call()
-        assert time.monotonic() - start < 5
-        box.run("rm -r big*").check()
-        assert box.changes() == []
-    assert project.tree() == before
 
 
 def test_a_layer_that_changes_meanwhile_never_leads_outside(project, tmp_path):

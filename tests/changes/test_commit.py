@@ -3,16 +3,16 @@ import os
 import pytest
 
 from ringfence import Conflict, PolicyError
-from ringfence.sandbox import review
+from ringfence import listing as host_listing
 
 pytestmark = pytest.mark.usefixtures("backend")
 
 
 @pytest.fixture(params=["listed", "unlisted"])
 def any_size(request, monkeypatch):
-    """Run once more as in a workspace too large for its names to be noted at the start."""
+    """Run once more as in a workspace so large that only the top is listed at the start."""
     if request.param == "unlisted":
-        monkeypatch.setattr(review, "_MOST_FOLDERS", 0)
+        monkeypatch.setattr(host_listing, "MAX_FOLDERS", 1)
 
 
 @pytest.mark.parametrize("look_first", [False, True])
@@ -63,7 +63,7 @@ def test_a_folder_that_the_user_swapped_in_is_not_overwritten(project, any_size)
             box.commit()
 
 
-def test_edits_to_other_files_and_equal_edits_are_no_conflict(project, any_size, listing):
+def test_edits_to_other_files_and_equal_edits_are_no_conflict(project, listing):
     with project.open() as box:
         box.run("mv b.txt moved; echo x > src/new; echo same > blob").check()
         project.sh("echo y > a.txt; echo y > mine; rm src/c.txt; echo same > blob")

@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from ringfence.changes.baseline import Baseline
-from ringfence.changes.edits import FILE, FOLDER, SPECIAL, Entry, is_folder, join, parents
-from ringfence.changes.layer import Allowance, Node, check_extent
-from ringfence.changes.tree import Tree, Vanished
+from ringfence.changes.edits import FOLDER, SPECIAL, Entry, is_folder, join, parents
+from ringfence.changes.layer import Allowance, LayerSurvey, Node, Status
+from ringfence.changes.tree import Tree
 
 # By folder and name, the inode and ctime of each copy. None marks a path that is never a change.
 Manifest = Mapping[str, Mapping[str, tuple[int, int] | None]]
 
 
-class Survey:
-    """`top` holds only what differs from the manifest, and the folders above that."""
+class Survey(LayerSurvey):
+    """`top` holds only what differs from the manifest, and the folders above that.
+
+    Only added entries count toward the limit, since the manifest bounds the others.
+    """
 
     def __init__(
         self, copy: Tree, manifest: Manifest, allowance: Allowance, baseline: Baseline
     ) -> None:
-        self._copy, self._manifest = copy, manifest
-        self._allowance, self._baseline = allowance, baseline
-        self._added = 0
+        self._manifest, self._baseline = manifest, baseline
         # The host keeps these folders, since they hold something that the sandbox never had.
         self._kept = {
             above
@@ -32,48 +31,59 @@ class Survey:
             if None in stamps.values()
             for above in (folder, *parents(folder))
         }
-        self.top = Node(Entry(FOLDER), children=self._folder(""))
+        self._untouched: list[tuple[Node, str]] = []  # folders, by their parent and name
+        super().__init__(copy, allowance)
+        for parent, name in reversed(self._untouched):
+            node = parent.children.get(name)
+            if node and is_folder(node.entry) and not (node.children or node.partial):
+                del parent.children[name]
 
-    def _folder(self, folder: str) -> dict[str, Node]:
+    def _count(self, folder: str) -> int:
+        """A folder of the host's goes before any that the sandbox made."""
+        return 0 if folder in self._manifest else super()._count(folder)
+
+    def _entries(self, folder: str, node: Node) -> list[Status]:
         stamps, agreed = self._manifest.get(folder, {}), self._baseline.agreed.get(folder, {})
-        present: dict[str, os.stat_result] = {}
-        with contextlib.suppress(Vanished):
-            for name, found in self._copy.statuses(folder):
-                self._added += name not in stamps
-                check_extent(join(folder, name), self._added)
-                present[name] = found
-        nodes = self._removed(folder, but=present)
-        for name, found in present.items():
-            if stamps.get(name, ()) is None:
-                continue
-            # A folder that was moved away and back has files that look untouched.
-            same = stamps.get(name) == (found.st_ino, found.st_ctime_ns) and name not in agreed
-            path = join(folder, name)
-            below = self._folder(path) if stat.S_ISDIR(found.st_mode) else {}
-            if below or not same:
-                nodes[name] = self._changed(path, below, was_copied=name in stamps)
-        return nodes
+        present: set[str] = set()
+        copies: list[Status] = []
 
-    def _changed(self, path: str, below: dict[str, Node], was_copied: bool) -> Node:
-        status = self._copy.status(path)
-        if not status or status[0].kind == SPECIAL:
+        def added() -> Iterator[Status]:
+            for name, found in self._layer.statuses(folder):
+                if name not in stamps:
+                    yield name, found
+                    continue
+                present.add(name)
+                # A folder that was moved away and back has files that look untouched.
+                same = stamps[name] == (found.st_ino, found.st_ctime_ns) and name not in agreed
+                if same and stat.S_ISDIR(found.st_mode):
+                    self._untouched.append((node, name))
+                elif same or stamps[name] is None:
+                    continue
+                copies.append((name, found))
+
+        taken = self._ration(added(), node)
+        node.children.update(self._removed(folder, but=present))
+        return copies + taken
+
+    def _node(self, path: str, entry: Entry) -> Node:
+        if entry.kind == SPECIAL:
             return self._gone(path)
-        entry, found = status
         if is_folder(entry):
-            return Node(entry, copied_up=path in self._manifest, children=below)
-        if entry.kind == FILE:
-            self._allowance.credit(found)
-            self._allowance.spend(path, entry.size)
-        if was_copied:
+            return Node(entry, copied_up=path in self._manifest)
+        folder, _, name = path.rpartition("/")
+        if name in self._manifest.get(folder, ()):
             self._baseline.seen.add(path)
         return Node(entry, opaque=path not in self._kept, children=self._gone(path).children)
 
+    def _missing(self, path: str) -> Node:
+        return self._gone(path)
+
     def _gone(self, path: str) -> Node:
         if path in self._kept:
-            return Node(Entry(FOLDER), copied_up=True, children=self._removed(path, but={}))
+            return Node(Entry(FOLDER), copied_up=True, children=self._removed(path, but=()))
         return Node(None, opaque=True)
 
-    def _removed(self, folder: str, but: Mapping[str, object]) -> dict[str, Node]:
+    def _removed(self, folder: str, but: Container[str]) -> dict[str, Node]:
         stamps = self._manifest.get(folder, {})
         missing = (name for name, stamp in stamps.items() if stamp and name not in but)
         return {name: self._gone(join(folder, name)) for name in missing}

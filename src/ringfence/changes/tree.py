@@ -28,6 +28,10 @@ class Vanished(SandboxError):
         super().__init__(f"{path!r} keeps changing; stop what writes to it, and try again")
 
 
+class Unreadable(SandboxError):
+    """One path can't be read, though others may be."""
+
+
 class Tree:
     """Owns `top`. Open one for each operation: it remembers the folders that it last passed.
 
@@ -189,7 +193,8 @@ class Tree:
 def _failure(error: OSError, path: str, not_there: tuple[int, ...]) -> SandboxError:
     if error.errno in not_there:
         return Vanished(path)
-    return SandboxError(f"could not read {path!r}: {error.strerror}")
+    is_local = error.errno in (errno.EACCES, errno.EPERM, errno.EIO)
+    return (Unreadable if is_local else SandboxError)(f"could not read {path!r}: {error.strerror}")
 
 
 def describe(found: os.stat_result) -> Entry:

@@ -9,7 +9,7 @@ from typing import IO, cast
 
 from ringfence.guest.records import Entry
 from ringfence.sandbox import archive
-from ringfence.sandbox.review import Origin
+from ringfence.sandbox.origin import Origin
 
 
 def without(snapshot: Path, skipped: set[PurePosixPath]) -> IO[bytes]:

@@ -8,7 +8,6 @@ hidden from the sandbox is an empty file whose `comment` record is `ringfence: u
 from __future__ import annotations
 
 import gzip
-import json
 import os
 import re
 import tarfile
@@ -19,7 +18,7 @@ from typing import BinaryIO
 from ringfence.guest import records
 from ringfence.guest.records import Entry
 from ringfence.guest.wire import ProtocolError
-from ringfence.sandbox.review import Origin
+from ringfence.sandbox.origin import MAX_SIZE, Origin
 
 VERSION = 1
 _MARK = "ringfence-snapshot"
@@ -28,7 +27,7 @@ _UNSEEN = "ringfence: unseen"
 _BLOCK = tarfile.BLOCKSIZE
 _MAX_RECORDS = 4 * records.MAX_NAME
 _MAX_PADDING = 1 << 20
-_MAX_MARK = 4 << 20
+_MAX_MARK = MAX_SIZE + _BLOCK
 _TYPES = {
     records.FILE: tarfile.REGTYPE,
     records.FOLDER: tarfile.DIRTYPE,
@@ -47,7 +46,7 @@ class Writer:
         self._padding = 0
         mark = b"%d\n" % VERSION
         if origin:
-            mark += json.dumps(origin._asdict(), default=sorted).encode() + b"\n"
+            mark += origin.encode() + b"\n"
         self._begin(_MARK, Entry(records.FILE, "", size=len(mark)))
         self._output.write(mark)
 
@@ -92,7 +91,7 @@ def read(file: BinaryIO, on_origin: Callable[[Origin], object]) -> Iterator[Entr
     try:
         with gzip.GzipFile(fileobj=file, mode="rb") as source:
             if origin := _read_mark(source):
-                on_origin(_origin(origin))
+                on_origin(Origin.decode(origin))
             while member := _member(source):
                 top, _, name = member.name.partition("/")
                 if top != _TOP:
@@ -124,18 +123,6 @@ def _read_mark(source: gzip.GzipFile) -> bytes:
             f"has format version {version}, newer than the {VERSION} known here; upgrade ringfence"
         )
     return rest
-
-
-def _origin(text: bytes) -> Origin:
-    try:
-        found = json.loads(text)
-        listings = {
-            folder: (int(inode), frozenset(names))
-            for folder, (inode, names) in found["listings"].items()
-        }
-        return Origin(found["root"], int(found["since_ns"]), listings)
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
-        raise ValueError("its origin is damaged") from None
 
 
 def _take(source: gzip.GzipFile, size: int) -> bytes:

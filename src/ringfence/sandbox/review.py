@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import itertools
 import os
 import sys
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, TypeVar
 
 from ringfence import portable, state
 from ringfence.errors import PolicyError, SandboxError
+from ringfence.listing import Listing, listings
 from ringfence.policy import Policy
 from ringfence.sandbox import loop, waiting
 from ringfence.sandbox.session import Session
 
 if TYPE_CHECKING:
     from ringfence.changes import Transaction
-    from ringfence.changes.baseline import Baseline, Listings
+    from ringfence.changes.baseline import Baseline
+    from ringfence.sandbox.origin import Origin
 
 T = TypeVar("T")
 
 _FILE_CLOCK = 5 if sys.platform == "linux" else 0  # CLOCK_REALTIME_COARSE, or CLOCK_REALTIME
-_MOST_NAMES, _MOST_FOLDERS = 1000, 64  # about a millisecond's worth
 
 
 def is_overlay(policy: Policy) -> bool:
@@ -46,28 +46,6 @@ def _require_support() -> None:
     )
 
 
-def _list_top(root: str) -> Listings:
-    """The names in the folders nearest the top. A file that the user deletes leaves no time."""
-    listings, folders, room = {}, [""], _MOST_NAMES
-    for folder in itertools.islice(folders, _MOST_FOLDERS):
-        with contextlib.suppress(OSError), os.scandir(path := f"{root}/{folder}") as scan:
-            entries = list(itertools.islice(scan, room))
-            if not (room := room - len(entries)):
-                break
-            listings[folder] = os.stat(path).st_ino, frozenset(entry.name for entry in entries)
-            below = (e.name for e in entries if e.is_dir(follow_symlinks=False))
-            folders += (os.path.join(folder, name) for name in below if name != ".git")
-    return listings
-
-
-class Origin(NamedTuple):
-    """The host's folder that a workspace came from, and what is known of it at that time."""
-
-    root: str
-    since_ns: int
-    listings: Listings
-
-
 class Review:
     """Edits made on the host after `since_ns` are the user's own, and are never overwritten."""
 
@@ -77,7 +55,9 @@ class Review:
         self._baseline: Baseline | None = None
         self._transaction: Transaction | None = None
         self._turn = waiting.Turns()
-        self._listings = _list_top(session.link.blueprint.cwd) if is_overlay(session.policy) else {}
+        self._listings: Mapping[str, Listing] = {}
+        if is_overlay(session.policy):
+            self._listings = listings(session.link.blueprint.cwd, after_ns=since_ns)
 
     @property
     def root(self) -> str | None:
@@ -85,18 +65,24 @@ class Review:
         return os.path.realpath(session.link.blueprint.cwd) if session.policy.workspace else None
 
     async def origin(self) -> Origin | None:
+        from ringfence.sandbox.origin import Origin
+
         if (root := self.root) is None:
             return None
         if is_overlay(self._session.policy):
-            return Origin(root, self._since_ns, self._listings)
+            known = await self.baseline()
+            return Origin(root, known.since_ns, known.listings, known.agreements())
         now = time.time_ns()  # With no layer between, the files are the host's of this moment.
         await fence(now)
-        return Origin(root, now, _list_top(root))
+        return Origin(root, now, listings(root), {})
 
     def date_back(self, origin: Origin | None) -> None:
         """Files from a snapshot of this folder are as old as it, and so is what they replace."""
         if origin and origin.root == self.root:
-            self._since_ns, self._listings = min(self._since_ns, origin.since_ns), origin.listings
+            from ringfence.changes.baseline import Baseline
+
+            since_ns = min(self._since_ns, origin.since_ns)
+            self.adopt(Baseline(since_ns, origin.listings, origin.agreed))
 
     async def baseline(self) -> Baseline:
         """A copy of what is known of the host's folder, for `adopt`."""

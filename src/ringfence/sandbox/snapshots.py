@@ -20,7 +20,7 @@ from ringfence.policy import format_size
 from ringfence.policy.wording import quote
 from ringfence.sandbox import archive, room, transfer, trees
 from ringfence.sandbox.orders import StrPath
-from ringfence.sandbox.review import Origin
+from ringfence.sandbox.origin import Origin
 from ringfence.sandbox.session import Session
 from ringfence.sandbox.transfer import Operation
 from ringfence.sandbox.waiting import offload
