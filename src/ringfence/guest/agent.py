@@ -203,8 +203,7 @@ class Agent:
     def _dial(self, number: int, order: dict[str, Any]) -> None:
         """A job with no process: its streams are a connection to a port in the sandbox."""
         try:
-            if locate := self._setup.locate_server:
-                order["address"] = locate(order["port"])
+            order["connect"] = self._setup.connect_inside
             job = self._jobs[number] = Job(0, 0, Connection(order))
         except OSError as error:
             return self._send(wire.FAILED, number, str(error).encode())

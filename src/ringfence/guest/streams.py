@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _socket
 import contextlib
+import errno
 import os
 import sys
 import time
@@ -152,16 +153,18 @@ def widen(pipe: int) -> None:
 
 class Connection(Streams):
     def _open(self, order: dict[str, Any]) -> None:
-        port = order["port"]
+        port, connect = order["port"], order["connect"]
         places = [(_socket.AF_INET, "127.0.0.1"), (_socket.AF_INET6, "::1")]
-        for family, address in (
-            [(_socket.AF_INET, order["address"])] if "address" in order else places
-        ):
+        for family, address in places[:1] if connect else places:
             connection = _socket.socket(family)
             connection.setblocking(False)
-            connection.connect_ex((address, port))
-            # On loopback a refusal is known at once.
-            if not connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_ERROR):
+            if connect:
+                problem = connect(connection.fileno(), port)
+            else:
+                connection.connect_ex((address, port))
+                # On loopback a refusal is known at once.
+                problem = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_ERROR)
+            if problem in (0, errno.EINPROGRESS):
                 break
             connection.close()
         else:

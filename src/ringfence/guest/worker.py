@@ -66,7 +66,8 @@ class Setup(NamedTuple):
     ferry: Ferry | None = None  # for a channel that can't pass descriptors
     # Answers each REPORT frame. With nothing, it is also asked ahead of each job's usage.
     reporter: Callable[[bytes], bytes] | None = None
-    locate_server: Callable[[int], str] | None = None  # by port, if not at localhost
+    # Connects a socket to a port inside and gives the errno, if servers aren't at localhost.
+    connect_inside: Callable[[int, int], int] | None = None
 
 
 class Pending(NamedTuple):

@@ -60,7 +60,7 @@ def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
             allow_only=programs.allow_only,
             fork=fork,
             fence=wall.fence,
-            locate_server=supervisor.loopback.address_of if supervisor.loopback else None,
+            connect_inside=supervisor.loopback.connect_own if supervisor.loopback else None,
             seeds_apart=bool(plan["seed"]),
             vacated=lambda: os.pwrite(tally, b"\1", 8),
         )

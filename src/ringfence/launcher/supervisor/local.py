@@ -1,4 +1,7 @@
-"""Unix sockets: a sandbox reaches those that it made and those that the policy names."""
+"""Unix sockets: a sandbox reaches those that it made and those that the policy names.
+
+Any user of the host can reach an abstract name, so each becomes a file in a private folder.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ import time
 from ringfence.launcher.supervisor import endpoints
 from ringfence.launcher.supervisor.call import Call, failure
 from ringfence.launcher.supervisor.changing import Changer
-from ringfence.launcher.supervisor.finder import CWD, Finder
+from ringfence.launcher.supervisor.finder import CWD, Entry, Finder
 
 MAX_NAMED = 65536
 _FAMILY = struct.pack("=H", socket.AF_UNIX)
@@ -21,20 +24,23 @@ _CLOCK_SLACK = 20_000_000  # File times come from a coarser clock.
 
 
 class LocalSockets:
-    def __init__(self, finder: Finder, changer: Changer, granted: list[bytes]) -> None:
+    def __init__(
+        self, finder: Finder, changer: Changer, granted: list[bytes], private: bytes
+    ) -> None:
+        """`private` is a folder of the sandbox's own."""
         self._finder, self._changer, self._granted = finder, changer, granted
         self._own: dict[tuple[int, int, int], None] = {}
-        self._prefix = b"\0" + os.urandom(6).hex().encode()
+        self._private, self._prefix = private, b"@" + os.urandom(4).hex().encode()
 
-    def bind(self, call: Call, fd: int, address: bytes) -> None:
-        if not address[2:3].strip(b"\0"):
-            return endpoints.bind(fd, self._abstract(address[3:] or os.urandom(4).hex().encode()))
-        path = address[2:].partition(b"\0")[0]
+    def bind(self, call: Call, fd: int, kind: int, address: bytes) -> None:
+        path = self._path(kind, address[2:] or b"\0" + os.urandom(8))
         entry = self._changer.entry(call, CWD, path)
+        if entry.folder.real == self._private and entry.name.startswith(self._prefix):
+            self._free_if_closed(call, entry)
         start = self._finder.descriptor(call, CWD).fd
         # Programs ask a socket for its name, so it is bound by the one given if that is true.
         # Where a folder is split, every rename comes through us, so none can race this.
-        if self._finder.spot(call, CWD, path, False).path != path:
+        if self._finder.spot(call, CWD, path, False).path != path or len(path) >= _MOST_PATH:
             is_short = len(entry.real) < _MOST_PATH
             start, path = entry.folder.fd, entry.real if is_short else entry.name
         call.take_umask()
@@ -51,12 +57,16 @@ class LocalSockets:
         if len(self._own) > MAX_NAMED:
             del self._own[next(iter(self._own))]
 
-    def target(self, call: Call, address: bytes) -> bytes:
+    def target(self, call: Call, kind: int, address: bytes) -> bytes:
         """What to connect to in place of `address`."""
-        if not address[2:3].strip(b"\0"):
-            return self._abstract(address[3:])
-        finder = self._finder
-        found = finder.find(call, finder.spot(call, CWD, address[2:].partition(b"\0")[0]), True)
+        finder, path = self._finder, self._path(kind, address[2:])
+        try:
+            found = finder.find(call, finder.spot(call, CWD, path), True)
+        except FileNotFoundError:
+            if self._prefix not in path:
+                raise
+            call.missed = None
+            raise failure(errno.ECONNREFUSED) from None
         status = os.fstat(found.fd)
         if not stat.S_ISSOCK(status.st_mode) and finder.shows(found):
             raise failure(errno.ECONNREFUSED)
@@ -65,12 +75,20 @@ class LocalSockets:
             raise failure(errno.EACCES if finder.shows(found) else errno.ENOENT)
         return _FAMILY + found.again
 
-    def _abstract(self, name: bytes) -> bytes:
-        """Names with no file are shared by the whole host, so each sandbox's get a prefix."""
-        whole = self._prefix + name.removeprefix(self._prefix[1:])
-        if len(whole) > _MOST_PATH:
-            whole = self._prefix + b"%x" % hash(whole)
-        return _FAMILY + whole
+    def _path(self, kind: int, name: bytes) -> bytes:
+        """The file for an address. Each kind of socket has abstract names of its own."""
+        if not name[:1].strip(b"\0"):
+            name = b"%s%x" % (self._prefix, hash((kind, name)) % (1 << 64))
+        path = name.partition(b"\0")[0]
+        # Where the whole path was too long to bind, the socket gives the bare name as its own.
+        return self._private + b"/" + path if path.startswith(self._prefix) else path
+
+    def _free_if_closed(self, call: Call, entry: Entry) -> None:
+        """An abstract name goes with its socket. A datagram's `connect` tells, and isn't seen."""
+        probe = call.hold(endpoints.make(socket.AF_UNIX, socket.SOCK_DGRAM))
+        address = _FAMILY + entry.folder.again + b"/" + entry.name
+        if endpoints.connect(probe, address) == errno.ECONNREFUSED:
+            os.unlink(entry.name, dir_fd=entry.folder.fd)
 
 
 def _identity(status: os.stat_result) -> tuple[int, int, int]:

@@ -1,7 +1,7 @@
 """TCP for a sandbox that shares the host's loopback: it reaches its own servers and the proxy.
 
 Its servers get an address in 127.0.0.0/8 that is theirs alone, so two sandboxes can use one port,
-and none can stand in for a service on 127.0.0.1.
+and none can stand in for a service on 127.0.0.1. They take only connections that have its `TcpKey`.
 """
 
 from __future__ import annotations
@@ -10,16 +10,19 @@ import _socket as socket
 import errno
 import os
 import select
+import sys
 
 from ringfence.launcher.supervisor import endpoints
 from ringfence.launcher.supervisor.call import failure
 from ringfence.launcher.supervisor.lookups import Lookups
+from ringfence.launcher.supervisor.tcp_key import TcpKey
 from ringfence.linux.listeners import RESOLVER
 
 _FIRST_OWN = 0x7F400000  # There are fewer pids than addresses from here to the proxy's stand-ins.
 _NOBODYS = socket.inet_aton("127.63.255.254")
 _RESOLVER = socket.inet_aton(RESOLVER), 53
 _ANY, _LOCALHOST = bytes(4), socket.inet_aton("127.0.0.1")
+_LISTENING = b"0A"
 _PAIRING_TIME = 1000  # milliseconds
 
 
@@ -36,6 +39,7 @@ class Loopback:
         self._ports, self._local_ports = ports, local_ports
         self._own = own_address()
         self._served: set[int] = set()
+        self._key = TcpKey()
 
     def bind(self, fd: int, address: bytes) -> None:
         host, port = endpoints.unpack(address)
@@ -47,13 +51,36 @@ class Loopback:
         """Before a socket listens. One that isn't bound would listen on every address."""
         if endpoints.unpack(endpoints.name(fd))[0] != self._own:
             endpoints.bind(fd, endpoints.pack(self._own, 0))
+        self._key.require(fd)
         self._served.add(endpoints.unpack(endpoints.name(fd))[1])
 
-    def address_of(self, port: int) -> str:
-        """Where the sandbox's own server on `port` is."""
+    def connect_own(self, fd: int, port: int) -> int:
+        """Begin to connect to the sandbox's own server. Returns an errno, or 0."""
         if not self._is_own(port):
-            raise ConnectionRefusedError(f"nothing listens on port {port}")
-        return socket.inet_ntoa(self._own)
+            return errno.ECONNREFUSED
+        self._key.present(fd)
+        problem = endpoints.connect(fd, endpoints.pack(self._own, port))
+        if problem == errno.EINPROGRESS:  # On loopback the outcome is nearly always known.
+            problem = endpoints.connect(fd, endpoints.pack(self._own, port))
+        # The kernel refuses no signed packet: a closed port is as silent as a full backlog.
+        if problem == errno.EALREADY and not self._is_listening(port):
+            self._served.discard(port)
+        if not self._is_own(port):  # Or the host began to listen in between.
+            endpoints.disconnect(fd)
+            problem = errno.ECONNREFUSED
+        if problem not in (0, errno.EALREADY, errno.EISCONN):
+            self._key.withdraw(fd)
+        return errno.EINPROGRESS if problem == errno.EALREADY else problem
+
+    def _is_listening(self, port: int) -> bool:
+        wanted = b"%08X:%04X" % (int.from_bytes(self._own, sys.byteorder), port)
+        with open("/proc/self/net/tcp", "rb") as table:
+            next(table)
+            for line in table:
+                _, local, _, state, _ = line.split(None, 4)
+                if state != _LISTENING or local == wanted:  # Listeners come first.
+                    return state == _LISTENING
+        return False
 
     def _is_own(self, port: int) -> bool:
         """False too if the host listens there on every address, and so would take the call."""
@@ -77,13 +104,7 @@ class Loopback:
             self._lookups.adopt(self._pair(fd))
             return 0
         if is_here and self._is_own(port):
-            problem = endpoints.connect(fd, endpoints.pack(self._own, port))
-            if problem == errno.EINPROGRESS:  # On loopback the outcome is nearly always known.
-                problem = endpoints.connect(fd, endpoints.pack(self._own, port))
-            if not self._is_own(port):  # The host began to listen in between.
-                endpoints.disconnect(fd)
-                return errno.ECONNREFUSED
-            return errno.EINPROGRESS if problem == errno.EALREADY else problem
+            return self.connect_own(fd, port)
         if self._proxy is None:
             return errno.ECONNREFUSED if host == _ANY or host[0] == 127 else errno.ENETUNREACH
         target = (_LOCALHOST if is_here else host) + port.to_bytes(2, "big")

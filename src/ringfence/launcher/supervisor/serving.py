@@ -48,7 +48,7 @@ class Supervisor:
             self.lookups = Lookups(own_address(), self._watch)
             self.loopback = Loopback(self.lookups, proxy, *plan["ports"])
         changer = Changer(finder, self._terminals, numbers)
-        local = LocalSockets(finder, changer, plan["sockets"])
+        local = LocalSockets(finder, changer, plan["sockets"], os.fsencode(plan["scripts"]))
         self._desks = table.Desks(
             Opener(finder, self._terminals),
             Looker(finder, self._terminals, numbers),

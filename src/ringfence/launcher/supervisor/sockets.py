@@ -91,7 +91,7 @@ class Sockets:
 
     def _bind(self, call: Call, fd: int, family: int, kind: int, address: bytes) -> int:
         if family == socket.AF_UNIX:
-            self._local.bind(call, fd, address)
+            self._local.bind(call, fd, kind, address)
         elif family == socket.AF_INET and self._loopback:
             if kind != socket.SOCK_STREAM:
                 return -errno.EACCES
@@ -108,6 +108,8 @@ class Sockets:
             if kind != socket.SOCK_STREAM:
                 return -errno.EOPNOTSUPP
             self._loopback.claim(fd)
+        elif family == socket.AF_UNIX and not endpoints.name(fd)[2]:
+            return -errno.EINVAL  # With SO_PASSCRED, a failed connect gives it an abstract name.
         endpoints.listen(fd, signed(backlog))
         os.close(self._held.pop(inode)[0])
         return 0
@@ -118,7 +120,7 @@ class Sockets:
         fd, family, kind = self._held[inode]
         target, waits = _read_address(call, address, size), os.get_blocking(fd)
         if family == socket.AF_UNIX:
-            problem = endpoints.connect(fd, self._local.target(call, target))
+            problem = endpoints.connect(fd, self._local.target(call, kind, target))
         elif family == socket.AF_INET and self._loopback:
             is_tcp = kind == socket.SOCK_STREAM
             problem = self._loopback.connect(fd, target) if is_tcp else errno.ENETUNREACH

@@ -41,6 +41,7 @@ _WITH_FALLBACKS = "getxattrat listxattrat setxattrat removexattrat"
 _PRETEND = bpf.ERRNO  # It returns 0, and does nothing.
 _EMPTY_PATH, _TRUNCATING, _WRITE_ONLY, _READ_WRITE = 0x1000, 0o1000, 1, 2
 _PASS_PIDFD, _PEER_PIDFD = 76, 77
+_TCP, _TCP_KEYS = 6, (14, 32, 38)  # TCP_MD5SIG, TCP_MD5SIG_EXT, TCP_AO_ADD_KEY
 _FAST_OPEN, _NEW_LISTENER, _SET_DUMPABLE, _SIGCHLD = 0x20000000, 8, 4, 17
 _SET_OWNER, _SET_OWNER_EX = 8, 15
 _SOCKET_OWNER = (0x8901, 0x8902)
@@ -94,6 +95,8 @@ def _by_arguments(host: Host) -> dict[str, Decision]:
         unknown = Test(low(2), EQUALS, option, bpf.ERRNO | errno.ENOPROTOOPT, ALLOW)
         return Test(low(1), EQUALS, 1, unknown, ALLOW)
 
+    # A listener's key is what keeps the host's other users out.
+    keeps_keys = one_of(low(2), _TCP_KEYS, bpf.ERRNO | errno.ENOPROTOOPT, ALLOW)
     is_set = Test(low(1), EQUALS, 0, Test(high(1), EQUALS, 0, ALLOW, NOTIFY), NOTIFY)
     maps_code = Test(low(2), HAS_BITS, 4, Test(low(3), HAS_BITS, 0x20, ALLOW, NOTIFY), ALLOW)
     return {
@@ -113,7 +116,7 @@ def _by_arguments(host: Host) -> dict[str, Decision]:
         "socketpair": Test(low(0), EQUALS, 1, ALLOW if host.landlock >= 9 else NOTIFY, REFUSE),
         # Each would let it signal a process without naming it: a peer, or a file's owner.
         "getsockopt": without_option(_PEER_PIDFD),
-        "setsockopt": without_option(_PASS_PIDFD),
+        "setsockopt": Test(low(1), EQUALS, _TCP, keeps_keys, without_option(_PASS_PIDFD)),
         "fcntl": Test(
             low(1), EQUALS, _SET_OWNER, NOTIFY, Test(None, EQUALS, _SET_OWNER_EX, REFUSE, ALLOW)
         ),
