@@ -1,7 +1,8 @@
 """Puts a downloaded tree on the host: whole or not at all, and never through a link.
 
 It is built in a private folder and then renamed into place. All of it is done beneath descriptors,
-since the destination may be a folder that a sandbox can write.
+since the destination may be a folder that a sandbox can write. Links that lead out of the tree are
+taken out again before the renaming.
 """
 
 from __future__ import annotations
@@ -10,21 +11,31 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from ringfence.guest import records
 from ringfence.guest.records import Entry
 from ringfence.guest.streams import write_all
+from ringfence.paths import within
+from ringfence.result import Denial
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _ZEROS = bytes(records.CHUNK)
 _LEAST_HOLE = 4096
+MAX_LINK_BYTES = 64 << 20  # in the paths and texts of all links
 
 
 class Landing:
     """Takes the items of a checked `Tree`. Every method may block; `close` it whatever happens."""
 
-    def __init__(self, destination: str) -> None:
+    def __init__(
+        self, destination: str, sources: Sequence[str] = (), named: Collection[str] = ()
+    ) -> None:
+        """`sources` are the tree's absolute paths inside. The `named` links may lead anywhere."""
+        self.held_back: list[str] = []
+        self._sources, self._named = sources, named
+        self._links: dict[str, str] = {}
+        self._link_room = MAX_LINK_BYTES
         self._destination = self._anchor_path = destination
         self._name = f".ringfence-{os.urandom(6).hex()}"
         self._anchor = self._stage = self._file = -1
@@ -46,6 +57,9 @@ class Landing:
 
     def finish(self) -> None:
         self._end_file()
+        if self._links:
+            self._leave(self._base)
+            self._hold_back(self._folders[-1][0])
         self._leave(1)
         try:
             self._merge(self._folders[0][0], self._anchor, ())
@@ -105,7 +119,11 @@ class Landing:
         if entry.kind == records.FOLDER:
             self._enter(name, parent, entry.mode)
         elif entry.kind == records.LINK:
-            os.symlink(entry.link, name, dir_fd=parent)
+            self._link_room -= len(entry.name) + len(entry.link)
+            if self._link_room < 0:
+                raise OSError(errno.E2BIG, records.TOO_MANY)
+            text = self._links[entry.name] = self._relocated(entry)
+            os.symlink(text, name, dir_fd=parent)
         elif entry.kind == records.FILE:
             if entry.size > records.CHUNK:
                 disk = os.fstatvfs(parent)
@@ -114,6 +132,44 @@ class Landing:
             self._file = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
             self._size = entry.size
             os.fchmod(self._file, entry.mode)
+
+    def _relocated(self, link: Entry) -> str:
+        """An absolute link within the tree is made relative, so that it leads to the copy."""
+        for source in self._sources if ".." not in link.link.split("/") else ():
+            if within(link.link, source) and link.name not in self._named:
+                return os.path.relpath(link.link, os.path.dirname(f"{source}/{link.name}"))
+        return link.link
+
+    def _hold_back(self, top: int) -> None:
+        from ringfence.backends.protected import is_protected
+        from ringfence.changes.links import Resolver, read_link
+
+        root = os.path.realpath(self._destination)
+
+        def staged(path: str) -> int:
+            try:
+                return stat.S_IFMT(os.lstat(path, dir_fd=top).st_mode)
+            except OSError:
+                return 0
+
+        def lookup(path: str) -> list[str | None]:
+            now = read_link(f"{root}/{path}")
+            if path in self._links:  # If it is held back, what it would have replaced stays.
+                return [self._links[path], *filter(None, [now])]
+            return [None if staged(path) else now]
+
+        def is_venv(folder: str) -> bool:
+            return staged(os.path.join(folder, "pyvenv.cfg")) == stat.S_IFREG
+
+        held = Resolver(root, lookup).leaving(self._links, is_protected, is_venv)
+        self.held_back = sorted(held.difference(self._named))
+        for path in self.held_back:
+            *above, name = path.split("/")
+            with _opened(top, above) as folder:
+                mode = stat.S_IMODE(os.fstat(folder).st_mode)
+                os.fchmod(folder, 0o700)
+                os.unlink(name, dir_fd=folder)
+                os.fchmod(folder, mode)
 
     def _enter(self, name: str, parent: int, mode: int | None) -> None:
         os.mkdir(name, dir_fd=parent)
@@ -178,6 +234,13 @@ class Landing:
                         _remove(name, folder)
                 if kept is not None:
                     os.rename(kept, name, src_dir_fd=self._stage, dst_dir_fd=folder)
+
+
+def held_back_denial(paths: list[str]) -> Denial:
+    from ringfence.changes.edits import naming
+
+    fix = "it leads out of the download; if you trust where to, name it in `links`"
+    return Denial("link", paths[0] if len(paths) == 1 else naming(paths), fix)
 
 
 @contextlib.contextmanager
