@@ -106,6 +106,9 @@ class LandlockBox(MeteredBox):
     def open_layer(self) -> Replica | None:
         return self.grounds.open_layer()
 
+    def open_git_layer(self) -> Replica | None:
+        return self.grounds.open_git_layer()
+
     def kill(self) -> None:
         """The guest, which no job can signal, ends them all when its channel closes."""
         with contextlib.suppress(OSError):

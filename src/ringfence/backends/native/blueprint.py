@@ -71,6 +71,7 @@ class NativeBlueprint(WallBlueprint):
             "lends": wall.lends,
             "own folders": layout.own_folders(wall.layout.mounts),
             "layer": wall.layout.layer,
+            "git layer": wall.layout.git_layer,
             "labels": self._labels,
         }
 

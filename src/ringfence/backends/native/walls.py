@@ -48,6 +48,7 @@ class WallBlueprint(Drawn):
         mounts = [step for step in wall.layout.mounts if step.source != disk]
         self._written = [step.source for step in mounts if step.kind == "bind" and step.writable]
         self.written_folders, self.watched = self._written, wall.layout.watched
+        self.git_folder, self.protected_paths = wall.layout.git_folder, wall.layout.protected
         self._disk = disk
         if wall.user.is_root and policy.processes and "pids" not in self.groups.controllers:
             raise Unavailable(
