@@ -7,7 +7,7 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from ringfence import portable
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import records, wire
 from ringfence.policy.wording import quote
-from ringfence.sandbox import orders, room, transfer, trees
+from ringfence.sandbox import loop, orders, room, transfer, trees
 from ringfence.sandbox.orders import StrPath
 from ringfence.sandbox.session import Session
 from ringfence.sandbox.transfer import Operation
@@ -152,13 +152,23 @@ class AsyncFiles:
         pieces = transfer.pack({self._inside(path): Path(source)})
         await self._put(pieces, None if is_folder else found.st_size, from_disk=True)
 
-    async def download(self, path: StrPath, host_path: StrPath) -> None:
-        """Copy a file or folder to `host_path`, whole or not at all. A folder is merged."""
-        portable.refuse_on_windows("download", "take each file with `read`")
-        from ringfence.sandbox.landing import Landing
+    async def download(
+        self, path: StrPath, host_path: StrPath, *, links: Iterable[StrPath] | StrPath = ()
+    ) -> builtins.list[str]:
+        """Copy a file or folder to `host_path`, whole or not at all. A folder is merged.
 
-        name, limit = self._inside(path), trees.size_limit(self._get_session().policy)
-        tree, landing = trees.Tree(limit, name), Landing(_name(host_path))
+        Links that lead out of it are held back and returned, but for those named in `links`.
+        """
+        portable.refuse_on_windows("download", "take each file with `read`")
+        from ringfence.sandbox.landing import Landing, held_back_denial
+
+        session, name = self._get_session(), self._inside(path)
+        limit = trees.size_limit(session.policy)
+        tops = session.link.cwd, session.link.blueprint.cwd
+        sources = [os.path.normpath(os.path.join(top, name)) for top in tops if top]
+        named = map(_name, [links] if isinstance(links, str | os.PathLike) else links)
+        landing = Landing(_name(host_path), sources, set(map(os.path.normpath, named)))
+        tree = trees.Tree(limit, name)
 
         def land(data: bytes) -> None:
             for item in tree.feed(data):
@@ -173,6 +183,11 @@ class AsyncFiles:
             raise SandboxError(f"the sandbox answered `download` with {error}") from None
         finally:
             await offload(landing.close, finish=True)
+        if landing.held_back:
+            with loop.lock:
+                session.deny(held_back_denial(landing.held_back))
+            await session.reporter.flush()
+        return landing.held_back
 
     def _inside(self, path: StrPath) -> str:
         return self._get_session().inside(_name(path))
