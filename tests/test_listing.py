@@ -68,6 +68,12 @@ def test_one_walk_serves_all_who_asked_before_it(tmp_path):
     assert listings(root, after_ns=before) is first
 
 
+def test_a_walk_serves_the_folders_beneath_its_top(tmp_path):
+    root, before = grow(tmp_path, "a/b/x", "ab/y"), time.time_ns()
+    whole = listings(root)
+    assert listings(f"{root}/a", after_ns=before) == {"": whole["a"], "b": whole["a/b"]}
+
+
 def test_folders_past_the_limits_are_named(tmp_path, monkeypatch):
     root = grow(tmp_path, *(f"big/{number}" for number in range(9)), "small/x", "tiny/deep/y")
     monkeypatch.setattr(listing, "MAX_NAMES", 8)

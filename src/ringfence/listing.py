@@ -62,13 +62,11 @@ def listings(root: str, *, after_ns: int | None = None) -> Listings:
     `after_ns`, the tree as the first walk since that time found it is good enough. Raises `OSError`
     only when this process is out of descriptors or memory.
     """
+    if after_ns is not None and (found := _first_since(root, after_ns)):
+        return found
     last = _cache.get(root)
-    versions = (*last.earlier, (last.started_ns, last.listings)) if last else ()
-    for started_ns, version in versions:
-        if after_ns is not None and after_ns <= started_ns <= time.time_ns():
-            return version
     walk = _walk(root, last or _Walk(0, Listings(), set(), 0))
-    others = tuple(each for each in versions if each[1] is not walk.listings)
+    others = tuple(each for each in _versions(last) if each[1] is not walk.listings)
     walk = walk._replace(earlier=others[-_MAX_VERSIONS:])
     _cache.pop(root, None)
     _cache[root] = walk
@@ -78,6 +76,28 @@ def listings(root: str, *, after_ns: int | None = None) -> Listings:
         if count >= _MAX_TREES or kept > MAX_NAMES:
             _cache.pop(other, None)
     return walk.listings
+
+
+def _versions(walk: _Walk | None) -> tuple[tuple[int, Listings], ...]:
+    return (*walk.earlier, (walk.started_ns, walk.listings)) if walk else ()
+
+
+def _first_since(root: str, after_ns: int) -> Listings | None:
+    """From a walk of `root`, or else of a folder above it."""
+    top = root
+    while top:
+        for started_ns, version in _versions(_cache.get(top)):
+            if after_ns <= started_ns <= time.time_ns():
+                return version if top == root else _subtree(version, root[len(top) + 1 :])
+        top = top.rpartition("/")[0]
+    return None
+
+
+def _subtree(whole: Listings, top: str) -> Listings:
+    start, prefix = len(top) + 1, f"{top}/"
+    part = Listings((path[start:], whole[path]) for path in whole if f"{path}/".startswith(prefix))
+    part.unlisted = tuple(path[start:] for path in whole.unlisted if f"{path}/".startswith(prefix))
+    return part
 
 
 def _walk(root: str, last: _Walk) -> _Walk:

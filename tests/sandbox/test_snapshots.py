@@ -116,6 +116,14 @@ def test_hidden_paths_are_neither_saved_nor_deleted(project, tmp_path, read_only
         assert not {".env", "keys", "keys/key"} & set(changes(box))
 
 
+def test_the_names_in_a_hidden_folder_are_not_saved(project, tmp_path):
+    (project / "keys/canary").mkdir()
+    for hide in ([], [project / "keys"]):
+        with Sandbox(workspace=project, hide=hide) as box:
+            saved = gzip.decompress(box.snapshot(tmp_path / "saved").read_bytes())
+        assert (b"canary" in saved) == (not hide)
+
+
 def test_restoring_never_writes_the_host(project, tmp_path):
     empty = crafted(tmp_path / "empty")
     with Sandbox(workspace=project, write=[project / "folder"], snapshot=empty) as box:

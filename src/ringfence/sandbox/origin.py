@@ -6,7 +6,7 @@ A restored sandbox judges conflicts against this record, as the sandbox that was
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ringfence.listing import Listing
@@ -24,6 +24,14 @@ class Origin(NamedTuple):
     since_ns: int
     listings: Mapping[str, Listing]
     agreed: Agreed
+
+    def without(self, is_closed: Callable[[str], bool]) -> Origin:
+        """Drop the listings of the folders that are closed, and of all beneath them."""
+        kept: dict[str, Listing] = {}
+        for path, listing in self.listings.items():  # Parents come first.
+            if not path or (path.rpartition("/")[0] in kept and not is_closed(path)):
+                kept[path] = listing
+        return self._replace(listings=kept)
 
     def encode(self) -> bytes:
         """Above `MAX_SIZE` only the time is kept, and what that can't verify is a conflict."""

@@ -68,6 +68,9 @@ async def save(session: Session, path: StrPath | None, origin: Origin | None) ->
     """Write the workspace to `path`, or to a new file in the state folder."""
     session.require_open()
     limit = trees.size_limit(session.policy)
+    protected = session.link.blueprint.protected
+    # The names in a hidden folder are not to travel with the file.
+    origin = origin and origin.without(lambda folder: protected(f"{folder}/*/*"))
     tree, draft = trees.Tree(limit, "."), _Draft(path, origin)
 
     def write(data: bytes) -> None:
