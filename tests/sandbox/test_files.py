@@ -170,7 +170,7 @@ def test_a_folder_goes_up_and_comes_down_exactly(box, tmp_path):
         (source / name).chmod(mode)
     box.files.upload(source, "in/here")
     box.run("mkfifo in/here/fifo")
-    box.files.download("in/here", tmp_path / "new/copy")
+    box.files.download("in/here", tmp_path / "new/copy", links="outside")
     box.files.download("in/here/locked", tmp_path / "locked")
     assert picture(tmp_path / "new/copy") == picture(source)
     assert picture(tmp_path)["locked"] == picture(source)["locked"]
@@ -185,7 +185,7 @@ def test_download_replaces_links_in_the_destination_and_never_follows_them(box, 
         f"mkdir a; ln -s {outside} a/d; ln -s {outside}/f a/f; ln -s {outside}/f a/g; ln -s {outside} a/e"
     )
     box.run("mkdir -p b/d; echo theirs | tee b/d/f b/f")
-    box.files.download("a", target)
+    box.files.download("a", target, links=list("defg"))
     assert (target / "d/f").read_text() == "mine"
     box.files.download("b", target)
     box.files.download("b/f", target / "g")
