@@ -6,7 +6,7 @@ A restored sandbox judges conflicts against this record, as the sandbox that was
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 from ringfence.listing import Listing
@@ -25,11 +25,13 @@ class Origin(NamedTuple):
     listings: Mapping[str, Listing]
     agreed: Agreed
 
-    def without(self, is_closed: Callable[[str], bool]) -> Origin:
-        """Drop the listings of the folders that are closed, and of all beneath them."""
+    def without(self, hidden: Container[str]) -> Origin:
+        """Drop the listings of the folders at those real paths, and of all beneath them."""
         kept: dict[str, Listing] = {}
         for path, listing in self.listings.items():  # Parents come first.
-            if not path or (path.rpartition("/")[0] in kept and not is_closed(path)):
+            if not path or (
+                path.rpartition("/")[0] in kept and f"{self.root}/{path}" not in hidden
+            ):
                 kept[path] = listing
         return self._replace(listings=kept)
 

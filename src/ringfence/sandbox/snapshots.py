@@ -13,10 +13,11 @@ from functools import partial
 from pathlib import Path
 
 from ringfence import portable, state
+from ringfence.backends.access import resolve_access
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import records, wire
 from ringfence.guest.records import Entry
-from ringfence.policy import format_size
+from ringfence.policy import Policy, format_size
 from ringfence.policy.wording import quote
 from ringfence.sandbox import archive, room, transfer, trees
 from ringfence.sandbox.orders import StrPath
@@ -68,9 +69,8 @@ async def save(session: Session, path: StrPath | None, origin: Origin | None) ->
     """Write the workspace to `path`, or to a new file in the state folder."""
     session.require_open()
     limit = trees.size_limit(session.policy)
-    protected = session.link.blueprint.protected
-    # The names in a hidden folder are not to travel with the file.
-    origin = origin and origin.without(lambda folder: protected(f"{folder}/*/*"))
+    if origin:
+        origin = await offload(partial(_without_hidden, origin, session.policy), finish=True)
     tree, draft = trees.Tree(limit, "."), _Draft(path, origin)
 
     def write(data: bytes) -> None:
@@ -87,6 +87,15 @@ async def save(session: Session, path: StrPath | None, origin: Origin | None) ->
         raise SandboxError(f"the sandbox answered `snapshot` with {error}") from None
     finally:
         await offload(draft.close, finish=True)
+
+
+def _without_hidden(origin: Origin, policy: Policy) -> Origin:
+    """The names in a hidden folder must not travel with the file."""
+    try:
+        access = resolve_access(policy)
+    except PolicyError:  # A granted path has gone since; the files are to be saved all the same.
+        return origin.without({f"{origin.root}/{path}" for path in origin.listings})
+    return origin.without({*access.hidden, *access.withheld})
 
 
 async def restore(session: Session, path: StrPath, seed: Seed | None = None) -> Origin | None:
