@@ -1,0 +1,167 @@
+"""Git's index file, versions 2 to 4: what it stages, and its skip-worktree bits.
+
+Git takes an entry with that bit as unchanged without looking at the file, which is what a hidden
+file needs. Damaged input raises ValueError.
+"""
+
+import hashlib
+import struct
+from collections.abc import Iterable, Iterator
+
+MAX_SIZE = 64 << 20
+_MAX_NAME = 1 << 14
+_MAX_NAMES = 4 * MAX_SIZE  # Version 4 shares prefixes, so names can far outgrow the file.
+_OFFSETS = (b"EOIE", b"IEOT")
+_CACHES = (b"TREE", b"UNTR", b"FSMN", *_OFFSETS)
+_HASHES = {20: "sha1", 32: "sha256"}
+_STAT_SIZE = 40
+_ASSUME_UNCHANGED, _EXTENDED, _STAGE, _NAME_LENGTH = 0x8000, 0x4000, 0x3000, 0xFFF
+_SKIP_WORKTREE = 0x4000  # In the extended flags.
+_FLAGS = struct.Struct(">H")
+
+
+def is_index(path: str) -> bool:
+    return path.endswith("/index") and "/.git/" in f"/{path}"
+
+
+def digest(data: bytes) -> str:
+    """A hash of what is staged, apart from the file times that `git status` caches."""
+    try:
+        index = _Index(data)
+    except ValueError:
+        return hashlib.sha256(data).hexdigest()
+    summed = hashlib.sha256()
+    for start, end, _, _, _ in index.entries:
+        summed.update(data[start + 24 : start + 28] + data[start + _STAT_SIZE : end])
+    for extension in index.extensions:
+        if not extension.startswith(_CACHES):
+            summed.update(extension)
+    return f"index:{summed.hexdigest()}"
+
+
+def names(data: bytes) -> list[bytes]:
+    """The tracked paths. A sparse index gives a folder that it leaves out with a final slash."""
+    return [name for _, _, _, _, name in _Index(data).entries if name]
+
+
+def staged(data: bytes, paths: Iterable[bytes]) -> dict[bytes, bytes | None]:
+    """The object id of each entry at or beneath `paths`.
+
+    It is None where git doesn't compare the file with it: for skip-worktree, assume-unchanged,
+    intent-to-add and unmerged entries.
+    """
+    paths = tuple(paths)
+    if not _may_list(data, paths):
+        return {}
+    index = _Index(data)
+    wanted, ids = set(index.beneath(paths)), slice(_STAT_SIZE, _STAT_SIZE + index.id_size)
+    return {
+        name: None if more or flags & (_ASSUME_UNCHANGED | _STAGE) else data[start:end][ids]
+        for start, end, flags, more, name in index.entries
+        if name in wanted
+    }
+
+
+def skip(data: bytes, paths: Iterable[bytes]) -> bytes:
+    """Set skip-worktree on the entries at or beneath the relative `paths`."""
+    paths = tuple(paths)
+    if not _may_list(data, paths):
+        return data
+    index = _Index(data)
+    return index.with_bits(dict.fromkeys(index.beneath(paths), True))
+
+
+def unskip(data: bytes, paths: Iterable[bytes], host: bytes) -> bytes:
+    """Give the entries at or beneath `paths` the bit that they have in the index `host`."""
+    paths = tuple(paths)
+    if not _may_list(data, paths):
+        return data
+    index, own = _Index(data), set[bytes]()
+    if _may_list(host, paths):
+        own = {name for _, _, _, more, name in _Index(host).entries if more & _SKIP_WORKTREE}
+    return index.with_bits({name: name in own for name in index.beneath(paths)})
+
+
+def _may_list(data: bytes, paths: tuple[bytes, ...]) -> bool:
+    """A search is far quicker than parsing, and before version 4 names are stored whole."""
+    return bool(data) and any(data[7:8] == b"\4" or path in data for path in paths)
+
+
+class _Index:
+    def __init__(self, data: bytes) -> None:
+        if len(data) > MAX_SIZE:
+            raise ValueError(f"a git index may have at most {MAX_SIZE >> 20} MiB")
+        self.data = data
+        for self.id_size in _HASHES:  # The file doesn't say whether its ids are SHA-1 or SHA-256.
+            try:
+                self._parse()
+            except (ValueError, IndexError, struct.error):
+                continue
+            return
+        raise ValueError("not a git index of version 2, 3 or 4")
+
+    def _parse(self) -> None:
+        data = self.data
+        signature, self.version, count = struct.unpack_from(">4sII", data)
+        if signature != b"DIRC" or self.version not in (2, 3, 4):
+            raise ValueError
+        # Start, end before any padding, flags, extended flags, name.
+        self.entries: list[tuple[int, int, int, int, bytes]] = []
+        at, name, total = 12, b"", 0
+        for _ in range(count):
+            start, more, kept = at, 0, 0
+            at += _STAT_SIZE + self.id_size + 2
+            (flags,) = _FLAGS.unpack_from(data, at - 2)
+            if flags & _EXTENDED:
+                (more,) = _FLAGS.unpack_from(data, at)
+                at += 2
+            if self.version == 4:  # A number says how much of the last name to drop.
+                dropped = data[at] & 0x7F
+                while data[at] & 0x80 and dropped <= _MAX_NAME:
+                    at += 1
+                    dropped = (dropped + 1) << 7 | data[at] & 0x7F
+                at, kept = at + 1, len(name) - dropped
+            end = data.index(b"\0", at, at + _MAX_NAME) + 1
+            name = name[:kept] + data[at : end - 1]
+            total += len(name)
+            if kept < 0 or total > _MAX_NAMES or min(len(name), 0xFFF) != flags & _NAME_LENGTH:
+                raise ValueError
+            self.entries.append((start, end, flags, more, name))
+            at = end if self.version == 4 else end + (start - end) % 8
+        self.extensions: list[bytes] = []
+        while at < len(data) - self.id_size and len(self.extensions) < 64:
+            end = at + 8 + struct.unpack_from(">I", data, at + 4)[0]
+            self.extensions.append(data[at:end])
+            at = end
+        if at != len(data) - self.id_size:
+            raise ValueError
+
+    def beneath(self, paths: tuple[bytes, ...]) -> Iterator[bytes]:
+        exact = set(paths)
+        folders = tuple(path + b"/" if path else b"" for path in paths)
+        for _, _, _, _, name in self.entries:
+            # A sparse folder's entry must keep its bit.
+            if (name in exact or name.startswith(folders)) and name[-1:] not in (b"/", b""):
+                yield name
+
+    def with_bits(self, skipped: dict[bytes, bool]) -> bytes:
+        """The file with skip-worktree set or cleared for the entries in `skipped`."""
+        data, parts, changed, extended = self.data, [], False, False
+        for start, end, flags, more, name in self.entries:
+            entry = data[start:end]
+            wanted = skipped.get(name)
+            if wanted not in (None, bool(more & _SKIP_WORKTREE)) and not flags & _STAGE:
+                fixed = _STAT_SIZE + self.id_size
+                rest = entry[fixed + (4 if flags & _EXTENDED else 2) :]
+                more ^= _SKIP_WORKTREE
+                words = (flags | _EXTENDED, more) if more else (flags & ~_EXTENDED,)
+                entry = entry[:fixed] + b"".join(map(_FLAGS.pack, words)) + rest
+                changed = True
+            extended |= bool(more)
+            parts.append(entry if self.version == 4 else entry + bytes(-len(entry) % 8))
+        if not changed:
+            return data
+        version = 4 if self.version == 4 else 3 if extended else 2
+        parts += [extension for extension in self.extensions if not extension.startswith(_OFFSETS)]
+        body = struct.pack(">4sII", b"DIRC", version, len(self.entries)) + b"".join(parts)
+        return body + hashlib.new(_HASHES[self.id_size], body, usedforsecurity=False).digest()
