@@ -72,6 +72,8 @@ class Copier:
         self._files = self._bytes = self._latest = 0
         self._clones = sys.platform == "linux"
         self._top = self._at = ""
+        self.links_out: list[tuple[str, str]] = []
+        """The real path and the text of each link that is absolute, or climbs out of its copy."""
 
     def copy(self, source: str, target: str) -> Manifest:
         """Make the new folder `target` equal to `source`."""
@@ -157,7 +159,9 @@ class Copier:
 
     def _link(self, source: int, target: int, name: str) -> Stamp:
         found = os.lstat(name, dir_fd=source)
-        os.symlink(os.readlink(name, dir_fd=source), name, dir_fd=target)
+        os.symlink(text := os.readlink(name, dir_fd=source), name, dir_fd=target)
+        if text.startswith("/") or text.count("..") > self._at.count("/", len(self._top) + 1):
+            self.links_out.append((self._at, text))
         if self._owner:
             os.chown(name, *self._owner, dir_fd=target, follow_symlinks=False)
         times = found.st_atime_ns, found.st_mtime_ns

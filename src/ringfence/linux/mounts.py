@@ -38,7 +38,8 @@ class Mount(NamedTuple):
     link     a link to `source`
     scratch  the folder called `source` in the sandbox's scratch space
     overlay  the host's `source`, with changes kept in scratch space
-    mask     an empty folder, or an unreadable file, over what is there
+    mask     an empty folder, or an unreadable file, over what is there; if it is `optional`, the
+             overlay around it has a whiteout in its place
     pin      what is there, as a mount point, so that it can't be renamed or replaced
     root     the image in the host's `source`, with changes kept in scratch space; its target is ""
     workdir  a folder of that root as a mount of its own, called `source` in scratch space
@@ -89,6 +90,8 @@ class Builder:
                 self._apply(
                     staged._replace(kind="bind", writable=step.kind == "bind" and step.writable)
                 )
+            if step.kind == "overlay" and step.optional:
+                self._add_whiteouts(step, plan)
             if step.kind in OWN and step.ours:
                 os.close(self._point(step))
         os.fchdir(self._root)
@@ -240,12 +243,31 @@ class Builder:
             for name in ("bin", "lib", f"lib/{version}", f"lib/{version}/site-packages"):
                 self._make_folder(self.scratch, f"{upper}/{name}")
         try:
-            tree = self._merge(step, lower)
+            tree = self._merge(step, f"{lower}.whiteouts:{lower}" if step.optional else lower)
         except OSError:
             if not step.optional:
                 raise
             return self._bind(step)
         self._attach_own(tree, step)
+
+    def _add_whiteouts(self, overlay: Mount, plan: Sequence[Mount]) -> None:
+        """A layer in the stage that hides by name, and so costs each sandbox no mount."""
+        top = f"{STAGE[1:]}/{overlay.name}.whiteouts"
+        os.close(self._folders(top))
+        for step in plan:
+            if (
+                step.kind == "mask"
+                and step.optional
+                and step.target.startswith(f"{overlay.target}/")
+            ):
+                above, name = os.path.split(step.target[len(overlay.target) :])
+                folder = self._folders(top + above)
+                with contextlib.suppress(PermissionError):  # The mask is then mounted.
+                    os.mknod(name, stat.S_IFCHR, 0, dir_fd=folder)
+                os.close(folder)
+                while self._user and above != "/":  # The top layer gives a folder its owner.
+                    os.chown(top + above, *self._user, dir_fd=self._root)
+                    above = os.path.dirname(above)
 
     def _make_layers(self, step: Mount) -> str:
         for part in ("upper", "work", "merged"):
@@ -284,6 +306,11 @@ class Builder:
         self._attach(calls.clone_tree(self._template, step.target[1:]), step)
 
     def _mask(self, step: Mount) -> None:
+        if step.optional:
+            try:
+                os.lstat(step.target[1:], dir_fd=self._root)
+            except FileNotFoundError:
+                return None
         if not step.folder:
             tree = calls.clone_tree(self._stage, "unreadable")
             calls.restrict_tree(tree, ATTR_RDONLY)
