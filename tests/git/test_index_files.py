@@ -36,7 +36,7 @@ def test_git_sees_the_bits_and_the_host_gets_its_own_back(repository, own_bit):
     assert index.names(host) == [name.encode() for name in FILES]
     assert index.skip(host, [b"key", b"absent"]) == host
     blob = bytes.fromhex(git(repository, "hash-object", "own").decode())
-    assert index.staged(host, [b"own"]) == {b"own": None if own_bit else blob}
+    assert index.staged(host, [b"own"]) == ({b"own": (blob, not own_bit)}, None)
     shown = index.skip(host, HIDDEN)
     (repository / ".git/index").write_bytes(shown)
     git(repository, "fsck")

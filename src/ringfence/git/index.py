@@ -7,6 +7,7 @@ file needs. Damaged input raises ValueError.
 import hashlib
 import struct
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 MAX_SIZE = 64 << 20
 _MAX_NAME = 1 << 14
@@ -18,6 +19,12 @@ _STAT_SIZE = 40
 _ASSUME_UNCHANGED, _EXTENDED, _STAGE, _NAME_LENGTH = 0x8000, 0x4000, 0x3000, 0xFFF
 _SKIP_WORKTREE = 0x4000  # In the extended flags.
 _FLAGS = struct.Struct(">H")
+
+
+class Staged(NamedTuple):
+    id: bytes
+    is_watched: bool
+    """`git status` compares it with the file: it is merged, and no flag says otherwise."""
 
 
 def is_index(path: str) -> bool:
@@ -44,22 +51,17 @@ def names(data: bytes) -> list[bytes]:
     return [name for _, _, _, _, name in _Index(data).entries if name]
 
 
-def staged(data: bytes, paths: Iterable[bytes]) -> dict[bytes, bytes | None]:
-    """The object id of each entry at or beneath `paths`.
-
-    It is None where git doesn't compare the file with it: for skip-worktree, assume-unchanged,
-    intent-to-add and unmerged entries.
-    """
-    paths = tuple(paths)
-    if not _may_list(data, paths):
-        return {}
+def staged(data: bytes, paths: Iterable[bytes]) -> tuple[dict[bytes, Staged], str | None]:
+    """The entries at or beneath `paths`, and the name of a split index's shared file."""
     index = _Index(data)
-    wanted, ids = set(index.beneath(paths)), slice(_STAT_SIZE, _STAT_SIZE + index.id_size)
-    return {
-        name: None if more or flags & (_ASSUME_UNCHANGED | _STAGE) else data[start:end][ids]
-        for start, end, flags, more, name in index.entries
-        if name in wanted
-    }
+    wanted, found = set(index.beneath(tuple(paths))), {}
+    for start, _, flags, more, name in index.entries:
+        if name in wanted:
+            at = start + _STAT_SIZE
+            is_watched = not (more or flags & (_ASSUME_UNCHANGED | _STAGE))
+            found[name] = Staged(data[at : at + index.id_size], is_watched)
+    link = next((each for each in index.extensions if each.startswith(b"link")), None)
+    return found, f"sharedindex.{link[8 : 8 + index.id_size].hex()}" if link else None
 
 
 def skip(data: bytes, paths: Iterable[bytes]) -> bytes:
