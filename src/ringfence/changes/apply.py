@@ -1,6 +1,7 @@
 """Applies staged edits to the host's folder. After a crash, doing it again completes it.
 
-Every caller holds the workspace's lock in the store.
+Every caller holds the workspace's lock in the store. Each step is on disk before the next begins:
+the journal, the new files under temporary names, the renames, and the journal's removal.
 """
 
 from __future__ import annotations
@@ -11,62 +12,106 @@ import os
 import stat
 import time
 
-from ringfence.changes import store
-from ringfence.changes.edits import FOLDER, LINK, Edit, Entry, is_folder, join, naming, parents
-from ringfence.changes.pending import PendingSet
-from ringfence.changes.tree import Tree, Vanished, copy
+from ringfence.changes import store, worktrees
+from ringfence.changes.durable import Batch
+from ringfence.changes.edits import (
+    FILE,
+    FOLDER,
+    GIT,
+    LINK,
+    Edit,
+    Entry,
+    is_folder,
+    is_in_git,
+    join,
+    naming,
+    parents,
+)
+from ringfence.changes.pending import FULL, PendingSet
+from ringfence.changes.tree import Tree, Vanished, copy, digest
 from ringfence.errors import Conflict, SandboxError
 
 _Due = list[tuple[Edit, Entry | None]]  # each edit that is still to do, and what the host has there
 
 
-def commit(changes: PendingSet, chosen: list[Edit], *, keep: bool) -> None:
-    """Apply all of `chosen`, or none. Unless `keep`, the set goes if nothing was applied."""
-    with Tree.of_workspace(changes.summary.workspace) as host:
+class NoRoom(SandboxError):
+    """The workspace's disk is full, and nothing was applied."""
+
+
+def commit(
+    changes: PendingSet, chosen: list[Edit], *, keep: bool, layer: Tree | None = None
+) -> None:
+    """Apply all of `chosen`, or none. Unless `keep`, the set goes if nothing was applied.
+
+    If the set has no copies, the new files are read from `layer`.
+    """
+    with changes.open_host() as host:
+        worktrees.require_same_repository(host, changes.git_folder, chosen)
         due, clashes = _examine(host, chosen, resuming=False)
         refuse(clashes)
         changes.journal = [edit.path for edit in chosen]
-        changes.save()
         try:
-            places = _prepare(host, changes, due)
+            changes.save()
+        except OSError as error:
+            # A new set's copies can make room for its journal. Otherwise it must go without.
+            if error.errno not in FULL or (changes.has_copies and not keep):
+                raise
+        try:
+            places = _prepare(host, changes, due, layer)
             refuse([edit.path for edit, found in due if _has_changed(host, edit.path, found)])
         except BaseException:
             _clear(host, changes, chosen)
             changes.finish([] if keep else changes.edits)
             raise
         _swap(host, changes, due, places)
+        _sync_folders(host, _touched(chosen, places))
     changes.finish(chosen)
 
 
 def complete(root: str) -> list[Edit]:
     """Finish the commits to `root` that were cut short, and return their edits."""
-    completed: list[Edit] = []
-    for summary in reversed(store.summaries(root)):
-        if not summary.interrupted:
-            continue
-        changes = store.load(summary)
-        journal = set(changes.journal)
-        chosen = [edit for edit in changes.edits if edit.path in journal]
-        with Tree.of_workspace(root) as host:
-            _clear(host, changes, chosen)
-            due, clashes = _examine(host, chosen, resuming=True)
-            held = set(clashes)
-            chosen = [e for e in chosen if held.isdisjoint((e.path, *parents(e.path)))]
-            due = [pair for pair in due if held.isdisjoint(parents(pair[0].path))]
-            _swap(host, changes, due, _prepare(host, changes, due))
-        changes.finish(chosen)
-        completed += chosen
-        if clashes:
-            raise Conflict(
-                f"an interrupted commit was completed, except for {naming(clashes)}, edited on the "
-                f"host since; see `ringfence diff {summary.id}`. Nothing else was applied"
+    cut_short = (summary for summary in reversed(store.summaries(root)) if summary.interrupted)
+    return [edit for summary in cut_short for edit in _complete(store.load(summary))]
+
+
+def _complete(changes: PendingSet) -> list[Edit]:
+    journal = set(changes.journal)
+    chosen = [edit for edit in changes.edits if edit.path in journal]
+    with changes.open_host() as host:
+        worktrees.require_same_repository(host, changes.git_folder, chosen)
+        ready = {} if changes.has_copies else _find_prepared(host, changes, chosen)
+        _clear(host, changes, [edit for edit in chosen if edit.path not in ready])
+        due, clashes = _examine(host, chosen, resuming=True)
+        held = set(clashes)
+        chosen = [e for e in chosen if held.isdisjoint((e.path, *parents(e.path)))]
+        due = [pair for pair in due if held.isdisjoint(parents(pair[0].path))]
+        unmade = [pair for pair in due if pair[0].path not in ready]
+        if not changes.has_copies and any(_is_file(edit.new) for edit, _ in unmade):
+            _clear(host, changes, changes.edits)
+            changes.finish(changes.edits)
+            raise SandboxError(
+                "an interrupted commit was dropped: the state folder had no room for copies of "
+                "its files, and they had not all been written. Nothing else was applied; try again"
             )
-    return completed
+        places = ready | _prepare(host, changes, unmade, None)
+        _swap(host, changes, due, places)
+        _sync_folders(host, _touched(chosen, places))
+    changes.finish(chosen if changes.has_copies else changes.edits)
+    if clashes:
+        name = changes.summary.id
+        theirs = (
+            f"`ringfence diff {name}`" if changes.has_copies else f"the files .ringfence-{name}-*"
+        )
+        raise Conflict(
+            f"an interrupted commit was completed, except for {naming(clashes)}, edited on the "
+            f"host since; see {theirs}. Nothing else was applied"
+        )
+    return chosen
 
 
 def abandon(changes: PendingSet) -> None:
     """Remove what an interrupted commit had prepared in the workspace, if that still exists."""
-    with contextlib.suppress(SandboxError), Tree.of_workspace(changes.summary.workspace) as host:
+    with contextlib.suppress(SandboxError), changes.open_host() as host:
         _clear(host, changes, changes.edits)
 
 
@@ -115,50 +160,101 @@ def _has_changed(host: Tree, path: str, found: Entry | None) -> bool:
     return now.stamp != found.stamp
 
 
-def _prepare(host: Tree, changes: PendingSet, due: _Due) -> dict[str, str]:
+def _prepare(host: Tree, changes: PendingSet, due: _Due, layer: Tree | None) -> dict[str, str]:
     """Make each new thing under a temporary name, as near its place as can be, and say where.
 
     All that can run out of space or permission happens here, before anything is replaced.
     """
-    places = {}
-    top = os.fstat(host.top)
-    owner = (top.st_uid, top.st_gid) if os.geteuid() == 0 else (-1, -1)
-    for edit, _ in due:
-        place = next(path for path in parents(edit.path) if not path or is_folder(host.look(path)))
-        folder, places[edit.path] = host.folder(place), place
-        try:
-            if not os.access(".", os.W_OK | os.X_OK, dir_fd=folder, effective_ids=True):
-                raise PermissionError(errno.EACCES, "its folder is read-only")
-            if edit.new:
-                _make(folder, _temporary(changes, edit), edit.new, changes.blob(edit.path), owner)
-        except OSError as error:
-            raise SandboxError(f"could not commit {edit.path!r}: {error.strerror}") from None
+    places, path = {}, ""
+    owners = {False: _owner(host.top), True: _owner(host.folder(GIT * bool(host.git_folder)))}
+    try:
+        with Batch(len(due)) as batch:
+            for edit, _ in due:
+                path = edit.path
+                place = next(up for up in parents(path) if not up or is_folder(host.look(up)))
+                folder, places[path] = host.folder(place), place
+                if not os.access(".", os.W_OK | os.X_OK, dir_fd=folder, effective_ids=True):
+                    raise PermissionError(errno.EACCES, "its folder is read-only")
+                if edit.new:
+                    _make(folder, changes, edit, layer, owners[is_in_git(path)], batch)
+            if not changes.has_copies:  # These are then the only ones, so their names matter too.
+                for place in set(places.values()):
+                    batch.add_folder(".", host.folder(place))
+    except OSError as error:
+        kind = NoRoom if error.errno in FULL else SandboxError
+        raise kind(f"could not commit {path!r}: {error.strerror}") from None
     return places
 
 
-def _make(folder: int, name: str, entry: Entry, blob: str, owner: tuple[int, int]) -> None:
+def _owner(folder: int) -> tuple[int, int]:
+    found = os.fstat(folder)
+    return (found.st_uid, found.st_gid) if os.geteuid() == 0 else (-1, -1)
+
+
+def _make(
+    folder: int,
+    changes: PendingSet,
+    edit: Edit,
+    layer: Tree | None,
+    owner: tuple[int, int],
+    batch: Batch,
+) -> None:
+    name, entry = _temporary(changes, edit), edit.new
+    assert entry
     if entry.kind == LINK:
         os.symlink(entry.content, name, dir_fd=folder)
         os.chown(name, *owner, dir_fd=folder, follow_symlinks=False)
         return
     if entry.kind == FOLDER:
         os.mkdir(name, 0o700, dir_fd=folder)
-    flags = os.O_DIRECTORY if entry.kind == FOLDER else os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    flags = os.O_DIRECTORY if entry.kind == FOLDER else os.O_RDWR | os.O_CREAT | os.O_EXCL
     fd = os.open(name, flags | os.O_NOFOLLOW, 0o600, dir_fd=folder)
     try:
         os.fchown(fd, *owner)
         if entry.kind == FOLDER:
             # The owner can always get in. A shared folder hands its setgid bit down.
             os.fchmod(fd, entry.mode | 0o700 | os.fstat(fd).st_mode & stat.S_ISGID)
-            return
-        with open(blob, "rb") as source:
-            if copy(source.fileno(), fd, entry.size) != entry.size:
-                raise OSError(errno.EIO, "its copy in the state folder is damaged")
-        os.fchmod(fd, entry.mode)
-        now = time.time_ns()
-        os.utime(fd, ns=(now, min(max(entry.mtime_ns, 0), now)))  # Build tools go by these.
+        else:
+            _fill(fd, changes, edit, entry, layer)
+            os.fchmod(fd, entry.mode)
+            now = time.time_ns()
+            os.utime(fd, ns=(now, min(max(entry.mtime_ns, 0), now)))  # Build tools go by these.
+        batch.add(fd)
     finally:
         os.close(fd)
+
+
+def _fill(fd: int, changes: PendingSet, edit: Edit, entry: Entry, layer: Tree | None) -> None:
+    if changes.has_copies:
+        with open(changes.blob(edit.path), "rb") as blob:
+            if copy(blob.fileno(), fd, entry.size) != entry.size:
+                raise OSError(errno.EIO, "its copy in the state folder is damaged")
+    elif edit.data is not None:
+        with open(fd, "wb", closefd=False) as file:
+            file.write(edit.data)
+    else:
+        assert layer
+        with layer.file(edit.path) as (source, _):
+            size = copy(source, fd, entry.size)
+        if (size, digest(fd, size, edit.path)) != (entry.size, entry.content):
+            raise Vanished(edit.path)
+
+
+def _find_prepared(host: Tree, changes: PendingSet, edits: list[Edit]) -> dict[str, str]:
+    """The folder of each new file that is there in full under its temporary name."""
+    places = {}
+    for edit in edits:
+        for folder in parents(edit.path) if _is_file(edit.new) else ():
+            if _is_file(host.look(path := join(folder, _temporary(changes, edit)))):
+                with host.file(path) as (fd, found):
+                    found = found._replace(content=digest(fd, found.size, edit.path))
+                if edit.new and found[:4] == edit.new[:4]:
+                    places[edit.path] = folder
+    return places
+
+
+def _is_file(entry: Entry | None) -> bool:
+    return entry is not None and entry.kind == FILE
 
 
 def _swap(host: Tree, changes: PendingSet, due: _Due, places: dict[str, str]) -> None:
@@ -175,12 +271,24 @@ def _swap(host: Tree, changes: PendingSet, due: _Due, places: dict[str, str]) ->
                 finally:
                     os.close(source)
     except (OSError, Vanished) as error:
-        _clear(host, changes, [each for each, _ in due])
+        if changes.has_copies:
+            _clear(host, changes, [each for each, _ in due])
         why = error.strerror if isinstance(error, OSError) else "its folder is gone"
         raise SandboxError(
             f"the commit stopped at {edit.path!r} ({why}); nothing is lost: mend that, then run "
             f"`ringfence commit {changes.summary.id}`"
         ) from None
+
+
+def _touched(edits: list[Edit], places: dict[str, str]) -> set[str]:
+    return {next(parents(edit.path)) for edit in edits}.union(places.values())
+
+
+def _sync_folders(host: Tree, paths: set[str]) -> None:
+    with Batch(len(paths)) as batch:
+        for path in sorted(paths):
+            with contextlib.suppress(Vanished):  # It went with the commit.
+                batch.add_folder(".", host.folder(path))
 
 
 def _remove(folder: int, name: str, found: Entry) -> None:

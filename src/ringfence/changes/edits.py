@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ringfence.result import Change
 
 FILE, LINK, FOLDER, SPECIAL = "file", "link", "folder", "special"
+GIT = ".git"
 
 
 class Entry(NamedTuple):
@@ -35,6 +36,8 @@ class Edit:
     conflict: bool = False
     protected: bool = False
     implied: bool = False  # one side is a folder that comes or goes with the edits beneath it
+    data: bytes | None = None  # the new file's contents, if they aren't to be read from the layer
+    written: Entry | None = None  # what the layer has, if `new` was made from that
 
     @property
     def kind(self) -> str | None:
@@ -52,6 +55,23 @@ def is_folder(entry: Entry | None) -> bool:
 def listed(edits: Iterable[Edit]) -> list[Change]:
     found = (Change(edit.path, kind, edit.protected) for edit in edits if (kind := edit.kind))
     return sorted(found, key=lambda change: change.path)
+
+
+def hold(edits: list[Edit], paths: Container[str]) -> None:
+    """Protect the edits at `paths`, and those that can't be applied without them."""
+    held = [edit for edit in edits if edit.path in paths]
+    above = {folder for edit in held if edit.old for folder in parents(edit.path)}
+    held += [e for e in edits if e.path in above and is_folder(e.old) and e.new]
+    replaced = {edit.path for edit in held if edit.old and is_folder(edit.new)}
+    if replaced:
+        held += [e for e in edits if e.new and not replaced.isdisjoint(parents(e.path))]
+    for edit in held:
+        edit.protected = True
+
+
+def is_in_git(path: str) -> bool:
+    """Whether `path` is the workspace's own `.git`, or beneath it."""
+    return path.partition("/")[0] == GIT
 
 
 def join(folder: str, name: str) -> str:

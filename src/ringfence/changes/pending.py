@@ -1,13 +1,15 @@
 """One set of changes in the state folder: a manifest, and a copy of each new file.
 
 The manifest is also the journal. While a commit is under way it names the paths to apply, and it
-is only ever replaced whole.
+is only ever replaced whole. The copies reach the disk before the manifest that names them.
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import hashlib
+import itertools
 import json
 import os
 import shutil
@@ -16,14 +18,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ringfence.changes.edits import FILE, Edit, Entry, listed
-from ringfence.changes.layer import Allowance
-from ringfence.changes.tree import Tree, Vanished, copy, digest
+from ringfence.changes.durable import Batch, sync_folder
+from ringfence.changes.edits import Edit, Entry, listed
+from ringfence.changes.tree import Tree
 from ringfence.errors import SandboxError
 
 VERSION = 1
 MANIFEST = "manifest"  # two lines of JSON: a summary, then the edits
-_WORTH_A_DIGEST = 4 << 20  # For larger files of the host's, times alone tell of an edit.
+MAX_NAMED = 200  # of the paths that were left out
+FULL = (errno.ENOSPC, errno.EDQUOT)
+_LEVELS_MADE = 4  # A first set may be in new folders, up to the user's state folder.
 
 
 @dataclass
@@ -48,72 +52,117 @@ class PendingSet:
     edits: list[Edit]
     protected_folders: list[str]
     journal: list[str] = field(default_factory=list)
+    git_folder: str | None = None  # the real place of the paths in `.git`, if not in the workspace
+    left_out: dict[str, str] = field(default_factory=dict)  # the reason, by path
+    has_copies: bool = True  # If not, it is only the journal of a commit straight from a layer.
 
     @classmethod
-    def begin(cls, shelf: str, root: str, protected_folders: list[str]) -> PendingSet:
-        """An empty set, which counts only once it is saved."""
+    def begin(
+        cls, shelf: str | None, root: str, protected_folders: list[str], *, has_copies: bool = True
+    ) -> PendingSet:
+        """An empty set, which counts only once it is saved. With no `shelf` it never is."""
         summary = Summary(os.urandom(4).hex(), root, time.time())
-        os.mkdir(folder := f"{shelf}/{summary.id}", 0o700)
-        return cls(folder, summary, [], protected_folders)
+        if folder := f"{shelf}/{summary.id}" if shelf else "":
+            os.mkdir(folder, 0o700)
+        return cls(folder, summary, [], protected_folders, has_copies=has_copies)
 
     @classmethod
     def load(cls, folder: str) -> PendingSet:
         with _manifest(folder) as (summary, lines):
             body = json.loads(next(lines, ""))
             edits = [_edit(*row) for row in body["edits"]]
-            return cls(folder, summary, edits, body["protected_folders"], body["journal"])
+            changes = cls(folder, summary, edits, body["protected_folders"], body["journal"])
+            changes.git_folder = body.get("git_folder")
+            changes.left_out = dict(body.get("left_out", ()))
+            changes.has_copies = body.get("has_copies", True)
+            return changes
 
-    def stage(self, edit: Edit, layer: Tree, host: Tree, allowance: Allowance) -> None:
-        """Take a copy that the sandbox can't change, and note what it is to replace."""
-        if edit.new and edit.new.kind == FILE:
-            with layer.file(edit.path) as (source, now), open(self.blob(edit.path), "xb+") as file:
-                allowance.spend(edit.path, now.size)
-                size = copy(source, file.fileno(), now.size)
-                edit.new = now._replace(size=size, content=digest(file.fileno(), size, edit.path))
-        if edit.old and not edit.conflict and edit.old.size <= _WORTH_A_DIGEST:
-            edit.old = host.identify(edit.path, edit.old)
-            if edit.old.kind == FILE and (host.look(edit.path) or _NOTHING).stamp != edit.old.stamp:
-                raise Vanished(edit.path)
-        self.edits.append(edit)
+    def open_host(self) -> Tree:
+        return Tree.of_workspace(self.summary.workspace, self.git_folder)
 
     def blob(self, path: str) -> str:
         return f"{self.folder}/{hashlib.sha256(os.fsencode(path)).hexdigest()[:32]}"
 
     def read(self, path: str, size: int) -> bytes:
+        if not self.has_copies:
+            raise SandboxError(
+                f"the state folder had no room for copies of the files in {self.summary.id}; "
+                f"complete their commit with `ringfence commit {self.summary.id}`"
+            )
         with open(self.blob(path), "rb") as file:
             return file.read(size)
 
+    def drop_copies(self, edits: list[Edit]) -> None:
+        for edit in edits:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self.blob(edit.path))
+
     def save(self) -> None:
+        """Replace the manifest, on disk. If that fails, the last one still stands."""
         summary = self.summary
         summary.changes, summary.interrupted = len(listed(self.edits)), bool(self.journal)
+        if not self.folder:
+            return
         if not summary.changes and not self.journal:
             remove(self.folder)
             return
-        rows = [(e.path, e.old, e.new, e.conflict, e.protected, e.implied) for e in self.edits]
-        body = json.dumps(
-            {"edits": rows, "protected_folders": self.protected_folders, "journal": self.journal}
-        )
-        summary.size = len(body) + sum(edit.new.size for edit in self.edits if edit.new)
-        with open(draft := f"{self.folder}/draft", "w") as file:
-            file.write(f"{json.dumps({'version': VERSION, **vars(summary)})}\n{body}\n")
-        os.replace(draft, f"{self.folder}/{MANIFEST}")
+        body = json.dumps(self._body())
+        summary.size = len(body) + self.has_copies * sum(e.new.size for e in self.edits if e.new)
+        draft, manifest = f"{self.folder}/draft", f"{self.folder}/{MANIFEST}"
+        try:
+            with Batch() as batch, open(draft, "w") as file:
+                file.write(f"{json.dumps({'version': VERSION, **vars(summary)})}\n{body}\n")
+                file.flush()
+                batch.add(file.fileno())
+                if not os.path.exists(manifest):
+                    folder = self.folder
+                    for _ in range(1 + _LEVELS_MADE):
+                        batch.add_folder(folder)
+                        folder = os.path.dirname(folder)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.unlink(draft)
+            raise
+        os.replace(draft, manifest)
+        sync_folder(self.folder)
 
     def finish(self, applied: list[Edit]) -> None:
         """Close the journal, and forget the edits that the host now has."""
         done = {edit.path for edit in applied}
         self.edits, self.journal = [e for e in self.edits if e.path not in done], []
-        self.save()
-        for edit in applied if self.summary.changes else ():
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self.blob(edit.path))
+        self.left_out = {path: why for path, why in self.left_out.items() if path not in done}
+        try:
+            self.save()
+        except OSError as error:
+            if error.errno not in FULL:
+                raise
+            # The old manifest can do without these, since an edit that the host has is skipped.
+            self.drop_copies(applied)
+            with contextlib.suppress(OSError):
+                self.save()
+        if self.folder and self.summary.changes:
+            self.drop_copies(applied)
 
-
-_NOTHING = Entry(FILE)
+    def _body(self) -> dict[str, object]:
+        named = dict(itertools.islice(sorted(self.left_out.items()), MAX_NAMED))
+        if more := len(self.left_out) - len(named):
+            named["."] = f"{more:,} more paths were left out too"
+        return {
+            "edits": [
+                (e.path, e.old, e.new, e.conflict, e.protected, e.implied) for e in self.edits
+            ],
+            "protected_folders": self.protected_folders,
+            "journal": self.journal,
+            "git_folder": self.git_folder,
+            "left_out": named if len(self.left_out) > MAX_NAMED + 1 else self.left_out,
+            "has_copies": self.has_copies,
+        }
 
 
 def remove(folder: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(f"{folder}/{MANIFEST}")  # First, so that half a set is never taken for one.
+        sync_folder(folder)  # Or a power cut could bring back a journal that is done with.
     shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -5,32 +5,36 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-from collections.abc import Callable
+import stat
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
-from ringfence.changes import apply, patch, pending, selection, store
+from ringfence.changes import apply, dependents, links, patch, pending, selection, store, worktrees
 from ringfence.changes.baseline import Baseline
 from ringfence.changes.compare import Comparison
-from ringfence.changes.edits import Edit, listed
+from ringfence.changes.edits import GIT, LINK, Edit, is_in_git, listed, parents
 from ringfence.changes.layer import Allowance, Node, survey
-from ringfence.changes.pending import PendingSet
+from ringfence.changes.pending import FULL, PendingSet
 from ringfence.changes.replica import Manifest, Survey
-from ringfence.changes.tree import Tree, Vanished
-from ringfence.errors import Conflict, PolicyError
+from ringfence.changes.staging import NO_ROOM, Stager, by_priority, has_file
+from ringfence.changes.tree import Tree, Vanished, rewrite
+from ringfence.errors import Conflict, PolicyError, SandboxError, Unavailable
+from ringfence.paths import within
 from ringfence.result import Change
 
 T = TypeVar("T")
 
+MAX_DETACHED = 256 << 20  # bytes of files held in memory
 _RETRIES = 4  # when a file goes while it is being read
 
 
-class _View(NamedTuple):
-    layer: Tree
-    host: Tree | None
-    edits: list[Edit]
-    covers: list[str]
-    protected_folders: list[str]
-    allowance: Allowance
+class GitLayer(NamedTuple):
+    """The changes to a git `folder` outside the workspace. They are listed beneath `.git`."""
+
+    folder: str
+    layer: int
+    manifest: Manifest | None
+    protected: Callable[[str], bool]  # of a path that begins with `.git`
 
 
 class Proposal(NamedTuple):
@@ -41,6 +45,38 @@ class Proposal(NamedTuple):
     seal: str
 
 
+class _View:
+    """One comparison of the layer with the host."""
+
+    def __init__(
+        self, layer: Tree, host: Tree | None, allowance: Allowance, last_try: bool
+    ) -> None:
+        self.layer, self.host, self.allowance, self.last_try = layer, host, allowance, last_try
+        self.edits: list[Edit] = []
+        self.covers: list[str] = []
+        self.protected_folders: list[str] = []
+        self.left_out: dict[str, str] = {}
+        self.git_folder: str | None = None
+        self.rewritten: dict[str, bytes] = {}  # the `data` of the edits that have it
+
+    def read(self, path: str, size: int) -> bytes:
+        """The new contents at `path`."""
+        data = self.rewritten.get(path)
+        return self.layer.read(path, size) if data is None else data[:size]
+
+    def leave_out(self, failed: dict[str, str]) -> None:
+        self.edits = dependents.withhold(self.edits, failed, self.layer, self.host)
+        self.left_out |= failed
+
+    def begin(self, shelf: str | None, *, has_copies: bool = True) -> tuple[PendingSet, Stager]:
+        assert self.host
+        root = self.host.root
+        changes = PendingSet.begin(shelf, root, self.protected_folders, has_copies=has_copies)
+        changes.git_folder = self.git_folder
+        stager = Stager(changes, self.layer, self.host, self.allowance, last_try=self.last_try)
+        return changes, stager
+
+
 class Transaction:
     """Owns `layer`, an overlay's upper folder above `root`. For one thread at a time.
 
@@ -48,6 +84,7 @@ class Transaction:
     With no `layer` nothing can change, and with no `root` the workspace is scratch. Whatever
     changed on the host since `baseline` is the user's. `limit` is the policy's `disk`.
     `survey` builds the tree of nodes, for a layer that marks deletions in a way of its own.
+    It owns the layer of `git` too.
     """
 
     def __init__(
@@ -60,16 +97,19 @@ class Transaction:
         limit: int | None,
         manifest: Manifest | None = None,
         survey: Callable[[Tree, Allowance], Node] = survey,
+        git: GitLayer | None = None,
     ) -> None:
         self._layer, self._root, self._manifest = layer, root, manifest
         self._protected, self._limit = protected, limit
-        self._baseline, self._survey = baseline, survey
+        self._baseline, self._survey, self._git = baseline, survey, git
+        self.left_out: dict[str, str] = {}
+        """By path, why the latest call left out or held back a change."""
 
     def changes(self) -> list[Change]:
         return self._look(lambda view: listed(view.edits)) or []
 
     def diff(self) -> str:
-        return self._look(lambda view: patch.render(view.edits, view.host, view.layer.read)) or ""
+        return self._look(lambda view: patch.render(view.edits, view.host, view.read)) or ""
 
     def propose(self, paths: selection.Paths = None, inside: str = "") -> Proposal | None:
         """Describe a commit, from copies that the sandbox can't change meanwhile."""
@@ -77,7 +117,7 @@ class Transaction:
         named = selection.relative(paths, root, inside)
 
         def describe(view: _View) -> Proposal | None:
-            if not (staged := _stage_chosen(shelf, root, view, named)).edits:
+            if not (staged := _stage_chosen(view, shelf, named, sync=False)).edits:
                 return None
             text = patch.render(staged.edits, view.host, staged.read)
             return Proposal(listed(staged.edits), text, _seal(staged.edits))
@@ -97,46 +137,102 @@ class Transaction:
         if self._layer is None:
             return listed(selection.beneath([], named))
 
-        def stage(view: _View) -> tuple[_View, PendingSet]:
-            return view, _stage_chosen(shelf, root, view, named)
-
-        with store.locked(root) as shelf:
-            apply.complete(root)
-            if not (staged := self._look(stage)):
-                return []
-            view, changes = staged
+        def attempt(view: _View, has_copies: bool) -> list[Change]:
+            changes = _stage_chosen(view, shelf, named, has_copies=has_copies)
             chosen = changes.edits
             if seal not in (None, _seal(chosen)):
                 raise Conflict(
                     "the files changed after they were shown for approval, so nothing was "
                     "committed; stop what is writing to them, and ask again"
                 )
-            apply.commit(changes, chosen, keep=False)
-        for edit in chosen:
-            self._baseline.agree(edit.path, edit.new)
-        done = {edit.path for edit in chosen}
-        self._baseline.seal(view.covers, (edit for edit in view.edits if edit.path not in done))
-        return listed(chosen)
+            if chosen:
+                apply.commit(changes, chosen, keep=False, layer=view.layer)
+            for edit in chosen:
+                self._baseline.agree(edit.path, edit.written or edit.new)
+            done = {edit.path for edit in chosen}
+            self._baseline.seal(view.covers, (e for e in view.edits if e.path not in done))
+            view.left_out = {
+                path: reason
+                for path, reason in view.left_out.items()
+                if path not in done
+                and (named is None or not named.isdisjoint((path, *parents(path))))
+            }
+            return listed(chosen)
 
-    def keep(self) -> PendingSet | None:
-        """Put the changes, if there are any, in the store, where they outlive the sandbox."""
+        with _locked_if_room(root) as shelf:
+            if shelf:
+                apply.complete(root)
+                try:
+                    return self._look(lambda view: attempt(view, True)) or []
+                except apply.NoRoom:
+                    pass  # On one disk, the copies may have taken the room.
+                except OSError as error:
+                    if error.errno not in FULL:
+                        raise
+        with _locked_if_room(root) as shelf:  # Unlocking swept the copies away.
+            return self._look(lambda view: attempt(view, False)) or []
+
+    def keep(self, *, interim: bool = False) -> PendingSet | None:
+        """Put the changes, if there are any, in the store, where they outlive the sandbox.
+
+        Raises `OSError` if the state folder has no room for any of them.
+        """
         root = self._require_root()
 
         def save(view: _View) -> PendingSet | None:
             if not view.edits:
                 return None
             with store.locked(root) as shelf:
-                changes = _stage(shelf, root, view, view.edits)
-                changes.save()
-                store.drop_repeats(changes)
-            return changes
+                changes, stager = view.begin(shelf)
+                changes.left_out = view.left_out
+                return _keep(changes, stager, view.edits, interim)
 
         return self._look(save)
 
+    def keep_or_detach(self) -> tuple[PendingSet | None, Detached | None]:
+        """Keep the changes. If room is short, and memory can hold more, also detach them."""
+        try:
+            kept = self.keep()
+        except OSError as error:
+            if error.errno not in FULL:
+                raise
+            return None, self._detach()
+        is_short = NO_ROOM in self.left_out.values()
+        could_gain = is_short and (not kept or kept.summary.size < MAX_DETACHED)
+        return kept, self._detach() if could_gain else None
+
+    def _detach(self) -> Detached | None:
+        """Read the changes into memory, smallest first, up to `MAX_DETACHED` bytes."""
+
+        def read(view: _View) -> Detached:
+            room, failed = MAX_DETACHED, {}
+            for edit in by_priority(filter(has_file, view.edits)):
+                assert edit.new
+                if edit.new.size > room:
+                    failed[edit.path] = NO_ROOM
+                    continue
+                try:
+                    rewrite(edit, view.read(edit.path, edit.new.size))
+                except SandboxError as error:
+                    if isinstance(error, Vanished) and not view.last_try:
+                        raise
+                    failed[edit.path] = "it could not be read"
+                room -= edit.new.size
+            view.leave_out(failed)
+            return Detached(self._require_root(), view)
+
+        return self._look(read)
+
     def close(self) -> None:
+        self._drop_git()
         if self._layer is not None:
             os.close(self._layer)
             self._layer = None
+
+    def _drop_git(self) -> None:
+        if self._git:
+            os.close(self._git.layer)
+            self._git = None
 
     def _require_root(self) -> str:
         if self._root is None:
@@ -151,22 +247,104 @@ class Transaction:
             return None
         for _ in range(_RETRIES):
             with contextlib.suppress(Vanished):
-                return self._look_once(self._layer, work)
-        return self._look_once(self._layer, work)
+                return self._look_once(self._layer, work, last_try=False)
+        return self._look_once(self._layer, work, last_try=True)
 
-    def _look_once(self, fd: int, work: Callable[[_View], T]) -> T:
+    def _look_once(self, fd: int, work: Callable[[_View], T], *, last_try: bool) -> T:
+        notes = self._choose_git(fd) if self._git and _has_own_git(fd) else {}
+        with self._compare(fd, self._baseline, last_try) as view:
+            self._judge(view)
+            view.left_out |= notes
+            try:
+                return work(view)
+            finally:
+                self.left_out = view.left_out
+
+    @contextlib.contextmanager
+    def _compare(self, fd: int, baseline: Baseline, last_try: bool) -> Iterator[_View]:
         with contextlib.ExitStack() as stack:
-            is_copy = self._manifest is not None
-            layer = stack.enter_context(Tree(os.dup(fd), unlocks=is_copy))
-            host = stack.enter_context(Tree.of_workspace(self._root)) if self._root else None
-            allowance = Allowance(self._limit, of_copy=is_copy)
-            if self._manifest is None:
-                top = self._survey(layer, allowance)
+            git, manifest, is_copy = self._git, self._manifest, self._manifest is not None
+            host = None
+            if self._root:
+                host = stack.enter_context(Tree.of_workspace(self._root, git and git.folder))
+            git_layer = os.dup(git.layer) if git else None
+            layer = stack.enter_context(Tree(os.dup(fd), unlocks=is_copy, git=git_layer))
+            view = _View(layer, host, Allowance(self._limit, of_copy=is_copy), last_try)
+            if manifest is None:
+                top = self._survey(layer, view.allowance)
             else:
-                top = Survey(layer, self._manifest, allowance, self._baseline).top
-            found = Comparison(top, layer, host, self._baseline)
-            folders = selection.protect(found.edits, self._protected)
-            return work(_View(layer, host, found.edits, found.covers, folders, allowance))
+                manifest = _grafted(manifest, git.manifest or {}) if git else manifest
+                top = Survey(layer, manifest, view.allowance, baseline).top
+            if git and host and not host.git_folder:
+                reason = f"the repository {git.folder!r} was moved or removed"
+                top.children[GIT] = Node(None, left_out=reason)
+            found = Comparison(top, layer, host, baseline)
+            view.edits, view.covers, view.left_out = found.edits, found.covers, found.left_out
+            view.git_folder = git and git.folder
+            yield view
+
+    def _judge(self, view: _View) -> None:
+        """Decide which edits are dropped, rewritten, or committed only by name."""
+        host, git = view.host, self._git
+
+        def protected(path: str) -> bool:
+            return git.protected(path) if git and is_in_git(path) else self._protected(path)
+
+        if host and git and within(host.root, git.folder):
+            # A bare repository may hold its worktrees, whose files have their own paths here.
+            view.edits = [
+                edit
+                for edit in view.edits
+                if not (is_in_git(edit.path) and within(host.real(edit.path), host.root))
+            ]
+        view.protected_folders = selection.protect(view.edits, protected)
+        if host:
+            links.hold_back(view.edits, host.root, protected)
+            for edit in view.edits if git else ():  # A link there starts from another folder.
+                edit.protected |= bool(edit.new and edit.new.kind == LINK and is_in_git(edit.path))
+            worktrees.judge(view.edits, host, view.layer.read, protected)
+        view.rewritten = {edit.path: edit.data for edit in view.edits if edit.data is not None}
+        view.leave_out(view.left_out)
+
+    def _choose_git(self, fd: int) -> dict[str, str]:
+        """The sandbox has made a `.git` folder of its own, and only one can have that name."""
+        with self._compare(fd, self._baseline.branch(), last_try=False) as view:
+            if any(is_in_git(e.path) and not e.path.endswith("/index") for e in view.edits):
+                return {f"./{GIT}": f"the repository {view.git_folder!r} was changed too"}
+        self._drop_git()
+        _forget_git(self._baseline)
+        return {}
+
+
+class Detached:
+    """Changes in memory, which can be kept once the sandbox has freed its scratch space."""
+
+    def __init__(self, root: str, view: _View) -> None:
+        self._root, self._git_folder = root, view.git_folder
+        self._protected_folders, self._allowance = view.protected_folders, view.allowance
+        self.edits, self.left_out = view.edits, view.left_out
+
+    def keep(self, earlier: PendingSet | None) -> PendingSet | None:
+        """As `Transaction.keep`. The `earlier` set has no more than this, and gives up its room."""
+        root = self._root
+        with store.locked(root) as shelf, Tree.of_workspace(root, self._git_folder) as host:
+            if earlier:
+                store.discard(earlier.summary)
+            changes = PendingSet.begin(shelf, root, self._protected_folders)
+            changes.git_folder, changes.left_out = self._git_folder, self.left_out
+            stager = Stager(changes, None, host, self._allowance, last_try=True)
+            return _keep(changes, stager, self.edits, interim=False)
+
+
+def _keep(
+    changes: PendingSet, stager: Stager, edits: list[Edit], interim: bool
+) -> PendingSet | None:
+    stager.keep(edits)
+    if not changes.summary.changes:
+        return None
+    if not interim:
+        store.drop_repeats(changes)
+    return changes
 
 
 def _seal(edits: list[Edit]) -> str:
@@ -174,20 +352,75 @@ def _seal(edits: list[Edit]) -> str:
     return hashlib.sha256(ascii(outcome).encode()).hexdigest()
 
 
-def _stage_chosen(shelf: str, root: str, view: _View, named: set[str] | None) -> PendingSet:
-    chosen = selection.choose(view.edits, named, view.protected_folders)
+def _choose(view: _View, named: set[str] | None) -> list[Edit]:
+    if missing := sorted((named or set()).intersection(view.left_out)):
+        present = {path for edit in view.edits for path in (edit.path, *parents(edit.path))}
+        for path in (path for path in missing if path not in present):
+            raise SandboxError(f"could not commit {path!r}: {view.left_out[path]}")
+    return selection.choose(view.edits, named, view.protected_folders)
+
+
+def _stage_chosen(
+    view: _View,
+    shelf: str | None,
+    named: set[str] | None,
+    *,
+    has_copies: bool = True,
+    sync: bool = True,
+) -> PendingSet:
+    chosen = _choose(view, named)
     apply.refuse([edit.path for edit in chosen if edit.conflict])
-    return _stage(shelf, root, view, chosen)
-
-
-def _stage(shelf: str, root: str, view: _View, edits: list[Edit]) -> PendingSet:
-    assert view.host
-    changes = PendingSet.begin(shelf, root, view.protected_folders)
-    view.allowance.renew()
     try:
-        for edit in edits:
-            changes.stage(edit, view.layer, view.host, view.allowance)
+        changes, stager = view.begin(shelf, has_copies=has_copies)
+    except OSError as error:
+        if has_copies or error.errno not in FULL:
+            raise
+        changes, stager = view.begin(None, has_copies=False)
+    try:
+        if failed := stager.stage(chosen, must_fit=True, sync=sync):
+            view.leave_out(failed)
+            staged = {edit.path for edit in chosen}
+            chosen = [edit for edit in _choose(view, named) if edit.path in staged]
     except BaseException:
-        pending.remove(changes.folder)
+        if changes.folder:
+            pending.remove(changes.folder)
         raise
+    changes.edits = chosen
     return changes
+
+
+@contextlib.contextmanager
+def _locked_if_room(root: str) -> Iterator[str | None]:
+    """The workspace's shelf in the store, or None if there is no room to make one."""
+    with contextlib.ExitStack() as stack:
+        shelf = None
+        try:
+            shelf = stack.enter_context(store.locked(root))
+        except Unavailable:
+            pass
+        except OSError as error:
+            if error.errno not in FULL:
+                raise
+        yield shelf
+
+
+def _has_own_git(layer: int) -> bool:
+    try:
+        return stat.S_ISDIR(os.lstat(GIT, dir_fd=layer).st_mode)
+    except OSError:
+        return False
+
+
+def _grafted(manifest: Manifest, git: Manifest) -> Manifest:
+    """One manifest for a workspace's copy with that of its git folder at `.git`."""
+    top = {**manifest.get("", {}), GIT: (0, 0)}
+    return {**manifest, "": top, **{f"{GIT}/{path}".rstrip("/"): git[path] for path in git}}
+
+
+def _forget_git(baseline: Baseline) -> None:
+    baseline.listings = {path: v for path, v in baseline.listings.items() if not is_in_git(path)}
+    baseline.learned = {path: v for path, v in baseline.learned.items() if not is_in_git(path)}
+    baseline.agreed = {path: v for path, v in baseline.agreed.items() if not is_in_git(path)}
+    baseline.agreed.get("", {}).pop(GIT, None)
+    baseline.seen = {path for path in baseline.seen if not is_in_git(path)}
+    baseline.sealed = {path for path in baseline.sealed if not is_in_git(path)}

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Self
 
 from ringfence.changes import deputy, gitindex
-from ringfence.changes.edits import FILE, FOLDER, LINK, SPECIAL, Entry, join
+from ringfence.changes.edits import FILE, FOLDER, GIT, LINK, SPECIAL, Edit, Entry, is_in_git, join
 from ringfence.changes.keys import Keys
 from ringfence.errors import SandboxError
 
@@ -36,22 +36,42 @@ class Tree:
     """Owns `top`. Open one for each operation: it remembers the folders that it last passed.
 
     With `unlocks`, the files are ours, and modes that shut us out may be changed for a while.
+    It also owns `git`, a folder from elsewhere that appears as `.git`, in place of what has that
+    name: the shared git folder of a linked worktree, for one.
     """
 
-    def __init__(self, top: int, *, unlocks: bool = False) -> None:
-        self.top = top
+    def __init__(self, top: int, *, unlocks: bool = False, git: int | None = None) -> None:
+        self.top, self._git = top, git
+        self.root = ""
+        self.git_folder: str | None = None
         self._keys = Keys() if unlocks else None
         self._trail: list[tuple[str, int]] = []
         self._deputy: deputy.Deputy | None = None
 
     @classmethod
-    def of_workspace(cls, root: str) -> Self:
-        """`root` is a real path, so a link in it has been put there since."""
-        with cls(os.open("/", _LOCATE)) as everything:
+    def of_workspace(cls, root: str, git_folder: str | None = None) -> Self:
+        """Both are real paths, so a link in one has been put there since.
+
+        The tree's `git_folder` is None if that folder is gone.
+        """
+        with cls(os.open("/", _LOCATE)) as everything, contextlib.ExitStack() as undo:
             try:
-                return cls(os.dup(everything.folder(root.strip("/"))))
+                tree = undo.enter_context(cls(os.dup(everything.folder(root.strip("/")))))
             except Vanished:
                 raise SandboxError(f"the workspace {root} was moved or removed") from None
+            tree.root = root
+            with contextlib.suppress(Vanished):
+                if git_folder:
+                    tree._git = os.dup(everything.folder(git_folder.strip("/")))
+                    tree.git_folder = git_folder
+            undo.pop_all()
+            return tree
+
+    def real(self, path: str) -> str:
+        """Where `path` is on the host, for a tree from `of_workspace`."""
+        if self.git_folder and is_in_git(path):
+            return self.git_folder + path.removeprefix(GIT)
+        return os.path.join(self.root, path) if path else self.root
 
     def __enter__(self) -> Self:
         return self
@@ -59,6 +79,8 @@ class Tree:
     def __exit__(self, *_: object) -> None:
         self._retreat(0)
         os.close(self.top)
+        if self._git is not None:
+            os.close(self._git)
         if self._deputy:
             self._deputy.close()
         if self._keys:
@@ -75,11 +97,16 @@ class Tree:
         self._retreat(shared)
         fd = self._trail[-1][1] if self._trail else self.top
         for name in names[shared:]:
-            fd = self._open(fd, name, _LOCATE | os.O_DIRECTORY, path)
+            if self._git is not None and name == GIT and not self._trail:
+                fd = os.dup(self._git)
+            else:
+                fd = self._open(fd, name, _LOCATE | os.O_DIRECTORY, path)
             self._trail.append((name, fd))
         return fd
 
     def at(self, path: str) -> tuple[int, str]:
+        if self._git is not None and path == GIT:
+            return self._git, "."
         folder, _, name = path.rpartition("/")
         return self.folder(folder), name
 
@@ -98,13 +125,19 @@ class Tree:
         return entry, found
 
     def names(self, path: str) -> Iterator[str]:
+        grafted = self._grafted(path)
         with self._opened(path, os.O_DIRECTORY) as fd, os.scandir(fd) as entries:
-            yield from (entry.name for entry in entries)
+            yield from (entry.name for entry in entries if entry.name not in grafted)
+        yield from grafted
 
     def statuses(self, path: str) -> Iterator[tuple[str, os.stat_result]]:
         """What is in a folder, by name."""
+        grafted = self._grafted(path)
+        yield from ((name, os.fstat(fd)) for name, fd in grafted.items())
         with self._opened(path, os.O_DIRECTORY) as fd, os.scandir(fd) as entries:
             for entry in entries:
+                if entry.name in grafted:
+                    continue
                 try:
                     yield entry.name, entry.stat(follow_symlinks=False)
                 except FileNotFoundError:
@@ -146,6 +179,9 @@ class Tree:
         return may_match(path, entry, wanted) and (
             self.identify(path, entry).content == wanted.content
         )
+
+    def _grafted(self, folder: str) -> dict[str, int]:
+        return {} if folder or self._git is None else {GIT: self._git}
 
     def _status(self, folder: int, name: str, path: str) -> tuple[os.stat_result, str]:
         try:
@@ -219,6 +255,15 @@ def digest(fd: int, size: int, path: str) -> str:
     for chunk in _chunks(fd, size):
         summed.update(chunk)
     return summed.hexdigest()
+
+
+def rewrite(edit: Edit, data: bytes) -> None:
+    """Make `edit`, which has a new file, bring `data` in place of the layer's contents."""
+    assert edit.new
+    is_index = gitindex.is_index(edit.path) and len(data) <= gitindex.MAX_SIZE
+    content = gitindex.digest(data) if is_index else hashlib.sha256(data).hexdigest()
+    edit.written, edit.data = edit.written or edit.new, data
+    edit.new = edit.new._replace(size=len(data), content=content)
 
 
 def copy(source: int, target: int, size: int) -> int:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+import warnings
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import TYPE_CHECKING, Self
 
 from ringfence.errors import SandboxError
 from ringfence.policy import Policy, resolve, run_limits
-from ringfence.result import Change, Result, Usage
+from ringfence.result import Change, Denial, Result, Usage
 from ringfence.sandbox import elevation, loop, orders, review, waiting
 from ringfence.sandbox.approver import Approve
 from ringfence.sandbox.orders import Command, StrPath
@@ -23,9 +24,12 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from ringfence.changes.baseline import Baseline
+    from ringfence.changes.pending import PendingSet
     from ringfence.gate import Grant
     from ringfence.sandbox.files import AsyncFiles
     from ringfence.sandbox.snapshots import Seed
+
+_MAX_REPORTED, _MAX_WARNED = 100, 10  # paths that a commit left out
 
 
 class AsyncSandbox:
@@ -252,6 +256,7 @@ class AsyncSandbox:
         """Apply the changes, or those at and beneath `paths`, to the host's folder.
 
         Raises `Conflict`, with nothing applied, if one of those files was edited there meanwhile.
+        A file that can't be brought out is named in a `denial` event, or else in a warning.
         """
         return await self._commit(paths)
 
@@ -261,7 +266,9 @@ class AsyncSandbox:
         self._session.require_open()
         reporter = self._session.reporter
         reporter.require_log()
-        applied = await self._review.use(lambda changed: changed.commit(paths, self.cwd, seal))
+        applied, left_out = await self._review.use(
+            lambda changed: (changed.commit(paths, self.cwd, seal), changed.left_out)
+        )
         if applied:
             with loop.lock:
                 changes = {change.path: change.kind for change in applied}
@@ -269,7 +276,26 @@ class AsyncSandbox:
                 reporter.emit("commit", workspace=root, count=len(applied), changes=changes)
             await reporter.flush()
             self._drop_start_state()  # What a rollback goes back to is now the folder itself.
+        if left_out:
+            await self._report_left_out(left_out)
         return applied
+
+    async def _report_left_out(self, left_out: dict[str, str]) -> None:
+        session, named = self._session, sorted(left_out.items())
+        with loop.lock:
+            for path, reason in named[:_MAX_REPORTED]:
+                session.deny(Denial("change", path, reason))
+            if more := named[_MAX_REPORTED:]:
+                session.deny(Denial("change", ".", f"{len(more):,} more paths were left out too"))
+        await session.reporter.flush()
+        if not session.reporter.has_callback:
+            shown = "; ".join(f"{path!r}: {reason}" for path, reason in named[:_MAX_WARNED])
+            more_text = f"; and {len(named) - _MAX_WARNED:,} more" * (len(named) > _MAX_WARNED)
+            warnings.warn(f"the commit left out {shown}{more_text}", stacklevel=1)
+
+    async def _keep_last(self) -> tuple[PendingSet | None, dict[str, str]]:
+        """Keep the changes as a pending set, and say why any was left out. It may close."""
+        return await self._review.keep_last(self.close)
 
     async def rollback(self) -> None:
         """Drop every change that is not committed. All processes end, and all else is as new."""

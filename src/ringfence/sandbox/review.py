@@ -7,7 +7,7 @@ import errno
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
 from ringfence import portable, state
@@ -18,13 +18,17 @@ from ringfence.sandbox import loop, waiting
 from ringfence.sandbox.session import Session
 
 if TYPE_CHECKING:
+    from ringfence.backends.replica import Replica
     from ringfence.changes import Transaction
     from ringfence.changes.baseline import Baseline
+    from ringfence.changes.pending import PendingSet
+    from ringfence.changes.transaction import Detached, GitLayer
     from ringfence.sandbox.origin import Origin
 
 T = TypeVar("T")
 
 _FILE_CLOCK = 5 if sys.platform == "linux" else 0  # CLOCK_REALTIME_COARSE, or CLOCK_REALTIME
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def is_overlay(policy: Policy) -> bool:
@@ -58,6 +62,12 @@ class Review:
         self._listings: Mapping[str, Listing] = {}
         if is_overlay(session.policy):
             self._listings = listings(session.link.blueprint.cwd, after_ns=since_ns)
+        self._git_listings: dict[str, Listing] = {}
+        if is_overlay(session.policy) and (folder := session.link.blueprint.git_folder):
+            # The changes to a git folder outside the workspace are reviewed beneath `.git`.
+            found = listings(folder, after_ns=since_ns)
+            self._git_listings = {f".git/{path}".rstrip("/"): found[path] for path in found}
+            self._listings = {**self._listings, **self._git_listings}
 
     @property
     def root(self) -> str | None:
@@ -82,7 +92,7 @@ class Review:
             from ringfence.changes.baseline import Baseline
 
             since_ns = min(self._since_ns, origin.since_ns)
-            self.adopt(Baseline(since_ns, origin.listings, origin.agreed))
+            self.adopt(Baseline(since_ns, {**origin.listings, **self._git_listings}, origin.agreed))
 
     async def baseline(self) -> Baseline:
         """A copy of what is known of the host's folder, for `adopt`."""
@@ -104,27 +114,49 @@ class Review:
                     await retrieval.update(self._session)
                 return await waiting.offload(lambda: work(transaction), finish=True)
             except OSError as error:
-                if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                    raise SandboxError(
-                        f"the state folder {state.state_root()} has no room for the changes; "
-                        "make some, or set XDG_STATE_HOME to another folder"
-                    ) from None
+                if error.errno in _FULL:
+                    raise _no_room("the changes") from None
                 if error.errno in (errno.EMFILE, errno.ENFILE):
                     raise SandboxError(f"could not go through the changes: {error}") from None
                 raise
 
+    async def keep_last(
+        self, close: Callable[[], Awaitable[None]]
+    ) -> tuple[PendingSet | None, dict[str, str]]:
+        """Keep the changes of a sandbox that is done, and say why any was left out.
+
+        Its scratch space may be what fills the state folder, so this may `close` it first.
+        """
+        from ringfence.changes.edits import listed, naming
+
+        def keep(
+            transaction: Transaction,
+        ) -> tuple[PendingSet | None, dict[str, str], Detached | None]:
+            kept, detached = transaction.keep_or_detach()
+            return kept, transaction.left_out, detached
+
+        kept, left_out, detached = await self.use(keep)
+        if detached is None:
+            return kept, left_out
+        await close()
+        try:
+            return await waiting.offload(
+                lambda: detached.keep(kept), finish=True
+            ), detached.left_out
+        except OSError as error:
+            if error.errno not in _FULL:
+                raise
+        raise _no_room(f"the changes to {naming([c.path for c in listed(detached.edits)])}")
+
     def may_have_changes(self) -> bool:
-        """False only for an overlay whose upper layer is empty."""
+        """False only for overlays whose upper layers are empty."""
         link = self._session.link
         with loop.lock, contextlib.suppress(OSError):
             is_local = not (
                 link.problem or link.blueprint.copies_files or link.box.has_remote_files
             )
             if is_local and (layer := link.box.open_layer()) is not None:
-                try:
-                    return not isinstance(layer, int) or bool(os.listdir(layer))
-                finally:
-                    os.close(layer if isinstance(layer, int) else layer[0])
+                return _may_hold_changes(layer) or _may_hold_changes(link.box.open_git_layer())
         return True
 
     async def require_possible(self) -> None:
@@ -157,14 +189,51 @@ class Review:
                     'review; use "overlay"'
                 )
             if self._transaction is None:
-                blueprint, layer = session.link.blueprint, session.link.box.open_layer()
+                with contextlib.ExitStack() as undo:
+                    if git := self._open_git():
+                        undo.callback(os.close, git.layer)
+                    layer = session.link.box.open_layer()
+                    undo.pop_all()
                 fd, manifest = layer[:2] if isinstance(layer, tuple) else (layer, None)
                 self._transaction = Transaction(
                     layer=fd,
                     manifest=manifest,
                     root=self.root,
                     baseline=self._known(),
-                    protected=blueprint.protected,
+                    protected=session.link.blueprint.protected,
                     limit=policy.disk,
+                    git=git,
                 )
             return self._transaction
+
+    def _open_git(self) -> GitLayer | None:
+        from ringfence.backends.protected import covers, is_protected
+        from ringfence.changes.transaction import GitLayer
+
+        link = self._session.link
+        folder, known = link.blueprint.git_folder, link.blueprint.protected_paths
+        if not folder or (layer := link.box.open_git_layer()) is None:
+            return None
+
+        def protected(path: str) -> bool:
+            return is_protected(path) or covers(known, folder, path.partition("/")[2])
+
+        fd, manifest = layer[:2] if isinstance(layer, tuple) else (layer, None)
+        return GitLayer(folder, fd, manifest, protected)
+
+
+def _may_hold_changes(layer: int | Replica | None) -> bool:
+    """Closes `layer`."""
+    if layer is None:
+        return False
+    try:
+        return not isinstance(layer, int) or bool(os.listdir(layer))
+    finally:
+        os.close(layer if isinstance(layer, int) else layer.fd)
+
+
+def _no_room(what: str) -> SandboxError:
+    return SandboxError(
+        f"the state folder {state.state_root()} has no room for {what}; "
+        "make some, or set XDG_STATE_HOME to another folder"
+    )
