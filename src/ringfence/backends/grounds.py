@@ -24,7 +24,8 @@ class Grounds:
 
     With `beside`, it shares that box's files. With `owner`, a uid and gid, all that programs may
     write is given to that user; a later chown would make every file look changed. `advice` is
-    for a folder that can't be copied.
+    for a folder that can't be copied. With `redirects`, a supervisor leads programs from the real
+    paths to the copies, so they are never told of those.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Grounds:
         *,
         owner: tuple[int, int] | None = None,
         advice: str = OTHER_WAYS,
+        redirects: bool = False,
     ) -> None:
         self._policy, self._access, self._beside, self._owner = policy, access, beside, owner
         self.root = f"{parent}/{scratch.make(parent)}"
@@ -47,9 +49,10 @@ class Grounds:
         self.tools = f"{self.run}/tools"
         """Where the tools socket is to be. It may be too long to bind but from within `run`."""
         # Copies keep their places relative to each other, as a worktree and its repository must.
-        self.copies: dict[str, str] = {
-            path: f"{shared}/copy{path}" for path, mode in access.grants if mode == "overlay"
-        }
+        self.copy, self._redirects = f"{shared}/copy", redirects
+        self.copies = {path: self.copy + path for path, mode in access.grants if mode == "overlay"}
+        self.links_out: list[tuple[str, str]] = beside.links_out if beside else []
+        """The real path and the text of each copied link that may lead out of its copy."""
         self.cwd = self.inside(access.workspace) if access.workspace else f"{shared}/workspace"
         self._packages = f"{shared}/python"
         scratch_cwd = [] if access.workspace else [self.cwd]
@@ -91,7 +94,9 @@ class Grounds:
         if not (self._beside or policy.read_only):
             self._has_packages = True
             top = self._packages
-            layer = packages.files(top, interpreter, self.inside if self.copies else str)
+            layer = packages.files(
+                top, interpreter, self.inside if self.copies and not self._redirects else str
+            )
             self._write(layer, packages.links(top, interpreter))
         if self._has_packages:
             search.insert(0, f"{self._packages}/bin")
@@ -121,7 +126,7 @@ class Grounds:
             search.append(f"{home_folder()}/.local/bin")
         home = os.path.realpath(home_folder())
         is_granted = any(within(home, grant.path) for grant in self._access.grants)
-        home = self.inside(home) if is_granted else self.home
+        home = (home if self._redirects else self.inside(home)) if is_granted else self.home
         if self._access.dot_entries_of:
             env |= environment.caches(self.temp)
         return env | environment.variables(
@@ -169,10 +174,13 @@ class Grounds:
         # A grant inside a copied folder has a mode of its own, so a link leads to the real one.
         links = {path: path for path, _ in access.grants if path not in self.copies}
         omitted = {*access.hidden, *access.withheld, *self.copies, os.path.dirname(self.root)}
+        if self._redirects:  # It needs only a name to list.
+            omitted, links = omitted | links.keys(), {}
         texts = protected.git_pointers(access.workspace or "")
         copier = Copier(omitted, links, texts, self._owner, advice)
         for path in sorted(self.copies):
             self._manifests[path] = copier.copy(path, self.copies[path])
+        self.links_out = copier.links_out
         self._copied_ns = copier.settle(self.root)
 
     def _link_home(self) -> None:
