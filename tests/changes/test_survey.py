@@ -73,11 +73,10 @@ def test_a_folder_replaced_by_a_file_that_is_left_out_keeps_its_files(compare):
     assert (kept, list(left_out)) == ({}, ["src"])
 
 
-def test_a_file_moved_to_a_path_that_is_left_out_is_not_deleted(project, compare):
-    project.sh("truncate -s 1G src/deep/image")
-    kept, left_out = compare("mv src/deep/image .; rm -r src; echo x > src")
-    assert kept == {"src/c.txt": "deleted", "src/deep/d.txt": "deleted"}
-    assert set(left_out) == {"image", "src/deep/image", "src"}
+def test_a_folder_that_holds_what_is_left_out_is_not_replaced(compare, monkeypatch):
+    monkeypatch.setattr(layer, "MAX_DEPTH", 2)
+    kept, left_out = compare("rm -r src; echo x > src")
+    assert (kept, set(left_out)) == ({"src/c.txt": "deleted"}, {"src/deep/d.txt", "src"})
 
 
 def test_a_path_too_long_costs_only_itself(compare):

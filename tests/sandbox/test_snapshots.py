@@ -153,6 +153,16 @@ def test_runs_and_jobs_start_from_a_snapshot(tmp_path):
     assert [job.reason for job in ringfence.run_many(jobs)] == ["exited", "invalid", "invalid"]
 
 
+@pytest.mark.once
+def test_a_snapshot_is_synced_before_it_is_named_and_its_folder_after(tmp_path, monkeypatch):
+    path, synced = tmp_path / "saved", []
+    with Sandbox() as box:
+        monkeypatch.setattr(os, "fsync", lambda fd: synced.append((os.fstat(fd), path.exists())))
+        box.snapshot(path)
+    order = [(found.st_ino, is_named) for found, is_named in synced]
+    assert order == [(path.stat().st_ino, False), (tmp_path.stat().st_ino, True)]
+
+
 def test_a_failed_save_keeps_the_earlier_snapshot(tmp_path):
     with Sandbox(disk=None) as box:
         before = box.snapshot(tmp_path / "saved").read_bytes()

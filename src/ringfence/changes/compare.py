@@ -12,13 +12,12 @@ from typing import NamedTuple
 
 from ringfence.changes import gitindex
 from ringfence.changes.baseline import NO_FOLDER, Baseline
-from ringfence.changes.edits import FILE, Edit, Entry, is_folder, join, parents
+from ringfence.changes.edits import Edit, Entry, is_folder, join, parents
 from ringfence.changes.layer import MAX_ENTRIES, UNREADABLE, Node, extent_problem, too_many
 from ringfence.changes.tree import Tree, Unreadable, describe, may_match
 from ringfence.listing import MAX_NAMES, Listing
 
 _ABSENT = Node(None)
-_MOVED = "it may have been moved to a path that was left out, so it is not deleted"
 _IN_THE_WAY = "it replaces a folder that holds a path that was left out"
 
 
@@ -45,7 +44,6 @@ class Comparison:
         self.left_out: dict[str, str] = {}
         self._layer, self._host, self._baseline = layer, host, baseline
         self._deletions_left = MAX_ENTRIES
-        self._oversized = top.oversized
         place = _Place(NO_FOLDER)
         if host:
             # The folders above the workspace are not on record, so any of them may be another.
@@ -105,9 +103,6 @@ class Comparison:
             self._folder(path, node, self._enter(path, old, node, place))
             return
         if self._is_same(path, old, new):
-            return
-        if old and old.kind == FILE and old.size in self._oversized and new is None:
-            self.left_out[path] = _MOVED
             return
         edit = Edit(path, old, new)
         if name in agreed and self._host:

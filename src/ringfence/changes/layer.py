@@ -36,7 +36,6 @@ class Node:
     children: dict[str, Node] = field(default_factory=dict)
     left_out: str = ""  # why nothing at or beneath its path comes out
     partial: str = ""  # why `children` lacks some of what is in the folder
-    oversized: frozenset[int] = frozenset()  # of the top: the sizes of files left out as too large
 
 
 class Allowance:
@@ -179,18 +178,16 @@ class LayerSurvey:
         most = self._allowance.most
         if sum(_size(node) for _, node, _, _ in self._files) <= most:
             return
-        room, sizes = most, set()
+        room = most
         for what, nodes in self._groups():
             if (cost := sum(map(_size, nodes))) <= room:
                 room -= cost
                 continue
             for node in nodes:
-                sizes.add(_size(node))
                 node.left_out = (
                     f"it is {what} of {format_size(_size(node))}, and at most {format_size(most)} "
                     f"can come out; {self._allowance.advice}"
                 )
-        self.top.oversized = frozenset(sizes)
 
     def _groups(self) -> Iterator[tuple[str, list[Node]]]:
         """Files that stay or go together, in the order in which they get room.

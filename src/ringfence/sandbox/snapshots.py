@@ -203,11 +203,15 @@ class _Draft:
         self._undo.callback(self.writer.close)
 
     def publish(self) -> Path:
+        from ringfence.changes import durable  # It doesn't import on Windows.
+
         self.writer.finish()
         self.writer.close()
         self._file.flush()
-        os.fsync(self._file.fileno())
+        with durable.Batch() as batch:
+            batch.add(self._file.fileno())
         os.replace(self._draft, self._path)
+        durable.sync_folder(str(self._path.parent))
         return self._path
 
     def close(self) -> None:

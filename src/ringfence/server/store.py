@@ -12,6 +12,7 @@ from typing import Literal
 import msgspec
 
 from ringfence import state
+from ringfence.changes import durable
 from ringfence.errors import Unavailable
 from ringfence.server.shapes import Network
 
@@ -103,6 +104,7 @@ class Store:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(draft.with_suffix(".json"))
+        durable.sync_folder(str(self.folder))
 
     def remove(self, record_id: str) -> None:
         for suffix in (".json", ".tar.gz", ".draft"):
