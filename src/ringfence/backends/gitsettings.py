@@ -156,8 +156,13 @@ def _is_shown(path: str, access: Access) -> bool:
 
 
 def _is_carried(key: str, value: str) -> bool:
-    is_identity = re.fullmatch(r"(user|author|committer)\.(name|email)", key)
-    return bool(is_identity or key == "safe.directory" or re.fullmatch(_LFS, f"{key}={value}"))
+    from ringfence.git.settings import is_harmless, takes_url
+
+    if key == "safe.directory" or re.fullmatch(_LFS, f"{key}={value}"):
+        return True
+    # A URL may hold a password, and the sandbox has no key to sign with.
+    is_private = (takes_url(os.fsencode(key)) and ":" in value) or key == "user.signingkey"
+    return not is_private and is_harmless(os.fsencode(key), os.fsencode(value))
 
 
 def _default_file(name: str) -> str:
