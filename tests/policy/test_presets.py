@@ -53,7 +53,10 @@ def test_dev_reads_tools_with_their_installations(dev):
         *(".nvm/versions/node/v22/bin/node", ".nvm/versions/node/v22/lib/npm"),
         *(".cargo/bin/rustup", ".cargo/credentials.toml", ".rustup/settings.toml"),
     )
-    assert granted(policy) == {".pyenv", ".nvm/versions/node/v22", ".cargo/bin", ".rustup"}
+    assert granted(policy) == {
+        *(".pyenv/shims", ".pyenv/versions", ".cargo/bin", ".rustup/settings.toml"),
+        *(".nvm/versions/node/v22/bin", ".nvm/versions/node/v22/lib"),
+    }
 
 
 def test_dev_follows_links_to_a_tools_venv_and_its_interpreter(dev, home):
@@ -62,7 +65,9 @@ def test_dev_follows_links_to_a_tools_venv_and_its_interpreter(dev, home):
     (home / tool / "bin/python").symlink_to(home / python / "bin/python")
     (home / ".local/bin").mkdir()
     (home / ".local/bin/black").symlink_to(home / tool / "bin/black")
-    assert granted(dev([".local/bin"])) == {".local/bin", tool, python}
+    assert granted(dev([".local/bin"])) == {
+        *(".local/bin", f"{tool}/bin", f"{tool}/pyvenv.cfg", f"{python}/bin", f"{python}/lib")
+    }
 
 
 def test_dev_never_grants_a_folder_that_holds_more_than_tools(dev, home):
@@ -80,12 +85,13 @@ def test_a_planted_link_does_not_open_a_folder_of_documents(dev, home):
     (home / "letters/one").chmod(0o644)
     (home / ".venv/bin/python").symlink_to(home / "letters/one")
     (home / ".venv/bin/all").symlink_to(home / "letters")
-    assert granted(dev([".venv/bin"])) == {".venv"}
+    (home / ".venv/lib").symlink_to(home / "letters")
+    assert granted(dev([".venv/bin"])) == {".venv/bin", ".venv/pyvenv.cfg"}
 
 
 def test_dev_leaves_tools_writable_where_the_user_allows_writing(dev):
     policy = dev(["app/.venv/bin"], "app/.venv/bin/a", "app/.venv/lib/a")
-    assert granted(policy) == {"app/.venv"}
+    assert granted(policy) == {"app/.venv/bin", "app/.venv/lib"}
     assert granted(policy.replace(workspace="app")) == set()
     assert granted(policy.replace(write="app/.venv")) == set()
     assert granted(policy.merge(read="app/.venv").replace(workspace="app")) == {"app/.venv"}

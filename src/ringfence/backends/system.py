@@ -1,4 +1,4 @@
-"""The parts of the host that every sandbox gets: its programs, their settings, and Python."""
+"""The parts of the host that every sandbox gets: its programs, and their settings."""
 
 import glob
 import os
@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from ringfence.backends.access import home_folder, trace
 from ringfence.errors import PolicyError
 from ringfence.paths import within
 
@@ -25,7 +24,6 @@ _SETTINGS = (
     "ssl/cert.pem ssl/certs ssl/openssl.cnf ssl/ca-bundle.pem terminfo texmf timezone vim"
 ).split()
 _GPUS = ("/dev/nvidia*", "/dev/dri", "/dev/kfd", "/dev/dxg")
-_PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
 
 # Root's files in these must not become the sandbox user's through an id mapping.
 _SYSTEM = (*PROGRAMS, "/etc", "/boot", "/sys")
@@ -40,6 +38,7 @@ class Interpreter(NamedTuple):
     prefixes: list[str]
     packages: list[str]
     user_site: str | None
+    mapped: tuple[str, ...] = ()  # those of `packages` that are one package, not a folder of them
 
 
 def is_system(path: str) -> bool:
@@ -65,30 +64,6 @@ def devices(wanted: tuple[str, ...]) -> list[str]:
     return [path for path in found if not os.path.isdir(path)]
 
 
-def python_paths(python: Interpreter) -> tuple[list[str], dict[str, str]]:
-    """The real paths that this Python and Deno run from, and the links on the way to them."""
-    home = home_folder()
-    wanted = []
-    for prefix in python.prefixes:
-        if within(f"{home}/.local", prefix) or _is_project(prefix):
-            wanted += [f"{prefix}/{part}" for part in ("bin", "lib", "lib64", "pyvenv.cfg")]
-        else:
-            wanted.append(prefix)
-    for entry in python.packages:
-        if _is_project(entry) or within(home, entry):
-            wanted += _importable(entry)
-        else:
-            wanted.append(entry)
-    paths: list[str] = []
-    links: dict[str, str] = {}
-    for path in filter(os.path.exists, [*wanted, python.executable, deno_program()]):
-        real, on_the_way = trace(path)
-        links.update(on_the_way)
-        if not any(within(real, known) for known in (*paths, *PROGRAMS)):
-            paths.append(real)
-    return paths, links
-
-
 def deno_program() -> str:
     """The real path of the program that the `deno` extra installed, or "" if there is none."""
     # Every sandbox asks, and a script of the caller's named deno.py must not be run by that.
@@ -100,19 +75,3 @@ def deno_program() -> str:
         return os.path.realpath(str(find_deno_bin()))
     except (ImportError, FileNotFoundError):
         return ""
-
-
-def _is_project(folder: str) -> bool:
-    """An editable install can name a whole project, of which only the code is Python's."""
-    if folder.endswith(("site-packages", "dist-packages")):
-        return False
-    return any(os.path.exists(f"{folder}/{mark}") for mark in _PROJECT_MARKS)
-
-
-def _importable(folder: str) -> list[str]:
-    return [
-        entry.path
-        for entry in os.scandir(folder)
-        if not entry.is_symlink()
-        and (entry.name.endswith((".py", ".so")) or os.path.exists(f"{entry.path}/__init__.py"))
-    ]

@@ -50,15 +50,16 @@ def silence() -> None:
 
 def describe() -> dict[str, Any]:
     """The fields of `backends.system.Interpreter`."""
-    packages = [path for path in sys.path if path]
+    mapped = []
     for name, module in list(sys.modules.items()):
         # setuptools' editable installs are import hooks, with no entry in sys.path.
         if name.startswith("__editable__"):
             for path in getattr(module, "MAPPING", {}).values():
-                packages.append(path if os.path.isdir(path) else f"{path}.py")
+                mapped.append(path if os.path.isdir(path) else f"{path}.py")
     return {
         "executable": sys.executable,
         "prefixes": [sys.prefix, sys.base_prefix, sys.base_exec_prefix],
-        "packages": packages,
+        "packages": [*filter(None, sys.path), *mapped],
+        "mapped": tuple(mapped),
         "user_site": site.ENABLE_USER_SITE and site.getusersitepackages(),
     }

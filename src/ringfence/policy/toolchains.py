@@ -1,9 +1,10 @@
 """Finds the caller's development tools, for the "dev" preset."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ringfence.paths import within
+from ringfence.policy.installations import Survey, stamp, stays_within
 
 PASSED_VARIABLES = (
     *("PATH", "TERM", "COLORTERM"),
@@ -23,6 +24,9 @@ _SHARED = ("/tmp", "/var", "/var/tmp", "/var/lib", "/opt", "/srv", "/mnt", "/med
 _SHARED_IN_HOME = (".local", ".local/share", ".local/state", ".config", ".cache")
 # What tells an installation from a project that happens to have a `bin`.
 _INSTALLED = ("lib", "lib64", "libexec", "versions", "installs", "install", "tools", "pyvenv.cfg")
+# Where a version manager keeps its installations, and how many folders down they may lie.
+_VERSIONS = ("versions", "installs")
+_MAX_DEPTH = 3
 
 
 def tool_folders() -> list[str]:
@@ -40,11 +44,12 @@ def tool_folders() -> list[str]:
             and not any(within(folder, real) for folder in shared)
         )
 
-    found: set[str] = set()
+    needs = _Needs(home, grantable)
     for entry in os.get_exec_path():
         # A relative entry means another folder in each working directory.
         if os.path.isabs(entry) and os.path.isdir(entry):
-            found.update(filter(grantable, set(_needs(os.path.normpath(entry), home))))
+            needs.add_programs(os.path.normpath(entry))
+    found = filter(grantable, needs.paths)
     kept: list[str] = []
     for path in sorted(found, key=lambda path: path.split("/")):
         if not (kept and within(path, kept[-1])):
@@ -52,58 +57,111 @@ def tool_folders() -> list[str]:
     return kept
 
 
-def _needs(folder: str, home: str) -> Iterator[str]:
-    """The paths that the programs in one folder on PATH depend on."""
-    if any(within(os.path.realpath(folder), system) for system in _SYSTEM):
-        return
-    yield from _installation(folder)
-    try:
-        names = os.listdir(folder)
-    except OSError:
-        return
-    for name in names:
-        yield from _link_targets(os.path.join(folder, name))
-    if "rustup" in names:
-        yield os.path.abspath(os.environ.get("RUSTUP_HOME") or f"{home}/.rustup")
-    if "uv" in names:
-        data = os.environ.get("XDG_DATA_HOME") or f"{home}/.local/share"
-        yield os.path.abspath(os.environ.get("UV_PYTHON_INSTALL_DIR") or f"{data}/uv/python")
-    if folder == f"{home}/.local/bin":
-        yield f"{home}/.local/lib"  # Where `pip install --user` puts what its scripts import.
-    if (nvm := os.environ.get("NVM_DIR", "")).startswith("/") and within(folder, nvm):
-        yield os.path.normpath(nvm)
+def private_files(granted: Iterable[str]) -> list[str]:
+    """The real paths of the user's own files within those of `tool_folders`."""
+    folders = sorted(filter(os.path.isdir, map(os.path.realpath, granted)))
+    known, stamps, found = _last_survey[0]
+    if known != folders or any(stamp(folder) != each for folder, each in stamps.items()):
+        survey, found = Survey(), []
+        for folder in folders:
+            parts = [folder]
+            if os.path.basename(folder) in _VERSIONS:
+                parts = [*map(os.path.realpath, _versions(survey, folder, folder, _MAX_DEPTH))]
+                found += survey.others(folder, parts)
+            for part in filter(os.path.isdir, dict.fromkeys(parts)):
+                found += survey.private_files(part)
+        _last_survey[0] = folders, survey.stamps, found
+    return list(found)
 
 
-def _installation(folder: str) -> Iterator[str]:
-    """A folder of programs, the prefix above it, and the interpreter behind a venv."""
-    yield folder
-    prefix, name = os.path.split(folder)
-    if name in ("bin", "sbin", "shims") and any(
-        os.path.exists(os.path.join(prefix, part)) for part in _INSTALLED
-    ):
-        # A checkout with bin/ and lib/ is someone's work, unless it is a version manager's.
-        if not os.path.exists(f"{prefix}/.git") or os.path.isdir(f"{prefix}/shims"):
-            yield prefix
-        else:
-            yield from (os.path.join(prefix, part) for part in _INSTALLED)
-    if os.path.exists(f"{prefix}/pyvenv.cfg"):
-        # An earlier sandbox may have written this link, so it can lead only to another `bin`.
-        base = os.path.dirname(os.path.realpath(f"{folder}/python"))
-        above, name = os.path.split(base)
-        if name == "bin" and not os.path.exists(f"{above}/pyvenv.cfg"):
-            yield from _installation(base)
+_last_survey: list[tuple[list[str], dict[str, tuple[int, int] | None], list[str]]] = [([], {}, [])]
 
 
-def _link_targets(program: str) -> Iterator[str]:
-    """What a link to a program leads to, as pipx, uv and npm make them."""
-    if not (os.path.islink(program) and os.path.isfile(program) and os.access(program, os.X_OK)):
-        return
-    folder = os.path.dirname(program)
-    first = os.path.normpath(os.path.join(folder, os.readlink(program)))
-    for target in {first, os.path.realpath(program)}:
-        yield target
-        modules, inside, _ = target.partition("/node_modules/")
-        if inside:
-            yield f"{modules}/node_modules"
-        elif os.path.basename(os.path.dirname(target)) == "bin":
-            yield from _installation(os.path.dirname(target))
+def _versions(survey: Survey, folder: str, top: str, depth: int) -> Iterator[str]:
+    """The parts of each installation in a version manager's folder of them, within `top`."""
+    for entry in survey.entries(folder) if depth else ():
+        if entry.name.startswith(".") or not stays_within(entry.path, top):
+            continue
+        if os.path.isdir(f"{entry.path}/bin"):
+            yield from survey.parts(entry.path)
+        elif entry.is_dir():
+            yield from _versions(survey, entry.path, top, depth - 1)
+        elif os.access(entry.path, os.X_OK):  # A tool that is one file.
+            yield entry.path
+
+
+class _Needs:
+    """Gathers the `paths` that programs depend on. Of a prefix, those are only its parts."""
+
+    def __init__(self, home: str, grantable: Callable[[str], bool]) -> None:
+        self.paths: set[str] = set()
+        self._home, self._grantable, self._survey = home, grantable, Survey()
+        self._folders: set[str] = set()
+
+    def add_programs(self, folder: str) -> None:
+        """Add one folder on PATH."""
+        if any(within(os.path.realpath(folder), system) for system in _SYSTEM):
+            return
+        self._add_installation(folder)
+        home, entries = self._home, self._survey.entries(folder)
+        for entry in entries:
+            self._add_link_targets(entry)
+        names = {entry.name for entry in entries}
+        if "rustup" in names:
+            rustup = os.path.abspath(os.environ.get("RUSTUP_HOME") or f"{home}/.rustup")
+            self.paths |= {f"{rustup}/settings.toml", f"{rustup}/toolchains"}
+        if "uv" in names:
+            data = os.environ.get("XDG_DATA_HOME") or f"{home}/.local/share"
+            pythons = os.environ.get("UV_PYTHON_INSTALL_DIR") or f"{data}/uv/python"
+            self.paths.update(_versions(self._survey, top := os.path.abspath(pythons), top, 1))
+        if folder == f"{home}/.local/bin":
+            self.paths.add(f"{home}/.local/lib")  # What `pip install --user` gives its scripts.
+        if (nvm := os.environ.get("NVM_DIR", "")).startswith("/") and within(folder, nvm):
+            self._add_prefix(os.path.normpath(nvm))
+
+    def _add_installation(self, folder: str) -> None:
+        """A folder of programs, the prefix above it, and the interpreter behind a venv."""
+        if folder in self._folders:
+            return
+        self._folders.add(folder)
+        self.paths.add(folder)
+        prefix, name = os.path.split(folder)
+        if name in ("bin", "sbin", "shims", "condabin") and any(
+            os.path.exists(os.path.join(prefix, part)) for part in _INSTALLED
+        ):
+            # A checkout with bin/ and lib/ is someone's work, unless it is a version manager's.
+            if not os.path.exists(f"{prefix}/.git") or os.path.isdir(f"{prefix}/shims"):
+                self._add_prefix(prefix)
+            else:
+                self.paths.update(f"{prefix}/{part}" for part in ("lib", "lib64", "libexec"))
+        if os.path.exists(f"{prefix}/pyvenv.cfg"):
+            # An earlier sandbox may have written this link, so it can lead only to another `bin`.
+            base = os.path.dirname(os.path.realpath(f"{folder}/python"))
+            above, name = os.path.split(base)
+            if name == "bin" and not os.path.exists(f"{above}/pyvenv.cfg"):
+                self._add_installation(base)
+
+    def _add_prefix(self, prefix: str) -> None:
+        if self._grantable(prefix):
+            self.paths.update(self._survey.parts(prefix))
+            for folder in (f"{prefix}/{name}" for name in _VERSIONS):
+                parts = list(_versions(self._survey, folder, prefix, _MAX_DEPTH))
+                # Each grant slows the start, so a folder that holds nothing else is one grant.
+                is_clean = parts and not (
+                    os.path.islink(folder) or self._survey.others(folder, parts)
+                )
+                self.paths.update([folder] if is_clean else parts)
+
+    def _add_link_targets(self, program: os.DirEntry[str]) -> None:
+        """What a link to a program leads to, as pipx, uv and npm make them."""
+        path = program.path
+        if not (program.is_symlink() and os.path.isfile(path) and os.access(path, os.X_OK)):
+            return
+        first = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path)))
+        for target in {first, os.path.realpath(path)}:
+            self.paths.add(target)
+            modules, inside, _ = target.partition("/node_modules/")
+            if inside:
+                self.paths.add(f"{modules}/node_modules")
+            elif os.path.basename(os.path.dirname(target)) == "bin":
+                self._add_installation(os.path.dirname(target))

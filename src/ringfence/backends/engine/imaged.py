@@ -34,9 +34,7 @@ def runtime(root: Root, policy: Policy) -> Runtime:
     for name in ("python", "preload"):
         if getattr(policy, name):
             raise Unavailable(f"{name}: an engine can't apply it in an image; remove {name}")
-    found = Runtime(system.Interpreter(root.python or f"{PROGRAMS}/python", [], [], None))
-    found.python_paths, found.python_links = [], {}
-    return found
+    return Runtime(system.Interpreter(root.python or f"{PROGRAMS}/python", [], [], None))
 
 
 def environment(root: Root, ours: dict[str, str]) -> dict[str, str]:

@@ -13,10 +13,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ringfence import images
+from ringfence.backends import system
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.images.image import DEFAULT_PATH
 from ringfence.linux.mounts import Mount
-from ringfence.paths import within
+from ringfence.paths import nearest
 from ringfence.policy import Policy
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class Interior:
         self.search = (image.env.get("PATH") or DEFAULT_PATH).split(":")
         self.shell = "/bin/bash" if self.has("/bin/bash") else "/bin/sh"
         self.python_paths: list[str] = []
-        self.python_links: dict[str, str] = {}
+        """What the host's Python needs of the system's folders, which the image replaces."""
         self.libraries: list[Mount] = []
         self.hosts_python: tuple[str, ...] = ()
         """The command that starts the host's Python inside, if that is mounted."""
@@ -90,11 +91,9 @@ class Interior:
         python = runtime.python
         program = os.path.realpath(python.executable)
         wanted = [os.path.realpath(path) for path in python.packages if os.path.exists(path)]
-        self.python_paths = paths = list(runtime.python_paths)
         for path in (program, *wanted):
-            if not any(within(path, known) for known in paths):
-                paths.append(path)
-        self.python_links = runtime.python_links
+            if nearest(path, system.PROGRAMS) and not nearest(path, self.python_paths):
+                self.python_paths.append(path)
         with open(program, "rb") as file:
             start = file.read(4096)
         if not start.startswith(b"\x7fELF"):

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from ringfence.backends import environment, gitsettings, system, trust
+from ringfence.backends import environment, gitsettings, python_files, system, trust
 from ringfence.backends.access import Access, home_folder, trace
 from ringfence.backends.native import furniture
 from ringfence.backends.native.furniture import OUR_MODULES, OUR_PROGRAMS, TRUSTED, identity
@@ -15,7 +15,7 @@ from ringfence.backends.native.tree import Tree
 from ringfence.backends.wiring import EXPLICIT_ADDRESS, Wiring
 from ringfence.linux import landlock
 from ringfence.linux.mounts import STAGE, Mount
-from ringfence.paths import within
+from ringfence.paths import nearest, within
 from ringfence.policy import Policy
 from ringfence.policy.model import wanted_home
 
@@ -27,11 +27,12 @@ _STORAGE = ("scratch", "overlay", "bind", "root", "workdir")
 
 
 class Runtime(Protocol):
-    """The sandbox's Python, with what `system.python_paths` says of it."""
+    """What knows the sandbox's Python."""
 
     python: system.Interpreter
-    python_paths: list[str]
-    python_links: dict[str, str]
+
+    @property
+    def python_paths(self) -> list[str]: ...
 
 
 class Layout(NamedTuple):
@@ -45,6 +46,7 @@ class Layout(NamedTuple):
     protected: tuple[str, ...]
     watched: tuple[str, ...]
     env: tuple[tuple[str, str], ...]
+    python_files: python_files.PythonFiles
     python: tuple[str, ...] = ()  # in an image, the command that runs Python code
     git_folder: str | None = None  # as in `Access`
     git_layer: str = ""  # the scratch folder that holds the changes to that
@@ -74,7 +76,13 @@ def plan(
     has_home = inside and inside.has_folder(home) and (inside.writable or policy.read_only)
     temp = tree.add_scratch(policy, None if has_home else real_home)
     user_site = runtime.python.user_site and os.path.realpath(runtime.python.user_site)
-    python_paths, python_links = (inside or runtime).python_paths, (inside or runtime).python_links
+    has_python = not inside or inside.hosts_python
+    files = python_files.of(runtime.python if has_python else python_files.NO_PYTHON)
+    # Where pip installs, it does so into a private layer.
+    venvs = [top for top in files.prefixes if os.path.exists(f"{top}/pyvenv.cfg")]
+    layered = [] if policy.read_only or policy.noexec else [*venvs, user_site or ""]
+    shown, private, _, emptied = files.select(access, whole=layered)
+    python_paths, python_links = [*shown, *(inside.python_paths if inside else ())], files.links
     own_home = "" if inside or access.workspace else wanted_home(policy)
     if own_home:
         taken_paths = (*granted, *python_paths, *python_links, *home_links)
@@ -84,15 +92,16 @@ def plan(
         policy, inside.workdir if inside else own_home * is_home
     )
     users_home = cwd if own_home else home
+    withheld = {path for path in access.withheld if path not in granted}
+    for path in emptied:
+        if not tree.shows(path):
+            tree.add(Mount("mask", path))
     for path in python_paths:
         # The host runs this Python, so it stays read-only even inside a writable folder.
-        around = tree.around(path, granted)
+        around = granted.get(nearest(path, {*granted, *withheld}))
         is_prefix = any(within(path, os.path.realpath(top)) for top in runtime.python.prefixes)
         if path not in tree.mounts and (not around or (around.writable and is_prefix)):
-            # Where pip installs, it does so into a private layer.
-            takes_packages = path == user_site or os.path.exists(f"{path}/pyvenv.cfg")
-            layered = takes_packages and not (policy.read_only or policy.noexec)
-            tree.add_host(path, "overlay" if layered else "read", policy, optional=True)
+            tree.add_host(path, "overlay" if path in layered else "read", policy, optional=True)
             tree.pin_ancestors(path)
     for step in furniture.network_files(network):
         if not tree.shows(step.target):
@@ -110,17 +119,19 @@ def plan(
     for step in (*programs, *furniture.kernel_files(policy, user)):
         if not tree.around(step.target, granted) and step.target not in tree.mounts:
             tree.add(step)
-    for link, text in {**home_links, **python_links, **access.links}.items():
-        taken = link in tree.mounts or (inside and inside.has_folder(link))
-        if not tree.shows(link) and not taken:
-            tree.add(Mount("link", link, text))
     for path in access.protected:
         if path not in tree.mounts:
             tree.pin(path)
     tree.hide(access.hidden, keep=python_paths)
     for path in (*access.withheld, *filter(os.path.isdir, system.NOT_PROGRAMS)):
-        if path not in granted:
+        if path not in granted and path not in python_paths:
             tree.mask(path)
+    _withhold(tree, private)
+    hidden = set(access.hidden)
+    for link, text in {**home_links, **python_links, **access.links}.items():
+        taken = link in tree.mounts or (inside and inside.has_folder(link))
+        if not (tree.shows(link) or taken) and (link in python_links or not nearest(link, hidden)):
+            tree.add(Mount("link", link, text))
     for step in furniture.tool_files(inside.python if inside else (executable,)) if tools else ():
         tree.add(step)
     git_files, git_variables = gitsettings.plan(furniture.OURS, policy, access)
@@ -173,10 +184,22 @@ def plan(
         tuple(access.protected),
         tuple(access.watched),
         tuple(env.items()),
+        files,
         inside.python if inside else (),
         access.git_folder,
         next((_in_scratch(step)[1] for step in mounts if step.target == access.git_folder), ""),
     )
+
+
+def _withhold(tree: Tree, private: list[str]) -> None:
+    """Mask the user's own files among Python's. A private layer leaves them out, at less cost."""
+    for path in private:
+        around = tree.around(path)
+        if around and path not in tree.mounts and os.path.lexists(path):
+            is_needed = any(within(target, path) for target in tree.mounts)
+            tree.mask(path)
+            if around.kind == "overlay" and around.optional and not is_needed:
+                tree.add(tree.mounts[path]._replace(optional=True))
 
 
 def _workdir(path: str, policy: Policy) -> Mount:

@@ -6,7 +6,7 @@ import sys
 import unicodedata
 from collections.abc import Iterator
 
-from ringfence.backends import system
+from ringfence.backends import python_files, system
 from ringfence.backends.access import Access, home_folder, trace
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.seatbelt.profile import HIDE, LOCK, READ, SHOW, WRITE, Place
@@ -48,10 +48,11 @@ def of_host(
     """The places that all of a blueprint's boxes have, and the links on the way to them."""
     programs = [*_SYSTEM.split(), *(f"{top}/{n}" for top in HOMEBREW for n in _INSTALLED.split())]
     programs += _FOR_HOST_NETWORK.split() * policy.host_network
-    needed, python_links = system.python_paths(python)
+    files = python_files.of(python)
+    needed, private, *_ = files.select(access)
     # Those leave out what is in /usr, which is not all readable here.
     needed += [path for path in (*python.prefixes, *python.packages) if within(path, "/usr/local")]
-    links = {*access.links, *python_links}
+    links = {*access.links, *files.links}
     places = [Place(_DATA_VOLUME, HIDE)]
     for path in filter(os.path.exists, (*programs, *needed, _OUR_PACKAGE)):
         real, on_the_way = trace(path)
@@ -63,7 +64,7 @@ def of_host(
     for path, mode in access.grants:
         places.append(Place(path, WRITE if mode == "write" and not policy.read_only else READ))
     places += [Place(path, LOCK) for path in access.protected]
-    places += [Place(path, HIDE) for path in (*access.hidden, *access.withheld)]
+    places += [Place(path, HIDE) for path in (*access.hidden, *access.withheld, *private)]
     home, named = os.path.realpath(home_folder()), {grant.path for grant in access.grants}
     guarded = (Place(f"{home}/{name}", mode) for name, mode in _GUARDED.items())
     places += [place for place in guarded if place.path not in named]

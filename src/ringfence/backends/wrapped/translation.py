@@ -115,7 +115,7 @@ class Translation(ABC):
 
     @property
     def _python_links(self) -> dict[str, str]:
-        return self._wall.runtime.python_links
+        return self._wall.layout.python_files.links
 
     def _hold_if_pythons(self, step: Mount) -> None:
         """A second box reaches its Python by these links."""
