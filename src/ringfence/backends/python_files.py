@@ -40,7 +40,7 @@ class PythonFiles:
     """Get one from `of`. It is hashed by identity, and all its paths are real."""
 
     def __init__(self, python: system.Interpreter) -> None:
-        self._python, self._survey = python, Survey()
+        self.interpreter, self._survey = python, Survey()
         self.links: dict[str, str] = {}
         """Those on the way to the paths, with their texts."""
         self._shown: dict[str, str] = {}  # with the prefix or entry of sys.path that each is in
@@ -95,7 +95,7 @@ class PythonFiles:
         if all(installations.stamp(folder) == known for folder, known in stamps.items()):
             self._looked = now if stamps is self._all_stamps else self._looked
             return True
-        fresh = PythonFiles(self._python)
+        fresh = PythonFiles(self.interpreter)
         if fresh._contents() != self._contents():
             return False
         self._stamps, self._all_stamps, self._looked = fresh._stamps, fresh._all_stamps, now
@@ -146,7 +146,7 @@ class PythonFiles:
             return []
         if nearest(real, self._shown) or system.is_system(real):
             return []
-        is_mapped = entry in self._python.mapped
+        is_mapped = entry in self.interpreter.mapped
         if is_mapped or not os.path.isdir(real) or real.endswith(".egg"):
             return list(filter(os.path.isdir, [self._show(real, real)]))
         is_shared = _is_project(real) or within(os.path.realpath(home_folder()), real)
@@ -188,7 +188,7 @@ class PythonFiles:
     def _is_declared(self, name: str) -> bool:
         """Whether an installed distribution is called `name`, or `name` and more."""
         start = re.compile(rf"{re.escape(name)}[-_.].*(dist-info|egg-link)", re.IGNORECASE)
-        sites = map(os.path.realpath, filter(is_site, self._python.packages))
+        sites = map(os.path.realpath, filter(is_site, self.interpreter.packages))
         return any(start.fullmatch(e.name) for site in sites for e in self._survey.entries(site))
 
     def _search(self, package: str) -> None:
