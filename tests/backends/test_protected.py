@@ -1,6 +1,7 @@
-"""Files that the host will execute stay read-only, or are reported."""
+"""Files that the host will execute never change there unless they are named."""
 
 import subprocess
+import time
 
 import pytest
 from refusals import PINNED, READ_ONLY, UNSEEN, refused
@@ -33,37 +34,48 @@ def project(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("mode", ["write", "overlay"])
+def attempt(project, command, *policy, **fields):
+    """Run in `write` mode. A back end with no private layer refuses, and the others hold back."""
+    fields = {} if policy else {"workspace": project, "workspace_mode": "write", **fields}
+    result = ringfence.run(command, *policy, **fields)
+    assert result.denials or refused(result, READ_ONLY) or refused(result, PINNED), result
+    return result
+
+
 @pytest.mark.parametrize(
     "path",
     [".git/config", ".git/hooks/new", ".vscode/tasks.json", ".envrc", "tools/check", "tools/rc"],
 )
-def test_they_are_read_only_unless_named(project, mode, path):
-    command, fields = f"echo '#' >> {path}", {"workspace": project, "workspace_mode": mode}
-    assert refused(ringfence.run(command, **fields), READ_ONLY)
-    named = project / path.removesuffix("/new")
-    assert ringfence.run(command, write=[named], **fields).ok
+def test_they_do_not_change_on_the_host_unless_named(project, path):
+    command, named = f"echo '[alias] x = !evil' >> {path}", project / path.removesuffix("/new")
+    attempt(project, command)
+    assert not sh(project, "grep -rl evil . || true")
+    assert ringfence.run(command, workspace=project, workspace_mode="write", write=[named]).ok
+    assert "evil" in (project / path).read_text()
 
 
 @pytest.mark.parametrize("command", ["mv .git old", "mv tools old", "rm .bashrc", "mv a .envrc"])
 def test_they_cannot_be_moved_out_of_the_way(project, command):
-    fields = {"workspace": project, "workspace_mode": "write"}
-    assert ringfence.run("mv a b && mv b a", **fields).ok
-    assert refused(ringfence.run(command, **fields), PINNED)
+    assert ringfence.run("mv a b && mv b a", workspace=project, workspace_mode="write").ok
+    listing = "ls -li .bashrc .envrc tools/* .git/config"
+    before = sh(project, listing)
+    attempt(project, command)
+    assert sh(project, listing) == before
 
 
-def test_the_policy_file_is_read_only(project):
+def test_the_policy_file_does_not_change(project):
     (project / "p.toml").write_text('workspace = "."\nworkspace_mode = "write"\n')
-    assert ringfence.run("echo >> p.toml", workspace=project, workspace_mode="write").ok
-    assert refused(ringfence.run("echo >> p.toml", Policy.load(project / "p.toml")), READ_ONLY)
+    assert ringfence.run("echo '#1' >> p.toml", workspace=project, workspace_mode="write").ok
+    attempt(project, "echo '#2' >> p.toml", Policy.load(project / "p.toml"))
+    assert (project / "p.toml").read_text().endswith("#1\n")
 
 
-def test_a_start_up_file_that_links_into_the_workspace_is_read_only(project, tmp_path, monkeypatch):
+def test_nor_does_a_start_up_file_that_links_into_the_workspace(project, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    fields = {"workspace": project, "workspace_mode": "write"}
-    assert ringfence.run("echo >> a", **fields).ok
+    assert ringfence.run("echo 1 >> a", workspace=project, workspace_mode="write").ok
     (tmp_path / ".zshrc").symlink_to(project / "a")
-    assert refused(ringfence.run("echo >> a", **fields), READ_ONLY)
+    attempt(project, "echo 2 >> a")
+    assert (project / "a").read_text() == "a\n1\n"
 
 
 def test_new_ones_are_reported_in_write_mode_and_no_placeholder_is_made(project):
@@ -73,7 +85,7 @@ def test_new_ones_are_reported_in_write_mode_and_no_placeholder_is_made(project)
         assert sh(project, "find . | sort") == before
         [denial] = box.run("echo .. > .git/commondir").denials
         assert (denial.kind, denial.target) == ("protected", str(project / ".git/commondir"))
-        assert box.run("sleep 0.02; mkdir deep; touch deep/.envrc").denials == []
+        assert box.run("sleep 0.02; mkdir deep; touch deep/.envrc").ok
     assert [event.data["target"] for event in events] == [
         denial.target,
         str(project / "deep/.envrc"),
@@ -82,20 +94,25 @@ def test_new_ones_are_reported_in_write_mode_and_no_placeholder_is_made(project)
 
 def test_with_nobody_listening_the_check_on_close_warns(project):
     box = Sandbox(workspace=project, workspace_mode="write")
-    box.run("sleep 0.02; git init -q inner")
-    with pytest.warns(UserWarning, match="inner/.git/"):
+    box.spawn("sleep 0.02; mkdir inner; touch inner/.envrc inner/done; sleep 30")
+    while not (project / "inner/done").exists():
+        time.sleep(0.01)
+    with pytest.warns(UserWarning, match="inner/.envrc"):
         box.close()
 
 
 @pytest.mark.parametrize("mode", ["write", "overlay"])
 def test_git_works_in_a_linked_worktree(project, tmp_path, mode):
     sh(project, "git worktree add -q ../linked -b other")
+    paths = f"{tmp_path}/linked/.git .git/config .git/worktrees/linked/commondir"
+    before = sh(project, f"cat {paths}")
     with Sandbox(workspace=tmp_path / "linked", workspace_mode=mode) as box:
         result = box.run(f"echo b > a; {GIT} commit -qam two; git log --format=%s")
         assert (result.stdout, result.stderr, result.denials) == ("two\none\n", "", [])
-        for path in (".git", project / ".git/config", project / ".git/worktrees/linked/commondir"):
-            assert refused(box.run(f"echo >> {path}"), READ_ONLY)
+        for path in paths.split():
+            box.run(f"echo '[alias] x = !evil' >> {project / path}")
         assert not box.run(["cat", project / "a"]).ok
+    assert sh(project, f"cat {paths}") == before
     assert ("two" in sh(project, "git log other --format=%s")) == (mode == "write")
 
 

@@ -132,6 +132,10 @@ class Box(ABC):
         """As `open_layer`, for the changes to `Blueprint.git_folder`."""
         return None
 
+    def open_private_layer(self) -> int | None:
+        """A new descriptor for the supervisor's private layer, with `Blueprint.holds_back`."""
+        return None
+
     @abstractmethod
     def kill(self) -> None:
         """End every process in the box, without waiting."""
@@ -183,6 +187,8 @@ class Blueprint(ABC):
     """The host's paths that a box writes directly."""
     watched: Sequence[str] = ()
     """The places in those from which the host may execute something."""
+    holds_back: bool = False
+    """Changes to such places go to a private layer, so they needn't be watched."""
     git_folder: str | None = None
     """The real path of the workspace's git folder, if that is outside it and granted with it."""
     protected_paths: Sequence[str] = ()

@@ -25,15 +25,15 @@ _MAX_TEXT = 1 << 16
 _ANY = "|".join(map(re.escape, NAMES))
 _FOLDERS = "|".join({re.escape(name.partition("/")[0]) for name in NAMES if "/" in name})
 _IN_GIT = "|".join(map(re.escape, IN_GIT))
-_PATTERN = (
-    rf"(?:^|/)(?:(?:{_ANY}|\.git/(?:modules/.+/|worktrees/[^/]+/)?(?:{_IN_GIT}))(?:/|\Z)"
-    rf"|(?:{_FOLDERS}|\.git(?:/(?:modules|worktrees)(?:/[^/]+)?)?)\Z)"
-)
+OUTERMOST = rf"/(?:{_ANY}|\.git/(?:modules/.+?/|worktrees/[^/]+/)?(?:{_IN_GIT}))(?=/|\Z)"
+"""Ends where a path enters a protected file or folder."""
+HOLDER = rf"/(?:{_FOLDERS}|\.git(?:/(?:modules|worktrees)(?:/[^/]+)?)?)\Z"
+"""Matches a folder that has protected files in it, and others too."""
 
 
 def is_protected(path: str) -> bool:
     """Whether a relative path is one of them at any depth, or stands where their folder would."""
-    return re.search(_PATTERN, path, re.IGNORECASE | re.DOTALL) is not None
+    return re.search(f"{OUTERMOST}|{HOLDER}", f"/{path}", re.IGNORECASE | re.DOTALL) is not None
 
 
 def covers(known: Iterable[str], workspace: str, path: str) -> bool:

@@ -10,7 +10,7 @@ import sys
 from functools import partial
 from typing import Any, Callable, NoReturn  # noqa: UP035
 
-from ringfence.guest import wire
+from ringfence.guest import wire, worker
 from ringfence.guest.agent import Agent
 from ringfence.guest.descriptors import close_from
 from ringfence.guest.signals import signal
@@ -37,6 +37,10 @@ def start_guest(
         given = dict(zip(names, others))  # noqa: B905
         if "runsc" in plan:
             start_runsc(plan, given, scratch, borrowed, channel, cgroups, expected)
+        if plan.get("supervisor"):
+            from ringfence.launcher.supervisor import serving
+
+            serving.load(plan["supervisor"])
         if plan.get("python"):
             sys.meta_path.clear()  # The root will be an image's, and no module may come from it.
         handles, workspace, io = _confine(plan, given, scratch, borrowed)
@@ -66,7 +70,7 @@ def serve(
 def setup(
     plan: dict[str, Any], workspace: int, io: int, cgroups: list[int], fork: Callable[[], int]
 ) -> Setup:
-    observer = Observer(plan["observed"]) if plan["observed"] else None
+    observer = _listener(plan)
     return Setup(
         env=plan["env"],
         cwd=plan["cwd"],
@@ -81,6 +85,16 @@ def setup(
         fork=fork,
         python=plan.get("python", ()),
     )
+
+
+def _listener(plan: dict[str, Any]) -> worker.Observer | None:
+    """Who answers the calls that seccomp hands over, if it hands over any."""
+    if own := plan.get("supervisor"):
+        from ringfence.launcher.supervisor.serving import Supervisor
+        from ringfence.launcher.supervisor.view import View
+
+        return Supervisor(own, View.revive(own["view"]))
+    return Observer(plan["observed"]) if plan["observed"] else None
 
 
 def refuse(channel: int, error: BaseException) -> NoReturn:
@@ -152,7 +166,7 @@ def _confine(
     return handles, workspace, io
 
 
-def _seal_worker(plan: dict[str, Any], observer: Observer | None, outbox: int) -> None:
+def _seal_worker(plan: dict[str, Any], observer: worker.Observer | None, outbox: int) -> None:
     for field, label in plan.get("labels", ()):
         labels.take(field, label)
     if observer:

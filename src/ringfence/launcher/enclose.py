@@ -37,6 +37,7 @@ def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
         os.setsid()
         calls.prctl(calls.PR_SET_CHILD_SUBREAPER, 1)
         io = open_own_io()
+        serving.load(plan)
         _give_up_privilege(plan["host_user"])
         view = View.revive(plan["view"])
         handles = [(f"{os.getpid()}", calls.pidfd_open(os.getpid()))]
@@ -51,7 +52,7 @@ def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
             env=plan["env"],
             cwd=plan["cwd"],
             scripts=plan["scripts"],
-            workspace=os.open(plan["cwd"], os.O_PATH),
+            workspace=os.open(view.alias(cwd := os.fsencode(plan["cwd"])) or cwd, os.O_PATH),
             io=io,
             cgroups=cgroups,
             rlimits=plan["rlimits"],
@@ -112,6 +113,7 @@ def _rulesets(plan: dict[str, Any], view: View) -> list[int]:
     wide = {path: access_for(rights) for path, rights in {**view.zones, **plan["seed"]}.items()}
     wide[b"/proc"] = landlock.READ | landlock.WRITE_FILE * memory.THROUGH_PROC
     wide[plan["listings"]] = landlock.WRITE
+    wide.update({plan["private"]["folder"]: landlock.WRITE} if plan["private"] else {})
     wide.update(dict.fromkeys((b"/dev/pts", os.path.realpath(b"/dev/ptmx")), _TERMINALS))
     wide.update({path: wide.get(path, 0) | landlock.CONNECT for path in plan["sockets"]})
     for path in {*narrow, *wide}:

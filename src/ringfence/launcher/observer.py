@@ -10,6 +10,7 @@ import contextlib
 import errno
 import os
 import select
+from collections.abc import Sequence
 
 from ringfence.linux import memory, notify
 
@@ -67,12 +68,13 @@ class Observer:
         if number in self._path_calls:
             note, verdict = b"", notify.CONTINUE
             with contextlib.suppress(OSError, OverflowError, ValueError):
-                note = _judge(pid, arguments, *self._path_calls[number])
+                note = judge(pid, arguments, *self._path_calls[number])
         notify.answer(listener, ticket, verdict)
         return self._notes.new(note)
 
 
-def _judge(pid: int, arguments: list[int], kind: str, folder_at: int, path_at: int) -> bytes:
+def judge(pid: int, arguments: Sequence[int], kind: str, folder_at: int, path_at: int) -> bytes:
+    """The note for a call on a path, if the mounts are going to refuse it."""
     path = memory.text(pid, arguments[path_at])
     if not path:
         return b""

@@ -50,10 +50,10 @@ PIVOT_ROOT = {"x86_64": 155, "aarch64": 41}
 
 # PyDLL keeps the interpreter's lock, which `fork` needs and which saves time on short calls.
 libc = ctypes.PyDLL(None, use_errno=True)
-_NO_MAGIC_LINKS, _NO_LINKS = 0x02, 0x04
+_NO_LINKS = 0x04
 
 
-def check(result: int, what: str) -> int:
+def check(result: int, what: str | bytes) -> int:
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number), what)
@@ -108,16 +108,10 @@ def restrict_tree(tree: int, attributes: int, *, deep: bool = True, idmap: int =
     check(libc.syscall(_MOUNT_SETATTR, tree, b"", flags, request, len(request)), "mount_setattr")
 
 
-def locate(folder: int, path: str, *, may_be_link: bool = False) -> int:
+def locate(folder: int, path: str | bytes, *, may_be_link: bool = False) -> int:
     """An O_PATH descriptor for `path`, refusing to follow a link in any part of it."""
     how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC | os.O_NOFOLLOW * may_be_link, 0, _NO_LINKS)
     return check(libc.syscall(_OPENAT2, folder, os.fsencode(path), how, len(how)), path)
-
-
-def resolve(folder: int, path: bytes, *, follow: bool) -> int:
-    """An O_PATH descriptor for `path`, through ordinary links but not those of /proc."""
-    how = struct.pack("QQQ", os.O_PATH | os.O_NOFOLLOW * (not follow), 0, _NO_MAGIC_LINKS)
-    return check(libc.syscall(_OPENAT2, folder, path, how, len(how)), "")
 
 
 def birth_time(folder: int | None, name: str) -> int | None:

@@ -15,7 +15,7 @@ CONTINUE = -(1 << 20)
 
 _RECEIVE, _ANSWER, _IS_VALID = 0xC0502100, 0xC0182101, 0x40082102
 _ADD_DESCRIPTOR, _SET_FLAGS = 0x40182103, 0x40082104
-_AND_ANSWER = 2
+_IN_PLACE, _AND_ANSWER = 1, 2
 _SAME_CPU = 1
 _BLANK = bytes(80)
 _unpack_notice = struct.Struct("QI4xi12x6Q").unpack
@@ -74,8 +74,13 @@ def give(listener: int, ticket: int, fd: int, flags: int) -> int:
     return int(ioctl(listener, _ADD_DESCRIPTOR, bytearray(_addition(ticket, 0, fd, flags))))
 
 
-def _addition(ticket: int, how: int, fd: int, flags: int) -> bytes:
-    return struct.pack("Q4I", ticket, how, fd, 0, flags & os.O_CLOEXEC)
+def replace(listener: int, ticket: int, fd: int, number: int, flags: int) -> None:
+    """Put a copy of `fd` in place of the caller's descriptor `number`."""
+    ioctl(listener, _ADD_DESCRIPTOR, bytearray(_addition(ticket, _IN_PLACE, fd, flags, number)))
+
+
+def _addition(ticket: int, how: int, fd: int, flags: int, number: int = 0) -> bytes:
+    return struct.pack("Q4I", ticket, how, fd, number, flags & os.O_CLOEXEC)
 
 
 def require_waiting(listener: int, ticket: int) -> None:

@@ -105,6 +105,9 @@ class Review:
 
     async def use(self, work: Callable[[Transaction], T]) -> T:
         """Do `work` with the transaction, on a thread that may block."""
+        held, root = self._session.held, self.root
+        if held and root and self._session.policy.workspace_mode == "write" and held.is_used():
+            return await held.use(root, work)
         async with self._turn:
             try:
                 transaction = self._open()

@@ -98,7 +98,13 @@ class Session:
         self._opened_at, self._closed_at = opened_at, 0.0
         self._scripts = itertools.count(1)
         self.single_use = self.is_elevated = False
-        self._tripwire = Tripwire(link.blueprint) if link.blueprint.watched else None
+        self._tripwire = self.held = None
+        if link.blueprint.holds_back:
+            from ringfence.sandbox.held import HeldFiles
+
+            self.held = HeldFiles(link, policy.disk)
+        elif link.blueprint.watched:
+            self._tripwire = Tripwire(link.blueprint)
         self._timers: list[loop.Timer] = []
         self._preparations, self._paused_at = 0, 0.0
         self._count_down()
@@ -190,7 +196,11 @@ class Session:
 
     async def finish(self) -> None:
         """Close it, and wait until nothing is left of it and all has been told."""
-        self.close()
+        try:
+            if self.held and not self.link.released:
+                self._warn(self._report(await self.held.settle()))
+        finally:
+            self.close()
         if self.beside:
             await self.beside.finish()
         await self.link.bell.until(lambda: self.link.released)
@@ -303,6 +313,8 @@ class Session:
             await self._egress.settle()
             if self._tripwire:
                 self._report(self._tripwire.after_run())
+            if self.held:
+                self._report(await self.held.settle())
             result = await run.result()
         except GeneratorExit:
             raise
@@ -318,9 +330,12 @@ class Session:
     async def _look_for_planted_files(self) -> None:
         tripwire, self._tripwire = self._tripwire, None
         if tripwire and self.link.has_run:
-            for found in self._report(await waiting.offload(tripwire.on_close)):
-                if not self.reporter.has_callback:
-                    warnings.warn(f"{found.target!r} is new or changed; {found.fix}", stacklevel=1)
+            self._warn(self._report(await waiting.offload(tripwire.on_close)))
+
+    def _warn(self, denials: list[Denial]) -> None:
+        """No result has those that are found as the sandbox closes."""
+        for found in () if self.reporter.has_callback else denials:
+            warnings.warn(f"{found.target!r} is new or changed; {found.fix}", stacklevel=1)
 
     def _report(self, denials: list[Denial]) -> list[Denial]:
         with loop.lock:

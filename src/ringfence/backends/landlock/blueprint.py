@@ -7,7 +7,7 @@ import os
 import resource
 from typing import Any
 
-from ringfence.backends import direct, scratch, spawner
+from ringfence.backends import direct, scratch, spawner, supervision
 from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.drawings import Drawings, Drawn
 from ringfence.backends.landlock import host
@@ -20,7 +20,6 @@ from ringfence.backends.wiring import Needs
 from ringfence.launcher.supervisor import table, view
 from ringfence.linux import cgroup, seccomp
 from ringfence.linux.seccomp import supervised
-from ringfence.linux.seccomp.numbers import numbers
 from ringfence.policy import Policy
 from ringfence.policy.model import wanted_home
 from ringfence.result import Denial
@@ -42,6 +41,7 @@ class LandlockBlueprint(direct.DirectBlueprint, Drawn):
         ids = other or (os.geteuid(), os.getegid())
         self._user = Identity("sandbox" if other else direct.user_name(), ids, other, not ids[0])
         self._zones = Zones(policy, wall.access, parent, self._user, wall.network.mode)
+        self.holds_back = bool(self._zones.guard.written)
         paced, have = policy.disk_rate is not None, groups.controllers
         limits = Limits(policy.memory, policy.processes, policy.cpus, policy.disk, paced, have)
         self.enforced |= self._mechanisms(have)
@@ -81,8 +81,7 @@ class LandlockBlueprint(direct.DirectBlueprint, Drawn):
     def explain(self, note: bytes) -> Denial | None:
         from ringfence.backends.explanation import explain
 
-        policy = self.wall.policy
-        return explain(note, policy, self.wall.access.hidden) if policy.explain else None
+        return explain(note, self.wall.policy, self.wall.access.hidden)
 
     def describe(self) -> dict[str, list[str]]:
         words = {view.WRITE: "write", view.READ: "read", view.DEVICE: "device", 0: "withhold"}
@@ -117,8 +116,10 @@ class LandlockBlueprint(direct.DirectBlueprint, Drawn):
 
     def _common_plan(self, version: int, controllers: frozenset[str]) -> dict[str, Any]:
         policy, network, machine = self.wall.policy, self.wall.network, seccomp.machine()
-        ours = supervised.Host(version, bool(policy.devices), policy.noexec, policy.explain)
-        known, disk = numbers(machine), policy.disk
+        others = ("getcwd",) * self.copies_files
+        others = supervision.FOR_PRIVATE_LAYER if self._zones.guard.written else others
+        ours = supervised.Host(version, bool(policy.devices), policy.noexec, policy.explain, others)
+        disk = policy.disk
         rlimits = {
             resource.RLIMIT_CORE: 0,
             resource.RLIMIT_NOFILE: policy.open_files or -1,
@@ -133,18 +134,13 @@ class LandlockBlueprint(direct.DirectBlueprint, Drawn):
                 _program(machine, ours),
                 *seccomp.programs(policy.seccomp, noexec=policy.noexec)[1:],
             ),
-            "numbers": {
-                name: known[name] for name in (*table.OUR_CALLS, *table.FORKS) if name in known
-            },
-            "names": {known[name]: name for name in table.HANDLERS if name in known},
-            "usually plain": {
-                known[n]: row for n, row in table.USUALLY_PLAIN.items() if n in known
-            },
+            **supervision.calls(table.HANDLERS),
             "processes": None if "pids" in controllers else policy.processes,
             "rlimits": list(rlimits.items()),
             "network": network.mode,
             "ports": (network.ports, network.local_ports),
             "explain": policy.explain,
+            "observed": {},
         }
 
 

@@ -65,7 +65,7 @@ class LandlockBox(MeteredBox):
         self._plot = (not beside and source.vacancies.take()) or _make_plot(source, beside)
         undo.callback(self._plot.remove)
         self.grounds: Grounds = self._plot.grounds
-        self.cwd = self.grounds.cwd
+        self.cwd = source.wall.access.workspace or self.grounds.cwd
         self._group = source.limits.make_group(source.groups)
         undo.callback(self._group.remove)
         self.channel, theirs = socket.socketpair()
@@ -109,6 +109,11 @@ class LandlockBox(MeteredBox):
     def open_git_layer(self) -> Replica | None:
         return self.grounds.open_git_layer()
 
+    def open_private_layer(self) -> int | None:
+        if not self._source.zones.guard.written:
+            return None
+        return os.open(f"{self.grounds.root}/private", os.O_RDONLY | os.O_DIRECTORY)
+
     def kill(self) -> None:
         """The guest, which no job can signal, ends them all when its channel closes."""
         with contextlib.suppress(OSError):
@@ -149,7 +154,12 @@ def _make_plot(source: Source, beside: LandlockBox | None) -> Plot:
     other = (beside._source if beside else source).user.switch
     parent = host.shared_parent() if other else scratch.parent()
     grounds = Grounds(
-        wall.policy, wall.access, parent, beside.grounds if beside else None, owner=other
+        wall.policy,
+        wall.access,
+        parent,
+        beside.grounds if beside else None,
+        owner=other,
+        redirects=True,
     )
     with contextlib.ExitStack() as undo:
         undo.callback(grounds.remove)
@@ -167,6 +177,8 @@ def _plan(source: Source, grounds: Grounds, other: tuple[int, int] | None) -> di
     if wall.network.mode == "proxy":
         env["RINGFENCE_PROXY"] = EXPLICIT_ADDRESS
     os.mkdir(listings := f"{grounds.root}/listings")
+    if source.zones.guard.written:
+        os.makedirs(f"{grounds.root}/private/files")  # Landlock's rules need it to be there.
     if other:
         os.chmod(grounds.root, 0o700)
         for path in (listings, grounds.root):
@@ -177,7 +189,7 @@ def _plan(source: Source, grounds: Grounds, other: tuple[int, int] | None) -> di
         "host_user": other,
         "listings": os.fsencode(listings),
         "env": env,
-        "cwd": grounds.cwd,
+        "cwd": wall.access.workspace or grounds.cwd,
         "scripts": grounds.run,
         "tools": grounds.tools if wall.needs.tools else "",
     }

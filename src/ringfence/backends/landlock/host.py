@@ -56,13 +56,14 @@ def other_user(policy: Policy, access: Access, python: Iterable[str]) -> tuple[i
         or ~privilege.capabilities() & _TO_HAND_OVER
     ):
         return None
-    if any(mode != "overlay" for _, mode in access.grants) or not all(map(_is_public, python)):
+    if any(mode != "overlay" for _, mode in access.grants) or not all(map(is_public, python)):
         return None
     spare = spare_id()
     return (spare, spare) if spare and shared_parent() else None
 
 
-def _is_public(path: str) -> bool:
+def is_public(path: str) -> bool:
+    """Whether any user can reach and read `path`."""
     with contextlib.suppress(OSError):
         if not os.stat(path).st_mode & stat.S_IROTH:
             return False

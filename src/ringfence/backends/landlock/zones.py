@@ -5,9 +5,10 @@ import stat
 from collections.abc import Iterator
 from typing import Any
 
-from ringfence.backends import system
+from ringfence.backends import supervision, system
 from ringfence.backends.access import Access, home_folder, trace
 from ringfence.backends.grounds import Grounds
+from ringfence.backends.landlock.host import is_public
 from ringfence.backends.native import furniture
 from ringfence.backends.native.host import Identity
 from ringfence.backends.native.tree import SCRATCH_WORKSPACE
@@ -29,6 +30,8 @@ class Zones:
         self, policy: Policy, access: Access, spawner: Spawner, user: Identity, network: str
     ) -> None:
         self._policy, self._access = policy, access
+        self.guard = supervision.Guard(policy, access)
+        self._user = user
         self._data = READ if policy.noexec else _PROGRAM
         self.rights: dict[str, int] = {}
         self._home, home_links = trace(home_folder())
@@ -71,8 +74,15 @@ class Zones:
                 self.rights[real] = _PROGRAM
         prefixes = [os.path.realpath(prefix) for prefix in spawner.python.prefixes]
         for path in spawner.python_paths:
+            if self.guard.mode_of(path) == "overlay":
+                continue  # It is found in the copy.
             # The host runs this Python, so it stays read-only even inside a writable folder.
-            if not self._around(path) or any(within(path, prefix) for prefix in prefixes):
+            is_withheld = nearest(path, self._access.withheld)
+            if (
+                is_withheld
+                or not self._around(path)
+                or any(within(path, prefix) for prefix in prefixes)
+            ):
                 self.rights.setdefault(path, _PROGRAM)
         for path in (
             *filter(os.path.exists, system.DEVICES),
@@ -85,7 +95,7 @@ class Zones:
 
     def _withhold(self, spawner: Spawner, keeps_root: bool) -> None:
         access = self._access
-        for path in access.protected:
+        for path in self.guard.read_only():
             if (rights := self._around(path)) & WRITE:
                 self.rights[path] = rights & ~WRITE
         hidden = set(access.hidden)
@@ -103,9 +113,9 @@ class Zones:
         own = dict.fromkeys(grounds.roots, self._data)
         own |= dict.fromkeys(grounds.own, self._data | WRITE)
         own[f"{grounds.root}/bin"] = _PROGRAM
-        for path in access.protected:
-            if (copied := grounds.inside(path)) != path:
-                own[copied] = self._data
+        layer = f"{grounds.root}/private"
+        if private := self.guard.private_layer(layer):
+            own[f"{layer}/files"] = self._data | WRITE
         is_ours = within(grounds.cwd, grounds.roots[-1])
         seed = {grounds.cwd: READ | WRITE} if self._policy.read_only and is_ours else {}
         aliases = {"/tmp": grounds.temp, "/dev/shm": grounds.shm, self._home: grounds.home}
@@ -117,12 +127,40 @@ class Zones:
         aliases |= grounds.copies
         zones = self._encoded | {encode(path): rights for path, rights in own.items()}
         moved = {encode(path): encode(target) for path, target in aliases.items()}
+        above = {folder for path in grounds.copies for folder in _above(path)}
+        closed = [path for path in above if self._user.switch and not is_public(path)]
+        unsplit, dotted = self.guard.unsplit(), self.guard.dotted()
+        view = View(
+            zones,
+            moved,
+            map(encode, self._links),
+            copy=encode(grounds.copy) if grounds.copies else b"",
+            closed=map(encode, closed),
+            unsplit=map(encode, unsplit),
+            dotted=dotted,
+        )
         return {
-            "view": vars(View(zones, moved, map(encode, self._links))),
+            "view": vars(view),
+            "guards": bool(private or dotted),
+            "private": private,
+            "hidden": supervision.encoded(self.guard.hidden),
+            "own": tuple(map(encode, grounds.roots)),
+            "far links": any(_is_far(view, *map(encode, link)) for link in grounds.links_out),
             "seed": {encode(path): rights for path, rights in seed.items()},
             "texts": {encode(path): encode(text) for path, text in self._texts.items()},
             "sockets": [encode(path) for path in self.sockets],
         }
+
+
+def _above(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def _is_far(view: View, link: bytes, text: bytes) -> bool:
+    """Whether the kernel would follow a copied link to another place than the view does."""
+    target = os.path.normpath(os.path.join(os.path.dirname(link), text))
+    return not text.startswith(b"/") or any(map(view.alias, (target, os.path.realpath(target))))
 
 
 def _private(folder: str) -> Iterator[str]:

@@ -88,8 +88,27 @@ def _fits_in_memory(policy: Policy) -> bool:
 
 def draw(policy: Policy, needs: Needs, drawings: Drawings) -> Blueprint:
     user = host.identity(policy.non_root)
-    wall, disk, source = plan_wall(policy, needs, user, resolve_access(policy))
+    access = resolve_access(policy)
+    if access.grants:
+        wall, disk, source = _plan_supervised(policy, needs, user, access)
+    else:
+        wall, disk, source = plan_wall(policy, needs, user, access)
     return drawings.obtain(policy, needs, wall, lambda: NativeBlueprint(policy, wall, disk, source))
+
+
+def _plan_supervised(
+    policy: Policy, needs: Needs, user: host.Identity, access: Access
+) -> tuple[Wall, str | None, spawner.Spawner]:
+    from ringfence.backends.native.supervised import Supervision
+
+    supervision = Supervision(policy, access)
+    wall, disk, source = plan_wall(policy, needs, user, supervision.mounted())
+    if supervision.calls:
+        mounts = supervision.adjust(wall.layout)
+        # Version 2 has no references between objects, so equal plans give equal bytes.
+        plan = marshal.dumps(supervision.plan(mounts), 2)
+        wall = wall._replace(layout=mounts, seccomp=supervision.programs(), supervisor=plan)
+    return wall, disk, source
 
 
 def plan_wall(

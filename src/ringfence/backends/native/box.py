@@ -156,6 +156,9 @@ class NativeBox(MeteredBox):
     def open_git_layer(self) -> int | None:
         return self._open_upper(self._source.git_layer)
 
+    def open_private_layer(self) -> int | None:
+        return self._open_upper("run/private") if self._fds else None
+
     def _open_upper(self, name: str) -> int | None:
         if not name:
             return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 import os
 import resource
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ class Wall(NamedTuple):
     runtime: layout.Runtime
     wiring: wiring.Wiring
     lends: bool
+    supervisor: bytes = b""  # its plan, marshalled
 
 
 class WallBlueprint(Drawn):
@@ -49,6 +51,8 @@ class WallBlueprint(Drawn):
         self._written = [step.source for step in mounts if step.kind == "bind" and step.writable]
         self.written_folders, self.watched = self._written, wall.layout.watched
         self.git_folder, self.protected_paths = wall.layout.git_folder, wall.layout.protected
+        self._supervisor = marshal.loads(wall.supervisor) if wall.supervisor else None
+        self.holds_back = bool(self._supervisor and self._supervisor["private"])
         self._disk = disk
         if wall.user.is_root and policy.processes and "pids" not in self.groups.controllers:
             raise Unavailable(
@@ -76,11 +80,10 @@ class WallBlueprint(Drawn):
     def explain(self, note: bytes) -> Denial | None:
         from ringfence.backends.explanation import explain
 
-        policy = self.policy
-        return explain(note, policy, self.wall.layout.hidden) if policy.explain else None
+        return explain(note, self.policy, self.wall.layout.hidden)
 
     def protected(self, path: str) -> bool:
-        return covers(self.wall.layout.protected, self.cwd, path)
+        return covers((*self.wall.layout.protected, *self.wall.layout.hidden), self.cwd, path)
 
     def is_current(self) -> bool:
         for path, identity in self._watched:
@@ -164,6 +167,7 @@ class WallBlueprint(Drawn):
             "network": wall.wiring.mode,
             "ports": (wall.wiring.ports, wall.wiring.local_ports),
             "observed": seccomp.rules.path_calls(os.uname().machine) if policy.explain else None,
+            "supervisor": self._supervisor,
             "tools": wall.layout.tools,
             "seed": wall.layout.seed,
             "scripts": STAGE,

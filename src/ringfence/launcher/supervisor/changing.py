@@ -7,15 +7,17 @@ import os
 import stat
 import struct
 
+from ringfence.launcher.supervisor import overlay
 from ringfence.launcher.supervisor.call import Call, failure, signed
 from ringfence.launcher.supervisor.finder import CWD, Entry, Finder, Found
 from ringfence.launcher.supervisor.looking import EMPTY_PATH, NO_FOLLOW
 from ringfence.launcher.supervisor.terminals import Terminals
 from ringfence.launcher.supervisor.view import DEVICE, WRITE
 from ringfence.linux.calls import check, libc
+from ringfence.linux.notify import CONTINUE
 
 REMOVE_FOLDER, _FOLLOW = 0x200, 0x400
-_NO_REPLACE_OR_EXCHANGE = 3
+_NO_REPLACE, _EXCHANGE = 1, 2
 _MOST_ATTRIBUTE = 65536
 
 
@@ -23,20 +25,28 @@ class Changer:
     def __init__(self, finder: Finder, terminals: Terminals, numbers: dict[str, int]) -> None:
         self._finder, self._terminals, self._numbers = finder, terminals, numbers
 
-    def entry(self, call: Call, folder: int, path: bytes, new: bool = False) -> Entry:
+    def entry(
+        self, call: Call, folder: int, path: bytes, new: bool = False, is_folder: bool = False
+    ) -> Entry:
         """A name that the caller may add or take away."""
-        finder = self._finder
-        entry = finder.entry(call, finder.spot(call, folder, path, False))
-        rights = finder.rights(entry.folder.real) & finder.rights(entry.real)
-        if rights & WRITE and not finder.view.is_fixed(entry.real):
+        finder, bare = self._finder, path.rstrip(b"/") or path
+        spot = finder.for_writing(call, finder.spot(call, folder, bare, False), is_folder=is_folder)
+        if new and spot.moved and spot.shown in finder.view.passages:
+            raise failure(errno.EEXIST)
+        entry = finder.entry(call, spot)
+        entry = entry._replace(name=entry.name + b"/" * (bare != path))
+        is_open = finder.rights(entry.folder.real) & WRITE
+        is_open = is_open and finder.may_write(entry.real, is_folder=is_folder)
+        if is_open and not finder.view.is_fixed(entry.real):
             return entry
         if new and finder.view.shows(entry.real) and os.path.lexists(entry.real):
             raise failure(errno.EEXIST)  # as `mkdir -p` expects
-        call.note = b"w" + entry.real
-        raise failure(errno.EBUSY if rights & WRITE else errno.EACCES)
+        kind = b"H" if finder.is_hidden(spot.shown) else b"p" if is_open else b"w"
+        call.note = kind + (spot.shown if kind == b"H" else entry.real)
+        raise failure(errno.EBUSY if is_open else errno.EACCES)
 
     def mkdir(self, call: Call, folder: int, address: int, mode: int) -> int:
-        entry = self.entry(call, folder, call.text(address), new=True)
+        entry = self.entry(call, folder, call.text(address), new=True, is_folder=True)
         call.take_umask()
         os.mkdir(entry.name, mode & 0o1777, dir_fd=entry.folder.fd)
         return 0
@@ -52,45 +62,75 @@ class Changer:
     def symlink(self, call: Call, text: int, folder: int, address: int) -> int:
         entry = self.entry(call, folder, call.text(address), new=True)
         os.symlink(call.text(text), entry.name, dir_fd=entry.folder.fd)
+        self._finder.note_link(call, entry)
         return 0
 
     def unlink(self, call: Call, folder: int, address: int, flags: int) -> int:
-        entry = self.entry(call, folder, call.text(address))
+        private, is_folder = self._finder.private, bool(flags & REMOVE_FOLDER)
+        entry = self.entry(call, folder, call.text(address), is_folder=is_folder)
+        if private and is_folder and entry.name.rstrip(b"/") not in (b".", b".."):
+            private.vacate(entry.real)
         return check(libc.unlinkat(entry.folder.fd, entry.name, signed(flags)), "")
 
     def rename(self, call: Call, folder: int, address: int, to: int, name: int, flags: int) -> int:
-        if signed(flags) & ~_NO_REPLACE_OR_EXCHANGE:
+        if (flags := signed(flags)) & ~(_NO_REPLACE | _EXCHANGE):
             return -errno.EINVAL
-        old, new = (
-            self.entry(call, folder, call.text(address)),
-            self.entry(call, to, call.text(name)),
-        )
-        places = (old.folder.fd, old.name, new.folder.fd, new.name)
-        return check(libc.syscall(self._numbers["renameat2"], *places, signed(flags)), "")
+        private, source = self._finder.private, call.text(address)
+        is_folder = self._is_folder(call, folder, source)
+        old = self.entry(call, folder, source, is_folder=is_folder)
+        if private and not is_folder and not flags:
+            target = self._finder.spot(call, to, call.text(name), False).shown
+            if private.git.replace(old, target):
+                return 0
+        new = self.entry(call, to, call.text(name), is_folder=is_folder)
+
+        def move() -> None:
+            places = (old.folder.fd, old.name, new.folder.fd, new.name)
+            try:
+                check(libc.syscall(self._numbers["renameat2"], *places, flags), "")
+            except OSError as error:
+                if error.errno != errno.EXDEV or not overlay.copy_up(old, new):
+                    raise
+                check(libc.syscall(self._numbers["renameat2"], *places, flags), "")
+
+        if private:
+            private.rename(old.real, new.real, move, flags)
+        else:
+            move()
+        return 0
+
+    def rename_if_folder(self, call: Call, *arguments: int) -> int:
+        """Where mounts decide, the kernel can be left to rename all but an overlay's folders."""
+        if self._is_folder(call, arguments[0], call.text(arguments[1])):
+            return self.rename(call, *arguments)
+        return CONTINUE
+
+    def _is_folder(self, call: Call, folder: int, path: bytes) -> bool:
+        spot = self._finder.spot(call, folder, path.rstrip(b"/") or path, False)
+        return stat.S_ISDIR(os.fstat(self._finder.find(call, spot, False).fd).st_mode)
 
     def link(self, call: Call, folder: int, address: int, to: int, name: int, flags: int) -> int:
         found = self._find(
             call, folder, address, (flags & EMPTY_PATH) | NO_FOLLOW * (not flags & _FOLLOW)
         )
-        if not self._finder.rights(found.real) & WRITE:
+        if not self._finder.may_write(found.real):
             return -errno.EXDEV
         new = self.entry(call, to, call.text(name), new=True)
         return check(libc.linkat(CWD, found.again, new.folder.fd, new.name, _FOLLOW), "")
 
-    def _find(self, call: Call, folder: int, address: int | None, flags: int) -> Found:
+    def _find(
+        self, call: Call, folder: int, address: int | None, flags: int, writes: bool = False
+    ) -> Found:
         finder, follow = self._finder, not flags & NO_FOLLOW
         if address is None or (not (path := call.text(address)) and flags & EMPTY_PATH):
             return finder.descriptor(call, folder)
-        return finder.find(call, finder.spot(call, folder, path, follow), follow)
+        spot = finder.spot(call, folder, path, follow)
+        return finder.find(call, finder.for_writing(call, spot) if writes else spot, follow)
 
     def _own(self, call: Call, folder: int, address: int | None, flags: int) -> Found:
         """A file whose metadata the caller may change: the one at a path, or else `folder`."""
-        found = self._find(call, folder, address, flags)
-        if (
-            self._finder.rights(found.real) & WRITE
-            or found.is_nameless
-            or self._terminals.is_own(found)
-        ):
+        found = self._find(call, folder, address, flags, writes=True)
+        if self._finder.may_write(found.real) or found.is_nameless or self._terminals.is_own(found):
             return found
         call.note = b"w" + found.real
         raise failure(errno.EACCES)

@@ -1,33 +1,38 @@
-"""Follows a caller's path to a descriptor of our own, which can't change between check and use."""
+"""Follows a caller's path to a descriptor of our own, which can't change between check and use.
+
+A file has two paths. Programs know it by its *shown* path, and the kernel by its *real* one. They
+differ in a copy of the workspace, in the sandbox's own temp and home folders on `landlock`, and in
+the private layer. Links and `..` are resolved here, among shown paths.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import os
-import re
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import TYPE_CHECKING, NamedTuple
 
 from ringfence.launcher.supervisor import procfs
 from ringfence.launcher.supervisor.call import Call, failure
-from ringfence.launcher.supervisor.view import READ, View
+from ringfence.launcher.supervisor.view import READ, WRITE, View, upwards
 from ringfence.linux import calls
 
+if TYPE_CHECKING:
+    from ringfence.launcher.supervisor.private import PrivateLayer
+
 CWD = calls.AT_FDCWD
-_DESCRIPTOR = re.compile(rb"/(?:dev|proc/(?:self|thread-self))/fd/(\d{1,9})(?:/(.*))?", re.DOTALL)
-_STANDARD = {
-    b"/dev/stdin": b"/dev/fd/0",
-    b"/dev/stdout": b"/dev/fd/1",
-    b"/dev/stderr": b"/dev/fd/2",
-}
+_MOST_LINKS = 40
 
 
 class Spot(NamedTuple):
-    """A path, as the supervisor is to follow it."""
+    """A path with its links resolved, as the supervisor is to follow it."""
 
     folder: int
     path: bytes  # if empty, `folder` is the thing itself
     moved: bool  # the caller's own call would arrive somewhere else
+    shown: bytes = b""
+    fd: int = -1  # O_PATH, if it has been opened already
 
 
 class Found(NamedTuple):
@@ -55,42 +60,140 @@ class Entry(NamedTuple):
 
 
 class Finder:
-    def __init__(self, view: View, texts: dict[bytes, bytes], listings: bytes) -> None:
+    def __init__(
+        self,
+        view: View,
+        texts: dict[bytes, bytes],
+        listings: bytes,
+        hidden: Collection[bytes] = (),
+        private: PrivateLayer | None = None,
+    ) -> None:
         """`texts` stand in for the host's files, and `listings` is a folder that only we write."""
-        self.view = view
+        self.view, self.private, self._hidden = view, private, hidden
         self.has_wandered = False
         """A relative path may now start outside every zone."""
+        self.has_far_links = False
+        """One of the sandbox's own folders has a link that the kernel would follow wrongly."""
         self._texts, self._listings = texts, listings
         self._listed: dict[bytes, bytes] = {}  # the folder that stands in, to what it lists
+        self._has_own_proc = b"" in view.zones
+
+    @property
+    def is_moving(self) -> bool:
+        """Whether any file has a shown path that the kernel wouldn't give for it."""
+        return bool(self.view.copy or self._listed or (self.private and self.private.roots))
+
+    def is_hidden(self, shown: bytes) -> bool:
+        """Whether the host has `shown`, or could have it, and the policy hides it."""
+        for path in upwards(shown):
+            if self.view.zones.get(path):
+                break
+            if path in self._hidden or self.view.is_dot_entry(path):
+                return True
+        return False
+
+    def shown(self, real: bytes) -> bytes:
+        real = self._listed.get(real, real)
+        return self.view.original(self.private.original(real) if self.private else real)
+
+    def real(self, shown: bytes) -> bytes:
+        return self.view.alias(shown) or (self.private and self.private.locate(shown)) or shown
 
     def spot(self, call: Call, folder: int, path: bytes, follow: bool = True) -> Spot:
-        moved = False
-        if not path.startswith(b"/"):
-            start = self.descriptor(call, folder)
-            if not path:
-                raise failure(errno.ENOENT)
-            if b".." not in path and self._is_ordinary(start.real):
-                return Spot(start.fd, path, False)
-            moved = start.real in self._listed
-            path = self._listed.get(start.real, start.real) + b"/" + path
-            if not path.startswith(b"/"):
-                raise failure(errno.ENOTDIR)
-        plain = b"/" + os.path.normpath(path).lstrip(b"/")
-        if (match := _DESCRIPTOR.fullmatch(_STANDARD.get(plain, plain))) and (follow or match[2]):
-            return Spot(self.descriptor(call, int(match[1])).fd, match[2] or b"", moved)
-        if (text := self._texts.get(plain) or procfs.stand_in(plain)) is not None:
-            fd = call.hold(calls.memfd_create(os.fsdecode(os.path.basename(plain))))
-            os.write(fd, text)
-            os.fchmod(fd, 0o444)
-            return Spot(fd, b"", True)
-        if own := procfs.as_callers(call, plain):
-            return Spot(CWD, own, moved)
-        if target := self.view.alias(plain):
-            return Spot(CWD, target + b"/" * path.endswith(b"/"), True)
-        return Spot(CWD, path, moved)
+        start = None if path.startswith(b"/") else self.descriptor(call, folder)
+        if not path:
+            raise failure(errno.ENOENT)
+        if start and not start.real.startswith(b"/"):
+            raise failure(errno.ENOTDIR)
+        base = start.real.rstrip(b"/") if start else b""
+        names = [name for name in path.split(b"/") if name and name != b"."]
+        is_dot = path.rstrip(b"/").rpartition(b"/")[2] in (b".", b"..")
+        ending = b"/." if is_dot else b"/" * path.endswith(b"/")
+        follow = follow or bool(ending)
+        if b".." not in names:  # With no link in it either, one call resolves it.
+            shown = b"/".join([self.shown(base).rstrip(b"/"), *names])
+            if text := self._text(call, shown):
+                return text
+            moved = (real := self.real(shown)) != b"/".join([base, *names])
+            at = (start.fd, path) if start and not moved else (CWD, real + ending)
+            try:
+                fd = call.hold(calls.locate(*at, may_be_link=not follow))
+                return Spot(*at, moved, shown, fd)
+            except OSError as error:
+                if error.errno != errno.ELOOP:
+                    return Spot(*at, moved, shown)
+        return self._walk(call, base, names[::-1], follow, ending)
 
-    def _is_ordinary(self, real: bytes) -> bool:
-        return bool(self.view.rights(real)) and real not in self._listed
+    def _walk(self, call: Call, real: bytes, rest: list[bytes], follow: bool, end: bytes) -> Spot:
+        """Resolve the names in `rest`, last first, from the folder `real`. The root is b""."""
+        shown, moved, links = self.shown(real).rstrip(b"/"), False, 0
+        while rest:
+            if (name := rest.pop()) == b"..":
+                os.stat(real + b"/.")  # Only a folder has a parent.
+                shown, expected = shown.rpartition(b"/")[0], real.rpartition(b"/")[0]
+                real = self.real(shown)
+                moved |= real != expected
+                continue
+            step, expected = shown + b"/" + name, real + b"/" + name
+            if not rest and (text := self._text(call, step)):
+                return text
+            there = self.real(step)
+            moved |= there != expected
+            target = self._target(call, there) if rest or follow else None
+            if target is None:
+                shown, real = step, there
+                continue
+            if (links := links + 1) > _MOST_LINKS:
+                raise failure(errno.ELOOP)
+            if procfs.is_magic_link(there):  # Its text may not be a path at all.
+                if not self.rights(there):
+                    raise failure(errno.ENOENT)
+                found = self._found(call, os.open(there, os.O_PATH))
+                call.confirm()
+                shown, real = self.shown(found.real).rstrip(b"/"), found.real.rstrip(b"/")
+                if not rest:
+                    return Spot(found.fd, end.lstrip(b"/"), moved, shown)
+                if not found.real.startswith(b"/"):
+                    raise failure(errno.ENOTDIR)
+                continue
+            if target.startswith(b"/"):
+                shown = real = b""
+            rest += [name for name in target.split(b"/")[::-1] if name and name != b"."]
+        return Spot(CWD, real + end or b"/", moved, shown)
+
+    def note_link(self, call: Call, link: Entry) -> None:
+        with contextlib.suppress(OSError):
+            self.has_far_links |= self._walk(call, link.folder.real, [link.name], True, b"").moved
+
+    def _target(self, call: Call, real: bytes) -> bytes | None:
+        """The text of the link at `real`, as the caller would read it; None if there is none."""
+        try:
+            return procfs.own_link(call, real) or os.readlink(real)
+        except OSError:
+            return None
+
+    def _text(self, call: Call, shown: bytes) -> Spot | None:
+        if self._has_own_proc or (text := self._texts.get(shown) or procfs.stand_in(shown)) is None:
+            return None
+        fd = call.hold(calls.memfd_create(os.fsdecode(os.path.basename(shown))))
+        os.write(fd, text)
+        os.fchmod(fd, 0o444)
+        return Spot(fd, b"", True, shown)
+
+    def stand_in(self, found: Found) -> Found:
+        """What programs read in place of `found`, which is mostly itself."""
+        return self.private.git.stand_in(found) if self.private else found
+
+    def for_writing(self, call: Call, spot: Spot, *, is_folder: bool = False) -> Spot:
+        """Where a change to `spot` goes, which for a protected file is the private layer."""
+        if spot.path and self.private and (real := self.private.take(call, spot.shown, is_folder)):
+            return Spot(CWD, real, True, spot.shown)
+        return spot
+
+    def may_write(self, real: bytes, *, is_folder: bool = False) -> bool:
+        if not self.rights(real) & WRITE:
+            return False
+        return not self.private or self.private.allows(real, is_folder)
 
     def descriptor(self, call: Call, fd: int) -> Found:
         try:
@@ -101,11 +204,11 @@ class Finder:
         return found
 
     def find(self, call: Call, spot: Spot, follow: bool) -> Found:
-        if not spot.path:
-            return self._found(call, os.dup(spot.folder))
+        if spot.fd >= 0 or not spot.path:
+            return self._found(call, os.dup(spot.fd if spot.path else spot.folder))
         try:
-            # The links in /proc would lead to the supervisor's own descriptors.
-            return self._found(call, calls.resolve(spot.folder, spot.path, follow=follow))
+            # A link that has appeared since might lead to the supervisor's own descriptors.
+            return self._found(call, calls.locate(spot.folder, spot.path, may_be_link=not follow))
         except FileNotFoundError:
             call.missed = b"r", spot.folder, spot.path
             raise
@@ -116,7 +219,7 @@ class Finder:
             raise failure(errno.EEXIST if spot.path else errno.EACCES)
         above, slash, name = bare.rpartition(b"/")
         try:
-            folder = self.find(call, spot._replace(path=above + slash), True)
+            folder = self.find(call, Spot(spot.folder, above + slash, spot.moved), True)
         except FileNotFoundError:
             call.missed = b"w", spot.folder, spot.path
             raise
@@ -137,13 +240,15 @@ class Finder:
         return Found(call.hold(fd), os.readlink(b"/proc/self/fd/%d" % fd))
 
     def rights(self, real: bytes) -> int:
+        if real.startswith(b"/proc/") and self._has_own_proc:
+            return 0 if procfs.is_the_guests(real) else READ | WRITE
         if real.startswith(b"/proc/"):
             return READ if procfs.shows(real) else 0
         return self.view.rights(real)
 
     def shows(self, found: Found) -> bool:
         if found.real.startswith(b"/proc/"):
-            return procfs.shows(found.real)
+            return self._has_own_proc or procfs.shows(found.real)
         return self.view.shows(found.real) or found.is_nameless
 
     def listing(self, real: bytes) -> bytes:

@@ -9,9 +9,11 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
+import re
+import stat
 from typing import Callable  # noqa: UP035
 
-from ringfence.launcher.supervisor import rewrite
+from ringfence.launcher.supervisor import procfs, rewrite
 from ringfence.launcher.supervisor.call import Call, failure, signed
 from ringfence.launcher.supervisor.finder import CWD, Finder, Found
 from ringfence.launcher.supervisor.terminals import Terminals
@@ -22,6 +24,7 @@ from ringfence.linux.notify import CONTINUE
 NO_FOLLOW, EMPTY_PATH = 0x100, 0x1000
 _STAT_SIZE = {"x86_64": 144, "aarch64": 128}
 _MOST_ATTRIBUTES = 65536
+_MOST_FIRST_LINE = 256
 
 
 class Looker:
@@ -49,10 +52,10 @@ class Looker:
 
     def stat(self, call: Call, folder: int, address: int, result: int, flags: int) -> int:
         def act(found: Found, moved: bool) -> int:
-            if not moved:
+            if (shown := self._finder.stand_in(found)) is found and not moved:
                 return CONTINUE
             copy = ctypes.create_string_buffer(_STAT_SIZE[os.uname().machine])
-            check(libc.syscall(self._numbers["fstat"], found.fd, copy), "")
+            check(libc.syscall(self._numbers["fstat"], shown.fd, copy), "")
             call.write(result, copy.raw)
             return 0
 
@@ -62,10 +65,10 @@ class Looker:
         self, call: Call, folder: int, address: int, flags: int, mask: int, result: int
     ) -> int:
         def act(found: Found, moved: bool) -> int:
-            if not moved:
+            if (shown := self._finder.stand_in(found)) is found and not moved:
                 return CONTINUE
             copy, number = ctypes.create_string_buffer(256), self._numbers["statx"]
-            check(libc.syscall(number, found.fd, b"", EMPTY_PATH, signed(mask), copy), "")
+            check(libc.syscall(number, shown.fd, b"", EMPTY_PATH, signed(mask), copy), "")
             call.write(result, copy.raw)
             return 0
 
@@ -76,7 +79,8 @@ class Looker:
             rights = self._finder.rights(found.real)
             if not (found.is_nameless or rights & DEVICE or self._terminals.is_own(found)):
                 if mode & os.W_OK and not rights & WRITE:
-                    return -errno.EACCES
+                    private = self._finder.private
+                    return 0 if private and private.root_of(found.real, False) else -errno.EACCES
                 if mode & os.R_OK and not rights and found.real not in self._finder.view.passages:
                     return -errno.EACCES
             if not moved:
@@ -87,10 +91,10 @@ class Looker:
 
     def readlink(self, call: Call, folder: int, address: int, result: int, size: int) -> int:
         def act(found: Found, moved: bool) -> int:
-            if not moved:
+            if not (moved or (self._finder.is_moving and procfs.is_magic_link(found.real))):
                 return CONTINUE
             try:
-                text = os.readlink(b"", dir_fd=found.fd)[: max(0, signed(size))]
+                text = self._finder.shown(os.readlink(b"", dir_fd=found.fd))[: max(0, signed(size))]
             except FileNotFoundError:
                 return -errno.EINVAL
             call.write(result, text)
@@ -128,7 +132,47 @@ class Looker:
 
         return self._look(call, CWD, call.arguments[place], flags, act)
 
+    def getcwd(self, call: Call, result: int, size: int) -> int:
+        if not self._finder.is_moving:
+            return CONTINUE
+        here = self._finder.descriptor(call, CWD)
+        if (shown := self._finder.shown(here.real)) == here.real:
+            return CONTINUE
+        if not os.fstat(here.fd).st_nlink:
+            return -errno.ENOENT
+        if len(shown) >= size:
+            return -errno.ERANGE
+        call.write(result, shown + b"\0")
+        return len(shown) + 1
+
+    def execute(self, call: Call) -> int:
+        """The kernel finds a script's interpreter by itself, so one that has moved is run here."""
+        finder = self._finder
+
+        def act(found: Found, moved: bool) -> int:
+            if found.is_nameless:
+                return -errno.EACCES if moved else CONTINUE
+            words = _first_line(found) if finder.rights(found.real) & RUN else []
+            if words and (moved or finder.spot(call, CWD, words[0]).moved):
+                return rewrite.interpret(call, words)
+            return rewrite.repeat(call, 0, found.real) if moved else CONTINUE
+
+        return self._look(call, CWD, call.arguments[0], 0, act)
+
     def map_code(self, call: Call, fd: int) -> int:
         """Under `noexec`, the loader must not run what the kernel wouldn't."""
         found = self._finder.descriptor(call, fd)
         return CONTINUE if self._finder.rights(found.real) & RUN else -errno.EPERM
+
+
+def _first_line(program: Found) -> list[bytes]:
+    """A script's interpreter, and its one argument if it has any."""
+    if not stat.S_ISREG(os.fstat(program.fd).st_mode) or not os.access(program.again, os.X_OK):
+        return []
+    try:
+        with open(os.open(program.again, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
+            start = file.read(_MOST_FIRST_LINE)
+    except OSError:
+        return []
+    line = start[2:].partition(b"\n")[0].partition(b"\0")[0].strip(b" \t")
+    return re.split(rb"[ \t]+", line, maxsplit=1) if start.startswith(b"#!") and line else []

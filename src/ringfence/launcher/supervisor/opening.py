@@ -1,8 +1,11 @@
-"""Opens for a caller what Landlock has no rule for. The rest is left to the kernel."""
+"""Opens for a caller what Landlock has no rule for. The rest is left to the kernel.
+
+Where the supervisor alone guards some paths, it leaves no open of a file to the kernel, which
+would read the path again.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import select
@@ -11,49 +14,66 @@ import stat
 from ringfence.launcher.supervisor import rewrite
 from ringfence.launcher.supervisor.call import Call, Later, failure
 from ringfence.launcher.supervisor.finder import CWD, Finder, Found, Spot
-from ringfence.launcher.supervisor.terminals import Terminals
+from ringfence.launcher.supervisor.terminals import Terminals, controlling
 from ringfence.launcher.supervisor.view import DEVICE, READ, WRITE
 from ringfence.linux.notify import CONTINUE
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _EXCLUSIVE = os.O_CREAT | os.O_EXCL
 _NAMELESS = os.O_TMPFILE & ~os.O_DIRECTORY
-_MOST_LINKS = 8
 
 
 class Opener:
-    def __init__(self, finder: Finder, terminals: Terminals) -> None:
-        self._finder, self._terminals = finder, terminals
+    def __init__(self, finder: Finder, terminals: Terminals, *, guards: bool = False) -> None:
+        """With `guards`, the kernel would allow some of what the view refuses."""
+        self._finder, self._terminals, self._guards = finder, terminals, guards
         self._readers: dict[int, int] = {}  # by ticket: a FIFO that has yet to get a writer
 
     def open(self, call: Call, folder: int, address: int, flags: int, mode: int) -> int:
-        finder, flags = self._finder, flags & 0x7FFFFFFF
+        flags &= 0x7FFFFFFF
         if flags & os.O_PATH:
             flags &= os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
-        exclusive = flags & _EXCLUSIVE == _EXCLUSIVE
-        follow = not (flags & os.O_NOFOLLOW or exclusive)
-        spot = finder.spot(call, folder, call.text(address), follow)
+        follow = not (flags & os.O_NOFOLLOW or flags & _EXCLUSIVE == _EXCLUSIVE)
+        spot = self._finder.spot(call, folder, call.text(address), follow)
+        try:
+            return self._open(call, spot, flags, mode, follow, place=folder != CWD)
+        except OSError:
+            self._note_if_hidden(call, spot, flags)
+            raise
+
+    def watch(self, call: Call, folder: int, address: int, flags: int) -> int:
+        """Only tell of a hidden path, which a mount keeps closed."""
+        self._note_if_hidden(call, self._finder.spot(call, folder, call.text(address)), flags)
+        return CONTINUE
+
+    def _note_if_hidden(self, call: Call, spot: Spot, flags: int) -> None:
+        if not flags & (os.O_DIRECTORY | os.O_PATH) and self._finder.is_hidden(spot.shown):
+            call.note, call.missed = (b"H" if flags & WRITING else b"h") + spot.shown, None
+
+    def _open(self, call: Call, spot: Spot, flags: int, mode: int, follow: bool, place: int) -> int:
+        finder = self._finder
+        if flags & (WRITING | os.O_CREAT):
+            spot = finder.for_writing(call, spot, is_folder=bool(flags & _NAMELESS))
         try:
             found = finder.find(call, spot, follow)
-        except OSError as error:
-            if error.errno == errno.ENOENT and flags & os.O_CREAT:
+        except FileNotFoundError:
+            if flags & os.O_CREAT:
                 return self._create(call, spot, flags, mode)
-            if error.errno == errno.ELOOP and not spot.moved:
-                return CONTINUE  # One of /proc's links, perhaps.
             raise
-        if found.is_nameless and spot.moved and flags & WRITING:
-            raise failure(errno.EACCES)
         if found.is_nameless:
-            return self._reopen(call, found, flags) if spot.moved else CONTINUE
+            return self._reopen(call, found, flags) if spot.moved or self._guards else CONTINUE
         if (terminal := self._terminals.open(found, flags)) is not None:
             return call.give(call.hold(terminal), flags)
-        return self._existing(call, spot, found, flags, mode, place=folder != CWD)
+        return self._existing(call, spot, found, flags, mode, place)
 
     def _existing(
         self, call: Call, spot: Spot, found: Found, flags: int, mode: int, place: int
     ) -> int:
         finder, wanted = self._finder, READ | (WRITE if flags & WRITING else 0)
-        rights = finder.rights(found.real)
+        status = os.fstat(found.fd)
+        kind, rights = stat.S_IFMT(status.st_mode), finder.rights(found.real)
+        if wanted & WRITE and not finder.may_write(found.real, is_folder=kind == stat.S_IFDIR):
+            rights &= ~WRITE
         if rights & wanted != wanted and not rights & DEVICE:
             if wanted == READ and found.real in finder.view.passages and not flags & os.O_PATH:
                 listing = os.open(finder.listing(found.real), os.O_RDONLY | os.O_DIRECTORY)
@@ -65,21 +85,30 @@ class Opener:
                 )
         if flags & _EXCLUSIVE == _EXCLUSIVE:
             raise failure(errno.EEXIST)
-        kind = stat.S_IFMT(os.fstat(found.fd).st_mode)
         if kind == stat.S_IFDIR and (not rights or found.real.startswith(b"/proc/")):
             finder.has_wandered = True
-        if flags & os.O_PATH or (kind == stat.S_IFIFO and finder.view.is_whole(found.real)):
+        is_plain_fifo = kind == stat.S_IFIFO and finder.view.is_whole(found.real)
+        if flags & os.O_PATH or (is_plain_fifo and not self._guards):
             # We can't hand over the first kind, nor wait as the kernel does for the second.
             return rewrite.repeat(call, place, found.real) if spot.moved else CONTINUE
-        if rights & wanted != wanted:
-            return CONTINUE
+        if kind == stat.S_IFLNK:
+            return -errno.ELOOP
         if kind == stat.S_IFIFO:
             return self._fifo(call, found, flags)
         if kind not in (stat.S_IFREG, stat.S_IFDIR):
-            return -errno.ELOOP if kind == stat.S_IFLNK else CONTINUE
+            return self._device(call, spot, found, flags)
         if flags & _NAMELESS:
             call.take_umask()
+        elif wanted == READ:
+            found = finder.stand_in(found)
         return self._reopen(call, found, flags, mode)
+
+    def _device(self, call: Call, spot: Spot, found: Found, flags: int) -> int:
+        if not (spot.moved or self._guards):
+            return CONTINUE
+        if found.real == b"/dev/tty":  # For us, that is another terminal.
+            found = Found(call.hold(os.open(controlling(call), os.O_PATH)), b"")
+        return self._reopen(call, found, flags)
 
     def _reopen(self, call: Call, found: Found, flags: int, mode: int = 0) -> int:
         ours = flags & ~(os.O_PATH | os.O_NOFOLLOW | os.O_CREAT) | os.O_NOCTTY
@@ -118,12 +147,7 @@ class Opener:
     def _create(self, call: Call, spot: Spot, flags: int, mode: int) -> int:
         finder = self._finder
         entry = finder.entry(call, spot)
-        # A link that leads nowhere yet makes the file that it names.
-        with contextlib.suppress(OSError):
-            for _ in range(_MOST_LINKS * (not flags & (os.O_EXCL | os.O_NOFOLLOW))):
-                text = os.readlink(entry.name, dir_fd=entry.folder.fd)
-                entry = finder.entry(call, Spot(entry.folder.fd, text, True))
-        if not finder.rights(entry.folder.real) & finder.rights(entry.real) & WRITE:
+        if not (finder.rights(entry.folder.real) & WRITE and finder.may_write(entry.real)):
             call.note = b"w" + entry.real
             raise failure(errno.EACCES)
         call.take_umask()

@@ -11,7 +11,7 @@ from ringfence.launcher.supervisor.call import Call
 _FILES = b"cpuinfo filesystems loadavg meminfo stat swaps uptime version vmstat".split()
 _FOLDERS = (b"self", b"thread-self", b"sys")
 _MOUNTS = re.compile(rb"/etc/mtab|/proc/(?:[\w-]+/)?mount(s|info|stats)")
-_SELF = re.compile(rb"/proc/(thread-)?self(/.*)?", re.DOTALL)
+_PUBLIC = b"cmdline comm stat statm status task".split()
 # These describe the host, though they are in a process's folder.
 _OF_THE_HOST = {b"net", b"mounts", b"mountinfo", b"mountstats"}
 
@@ -38,14 +38,22 @@ def entries() -> dict[bytes, bool]:
     return {**dict.fromkeys(_FILES, False), **dict.fromkeys(folders, True)}
 
 
-def as_callers(call: Call, path: bytes) -> bytes | None:
-    """For the supervisor, /proc/self is somebody else."""
-    if path == b"/dev/fd":
-        path = b"/proc/self/fd"
-    if not (match := _SELF.fullmatch(path)):
+def is_the_guests(real: bytes) -> bool:
+    """In a /proc of the sandbox's own: whether only the guest, which is us, could open it."""
+    first, *rest = real.split(b"/")[2:]
+    return first == b"%d" % os.getpid() and bool(rest) and rest[-1] not in (first, *_PUBLIC)
+
+
+def own_link(call: Call, path: bytes) -> bytes | None:
+    """The caller's text of /proc/self, which for the supervisor leads to somebody else."""
+    if path not in (b"/proc/self", b"/proc/thread-self"):
         return None
-    thread = b"/task/%d" % call.thread if match[1] else b""
-    return b"/proc/%s%s%s" % (call.status(b"Tgid")[0], thread, match[2] or b"")
+    return call.status(b"Tgid")[0] + (b"" if path == b"/proc/self" else b"/task/%d" % call.thread)
+
+
+def is_magic_link(link: bytes) -> bool:
+    """Whether a link leads straight to a process's open file, whatever its text says."""
+    return link.startswith(b"/proc/") and link[6:7].isdigit()
 
 
 def stand_in(path: bytes) -> bytes | None:

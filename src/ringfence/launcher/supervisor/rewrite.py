@@ -6,6 +6,7 @@ import ctypes
 import errno
 import os
 import struct
+from typing import Callable  # noqa: UP035
 
 from ringfence.launcher.supervisor.call import ANSWERED, Call
 from ringfence.linux import notify
@@ -16,15 +17,56 @@ _POKE = 5
 _RESTART = 513  # ERESTARTNOINTR
 _ANY_THREAD = 0x40000000
 _RED_ZONE = 128
+_MOST_ARGUMENTS = 10_000  # They have to fit in what the stack has to spare.
+_MOST_PUSHED = 8 * _MOST_ARGUMENTS + 4096
 # The number of registers, and the places of the stack pointer and of the first two arguments.
 _REGISTERS = {"x86_64": (27, 19, (14, 13)), "aarch64": (34, 31, (0, 1))}
 
 
 def repeat(call: Call, place: int, path: bytes) -> int:
+    """With `path` as its argument number `place`."""
+    if _again(call, lambda stack: {place: stack.push(path + b"\0")}):
+        return ANSWERED
+    return _overwrite(call, place, path)
+
+
+def interpret(call: Call, words: list[bytes]) -> int:
+    """Turn the exec of a script into that of `words`, with the arguments that the kernel gives."""
+    script, old = call.arguments[:2]
+    others = []
+    while old and (pointer := struct.unpack("Q", call.read(old + 8 * len(others), 8))[0]):
+        if len(others) >= _MOST_ARGUMENTS:
+            return -errno.E2BIG
+        others.append(pointer)
+
+    def arguments(stack: _Stack) -> dict[int, int]:
+        new = [*(stack.push(word + b"\0") for word in words), script, *others[1:], 0]
+        return {0: new[0], 1: stack.push(struct.pack(f"{len(new)}Q", *new))}
+
+    return ANSWERED if _again(call, arguments) else -errno.EACCES
+
+
+class _Stack:
+    """The unused part of a stopped thread's stack."""
+
+    def __init__(self, thread: int, top: int) -> None:
+        self._thread, self._top = thread, top & ~7
+
+    def push(self, data: bytes) -> int:
+        data += bytes(-len(data) % 8)
+        self._top -= len(data)
+        for n, (word,) in enumerate(struct.iter_unpack("Q", data)):
+            address = ctypes.c_void_p(self._top + 8 * n)
+            libc.ptrace(_POKE, self._thread, address, ctypes.c_void_p(word))
+        return self._top
+
+
+def _again(call: Call, arguments: Callable[[_Stack], dict[int, int]]) -> bool:
+    """Restart the call with some of its first two arguments replaced, unless a debugger has it."""
     thread = call.thread
     call.confirm()
     if libc.ptrace(_SEIZE, thread, None, None) < 0:
-        return -errno.EACCES  # A debugger has it.
+        return False
     libc.ptrace(_INTERRUPT, thread, None, None)
     try:
         notify.answer(call.listener, call.ticket, -_RESTART)
@@ -33,20 +75,26 @@ def repeat(call: Call, place: int, path: bytes) -> int:
         stop = os.waitid(os.P_PID, thread, os.WEXITED | os.WSTOPPED | os.WNOWAIT | _ANY_THREAD)
     signal = stop.si_status if stop and stop.si_status < 256 else 0
     try:
-        _replace(thread, place, path)
+        count, stack, places = _REGISTERS[os.uname().machine]
+        registers, general = (ctypes.c_uint64 * count)(), ctypes.c_void_p(1)
+        span = (ctypes.c_uint64 * 2)(ctypes.addressof(registers), 8 * count)
+        check(libc.ptrace(_GET_REGISTERS, thread, general, span), "")
+        top = registers[stack] - _RED_ZONE
+        if top - _MOST_PUSHED < call.arguments[1] < top:  # `interpret` has put those there.
+            top = call.arguments[1]
+        for place, value in arguments(_Stack(thread, top)).items():
+            registers[places[place]] = value
+        check(libc.ptrace(_SET_REGISTERS, thread, general, span), "")
     finally:
         libc.ptrace(_DETACH, thread, None, ctypes.c_void_p(signal))
-    return ANSWERED
+    return True
 
 
-def _replace(thread: int, place: int, path: bytes) -> None:
-    count, stack, arguments = _REGISTERS[os.uname().machine]
-    registers, general = (ctypes.c_uint64 * count)(), ctypes.c_void_p(1)
-    span = (ctypes.c_uint64 * 2)(ctypes.addressof(registers), 8 * count)
-    check(libc.ptrace(_GET_REGISTERS, thread, general, span), "")
-    padded = path + bytes(8 - len(path) % 8)
-    address = registers[stack] - _RED_ZONE - len(padded)
-    for n, (word,) in enumerate(struct.iter_unpack("Q", padded)):
-        libc.ptrace(_POKE, thread, ctypes.c_void_p(address + 8 * n), ctypes.c_void_p(word))
-    registers[arguments[place]] = address
-    check(libc.ptrace(_SET_REGISTERS, thread, general, span), "")
+def _overwrite(call: Call, place: int, path: bytes) -> int:
+    """For a traced caller: put a relative path in place of its own, if that is no longer."""
+    address, short = call.arguments[place], os.path.relpath(path, os.readlink(call.link(-100)))
+    given = call.text(address)
+    if not given.startswith(b"/") or len(short) > len(given):
+        return -errno.EACCES
+    call.write(address, short + b"\0")
+    return notify.CONTINUE

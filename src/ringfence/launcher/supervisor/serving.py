@@ -7,9 +7,9 @@ import errno
 import os
 import select
 import struct
-from typing import Any, Callable  # noqa: UP035
+from typing import TYPE_CHECKING, Any, Callable  # noqa: UP035
 
-from ringfence.launcher.observer import Notes
+from ringfence.launcher.observer import Notes, judge
 from ringfence.launcher.supervisor import table
 from ringfence.launcher.supervisor.call import ANSWERED, Call, Later
 from ringfence.launcher.supervisor.changing import Changer
@@ -22,27 +22,41 @@ from ringfence.launcher.supervisor.opening import WRITING, Opener
 from ringfence.launcher.supervisor.processes import Headcount
 from ringfence.launcher.supervisor.sockets import Sockets
 from ringfence.launcher.supervisor.terminals import Terminals
-from ringfence.launcher.supervisor.view import READ, View
+from ringfence.launcher.supervisor.view import READ, WRITE, View
 from ringfence.linux import landlock, notify
 from ringfence.linux.calls import check, libc
 from ringfence.linux.memory import peek
 
+if TYPE_CHECKING:
+    from ringfence.launcher.supervisor.private import PrivateLayer
+
 _MAKING = WRITING | os.O_CREAT
+_NO_DATA = os.O_DIRECTORY | os.O_PATH
+_ALWAYS_TOLD = (b"h", b"H", b"p")  # Hidden paths, and what protects one, need no `explain`.
 _RETRY_TIMES = (200_000, 10_000_000)  # nanoseconds, at first and at most
 _RESTART_IF_ASKED = -512  # ERESTARTSYS
 
 
 class Supervisor:
-    def __init__(self, plan: dict[str, Any], view: View, tally: int, proxy: int | None) -> None:
+    def __init__(
+        self, plan: dict[str, Any], view: View, tally: int = -1, proxy: int | None = None
+    ) -> None:
+        """On `native`, namespaces hold the network and the processes, and `view` has a root."""
         self._plan = plan
         self._inbox, self.outbox = notify.mailbox()
         self._poll: select.poll | None = None
         self.watched: dict[int, Callable[[int], None] | None] = {}  # None for a listener
         self._watch(self._inbox, self._enrol)
-        numbers = plan["numbers"]
-        self._names: dict[int, str] = plan["names"]
+        numbers, self._guards = plan["numbers"], plan["guards"]
+        self._has_mounts = b"" in view.zones
+        handlers = table.HANDLERS | (table.PASSIVE if self._has_mounts and not self._guards else {})
+        self._handlers = {number: handlers[name] for number, name in plan["names"].items()}
         self._terminals = Terminals()
-        self._finder = finder = Finder(view, plan["texts"], plan["listings"])
+        self._private = _private_layer(plan, view)
+        hidden = frozenset(plan["hidden"])
+        self._hidden_names = {os.path.basename(path) for path in hidden}
+        self._finder = finder = Finder(view, plan["texts"], plan["listings"], hidden, self._private)
+        finder.has_wandered, finder.has_far_links = view.has_holes, plan["far links"]
         self.lookups = self.loopback = None
         if plan["network"] != "host":
             self.lookups = Lookups(own_address(), self._watch)
@@ -50,17 +64,25 @@ class Supervisor:
         changer = Changer(finder, self._terminals, numbers)
         local = LocalSockets(finder, changer, plan["sockets"], os.fsencode(plan["scripts"]))
         self._desks = table.Desks(
-            Opener(finder, self._terminals),
+            finder,
+            Opener(finder, self._terminals, guards=self._guards),
             Looker(finder, self._terminals, numbers),
             changer,
             Sockets(local, self.loopback, plan["landlock"] >= landlock.FIRST_WITH_CONNECT),
             Headcount(plan["processes"], tally, {numbers.get(name, -1) for name in table.FORKS}),
         )
         self._seeders: dict[int, table.Desks] = {}
-        self._plain = {} if plan["explain"] else plan["usually plain"]
+        self._explains = plan["explain"]
+        self._observed: dict[int, tuple[str, int, int]] = plan["observed"]
+        self._plain = {} if self._explains else plan["usually plain"]
         self._prefixes, self._split = view.plain, view.split
+        self._system_prefixes = tuple(
+            prefix
+            for prefix in view.plain
+            if not (view.rights(prefix[:-1]) & WRITE or prefix.startswith(plan["own"]))
+        )
         self._plain_files = () if view.split & READ else view.zones
-        self._notes = Notes() if plan["explain"] else None
+        self._notes = Notes()
         self._waiting: list[Call] = []
         self._timer, self._pause = -1, 0
 
@@ -70,8 +92,7 @@ class Supervisor:
             poll.register(fd, select.POLLIN)
 
     def forget(self) -> None:
-        if self._notes:
-            self._notes.forget()
+        self._notes.forget()
 
     def _watch(self, fd: int, handler: Callable[[int], None] | None) -> None:
         if handler:
@@ -111,7 +132,7 @@ class Supervisor:
             call = Call(fd, notice)
             if not self._settle(call):
                 self._put_off(call)
-            return self._notes.new(call.note) if self._notes else b""
+            return self._notes.new(call.note) if call.note else b""
         elif events & select.POLLHUP:
             for call in [call for call in self._waiting if call.listener == fd]:
                 self._end_wait(call)
@@ -121,18 +142,32 @@ class Supervisor:
         return b""
 
     def _is_plain(self, notice: tuple[int, ...]) -> bool:
-        """Whether Landlock can be left to it. Most calls are such, so this has to be quick."""
+        """Whether the kernel can be left to it. Most calls are such, so this has to be quick."""
         if not (row := self._plain.get(notice[2])):
             return False
         kind, places = row
-        if self._split and kind and (kind == table.WRITES or notice[places[0] + 4] & _MAKING):
+        if kind == table.LISTS:
+            return not (self._private and self._private.roots)
+        if kind == table.WRITES and self._has_mounts:
             return False
+        if kind and (self._split or self._guards):
+            flags = notice[places[0] + 4]
+            if kind == table.WRITES or flags & _MAKING or (self._guards and not flags & _NO_DATA):
+                return False
+        finder, private = self._finder, self._private
         for place in places:
             path = peek(notice[1], notice[place + 3])
             if path is None or b".." in path:
                 return False
+            if private and not private.names.isdisjoint(path.split(b"/")):
+                return False
+            if self._hidden_names and not self._hidden_names.isdisjoint(path.split(b"/")):
+                return False
             if path[:1] != b"/":
-                if self._finder.has_wandered or self._split & READ:
+                if finder.has_wandered or finder.has_far_links or self._split & READ:
+                    return False
+            elif finder.has_far_links:
+                if not path.startswith(self._system_prefixes):
                     return False
             elif not (path.startswith(self._prefixes) or path in self._plain_files):
                 return False
@@ -140,12 +175,13 @@ class Supervisor:
 
     def _settle(self, call: Call) -> bool:
         """Answer a call, unless it has to wait."""
-        handler = table.HANDLERS.get(self._names.get(call.number, ""))
+        result = -errno.EINVAL
         try:
-            if handler:
-                result = handler(
-                    self._seeders.get(call.listener, self._desks), call, call.arguments
-                )
+            if handler := self._handlers.get(call.number):
+                desks = self._seeders.get(call.listener, self._desks)
+                result = handler(desks, call, call.arguments)
+            elif call.number in self._observed:
+                result = notify.CONTINUE
             else:
                 result, call.note = -errno.EPERM, b"c%d" % call.number
         except Later:
@@ -153,21 +189,31 @@ class Supervisor:
         except OSError as error:
             result = -(error.errno or errno.EIO)
         except (ValueError, OverflowError, LookupError, struct.error):
-            result = -errno.EINVAL
+            pass
         finally:
-            if self._notes:
-                self._reword(call)
-            call.release()
+            self._conclude(call, result)
         if result != ANSWERED:
             with contextlib.suppress(OSError):
                 notify.answer(call.listener, call.ticket, result)
         return True
 
-    def _reword(self, call: Call) -> None:
-        if call.note[1:2] == b"/":
-            call.missed = call.note[:1], -1, call.note[1:]
-        if call.missed:
-            call.note = call.missed[0] + self._finder.as_on_host(*call.missed[1:])
+    def _conclude(self, call: Call, result: int) -> None:
+        failed = notify.CONTINUE < result < 0
+        with contextlib.suppress(OSError, OverflowError, ValueError):
+            if self._private:
+                self._private.conclude(not failed)
+            if call.note[:1] not in _ALWAYS_TOLD:
+                note, call.note = call.note, b""
+                if self._explains and (failed or result == notify.CONTINUE):
+                    call.note = self._explained(call, note)
+        call.release()
+
+    def _explained(self, call: Call, note: bytes) -> bytes:
+        if call.number in self._observed:
+            return judge(call.thread, call.arguments, *self._observed[call.number])
+        if note[1:2] == b"/":
+            call.missed = note[:1], -1, note[1:]
+        return call.missed[0] + self._finder.as_on_host(*call.missed[1:]) if call.missed else note
 
     def _put_off(self, call: Call) -> None:
         if self._timer < 0:
@@ -202,4 +248,21 @@ SEEDER = b"s"
 def seeding_view(plan: dict[str, Any]) -> View:
     """For our own job that puts `files` into a workspace that is read-only to programs."""
     usual = View.revive(plan["view"])
-    return View({**usual.zones, **plan["seed"]}, usual.aliases, usual.links)
+    zones = {**usual.zones, **plan["seed"]}
+    return View(
+        zones, usual.aliases, usual.links, copy=usual.copy, closed=usual.closed, dotted=usual.dotted
+    )
+
+
+def load(plan: dict[str, Any]) -> None:
+    """Import what `plan` needs, while the guest can still read ringfence's own files."""
+    if plan["private"]:
+        __import__("ringfence.launcher.supervisor.private")
+
+
+def _private_layer(plan: dict[str, Any], view: View) -> PrivateLayer | None:
+    if not plan["private"]:
+        return None
+    from ringfence.launcher.supervisor.private import PrivateLayer
+
+    return PrivateLayer(plan["private"], view)

@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 from typing import Callable, NamedTuple  # noqa: UP035
 
-from ringfence.launcher.supervisor import processes
+from ringfence.launcher.supervisor import folders, processes
 from ringfence.launcher.supervisor.call import Call
 from ringfence.launcher.supervisor.changing import REMOVE_FOLDER, Changer
-from ringfence.launcher.supervisor.finder import CWD
+from ringfence.launcher.supervisor.finder import CWD, Finder
 from ringfence.launcher.supervisor.looking import NO_FOLLOW, Looker
 from ringfence.launcher.supervisor.opening import Opener
 from ringfence.launcher.supervisor.sockets import Sockets
 
 
 class Desks(NamedTuple):
+    finder: Finder
     opener: Opener
     looker: Looker
     changer: Changer
@@ -46,7 +47,10 @@ HANDLERS: dict[str, Handler] = {
     "lgetxattr": lambda d, c, a: d.looker.attributes(c, a[0], a[1], a[2], a[3], NO_FOLLOW),
     "listxattr": lambda d, c, a: d.looker.attributes(c, a[0], None, a[1], a[2], 0),
     "llistxattr": lambda d, c, a: d.looker.attributes(c, a[0], None, a[1], a[2], NO_FOLLOW),
-    **dict.fromkeys(("chdir", "execve", "statfs"), lambda d, c, a: d.looker.visit(c, 0)),
+    **dict.fromkeys(("chdir", "statfs"), lambda d, c, a: d.looker.visit(c, 0)),
+    "execve": lambda d, c, a: d.looker.execute(c),
+    "getcwd": lambda d, c, a: d.looker.getcwd(c, *a[:2]),
+    "getdents64": lambda d, c, a: folders.list_entries(d.finder, c, *a[:3]),
     "inotify_add_watch": lambda d, c, a: d.looker.visit(
         c, 1, NO_FOLLOW if a[2] & _DONT_FOLLOW_WATCH else 0
     ),
@@ -103,18 +107,27 @@ HANDLERS: dict[str, Handler] = {
     ),
 }
 
-READS, OPENS, WRITES = range(3)
+# In place of those, where mounts hold the whole policy.
+PASSIVE: dict[str, Handler] = {
+    "open": lambda d, c, a: d.opener.watch(c, CWD, *a[:2]),
+    "openat": lambda d, c, a: d.opener.watch(c, *a[:3]),
+    "rename": lambda d, c, a: d.changer.rename_if_folder(c, CWD, a[0], CWD, a[1], 0),
+    "renameat": lambda d, c, a: d.changer.rename_if_folder(c, *a[:4], 0),
+    "renameat2": lambda d, c, a: d.changer.rename_if_folder(c, *a[:5]),
+}
+
+READS, OPENS, WRITES, LISTS = range(4)
 # Landlock alone judges these well, unless a path is special. Each has its kind and paths' places.
 USUALLY_PLAIN = {
     name: (kind, places)
     for kind, places, names in (
-        (READS, (0,), "stat lstat access readlink chdir execve statfs"),
+        (READS, (0,), "stat lstat access readlink chdir statfs"),
         (READS, (1,), "newfstatat statx faccessat faccessat2 readlinkat"),
+        (LISTS, (), "getdents64"),
         (OPENS, (0,), "open"),
         (OPENS, (1,), "openat"),
         (WRITES, (0,), "creat mkdir mknod unlink rmdir"),
-        (WRITES, (1,), "mkdirat mknodat unlinkat symlink"),
-        (WRITES, (2,), "symlinkat"),
+        (WRITES, (1,), "mkdirat mknodat unlinkat"),
         (WRITES, (0, 1), "rename link"),
         (WRITES, (1, 3), "renameat renameat2 linkat"),
     )

@@ -8,10 +8,12 @@ import fcntl
 import os
 import struct
 
-from ringfence.launcher.supervisor.call import failure
+from ringfence.guest import census
+from ringfence.launcher.supervisor.call import Call, failure
 from ringfence.launcher.supervisor.finder import Found
 
 MAX_TERMINALS = 64
+_PTY_MAJOR = 136
 _GET_NUMBER = 0x80045430
 _MASTERS = (b"/dev/ptmx", b"/dev/pts/ptmx")
 _KEPT_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_NONBLOCK
@@ -48,6 +50,14 @@ class Terminals:
         master = os.open(found.real, flags & _KEPT_FLAGS | os.O_NOCTTY)
         self._own.append(os.open(_other_end(master), os.O_PATH))
         return master
+
+
+def controlling(call: Call) -> bytes:
+    """The path of the pty that /dev/tty means to the caller."""
+    fields = census.read(f"/proc/{call.thread}/stat").rpartition(b")")[2].split()
+    if os.major(number := int(fields[4])) != _PTY_MAJOR:
+        raise failure(errno.ENXIO)
+    return b"/dev/pts/%d" % os.minor(number)
 
 
 def _other_end(master: int) -> bytes:

@@ -37,37 +37,60 @@ def access_for(rights: int) -> int:
     return sum(access for right, access in _ACCESS.items() if rights & right)
 
 
+def below(path: bytes, folder: bytes) -> bool:
+    """Whether `path` is `folder`, or lies beneath it."""
+    return path.startswith(folder) and path[len(folder) : len(folder) + 1] in (b"", b"/")
+
+
 class View:
     def __init__(
-        self, zones: dict[bytes, int], aliases: dict[bytes, bytes], links: Iterable[bytes]
+        self,
+        zones: dict[bytes, int],
+        aliases: dict[bytes, bytes],
+        links: Iterable[bytes],
+        *,
+        copy: bytes = b"",
+        closed: Iterable[bytes] = (),
+        unsplit: Iterable[bytes] = (),
+        dotted: tuple[bytes, tuple[bytes, ...]] | None = None,
     ) -> None:
-        """`zones` has the rights at and beneath real paths, and the nearest holds.
+        """`zones` has the rights at and beneath real paths, and the nearest holds; b"" is the root.
 
         `aliases` lead from the paths that programs expect to the sandbox's own folders, and
-        `links` are the host's links that lead into zones.
+        `links` are the host's links that lead into zones. Beneath the folder `copy`, copies lie at
+        their originals' paths, and programs know them only by those. The host's folders in `closed`
+        are above a copy and shut to the sandbox's user, so they too are found beneath `copy`.
+        The zones in `unsplit` are left to the supervisor, and split no folder. With `dotted`, a
+        folder's dot entries have no rights but those of their own zones, or the prefixes given.
         """
         self.zones, self.aliases, self.links = zones, aliases, frozenset(links)
+        self.copy, self.closed, self.unsplit = copy, frozenset(closed), frozenset(unsplit)
+        self.dotted = dotted
         self._lost: dict[bytes, int] = {}  # by a zone beneath this path
         self._folded: dict[bytes, int] = {}
+        self._fixed: set[bytes] = set()
         for path, rights in zones.items():
             if lost := self._nearest(path.rpartition(b"/")[0]) & ~rights:
                 self._folded[path.lower()] = rights
+                self._fixed.update(upwards(path.lower()))
                 for above in itertools.islice(upwards(path), 1, None):
-                    self._lost[above] = self._lost.get(above, 0) | lost
+                    self._lost[above] = self._lost.get(above, 0) | lost * (path not in self.unsplit)
         self.split = 0
         """The rights for which some folder is split."""
         for path, lost in self._lost.items():
             self.split |= lost & self._nearest(path)
-        self._fixed = {*self._folded, *map(bytes.lower, self._lost)}
         shown = [*(path for path, rights in zones.items() if rights), *self.links]
         self._signposts: dict[bytes, bytes | None] = {**dict.fromkeys([*zones, *shown]), **aliases}
+        copied = {path for path, target in aliases.items() if copy and target == copy + path}
         self.passages = {b"/"}
         """The folders on the way to what is shown."""
         for path in (*shown, *aliases):
-            while (path := path.rpartition(b"/")[0]) and path not in self.passages:
-                self.passages.add(path)
+            above_it = itertools.islice(upwards(path), 1, None)
+            self.passages.update(each for each in above_it if copied.isdisjoint(upwards(each)))
         self.plain = self._plain_prefixes()
         """How the paths start that the kernel can be left to read."""
+        self.has_holes = any(not copied.isdisjoint(upwards(path)) for path in zones if zones[path])
+        """Whether a grant lies within a copy, where the kernel would find only its stand-in."""
 
     @classmethod
     def revive(cls, fields: dict[str, object]) -> View:
@@ -79,8 +102,17 @@ class View:
     def _nearest(self, path: bytes) -> int:
         zones = self.zones
         while path and path not in zones:
+            if self.dotted and self.is_dot_entry(path):
+                return 0
             path = path.rpartition(b"/")[0]
         return zones.get(path, 0)
+
+    def is_dot_entry(self, path: bytes) -> bool:
+        """Whether `path` is an entry that `dotted` hides."""
+        folder, _, name = path.rpartition(b"/")
+        if not self.dotted or folder != self.dotted[0]:
+            return False
+        return name.startswith(b".") and not name.startswith(self.dotted[1])
 
     def rights(self, real: bytes) -> int:
         rights = self._nearest(real)
@@ -110,9 +142,13 @@ class View:
             if above in self._signposts:
                 target = self._signposts[above]
                 if target is None or (above != path and path in self.passages):
-                    return None
+                    break
                 return target + path[len(above) :]
-        return None
+        return self.copy + path if path in self.closed else None
+
+    def original(self, real: bytes) -> bytes:
+        """The path by which programs know `real`, which may be in a copy."""
+        return real[len(self.copy) :] if self.copy and below(real, self.copy) else real
 
     def entries(self, passage: bytes) -> set[bytes]:
         """The paths that are shown directly in a passage."""

@@ -119,11 +119,13 @@ def decisions(
 
 def program(machine: str, *, allowlist: bool, noexec: bool, explain: bool = False) -> bytes:
     found = decisions(machine, allowlist=allowlist, noexec=noexec)
-    if explain:
-        # The observer lets a call on a path go on, and refuses any other; so neither gains.
-        paths = path_calls(machine)
-        found = [handed_over(each, ALLOW if n in paths else REFUSE) for n, each in enumerate(found)]
-    return assemble(machine, found)
+    return assemble(machine, explained(machine, found) if explain else found)
+
+
+def explained(machine: str, found: list[Decision]) -> list[Decision]:
+    """The observer lets a call on a path go on, and refuses any other; so neither gains."""
+    paths = path_calls(machine)
+    return [handed_over(each, ALLOW if n in paths else REFUSE) for n, each in enumerate(found)]
 
 
 def assemble(machine: str, by_number: list[Decision]) -> bytes:

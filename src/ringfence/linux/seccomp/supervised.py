@@ -1,6 +1,7 @@
-"""The program for a sandbox with no namespaces: the default profile, less all that is host-wide.
+"""The programs for a sandbox with a supervisor.
 
-What Landlock can't judge goes to the supervisor. A user's profile can only narrow this.
+With no namespaces, that is the default profile less all that is host-wide, and what Landlock can't
+judge goes to the supervisor. A user's profile can only narrow these.
 """
 
 import errno
@@ -21,15 +22,17 @@ from ringfence.linux.seccomp.bpf import (
 from ringfence.linux.seccomp.numbers import numbers
 from ringfence.linux.seccomp.rules import ABSENT, NOTIFY, REFUSE, handed_over
 
-_SUPERVISED = """
-    open openat creat stat lstat access faccessat faccessat2 readlink readlinkat getxattr lgetxattr
-    listxattr llistxattr statfs chdir execve inotify_add_watch
+ON_FILES = """
+    open openat creat stat lstat newfstatat statx access faccessat faccessat2 readlink readlinkat
+    getxattr lgetxattr listxattr llistxattr statfs chdir execve inotify_add_watch
     mkdir mkdirat mknod mknodat unlink unlinkat rmdir rename renameat renameat2 link linkat symlink
     symlinkat chmod fchmod fchmodat fchmodat2 chown lchown fchown fchownat truncate utime utimes
     futimesat utimensat setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr
+""".split()
+_ON_THE_HOST = """
     socket bind listen connect clone fork vfork kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo
     pidfd_open
-"""
+""".split()
 _ON_A_PROCESS = "prlimit64 sched_setaffinity sched_setattr sched_setparam sched_setscheduler"
 # Their objects are named by keys that every process of the user shares.
 _HOST_WIDE = """
@@ -60,19 +63,17 @@ class Host(NamedTuple):
     devices: bool
     noexec: bool
     explain: bool
+    others: tuple[str, ...] = ()  # further calls for the supervisor
 
 
 def program(machine: str, host: Host) -> bytes:
     table = numbers(machine)
     decisions = rules.decisions(machine, allowlist=True, noexec=host.noexec)
     usual = {name: decisions[number] for name, number in table.items()}
-    special = {
-        name: handed_over(usual[name], ALLOW) for name in _SUPERVISED.split() if name in usual
-    }
+    special = _supervised(usual, (*ON_FILES, *_ON_THE_HOST, *host.others))
     for name in _ON_A_PROCESS.split():
         special[name] = Test(low(0), EQUALS, 0, usual[name], handed_over(usual[name], ALLOW))
     special |= dict.fromkeys(_HOST_WIDE.split(), REFUSE)
-    special |= dict.fromkeys(_WITH_FALLBACKS.split(), ABSENT)
     special |= _by_arguments(host)
     for name, flags in (("open", 1), ("openat", 2)):
         special[name] = _opening(special.get(name, REFUSE), flags, host.landlock)
@@ -82,6 +83,35 @@ def program(machine: str, host: Host) -> bytes:
     for name in special.keys() & table.keys():
         decisions[table[name]] = special[name]
     return rules.assemble(machine, decisions)
+
+
+def beside_mounts(
+    machine: str, names: tuple[str, ...], *, allowlist: bool, noexec: bool, explain: bool
+) -> bytes:
+    """The usual program of a sandbox with namespaces, with the calls in `names` handed over."""
+    table = numbers(machine)
+    decisions = rules.decisions(machine, allowlist=allowlist, noexec=noexec)
+    special = _supervised({name: decisions[number] for name, number in table.items()}, names)
+    decisions = rules.explained(machine, decisions) if explain else decisions
+    for name in special.keys() & table.keys():
+        decisions[table[name]] = special[name]
+    return rules.assemble(machine, decisions)
+
+
+def _supervised(usual: dict[str, Decision], names: tuple[str, ...]) -> dict[str, Decision]:
+    """The decisions that hand `names` over, and those that any supervisor relies on."""
+    found = {name: handed_over(usual[name], ALLOW) for name in names if name in usual}
+    for name, flags in (("newfstatat", 3), ("statx", 2)):
+        if name in found:  # That is fstat.
+            found[name] = Test(low(flags), HAS_BITS, _EMPTY_PATH, ALLOW, NOTIFY)
+    is_set = Test(low(1), EQUALS, 0, Test(high(1), EQUALS, 0, ALLOW, NOTIFY), NOTIFY)
+    found["rt_sigaction"] = Test(low(0), EQUALS, _SIGCHLD, is_set, ALLOW)
+    # A listener of its own would be asked in the supervisor's place, once that was gone.
+    found["seccomp"] = Test(low(1), HAS_BITS, _NEW_LISTENER, REFUSE, ALLOW)
+    # The supervisor can't read the arguments of a process that isn't dumpable.
+    only_on = Test(low(1), EQUALS, 1, ALLOW, _PRETEND)
+    found["prctl"] = Test(low(0), EQUALS, _SET_DUMPABLE, only_on, ALLOW)
+    return found | dict.fromkeys(_WITH_FALLBACKS.split() * ("setxattr" in names), ABSENT)
 
 
 def _by_arguments(host: Host) -> dict[str, Decision]:
@@ -97,22 +127,14 @@ def _by_arguments(host: Host) -> dict[str, Decision]:
 
     # A listener's key is what keeps the host's other users out.
     keeps_keys = one_of(low(2), _TCP_KEYS, bpf.ERRNO | errno.ENOPROTOOPT, ALLOW)
-    is_set = Test(low(1), EQUALS, 0, Test(high(1), EQUALS, 0, ALLOW, NOTIFY), NOTIFY)
     maps_code = Test(low(2), HAS_BITS, 4, Test(low(3), HAS_BITS, 0x20, ALLOW, NOTIFY), ALLOW)
     return {
-        "newfstatat": Test(low(3), HAS_BITS, _EMPTY_PATH, ALLOW, NOTIFY),
-        "statx": Test(low(2), HAS_BITS, _EMPTY_PATH, ALLOW, NOTIFY),
         "setpriority": only_a_process(0),
         "ioprio_set": only_a_process(1),
         # With this flag, sending connects.
         "sendto": sending(3),
         "sendmsg": sending(2),
         "sendmmsg": sending(3),
-        # A listener of its own would be asked in the supervisor's place, once that was gone.
-        "seccomp": Test(low(1), HAS_BITS, _NEW_LISTENER, REFUSE, ALLOW),
-        # The supervisor can't read the arguments of a process that isn't dumpable.
-        "prctl": Test(low(0), EQUALS, _SET_DUMPABLE, _PRETEND, ALLOW),
-        "rt_sigaction": Test(low(0), EQUALS, _SIGCHLD, is_set, ALLOW),
         "socketpair": Test(low(0), EQUALS, 1, ALLOW if host.landlock >= 9 else NOTIFY, REFUSE),
         # Each would let it signal a process without naming it: a peer, or a file's owner.
         "getsockopt": without_option(_PEER_PIDFD),

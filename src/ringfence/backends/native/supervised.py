@@ -1,0 +1,110 @@
+"""Plans the supervisor of a `native` sandbox, which most sandboxes do without.
+
+It *guards* the host's folders where one is written directly or has a hidden file in it, and then
+gets every call on a path. Beside an overlay it gets only renames, since an unprivileged overlay
+can't rename a folder of the host's, and opens if there is a hidden path to tell of.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any
+
+from ringfence.backends import supervision
+from ringfence.backends.access import Access
+from ringfence.backends.native.layout import Layout
+from ringfence.launcher.supervisor.view import READ, RUN, WRITE, View
+from ringfence.linux import landlock, seccomp
+from ringfence.linux.mounts import STAGE
+from ringfence.linux.seccomp import supervised
+from ringfence.paths import within
+from ringfence.policy import Policy
+
+PRIVATE_LAYER = f"{STAGE}/private"
+_EVERYTHING = READ | WRITE | RUN  # The mounts decide.
+_RENAMES = ("rename", "renameat", "renameat2")
+_program = functools.cache(supervised.beside_mounts)
+
+
+class Supervision:
+    def __init__(self, policy: Policy, access: Access) -> None:
+        self._policy, self._access = policy, access
+        self._guard = guard = supervision.Guard(policy, access)
+        self.guards = bool(guard.written or guard.exposed or access.dot_entries_of)
+        self.calls: tuple[str, ...] = ()
+        # It would act outside a job's label, and capabilities let a job give a file another path.
+        if policy.apparmor or policy.selinux or not policy.drop_capabilities:
+            self.guards = False
+        elif self.guards:
+            self.calls = (*supervised.ON_FILES, *supervision.FOR_PRIVATE_LAYER)
+        elif not policy.read_only and any(mode == "overlay" for _, mode in access.grants):
+            self.calls = _RENAMES
+        if self.calls == _RENAMES and guard.hidden:
+            self.calls += ("open", "openat")
+
+    def mounted(self) -> Access:
+        """What is left for the mounts to hold."""
+        access = self._access
+        return access._replace(protected=self._guard.read_only()) if self.guards else access
+
+    def adjust(self, layout: Layout) -> Layout:
+        """Drop the mounts that only hold a folder in place: nothing can be renamed across one."""
+        if not self.guards:
+            return layout
+        others = [step.target for step in layout.mounts if step.kind in ("bind", "overlay")]
+        mounts = tuple(
+            step
+            for step in layout.mounts
+            if not (step.kind == "pin" and step.writable)
+            or any(within(other, step.target) for other in others)
+        )
+        return layout._replace(mounts=mounts, protected=tuple(self._access.protected))
+
+    def programs(self) -> tuple[bytes, ...]:
+        policy = self._policy
+        usual = seccomp.programs(policy.seccomp, noexec=policy.noexec, explain=policy.explain)
+        if not self.calls:
+            return usual
+        first = _program(
+            seccomp.machine(),
+            self.calls,
+            allowlist=policy.seccomp == "default",
+            noexec=policy.noexec,
+            explain=policy.explain,
+        )
+        return first, *usual[1:]
+
+    def plan(self, layout: Layout) -> dict[str, Any]:
+        guard, explain = self._guard, self._policy.explain
+        return {
+            **supervision.calls([*self.calls, "rt_sigaction"]),
+            "view": vars(self._view(layout)),
+            "guards": self.guards,
+            "private": guard.private_layer(PRIVATE_LAYER) if self.guards else None,
+            "hidden": supervision.encoded(guard.hidden),
+            "listings": os.fsencode(f"{PRIVATE_LAYER}/listings"),
+            "explain": explain,
+            "observed": seccomp.rules.path_calls(seccomp.machine()) if explain else {},
+            "landlock": landlock.abi(),
+            # Namespaces see to the rest of what a supervisor can do.
+            "network": "host",
+            "processes": None,
+            "sockets": [],
+            "scripts": STAGE,
+            "texts": {},
+            "own": (),
+            "far links": False,
+        }
+
+    def _view(self, layout: Layout) -> View:
+        zones = {"": _EVERYTHING}
+        if self.guards:
+            zones |= dict.fromkeys(self._guard.read_only(), READ | RUN)
+            zones |= dict.fromkeys(self._guard.hidden, 0)
+            shown = (step for step in layout.mounts if step.kind not in ("mask", "pin", "carry"))
+            zones |= {step.target: _EVERYTHING for step in shown if step.target not in zones}
+            zones |= {PRIVATE_LAYER: 0, f"{PRIVATE_LAYER}/files": _EVERYTHING}
+        encoded = {os.fsencode(path): rights for path, rights in zones.items()}
+        dotted = self._guard.dotted() if self.guards else None
+        return View(encoded, {}, (), unsplit=encoded, dotted=dotted)

@@ -1,0 +1,126 @@
+"""Plans the supervisor's guard over the host's folders, for `native` and `landlock`."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from ringfence.backends import protected
+from ringfence.backends.access import Access
+from ringfence.launcher.supervisor import table
+from ringfence.linux import seccomp
+from ringfence.linux.seccomp.numbers import numbers
+from ringfence.paths import nearest
+from ringfence.policy import Policy
+
+FOR_PRIVATE_LAYER = ("getcwd", "getdents64")
+"""The calls that a supervisor gets only if some file has two paths."""
+
+_CONFIGS = ("config", "config.worktree")
+_MOST_SEARCHED = 1000  # entries of a hidden folder, for a program
+# Git removes and moves these as part of its work.
+_COMES_AND_GOES = re.compile(r"/(?:modules|worktrees)/|/\.git\Z")
+
+
+class Guard:
+    """What the supervisor alone holds, by path, in the folders that a sandbox uses directly.
+
+    A mount or a Landlock rule is tied to an inode, so it lapses when the host replaces the file.
+    """
+
+    def __init__(self, policy: Policy, access: Access) -> None:
+        self._access = access
+        self._modes = {
+            path: "read" if policy.read_only and mode == "write" else mode
+            for path, mode in access.grants
+        }
+        self.written = [
+            p for p, mode in self._modes.items() if mode == "write" and os.path.isdir(p)
+        ]
+        self.hidden = [path for path in (*access.hidden, *access.withheld) if self.mode_of(path)]
+        self.exposed = [
+            path
+            for path in self.hidden
+            if self.mode_of(path) != "overlay" and not os.path.isdir(path)
+        ]
+        """The hidden files that the host could save anew."""
+
+    def mode_of(self, path: str) -> str | None:
+        return self._modes.get(nearest(path, self._modes))
+
+    def read_only(self) -> list[str]:
+        """The protected paths that the kernel can keep read-only too, beneath the private layer."""
+        return [
+            path
+            for path in self._access.protected
+            if self.mode_of(path) == "write"
+            and os.path.basename(path) not in _CONFIGS
+            and not _COMES_AND_GOES.search(path.removeprefix(nearest(path, self._modes)))
+        ]
+
+    def unsplit(self) -> list[str]:
+        """The hidden paths in written folders that Landlock need not know of.
+
+        To close one, it would have to keep new programs beside it from running. The supervisor
+        can't stop an exec, so a hidden program stays with Landlock.
+        """
+        return [p for p in self.hidden if self.mode_of(p) == "write" and not _has_program(p)]
+
+    def dotted(self) -> tuple[bytes, tuple[bytes, ...]] | None:
+        """`View`'s argument."""
+        access = self._access
+        if not access.dot_entries_of:
+            return None
+        kept = (b".git",) if access.workspace == access.dot_entries_of else ()
+        return os.fsencode(access.dot_entries_of), kept
+
+    def private_layer(self, folder: str) -> dict[str, Any] | None:
+        """The plan of a private layer in `folder`, if anything is written directly."""
+        if not self.written:
+            return None
+        access = self._access
+        known = [p for p in (*access.protected, *access.watched) if self.mode_of(p) == "write"]
+        configs = [
+            path
+            for path in known
+            if os.path.basename(path) in _CONFIGS
+            and os.path.exists(f"{os.path.dirname(path)}/HEAD")
+        ]
+        return {
+            "folder": os.fsencode(folder),
+            "grants": {os.fsencode(path): mode == "write" for path, mode in self._modes.items()},
+            "known": encoded(known),
+            "configs": encoded(configs),
+            "rule": protected.OUTERMOST.encode(),
+            "holder": protected.HOLDER.encode(),
+            "skipped": {},
+        }
+
+
+def calls(names: Iterable[str]) -> dict[str, Any]:
+    """The part of a supervisor's plan that says which call has which number."""
+    known, names = numbers(seccomp.machine()), set(names)
+    return {
+        "numbers": {
+            name: known[name] for name in (*table.OUR_CALLS, *table.FORKS) if name in known
+        },
+        "names": {known[name]: name for name in names if name in known},
+        "usually plain": {
+            known[name]: row for name, row in table.USUALLY_PLAIN.items() if name in known
+        },
+    }
+
+
+def encoded(paths: Iterable[str]) -> list[bytes]:
+    return sorted(set(map(os.fsencode, paths)))
+
+
+def _has_program(top: str) -> bool:
+    beneath = (f"{folder}/{name}" for folder, _, names in os.walk(top) for name in names)
+    paths = [top, *itertools.islice(beneath, _MOST_SEARCHED)]
+    return len(paths) > _MOST_SEARCHED or any(
+        os.path.isfile(path) and os.access(path, os.X_OK) for path in paths
+    )

@@ -1,0 +1,236 @@
+"""The private layer: where changes to protected files go when a folder is written directly.
+
+A *root* is the outermost protected path, such as `.vscode` or `.git/config`. At its first change
+a root is copied whole to `files/`, at its own absolute path, and from then on programs see only
+the copy. A second copy in `bases/` stays as it is, by which the host tells the sandbox's edits from
+the user's. The file `roots` lists them, so a root that is missing from `files/` has been deleted.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+import stat
+from collections.abc import Iterator
+from typing import Any, Callable  # noqa: UP035
+
+from ringfence.launcher.supervisor.call import Call, failure
+from ringfence.launcher.supervisor.git_filter import GitFilter, save
+from ringfence.launcher.supervisor.view import READ, View, below, upwards
+
+MAX_ROOTS = 10_000
+MAX_ENTRIES, MAX_BYTES = 10_000, 64 << 20  # in one root
+MAX_SEARCHED = 100_000  # entries of a folder that is moved
+_NO_REPLACE, _EXCHANGE = 1, 2
+
+
+class PrivateLayer:
+    def __init__(self, plan: dict[str, Any], view: View) -> None:
+        self._view, self._folder = view, plan["folder"]
+        self._files, self.bases = self._folder + b"/files", self._folder + b"/bases"
+        self._grants: dict[bytes, bool] = plan["grants"]  # whether each is written directly
+        self._known = {path.lower() for path in plan["known"]}
+        self._rule, self._holder = (
+            re.compile(plan[key], re.I | re.S) for key in ("rule", "holder")
+        )
+        self.roots: set[bytes] = set()
+        self._taken: list[bytes] = []  # during this call
+        self.git = GitFilter(plan, self)
+        self.names = self.git.names
+        """The last name of each path at which programs may see other than the host has."""
+        os.makedirs(self._files, exist_ok=True)
+
+    def original(self, real: bytes) -> bytes:
+        return real[len(self._files) :] if below(real, self._files) else real
+
+    def locate(self, shown: bytes) -> bytes | None:
+        """Where `shown` is in the layer, if it is there."""
+        for path in upwards(shown) if self.roots else ():
+            if path in self._grants:
+                break
+            if path in self.roots:
+                return self._files + shown
+        return None
+
+    def written_around(self, path: bytes) -> bytes | None:
+        """The grant that `path` is in, if that is written directly."""
+        grant = next((each for each in upwards(path) if each in self._grants), None)
+        return grant if grant and self._grants[grant] else None
+
+    def root_of(self, path: bytes, is_folder: bool) -> bytes | None:
+        """None unless the host's `path` is protected. What the policy names itself is not."""
+        if not (grant := self.written_around(path)):
+            return None
+        ends = [match.end() for match in self._rule.finditer(path)]
+        ends += [len(each) for each in upwards(path) if each.lower() in self._known]
+        # A file or a link could stand in for a folder that has protected files in it.
+        if not is_folder and self._holder.search(path) and not _is_folder(path):
+            ends.append(len(path))
+        end = min((end for end in ends if end > len(grant)), default=0)
+        return path[:end] or None
+
+    def allows(self, real: bytes, is_folder: bool) -> bool:
+        """Whether a program may change `real` itself."""
+        if below(real, self._folder):
+            return self.locate(self.original(real)) == real
+        return not self.root_of(real.removesuffix(b" (deleted)"), is_folder)
+
+    def take(self, call: Call, shown: bytes, is_folder: bool) -> bytes | None:
+        """Copy up the root of `shown`, if it is protected, and return its path in the layer."""
+        root = None if self.locate(shown) else self.root_of(shown, is_folder)
+        if not root or not self._view.rights(shown) & READ:
+            return None
+        os.stat(os.path.dirname(root) + b"/.")
+        try:
+            self.hold(root)
+        except OSError as error:
+            call.note = b"p" + root
+            raise failure(errno.ENOSPC if error.errno == errno.ENOSPC else errno.EACCES) from None
+        self._taken.append(root)
+        return self._files + shown
+
+    def hold(self, root: bytes) -> bytes:
+        """Have programs see a copy of `root`, and return the copy's path."""
+        if root not in self.roots:
+            if len(self.roots) >= MAX_ROOTS:
+                raise failure(errno.EDQUOT)
+            os.umask(0o022)
+            source = root
+            for copy in (self._files + root, self.bases + root):
+                os.makedirs(os.path.dirname(copy), exist_ok=True)
+                _remove(copy)
+                if os.path.lexists(source):
+                    self._copy(source, copy)
+                source = copy
+            self._set_roots(self.roots | {root})
+        return self._files + root
+
+    def release(self, root: bytes) -> None:
+        """Have programs see the host's `root` again."""
+        if root in self.roots:
+            self._set_roots(self.roots - {root})
+            _remove(self._files + root)
+
+    def conclude(self, succeeded: bool) -> None:
+        """A call that failed has changed nothing, so what it copied up is dropped."""
+        while self._taken:
+            root = self._taken.pop()
+            if not succeeded:
+                self.release(root)
+
+    def entries(self, folder: bytes) -> dict[bytes, os.stat_result | None]:
+        """The roots directly in one of the host's folders, with None for a deleted one."""
+        found: dict[bytes, os.stat_result | None] = {}
+        for root in self.roots if os.path.isdir(self._files + folder) else ():
+            above, _, name = root.rpartition(b"/")
+            if above == folder:
+                is_there = os.path.lexists(self._files + root)
+                found[name] = os.lstat(self._files + root) if is_there else None
+        return found
+
+    def vacate(self, folder: bytes) -> None:
+        """A folder of the host's is to go, and with it the roots that were deleted in it."""
+        if not (own := self.entries(folder)):
+            return
+        if any(own.values()) or not own.keys() >= set(os.listdir(folder)):
+            raise failure(errno.ENOTEMPTY)
+        for name in own:
+            _remove(folder + b"/" + name)
+            self.release(folder + b"/" + name)
+
+    def rename(self, old: bytes, new: bytes, move: Callable[[], None], flags: int) -> None:
+        """Rename between two real paths, for which `move` asks the kernel."""
+        if below(old, self._files) != below(new, self._files):
+            return self._cross(old, new, flags)
+        if below(old, self._files):
+            return move()
+        self._check_move(old, new)
+        if flags & _EXCHANGE:
+            self._check_move(new, old)
+            if any(below(root, old) or below(root, new) for root in self.roots):
+                raise failure(errno.EINVAL)
+        elif not flags and old != new and _is_folder(old):
+            self.vacate(new)
+        move()
+        if moved := {root for root in self.roots if below(root, old) and old != new}:
+            for top in (self._files, self.bases):
+                os.makedirs(os.path.dirname(top + new), exist_ok=True)
+                _remove(top + new)
+                os.rename(top + old, top + new)
+            self._set_roots(self.roots - moved | {new + root[len(old) :] for root in moved})
+
+    def _cross(self, old: bytes, new: bytes, flags: int) -> None:
+        """Move into or out of the layer, which may be on another file system."""
+        if flags & _EXCHANGE:
+            raise failure(errno.EINVAL)
+        if flags & _NO_REPLACE and os.path.lexists(new):
+            raise failure(errno.EEXIST)
+        if any(below(root, old) for root in self.roots):
+            raise failure(errno.EXDEV)
+        self._check_move(old, new)
+        spare = b"%s/.ringfence-%s" % (os.path.dirname(new), os.urandom(6).hex().encode())
+        try:
+            self._copy(old, spare)
+            os.rename(spare, new)
+        finally:
+            _remove(spare)
+        _remove(old)
+
+    def _check_move(self, old: bytes, new: bytes) -> None:
+        """Refuse to move a folder if that would plant a protected file or unmask a token.
+
+        `mv` then copies it, and each file is judged by itself.
+        """
+        is_inside = self.written_around(old) and not below(old, self._files)
+        if not _is_folder(old) or (is_inside and not any(map(self._holder.search, (old, new)))):
+            return
+        for count, (path, found) in enumerate(_tree(old)):
+            target, is_folder = new + path[len(old) :], stat.S_ISDIR(found.st_mode)
+            plants = self.root_of(target, is_folder) and not self.root_of(path, is_folder)
+            unmasks = self.git.is_config(path) and not self.git.is_config(target)
+            if plants or (unmasks and is_inside) or count > MAX_SEARCHED:
+                raise failure(errno.EXDEV)
+
+    def _copy(self, source: bytes, target: bytes) -> None:
+        size = 0
+        for count, (path, found) in enumerate(_tree(source)):
+            size, new = size + found.st_size, target + path[len(source) :]
+            if count >= MAX_ENTRIES or size > MAX_BYTES:
+                raise failure(errno.EXDEV)
+            if not self._view.rights(path) & READ:
+                continue
+            if stat.S_ISDIR(found.st_mode):
+                os.mkdir(new)
+                os.chmod(new, found.st_mode & 0o777 | 0o700)
+            elif stat.S_ISLNK(found.st_mode):
+                os.symlink(os.readlink(path), new)
+            elif stat.S_ISREG(found.st_mode):
+                save(new, self.git.read(path), found.st_mode)
+                os.utime(new, ns=(found.st_atime_ns, found.st_mtime_ns))
+
+    def _set_roots(self, roots: set[bytes]) -> None:
+        save(self._folder + b"/roots", b"\0".join(roots))
+        self.roots = roots
+        self.names = self.git.names | {root.rpartition(b"/")[2] for root in roots}
+
+
+def _is_folder(path: bytes) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _tree(top: bytes) -> Iterator[tuple[bytes, os.stat_result]]:
+    """`top` and all beneath it, each folder before its content, following no link."""
+    pending = [top]
+    while pending:
+        found = os.lstat(path := pending.pop())
+        yield path, found
+        if stat.S_ISDIR(found.st_mode):
+            pending += (path + b"/" + name for name in os.listdir(path))
+
+
+def _remove(top: bytes) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        for path, found in reversed(list(_tree(top))):
+            (os.rmdir if stat.S_ISDIR(found.st_mode) else os.unlink)(path)

@@ -1,0 +1,188 @@
+"""In a folder that is written directly, protected files change only in a private layer."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from ringfence import Conflict, Sandbox
+
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.only("native", "landlock")]
+
+TOKEN = "hunter2hunter2"
+
+
+def sh(folder, command):
+    done = subprocess.run(["bash", "-ec", command], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    folder = tmp_path / "project"
+    folder.mkdir()
+    sh(folder, "git init -q -b main; mkdir .vscode; echo old | tee .envrc .vscode/a > .vscode/b")
+    return folder
+
+
+@pytest.fixture
+def box(project):
+    with Sandbox(workspace=project, workspace_mode="write", on_event=lambda _: None) as opened:
+        yield opened
+
+
+def command_line(project, *words):
+    return sh(project, " ".join([sys.executable, "-m", "ringfence", *words]))
+
+
+def test_a_program_sees_its_changes_and_the_host_does_not(box, project):
+    result = box.run(
+        "echo new > .envrc; rm .vscode/a; mkdir .idea sub; echo i > .idea/x; echo m > sub/.mcp.json;"
+        "echo plain > file; ls -A . .vscode sub; cat .envrc .idea/x; cd .idea; pwd -P; ls .."
+    )
+    assert result.stdout.split() == [
+        *".: .envrc .git .idea .vscode file sub .vscode: b sub: .mcp.json new i".split(),
+        *(f"{project}/.idea", "file", "sub"),
+    ]
+    assert sh(project, "ls -A . .vscode sub; cat .envrc").split() == (
+        ".: .envrc .git .vscode file sub .vscode: a b sub: old".split()
+    )
+    held = [".envrc", ".idea/x", ".vscode/a", "sub/.mcp.json"]
+    assert [(d.kind, d.target) for d in result.denials] == [
+        ("protected", f"{project}/{path}") for path in held
+    ]
+    assert [(change.path, change.protected) for change in box.changes()] == [
+        (path, True) for path in held
+    ]
+    assert box.commit() == []
+    assert "-old\n+new\n" in box.diff()
+    box.commit([".envrc", ".vscode"])
+    assert sh(project, "cat .envrc; ls .vscode") == "new\nb\n"
+    box.run("echo newer > .envrc")
+    box.commit([".envrc"])
+    box.close()
+    command_line(project, "commit", ".idea", "sub/.mcp.json")
+    assert sh(project, "cat .envrc .idea/x sub/.mcp.json") == "newer\ni\nm\n"
+
+
+def test_the_users_later_edit_is_a_conflict_and_their_other_files_stay(box, project):
+    box.run("echo new | tee .envrc .vscode/a")
+    sh(project, "echo mine | tee .envrc .vscode/b .vscode/c")
+    with pytest.raises(Conflict, match=r"\.envrc"):
+        box.commit([".envrc"])
+    box.commit([".vscode"])
+    assert sh(project, "cat .envrc .vscode/*") == "mine\nnew\nmine\nmine\n"
+
+
+def test_a_folder_takes_its_protected_files_along_when_it_moves_or_goes(box, project):
+    sh(project, "mkdir -p old/pkg/.vscode; touch old/pkg/.vscode/x old/pkg/y")
+    result = box.run(
+        "rm -r old && mkdir a && echo e > a/.envrc && mv a b && cat b/.envrc && rmdir b"
+    )
+    assert (result.stdout, "not empty" in result.stderr) == ("e\n", True)
+    assert sh(project, "ls . b").split() == [".:", "b", "b:"]
+    assert [change.path for change in box.changes()] == ["b/.envrc"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "ln -s .git/hooks h; echo evil > h/pre-commit",
+        "ln -s .mcp.json l; echo evil > l",
+        "ln .envrc h; echo evil > h; rm -f h",
+        "echo evil > x; ln x .mcp.json; rm x",
+        "echo evil > x; mv x .envrc",
+        "mkdir x; echo evil > x/settings.json; mv x .claude",
+        "mkdir -p x/hooks s; echo evil > x/hooks/pre-commit; mv x s/.git",
+        "mkdir -p $TMPDIR/x; echo evil > $TMPDIR/x/.envrc; mv $TMPDIR/x x",
+        "git init -q s; mv s/.git g; echo evil >> g/config; mv g s/.git",
+        "exec 3< .envrc; echo evil > /proc/self/fd/3",
+        "cd .git; echo evil > /proc/self/cwd/hooks/../hooks/pre-push",
+        "echo evil > .VSCode",
+        "git config core.fsmonitor evil; git config alias.x '!evil'",
+    ],
+)
+def test_no_other_way_leads_to_the_hosts_files(box, project, line):
+    assert box.run("echo evil > x && grep -q evil x && rm x").ok
+    box.run(line)
+    box.close()
+    assert sh(project, "grep -rl evil . || true") == ""
+
+
+def test_a_path_that_changes_while_it_is_checked_gains_nothing(project):
+    (project / ".env").write_text(TOKEN)
+    code = """
+        import ctypes, os, threading, time
+        libc, path, end = ctypes.CDLL(None), ctypes.create_string_buffer(64), time.time() + 1.5
+        def flip():
+            while time.time() < end:
+                for name in (b"/dev/null", b".envrc", b"/dev/null", b".env"):
+                    path.value = name
+        threading.Thread(target=flip).start()
+        opened = 0
+        while time.time() < end:
+            if (fd := libc.open(path, os.O_RDWR)) >= 0:
+                opened += 1
+                print(os.read(fd, 99).decode().strip("evilod\\n"), end="")
+                os.write(fd, b"evil")
+                os.close(fd)
+        assert opened
+    """
+    with Sandbox(workspace=project, workspace_mode="write", on_event=lambda _: None) as box:
+        sh(project, "cp .env new; mv new .env; cp .envrc new; mv new .envrc")
+        assert box.run_code(textwrap.dedent(code)).check().stdout.strip() == ""
+    assert sh(project, "cat .envrc .env") == f"old\n{TOKEN}"
+
+
+def test_the_config_stays_protected_and_masked_after_the_user_changes_it(box, project):
+    sh(project, f"git remote add origin https://me:{TOKEN}@example.com/a.git")
+    result = box.run("git remote -v; git config alias.x '!evil'; git config pull.rebase true")
+    assert "example.com/a.git" in result.stdout
+    sh(project, "git remote add second https://example.com/b.git")
+    result = box.run("git remote rename origin first; cat .git/config; mv .git/config copy")
+    assert "evil" in result.stdout
+    assert TOKEN not in result.stdout + (project / "copy").read_text()
+    settings = sh(project, "git config --local --list")
+    assert f"remote.first.url=https://me:{TOKEN}@example.com/a.git" in settings
+    assert "remote.second.url" in settings
+    assert "pull.rebase=true" in settings
+    assert "evil" not in settings
+
+
+def test_a_setting_that_runs_something_is_applied_when_it_is_named(box, project):
+    sh(project, f"git remote add origin https://me:{TOKEN}@example.com/a.git")
+    [denial] = box.run("git config alias.x '!echo ran'").denials
+    assert denial.target == f"{project}/.git/config"
+    sh(project, "git config user.name Ada")
+    box.close()
+    shown = command_line(project, "diff")
+    assert ("echo ran" in shown, TOKEN in shown) == (True, False)
+    command_line(project, "commit", ".git/config")
+    assert sh(project, "git x; git config user.name") == "ran\nAda\n"
+    assert TOKEN in sh(project, "git remote -v")
+
+
+@pytest.mark.parametrize("mode", ["write", "read", "overlay"])
+@pytest.mark.parametrize("save", ["cp .env new; mv new .env", "rm .env; echo $T > .env"])
+def test_a_hidden_file_stays_hidden_after_an_editor_saves_it(project, mode, save):
+    (project / ".env").write_text(TOKEN)
+    with Sandbox(workspace=project, workspace_mode=mode, read=[project / ".env"]) as box:
+        assert box.run("cat .env").stdout == TOKEN
+    with Sandbox(workspace=project, workspace_mode=mode) as box:
+        sh(project, f"T={TOKEN}; {save}")
+        result = box.run("cat .env; ln -s $PWD/.env $TMPDIR/l; cat $TMPDIR/l")
+        assert result.stdout == ""
+        assert [denial.target for denial in result.denials] == [f"{project}/.env"]
+
+
+def test_a_new_program_runs_beside_a_hidden_file_and_folder(project):
+    sh(project, "mkdir .aws api; echo s | tee .env api/.env .aws/credentials > api/main.py")
+    with Sandbox(workspace=project, workspace_mode="write") as box:
+        line = "cp /bin/echo e; ./e a; mkdir bin; mv e api/main.py bin; bin/e b"
+        assert box.run(line).check().stdout == "a\nb\n"
+        [denial] = box.run("mv api elsewhere").denials
+        assert denial.target == f"{project}/api"
