@@ -31,8 +31,8 @@ def require_support(what: str) -> None:
     portable.refuse_on_windows(what, "carry files with `files`, `collect` or `box.files`")
 
 
-class Seed:
-    """The files that a sandbox started from, for a rollback, in a file that has no name."""
+class Records:
+    """A stream of records, kept in a file that has no name."""
 
     def __init__(self) -> None:
         self._folder = state.state_folder("snapshots")
@@ -45,10 +45,13 @@ class Seed:
             self._file.flush()
         return data
 
-    async def plant(self, session: Session) -> None:
+    def pieces(self) -> Iterator[bytes]:
         self._file.seek(0)
-        async with _mirror(session, "rollback") as job:
-            await job.send(iter(partial(self._file.read, records.CHUNK), b""), from_disk=True)
+        return iter(partial(self._file.read, records.CHUNK), b"")
+
+    def clear(self) -> None:
+        self._file.seek(0)
+        self._file.truncate()
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # What it fails to flush is being dropped anyway.
@@ -63,6 +66,14 @@ class Seed:
                 f"can't keep the starting files in {self._folder!r} ({error.strerror}); "
                 "make room there, or set XDG_STATE_HOME"
             ) from None
+
+
+class Seed(Records):
+    """The files that a sandbox started from, for a rollback."""
+
+    async def plant(self, session: Session) -> None:
+        async with _mirror(session, "rollback") as job:
+            await job.send(self.pieces(), from_disk=True)
 
 
 async def save(session: Session, path: StrPath | None, origin: Origin | None) -> Path:
