@@ -34,7 +34,8 @@ def test_all_but_the_awkward_files_is_committed(project, listing, disk, code, al
     before = (project / "a.txt").read_text()
     with project.open(disk=disk) as box:
         box.run_code(f"import os; {WORK}\n{code}").check()
-        assert listing(box.commit()) == KEPT | also
+        with pytest.warns(UserWarning, match="left out 'a"):
+            assert listing(box.commit()) == KEPT | also
         assert box.changes() == []
     assert (project / "a.txt").read_text() == before
 

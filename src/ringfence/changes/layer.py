@@ -186,7 +186,7 @@ class LayerSurvey:
             for node in nodes:
                 node.left_out = (
                     f"it is {what} of {format_size(_size(node))}, and at most {format_size(most)} "
-                    f"can come out; {self._allowance.advice}"
+                    f"can come out in all ({self._allowance.advice})"
                 )
 
     def _groups(self) -> Iterator[tuple[str, list[Node]]]:
