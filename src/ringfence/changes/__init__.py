@@ -1,5 +1,17 @@
 """The workspace as a transaction: list a sandbox's changes, show them, keep them, apply them."""
 
-from ringfence.changes.transaction import Transaction
+from typing import TYPE_CHECKING
 
 __all__ = ["Transaction"]
+
+if TYPE_CHECKING:
+    from ringfence.changes.transaction import Transaction
+else:
+
+    def __getattr__(name: str) -> object:
+        """Loads on first use: every `ringfence run` imports `quota`, and most need no more."""
+        if name != "Transaction":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from ringfence.changes.transaction import Transaction
+
+        return Transaction

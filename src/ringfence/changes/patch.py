@@ -28,9 +28,46 @@ class _Blob(NamedTuple):
     data: bytes
 
 
+class Count(NamedTuple):
+    """The lines that a file gains and loses; None for one that is binary, or over 16 MiB."""
+
+    path: str
+    added: int | None
+    removed: int | None
+
+
+def is_unpatchable(path: str) -> bool:
+    """Whether `git apply` refuses the path, as it does all in any git folder."""
+    return ".git" in path.lower().split("/")
+
+
+def count(
+    edits: list[Edit], host: Tree | None, read_new: Callable[[str, int], bytes]
+) -> list[Count]:
+    """The size of each file's part of the patch. One file is read at a time, so any set will do."""
+    counts = []
+    for edit in edits:
+        path, before = edit.path, host.look(edit.path) if host else None
+        if is_unpatchable(path):
+            continue
+        if any(side and side.size > _MAX_TEXT for side in (before, edit.new)):
+            counts.append(Count(path, None, None))
+            continue
+        old, new = _blob(path, before, host.read) if host else None, _blob(path, edit.new, read_new)
+        if old == new:
+            continue
+        old_text, new_text = (_text(blob.data if blob else b"") for blob in (old, new))
+        if old_text is None or new_text is None:
+            counts.append(Count(path, None, None))
+        else:
+            body = "".join(hunks(old_text, new_text))
+            counts.append(Count(path, body.count("\n+"), body.count("\n-")))
+    return sorted(counts)
+
+
 def render(edits: list[Edit], host: Tree | None, read_new: Callable[[str, int], bytes]) -> str:
     """The patch that takes the host's files, as they are now, to their new state."""
-    shown = [e for e in edits if ".git" not in e.path.lower().split("/")]
+    shown = [edit for edit in edits if not is_unpatchable(edit.path)]
     sides = [(edit.path, host.look(edit.path) if host else None, edit.new) for edit in shown]
     sizes = [(side.size, path) for path, *both in sides for side in both if side]
     if sum(size for size, _ in sizes) > MAX_BYTES:
