@@ -167,12 +167,12 @@ def _read_stdin(ended: int, terminal: Terminal) -> Iterator[bytes]:
 
 
 def stream_output(process: Process, terminal: Terminal) -> Result:
-    """Copy the process's output to ours, byte for byte, until it ends.
+    """Copy the process's output to ours until it ends. A terminal gets no clipboard sequence.
 
     Raises `BrokenPipeError` if it had to be killed for writing to a reader that left.
     """
     left: dict[str, float] = {}
-    for stream, data in process.chunks():
+    for stream, data in _without_clipboard(process.chunks()):
         if stream in left:
             # The program's own pipe never breaks, so one that ignores SIGPIPE would run on.
             if time.monotonic() - left[stream] > _LAST_WORDS:
@@ -185,6 +185,21 @@ def stream_output(process: Process, terminal: Terminal) -> Result:
             left[stream] = time.monotonic()
             process.signal(signal.SIGPIPE)
     return process.wait()
+
+
+def _without_clipboard(chunks: Iterator[tuple[str, bytes]]) -> Iterator[tuple[str, bytes]]:
+    shown = [stream for stream, descriptor in _DESCRIPTORS.items() if os.isatty(descriptor)]
+    if not shown:
+        yield from chunks
+        return
+    from ringfence.cli.clipboard import ClipboardFilter
+
+    filters = {stream: ClipboardFilter() for stream in shown}
+    for stream, data in chunks:
+        yield stream, filters[stream].feed(data) if stream in filters else data
+    for stream, each in filters.items():
+        if rest := each.finish():
+            yield stream, rest
 
 
 def _write(stream: str, data: bytes, terminal: Terminal) -> bool:
