@@ -2,12 +2,15 @@
 
 import json
 import logging
+import subprocess
+import sys
 
 import pytest
 from servers import Web
 
 import ringfence
 from ringfence import Denied, Gate, Sandbox, Secret, Unavailable
+from ringfence.audit import replay
 
 
 def test_each_kind_of_record_appears_in_a_log_that_verifies(log, tmp_path):
@@ -43,6 +46,7 @@ def test_each_kind_of_record_appears_in_a_log_that_verifies(log, tmp_path):
             box.run("head -c 900 /dev/zero; sleep 0.3", output=1000).check()
             box.commit()
     kinds = {
+        "start",
         "run",
         "tool",
         "connection",
@@ -104,3 +108,38 @@ def test_events_outside_a_sandbox_reach_logging_redacted(log, caplog):
     with caplog.at_level(logging.INFO, "ringfence"):
         log.recorder().event("tool", {"password": "canary"})
     assert json.loads(caplog.messages[0])["data"] == {"password": "[REDACTED:by-name]"}
+
+
+KILLED = """
+import os, sys, threading, time, ringfence
+how, program, backend, log = sys.argv[1:]
+box = ringfence.Sandbox(audit=log, backend=backend, workspace=".", workspace_mode="write")
+box.run("true")
+threading.Thread(target=getattr(box, how), args=[program]).start()
+deadline = time.monotonic() + 20
+while not os.path.exists("began") and time.monotonic() < deadline:
+    time.sleep(0.01)
+os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.parametrize("how", ["run", "shell", "spawn", "run_code", "run_cell"])
+def test_a_run_whose_caller_was_killed_is_shown_as_unfinished(log, tmp_path, backend, how):
+    (project := tmp_path / "project").mkdir()
+    program = "touch began; sleep 20 # mysql -pcanary"
+    program = f"import os; os.system('{program}')" if "_" in how else program
+    caller = subprocess.run(
+        [sys.executable, "-c", KILLED, how, program, backend, log.path], cwd=project
+    )
+    assert caller.returncode == -9 and (project / "began").exists()
+    ringfence.run("false", audit=log.path)  # It also sweeps what the killed one left.
+    assert [(record["kind"], record.get("start")) for record in log.records()] == [
+        *(("start", None), ("run", 1), ("start", None), ("start", None), ("run", 4))
+    ]
+    assert "canary" not in log.text() and log.verify().fault is None
+    show = [sys.executable, "-m", "ringfence", "audit", "show", log.path, "--kind", "run"]
+    first, killed, last = subprocess.check_output(show, text=True).splitlines()
+    assert first.endswith("exited 0: true") and last.endswith("exited 1: false")
+    assert " unfinished: " in killed and "touch began" in killed
+    assert [replay.find_run(str(log.path), number)["number"] for number in (1, 2, 3)] == [2, 2, 3]
+    assert replay.plan(log.records()[2], str(log.path)).policy.workspace_mode == "write"

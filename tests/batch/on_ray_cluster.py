@@ -120,8 +120,12 @@ def test_a_job_means_on_a_node_what_it_means_here(tmp_path, monkeypatch):
             result.to_dict() | {"usage": None, "enforced": set(result.enforced)}
             for result in run_many(jobs, engine=engine, workers=1, audit=log)
         ]
-        varying = ("time", "sandbox", "usage", "previous", "number", "hash", "policy")
-        kept = [record for record in records(log) if record["kind"] != "limit.warning"]
+        varying = ("time", "sandbox", "usage", "previous", "number", "hash", "policy", "start")
+        starts = {record["number"] for record in records(log) if record["kind"] == "start"}
+        assert starts == {record["start"] for record in records(log) if record["kind"] == "run"}
+        # A job's start is recorded as it is sent, so one that its node refuses ends as invalid.
+        kept = [r for r in records(log) if r["kind"] not in ("limit.warning", "start")]
+        kept = [record for record in kept if record.get("reason") != "invalid"]
         return results, [{k: v for k, v in r.items() if k not in varying} for r in kept]
 
     results, log = seen("ray")

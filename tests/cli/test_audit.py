@@ -56,7 +56,7 @@ def test_run_shell_batch_and_commit_keep_the_default_log(log):
     assert cli("commit").returncode == 0
     assert cli("shell", stdin="exit 3").returncode == 3
     assert cli("batch", "-", "-o", "results", stdin='{"code": "print(1)"}').returncode == 0
-    run, commit, shell, job = shown()
+    run, commit, shell, job = (record for record in shown() if record["kind"] != "start")
     assert (run["command"], shell["exit_code"], job["code"]) == (["touch", "made"], 3, "print(1)")
     assert commit["data"]["changes"][0]["path"] == "made"
     assert cli("audit", "verify", log).returncode == 0
@@ -69,7 +69,7 @@ def test_a_flag_or_a_policy_chooses_another_log_or_none(log, tmp_path, monkeypat
     (tmp_path / "policy.toml").write_text('audit = "own.jsonl"')
     monkeypatch.setenv("RINGFENCE_POLICY", str(tmp_path / "policy.toml"))
     assert cli("run", "touch", "b").returncode == cli("commit").returncode == 0
-    assert [record["kind"] for record in shown()] == ["run", "commit"]
+    assert [record["kind"] for record in shown()] == ["start", "run", "commit"]
     assert ((tmp_path / "own.jsonl").exists(), log.exists()) == (True, False)
 
 

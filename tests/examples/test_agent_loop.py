@@ -17,7 +17,7 @@ def test_the_agent_is_refused_then_approved_and_its_log_verifies(tmp_path):
         "send_mail: sent",
     ]
     kinds = [json.loads(line)["kind"] for line in log.read_text().splitlines()]
-    assert sorted(kinds) == ["approval", "denial", "run", "tool", "tool", "tool"]
+    assert sorted(kinds) == ["approval", "denial", "run", "start", "tool", "tool", "tool"]
     verify = [sys.executable, "-m", "ringfence", "audit", "verify", log]
     assert subprocess.run(verify).returncode == 0
     log.write_text(log.read_text().replace("sales@", "other@"))

@@ -53,11 +53,11 @@ def test_a_log_in_the_workspace_is_out_of_reach(tmp_path, mode, backend):
         assert not ringfence.run(command, **fields).ok or (
             mode == "overlay" and backend != "native"
         )
-    assert len(records(tmp_path / "log")) == 4
+    assert len(records(tmp_path / "log")) == 8
     with Sandbox(**fields) as box:
         assert box.run("cat log; rm log; echo forged > log").stdout == ""
         assert mode == "write" or box.commit() == []
-    assert len(records(tmp_path / "log")) > 4
+    assert len(records(tmp_path / "log")) > 8
 
 
 def records(path):
@@ -73,7 +73,12 @@ def test_a_gates_own_log_has_calls_from_inside_once(tmp_path):
 
     for audit in (None, tmp_path / "gate"):
         ringfence.run("ringfence-tool ping", grant=gate.grant(["ping"]), audit=audit).check()
-    assert [record["kind"] for record in records(tmp_path / "gate")] == ["tool", "tool", "run"]
+    assert [record["kind"] for record in records(tmp_path / "gate")] == [
+        "tool",
+        "start",
+        "tool",
+        "run",
+    ]
 
 
 @pytest.mark.once

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import stat
 import time
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from ringfence.audit.place import generations
 from ringfence.errors import PolicyError
 
 _POLL = 0.1
+_START = re.compile(rb'"kind":"run","sandbox":"[^"]*","backend":"[^"]*","start":([0-9]{1,18}),')
 
 
 class Line(NamedTuple):
@@ -33,6 +35,12 @@ class Line(NamedTuple):
         except (ValueError, RecursionError):
             return None
         return found if isinstance(found, dict) else None
+
+
+def start_of(line: Line) -> int | None:
+    """For a run's record, the number of its start's. This is quicker than parsing the line."""
+    found = _START.search(line.data, 0, 512)
+    return int(found[1]) if found else None
 
 
 def _refuse(constant: str) -> NoReturn:

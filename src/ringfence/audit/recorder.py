@@ -63,6 +63,15 @@ class Recorder:
         if not self._sandbox and (logging := sys.modules.get("logging")):
             logging.getLogger("ringfence.audit").info("{%s}", members)
 
+    def start(self, call: Mapping[str, Any]) -> records.Start:
+        """Record that a call is about to run. Give what this returns to `run`, as `start`."""
+        kept = records.scrubbed(call, self._secrets)
+        members = records.start(kept, self._origin, self._policy, self._secrets)
+        try:
+            return records.Start(writer_for(self.path).append(members), kept)
+        except OSError as error:
+            raise Unavailable(self._explain(error)) from None
+
     def run(self, call: Mapping[str, Any], result: Result | None, problem: str = "") -> None:
         """Record a run. There is a `problem` in place of a result if the sandbox broke."""
         self._append(records.run(call, result, problem, self._origin, self._policy, self._secrets))

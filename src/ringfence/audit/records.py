@@ -7,8 +7,9 @@ from functools import lru_cache
 from hashlib import sha256
 from itertools import islice
 from json.encoder import encode_basestring_ascii as quoted
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+from ringfence.audit.commands import may_hold_secrets
 from ringfence.audit.passwords import is_secret_name
 from ringfence.audit.scrubbing import Scrubber
 from ringfence.policy import Policy, RunLimits
@@ -33,6 +34,21 @@ _MOST_GUESSED = 32
 PLAIN = re.compile(r"""[a-z0-9AC-HL-Z \n()\[\]{}+*/,;&|<>$'"]{0,1024}""")
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class Kept(NamedTuple):
+    """A part of a record as JSON, and the names of its fields that had to be changed."""
+
+    text: str
+    redacted: list[str]
+    capped: list[str]
+
+
+class Start(NamedTuple):
+    """The number of a start's record, and its call, which the end need not scrub again."""
+
+    number: int
+    call: Kept
 
 
 def with_guesses(secrets: Secrets, guesses: Mapping[str, str]) -> Secrets:
@@ -77,6 +93,11 @@ def _event_data(scrubber: Scrubber, data: Mapping[str, Any]) -> dict[str, object
     return kept
 
 
+def start(call: Kept, origin: str, policy: Policy | None, secrets: Secrets) -> str:
+    """A call that is about to run. Of the policy, it has the fields that aren't the default."""
+    return f'"kind":"start",{origin},{_joined(call, _policy(policy, secrets, whole=False))}'
+
+
 def run(
     call: Mapping[str, Any],
     result: Result | None,
@@ -85,7 +106,22 @@ def run(
     policy: Policy | None,
     secrets: Secrets,
 ) -> str:
-    policy_text, redacted, capped = _policy(policy, secrets)
+    """A call that has ended. `call["start"]` is its `Start`, if it has one."""
+    message = problem or (result.message if result and not result.ok else "")
+    began: Start | None = call.get("start")
+    kept = began.call if began and not message else scrubbed(call, secrets, message)
+    number = f'"start":{began.number},' if began else ""
+    members = _joined(kept, _policy(policy, secrets, whole=True))
+    return f'"kind":"run",{origin},{number}{_outcome(result)},{members}'
+
+
+def _joined(call: Kept, policy: Kept) -> str:
+    changes = _changes(call.redacted + policy.redacted, call.capped + policy.capped)
+    return f'{call.text},"policy":{policy.text}{changes}'
+
+
+def scrubbed(call: Mapping[str, Any], secrets: Secrets, message: str = "") -> Kept:
+    """The members that describe a call."""
     scrubber = Scrubber(_redactor(secrets))
     given: dict[str, object] = {}
     if env := call.get("env"):
@@ -98,23 +134,24 @@ def run(
     if stdin := call.get("stdin"):
         given["stdin_size"] = len(stdin)
     given |= {name: True for name in ("pty", "approved", "elevated") if call.get(name)}
-    if message := problem or (result.message if result and not result.ok else ""):
+    if message:
         given["message"] = scrubber.field("message", message, VALUE_SIZE)
     # Joined as text, since every run pays for this and most parts are already JSON.
-    return (
-        f'"kind":"run",{origin},"how":{quoted(call.get("how", "run"))},'
-        f"{_program(scrubber, call, bool(secrets or scrubber.found))},{_outcome(result)},"
+    text = (
+        f'"how":{quoted(call.get("how", "run"))},'
+        f"{_program(scrubber, call, bool(secrets or scrubber.found))},"
         f'"fresh":{"true" if call.get("fresh", True) else "false"},'
         f"{_encode(given)[1:-1] + ',' if given else ''}"
-        f'"limits":{_limits(call.get("limits"))},"policy":{policy_text}'
-        f"{_changes([*scrubber.redacted, *redacted], [*scrubber.capped, *capped])}"
+        f'"limits":{_limits(call.get("limits"))}'
     )
+    return Kept(text, [*scrubber.redacted], [*scrubber.capped])
 
 
 def _program(scrubber: Scrubber, call: Mapping[str, Any], has_secrets: bool) -> str:
     def kept(name: str, value: object, code: bool = False) -> str:
-        if not has_secrets and isinstance(value, str) and PLAIN.fullmatch(value):
-            return quoted(value)
+        text = value if isinstance(value, str) and not has_secrets else ""
+        if text and PLAIN.fullmatch(text) and not may_hold_secrets(text):
+            return quoted(text)
         return _encode(scrubber.field(name, value, CODE_SIZE, code=code))
 
     if (source := call.get("code")) is not None:
@@ -167,18 +204,19 @@ def _limits(limits: RunLimits | None) -> str:
     return _encode(limits._asdict() if limits else None)
 
 
-@lru_cache(maxsize=32)
-def _policy(policy: Policy | None, secrets: Secrets) -> tuple[str, list[str], list[str]]:
-    """The policy as JSON, and its fields that were redacted and capped."""
+@lru_cache(maxsize=64)
+def _policy(policy: Policy | None, secrets: Secrets, *, whole: bool) -> Kept:
     if policy is None:
-        return "null", [], []
+        return Kept("null", [], [])
     scrubber, fields, left = Scrubber(_redactor(secrets)), policy.to_dict(), _POLICY_SIZE
     for name, row in FIELDS.items():
         if getattr(policy, name) != row.default:
             scrub = scrubber.variables if name == "env" else scrubber.field
             fields[name] = scrub(f"policy.{name}", fields[name], max(left // 3, _WORD_SIZE))
             left -= len(_encode(fields[name]))
-    return _encode(fields), [*scrubber.redacted], [*scrubber.capped]
+        elif not whole:
+            fields.pop(name, None)
+    return Kept(_encode(fields), [*scrubber.redacted], [*scrubber.capped])
 
 
 def _changes(redacted: list[str], capped: list[str]) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ringfence.audit import chain
 from ringfence.audit.place import locate
-from ringfence.audit.reader import read
+from ringfence.audit.reader import read, start_of
 from ringfence.audit.records import output_digest
 from ringfence.audit.width import wider_fields
 from ringfence.errors import PolicyError
@@ -61,14 +61,15 @@ class Replay:
 
 
 def find_run(path: str, number: int | None) -> dict[str, Any]:
-    """The run with that number, or the last."""
+    """The run with that number or start, or the last. Of an unfinished run, its start."""
     wanted = None
     for line in read(path):
         link = chain.claimed(line.data)
-        if number is not None and link and link.number != number:
+        if number is not None and link and number not in (link.number, start_of(line)):
             continue
         record = line.record() or {}
-        if record.get("kind") == "run" and number in (None, record.get("number")):
+        kinds = ("run",) if number is None else ("run", "start")
+        if record.get("kind") in kinds and number in (None, record.get("number"), start_of(line)):
             wanted = line, record
     if wanted is None:
         which = "no run" if number is None else f"no run numbered {number}"

@@ -3,12 +3,14 @@
 import math
 import os
 from collections.abc import Mapping
+from itertools import islice
 from json.encoder import encode_basestring_ascii as quoted
 
-from ringfence.audit import passwords
+from ringfence.audit import commands, passwords
 from ringfence.redaction import Redactor
 
 CUT = "[CUT]"
+_WORDS = (str, bytes, os.PathLike)
 _DEEPEST = 16
 _ITEM = 8  # Bytes that an item takes besides its text: quotes, separators, a short word.
 _LOOKAHEAD = 4096  # Characters past a cut that are read, to know a secret that spans it.
@@ -58,20 +60,28 @@ class Scrubber:
         if isinstance(value, Mapping):
             return self._table(value, depth + 1)
         if isinstance(value, (list, tuple, set, frozenset)):
-            items: list[object] = []
-            before = None
-            for item in value:
-                if self._left <= 0:
-                    items.append(self._cut())
-                    break
-                secret = isinstance(before, str) and passwords.is_secret_flag(before)
-                items.append(
-                    self._value(self.mask(self._field, "flag", item) if secret else item, depth + 1)
-                )
-                before = item
-            return items
+            return self._list([*islice(value, max(self._left, 0) // _ITEM + 2)], depth + 1)
         # Its repr could hold anything, in any spelling.
         return self._text(f"<{type(value).__name__}>")
+
+    def _list(self, items: list[object], depth: int) -> list[object]:
+        """Any list may be a command's arguments."""
+        words = [
+            os.fsdecode(item)[: self._left + 2 * _LOOKAHEAD] if isinstance(item, _WORDS) else ""
+            for item in items
+        ]
+        masked = commands.mask_arguments(words)
+        kept: list[object] = []
+        for index, item in enumerate(items):
+            if self._left <= 0:
+                kept.append(self._cut())
+                break
+            if index and passwords.is_secret_flag(words[index - 1]):
+                item = self.mask(self._field, "flag", item)
+            elif index in masked:
+                item, self.redacted[self._field] = masked[index], None
+            kept.append(self._value(item, depth))
+        return kept
 
     def _table(self, table: Mapping[object, object], depth: int) -> dict[str, object]:
         kept: dict[str, object] = {}
@@ -111,6 +121,7 @@ class Scrubber:
             text = text[: room + _LOOKAHEAD]
             safe = self.redactor.stream().feed(text.encode(errors="replace"))
             masked = safe.decode(errors="replace")
+        masked = commands.mask_text(masked, code=self._code)
         masked = passwords.mask_assignments(masked, code=self._code)
         if not masked.isascii():  # Strict readers of JSON refuse a lone surrogate.
             masked = masked.encode(errors="backslashreplace").decode()

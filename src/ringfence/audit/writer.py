@@ -41,10 +41,10 @@ class Writer:
             if self._failed or not 0 <= size < self._limit or not self._has_room(size):
                 self._locked(None)
 
-    def append(self, members: str) -> None:
-        """Add a record with these members."""
+    def append(self, members: str) -> int:
+        """Add a record with these members. Returns its number."""
         with self._turn:
-            self._locked(members)
+            return self._locked(members)
 
     def retire(self) -> None:
         """Keep the file open no longer."""
@@ -52,7 +52,7 @@ class Writer:
             self._retired = True
             self._close()
 
-    def _locked(self, members: str | None) -> None:
+    def _locked(self, members: str | None) -> int:
         """Write a record, or with none, find out whether one would fit."""
         try:
             self._acquire()
@@ -65,6 +65,7 @@ class Writer:
                 self._put(bytes(chain.LONGEST))
                 os.ftruncate(self._descriptor, self._end[0])
             self._failed = False
+            return self._end[1].number
         except OSError:
             self._failed = True
             self._close()

@@ -9,9 +9,10 @@ from typing import Any
 
 import click
 
-from ringfence.audit import reader
+from ringfence.audit import chain, reader
 from ringfence.cli.audit_log import audit_option, log_to_read
 from ringfence.cli.messages import print_json, printable, say
+from ringfence.errors import PolicyError
 from ringfence.policy.units import parse_time
 
 _WIDEST = 200  # Characters of a summary.
@@ -50,6 +51,8 @@ def command(
 ) -> None:
     """List the log's records, oldest first. This doesn't verify them.
 
+    A run that is going on, or whose caller was killed, is listed as unfinished.
+
     \b
     Examples:
       ringfence audit show --kind run --since 1h
@@ -58,6 +61,8 @@ def command(
     """
     path = log_to_read(file, audit)
     wanted = [kind for given in kinds for kind in given.split(",")]
+    began = datetime.now(UTC)
+    unfinished = set() if as_json else _unfinished(path, must_exist=not follow)
     for line in reader.follow(path) if follow else reader.read(path):
         record = line.record()
         if record is None:
@@ -65,11 +70,17 @@ def command(
                 f"skipped {line.place}, which {'is no record' if line.finished else 'is cut short'}"
             )
             continue
-        if wanted and record.get("kind") not in wanted:
+        kind, time = record.get("kind"), _time(record)
+        if kind == "start" and not as_json:
+            # A run takes one line: that of its end, or of its start while it has no end.
+            if unfinished and chain.claimed(line.data) in unfinished:
+                record |= {"kind": "run", "reason": "unfinished"}
+            elif "start" not in wanted and (wanted or not (time and time > began)):
+                continue
+        if wanted and kind not in wanted and record.get("kind") not in wanted:
             continue
         if not str(record.get("sandbox", "")).startswith(sandbox):
             continue
-        time = _time(record)
         if (since and not (time and time >= since)) or (until and not (time and time <= until)):
             continue
         if as_json:
@@ -78,6 +89,21 @@ def command(
             print(printable(_summary(record, time)))
         if follow:
             sys.stdout.flush()
+
+
+def _unfinished(path: str, *, must_exist: bool) -> set[chain.Link]:
+    """The starts in the log that have no end: the run goes on, or its caller was killed."""
+    starts: dict[int | None, chain.Link] = {}
+    try:
+        for line in reader.read(path):
+            if b'"kind":"start"' in line.data[:128] and (link := chain.claimed(line.data)):
+                starts[link.number] = link
+            else:
+                starts.pop(reader.start_of(line), None)
+    except PolicyError:
+        if must_exist:
+            raise
+    return set(starts.values())
 
 
 def _time(record: dict[str, Any]) -> datetime | None:
@@ -90,6 +116,8 @@ def _summary(record: dict[str, Any], time: datetime | None) -> str:
     found = record.get
     if found("kind") == "run":
         details = f"{ending(record)}: {program(record)}"
+    elif found("kind") == "start":
+        details = program(record)
     elif isinstance(data := found("data"), dict):
         details = " ".join(f"{key}={json.dumps(v, ensure_ascii=False)}" for key, v in data.items())
     else:
@@ -101,7 +129,7 @@ def _summary(record: dict[str, Any], time: datetime | None) -> str:
 
 
 def ending(outcome: dict[str, Any]) -> str:
-    reason = outcome.get("reason")
+    reason = outcome.get("reason", "unfinished")
     number = {"exited": outcome.get("exit_code"), "signaled": outcome.get("signal")}.get(
         str(reason)
     )

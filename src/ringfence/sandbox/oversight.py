@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import weakref
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Coroutine, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ringfence import imports, portable
@@ -160,22 +160,45 @@ class Call:
             session, session.execute(order, self.limits, self.stdin, on_output)
         )
 
-    async def recorded(self, session: Session, running: Awaitable[Result]) -> Result:
-        try:
+    async def recorded(self, session: Session, running: Coroutine[Any, Any, Result]) -> Result:
+        """Record the start, await `running`, and record the end."""
+        with contextlib.closing(running):
+            self._record_start(session)
+            return await self._record_end(session, running)
+
+    @contextlib.contextmanager
+    def starting(self, session: Session) -> Iterator[None]:
+        """Record the start of a program that the block spawns, and its end if the block fails."""
+        self._record_start(session)
+        with self._recording_failure(session):
+            yield
+
+    def _record_start(self, session: Session) -> None:
+        """A caller that is killed records no end, so this is all that the log will have."""
+        if recorder := session.reporter.recorder:
+            self.details["start"] = recorder.start(self.details | self._as_written)
+
+    async def _record_end(self, session: Session, running: Awaitable[Result]) -> Result:
+        with self._recording_failure(session):
             result = await running
+        self._record(session, result)
+        return result
+
+    @contextlib.contextmanager
+    def _recording_failure(self, session: Session) -> Iterator[None]:
+        try:
+            yield
         except GeneratorExit:
             raise
         except BaseException as error:
             with contextlib.suppress(RingfenceError):  # The first failure is the one to tell.
                 self._record(session, None, str(error) or "the caller was interrupted")
             raise
-        self._record(session, result)
-        return result
 
     def record_when_done(self, session: Session, run: Run) -> None:
         """For a spawned program, which nobody need wait for."""
         if session.reporter.recorder or reporter.logger():
-            task = waiting.start(self.recorded(session, run.result()))
+            task = waiting.start(self._record_end(session, run.result()))
             _recordings.add(task)
             session.recordings = [*(each for each in session.recordings if not each.done), task]
 

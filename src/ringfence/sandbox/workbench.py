@@ -97,7 +97,7 @@ class Workbench:
         if size:
             call.details["pty"] = True
             order["env"].setdefault("TERM", "xterm-256color")
-        with loop.lock:
+        with call.starting(session), loop.lock:
             run = session.begin(order, call.limits, streamed=True)
             run.in_background, run.paced = True, False
             if not keeps_all:

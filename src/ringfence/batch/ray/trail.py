@@ -38,6 +38,7 @@ class Trail:
             "files": list(map(os.fspath, job.get("files", ()))),
             "snapshot": os.fspath(job.get("snapshot", "")),
         }
+        self._details["start"] = self._recorder().start(self._details)
 
     def ended(self, result: Result, events: Events) -> None:
         if not self._recorder:
@@ -45,8 +46,7 @@ class Trail:
         recorder = self._recorder(backend=result.backend)
         for kind, data in events:
             recorder.event(kind, data)
-        if result.reason != "invalid":  # Such a job never ran.
-            recorder.run(self._details, result)
+        recorder.run(self._details, result)
 
     def broken(self, problem: str) -> None:
         if self._recorder:
