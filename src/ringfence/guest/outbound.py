@@ -173,6 +173,15 @@ def _send_content(fd: int, path: str, left: int) -> None:
         left -= len(data)
 
 
+def _is_hidden(found: os.stat_result, is_mounted: bool) -> bool:
+    """Whether what refused us is a mask, or the wall, since its mode would let us read."""
+    if is_mounted and not found.st_size:
+        return True
+    needed = 0o5 if stat.S_ISDIR(found.st_mode) else 0o4
+    mode = found.st_mode >> 6 if found.st_uid == os.geteuid() else found.st_mode
+    return mode & needed == needed
+
+
 class Sender:
     """Sends the file or folder `top`, of at most `limit` bytes, under the name "".
 
@@ -193,7 +202,8 @@ class Sender:
         if not stat.S_ISDIR(found.st_mode):
             return self._send_file(open_regular(top, os.O_RDONLY), "", top)
         write_all(1, Entry(records.FOLDER, "", found.st_mode).pack())
-        unseen = folders.Mounts(top).hidden
+        mounts = folders.Mounts(top)
+        unseen = mounts.hidden
         try:
             for name, found in folders.walk(top, folders.Names(), unseen):
                 path = folders.beneath(top, name)
@@ -205,7 +215,7 @@ class Sender:
                 except FileNotFoundError:
                     continue
                 except PermissionError:
-                    if not self._insist:
+                    if not (self._insist or _is_hidden(found, name in mounts.foreign)):
                         raise
                     unseen.add(name)
                 write_all(1, Entry(records.UNSEEN, name).pack())

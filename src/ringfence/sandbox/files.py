@@ -175,7 +175,9 @@ class AsyncFiles:
                 landing.add(item)
 
         try:
-            with self._job("send", name, limit, False) as job:
+            with self._job(
+                "send", name, limit, False, hidden=transfer.hidden_in(session, name)
+            ) as job:
                 await job.pour(land)
             tree.finish()
             await offload(landing.finish, finish=True)
@@ -199,9 +201,13 @@ class AsyncFiles:
                 await job.send(pieces, from_disk=from_disk)
 
     @contextlib.contextmanager
-    def _job(self, operation: str, name: str, *arguments: object) -> Iterator[Operation]:
+    def _job(
+        self, operation: str, name: str, *arguments: object, hidden: Iterable[str] = ()
+    ) -> Iterator[Operation]:
         try:
-            with Operation(self._get_session().link, operation, name, *arguments) as job:
+            with Operation(
+                self._get_session().link, operation, name, *arguments, hidden=hidden
+            ) as job:
                 yield job
         except OSError as error:
             error.filename = error.filename or name

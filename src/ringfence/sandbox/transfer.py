@@ -50,11 +50,32 @@ def _spared(link: Link) -> dict[str, bool]:
     return dict.fromkeys(read_only, False) | dict.fromkeys(layer.stand_ins(), True)
 
 
+def hidden_in(session: Session, top: str) -> list[str]:
+    """The stand-ins for hidden paths beneath `top` in a copied workspace, relative to `top`."""
+    link, policy = session.link, session.policy
+    with loop.lock:
+        spared = _spared(link)
+    granted = set(map(os.path.realpath, (*policy.read, *policy.write))) if spared else set()
+    inside = posixpath.join(posixpath.normpath(posixpath.join(link.cwd, top)), "")
+    return [
+        path.removeprefix(inside)
+        for name, is_stand_in in spared.items()
+        if is_stand_in and f"{link.blueprint.cwd}/{name}" not in granted
+        if (path := f"{link.cwd}/{name}").startswith(inside)
+    ]
+
+
 class Operation:
     """A file job in the guest. Use it in `with`, which ends the job if it is left early."""
 
     def __init__(
-        self, link: Link, operation: str, *arguments: Any, seed: bool = False, whole: bool = False
+        self,
+        link: Link,
+        operation: str,
+        *arguments: Any,
+        seed: bool = False,
+        whole: bool = False,
+        hidden: Iterable[str] = (),
     ) -> None:
         """With `whole`, it is about the whole workspace, and spares what only stands in there."""
         self._bell = Bell()
@@ -66,7 +87,9 @@ class Operation:
         self._patience = math.inf if operation == "watch" else SLOW_TIME
         order = {"kind": "files", "operation": operation, "arguments": arguments, "seed": seed}
         with loop.lock:
-            self._job = link.start(order | {"spared": _spared(link) if whole else {}}, self)
+            self._job = link.start(
+                order | {"spared": _spared(link) if whole else dict.fromkeys(hidden, True)}, self
+            )
 
     def __enter__(self) -> Operation:
         return self
