@@ -208,7 +208,7 @@ def test_a_hidden_file_that_the_host_made_anew_stays_hidden(project, mode):
         assert result.stdout == "" and (refused(result, HIDDEN) or result.backend != "native")
         (project / ".env").unlink()
         (project / ".env").write_text("canary")
-    assert ringfence.run("cat .env", **fields).stdout == "canary"
+    assert ringfence.run("cat .env", read=project / ".env", **fields).stdout == "canary"
 
 
 def test_a_part_of_the_system_can_be_hidden():

@@ -110,9 +110,9 @@ def test_json_lists_the_changes_that_are_kept():
 
 
 def test_a_hidden_file_cannot_be_read(project):
-    (project / ".env").write_text("canary")
-    assert run("cat", ".env").stdout == b"canary"
-    assert run("--hide", ".env", "sh", "-c", "cat .env; echo done").stdout == b"done\n"
+    (project / "private").write_text("canary")
+    assert run("cat", "private").stdout == b"canary"
+    assert run("--hide", "private", "sh", "-c", "cat private; echo done").stdout == b"done\n"
 
 
 def test_a_timeout_is_124_and_keeps_the_output_so_far():

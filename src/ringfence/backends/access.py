@@ -2,35 +2,27 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+import sys
+import time
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from ringfence import state
-from ringfence.backends import protected
+from ringfence.backends import protected, repository
 from ringfence.backends.callers_python import tools_own
 from ringfence.errors import PolicyError
 from ringfence.guest import globs
 from ringfence.paths import nearest, within
 from ringfence.policy import Policy, source_file
-
-CREDENTIALS = (
-    ".ssh .gnupg .aws .azure .kube .docker .oci .netrc .git-credentials .npmrc .yarnrc.yml .pypirc "
-    ".pgpass .my.cnf .s3cfg .boto .vault-token .password-store .terraformrc .terraform.d .pki "
-    ".mozilla .thunderbird .Xauthority .bash_history .zsh_history .python_history .psql_history "
-    ".cargo/credentials .cargo/credentials.toml .gem/credentials .m2/settings.xml "
-    ".gradle/gradle.properties .config/gcloud .config/gh .config/glab-cli .config/hub .config/op "
-    ".config/rclone .config/sops .config/doctl .config/git/credentials"
-    " .config/containers/auth.json "
-    ".config/google-chrome .config/chromium .config/BraveSoftware .local/share/keyrings "
-    ".cache/huggingface/token .cache/huggingface/stored_tokens .claude .claude.json "
-    ".codex .gemini Library/Keychains"
-).split()
+from ringfence.policy.credentials import IN_HOME
 
 MAX_HIDDEN = 4096
 MAX_SEARCHED = 2_000_000
 _MAX_LINKS = 40
 # The sandbox has its own of these.
 _OWN = ("/proc", "/dev", "/.ringfence")
+# Not among the hidden dot entries, if the home folder is itself the workspace.
+_OF_CHECKOUT = (".git", ".gitignore", ".gitattributes", ".gitmodules")
 
 
 class Grant(NamedTuple):
@@ -52,7 +44,10 @@ class Access(NamedTuple):
     git_folder: str | None = None  # the (shared) git folder, if it is granted outside the workspace
 
     def protects(self, path: str) -> bool:
-        """Whether the host may later execute the workspace's `path`, which is relative."""
+        """Whether the workspace's relative `path` is hidden, or the host may later execute it."""
+        whole = f"{self.workspace}/{path}"
+        if whole.startswith(hidden := tuple(self.hidden)) and nearest(whole, hidden):
+            return True
         return protected.covers(self.protected, self.workspace or "", path)
 
 
@@ -101,23 +96,106 @@ def resolve_access(policy: Policy) -> Access:
         modes.update(dict.fromkeys(_spread(real, on_the_way), mode))
         links.update(on_the_way)
     workspace = traced[-1][3] if policy.workspace else None
-    shared = protected.linked_git_folder(workspace) if workspace else None
-    if workspace and shared:
-        modes.setdefault(shared, modes[workspace])
-    hidden = _outermost(match_hidden(policy, workspace))
+    named, home, since = set(modes), os.path.realpath(home_folder()), time.time_ns()
+    top, git_folder = _repository(policy, workspace, home) if workspace else (None, None)
+    if top and not nearest(top, modes):
+        modes[top] = "read"
+    if workspace and git_folder:
+        modes.setdefault(git_folder, modes[workspace])
+    hidden = _outermost(match_hidden(policy, workspace, top))
     for path in hidden:
         if path == "/" or within(path, "/proc") or path == "/dev":
             raise PolicyError(f"hide: {path!r} can't be hidden; remove it from hide")
     if workspace and any(within(workspace, path) for path in hidden):
         raise PolicyError(f"hide: it covers the workspace {workspace!r}; hide paths inside it")
-    grants = [Grant(path, mode) for path, mode in modes.items()]
     masked = set(hidden)
-    grants = [grant for grant in grants if not nearest(grant.path, masked)]
-    withheld, (kept, watched) = _withheld(policy, grants), _protected(policy, grants)
-    return Access(workspace, grants, links, hidden, withheld, kept, watched, git_folder=shared)
+    modes = {path: mode for path, mode in modes.items() if not nearest(path, masked)}
+    grants = [Grant(path, mode) for path, mode in modes.items()]
+    withheld = _withheld(policy, modes)
+    # To name "/" is to ask for the whole machine, with the tools in the home folder.
+    hides_dots = any(within(home, real) and real != "/" for _, _, _, real, _ in traced)
+    dot_links: list[str] = []
+    if hides_dots:
+        dot_entries, dot_links = _dot_entries(home, modes, workspace)
+        withheld += dot_entries
+    found: list[str] = []
+    if workspace:
+        from ringfence.backends import credentials
+
+        unseen = masked.union(path for path in withheld if not within(workspace, path))
+        found = credentials.find(top or workspace, named, unseen, since)
+    withheld = _not_yet_covered({*withheld, *found}, modes)
+    kept, watched = _protected(policy, grants, top, dot_links)
+    bounds = {*withheld, *modes}
+    return Access(
+        workspace,
+        grants,
+        links,
+        hidden,
+        withheld,
+        [path for path in kept if nearest(path, bounds) in modes],
+        watched,
+        credentials=tuple(sorted(set(found).intersection(withheld))),
+        dot_entries_of=home if hides_dots else None,
+        repository=top,
+        git_folder=git_folder if git_folder in modes else None,
+    )
 
 
-def _protected(policy: Policy, grants: list[Grant]) -> tuple[list[str], list[str]]:
+def _repository(policy: Policy, workspace: str, home: str) -> tuple[str | None, str | None]:
+    """The checkout's top and its git folder, each only if it is to be opened with `workspace`."""
+    whole = policy.whole_repository
+    found = repository.around(workspace, home) if whole else repository.at(workspace)
+    if not found or within(found.git_folder, workspace):
+        return None, None
+    stores = [f"{home}/{name}" for name in IN_HOME] + [state.state_root()]
+    if found.top == workspace:
+        return None, found.git_folder
+    if any(within(found.top, os.path.realpath(store)) for store in stores):
+        return None, None
+    return found.top, found.git_folder
+
+
+def _dot_entries(
+    home: str, modes: dict[str, str], workspace: str | None
+) -> tuple[list[str], list[str]]:
+    """The real paths behind the home folder's dot entries, and the links that lead to them."""
+    if not (homes_grant := nearest(home, modes)):
+        return [], []
+    try:
+        names = [name for name in os.listdir(home) if name.startswith(".")]
+    except FileNotFoundError:
+        return [], []
+    except OSError as error:
+        raise PolicyError(
+            f"{home!r} can't be searched for dot entries to hide ({error.strerror}); make it "
+            "readable, or name folders inside it"
+        ) from None
+    spared = _OF_CHECKOUT if workspace == home else ()
+    entries = [f"{home}/{name}" for name in names if name not in spared]
+    if os.path.realpath(f"{home}/.config") not in modes:
+        entries += _links_in(f"{home}/.config")  # Where managers of dot files put most of theirs.
+    found, links = [], list[str]()
+    for entry in entries:
+        with contextlib.suppress(PolicyError):  # A loop of links leads nowhere.
+            real, on_the_way = trace(entry)
+            links += on_the_way
+            # What a link leads to in a folder that is named apart stays as that folder is.
+            is_part = nearest(real, modes) == homes_grant and not within(home, real)
+            if is_part and os.path.exists(real):
+                found.append(real)
+    return found, links
+
+
+def _not_yet_covered(withheld: set[str], modes: dict[str, str]) -> list[str]:
+    """Those that no other one covers, unless a grant in between opens them again."""
+    bounds = {*withheld, *modes}
+    return sorted(p for p in withheld if nearest(os.path.dirname(p), bounds) not in withheld)
+
+
+def _protected(
+    policy: Policy, grants: list[Grant], checkout: str | None, links: list[str]
+) -> tuple[list[str], list[str]]:
     modes = {grant.path: grant.mode for grant in grants}
     roots = [path for path, mode in modes.items() if mode != "read" and os.path.isdir(path)]
     if not roots or policy.read_only:
@@ -129,10 +207,11 @@ def _protected(policy: Policy, grants: list[Grant]) -> tuple[list[str], list[str
         return modes.get(path, "read")
 
     # The home folder's own may be links into a root, as with a repository of dot files.
-    places = [path for top in {*roots, home_folder()} for path in protected.places(top)]
+    tops = {*roots, home_folder(), *filter(None, [checkout])}
+    places = [path for top in tops for path in protected.places(top)]
     places += filter(None, [source_file(policy)])
     watched = [path for path in places if path not in modes and mode_around(path) == "write"]
-    found: set[str] = set()
+    found = set(links)
     for path in places:
         if os.access(path, os.F_OK, follow_symlinks=False):
             for each in (path, *_links_in(path)):
@@ -188,12 +267,11 @@ def _spread(path: str, links: dict[str, str]) -> Iterator[str]:
             yield entry.path
 
 
-def _withheld(policy: Policy, grants: list[Grant]) -> list[str]:
-    if not grants:
+def _withheld(policy: Policy, named: Collection[str]) -> list[str]:
+    if not named:
         return []
     home = os.path.realpath(home_folder())
-    named = {grant.path for grant in grants}
-    paths = [f"{home}/{name}" for name in CREDENTIALS]
+    paths = [f"{home}/{name}" for name in IN_HOME]
     if policy.audit not in (None, "default"):  # That one is in the state folder.
         from ringfence.audit.place import generations
 
@@ -207,32 +285,77 @@ def _withheld(policy: Policy, grants: list[Grant]) -> list[str]:
     return [path for path in found if path not in named]
 
 
-def match_hidden(policy: Policy, workspace: str | None) -> set[str]:
+def match_hidden(policy: Policy, workspace: str | None, checkout: str | None = None) -> set[str]:
+    """The real paths that `hide` matches. `checkout` is opened too, above the workspace."""
     found: set[str] = set()
-    budget = iter(range(MAX_SEARCHED))
+    budget, since = iter(range(MAX_SEARCHED)), time.time_ns()
     for pattern in policy.hide:
-        if os.path.isabs(pattern):
-            tops = ["/"]
-        elif globs.has_wildcard(pattern):
-            # A relative glob holds in all that the policy opens for work, at any depth if bare.
-            tops = [workspace, *policy.write] if workspace else [*policy.write, *policy.read]
-            pattern = pattern if "/" in pattern.rstrip("/") else f"**/{pattern}"
-            if not pattern.startswith("**"):
-                tops.append(os.getcwd())
-        else:
-            tops = [os.getcwd(), *([workspace] if workspace else [*policy.write, *policy.read])]
-        # Hiding a folder hides all that is in it, now and later.
-        whole = pattern.removesuffix("/**")
-        try:
-            matches = (path for top in tops for path in globs.expand(top, whole, budget, _OWN))
-            found.update(os.path.realpath(path) for path in matches if os.path.exists(path))
-        except OSError:
-            raise PolicyError(
-                f"hide: {pattern!r} searches more than {MAX_SEARCHED} files; narrow it"
-            ) from None
+        is_name = _is_bare(pattern) and not globs.has_wildcard(pattern)
+        for top, each in _searches(policy, pattern, workspace, checkout):
+            try:
+                if is_name and each != pattern and top in (workspace, checkout):
+                    paths = _named(top, pattern, since, budget)
+                else:
+                    # Hiding a folder hides all that is in it, now and later.
+                    paths = _matches(top, each.removesuffix("/**"), budget)
+                # A name such as "logs" isn't meant for git's own files.
+                paths = (p for p in paths if not (is_name and "/.git/" in p.removeprefix(top)))
+                matches = set(map(os.path.realpath, filter(os.path.exists, paths)))
+            except OSError:
+                raise PolicyError(
+                    f"hide: {pattern!r} searches more than {MAX_SEARCHED} files; narrow it, or "
+                    "give an absolute path"
+                ) from None
+            if workspace and top == checkout:
+                matches = {path for path in matches if not within(workspace, path)}
+            found |= matches
         if len(found) > MAX_HIDDEN:
             raise PolicyError(f"hide: more than {MAX_HIDDEN} paths match; hide their folders")
     return found
+
+
+def _is_bare(pattern: str) -> bool:
+    return "/" not in pattern and pattern not in (".", "..")
+
+
+def _searches(
+    policy: Policy, pattern: str, workspace: str | None, checkout: str | None
+) -> list[tuple[str, str]]:
+    """The folders in which an entry of `hide` holds, each with the glob to match there."""
+    if os.path.isabs(pattern):
+        return [("/", pattern)]
+    tops = [*filter(None, (workspace, checkout))] or [*policy.write, *policy.read]
+    if not (_is_bare(pattern) or globs.has_wildcard(pattern)):
+        return [(top, pattern) for top in (os.getcwd(), *tops)]
+    # It holds in all that the policy opens for work, and at any depth if it is bare.
+    deep = f"**/{pattern}" if _is_bare(pattern) else pattern
+    found = [(top, deep) for top in dict.fromkeys((*tops, *policy.write))]
+    walks_here = globs.has_wildcard(pattern) and deep.startswith("**")
+    return found if walks_here else [*found, (os.getcwd(), pattern)]
+
+
+def _named(top: str, name: str, since_ns: int, budget: Iterator[int]) -> Iterator[str]:
+    """As `_matches` for a name at any depth, but from the cached listings where they will do."""
+    from ringfence.listing import listings
+
+    folders = listings(top, after_ns=since_ns)
+    found = [os.path.join(top, path, name) for path, each in folders.items() if name in each.names]
+    has_locked = folders.unlisted or not all(map(os.path.lexists, found))
+    # Beyond Linux, file systems mostly ignore case, which only a look-up can do as they do.
+    if has_locked or sys.platform != "linux":
+        return _matches(top, f"**/{name}", budget)
+    return iter(found)
+
+
+def _matches(top: str, pattern: str, budget: Iterator[int]) -> Iterator[str]:
+    """The paths that match, and the locked folders in which some might."""
+    from ringfence.backends.credentials import could_be_unlocked
+
+    locked: list[str] = []
+    yield from globs.expand(top, pattern, budget, _OWN, locked.append)
+    for path in locked:
+        if folder := could_be_unlocked(top, os.path.normpath(path)):
+            yield folder
 
 
 def _outermost(paths: Iterable[str]) -> list[str]:

@@ -1,16 +1,31 @@
 """Turns the guest's notes about refused calls into denials, each with the change that allows it."""
 
 import os
+import re
 from collections.abc import Sequence
 
+from ringfence.errors import RingfenceError
 from ringfence.paths import within
-from ringfence.policy import Policy
+from ringfence.policy import Policy, credentials
 from ringfence.result import Denial
+
+_NOT_IN_HIDE = "remove what matches it from hide"
+_REFUSAL = r"Permission denied|EACCES|No such file|ENOENT"
+_NAME = r"[^\s'\"`‘’:,()]+"  # noqa: RUF001 (the quotes of GNU's messages)
+_MOST_NAMED = 10
 
 
 def explain(note: bytes, policy: Policy, hidden: Sequence[str]) -> Denial | None:
-    """None if the host would have refused it too. The note is the sandbox's, and so hostile."""
+    """None if the host would have refused it too. The note is the sandbox's, and so hostile.
+
+    A hidden path that was opened to read ("h") or to write ("H") counts without `explain` too.
+    `hidden` has the paths that `hide` matched.
+    """
     kind, text = note[:1], os.fsdecode(note[1:4097])
+    if kind in (b"h", b"H") and "\0" not in text and text.startswith("/"):
+        return _of_hidden(os.path.normpath(text), "read" if kind == b"h" else "write", hidden)
+    if not policy.explain:
+        return None
     if kind == b"c" and text.isascii() and text.isdigit() and len(text) < 5:
         from ringfence.linux.seccomp.numbers import numbers
 
@@ -25,9 +40,55 @@ def explain(note: bytes, policy: Policy, hidden: Sequence[str]) -> Denial | None
     if not usable or place == "/" or within(path, "/proc"):
         return None
     if any(within(path, folder) for folder in hidden):
-        return Denial(field, path, "remove what matches it from hide")
+        return Denial(field, path, _NOT_IN_HIDE)
     if within(path, "/dev") and not within(path, "/dev/shm"):
         return Denial.fixed_by("device", path, "devices", path) if place == path else None
     if field == "write" and policy.read_only:
         return Denial(field, path, "turn read_only off, and add the path to write")
     return Denial.fixed_by(field, path, field, place)
+
+
+def _of_hidden(path: str, field: str, hidden: Sequence[str]) -> Denial | None:
+    exists = os.path.lexists(path)
+    if field == "read" and not exists:
+        return None
+    if any(within(path, folder) for folder in hidden):
+        return Denial(field, path, _NOT_IN_HIDE)
+    fix = Denial.fixed_by(field, path, field, _as_typed(path)).fix
+    if not exists:
+        return Denial(field, path, f"it is hidden unless named: make it outside, then {fix}")
+    return Denial(field, path, f"it is hidden unless named: {fix}", (field, path))
+
+
+def _as_typed(path: str) -> str:
+    """The shortest way to give `path` to a flag from the current folder."""
+    try:
+        relative = os.path.relpath(path)
+    except OSError:
+        return path
+    return path if relative.startswith(("..", "-", "~")) else relative
+
+
+def names_refused(output: bytes) -> list[str]:
+    """The paths in a program's error messages that may be those of credentials."""
+    lines = [line for line in os.fsdecode(output).splitlines() if re.search(_REFUSAL, line)]
+    words = {os.path.normpath(word) for line in lines for word in re.findall(_NAME, line)}
+    return sorted(word for word in words if credentials.candidates(word.split("/")))
+
+
+def of_credentials(names: list[str], policy: Policy) -> list[Denial]:
+    """Denials for those of `names` that are hidden, where no note tells of them. It may block."""
+    from ringfence.backends.plots import resolve_access
+
+    try:
+        access = resolve_access(policy)
+    except (RingfenceError, OSError):
+        return []
+    found = []
+    for name in names:
+        # Programs name it from wherever they are, and a copy of the workspace has a longer path.
+        whole = os.path.normpath(os.path.join(access.workspace or "/", name))
+        exact = [path for path in access.credentials if f"{path}/" in f"{whole}/"]
+        found += exact or [path for path in access.credentials if path.endswith(f"/{name}")]
+    denials = (_of_hidden(path, "read", ()) for path in dict.fromkeys(found[:_MOST_NAMED]))
+    return list(filter(None, denials))

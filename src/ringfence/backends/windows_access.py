@@ -7,13 +7,14 @@ import os
 
 from ringfence import portable, state
 from ringfence.backends import protected
-from ringfence.backends.access import CREDENTIALS, Access, Grant
+from ringfence.backends.access import Access, Grant
 from ringfence.errors import PolicyError
 from ringfence.paths import within
 from ringfence.policy import Policy, source_file
+from ringfence.policy.credentials import IN_HOME
 
 _CREDENTIALS = (
-    *CREDENTIALS,
+    *IN_HOME,
     "_netrc",
     "AppData/Roaming/GitHub CLI",
     *(f"AppData/Roaming/{name}" for name in ("gcloud", "gnupg", "Mozilla", "postgresql", "rclone")),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import fnmatch
 import os
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 
 
 def has_wildcard(pattern: str) -> bool:
@@ -13,18 +13,28 @@ def has_wildcard(pattern: str) -> bool:
 
 
 def expand(
-    top: str, pattern: str, budget: Iterator[int], skipped: Container[str] = ()
+    top: str,
+    pattern: str,
+    budget: Iterator[int],
+    skipped: Container[str] = (),
+    on_locked: Callable[[str], object] | None = None,
 ) -> Iterator[str]:
     """The paths beneath `top` that match. Wildcards match dot files too.
 
     Each entry looked at takes one item from `budget`; at its end, `OSError` with E2BIG.
+    `on_locked` hears of each path that permissions keep us from looking at.
     """
     parts = [part for part in pattern.split("/") if part not in ("", ".")]
     pending = [(top, 0)]
     while pending:
         path, index = pending.pop()
         if index == len(parts):
-            if os.path.lexists(path):
+            try:
+                os.lstat(path)
+            except (OSError, ValueError) as error:
+                if on_locked and isinstance(error, PermissionError):
+                    on_locked(path)
+            else:
                 yield path
             continue
         part, last = parts[index], index == len(parts) - 1
@@ -32,7 +42,7 @@ def expand(
         pending.append((path if part == "**" else os.path.join(path, part), index + 1))
         if not has_wildcard(part) or path in skipped:
             continue
-        for entry in _entries(path or "."):
+        for entry in _entries(path or ".", on_locked):
             if next(budget, None) is None:
                 raise OSError(errno.E2BIG, "too many files to search")
             inner, is_folder = os.path.join(path, entry.name), entry.is_dir(follow_symlinks=False)
@@ -43,10 +53,12 @@ def expand(
                 pending.append((inner, index + 1))
 
 
-def _entries(path: str) -> Iterator[os.DirEntry[str]]:
+def _entries(path: str, on_locked: Callable[[str], object] | None) -> Iterator[os.DirEntry[str]]:
     try:
         entries = os.scandir(path)
-    except OSError:
+    except OSError as error:
+        if on_locked and isinstance(error, PermissionError):
+            on_locked(path)
         return
     with entries:
         yield from entries

@@ -46,7 +46,7 @@ class Monitor:
         self.is_elevated = False
         self.residents = self._written_at_survey = self._disk_excused = 0
         self.surveying = False
-        self._reporter = reporter
+        self.reporter = reporter
         self._warned: set[str] = set()
         self._timer: loop.Timer | None = None
         self._interval = link.box.interval
@@ -153,7 +153,7 @@ class Monitor:
     def warn(self, limit: str, current: float, most: float | None, warned: set[str]) -> None:
         if most is not None and current >= WARNING_SHARE * most and limit not in warned:
             warned.add(limit)
-            self._reporter.emit("limit.warning", limit=limit, current=current, max=most)
+            self.reporter.emit("limit.warning", limit=limit, current=current, max=most)
 
     def schedule(self) -> None:
         if self._timer:

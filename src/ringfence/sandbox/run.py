@@ -28,6 +28,7 @@ _TAIL = 2048
 MAX_DENIALS = 100
 _FILE_TOO_LARGE = (portable.SIGXFSZ, 128 + portable.SIGXFSZ << 8)
 _COMPLAINTS = {
+    "files": (b"Permission denied", b"EACCES", b"No such file", b"ENOENT"),
     "processes": (b"temporarily unavailable", b"new thread", b"EAGAIN", b"fork", b"native thread"),
     "disk": (b"No space left", b"ENOSPC", b"disk is full", b"too large", b"EFBIG", b"size limit"),
 }
@@ -247,7 +248,24 @@ class Run:
             await self._pay_for_writes()
         if self._ending is None and not self.reason:
             raise SandboxError(self._problem)
+        if self._last_words and monitor.policy.workspace:
+            await self._explain_hidden_files()
         return self._conclude(self._ending or Ending(portable.SIGKILL, 0.0, -1.0, 0, 0, 0))
+
+    async def _explain_hidden_files(self) -> None:
+        """Where nothing watches a program's calls, its complaint shows what it was refused."""
+        is_told = any(denial.kind in ("read", "write") for denial in self.denials)
+        if is_told or not self.complains_of("files"):
+            return
+        from ringfence.backends.explanation import names_refused, of_credentials
+
+        if not (names := names_refused(self._last_words)):
+            return
+        monitor = self._monitor
+        for denial in await waiting.offload(lambda: of_credentials(names, monitor.policy)):
+            with loop.lock:
+                monitor.reporter.emit("denial", **denial.to_dict(), allow=denial.allow)
+                self.deny(denial)
 
     async def _pay_for_writes(self) -> None:
         """A burst that ended between two looks is held to `disk_rate` all the same."""
