@@ -42,6 +42,7 @@ class Access(NamedTuple):
     dot_entries_of: str | None = None  # the real home folder, if its dot entries need naming
     repository: str | None = None  # the top of the checkout, if it is opened above the workspace
     git_folder: str | None = None  # the (shared) git folder, if it is granted outside the workspace
+    installed: tuple[str, ...] = ()  # those of `withheld` that lie in the tools that `dev` found
 
     def protects(self, path: str) -> bool:
         """Whether the workspace's relative `path` is hidden, or the host may later execute it."""
@@ -124,7 +125,8 @@ def resolve_access(policy: Policy) -> Access:
 
         unseen = masked.union(path for path in withheld if not within(workspace, path))
         found = credentials.find(top or workspace, named, unseen, since)
-    withheld = _not_yet_covered({*withheld, *found}, modes)
+    installed = _in_tools(policy, modes, withheld) if policy._found else []
+    withheld = _not_yet_covered({*withheld, *found, *installed}, modes)
     kept, watched = _protected(policy, grants, top, dot_links)
     bounds = {*withheld, *modes}
     return Access(
@@ -139,6 +141,7 @@ def resolve_access(policy: Policy) -> Access:
         dot_entries_of=home if hides_dots else None,
         repository=top,
         git_folder=git_folder if git_folder in modes else None,
+        installed=tuple(installed),
     )
 
 
@@ -185,6 +188,16 @@ def _dot_entries(
             if is_part and os.path.exists(real):
                 found.append(real)
     return found, links
+
+
+def _in_tools(policy: Policy, modes: dict[str, str], withheld: list[str]) -> list[str]:
+    """The user's own files in the tools that a preset found, unless another grant opens them."""
+    from ringfence.policy.toolchains import private_files
+
+    tools = {os.path.realpath(path) for path in policy._found.intersection(policy.read)}
+    others = modes.keys() - tools
+    bounds = {*others, *withheld}
+    return [path for path in private_files(tools) if nearest(path, bounds) not in others]
 
 
 def _not_yet_covered(withheld: set[str], modes: dict[str, str]) -> list[str]:
