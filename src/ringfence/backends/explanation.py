@@ -10,6 +10,10 @@ from ringfence.policy import Policy, credentials
 from ringfence.result import Denial
 
 _NOT_IN_HIDE = "remove what matches it from hide"
+_FIXED_IN_PLACE = (
+    "it is, or holds, a hidden or protected path, so it can't be moved or replaced here; "
+    "name that path in `write` if that is wanted"
+)
 _REFUSAL = r"Permission denied|EACCES|No such file|ENOENT"
 _NAME = r"[^\s'\"`‘’:,()]+"  # noqa: RUF001 (the quotes of GNU's messages)
 _MOST_NAMED = 10
@@ -18,11 +22,14 @@ _MOST_NAMED = 10
 def explain(note: bytes, policy: Policy, hidden: Sequence[str]) -> Denial | None:
     """None if the host would have refused it too. The note is the sandbox's, and so hostile.
 
-    A hidden path that was opened to read ("h") or to write ("H") counts without `explain` too.
-    `hidden` has the paths that `hide` matched.
+    These count without `explain` too: a hidden path that was opened to read ("h") or to write
+    ("H"), and a path that can't be moved ("p"). `hidden` has the paths that `hide` matched.
     """
     kind, text = note[:1], os.fsdecode(note[1:4097])
-    if kind in (b"h", b"H") and "\0" not in text and text.startswith("/"):
+    is_path = "\0" not in text and text.startswith("/")
+    if kind == b"p" and is_path:
+        return Denial("protected", os.path.normpath(text), _FIXED_IN_PLACE)
+    if kind in (b"h", b"H") and is_path:
         return _of_hidden(os.path.normpath(text), "read" if kind == b"h" else "write", hidden)
     if not policy.explain:
         return None
@@ -32,7 +39,7 @@ def explain(note: bytes, policy: Policy, hidden: Sequence[str]) -> Denial | None
         names = {number: name for name, number in numbers(os.uname().machine).items()}
         fix = "allow it in a profile in Docker's format, and name that in seccomp (--seccomp FILE)"
         return Denial("syscall", names.get(int(text), text), fix)
-    if kind not in (b"r", b"w") or "\0" in text or not text.startswith("/"):
+    if kind not in (b"r", b"w") or not is_path:
         return None
     path, field = os.path.normpath(text), "read" if kind == b"r" else "write"
     place = path if field == "read" or os.path.lexists(path) else os.path.dirname(path)
