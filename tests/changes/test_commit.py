@@ -161,6 +161,23 @@ def test_the_index_is_a_change_only_when_something_is_staged(repository, listing
         assert listing(box.commit()) == {".git/index": "modified"}
 
 
+def test_git_status_outside_does_not_clash_with_staging_inside(repository, listing):
+    with repository.open() as box:
+        box.run("git rm -q --cached b.txt").check()
+        before = (repository / ".git/index").read_bytes()
+        repository.sh("touch -d yesterday a.txt; git status")
+        assert (repository / ".git/index").read_bytes() != before
+        assert listing(box.commit()) == {".git/index": "modified"}
+
+
+def test_staging_on_both_sides_is_a_conflict(repository):
+    with repository.open() as box:
+        box.run("echo x > a.txt; git commit -qam second").check()
+        repository.sh("echo y > b.txt; git add b.txt")
+        with pytest.raises(Conflict, match="index"):
+            box.commit()
+
+
 def test_git_status_inside_does_not_clash_with_git_add_outside(repository, listing):
     with repository.open() as box:
         box.run("touch -d yesterday a.txt; git status; echo x > new").check()

@@ -111,14 +111,16 @@ def test_either_name_of_the_workspace_leads_to_the_copy(project, listing):
         assert listing(box.commit(named)) == {"src/new": "added", "src/c.txt": "deleted"}
 
 
-def test_git_in_a_linked_worktree_never_writes_the_real_repository(project, listing):
+def test_git_in_a_linked_worktree_writes_the_real_repository_only_by_a_commit(project, listing):
     project.sh("git init -q; git add .; git commit -qm first; git worktree add -q ../linked")
     linked, before = type(project)(project.path.parent / "linked"), project.tree()
     with linked.open() as box, box.fork() as branch:
         for each in (branch, box):
             line = "echo x > b.txt; git commit -qam second; git log --format=%s; git status -s"
             assert each.run(line).check().stdout == "second\nfirst\n"
-            assert listing(each.changes()) == {"b.txt": "modified"}
+            changed = listing(each.changes())
+            assert changed[".git/refs/heads/linked"] == "modified"
+            assert [path for path in changed if not path.startswith(".git/")] == ["b.txt"]
         path = box.snapshot(project.path.parent / "saved")
     with linked.open(snapshot=path) as box:
         assert listing(box.commit()) == {"b.txt": "modified"}

@@ -111,6 +111,10 @@ class Transaction:
     def diff(self) -> str:
         return self._look(lambda view: patch.render(view.edits, view.host, view.read)) or ""
 
+    def export(self, take: Callable[[list[Edit], Tree], None]) -> None:
+        """Give `take` the edits and the layer, if a git folder is grafted; perhaps twice."""
+        self._look(lambda view: take(view.edits, view.layer) if view.git_folder else None)
+
     def propose(self, paths: selection.Paths = None, inside: str = "") -> Proposal | None:
         """Describe a commit, from copies that the sandbox can't change meanwhile."""
         root = self._require_root()

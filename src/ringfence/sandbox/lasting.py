@@ -99,14 +99,11 @@ class AsyncSandbox:
     async def _restore(self, path: StrPath) -> None:
         from ringfence.sandbox import snapshots
 
-        async with self._seeding() as seed:
+        async with self._seeding(snapshots.Seed()) as seed:
             self._review.date_back(await snapshots.restore(self._session, path, seed))
 
     @contextlib.asynccontextmanager
-    async def _seeding(self) -> AsyncIterator[Seed]:
-        from ringfence.sandbox.snapshots import Seed
-
-        seed = Seed()
+    async def _seeding(self, seed: Seed) -> AsyncIterator[Seed]:
         try:
             yield seed
             self._start_state = seed, await self._review.baseline()
@@ -333,15 +330,31 @@ class AsyncSandbox:
             fields = {"workspace_mode": "overlay"} | fields
         branch = await AsyncSandbox.open(resolve(self._policy, fields), **self._hooks._asdict())
         try:
-            if review.is_overlay(self.policy) and branch._review.root == self._review.root:
-                # Its changes are as old as ours, and so is what they could overwrite.
-                branch._review.adopt(await self._review.baseline())
-            async with branch._seeding() as seed:
-                await snapshots.copy(self._session, branch._session, seed)
+            await self._copy_to(branch)
         except BaseException:
             await branch.close()
             raise
         return branch
+
+    async def _copy_to(self, branch: AsyncSandbox) -> None:
+        from ringfence.sandbox import snapshots
+
+        root, git_folder = self._review.root, self._session.link.blueprint.git_folder
+        is_same = review.is_overlay(self.policy) and branch._review.root == root
+        if is_same:
+            # Its changes are as old as ours, and so is what they could overwrite.
+            branch._review.adopt(await self._review.baseline())
+        if not (is_same and git_folder and git_folder == branch._session.link.blueprint.git_folder):
+            async with branch._seeding(snapshots.Seed()) as seed:
+                await snapshots.copy(self._session, branch._session, seed)
+            return
+        from ringfence.sandbox.git_seed import GitSeed
+
+        # A copy of the git folder keeps its place relative to the workspace's.
+        async with branch._seeding(with_git := GitSeed(os.path.relpath(git_folder, root))):
+            await snapshots.copy(self._session, branch._session, with_git)
+            await self._review.use(lambda transaction: transaction.export(with_git.take))
+            await with_git.plant_git(branch._session)
 
     async def expose(self, port: int, host_port: int | None = None) -> tuple[str, int]:
         """An address on the host's loopback that leads to `port` inside, listening yet or not."""

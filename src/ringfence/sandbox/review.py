@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from ringfence import portable, state
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from ringfence.changes.baseline import Baseline
     from ringfence.changes.pending import PendingSet
     from ringfence.changes.transaction import Detached, GitLayer
+    from ringfence.sandbox.first_index import FirstIndex
     from ringfence.sandbox.origin import Origin
 
 T = TypeVar("T")
@@ -60,14 +62,21 @@ class Review:
         self._transaction: Transaction | None = None
         self._turn = waiting.Turns()
         self._listings: Mapping[str, Listing] = {}
-        if is_overlay(session.policy):
-            self._listings = listings(session.link.blueprint.cwd, after_ns=since_ns)
         self._git_listings: dict[str, Listing] = {}
-        if is_overlay(session.policy) and (folder := session.link.blueprint.git_folder):
-            # The changes to a git folder outside the workspace are reviewed beneath `.git`.
-            found = listings(folder, after_ns=since_ns)
+        self._index: FirstIndex | None = None
+        if is_overlay(session.policy):
+            self._record_host(session.link.blueprint.cwd, session.link.blueprint.git_folder)
+
+    def _record_host(self, root: str, git_folder: str | None) -> None:
+        self._listings = listings(root, after_ns=self._since_ns)
+        if git_folder:  # Its changes are reviewed beneath `.git`.
+            found = listings(git_folder, after_ns=self._since_ns)
             self._git_listings = {f".git/{path}".rstrip("/"): found[path] for path in found}
             self._listings = {**self._listings, **self._git_listings}
+        if ".git" in self._listings and not portable.WINDOWS:
+            from ringfence.sandbox.first_index import FirstIndex
+
+            self._index = FirstIndex(root, git_folder, self._since_ns)
 
     @property
     def root(self) -> str | None:
@@ -110,6 +119,8 @@ class Review:
             return await held.use(root, work)
         async with self._turn:
             try:
+                if self._index and self._baseline is None:  # A large index takes a while to read.
+                    await waiting.offload(self._known, finish=True)
                 transaction = self._open()
                 if self._session.link.box.has_remote_files:
                     from ringfence.sandbox import retrieval
@@ -143,13 +154,13 @@ class Review:
             return kept, left_out
         await close()
         try:
-            return await waiting.offload(
-                lambda: detached.keep(kept), finish=True
-            ), detached.left_out
+            kept = await waiting.offload(partial(detached.keep, kept), finish=True)
         except OSError as error:
             if error.errno not in _FULL:
                 raise
-        raise _no_room(f"the changes to {naming([c.path for c in listed(detached.edits)])}")
+            lost = naming([change.path for change in listed(detached.edits)])
+            raise _no_room(f"the changes to {lost}") from None
+        return kept, detached.left_out
 
     def may_have_changes(self) -> bool:
         """False only for overlays whose upper layers are empty."""
@@ -168,6 +179,8 @@ class Review:
 
     async def close(self) -> None:
         async with self._turn:
+            if self._index:
+                self._index.close()
             if self._transaction:
                 self._transaction.close()
                 self._transaction = None
@@ -176,7 +189,9 @@ class Review:
         _require_support()
         from ringfence.changes.baseline import Baseline
 
-        self._baseline = self._baseline or Baseline(self._since_ns, self._listings)
+        if self._baseline is None:
+            index = self._index.agreements() if self._index else {}
+            self._baseline = Baseline(self._since_ns, self._listings, index)
         return self._baseline
 
     def _open(self) -> Transaction:
