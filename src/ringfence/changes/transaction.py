@@ -9,7 +9,18 @@ import stat
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
-from ringfence.changes import apply, dependents, links, patch, pending, selection, store, worktrees
+from ringfence.changes import (
+    apply,
+    dependents,
+    history,
+    links,
+    patch,
+    pending,
+    report,
+    selection,
+    store,
+    worktrees,
+)
 from ringfence.changes.baseline import Baseline
 from ringfence.changes.compare import Comparison
 from ringfence.changes.edits import GIT, LINK, Edit, is_in_git, listed, parents
@@ -43,6 +54,7 @@ class Proposal(NamedTuple):
     changes: list[Change]
     patch: str
     seal: str
+    report: report.Report
 
 
 class _View:
@@ -63,6 +75,9 @@ class _View:
         """The new contents at `path`."""
         data = self.rewritten.get(path)
         return self.layer.read(path, size) if data is None else data[:size]
+
+    def sides(self) -> report.Sides:
+        return report.Sides(self.edits, self.protected_folders, self.left_out, self.host, self.read)
 
     def leave_out(self, failed: dict[str, str]) -> None:
         self.edits = dependents.withhold(self.edits, failed, self.layer, self.host)
@@ -108,8 +123,12 @@ class Transaction:
     def changes(self) -> list[Change]:
         return self._look(lambda view: listed(view.edits)) or []
 
-    def diff(self) -> str:
-        return self._look(lambda view: patch.render(view.edits, view.host, view.read)) or ""
+    def diff(self, ignored: bool = False) -> str:
+        return self.inspect(lambda sides: report.diff(sides, with_ignored=ignored)) or ""
+
+    def inspect(self, work: Callable[[report.Sides], T]) -> T | None:
+        """Do `work` with the changes as they are now, unless nothing can change."""
+        return self._look(lambda view: work(view.sides()))
 
     def export(self, take: Callable[[list[Edit], Tree], None]) -> None:
         """Give `take` the edits and the layer, if a git folder is grafted; perhaps twice."""
@@ -123,8 +142,10 @@ class Transaction:
         def describe(view: _View) -> Proposal | None:
             if not (staged := _stage_chosen(view, shelf, named, sync=False)).edits:
                 return None
-            text = patch.render(staged.edits, view.host, staged.read)
-            return Proposal(listed(staged.edits), text, _seal(staged.edits))
+            sides = view.sides()._replace(edits=staged.edits, read_new=staged.read)
+            found = report.describe(sides)
+            text = patch.render(report.shown(sides, found), view.host, staged.read)
+            return Proposal(found.changes, text, _seal(staged.edits), found)
 
         with store.locked(root) as shelf:  # Unlocking sweeps the copies away.
             return self._look(describe)
@@ -307,6 +328,7 @@ class Transaction:
             for edit in view.edits if git else ():  # A link there starts from another folder.
                 edit.protected |= bool(edit.new and edit.new.kind == LINK and is_in_git(edit.path))
             worktrees.judge(view.edits, host, view.layer.read, protected)
+            view.edits = history.spare(view.edits, host, view.layer.read)
         view.rewritten = {edit.path: edit.data for edit in view.edits if edit.data is not None}
         view.leave_out(view.left_out)
 

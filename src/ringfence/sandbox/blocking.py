@@ -86,6 +86,7 @@ class Sandbox:
     spawn = converted(AsyncSandbox.spawn, lambda started: Process(block(started)))
     changes = method(AsyncSandbox.changes)
     diff = method(AsyncSandbox.diff)
+    ref_changes = method(AsyncSandbox.ref_changes)
     commit = method(AsyncSandbox.commit)
     rollback = method(AsyncSandbox.rollback)
     snapshot = method(AsyncSandbox.snapshot)

@@ -23,8 +23,10 @@ from ringfence.sandbox.workbench import Workbench
 if TYPE_CHECKING:
     from pathlib import Path
 
+    from ringfence.changes import Transaction
     from ringfence.changes.baseline import Baseline
     from ringfence.changes.pending import PendingSet
+    from ringfence.changes.refs import RefChange
     from ringfence.gate import Grant
     from ringfence.sandbox.files import AsyncFiles
     from ringfence.sandbox.snapshots import Seed
@@ -244,10 +246,24 @@ class AsyncSandbox:
         self._session.require_open()
         return await self._review.use(lambda transaction: transaction.changes())
 
-    async def diff(self) -> str:
-        """The changes as a patch that `git apply` takes."""
+    async def diff(self, *, ignored: bool = False) -> str:
+        """The changes as a patch that `git apply` takes.
+
+        New files that the host's git ignores are in it only if `ignored`.
+        """
         self._session.require_open()
-        return await self._review.use(lambda transaction: transaction.diff())
+        return await self._review.use(lambda transaction: transaction.diff(ignored))
+
+    async def ref_changes(self) -> list[RefChange]:
+        """The git branches, tags and stashes that the changes add, move or delete."""
+        self._session.require_open()
+
+        def read(transaction: Transaction) -> list[RefChange]:
+            from ringfence.changes import report
+
+            return transaction.inspect(report.ref_changes) or []
+
+        return await self._review.use(read)
 
     async def commit(self, paths: Iterable[StrPath] | StrPath | None = None) -> list[Change]:
         """Apply the changes, or those at and beneath `paths`, to the host's folder.
