@@ -47,6 +47,12 @@ def variables(
     }
 
 
+def for_pip(packages: list[str]) -> dict[str, str]:
+    """Before Python 3.11, pip's default reader of metadata stops at a withheld direct_url.json."""
+    is_old = any(path.endswith(("/python3.9", "/python3.10")) for path in packages)
+    return {"_PIP_USE_IMPORTLIB_METADATA": "1"} if is_old else {}
+
+
 def caches(temp: str) -> dict[str, str]:
     """For a sandbox whose home is the caller's own, where the usual folders are hidden."""
     return {"XDG_CACHE_HOME": f"{temp}/.cache", "npm_config_cache": f"{temp}/.npm"}

@@ -90,6 +90,7 @@ class Grounds:
         files, env = gitsettings.plan(self.root, policy, self._access, self.inside)
         links: dict[str, str] = {}
         env["GIT_CEILING_DIRECTORIES"] = self._shared  # The home folder may be a repository.
+        env |= environment.for_pip(interpreter.packages)
         search = [os.path.dirname(python), *system.PATH]
         if not (self._beside or policy.read_only):
             self._has_packages = True

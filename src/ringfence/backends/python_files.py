@@ -32,7 +32,9 @@ class Selection(NamedTuple):
 
     paths: list[str]
     withheld: list[str]
-    installed: list[str]  # those of `withheld` in folders that only an installer changes
+    installed: list[
+        str
+    ]  # what is withheld, by `Access` too, in folders that only an installer changes
     emptied: list[str]  # the prefixes of which `paths` has only parts
 
 
@@ -86,7 +88,9 @@ class PythonFiles:
         installed = [path for path in dict.fromkeys(installed) if not is_open(path)]
         others = [path for path in self._in_packages if not is_open(path)]
         emptied = [top for top in prefixes if top not in tops]
-        return Selection([*tops, *paths], installed + others, installed, emptied)
+        return Selection(
+            [*tops, *paths], installed + others, [*installed, *access.installed], emptied
+        )
 
     def is_current(self) -> bool:
         stamps, now = self._stamps, time.monotonic()

@@ -154,7 +154,7 @@ def plan(
     search = [*ours, *usual]
     search += [f"{home}/.local/bin"] if user_site else []
     env = environment.variables(policy, user=user.name, home=users_home, temp=temp, path=search)
-    env |= git_variables
+    env |= git_variables | environment.for_pip(files.interpreter.packages)
     if access.dot_entries_of:
         env |= environment.caches(temp)
     if own_home and user_site:  # Python was started with the caller's home, and looks there.
