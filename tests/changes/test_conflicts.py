@@ -125,6 +125,22 @@ def test_a_snapshot_knows_what_was_committed_before_it(wide, tmp_path):
         assert len(box.commit([f"{MOD}/a.py", f"{MOD}/b.py"])) == 2
 
 
+@pytest.mark.harmless
+def test_the_users_edits_before_a_fork_are_no_changes_of_the_fork(project):
+    with project.open() as box:
+        box.run("echo x | tee b.txt blob").check()
+        project.sh("echo y | tee a.txt blob mine; mv src lib")
+        with box.fork() as branch:
+            for _ in range(2):
+                assert [change.path for change in branch.changes()] == ["b.txt", "blob"]
+                branch.rollback()
+            branch.run("echo z > a.txt").check()
+            with pytest.raises(Conflict, match=r"^'a\.txt', 'blob' changed"):
+                branch.commit()
+            branch.commit("b.txt")
+    assert project.sh("cat a.txt b.txt mine lib/c.txt") == "y\nx\ny\nc\n"
+
+
 def as_first_released(path):
     """Cut a snapshot's origin down to the listing of the top, as the first release wrote it."""
     data = gzip.decompress(path.read_bytes())

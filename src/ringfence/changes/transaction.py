@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple, TypeVar
 
 from ringfence.changes import (
@@ -248,6 +248,25 @@ class Transaction:
 
         return self._look(read)
 
+    def differences(self) -> tuple[dict[str, bool], set[str]]:
+        """Each path that differs from the host's, with whether it conflicts; and those left out."""
+
+        def read(view: _View) -> tuple[dict[str, bool], set[str]]:
+            return {edit.path: edit.conflict for edit in view.edits}, set(view.left_out)
+
+        return self._look(read, judged=False) or ({}, set())
+
+    def pass_over(self, paths: Container[str]) -> None:
+        """Take these paths as they are now for no change, until the sandbox changes them."""
+
+        def agree(view: _View) -> None:
+            for edit in view.edits:
+                if edit.path in paths:
+                    new = edit.new and view.layer.identify(edit.path, edit.new)
+                    self._baseline.agree(edit.path, new)
+
+        self._look(agree, judged=False)
+
     def close(self) -> None:
         self._drop_git()
         if self._layer is not None:
@@ -267,17 +286,19 @@ class Transaction:
             )
         return self._root
 
-    def _look(self, work: Callable[[_View], T]) -> T | None:
+    def _look(self, work: Callable[[_View], T], *, judged: bool = True) -> T | None:
         if self._layer is None:
             return None
         for _ in range(_RETRIES):
             with contextlib.suppress(Vanished):
-                return self._look_once(self._layer, work, last_try=False)
-        return self._look_once(self._layer, work, last_try=True)
+                return self._look_once(self._layer, work, judged, last_try=False)
+        return self._look_once(self._layer, work, judged, last_try=True)
 
-    def _look_once(self, fd: int, work: Callable[[_View], T], *, last_try: bool) -> T:
+    def _look_once(self, fd: int, work: Callable[[_View], T], judged: bool, *, last_try: bool) -> T:
         notes = self._choose_git(fd) if self._git and _has_own_git(fd) else {}
         with self._compare(fd, self._baseline, last_try) as view:
+            if not judged:
+                return work(view)
             self._judge(view)
             view.left_out |= notes
             try:

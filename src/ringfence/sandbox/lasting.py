@@ -353,24 +353,25 @@ class AsyncSandbox:
         return branch
 
     async def _copy_to(self, branch: AsyncSandbox) -> None:
-        from ringfence.sandbox import snapshots
+        from ringfence.sandbox import git_seed, snapshots
 
-        root, git_folder = self._review.root, self._session.link.blueprint.git_folder
-        is_same = review.is_overlay(self.policy) and branch._review.root == root
-        if is_same:
+        root, link = self._review.root, self._session.link
+        is_akin = review.is_overlay(self.policy) and branch._review.root == root
+        if is_akin:
             # Its changes are as old as ours, and so is what they could overwrite.
             branch._review.adopt(await self._review.baseline())
-        if not (is_same and git_folder and git_folder == branch._session.link.blueprint.git_folder):
-            async with branch._seeding(snapshots.Seed()) as seed:
-                await snapshots.copy(self._session, branch._session, seed)
-            return
-        from ringfence.sandbox.git_seed import GitSeed
-
-        # A copy of the git folder keeps its place relative to the workspace's.
-        async with branch._seeding(with_git := GitSeed(os.path.relpath(git_folder, root))):
-            await snapshots.copy(self._session, branch._session, with_git)
-            await self._review.use(lambda transaction: transaction.export(with_git.take))
-            await with_git.plant_git(branch._session)
+        folder, with_git = link.blueprint.git_folder, None
+        if is_akin and folder and folder == branch._session.link.blueprint.git_folder:
+            # A copy of the git folder keeps its place relative to the workspace's.
+            with_git = git_seed.GitSeed(os.path.relpath(folder, root))
+        async with branch._seeding(with_git or snapshots.Seed()) as seed:
+            await snapshots.copy(self._session, branch._session, seed)
+            if with_git:
+                await self._review.use(lambda transaction: transaction.export(with_git.take))
+                await with_git.plant_git(branch._session)
+            is_copy = link.blueprint.copies_files or link.box.has_remote_files
+            if is_akin and is_copy and review.is_overlay(branch.policy):
+                await branch._review.forget_stale(self._review)
 
     async def expose(self, port: int, host_port: int | None = None) -> tuple[str, int]:
         """An address on the host's loopback that leads to `port` inside, listening yet or not."""

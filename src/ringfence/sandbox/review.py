@@ -112,6 +112,23 @@ class Review:
         self._baseline = baseline.branch()
         self._since_ns, self._listings = baseline.since_ns, baseline.listings
 
+    async def forget_stale(self, parent: Review) -> None:
+        """A fork of a copy gets the old versions of what the user has edited since that was made.
+
+        Those are no changes of the fork's, any more than they are of its `parent`'s.
+        """
+        from ringfence.changes.edits import parents
+
+        ours, _ = await self.use(lambda transaction: transaction.differences())
+        if any(ours.values()):
+            theirs, unknown = await parent.use(lambda transaction: transaction.differences())
+            stale = {
+                path
+                for path in ours.keys() - theirs.keys()
+                if unknown.isdisjoint(each or "." for each in (path, *parents(path)))
+            }
+            await self.use(lambda transaction: transaction.pass_over(stale))
+
     async def use(self, work: Callable[[Transaction], T]) -> T:
         """Do `work` with the transaction, on a thread that may block."""
         held, root = self._session.held, self.root
