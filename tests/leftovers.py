@@ -5,6 +5,7 @@ import ctypes
 import importlib.util
 import os
 import shutil
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -134,6 +135,12 @@ def snapshot(pid, state_home):
             elif target.startswith("/sys/fs/cgroup") or Path(target).match("ringfence-" + "?" * 12):
                 found |= {f"folder {path}" for path in Path(target).iterdir() if path.is_dir()}
     return found
+
+
+def sweep(backend):
+    """Have a new caller remove what a killed one left, as each does when it starts."""
+    code = f"import ringfence; ringfence.run('true', backend={backend!r})"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def settled(pid, state_home, before):

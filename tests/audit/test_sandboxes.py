@@ -5,6 +5,7 @@ import logging
 import subprocess
 import sys
 
+import leftovers
 import pytest
 from servers import Web
 
@@ -132,7 +133,8 @@ def test_a_run_whose_caller_was_killed_is_shown_as_unfinished(log, tmp_path, bac
         [sys.executable, "-c", KILLED, how, program, backend, log.path], cwd=project
     )
     assert caller.returncode == -9 and (project / "began").exists()
-    ringfence.run("false", audit=log.path)  # It also sweeps what the killed one left.
+    leftovers.sweep(backend)
+    ringfence.run("false", audit=log.path)
     assert [(record["kind"], record.get("start")) for record in log.records()] == [
         *(("start", None), ("run", 1), ("start", None), ("start", None), ("run", 4))
     ]

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterator
 from typing import Any
 
-from ringfence.guest import folders, records
+from ringfence.guest import folders, records, replacing
 from ringfence.guest.outbound import attribute_names, open_regular
 from ringfence.guest.records import Entry
 from ringfence.guest.streams import write_all
@@ -32,6 +32,9 @@ class Room:
             if self._left < 0:
                 raise OSError(errno.ENOSPC, records.NO_ROOM, name)
 
+    def fits(self, size: int) -> bool:
+        return self._left is None or size + _BLOCK <= self._left
+
     def replace(self, name: str) -> None:
         if self._left is not None and self._since_ns is not None:
             with contextlib.suppress(OSError):
@@ -53,18 +56,26 @@ def _incoming() -> Iterator[Entry | memoryview]:
 def _content(entry: Entry, items: Iterator[Any]) -> Iterator[memoryview]:
     left = entry.size
     while left:
-        piece = next(items)
+        if (piece := next(items, None)) is None:  # This is how the host cancels.
+            raise OSError(errno.ECANCELED, "", entry.name)
         left -= len(piece)
         yield piece
 
 
 @contextlib.contextmanager
+def _blamed_on(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = records.NO_ROOM if error.errno in replacing.FULL else error.strerror
+        raise OSError(error.errno, reason, name) from None
+
+
+@contextlib.contextmanager
 def _writing(fd: int, name: str) -> Iterator[int]:
     try:
-        yield fd
-    except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EFBIG)
-        raise OSError(error.errno, records.NO_ROOM if full else "", name) from None
+        with _blamed_on(name):
+            yield fd
     finally:
         os.close(fd)
 
@@ -98,13 +109,12 @@ def put(space: tuple[Any, Any]) -> None:
                 os.unlink(name)
             os.symlink(entry.link, name)
         else:
+            has_room = room.fits(entry.size) or not os.path.lexists(name)
             room.replace(name)
             room.take(entry.size, name)
-            with _writing(open_regular(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), name) as fd:
-                if entry.kind == records.FILE:
-                    os.fchmod(fd, entry.mode)
-                for piece in _content(entry, items):
-                    write_all(fd, piece)
+            mode = entry.mode if entry.kind == records.FILE else None
+            with _blamed_on(name):
+                replacing.write(name, entry.size, _content(entry, items), mode, has_room)
     while locked:
         _set_mode(locked.pop())
 
@@ -114,6 +124,15 @@ def store(names: list[str], space: Any, prefix: str, attributes: dict[str, str])
     put(space)
     for name in names:
         _set_attributes(name, prefix, attributes)
+        # Watchers expect a write, and inotify tells none of a file that came by link or rename.
+        with contextlib.suppress(OSError, AttributeError):
+            _touch_content(name)
+
+
+def _touch_content(name: str) -> None:
+    with _writing(open_regular(name, os.O_WRONLY), name) as fd:
+        if os.fstat(fd).st_size:
+            os.posix_fallocate(fd, 0, 1)  # It changes nothing, and counts as a write.
 
 
 def _set_attributes(name: str, prefix: str, attributes: dict[str, str]) -> None:

@@ -13,6 +13,7 @@ import sys
 
 from ringfence.guest import folders, records
 from ringfence.guest.outbound import Details
+from ringfence.guest.replacing import DRAFT
 from ringfence.guest.streams import write_all
 
 _SIGN_OF_LIFE_EVERY = 20_000  # milliseconds
@@ -30,6 +31,7 @@ _KINDS = {
     _MOVE_SELF: records.RENAME,
 }
 _ALL = sum(_KINDS)
+_NAMED_ONLY = 1 << 26  # IN_EXCL_UNLINK
 
 
 class Watch:
@@ -80,6 +82,8 @@ class Watch:
         folder, kind = self._folders.get(number), _KINDS.get(mask & _ALL)
         if folder is None or kind is None or (folder and not base):
             return  # What happens to a folder itself is told by its parent.
+        if base.startswith(DRAFT.encode()):
+            return
         name = os.path.join(folder, os.fsdecode(base))
         self._tell(kind, name or ".")
         if self._recursive and mask & _IS_FOLDER:
@@ -116,7 +120,8 @@ class Watch:
         if len(self._folders) >= records.MAX_WATCHED:
             raise OSError(errno.ENOBUFS, records.TOO_MANY_TO_WATCH, self._top)
         path = os.fsencode(os.path.join(self._top, folder))
-        self._folders[self._checked(self._libc.inotify_add_watch(self._fd, path, _ALL))] = folder
+        number = self._libc.inotify_add_watch(self._fd, path, _ALL | _NAMED_ONLY)
+        self._folders[self._checked(number)] = folder
 
     def _drop_tree(self, folder: str) -> None:
         for number, name in list(self._folders.items()):

@@ -28,6 +28,7 @@ Content: TypeAlias = str | bytes | os.PathLike[str]
 STALL_TIME = 60.0  # seconds without progress, after which an operation is given up
 # Lest a byte now and then keep it going, it may wait this long in all, and more as data moves.
 SLOW_TIME, _SLOWEST_RATE = 900.0, 64 << 10
+_WIND_UP_TIME = 10.0  # seconds that a cancelled write gets to finish or drop its file
 MAX_COLLECTED = 100_000
 _SMALL_CHUNK = 1 << 10
 _MAX_SIGNS_OF_LIFE = 1 << 16
@@ -84,6 +85,7 @@ class Operation:
         self._ending: Ending | None = None
         self._problem = ""
         self._link = link
+        self._writes_whole = operation in ("put", "store")
         self._patience = math.inf if operation == "watch" else SLOW_TIME
         order = {"kind": "files", "operation": operation, "arguments": arguments, "seed": seed}
         with loop.lock:
@@ -131,10 +133,33 @@ class Operation:
         def take() -> bytes | None:
             return next(pieces, None)
 
-        while (piece := await offload(take, finish=True) if from_disk else take()) is not None:
-            if not await self.write(piece):
-                break
-        await self.finish()
+        try:
+            while (piece := await offload(take, finish=True) if from_disk else take()) is not None:
+                if not await self.write(piece):
+                    break
+            await self.finish()
+        except GeneratorExit:
+            raise
+        except BaseException:
+            if self._writes_whole:
+                await self._wind_up()
+            raise
+
+    async def _wind_up(self) -> None:
+        """End the input early and wait. The job removes its draft, which a kill would leave."""
+        job, expired = self._job, []
+
+        def expire() -> None:
+            expired.append(True)
+            self._bell.ring()
+
+        with loop.lock:
+            job.write(None)
+            timer = loop.later(_WIND_UP_TIME, expire)
+        try:
+            await self._bell.until(lambda: expired or not job.running)
+        finally:
+            timer.cancel()
 
     async def finish(self) -> None:
         """Wait for the end of a job that answers with nothing but signs of life."""

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from ringfence.guest import folders, globs, inbound, outbound, transfer, wire
+from ringfence.guest import folders, globs, inbound, outbound, replacing, transfer, wire
 from ringfence.launcher.wasm.plan import Plan
 from ringfence.launcher.wasm.streams import Streams
 from ringfence.launcher.wasm.view import View
@@ -39,7 +39,7 @@ def perform(order: dict[str, Any], plan: Plan, streams: Streams) -> int:
         system = _System(view, streams)
         stack.callback(system.close_all)
         stand_ins = {"os": system, "write_all": system.write_all, "widen": lambda fd: None}
-        for module in (folders, globs, inbound, outbound):
+        for module in (folders, globs, inbound, outbound, replacing):
             vars(module).update(stand_ins)
         folders.spared = dict(order.get("spared", ()))
         folders.mountinfo = b"".join(
