@@ -9,7 +9,10 @@ import pytest
 
 from ringfence import Conflict, Sandbox
 
-pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.only("native", "landlock")]
+pytestmark = [
+    pytest.mark.usefixtures("backend"),
+    pytest.mark.only("native", "landlock", "bubblewrap"),
+]
 
 TOKEN = "hunter2hunter2"
 

@@ -7,7 +7,7 @@ import pytest
 from refusals import PINNED, READ_ONLY, UNSEEN, refused
 
 import ringfence
-from ringfence import Policy, Sandbox
+from ringfence import Policy, Sandbox, SandboxError
 from ringfence.backends.protected import is_protected
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -114,6 +114,21 @@ def test_git_works_in_a_linked_worktree(project, tmp_path, mode):
         assert not box.run(["cat", project / "a"]).ok
     assert sh(project, f"cat {paths}") == before
     assert ("two" in sh(project, "git log other --format=%s")) == (mode == "write")
+
+
+def test_no_protection_outlasts_the_hosts_saving_of_its_file(project):
+    """With no supervisor to keep it up, the sandbox is ended."""
+    sh(project, "echo hunter2 > .env")
+    with Sandbox(workspace=project, workspace_mode="write", on_event=lambda _: None) as box:
+        assert box.run("echo evil > a; cat a").stdout == "evil\n"
+        sh(project, "git remote add origin https://example.com/a; cp .env new; mv new .env")
+        try:
+            said = box.run("cat .env; echo '[alias] x = !evil' >> .git/config").stdout
+        except SandboxError as error:
+            said = str(error)
+            assert "was replaced on the host" in said
+    assert "hunter2" not in said
+    assert "evil" not in (project / ".git/config").read_text()
 
 
 def test_a_git_folder_that_does_not_point_back_stays_out(project, tmp_path):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ringfence.backends.wiring import NO_NEEDS, Needs
@@ -187,6 +188,8 @@ class Blueprint(ABC):
     """The host's paths that a box writes directly."""
     watched: Sequence[str] = ()
     """The places in those from which the host may execute something."""
+    mounted_over: Mapping[str, tuple[int, int]] = MappingProxyType({})
+    """The host's files that only a mount hides or protects, each with its device and inode."""
     holds_back: bool = False
     """Changes to such places go to a private layer, so they needn't be watched."""
     git_folder: str | None = None

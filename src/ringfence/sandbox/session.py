@@ -23,7 +23,7 @@ from ringfence.sandbox.monitor import WARNING_SHARE, Monitor
 from ringfence.sandbox.orders import Order, StrPath
 from ringfence.sandbox.reporter import Reporter
 from ringfence.sandbox.run import Run
-from ringfence.sandbox.tripwire import Tripwire
+from ringfence.sandbox.tripwire import Tripwire, replaced
 
 if TYPE_CHECKING:
     from ringfence.audit import Recorder
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from ringfence.sandbox.exposure import Exposure
 
 MAX_NOTES = 100_000  # for `explain`, in a sandbox's life
+_MOUNT_CHECK = 0.05  # seconds
 
 OnOutput: TypeAlias = Callable[[str, str], object]
 OnEvent: TypeAlias = Callable[[Event], object]
@@ -108,6 +109,20 @@ class Session:
         self._timers: list[loop.Timer] = []
         self._preparations, self._paused_at = 0, 0.0
         self._count_down()
+        self._check_mounts(again=True)
+
+    def _check_mounts(self, *, again: bool = False) -> None:
+        """End the sandbox if a protection has lapsed, on a back end that can't keep it up."""
+        if self.link.problem or not (files := self.link.blueprint.mounted_over):
+            return
+        if path := replaced(files):
+            self.close(
+                problem=f"{path!r} was replaced on the host, after which "
+                f"{self.link.blueprint.backend} can't hide or protect it, so the sandbox was "
+                "ended; open another, or use the native or landlock back end"
+            )
+        elif again:
+            loop.later(_MOUNT_CHECK, lambda: self._check_mounts(again=True), lax=True)
 
     def _count_down(self) -> None:
         if lifetime := self.policy.lifetime:
@@ -250,6 +265,7 @@ class Session:
         return path
 
     def require_open(self) -> None:
+        self._check_mounts()
         if self.link.problem:
             raise SandboxError(self.link.problem)
 

@@ -1,14 +1,15 @@
 """Notices files that the host will execute, when they appear in a folder written directly.
 
-Mounts keep those that existed read-only. One that didn't exist can't be mounted over without
-leaving a placeholder in the user's folder, so it is reported.
+This is for the back ends with no private layer, where mounts keep those that existed read-only. One
+that didn't exist can't be mounted over without leaving a placeholder in the user's folder, so it is
+reported.
 """
 
 import contextlib
 import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ringfence import portable
 from ringfence.backends import protected
@@ -71,6 +72,18 @@ class Tripwire:
         new = [path for path in dict.fromkeys(paths) if path not in self._reported]
         self._reported.update(new)
         return [Denial("protected", path, _FIX) for path in new]
+
+
+def replaced(files: Mapping[str, tuple[int, int]]) -> str | None:
+    """One of `files` that the host has saved anew, so that the mount on it has fallen off."""
+    for path, identity in files.items():
+        try:
+            found = os.lstat(path)
+        except OSError:
+            return path
+        if (found.st_dev, found.st_ino) != identity:
+            return path
+    return None
 
 
 def _changed_at(path: str) -> int | None:

@@ -35,6 +35,7 @@ def owns_namespaces(program: str) -> bool:
 
 class BubblewrapBlueprint(MountedBlueprint):
     backend = "bubblewrap"
+    can_supervise = True
 
     def __init__(self, program: str, policy: Policy, wall: Wall, access: Access) -> None:
         self.reaches_in = owns_namespaces(program)

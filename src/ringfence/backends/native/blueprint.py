@@ -103,12 +103,7 @@ def _plan_supervised(
 
     supervision = Supervision(policy, access)
     wall, disk, source = plan_wall(policy, needs, user, supervision.mounted())
-    if supervision.calls:
-        mounts = supervision.adjust(wall.layout)
-        # Version 2 has no references between objects, so equal plans give equal bytes.
-        plan = marshal.dumps(supervision.plan(mounts), 2)
-        wall = wall._replace(layout=mounts, seccomp=supervision.programs(), supervisor=plan)
-    return wall, disk, source
+    return supervision.added_to(wall), disk, source
 
 
 def plan_wall(

@@ -1,4 +1,4 @@
-"""Plans the supervisor of a `native` sandbox, which most sandboxes do without.
+"""Plans the supervisor of a `native` or `bubblewrap` sandbox, which most sandboxes do without.
 
 It *guards* the host's folders where one is written directly or has a hidden file in it, and then
 gets every call on a path. Beside an overlay it gets only renames, since an unprivileged overlay
@@ -8,12 +8,14 @@ can't rename a folder of the host's, and opens if there is a hidden path to tell
 from __future__ import annotations
 
 import functools
+import marshal
 import os
 from typing import Any
 
 from ringfence.backends import supervision
 from ringfence.backends.access import Access
 from ringfence.backends.native.layout import Layout
+from ringfence.backends.native.walls import Wall
 from ringfence.launcher.supervisor.view import READ, RUN, WRITE, View
 from ringfence.linux import landlock, seccomp
 from ringfence.linux.mounts import STAGE
@@ -48,7 +50,16 @@ class Supervision:
         access = self._access
         return access._replace(protected=self._guard.read_only()) if self.guards else access
 
-    def adjust(self, layout: Layout) -> Layout:
+    def added_to(self, wall: Wall) -> Wall:
+        """`wall`, which was planned from `mounted`, with the supervisor if it needs one."""
+        if not self.calls:
+            return wall
+        layout = self._adjust(wall.layout)
+        # Version 2 has no references between objects, so equal plans give equal bytes.
+        plan = marshal.dumps(self.plan(layout), 2)
+        return wall._replace(layout=layout, seccomp=self.programs(), supervisor=plan)
+
+    def _adjust(self, layout: Layout) -> Layout:
         """Drop the mounts that only hold a folder in place: nothing can be renamed across one."""
         if not self.guards:
             return layout

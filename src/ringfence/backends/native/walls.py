@@ -15,6 +15,7 @@ from ringfence.backends.protected import covers
 from ringfence.errors import Unavailable
 from ringfence.linux import cgroup, landlock, seccomp
 from ringfence.linux.mounts import STAGE, Mount
+from ringfence.paths import nearest, within
 from ringfence.policy import Policy
 from ringfence.result import Denial
 
@@ -53,6 +54,8 @@ class WallBlueprint(Drawn):
         self.git_folder, self.protected_paths = wall.layout.git_folder, wall.layout.protected
         self._supervisor = marshal.loads(wall.supervisor) if wall.supervisor else None
         self.holds_back = bool(self._supervisor and self._supervisor["private"])
+        if not (self._supervisor and self._supervisor["guards"]):
+            self.mounted_over = _mounted_over(wall.layout.mounts, policy)
         self._disk = disk
         if wall.user.is_root and policy.processes and "pids" not in self.groups.controllers:
             raise Unavailable(
@@ -173,6 +176,19 @@ class WallBlueprint(Drawn):
             "scripts": STAGE,
             "python": wall.layout.python,
         }
+
+
+def _mounted_over(mounts: tuple[Mount, ...], policy: Policy) -> dict[str, tuple[int, int]]:
+    """The files in granted folders that have a mount on them. In an overlay, one can't fall off."""
+    kinds = {step.target: step.kind for step in mounts if step.kind in ("bind", "overlay")}
+    granted = [os.path.realpath(p) for p in (policy.workspace, *policy.read, *policy.write) if p]
+    return {
+        step.target: step.identity
+        for step in mounts
+        if step.kind in ("mask", "pin") and step.identity and not step.folder
+        if kinds.get(nearest(step.target, kinds)) == "bind"
+        if any(within(step.target, folder) for folder in granted)
+    }
 
 
 def _describe(step: Mount) -> str:

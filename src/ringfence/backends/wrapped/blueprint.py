@@ -13,6 +13,7 @@ from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.drawings import Drawings, shape
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.native import advice, host, layout
+from ringfence.backends.native.supervised import Supervision
 from ringfence.backends.native.walls import Wall, WallBlueprint
 from ringfence.backends.wiring import EXPLICIT_ADDRESS, Needs
 from ringfence.backends.wrapped.box import WrappedBox
@@ -57,6 +58,8 @@ class Runtime:
 class WrappedBlueprint(WallBlueprint):
     reaches_in: bool
     """The caller owns the sandbox's namespaces, so the porter can finish them."""
+    can_supervise = False
+    """Its programs see `native`'s layout, and the guest can read their memory."""
     binds_low_ports = False
     """The guest may listen on any port, with no capability."""
 
@@ -165,7 +168,10 @@ def draw(
     network = wiring.plan(policy, needs)
     cgroup.find()  # On v2 this may move us, which is simplest before we have children.
     runtime = Runtime(interpreter.describe(policy))
-    planned = layout.plan(policy, access, user, runtime, None, network, needs.tools)
+    supervision = Supervision(policy, access) if kind.can_supervise else None
+    mounted = supervision.mounted() if supervision else access
+    planned = layout.plan(policy, mounted, user, runtime, None, network, needs.tools)
     wall = Wall(shape(policy), planned, user, programs, runtime, network, needs.lends)
+    wall = supervision.added_to(wall) if supervision else wall
     key = wall._replace(runtime=None), program, scratch.parent()  # type: ignore[arg-type]
     return drawings.obtain(policy, needs, key, lambda: kind(program, policy, wall, access))

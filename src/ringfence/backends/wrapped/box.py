@@ -105,6 +105,13 @@ class WrappedBox(MeteredBox):
     def open_git_layer(self) -> Replica | None:
         return self.grounds.open_git_layer()
 
+    def open_private_layer(self) -> int | None:
+        fd = calls.locate(calls.AT_FDCWD, f"{self.grounds.run}/private")
+        try:
+            return os.open(".", os.O_RDONLY, dir_fd=fd)
+        finally:
+            os.close(fd)
+
     def kill(self) -> None:
         with contextlib.suppress(OSError):
             if self._fds:

@@ -28,7 +28,8 @@ _NO_REPLACE, _EXCHANGE = 1, 2
 
 class PrivateLayer:
     def __init__(self, plan: dict[str, Any], view: View) -> None:
-        self._view, self._folder = view, plan["folder"]
+        self._view = view
+        self._folder: bytes = plan["folder"]
         self._files, self.bases = self._folder + b"/files", self._folder + b"/bases"
         self._grants: dict[bytes, bool] = plan["grants"]  # whether each is written directly
         self._known = {path.lower() for path in plan["known"]}

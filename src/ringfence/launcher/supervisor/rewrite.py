@@ -33,7 +33,7 @@ def repeat(call: Call, place: int, path: bytes) -> int:
 def interpret(call: Call, words: list[bytes]) -> int:
     """Turn the exec of a script into that of `words`, with the arguments that the kernel gives."""
     script, old = call.arguments[:2]
-    others = []
+    others: list[int] = []
     while old and (pointer := struct.unpack("Q", call.read(old + 8 * len(others), 8))[0]):
         if len(others) >= _MOST_ARGUMENTS:
             return -errno.E2BIG
