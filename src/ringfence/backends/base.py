@@ -137,6 +137,10 @@ class Box(ABC):
         """A new descriptor for the supervisor's private layer, with `Blueprint.holds_back`."""
         return None
 
+    def open_scratch(self) -> dict[str, int]:
+        """New descriptors for the scratch folders that stand in for the host's, by real path."""
+        return {}
+
     @abstractmethod
     def kill(self) -> None:
         """End every process in the box, without waiting."""

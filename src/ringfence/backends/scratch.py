@@ -39,6 +39,15 @@ def make(folder: str) -> str:
     return name
 
 
+def open_each(paths: dict[str, str], folder: int | None = None) -> dict[str, int]:
+    """A descriptor in place of each path that can be opened."""
+    opened = {}
+    for key, path in paths.items():
+        with contextlib.suppress(OSError):
+            opened[key] = os.open(path, _FOLDER, dir_fd=folder)
+    return opened
+
+
 def sweep() -> None:
     """Remove the scratch folders of callers that were killed."""
     for root in (state.state_root(), state.fallback_root()):

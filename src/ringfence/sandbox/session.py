@@ -106,6 +106,11 @@ class Session:
             self.held = HeldFiles(link, policy.disk)
         elif link.blueprint.watched:
             self._tripwire = Tripwire(link.blueprint)
+        self._lost_writes = None
+        if policy.workspace or policy.write or policy.read:
+            from ringfence.sandbox.lost_writes import LostWrites
+
+            self._lost_writes = LostWrites(link.box, policy)
         self._timers: list[loop.Timer] = []
         self._preparations, self._paused_at = 0, 0.0
         self._count_down()
@@ -212,6 +217,7 @@ class Session:
     async def finish(self) -> None:
         """Close it, and wait until nothing is left of it and all has been told."""
         try:
+            self._report_lost_writes()  # by programs in the background
             if self.held and not self.link.released:
                 self._warn(self._report(await self.held.settle()))
         finally:
@@ -331,6 +337,7 @@ class Session:
                 self._report(self._tripwire.after_run())
             if self.held:
                 self._report(await self.held.settle())
+            self._report_lost_writes()
             result = await run.result()
         except GeneratorExit:
             raise
@@ -352,6 +359,11 @@ class Session:
         """No result has those that are found as the sandbox closes."""
         for found in () if self.reporter.has_callback else denials:
             warnings.warn(f"{found.target!r} is new or changed; {found.fix}", stacklevel=1)
+
+    def _report_lost_writes(self) -> None:
+        with loop.lock:
+            if self._lost_writes and self.link.has_run and not self.link.problem:
+                self._report(self._lost_writes.after_run())
 
     def _report(self, denials: list[Denial]) -> list[Denial]:
         with loop.lock:

@@ -25,6 +25,8 @@ from ringfence.linux import calls, pulse
 from ringfence.linux.cgroup import Cgroups
 from ringfence.linux.mounts import Mount
 
+_STAND_INS = ("home", "tmp", "shm")
+
 
 class Source:
     """What the boxes of one blueprint are started from, with the template that the first built."""
@@ -167,6 +169,11 @@ class NativeBox(MeteredBox):
             return os.open(".", os.O_RDONLY, dir_fd=found)
         finally:
             os.close(found)
+
+    def open_scratch(self) -> dict[str, int]:
+        top = (self._beside or self)._named["scratch"]
+        folders = self._source.own_folders.items()
+        return scratch.open_each({path: name for path, name in folders if name in _STAND_INS}, top)
 
     def kill(self) -> None:
         with contextlib.suppress(OSError):
