@@ -43,7 +43,8 @@ def stalled_batch(folder):
     os.mkfifo(folder / "shared/started")
     jobs = [{"id": "same" if n % 2 else None, "command": f"echo {n}"} for n in range(20)]
     stall = f"cd {folder}/shared; test -e go || {{ : > started; sleep 25; }}; echo 10"
-    jobs[10] = {"command": stall, "policy": {"write": [str(folder / "shared")]}}
+    written = [str(folder / "shared"), str(folder / "shared/started")]
+    jobs[10] = {"command": stall, "policy": {"write": written}}
     write_jobs(*jobs)
     with subprocess.Popen([*BATCH, "--workers", "1"]) as process:
         try:

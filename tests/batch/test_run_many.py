@@ -25,7 +25,7 @@ def holder(fifo):
     """A job that holds a FIFO open, so that its reader sees when the job starts and ends."""
     os.mkfifo(fifo)
     code = f"import time; f = open({str(fifo)!r}, 'w'); time.sleep(25); f.write('survived')"
-    return {"code": code, "policy": {"write": [str(fifo.parent)]}}
+    return {"code": code, "policy": {"write": [str(fifo)]}}
 
 
 def test_results_come_in_the_order_of_the_jobs():

@@ -47,6 +47,15 @@ class Guard:
             if self.mode_of(path) != "overlay" and not os.path.isdir(path)
         ]
         """The hidden files that the host could save anew."""
+        direct = {path: mode for path, mode in self._modes.items() if mode != "overlay"}
+        self.named = {
+            os.fsencode(path): mode == "write"
+            for path, mode in direct.items()
+            if not os.path.isdir(path)
+        }
+        """The files that the policy names, and whether for writing."""
+        self.shows_endpoints = not all(map(os.path.isfile, direct))
+        """Whether a FIFO or socket of the host's is in sight, or could come to be."""
 
     def mode_of(self, path: str) -> str | None:
         return self._modes.get(nearest(path, self._modes))

@@ -115,7 +115,7 @@ def locate(folder: int, path: str | bytes, *, may_be_link: bool = False) -> int:
 
 
 def birth_time(folder: int | None, name: str) -> int | None:
-    """When a file was made, in nanoseconds, if its file system says."""
+    """When a file was made, in nanoseconds, if its file system says. With no name: `folder`."""
     if sys.platform == "darwin":
         try:
             return int(os.lstat(name, dir_fd=folder).st_birthtime * 1e9)
@@ -123,7 +123,7 @@ def birth_time(folder: int | None, name: str) -> int | None:
             return None
     found = ctypes.create_string_buffer(256)
     at = AT_FDCWD if folder is None else folder
-    if not hasattr(libc, "statx") or libc.statx(at, os.fsencode(name), 0x100, _BTIME, found) < 0:
+    if not hasattr(libc, "statx") or libc.statx(at, os.fsencode(name), 0x1100, _BTIME, found) < 0:
         return None
     mask, seconds, nanoseconds = struct.unpack_from("I76xqI", found)
     return seconds * 10**9 + nanoseconds if mask & _BTIME else None

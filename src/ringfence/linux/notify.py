@@ -13,6 +13,9 @@ from ringfence.linux import privilege
 CONTINUE = -(1 << 20)
 """The answer that lets the kernel make the call, with whatever its arguments have become."""
 
+ENROLLING = 0x884  # MSG_CONFIRM, MSG_EOR and MSG_DONTROUTE, which a unix socket ignores
+"""The flags of the `sendmsg` that delivers a listener, and so can't wait for its answer."""
+
 _RECEIVE, _ANSWER, _IS_VALID = 0xC0502100, 0xC0182101, 0x40082102
 _ADD_DESCRIPTOR, _SET_FLAGS = 0x40182103, 0x40082104
 _IN_PLACE, _AND_ANSWER = 1, 2
@@ -32,7 +35,8 @@ def enrol(program: bytes, outbox: int, label: bytes = b"l") -> None:
     """Install a filter, send its listener away, and close `outbox`."""
     sender = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM, 0, outbox)
     listener = privilege.filter_calls_with_listener(program)
-    sender.sendmsg([label], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", listener))])
+    rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", listener))
+    sender.sendmsg([label], [rights], ENROLLING)
     sender.close()
     os.close(listener)
 

@@ -142,6 +142,9 @@ class Zones:
         return {
             "view": vars(view),
             "guards": bool(private or dotted),
+            "opens all": self.guard.shows_endpoints,
+            # A rename could bring one of the host's from a written folder into the sandbox's own.
+            "ownership": (self.guard.named, {encode(path): not private for path in grounds.roots}),
             "private": private,
             "hidden": supervision.encoded(self.guard.hidden),
             "own": tuple(map(encode, grounds.roots)),

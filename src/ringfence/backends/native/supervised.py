@@ -2,7 +2,9 @@
 
 It *guards* the host's folders where one is written directly or has a hidden file in it, and then
 gets every call on a path. Beside an overlay it gets only renames, since an unprivileged overlay
-can't rename a folder of the host's, and opens if there is a hidden path to tell of.
+can't rename a folder of the host's, and opens if there is a hidden path to tell of. Where the
+host's FIFOs and sockets may be in sight, it makes each open of a file, and before Landlock ABI 9
+each call that names a socket.
 """
 
 from __future__ import annotations
@@ -12,7 +14,7 @@ import marshal
 import os
 from typing import Any
 
-from ringfence.backends import supervision
+from ringfence.backends import endpoints, supervision
 from ringfence.backends.access import Access
 from ringfence.backends.native.layout import Layout
 from ringfence.backends.native.walls import Wall
@@ -27,6 +29,7 @@ PRIVATE_LAYER = f"{STAGE}/private"
 _EVERYTHING = READ | WRITE | RUN  # The mounts decide.
 _RENAMES = ("rename", "renameat", "renameat2")
 _program = functools.cache(supervised.beside_mounts)
+_second_program = functools.cache(supervised.after_enrolling)
 
 
 class Supervision:
@@ -35,19 +38,25 @@ class Supervision:
         self._guard = guard = supervision.Guard(policy, access)
         self.guards = bool(guard.written or guard.exposed or access.dot_entries_of)
         self.calls: tuple[str, ...] = ()
+        self._opens_all = guard.shows_endpoints
         # It would act outside a job's label, and capabilities let a job give a file another path.
         if policy.apparmor or policy.selinux or not policy.drop_capabilities:
-            self.guards = False
+            self.guards = self._opens_all = False
         elif self.guards:
             self.calls = (*supervised.ON_FILES, *supervision.FOR_PRIVATE_LAYER)
         elif not policy.read_only and any(mode == "overlay" for _, mode in access.grants):
             self.calls = _RENAMES
         if self.calls == _RENAMES and guard.hidden:
             self.calls += ("open", "openat")
+        if self._opens_all:
+            is_old = landlock.abi() < landlock.FIRST_WITH_CONNECT
+            self.calls += (*supervised.OPENS, *supervised.ADDRESSING * is_old)
 
     def mounted(self) -> Access:
         """What is left for the mounts to hold."""
         access = self._access
+        if self._guard.shows_endpoints and not self._opens_all:
+            return endpoints.masked(access)
         return access._replace(protected=self._guard.read_only()) if self.guards else access
 
     def added_to(self, wall: Wall) -> Wall:
@@ -84,14 +93,22 @@ class Supervision:
             noexec=policy.noexec,
             explain=policy.explain,
         )
-        return first, *usual[1:]
+        second = [_second_program(seccomp.machine())] if "sendmsg" in self.calls else []
+        return first, *second, *usual[1:]
 
     def plan(self, layout: Layout) -> dict[str, Any]:
         guard, explain = self._guard, self._policy.explain
+        private = {
+            os.fsencode(step.target): step.kind != "bind"
+            for step in layout.mounts
+            if step.kind in ("bind", "overlay", "scratch")
+        }
         return {
             **supervision.calls([*self.calls, "rt_sigaction"]),
             "view": vars(self._view(layout)),
             "guards": self.guards,
+            "opens all": self._opens_all,
+            "ownership": (guard.named, {b"": True, **private}),
             "private": guard.private_layer(PRIVATE_LAYER) if self.guards else None,
             "hidden": supervision.encoded(guard.hidden),
             "listings": os.fsencode(f"{PRIVATE_LAYER}/listings"),

@@ -25,7 +25,17 @@ def signed(argument: int) -> int:
 
 
 class Call:
-    __slots__ = ("_opened", "arguments", "listener", "missed", "note", "number", "thread", "ticket")
+    __slots__ = (
+        "_opened",
+        "arguments",
+        "listener",
+        "missed",
+        "note",
+        "number",
+        "progress",
+        "thread",
+        "ticket",
+    )
 
     def __init__(self, listener: int, notice: tuple[int, ...]) -> None:
         self.listener = listener
@@ -35,6 +45,8 @@ class Call:
         """For `explain`: what it was refused."""
         self.missed: tuple[bytes, int, bytes] | None = None
         """For `explain`: the note's kind, and a folder and path that led to nothing."""
+        self.progress = 0
+        """The bytes sent so far, which are its result if a signal interrupts it."""
         self._opened: list[int] = []
 
     def hold(self, fd: int) -> int:

@@ -6,6 +6,7 @@ import errno
 import os
 import stat
 import struct
+import time
 
 from ringfence.launcher.supervisor import overlay
 from ringfence.launcher.supervisor.call import Call, failure, signed
@@ -56,7 +57,10 @@ class Changer:
             return -errno.EPERM
         entry = self.entry(call, folder, call.text(address), new=True)
         call.take_umask()
+        began = time.time_ns()
         os.mknod(entry.name, mode & 0o171777, dir_fd=entry.folder.fd)
+        if stat.S_ISFIFO(mode & 0xFFFF):
+            self._finder.ownership.record(entry, began)
         return 0
 
     def symlink(self, call: Call, text: int, folder: int, address: int) -> int:

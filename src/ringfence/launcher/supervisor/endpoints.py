@@ -35,6 +35,13 @@ def share_address(fd: int) -> None:
     check(libc.setsockopt(fd, socket.SOL_SOCKET, socket.SO_REUSEADDR, struct.pack("i", 1), 4), "")
 
 
+def option(fd: int, name: int) -> int:
+    value, size = ctypes.c_int(), ctypes.c_int(4)
+    found = libc.getsockopt(fd, socket.SOL_SOCKET, name, ctypes.byref(value), ctypes.byref(size))
+    check(found, "getsockopt")
+    return value.value
+
+
 def bind(fd: int, address: Address) -> None:
     check(libc.bind(fd, address, len(address)), "bind")
 

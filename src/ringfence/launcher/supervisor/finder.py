@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ringfence.launcher.supervisor import procfs
 from ringfence.launcher.supervisor.call import Call, failure
+from ringfence.launcher.supervisor.ownership import Ownership
 from ringfence.launcher.supervisor.view import READ, WRITE, View, upwards
 from ringfence.linux import calls
 
@@ -74,6 +75,7 @@ class Finder:
         """A relative path may now start outside every zone."""
         self.has_far_links = False
         """One of the sandbox's own folders has a link that the kernel would follow wrongly."""
+        self.ownership = Ownership({}, {})
         self._texts, self._listings = texts, listings
         self._listed: dict[bytes, bytes] = {}  # the folder that stands in, to what it lists
         self._has_own_proc = b"" in view.zones

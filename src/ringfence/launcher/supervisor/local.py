@@ -17,10 +17,8 @@ from ringfence.launcher.supervisor.call import Call, failure
 from ringfence.launcher.supervisor.changing import Changer
 from ringfence.launcher.supervisor.finder import CWD, Entry, Finder
 
-MAX_NAMED = 65536
 _FAMILY = struct.pack("=H", socket.AF_UNIX)
 _MOST_PATH = 108
-_CLOCK_SLACK = 20_000_000  # File times come from a coarser clock.
 
 
 class LocalSockets:
@@ -29,7 +27,6 @@ class LocalSockets:
     ) -> None:
         """`private` is a folder of the sandbox's own."""
         self._finder, self._changer, self._granted = finder, changer, granted
-        self._own: dict[tuple[int, int, int], None] = {}
         self._private, self._prefix = private, b"@" + os.urandom(4).hex().encode()
 
     def bind(self, call: Call, fd: int, kind: int, address: bytes) -> None:
@@ -50,12 +47,7 @@ class LocalSockets:
             endpoints.bind(fd, _FAMILY + path)
         finally:
             os.chdir("/")
-        made = os.lstat(entry.name, dir_fd=entry.folder.fd)
-        # One of the host's may have been moved here meanwhile, but it can't be made to look new.
-        if made.st_mtime_ns >= began - _CLOCK_SLACK:
-            self._own[_identity(made)] = None
-        if len(self._own) > MAX_NAMED:
-            del self._own[next(iter(self._own))]
+        self._finder.ownership.record(entry, began)
 
     def target(self, call: Call, kind: int, address: bytes) -> bytes:
         """What to connect to in place of `address`."""
@@ -70,7 +62,7 @@ class LocalSockets:
         status = os.fstat(found.fd)
         if not stat.S_ISSOCK(status.st_mode) and finder.shows(found):
             raise failure(errno.ECONNREFUSED)
-        if found.real not in self._granted and _identity(status) not in self._own:
+        if found.real not in self._granted and not finder.ownership.was_made(found):
             call.note = b"r" + found.real
             raise failure(errno.EACCES if finder.shows(found) else errno.ENOENT)
         return _FAMILY + found.again
@@ -89,7 +81,3 @@ class LocalSockets:
         address = _FAMILY + entry.folder.again + b"/" + entry.name
         if endpoints.connect(probe, address) == errno.ECONNREFUSED:
             os.unlink(entry.name, dir_fd=entry.folder.fd)
-
-
-def _identity(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_dev, status.st_ino, status.st_mtime_ns

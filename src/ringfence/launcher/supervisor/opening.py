@@ -16,10 +16,12 @@ from ringfence.launcher.supervisor.call import Call, Later, failure
 from ringfence.launcher.supervisor.finder import CWD, Finder, Found, Spot
 from ringfence.launcher.supervisor.terminals import Terminals, controlling
 from ringfence.launcher.supervisor.view import DEVICE, READ, WRITE
+from ringfence.linux.calls import libc
 from ringfence.linux.notify import CONTINUE
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _EXCLUSIVE = os.O_CREAT | os.O_EXCL
+_SPLICE_NONBLOCK = 2
 _NAMELESS = os.O_TMPFILE & ~os.O_DIRECTORY
 
 
@@ -94,6 +96,9 @@ class Opener:
         if kind == stat.S_IFLNK:
             return -errno.ELOOP
         if kind == stat.S_IFIFO:
+            if self._guards and not finder.ownership.allows(found, writing=wanted != READ):
+                call.note = (b"r" if wanted == READ else b"w") + found.real
+                raise failure(errno.EACCES)
             return self._fifo(call, found, flags)
         if kind not in (stat.S_IFREG, stat.S_IFDIR):
             return self._device(call, spot, found, flags)
@@ -122,7 +127,7 @@ class Opener:
         return call.give(fd, flags)
 
     def _fifo(self, call: Call, found: Found, flags: int) -> int:
-        """Wait for the other end, which for a reader shows only when that writes or closes."""
+        """Wait for the other end, without blocking."""
         if flags & (os.O_NONBLOCK | os.O_RDWR):
             return self._reopen(call, found, flags)
         if flags & os.O_WRONLY:
@@ -134,7 +139,7 @@ class Opener:
             self._readers[call.ticket] = os.open(found.again, os.O_RDONLY | os.O_NONBLOCK)
         poll = select.poll()
         poll.register(fd := self._readers[call.ticket], select.POLLIN)
-        if not poll.poll(0):
+        if not (poll.poll(0) or _has_writer(call, fd)):
             raise Later
         os.set_blocking(fd, True)
         return call.give(call.hold(self._readers.pop(call.ticket)), flags)
@@ -159,3 +164,9 @@ class Opener:
                 raise
             raise Later from None  # It has just been made, and has to be judged for what it is.
         return call.give(call.hold(fd), flags)
+
+
+def _has_writer(call: Call, fifo: int) -> bool:
+    """`tee` takes nothing from a FIFO, and reports its end only if nobody could write."""
+    sink = [call.hold(end) for end in os.pipe()][1]
+    return bool(libc.tee(fifo, sink, 1, _SPLICE_NONBLOCK))

@@ -19,6 +19,7 @@ from ringfence.launcher.supervisor.looking import Looker
 from ringfence.launcher.supervisor.lookups import Lookups
 from ringfence.launcher.supervisor.loopback import Loopback, own_address
 from ringfence.launcher.supervisor.opening import WRITING, Opener
+from ringfence.launcher.supervisor.ownership import Ownership
 from ringfence.launcher.supervisor.processes import Headcount
 from ringfence.launcher.supervisor.sockets import Sockets
 from ringfence.launcher.supervisor.terminals import Terminals
@@ -49,14 +50,14 @@ class Supervisor:
         self._watch(self._inbox, self._enrol)
         numbers, self._guards = plan["numbers"], plan["guards"]
         self._has_mounts = b"" in view.zones
-        handlers = table.HANDLERS | (table.PASSIVE if self._has_mounts and not self._guards else {})
-        self._handlers = {number: handlers[name] for number, name in plan["names"].items()}
+        self._opens_all = self._guards or plan["opens all"]
         self._terminals = Terminals()
         self._private = _private_layer(plan, view)
         hidden = frozenset(plan["hidden"])
         self._hidden_names = {os.path.basename(path) for path in hidden}
         self._finder = finder = Finder(view, plan["texts"], plan["listings"], hidden, self._private)
         finder.has_wandered, finder.has_far_links = view.has_holes, plan["far links"]
+        finder.ownership = Ownership(*plan["ownership"])
         self.lookups = self.loopback = None
         if plan["network"] != "host":
             self.lookups = Lookups(own_address(), self._watch)
@@ -65,12 +66,21 @@ class Supervisor:
         local = LocalSockets(finder, changer, plan["sockets"], os.fsencode(plan["scripts"]))
         self._desks = table.Desks(
             finder,
-            Opener(finder, self._terminals, guards=self._guards),
+            Opener(finder, self._terminals, guards=self._opens_all),
             Looker(finder, self._terminals, numbers),
             changer,
             Sockets(local, self.loopback, plan["landlock"] >= landlock.FIRST_WITH_CONNECT),
             Headcount(plan["processes"], tally, {numbers.get(name, -1) for name in table.FORKS}),
         )
+        handlers = dict(table.HANDLERS)
+        if self._has_mounts:
+            handlers |= {} if self._opens_all else table.WATCHED_OPENS
+            handlers |= {} if self._guards else table.FOLDER_RENAMES
+            if _addresses(plan):
+                from ringfence.launcher.supervisor.addressing import Addressing
+
+                handlers |= Addressing(finder, local).handlers()
+        self._handlers = {number: handlers[name] for number, name in plan["names"].items()}
         self._seeders: dict[int, table.Desks] = {}
         self._explains = plan["explain"]
         self._observed: dict[int, tuple[str, int, int]] = plan["observed"]
@@ -150,9 +160,11 @@ class Supervisor:
             return not (self._private and self._private.roots)
         if kind == table.WRITES and self._has_mounts:
             return False
-        if kind and (self._split or self._guards):
+        if kind and (self._split or self._opens_all):
             flags = notice[places[0] + 4]
-            if kind == table.WRITES or flags & _MAKING or (self._guards and not flags & _NO_DATA):
+            if kind == table.OPENS and self._opens_all and not flags & _NO_DATA:
+                return False
+            if (self._split or self._guards) and (kind == table.WRITES or flags & _MAKING):
                 return False
         finder, private = self._finder, self._private
         for place in places:
@@ -233,7 +245,7 @@ class Supervisor:
                 if not self._settle(call):
                     if not call.is_interrupted():
                         continue
-                    notify.answer(call.listener, call.ticket, _RESTART_IF_ASKED)
+                    notify.answer(call.listener, call.ticket, call.progress or _RESTART_IF_ASKED)
             self._end_wait(call)
         self._set_timer(min(2 * self._pause, _RETRY_TIMES[1]) if self._waiting else 0)
 
@@ -258,6 +270,13 @@ def load(plan: dict[str, Any]) -> None:
     """Import what `plan` needs, while the guest can still read ringfence's own files."""
     if plan["private"]:
         __import__("ringfence.launcher.supervisor.private")
+    if _addresses(plan):
+        __import__("ringfence.launcher.supervisor.addressing")
+
+
+def _addresses(plan: dict[str, Any]) -> bool:
+    """Whether it is to look at the addresses that a `native` sandbox's sockets are given."""
+    return "sendmsg" in plan["names"].values()
 
 
 def _private_layer(plan: dict[str, Any], view: View) -> PrivateLayer | None:

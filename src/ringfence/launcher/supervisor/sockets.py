@@ -82,12 +82,12 @@ class Sockets:
             return -errno.EINVAL
         # A port or name stays taken while we hold a socket that its caller has closed.
         try:
-            return self._bind(call, *self._held[inode], _read_address(call, address, size))
+            return self._bind(call, *self._held[inode], read_address(call, address, size))
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
         self._tidy()
-        return self._bind(call, *self._held[inode], _read_address(call, address, size))
+        return self._bind(call, *self._held[inode], read_address(call, address, size))
 
     def _bind(self, call: Call, fd: int, family: int, kind: int, address: bytes) -> int:
         if family == socket.AF_UNIX:
@@ -118,7 +118,7 @@ class Sockets:
         if (inode := self._inode(call, number)) not in self._held:
             return -errno.EISCONN
         fd, family, kind = self._held[inode]
-        target, waits = _read_address(call, address, size), os.get_blocking(fd)
+        target, waits = read_address(call, address, size), os.get_blocking(fd)
         if family == socket.AF_UNIX:
             problem = endpoints.connect(fd, self._local.target(call, kind, target))
         elif family == socket.AF_INET and self._loopback:
@@ -154,7 +154,7 @@ class Sockets:
         self._tidy_at = min(MAX_IDLE, len(self._held) + 64)
 
 
-def _read_address(call: Call, address: int, size: int) -> bytes:
+def read_address(call: Call, address: int, size: int) -> bytes:
     if not 2 <= signed(size) <= _MOST_ADDRESS:
         raise failure(errno.EINVAL)
     return call.read(address, signed(size))

@@ -108,9 +108,11 @@ HANDLERS: dict[str, Handler] = {
 }
 
 # In place of those, where mounts hold the whole policy.
-PASSIVE: dict[str, Handler] = {
+WATCHED_OPENS: dict[str, Handler] = {
     "open": lambda d, c, a: d.opener.watch(c, CWD, *a[:2]),
     "openat": lambda d, c, a: d.opener.watch(c, *a[:3]),
+}
+FOLDER_RENAMES: dict[str, Handler] = {
     "rename": lambda d, c, a: d.changer.rename_if_folder(c, CWD, a[0], CWD, a[1], 0),
     "renameat": lambda d, c, a: d.changer.rename_if_folder(c, *a[:4], 0),
     "renameat2": lambda d, c, a: d.changer.rename_if_folder(c, *a[:5]),

@@ -7,6 +7,7 @@ judge goes to the supervisor. A user's profile can only narrow these.
 import errno
 from typing import NamedTuple
 
+from ringfence.linux.notify import ENROLLING
 from ringfence.linux.seccomp import bpf, rules
 from ringfence.linux.seccomp.bpf import (
     ALLOW,
@@ -29,6 +30,8 @@ ON_FILES = """
     symlinkat chmod fchmod fchmodat fchmodat2 chown lchown fchown fchownat truncate utime utimes
     futimesat utimensat setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr
 """.split()
+OPENS = ("open", "openat", "creat")
+ADDRESSING = ("bind", "connect", "sendto", "sendmsg", "sendmmsg", "clone")
 _ON_THE_HOST = """
     socket bind listen connect clone fork vfork kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo
     pidfd_open
@@ -43,6 +46,8 @@ _WITH_FALLBACKS = "getxattrat listxattrat setxattrat removexattrat"
 
 _PRETEND = bpf.ERRNO  # It returns 0, and does nothing.
 _EMPTY_PATH, _TRUNCATING, _WRITE_ONLY, _READ_WRITE = 0x1000, 0o1000, 1, 2
+_PATH_ONLY, _DIRECTORY = 0o10000000, {"x86_64": 0o200000, "aarch64": 0o40000}
+_SHARED_FILES, _THREAD = 0x400, 0x10000
 _PASS_PIDFD, _PEER_PIDFD = 76, 77
 _TCP, _TCP_KEYS = 6, (14, 32, 38)  # TCP_MD5SIG, TCP_MD5SIG_EXT, TCP_AO_ADD_KEY
 _FAST_OPEN, _NEW_LISTENER, _SET_DUMPABLE, _SIGCHLD = 0x20000000, 8, 4, 17
@@ -92,9 +97,35 @@ def beside_mounts(
     table = numbers(machine)
     decisions = rules.decisions(machine, allowlist=allowlist, noexec=noexec)
     special = _supervised({name: decisions[number] for name, number in table.items()}, names)
+    no_data = _PATH_ONLY | _DIRECTORY[machine]
+    if "stat" not in names and not explain:  # Only a file's data is of interest.
+        for name, flags in (("open", 1), ("openat", 2)):
+            if name in special:
+                usual = decisions[table[name]]
+                special[name] = Test(low(flags), HAS_BITS, no_data, usual, special[name])
+    if "sendmsg" in names:
+        special |= _addressing(decisions[table["clone"]])
     decisions = rules.explained(machine, decisions) if explain else decisions
     for name in special.keys() & table.keys():
         decisions[table[name]] = special[name]
+    return rules.assemble(machine, decisions)
+
+
+def _addressing(clone: Decision) -> dict[str, Decision]:
+    """Only the calls that may name a socket, or let another process replace a descriptor."""
+    shares = Test(None, HAS_BITS, _THREAD, clone, handed_over(clone, ALLOW))
+    return {
+        "clone": Test(low(0), HAS_BITS, _SHARED_FILES, shares, clone),
+        "sendto": Test(low(4), EQUALS, 0, Test(high(4), EQUALS, 0, ALLOW, NOTIFY), NOTIFY),
+        "sendmsg": Test(low(2), EQUALS, ENROLLING, ALLOW, NOTIFY),
+    }
+
+
+def after_enrolling(machine: str) -> bytes:
+    """The second program, which closes the way by which the first one's listener was sent."""
+    table = numbers(machine)
+    decisions: list[Decision] = [ALLOW] * (max(table.values()) + 2)
+    decisions[table["sendmsg"]] = Test(low(2), EQUALS, ENROLLING, REFUSE, ALLOW)
     return rules.assemble(machine, decisions)
 
 
