@@ -7,7 +7,7 @@ import os
 import resource
 from typing import Any
 
-from ringfence.backends import direct, scratch, spawner, supervision
+from ringfence.backends import direct, python_files, scratch, spawner, supervision
 from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.drawings import Drawings, Drawn
 from ringfence.backends.landlock import host
@@ -16,6 +16,7 @@ from ringfence.backends.landlock.plots import Vacancies
 from ringfence.backends.landlock.zones import Zones
 from ringfence.backends.meter import Limits
 from ringfence.backends.native.host import Identity
+from ringfence.backends.python_files import PythonFiles
 from ringfence.backends.wiring import Needs
 from ringfence.launcher.supervisor import table, view
 from ringfence.linux import cgroup, seccomp
@@ -34,13 +35,13 @@ class LandlockBlueprint(direct.DirectBlueprint, Drawn):
     backend = "landlock"
     confines_programs = True
 
-    def __init__(self, wall: direct.Wall, parent: spawner.Spawner) -> None:
+    def __init__(self, wall: direct.Wall, parent: spawner.Spawner, python: PythonFiles) -> None:
         super().__init__(wall)
         policy, version, groups = wall.policy, host.require_landlock(), cgroup.find()
-        other = host.other_user(policy, wall.access, parent.python_paths)
+        other = host.other_user(policy, wall.access, python.paths)
         ids = other or (os.geteuid(), os.getegid())
         self._user = Identity("sandbox" if other else direct.user_name(), ids, other, not ids[0])
-        self._zones = Zones(policy, wall.access, parent, self._user, wall.network.mode)
+        self._zones = Zones(policy, wall.access, python, self._user, wall.network.mode)
         self.holds_back = bool(self._zones.guard.written)
         paced, have = policy.disk_rate is not None, groups.controllers
         limits = Limits(policy.memory, policy.processes, policy.cpus, policy.disk, paced, have)
@@ -57,7 +58,8 @@ class LandlockBlueprint(direct.DirectBlueprint, Drawn):
             list(self.written_folders),
             Vacancies(),
         )
-        self._identities = [(path, _identity(path)) for path in _changing(parent)]
+        self._python = python
+        self._identities = [(path, _identity(path)) for path in _changing(python)]
 
     def start(self, expected: str) -> Box:
         return LandlockBox(self._source, expected)
@@ -76,7 +78,7 @@ class LandlockBlueprint(direct.DirectBlueprint, Drawn):
 
     def is_current(self) -> bool:
         same = all(_identity(path) == identity for path, identity in self._identities)
-        return same and self._source.spawner.alive
+        return same and self._python.is_current() and self._source.spawner.alive
 
     def explain(self, note: bytes) -> Denial | None:
         from ringfence.backends.explanation import explain
@@ -147,9 +149,9 @@ class LandlockBlueprint(direct.DirectBlueprint, Drawn):
 _program = functools.cache(supervised.program)
 
 
-def _changing(parent: spawner.Spawner) -> list[str]:
+def _changing(python: PythonFiles) -> list[str]:
     """What an upgrade or a new virtual environment replaces."""
-    return [*parent.python_paths, "/etc/ld.so.cache"]
+    return [*python.paths, "/etc/ld.so.cache"]
 
 
 def _identity(path: str) -> tuple[int, int] | None:
@@ -168,5 +170,6 @@ def draw(policy: Policy, needs: Needs, drawings: Drawings) -> Blueprint:
     profile = seccomp.programs(policy.seccomp, noexec=policy.noexec)
     homes = os.environ.get("HOME"), wanted_home(policy)  # Equal policies may differ in the second.
     wall, key = direct.plan(policy, needs)
-    key = key, parent, profile, tuple(map(_identity, _changing(parent))), homes
-    return drawings.obtain(policy, needs, key, lambda: LandlockBlueprint(wall, parent))
+    python = python_files.of(parent.python)
+    key = key, parent, python, profile, tuple(map(_identity, _changing(python))), homes
+    return drawings.obtain(policy, needs, key, lambda: LandlockBlueprint(wall, parent, python))

@@ -12,7 +12,7 @@ from ringfence.backends.landlock.host import is_public
 from ringfence.backends.native import furniture
 from ringfence.backends.native.host import Identity
 from ringfence.backends.native.tree import SCRATCH_WORKSPACE
-from ringfence.backends.spawner import Spawner
+from ringfence.backends.python_files import PythonFiles
 from ringfence.launcher.supervisor.view import DEVICE, READ, RUN, WRITE, View
 from ringfence.linux.listeners import RESOLVER
 from ringfence.paths import nearest, within
@@ -27,15 +27,15 @@ class Zones:
     """What all boxes of one blueprint have in common."""
 
     def __init__(
-        self, policy: Policy, access: Access, spawner: Spawner, user: Identity, network: str
+        self, policy: Policy, access: Access, python: PythonFiles, user: Identity, network: str
     ) -> None:
         self._policy, self._access = policy, access
         self.guard = supervision.Guard(policy, access)
-        self._user = user
+        self._user, self._python = user, python.select(access)
         self._data = READ if policy.noexec else _PROGRAM
         self.rights: dict[str, int] = {}
         self._home, home_links = trace(home_folder())
-        self._links = {*home_links, *spawner.python_links, *access.links, "/proc/self"}
+        self._links = {*home_links, *python.links, *access.links, "/proc/self"}
         self._links.update(f"/dev/{name}" for name in ("fd", "stdin", "stdout", "stderr", "ptmx"))
         self._texts = furniture.accounts(user, home_folder())
         self._texts["/etc/resolv.conf"] = f"nameserver {RESOLVER}\noptions use-vc\n"
@@ -46,8 +46,8 @@ class Zones:
             self._texts = {path: self._texts[path] for path in _NETWORK_FILES}
         shared = _NETWORK_FILES * (network == "host")
         self._texts = {path: text for path, text in self._texts.items() if path not in shared}
-        self._add_system([*system.PROGRAMS, *system.settings(), *shared], spawner)
-        self._withhold(spawner, user.is_root and policy.non_root)
+        self._add_system([*system.PROGRAMS, *system.settings(), *shared], python)
+        self._withhold(user.is_root and policy.non_root)
         self.sockets = [path for path, _ in access.grants if not os.path.isdir(path)]
         self._encoded = {os.fsencode(path): rights for path, rights in self.rights.items()}
 
@@ -66,14 +66,16 @@ class Zones:
             elif self._around(path):
                 self.rights[path] = 0  # Only its copy is there.
 
-    def _add_system(self, paths: list[str], spawner: Spawner) -> None:
+    def _add_system(self, paths: list[str], python: PythonFiles) -> None:
         for path in filter(os.path.exists, paths):
             real, links = trace(path)
             self._links.update(links)
             if not self._around(real):
                 self.rights[real] = _PROGRAM
-        prefixes = [os.path.realpath(prefix) for prefix in spawner.python.prefixes]
-        for path in spawner.python_paths:
+        prefixes = [os.path.realpath(prefix) for prefix in python.interpreter.prefixes]
+        for path in self._python.emptied:
+            self.rights.setdefault(path, 0)  # So that it isn't looked for in the sandbox's home.
+        for path in self._python.paths:
             if self.guard.mode_of(path) == "overlay":
                 continue  # It is found in the copy.
             # The host runs this Python, so it stays read-only even inside a writable folder.
@@ -93,20 +95,29 @@ class Zones:
         if "gpu" in self._policy.devices:
             self.rights.setdefault("/sys", READ)  # Drivers look their devices up there.
 
-    def _withhold(self, spawner: Spawner, keeps_root: bool) -> None:
+    def _withhold(self, keeps_root: bool) -> None:
         access = self._access
         for path in self.guard.read_only():
             if (rights := self._around(path)) & WRITE:
                 self.rights[path] = rights & ~WRITE
         hidden = set(access.hidden)
         for inner in [each for each in self.rights if nearest(each, hidden)]:
-            if inner not in spawner.python_paths:
+            if inner not in self._python.paths:
                 del self.rights[inner]
-        others = [*access.withheld, *filter(os.path.isdir, system.NOT_PROGRAMS)]
+        others = [*access.withheld, *self._python.withheld]
+        others += filter(os.path.isdir, system.NOT_PROGRAMS)
         others += _private("/etc") if keeps_root and self._around("/etc") else ()
         for path in (*access.hidden, *others):
             if self._around(path) and path not in self.rights:
                 self.rights[path] = 0
+        written = set(self.guard.written)
+        # A rule on a written folder above can't be split without stopping new programs there.
+        self._unsplit = [path for path in self._python.withheld if nearest(path, written)]
+        self._installed = [
+            os.fsencode(path)
+            for path in self._python.installed
+            if self.rights.get(path) == 0 and not (nearest(path, written) or os.path.isdir(path))
+        ]
 
     def for_box(self, grounds: Grounds) -> dict[str, Any]:
         access, encode = self._access, os.fsencode
@@ -129,7 +140,7 @@ class Zones:
         moved = {encode(path): encode(target) for path, target in aliases.items()}
         above = {folder for path in grounds.copies for folder in _above(path)}
         closed = [path for path in above if self._user.switch and not is_public(path)]
-        unsplit, dotted = self.guard.unsplit(), self.guard.dotted()
+        unsplit, dotted = [*self.guard.unsplit(), *self._unsplit], self.guard.dotted()
         view = View(
             zones,
             moved,
@@ -137,6 +148,7 @@ class Zones:
             copy=encode(grounds.copy) if grounds.copies else b"",
             closed=map(encode, closed),
             unsplit=map(encode, unsplit),
+            installed=self._installed,
             dotted=dotted,
         )
         return {
@@ -146,7 +158,7 @@ class Zones:
             # A rename could bring one of the host's from a written folder into the sandbox's own.
             "ownership": (self.guard.named, {encode(path): not private for path in grounds.roots}),
             "private": private,
-            "hidden": supervision.encoded(self.guard.hidden),
+            "hidden": supervision.encoded([*self.guard.hidden, *self._unsplit]),
             "own": tuple(map(encode, grounds.roots)),
             "far links": any(_is_far(view, *map(encode, link)) for link in grounds.links_out),
             "seed": {encode(path): rights for path, rights in seed.items()},

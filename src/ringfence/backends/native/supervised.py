@@ -131,7 +131,12 @@ class Supervision:
             zones |= dict.fromkeys(self._guard.read_only(), READ | RUN)
             zones |= dict.fromkeys(self._guard.hidden, 0)
             shown = (step for step in layout.mounts if step.kind not in ("mask", "pin", "carry"))
-            zones |= {step.target: _EVERYTHING for step in shown if step.target not in zones}
+            zones |= {
+                step.target: _EVERYTHING
+                for step in shown
+                # Python's own folder is mounted even if it is withheld, as ~/.venv may be.
+                if step.target not in zones or (step.optional and not zones[step.target])
+            }
             zones |= {PRIVATE_LAYER: 0, f"{PRIVATE_LAYER}/files": _EVERYTHING}
         encoded = {os.fsencode(path): rights for path, rights in zones.items()}
         dotted = self._guard.dotted() if self.guards else None

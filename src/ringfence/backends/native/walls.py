@@ -73,7 +73,7 @@ class WallBlueprint(Drawn):
             self.groups.controllers,
         )
         # What an upgrade or a new virtual environment replaces, and so must be looked at again.
-        changing = {*wall.runtime.python_paths, "/etc/ld.so.cache"}
+        changing = {*wall.layout.python_files.paths, "/etc/ld.so.cache"}
         self._watched = [(s.source, s.identity) for s in wall.layout.mounts if s.source in changing]
         self._watched += [(disk, furniture.identity(disk))] if disk else []
 
@@ -96,7 +96,7 @@ class WallBlueprint(Drawn):
                 return False
             if (found.st_dev, found.st_ino) != identity:
                 return False
-        return True
+        return self.wall.layout.python_files.is_current()
 
     def _description(self) -> dict[str, list[str]]:
         user, network = self.wall.user, self.wall.wiring

@@ -91,7 +91,7 @@ class Supervisor:
             for prefix in view.plain
             if not (view.rights(prefix[:-1]) & WRITE or prefix.startswith(plan["own"]))
         )
-        self._plain_files = () if view.split & READ else view.zones
+        self._plain_files = () if view.split & READ else {p for p, r in view.zones.items() if r}
         self._notes = Notes()
         self._waiting: list[Call] = []
         self._timer, self._pause = -1, 0

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from ringfence.linux import landlock
 
@@ -18,6 +18,7 @@ READ, WRITE, RUN = 1, 2, 4
 DEVICE = 8  # Its data can be read and written, and nothing about it changed.
 MAX_SPLIT_ENTRIES = 20_000  # with rules of their own, in one folder
 
+_LIST = landlock.READ & ~(landlock.EXECUTE | landlock.READ_FILE)
 _ACCESS = {
     READ: landlock.READ & ~landlock.EXECUTE,
     WRITE: landlock.WRITE & ~landlock.READ,
@@ -52,6 +53,7 @@ class View:
         copy: bytes = b"",
         closed: Iterable[bytes] = (),
         unsplit: Iterable[bytes] = (),
+        installed: Collection[bytes] = (),
         dotted: tuple[bytes, tuple[bytes, ...]] | None = None,
     ) -> None:
         """`zones` has the rights at and beneath real paths, and the nearest holds; b"" is the root.
@@ -62,9 +64,17 @@ class View:
         are above a copy and shut to the sandbox's user, so they too are found beneath `copy`.
         The zones in `unsplit` are left to the supervisor, and split no folder. With `dotted`, a
         folder's dot entries have no rights but those of their own zones, or the prefixes given.
+
+        The files in `installed` are zones left to Landlock. Their folders seldom get a new entry,
+        so those keep a rule for listing, and programs' calls there stay quick.
         """
         self.zones, self.aliases, self.links = zones, aliases, frozenset(links)
-        self.copy, self.closed, self.unsplit = copy, frozenset(closed), frozenset(unsplit)
+        self.copy, self.closed, self.unsplit = (
+            copy,
+            frozenset(closed),
+            frozenset((*unsplit, *installed)),
+        )
+        self._listed = {above for path in installed for above in upwards(path) if above != path}
         self.dotted = dotted
         self._lost: dict[bytes, int] = {}  # by a zone beneath this path
         self._folded: dict[bytes, int] = {}
@@ -170,8 +180,10 @@ class View:
         while pending:
             path, rights = pending.pop()
             lost = rights & self._lost.get(path, 0)
-            if rights != lost:
-                rules[path] = access_for(rights & ~lost)
+            listing = _LIST if rights & ~lost & READ else 0
+            lost |= rights & (READ | RUN) if path in self._listed else 0
+            if access := access_for(rights & ~lost) | listing:
+                rules[path] = access
             if lost:
                 with contextlib.suppress(OSError), os.scandir(path) as scan:
                     entries = itertools.islice(scan, MAX_SPLIT_ENTRIES)
