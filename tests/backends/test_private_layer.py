@@ -170,14 +170,16 @@ def test_a_setting_that_runs_something_is_applied_when_it_is_named(box, project)
 
 
 @pytest.mark.parametrize("mode", ["write", "read", "overlay"])
-@pytest.mark.parametrize("save", ["cp .env new; mv new .env", "rm .env; echo $T > .env"])
+@pytest.mark.parametrize(
+    "save", ["cp .env new; mv new .env", "mv .env .env~; echo $T | tee .env.swp > .env"]
+)
 def test_a_hidden_file_stays_hidden_after_an_editor_saves_it(project, mode, save):
     (project / ".env").write_text(TOKEN)
     with Sandbox(workspace=project, workspace_mode=mode, read=[project / ".env"]) as box:
         assert box.run("cat .env").stdout == TOKEN
     with Sandbox(workspace=project, workspace_mode=mode) as box:
         sh(project, f"T={TOKEN}; {save}")
-        result = box.run("cat .env; ln -s $PWD/.env $TMPDIR/l; cat $TMPDIR/l")
+        result = box.run("cat .env .env~ .env.swp; ln -s $PWD/.env $TMPDIR/l; cat $TMPDIR/l")
         assert result.stdout == ""
         assert [denial.target for denial in result.denials] == [f"{project}/.env"]
 

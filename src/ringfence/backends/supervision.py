@@ -20,6 +20,7 @@ FOR_PRIVATE_LAYER = ("getcwd", "getdents64")
 """The calls that a supervisor gets only if some file has two paths."""
 
 _CONFIGS = ("config", "config.worktree")
+_MOST_BACKED_UP = 64
 _MOST_SEARCHED = 1000  # entries of a hidden folder, for a program
 # Git removes and moves these as part of its work.
 _COMES_AND_GOES = re.compile(r"/(?:modules|worktrees)/|/\.git\Z")
@@ -41,6 +42,14 @@ class Guard:
             p for p, mode in self._modes.items() if mode == "write" and os.path.isdir(p)
         ]
         self.hidden = [path for path in (*access.hidden, *access.withheld) if self.mode_of(path)]
+        files = (path for path in self.hidden if os.path.isfile(path))
+        self.backups = [
+            backup
+            for path in itertools.islice(files, _MOST_BACKED_UP)
+            for backup in _backups(path)
+            if not os.path.lexists(backup)
+        ]
+        """Where an editor would put a copy of a hidden file."""
         self.exposed = [
             path
             for path in self.hidden
@@ -76,7 +85,8 @@ class Guard:
         To close one, it would have to keep new programs beside it from running. The supervisor
         can't stop an exec, so a hidden program stays with Landlock.
         """
-        return [p for p in self.hidden if self.mode_of(p) == "write" and not _has_program(p)]
+        paths = (*self.hidden, *self.backups)
+        return [path for path in paths if self.mode_of(path) == "write" and not _has_program(path)]
 
     def dotted(self) -> tuple[bytes, tuple[bytes, ...]] | None:
         """`View`'s argument."""
@@ -125,6 +135,12 @@ def calls(names: Iterable[str]) -> dict[str, Any]:
 
 def encoded(paths: Iterable[str]) -> list[bytes]:
     return sorted(set(map(os.fsencode, paths)))
+
+
+def _backups(path: str) -> list[str]:
+    folder, name = os.path.split(path)
+    swap = f"{folder}/.{name.removeprefix('.')}"
+    return [f"{path}~", f"{folder}/#{name}#", f"{swap}.swp", f"{swap}.swo"]
 
 
 def _has_program(top: str) -> bool:

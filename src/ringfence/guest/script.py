@@ -23,6 +23,7 @@ from ringfence.guest.signals import signal
 # Variables that only a starting interpreter or loader reads.
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "GLIBC_", "HOME")
 _flush_c_streams = ctypes.PyDLL(None).fflush
+_ours: dict[str, ModuleType] = {}
 _template_modules = 0
 _applied: dict[str, str] = {}
 _REHEARSAL = b"""
@@ -48,13 +49,28 @@ def rehearse() -> None:
 def freeze() -> None:
     """Finish the template: hide ringfence from it, and keep the collector off its pages."""
     global _template_modules
-    for name in [name for name in sys.modules if name.partition(".")[0] == "ringfence"]:
-        del sys.modules[name]
+    _hide_ours()
     # A module's globals must outlive its entry in sys.modules.
     freeze.boot = sys.modules.pop("__main__")  # type: ignore[attr-defined]
     _template_modules = len(sys.modules)
     gc.collect()
     gc.freeze()
+
+
+def import_late(name: str) -> ModuleType:
+    """One of our modules that only some guests need. Ask first while its file can be read."""
+    if name not in _ours:
+        sys.modules.update(_ours)
+        try:
+            __import__(name)
+        finally:
+            _hide_ours()
+    return _ours[name]
+
+
+def _hide_ours() -> None:
+    for name in [name for name in sys.modules if name.partition(".")[0] == "ringfence"]:
+        _ours[name] = sys.modules.pop(name)
 
 
 def can_run_here(overrides: dict[str, str]) -> bool:

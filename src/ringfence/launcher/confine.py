@@ -10,7 +10,7 @@ import sys
 from functools import partial
 from typing import Any, Callable, NoReturn  # noqa: UP035
 
-from ringfence.guest import wire, worker
+from ringfence.guest import script, wire, worker
 from ringfence.guest.agent import Agent
 from ringfence.guest.descriptors import close_from
 from ringfence.guest.signals import signal
@@ -20,6 +20,7 @@ from ringfence.launcher.observer import Observer
 from ringfence.linux import calls, labels, landlock, listeners, notify, privilege
 from ringfence.linux.mounts import Builder, Mount
 
+_SUPERVISOR = "ringfence.launcher.supervisor.serving"
 _NAMESPACES = calls.CLONE_NEWIPC | calls.CLONE_NEWUTS | calls.CLONE_NEWCGROUP
 
 
@@ -38,9 +39,7 @@ def start_guest(
         if "runsc" in plan:
             start_runsc(plan, given, scratch, borrowed, channel, cgroups, expected)
         if plan.get("supervisor"):
-            from ringfence.launcher.supervisor import serving
-
-            serving.load(plan["supervisor"])
+            script.import_late(_SUPERVISOR).load(plan["supervisor"])
         if plan.get("python"):
             sys.meta_path.clear()  # The root will be an image's, and no module may come from it.
         handles, workspace, io = _confine(plan, given, scratch, borrowed)
@@ -90,10 +89,9 @@ def setup(
 def _listener(plan: dict[str, Any]) -> worker.Observer | None:
     """Who answers the calls that seccomp hands over, if it hands over any."""
     if own := plan.get("supervisor"):
-        from ringfence.launcher.supervisor.serving import Supervisor
-        from ringfence.launcher.supervisor.view import View
-
-        return Supervisor(own, View.revive(own["view"]))
+        serving = script.import_late(_SUPERVISOR)
+        supervisor: worker.Observer = serving.Supervisor(own, serving.View.revive(own["view"]))
+        return supervisor
     return Observer(plan["observed"]) if plan["observed"] else None
 
 

@@ -104,7 +104,7 @@ class Zones:
         for inner in [each for each in self.rights if nearest(each, hidden)]:
             if inner not in self._python.paths:
                 del self.rights[inner]
-        others = [*access.withheld, *self._python.withheld]
+        others = [*access.withheld, *self.guard.backups, *self._python.withheld]
         others += filter(os.path.isdir, system.NOT_PROGRAMS)
         others += _private("/etc") if keeps_root and self._around("/etc") else ()
         for path in (*access.hidden, *others):

@@ -129,7 +129,7 @@ class Supervision:
         zones = {"": _EVERYTHING}
         if self.guards:
             zones |= dict.fromkeys(self._guard.read_only(), READ | RUN)
-            zones |= dict.fromkeys(self._guard.hidden, 0)
+            zones |= dict.fromkeys((*self._guard.hidden, *self._guard.backups), 0)
             shown = (step for step in layout.mounts if step.kind not in ("mask", "pin", "carry"))
             zones |= {
                 step.target: _EVERYTHING

@@ -9,6 +9,7 @@ import select
 import struct
 from typing import TYPE_CHECKING, Any, Callable  # noqa: UP035
 
+from ringfence.guest import script
 from ringfence.launcher.observer import Notes, judge
 from ringfence.launcher.supervisor import table
 from ringfence.launcher.supervisor.call import ANSWERED, Call, Later
@@ -31,6 +32,7 @@ from ringfence.linux.memory import peek
 if TYPE_CHECKING:
     from ringfence.launcher.supervisor.private import PrivateLayer
 
+_PRIVATE = "ringfence.launcher.supervisor.private"
 _MAKING = WRITING | os.O_CREAT
 _NO_DATA = os.O_DIRECTORY | os.O_PATH
 _ALWAYS_TOLD = (b"h", b"H", b"p")  # Hidden paths, and what protects one, need no `explain`.
@@ -269,7 +271,7 @@ def seeding_view(plan: dict[str, Any]) -> View:
 def load(plan: dict[str, Any]) -> None:
     """Import what `plan` needs, while the guest can still read ringfence's own files."""
     if plan["private"]:
-        __import__("ringfence.launcher.supervisor.private")
+        script.import_late(_PRIVATE)
     if _addresses(plan):
         __import__("ringfence.launcher.supervisor.addressing")
 
@@ -282,6 +284,5 @@ def _addresses(plan: dict[str, Any]) -> bool:
 def _private_layer(plan: dict[str, Any], view: View) -> PrivateLayer | None:
     if not plan["private"]:
         return None
-    from ringfence.launcher.supervisor.private import PrivateLayer
-
-    return PrivateLayer(plan["private"], view)
+    layer: PrivateLayer = script.import_late(_PRIVATE).PrivateLayer(plan["private"], view)
+    return layer
