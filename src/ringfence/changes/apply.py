@@ -34,8 +34,10 @@ from ringfence.errors import Conflict, SandboxError
 _Due = list[tuple[Edit, Entry | None]]  # each edit that is still to do, and what the host has there
 
 
-class NoRoom(SandboxError):
-    """The workspace's disk is full, and nothing was applied."""
+def lacked_room(error: Exception) -> bool:
+    """Whether a commit failed, with nothing applied, since the store or the workspace is full."""
+    cause = error.__cause__ if isinstance(error, SandboxError) else error
+    return isinstance(cause, OSError) and cause.errno in FULL
 
 
 def commit(
@@ -181,8 +183,7 @@ def _prepare(host: Tree, changes: PendingSet, due: _Due, layer: Tree | None) -> 
                 for place in set(places.values()):
                     batch.add_folder(".", host.folder(place))
     except OSError as error:
-        kind = NoRoom if error.errno in FULL else SandboxError
-        raise kind(f"could not commit {path!r}: {error.strerror}") from None
+        raise SandboxError(f"could not commit {path!r}: {error.strerror}") from error
     return places
 
 

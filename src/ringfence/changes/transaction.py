@@ -189,10 +189,9 @@ class Transaction:
                 apply.complete(root)
                 try:
                     return self._look(lambda view: attempt(view, True)) or []
-                except apply.NoRoom:
-                    pass  # On one disk, the copies may have taken the room.
-                except OSError as error:
-                    if error.errno not in FULL:
+                except (OSError, SandboxError) as error:
+                    # If the two share a disk, the copies may have taken the workspace's room.
+                    if not apply.lacked_room(error):
                         raise
         with _locked_if_room(root) as shelf:  # Unlocking swept the copies away.
             return self._look(lambda view: attempt(view, False)) or []
