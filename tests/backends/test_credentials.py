@@ -127,6 +127,20 @@ def test_nothing_that_a_sandbox_can_write_unhides_one(checkout, trick):
     assert hidden(checkout) == {"backend/.env"}
 
 
+@pytest.mark.parametrize(
+    "trick",
+    [
+        "git update-index --add --cacheinfo 100644,$(git rev-parse :README),.env",
+        "touch .env; git add .env",
+        "echo x > .env; git add .env; git update-index --assume-unchanged .env",
+    ],
+)
+def test_an_entry_made_in_advance_does_not_unhide_one(checkout, trick):
+    sh(checkout, trick)
+    fill(checkout, [".env"])
+    assert hidden(checkout) == {".env"}
+
+
 def test_one_that_the_user_adds_later_is_visible(checkout):
     fill(checkout, [".npmrc"])
     assert hidden(checkout) == {".npmrc"}

@@ -188,9 +188,10 @@ def test_an_open_home_keeps_its_credentials_and_start_up_files(tmp_path, monkeyp
     )
     assert not any(
         allows("file-read-data", home / n)
-        for n in (".ssh/key", ".aws/other", ".claude/settings.json")
+        for n in (".ssh/key", ".aws/other", ".claude/settings.json", ".zshrc")
     )
-    for path in (home / ".zshrc", home / "project/file", f"{grounds.cwd}/.git/config"):
+    assert not allows("file-write-data", home / ".zshrc")
+    for path in (home / "project/file", f"{grounds.cwd}/.git/config"):
         assert allows("file-read-data", path) and not allows("file-write-data", path)
     assert allows("file-write-data", f"{grounds.cwd}/file")
     assert not allows("file-write-unlink", f"{grounds.cwd}/.git")

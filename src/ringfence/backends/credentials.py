@@ -211,6 +211,8 @@ def _is_tracked(path: str, entry: Staged) -> bool:
                 with contextlib.suppress(OSError, Unavailable):
                     os.unlink(_marker(path))
                 return True
+        if hashlib.new(kind, b"blob 0\0").digest() == entry.id:
+            return False  # Git has only an empty placeholder.
     # It has edits. Those that git is told to overlook are how people keep secrets in such a file.
     try:
         markers = map(_marker, (path, *_folders_above(path)))
