@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
-from ringfence import Conflict
-from ringfence.changes import store
+from ringfence import Conflict, SandboxError
+from ringfence.changes import quota, store
 from ringfence.cli.changes import settle
+from ringfence.sandbox.waiting import block
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -43,7 +44,7 @@ def empty_store():
     yield
     for summary in store.summaries(strict=False):
         store.discard(summary)
-    store.trim()
+    store.sweep()
 
 
 def cli(folder, *arguments, status=0):
@@ -110,6 +111,19 @@ def test_the_list_is_bounded_escaped_and_leads_with_protected_files(project, cap
     assert "[protected] src/.envrc" in lines[1]
 
 
+@pytest.mark.once
+def test_each_listing_says_what_is_left_out_or_held_back(project, capsys):
+    line = "truncate -s 900M huge; ln -s /etc/passwd out; echo x > new"
+    outcome = leave(project, line, quiet=False)
+    assert [each["path"] for each in outcome["left_out"]] == ["huge"]
+    said = [capsys.readouterr().err, *(cli(project.path, c).stderr for c in ("diff", "commit"))]
+    for text in said:
+        assert f"huge: {outcome['left_out'][0]['reason']}" in text
+        assert "[protected] out -> /etc/passwd" in text and "only by name: ringfence" in text
+    assert leave(project, "truncate -s 900M huge", quiet=False)["id"] is None
+    assert "left out:" in capsys.readouterr().err
+
+
 def test_a_commit_that_conflicts_at_the_end_of_a_run_keeps_the_changes(project):
     with project.open() as box:
         box.run("echo x > b.txt").check()
@@ -120,13 +134,62 @@ def test_a_commit_that_conflicts_at_the_end_of_a_run_keeps_the_changes(project):
     cli(project.path, "commit", status=125)
 
 
-@pytest.mark.parametrize(("bound", "value"), [("MAX_SETS", 2), ("MAX_BYTES", 250_000)])
+@pytest.mark.parametrize(("bound", "value"), [("MAX_SETS", 2), ("MAX_BYTES", 150_000)])
 @pytest.mark.once
-def test_the_store_is_bounded_and_says_what_it_drops(project, monkeypatch, capsys, bound, value):
-    monkeypatch.setattr(store, bound, value)
-    ids = [leave(project, f"head -c 100000 /dev/zero > {n}", quiet=False)["id"] for n in "abc"]
-    assert [summary.id for summary in store.summaries()] == ids[:0:-1]
-    assert f"to make room: {ids[0]}" in capsys.readouterr().err
+def test_a_full_store_refuses_its_own_project_and_drops_nothing(project, monkeypatch, bound, value):
+    monkeypatch.setattr(quota, bound, value)
+    other = project.copy()
+    ids = [leave(other, "echo x > new")["id"]]
+    for name in "ab":
+        assert quota.admit(str(project.path)) == []
+        ids.append(leave(project, f"head -c 100000 /dev/zero > {name}")["id"])
+    with pytest.raises(SandboxError, match=r"is full.*ringfence discard"):
+        quota.admit(str(project.path))
+    assert quota.admit(str(other.path)) == []
+    ids.append(leave(project, "echo admitted before > c")["id"])
+    assert [summary.id for summary in store.summaries()] == ids[::-1]
+
+
+@pytest.mark.once
+def test_only_a_set_of_ignored_files_makes_way(project, monkeypatch):
+    project.sh("git init -q; echo '*.o' > .gitignore; touch old.o kept.o; git add -f kept.o")
+    lines = ["touch a.o new", "echo x > kept.o", "mkdir d; echo '*' > d/.gitignore"]
+    ids = [leave(project, line)["id"] for line in (*lines, "touch b.o; echo x > old.o")]
+    monkeypatch.setattr(quota, "MAX_SETS", 4)
+    assert [summary.id for summary in quota.admit(str(project.path))] == ids[3:]
+    monkeypatch.setattr(quota, "MAX_TOTAL_SETS", 3)
+    with pytest.raises(SandboxError, match="diff --list"):
+        quota.admit("/elsewhere")
+    assert [summary.id for summary in store.summaries()] == ids[2::-1]
+
+
+@pytest.mark.once
+def test_a_run_is_refused_before_it_starts_unless_it_can_leave_no_set(project, backend):
+    for number in range(quota.MAX_SETS):
+        leave(project, f"touch {number}")
+    run = ("run", "--backend", backend, "--isolation", "process")
+    refused = cli(project.path, *run, "--", "echo", "ran", status=125)
+    assert refused.stdout == "" and "ringfence discard" in refused.stderr
+    assert (
+        cli(project.path, *run, "--workspace-mode", "read", "--", "echo", "ran").stdout == "ran\n"
+    )
+    cli(project.path, "discard")
+    assert "kept as" in cli(project.path, *run, "--", "touch", "new").stderr
+    assert len(store.summaries()) == quota.MAX_SETS
+
+
+@pytest.mark.once
+def test_a_set_that_may_yet_be_replaced_or_that_conflicts_stands_in_for_no_other(project):
+    first = leave(project, "echo x > b.txt")["id"]
+    with project.open() as box:
+        box.run("echo x > b.txt").check()
+        interim = block(box._twin._review.use(lambda changed: changed.keep(interim=True)))
+        store.discard(interim.summary)
+        project.sh("echo y > b.txt")
+        second = settle(box, commit=False, quiet=True)["id"]
+    project.sh("echo b > b.txt")
+    assert [summary.id for summary in store.summaries()] == [second, first]
+    cli(project.path, "commit", first)
 
 
 @pytest.mark.parametrize(("text", "message"), [('{"version": 2}', "upgrade"), ("{", "damaged")])

@@ -95,7 +95,7 @@ class Report:
 
     def holds(self, changes: Iterable[Change]) -> list[str]:
         """Why the protected ones among `changes` are held back: a sentence for each reason."""
-        reasons = {}
+        reasons: dict[str, None] = {}
         for change in changes:
             if not change.protected or change.path in self.left_out:
                 continue
@@ -164,7 +164,7 @@ def _cut(path: str) -> str:
 
 def _ignored(sides: Sides, edits: list[Edit]) -> dict[str, str]:
     new = [edit for edit in edits if edit.kind == "added" and edit.old is None]
-    causes = ignored.find(sides.edits, new, sides.host and sides.host.root, sides.read_new)
+    causes = ignored.find(sides.edits, new, sides.host.root if sides.host else None, sides.read_new)
     folders = {edit.path for edit in new if is_folder(edit.new)}
     return {
         path: cause if cause != path or path in folders else next(parents(path))

@@ -50,9 +50,9 @@ class Repositories:
     def _is_git_folder(self, folder: str) -> bool:
         if folder not in self._known:
             look = self._host.look
-            self._known[folder] = is_folder(look(join(folder, "objects"))) and (
+            self._known[folder] = bool(look(join(folder, "objects"))) and (
                 folder.rpartition("/")[2] == ".git"
-                or bool(look(join(folder, "HEAD")) and is_folder(look(join(folder, "refs"))))
+                or bool(look(join(folder, "HEAD")) and look(join(folder, "refs")))
             )
         return self._known[folder]
 

@@ -1,4 +1,4 @@
-"""The pending sets of every workspace, bounded in count and bytes."""
+"""The pending sets of every workspace. `quota` bounds them."""
 
 from __future__ import annotations
 
@@ -10,12 +10,9 @@ import os
 from collections.abc import Iterator
 
 from ringfence import state
-from ringfence.changes import pending
+from ringfence.changes import history, ignored, links, pending, report
 from ringfence.changes.pending import MANIFEST, PendingSet, Summary
 from ringfence.errors import SandboxError
-
-MAX_SETS = 20
-MAX_BYTES = 1 << 30
 
 
 @contextlib.contextmanager
@@ -37,9 +34,21 @@ def summaries(root: str | None = None, *, strict: bool = True) -> list[Summary]:
 
 def load(summary: Summary) -> PendingSet:
     try:
-        return PendingSet.load(_folder(summary))
+        kept = PendingSet.load(_folder(summary))
     except FileNotFoundError:
         raise SandboxError(f"the changes {summary.id} were just committed or discarded") from None
+    # The folder may have changed since, and an earlier release's sets had neither check.
+    with contextlib.suppress(SandboxError), kept.open_host() as host:
+        links.hold_back(kept.edits, host.root, lambda path: False)
+        kept.edits = history.spare(kept.edits, host, kept.read, rewrites=False)
+    return kept
+
+
+@contextlib.contextmanager
+def sides(kept: PendingSet) -> Iterator[report.Sides]:
+    """The set beside its workspace as that is now."""
+    with kept.open_host() as host:
+        yield report.Sides(kept.edits, kept.protected_folders, kept.left_out, host, kept.read)
 
 
 def discard(summary: Summary) -> None:
@@ -47,11 +56,26 @@ def discard(summary: Summary) -> None:
     pending.remove(_folder(summary))
 
 
+def discard_if_ignored(summary: Summary) -> bool:
+    """Drop the set if the host's git ignores every file in it, and say whether it did."""
+    with locked(summary.workspace, wait=False):
+        kept = load(summary)
+        files = [edit for edit in kept.edits if edit.kind]
+        found = ignored.find(kept.edits, files, summary.workspace, kept.read)
+        if kept.journal or len(found) < len(files):
+            return False
+        discard(summary)
+    return True
+
+
 def drop_repeats(kept: PendingSet) -> None:
-    """Running one command again and again leaves one set. The caller holds the lock."""
+    """Running one command again and again leaves one set. The caller holds the lock.
+
+    `kept` must be there to stay: a set that its owner may yet replace stands in for no other.
+    """
 
     def outcome(changes: PendingSet) -> list[object]:
-        return [(edit.path, edit.new and edit.new[:4]) for edit in changes.edits]
+        return [(e.path, e.new and e.new[:4], e.conflict, e.protected) for e in changes.edits]
 
     for other in summaries(kept.summary.workspace, strict=False):
         if other.id != kept.summary.id and other.changes == kept.summary.changes:
@@ -60,22 +84,11 @@ def drop_repeats(kept: PendingSet) -> None:
                     discard(other)
 
 
-def trim() -> list[Summary]:
-    """Drop and return the oldest sets beyond the bounds; never the newest, nor a journal."""
+def sweep() -> None:
+    """Remove what killed processes had staged for any workspace, and never saved."""
     for shelf in glob.glob(f"{glob.escape(state.state_folder('changes'))}/*"):
         with contextlib.suppress(BlockingIOError), _locked_shelf(shelf, wait=False):
             pass  # Taking the lock sweeps.
-    sets, dropped = summaries(strict=False), list[Summary]()
-    count, size = len(sets), sum(summary.size for summary in sets)
-    for summary in reversed(sets[1:]):
-        if count <= MAX_SETS and size <= MAX_BYTES:
-            break
-        with contextlib.suppress(OSError), locked(summary.workspace, wait=False):
-            if not Summary.read(_folder(summary)).interrupted:
-                discard(summary)
-                dropped.append(summary)
-                count, size = count - 1, size - summary.size
-    return dropped
 
 
 @contextlib.contextmanager

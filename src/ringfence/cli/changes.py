@@ -5,67 +5,140 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from ringfence.changes import store
+from ringfence.changes import report, store
 from ringfence.changes.edits import listed, parents
 from ringfence.changes.pending import Summary
+from ringfence.changes.report import Report
 from ringfence.cli.messages import say
-from ringfence.errors import PolicyError, RingfenceError
+from ringfence.errors import PolicyError, RingfenceError, SandboxError
 from ringfence.policy.units import format_size
 from ringfence.result import Change
 
 if TYPE_CHECKING:
+    from ringfence.changes import Transaction
     from ringfence.sandbox.blocking import Sandbox
+
+T = TypeVar("T")
 
 _MOST_LISTED = 20
 
 
 def settle(box: Sandbox, *, commit: bool, quiet: bool) -> dict[str, Any]:
     """Apply or keep an overlay's changes, before its sandbox closes. Returns details for JSON."""
+    applied, planned, denied = [], Report(), {}
     try:
-        applied = box.commit() if commit else []
+        if commit:  # Afterwards, the host no longer has the refs' old ids.
+            planned = _use(box, lambda changed: changed.inspect(report.of_commit)) or planned
+            applied = box.commit()
+            denied = _use(box, lambda changed: changed.left_out)
     except RingfenceError:
-        _keep(box, quiet)
+        _keep(box, quiet, denied)
         raise
+    # Only as it is copied may a file turn out not to fit, and take its git folder with it.
+    folders = {folder for change in applied for folder in parents(change.path)}
+    planned.refs = [ref for ref in planned.refs if ref.repository in folders]
     if not quiet and applied:
-        show(f"committed {count(len(applied))}:", applied)
-    return {"committed": as_data(applied), **_keep(box, quiet)}
+        show(f"committed {count(len(applied))}:", planned, applied)
+        show_refs(planned, applied=True)
+    summary, left = _keep(box, quiet, denied)
+    both = Report(
+        refs=list(dict.fromkeys(planned.refs + left.refs)),
+        ignored=planned.ignored | left.ignored,
+        left_out=left.left_out,
+    )
+    outcome = {"committed": as_data(applied), "pending": as_data(left.changes)}
+    return {"id": summary and summary.id, **outcome, **both.as_data()}
 
 
-def _keep(box: Sandbox, quiet: bool) -> dict[str, Any]:
+def _use(box: Sandbox, work: Callable[[Transaction], T]) -> T:
     from ringfence.sandbox.waiting import block
 
-    kept = block(box._twin._review.use(lambda transaction: transaction.keep()))
-    if kept is None:
-        return {"id": None, "pending": [], "dropped": []}
-    changes, summary, dropped = listed(kept.edits), kept.summary, store.trim()
+    return block(box._twin._review.use(work))
+
+
+def _keep(box: Sandbox, quiet: bool, denied: dict[str, str]) -> tuple[Summary | None, Report]:
+    """The paths in `denied` are reported as the run's denials, and so not here."""
+    from ringfence.sandbox.waiting import block
+
+    kept, left_out = block(box._twin._keep_last())
+    found = Report(listed(kept.edits) if kept else [])
+    if kept:
+        # The set is safe by now. If it can't be described, a plain list will do.
+        with suppress(SandboxError, OSError), store.sides(kept) as sides:
+            found = report.describe(sides)
+        with suppress(OSError):
+            store.sweep()
+    found.left_out = left_out
     if not quiet:
-        show(f"{count(len(changes))} kept as {summary.id}, not yet applied:", changes)
-        which = "" if _current_workspace() == summary.workspace else f" {summary.id}"
-        say(f"next: ringfence diff{which}, then ringfence commit{which} or discard{which}")
-        if earlier := len(store.summaries(summary.workspace, strict=False)) - 1:
-            say(
-                f"this run did not see {count(earlier, 'earlier set')} of pending changes: "
-                "ringfence diff --list"
-            )
-        for old in dropped:
-            say(f"dropped the oldest pending changes to make room: {describe(old)}")
-    details = [asdict(old) for old in dropped]
-    return {"id": summary.id, "pending": as_data(changes), "dropped": details}
+        unsaid = Report(left_out={p: why for p, why in left_out.items() if p not in denied})
+        if kept:
+            _announce(kept.summary, found, unsaid)
+        else:
+            show_left_out(unsaid)
+    return kept.summary if kept else None, found
 
 
-def show(heading: str, changes: list[Change]) -> None:
+def _announce(summary: Summary, found: Report, unsaid: Report) -> None:
+    show(f"{count(len(found.changes))} kept as {summary.id}, not yet applied:", found)
+    show_refs(found, applied=False)
+    show_left_out(unsaid)
+    show_holds(found, found.changes, summary)
+    which = _which(summary)
+    say(f"next: ringfence diff{which}, then ringfence commit{which} or discard{which}")
+    if earlier := len(store.summaries(summary.workspace, strict=False)) - 1:
+        say(
+            f"this run did not see {count(earlier, 'earlier set')} of pending changes: "
+            "ringfence diff --list"
+        )
+
+
+def _which(summary: Summary) -> str:
+    """The set's id, where a command needs it."""
+    is_default = _current_workspace() == summary.workspace and all(
+        other.created <= summary.created
+        for other in store.summaries(summary.workspace, strict=False)
+    )
+    return "" if is_default else f" {summary.id}"
+
+
+def show(heading: str, found: Report, changes: list[Change] | None = None) -> None:
+    _say_some(heading, found.lines(changes))
+
+
+def show_left_out(found: Report) -> None:
+    if found.left_out:
+        _say_some("left out:", found.left_out_lines())
+
+
+def _say_some(heading: str, lines: list[str]) -> None:
     say(heading)
-    # Neither a flood of files nor git's own may push the ones that matter off the list.
-    ranked = sorted(changes, key=lambda c: (not c.protected, ".git" in c.path.split("/")))
-    for change in ranked[:_MOST_LISTED]:
-        say(f"  {change.kind:8} {'[protected] ' * change.protected}{change.path}")
-    if len(changes) > _MOST_LISTED:
-        say(f"  and {len(changes) - _MOST_LISTED} more")
+    for line in lines[:_MOST_LISTED]:
+        say(f"  {line}")
+    if len(lines) > _MOST_LISTED:
+        say(f"  and {len(lines) - _MOST_LISTED} more")
+
+
+def show_refs(found: Report, *, applied: bool) -> None:
+    if found.refs:
+        say("in git:" if applied else "in git, inside the sandbox:")
+    for line in found.ref_lines():
+        say(f"  {line}")
+    if applied and any(ref.kind in ("deleted", "damaged") for ref in found.refs):
+        say("your commits all stay, until git prunes them; to restore one: git branch NAME ID")
+
+
+def show_holds(found: Report, changes: list[Change], summary: Summary) -> None:
+    for reason in found.holds(changes):
+        say(f"held back: {reason}")
+    if found.nameable(changes):
+        command = f"ringfence commit{_which(summary)} PATH"
+        say(f"a commit takes a [protected] path only by name: {command}")
 
 
 def count(number: int, noun: str = "change") -> str:

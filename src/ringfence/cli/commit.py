@@ -3,11 +3,12 @@
 import click
 
 from ringfence.audit import Recorder
-from ringfence.changes import apply, selection, store
-from ringfence.changes.edits import listed
+from ringfence.changes import apply, refs, report, selection, store
+from ringfence.changes.edits import Edit, listed
+from ringfence.changes.pending import PendingSet
 from ringfence.cli import changes
 from ringfence.cli.audit_log import audit_option, chosen_log
-from ringfence.cli.messages import print_json, say
+from ringfence.cli.messages import print_json
 
 
 @click.command("commit")
@@ -39,6 +40,7 @@ def command(
     with store.locked(root):
         kept = store.load(summary)
         chosen = selection.choose(kept.edits, named, kept.protected_folders)
+        found = _describe(kept, chosen if paths or not kept.journal else [])
         applied = apply.complete(root)
         done = {edit.path for edit in applied} if kept.journal else set()
         # With no paths, to complete a commit is not to widen it.
@@ -47,17 +49,31 @@ def command(
             apply.commit(store.load(summary), chosen, keep=True)
     done.update(edit.path for edit in chosen)
     committed = listed([*applied, *chosen])
+    found.left_out = {path: why for path, why in found.left_out.items() if path not in done}
     left = listed(edit for edit in kept.edits if edit.path not in done)
     if recorder and committed:
         details = {"id": summary.id, "workspace": root, "count": len(committed)}
         recorder.event("commit", {**details, "changes": changes.as_data(committed)})
     if as_json:
         outcome = {"committed": changes.as_data(committed), "pending": changes.as_data(left)}
-        print_json({"id": summary.id, "workspace": root, **outcome})
+        print_json({"id": summary.id, "workspace": root, **outcome, **found.as_data()})
         return
-    changes.show(f"committed {changes.count(len(committed))}{':' * bool(committed)}", committed)
+    heading = f"committed {changes.count(len(committed))}{':' * bool(committed)}"
+    changes.show(heading, found, committed)
+    changes.show_refs(found, applied=True)
+    changes.show_left_out(found)
     if left:
-        changes.show(f"still pending in {summary.id}:", left)
-    if any(change.protected for change in left):
-        say("the host may execute protected files; to apply one: ringfence commit PATH")
+        changes.show(f"still pending in {summary.id}:", found, left)
+        changes.show_holds(found, left, summary)
     changes.mention_others(summary)
+
+
+def _describe(kept: PendingSet, chosen: list[Edit]) -> report.Report:
+    """The whole set, with the refs that this commit moves; later, their old ids are gone."""
+    if not kept.has_copies:
+        return report.Report(listed(kept.edits), left_out=kept.left_out)
+    paths = {*kept.journal, *(edit.path for edit in chosen)}
+    with store.sides(kept) as sides:
+        found = report.describe(sides)
+        found.refs = refs.changed([e for e in kept.edits if e.path in paths], sides.host, kept.read)
+    return found

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -65,6 +66,7 @@ def attend(
         portable.refuse_on_windows(what, "pass --workspace-mode write or read")
     if commit and not is_overlay(policy):
         raise PolicyError(f"--commit: {_why_no_commit(policy)}")
+    dropped = _admit(policy, commit=commit, quiet=as_json) if is_overlay(policy) else []
     limits = run_limits(policy, {})._asdict()
     if limits["output"] is None and not as_json:
         del limits["output"]  # Or the result would keep all that is streamed.
@@ -101,11 +103,24 @@ def attend(
         if is_overlay(policy) and (commit or as_json or box._twin._review.may_have_changes()):
             from ringfence.cli.changes import settle
 
-            details["changes"] = settle(box, commit=commit and result.ok, quiet=as_json)
+            outcome = settle(box, commit=commit and result.ok, quiet=as_json)
+            details["changes"] = {**outcome, "dropped": dropped}
     if as_json:
         result = dataclasses.replace(result, denials=heard.all())
         print_json({**result.to_dict(), **details})
     return exit_status(result)
+
+
+def _admit(policy: Policy, *, commit: bool, quiet: bool) -> list[dict[str, Any]]:
+    """Make sure that the run's changes can be kept, and return the sets that made way."""
+    from ringfence.changes import quota
+
+    dropped = quota.admit(os.path.realpath(policy.workspace or "."))
+    if not commit:  # A commit can go straight from the sandbox to the workspace.
+        quota.require_free_space()
+    for old in () if quiet else dropped:
+        say(f"to make room, dropped the pending set {old.id} of only git-ignored files")
+    return [dataclasses.asdict(old) for old in dropped]
 
 
 def _why_no_commit(policy: Policy) -> str:

@@ -15,7 +15,7 @@ from ringfence.sandbox.egress import secret_values
 from ringfence.sandbox.masking import redactor_for
 from ringfence.sandbox.review import is_overlay
 from ringfence.server.mcp.calls import Call
-from ringfence.server.mcp.keeping import Keeper
+from ringfence.server.mcp.keeping import Keeper, admit
 from ringfence.server.mcp.settings import Settings
 
 MAX_CALLS = 32
@@ -86,6 +86,8 @@ class Client:
                     self.news.append(f"For the user, its {kept}.")
             if self._box is None:
                 policy, asks = self.settings.policy, self.settings.ask and call.can_ask
+                if policy.workspace and is_overlay(policy):
+                    await admit(policy.workspace, self.settings.tell)
                 self._box = await AsyncSandbox.open(policy, approve=self._approve if asks else None)
                 if is_overlay(policy):
                     self._keeper = Keeper(self._box, self.settings.tell)

@@ -6,22 +6,39 @@ server only a moment to leave before it kills it.
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import Callable
 
 from ringfence.aio import AsyncSandbox
-from ringfence.changes import Transaction, store
+from ringfence.changes import Transaction, quota, store
 from ringfence.changes.pending import Summary
+from ringfence.changes.report import Report
 from ringfence.errors import RingfenceError
 from ringfence.sandbox.waiting import offload
 
+_MOST_TOLD = 20  # of the paths that were left out
 _REST = 9  # times as long as a save took, so that saving takes a tenth of the time at most
+
+
+async def admit(root: str, tell: Callable[[str], None]) -> None:
+    """Refuse a new sandbox if the store has no room for its changes."""
+    for old in await offload(lambda: quota.admit(os.path.realpath(root))):
+        tell(f"to make room, dropped the pending set {old.id} of only git-ignored files")
+
+
+def _settle(kept: Summary) -> None:
+    """Only a set that no later save will replace may stand in for its equals."""
+    with contextlib.suppress(RingfenceError, OSError), store.locked(kept.workspace):
+        store.drop_repeats(store.load(kept))
+    store.sweep()
 
 
 class Keeper:
     def __init__(self, box: AsyncSandbox, tell: Callable[[str], None]) -> None:
         self._box, self._tell = box, tell
         self._kept: Summary | None = None
+        self._left_out: dict[str, str] = {}
         self._stale = asyncio.Event()
         self._saving = asyncio.create_task(self._save_when_stale())
 
@@ -36,10 +53,11 @@ class Keeper:
                 await self._box._review.use(self._save)
         except (RingfenceError, OSError) as error:
             self._tell(f"the latest changes could not be kept: {error}")
+        for line in Report(left_out=self._left_out).left_out_lines()[:_MOST_TOLD]:
+            self._tell(f"left out {line}")
         if not (kept := self._kept):
             return None
-        for old in await offload(store.trim):
-            self._tell(f"dropped the oldest pending changes to make room: {old.id}")
+        await offload(lambda: _settle(kept))
         return (
             f"uncommitted changes ({kept.changes}) are kept as {kept.id}: "
             f"ringfence diff {kept.id}, then ringfence commit {kept.id}"
@@ -62,7 +80,8 @@ class Keeper:
             await asyncio.sleep(_REST * (time.monotonic() - began))
 
     def _save(self, transaction: Transaction) -> None:
-        kept = transaction.keep()
+        kept = transaction.keep(interim=True)
+        self._left_out = transaction.left_out
         self._replace(kept.summary if kept else None)
 
     def _replace(self, kept: Summary | None) -> None:

@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 
 from mcp import types
 
+from ringfence.changes.report import Report
 from ringfence.errors import printable
 from ringfence.policy import format_size
 from ringfence.result import Change, Result
 
 _MOST_PICTURES, _MOST_DENIALS, _WIDEST_NOTE = 8, 10, 1000
+_MOST_LEFT_OUT = 20
 _SIGNATURES = {
     "image/png": rb"\x89PNG\r\n\x1a\n",
     "image/jpeg": rb"\xff\xd8\xff",
@@ -80,12 +82,13 @@ def visible(line: str) -> str:
     return printable(line, keep="\t")
 
 
-def listing(changes: Iterable[Change]) -> str:
-    """The protected ones come first, where no cut takes them."""
-    return "".join(
-        f"{change.kind:8} {'[protected] ' * change.protected}{visible(change.path)}\n"
-        for change in sorted(changes, key=lambda change: not change.protected)
-    )
+def listing(report: Report, changes: Iterable[Change] | None = None) -> str:
+    """Git's refs, what is left out and the protected paths come first, where no cut takes them."""
+    refs = (f"git      {line}" for line in report.ref_lines())
+    left_out = (f"left out {line}" for line in report.left_out_lines()[:_MOST_LEFT_OUT])
+    more = [f"left out {len(report.left_out) - _MOST_LEFT_OUT:,} more"]
+    lines = (*refs, *left_out, *more * (len(report.left_out) > _MOST_LEFT_OUT))
+    return "".join(f"{line}\n" for line in (*lines, *report.lines(changes)))
 
 
 def refusal(problem: str) -> Reply:

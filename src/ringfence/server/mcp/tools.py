@@ -10,7 +10,9 @@ from mcp import types
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ringfence.aio import AsyncSandbox
+from ringfence.changes import patch, report
 from ringfence.changes.transaction import Proposal
+from ringfence.changes.tree import Vanished
 from ringfence.errors import Denied, PolicyError, RingfenceError, SandboxError
 from ringfence.policy import Policy, format_size
 from ringfence.sandbox import loop
@@ -213,22 +215,32 @@ class ListFiles(Tool):
 
 class ShowChanges(Tool):
     """Show what has been added, modified or deleted in the working folder and is not yet
-    committed: a list of paths, then a patch."""
+    committed: git branches that moved, a list of paths, then a patch. New files that the user's
+    git ignores get one line a folder."""
 
     name, title, read_only = "show_changes", "Show changes", True
 
     async def use(self, client: Client, call: Call) -> Reply:
         box = await client.sandbox(call)
-        if not (changes := await box.changes()):
-            return Reply("No changes.")
-        reply = Reply(replies.listing(changes))
-        if any(change.protected for change in changes):
-            reply.notes.append("`commit` takes a protected path only if `paths` names it.")
-        try:
-            reply.text += f"\n{await box.diff()}"
-        except SandboxError as error:
-            reply.notes.append(str(error))
-        return reply
+        reply = await box._review.use(lambda changed: changed.inspect(_review))
+        return reply or Reply("No changes.")
+
+
+def _review(sides: report.Sides) -> Reply | None:
+    found = report.describe(sides)
+    if not found.changes and not found.left_out:
+        return None
+    reply = Reply(replies.listing(found))
+    reply.notes += (f"Held back: {reason}." for reason in found.holds(found.changes))
+    if found.nameable(found.changes):
+        reply.notes.append("`commit` takes a protected path only if `paths` names it.")
+    try:
+        reply.text += f"\n{patch.render(report.shown(sides, found), sides.host, sides.read_new)}"
+    except Vanished:
+        raise  # The transaction looks again.
+    except SandboxError as error:
+        reply.notes.append(str(error))
+    return reply
 
 
 class Commit(Tool):
@@ -271,23 +283,27 @@ class Commit(Tool):
             return Reply("The user did not approve, so nothing was committed.", failed=True)
         # A cancelled call must not leave it applied and unrecorded.
         applied = await asyncio.shield(box._commit(self.paths, proposal.seal))
-        return Reply(f"Committed:\n{replies.listing(applied)}")
+        return Reply(f"Committed:\n{replies.listing(proposal.report, applied)}")
 
 
 def _question(client: Client, proposal: Proposal) -> tuple[str, str]:
     """Our words, and the sandbox's."""
     count = len(proposal.changes)
-    parts = [client.mask(part) for part in (replies.listing(proposal.changes), proposal.patch)]
+    parts = [client.mask(part) for part in (replies.listing(proposal.report), proposal.patch)]
     question = f"Apply {count} change{'s' * (count > 1)} from the sandbox to your folder?"
-    if unseen := [c for c in proposal.changes if ".git" in c.path.lower().split("/")]:
+    if unseen := [c for c in proposal.changes if patch.is_unpatchable(c.path)]:
         if any(change.protected for change in unseen):
             raise PolicyError(
                 "a patch can't show git's hooks and settings, so they are not put to the user "
                 "here; they can apply one with `ringfence commit PATH`"
             )
         question += " Those in .git are listed, and not in the patch."
+    if lost := sum(ref.kind != "added" for ref in proposal.report.refs):
+        question += f" It moves or removes {lost} of git's branches and other refs, as listed."
+    if proposal.report.ignored:
+        question += " New files that your git ignores are applied too, and are not in the patch."
     if any(change.protected for change in proposal.changes):
-        question += " Your machine may later execute those marked [protected]."
+        question += " Your machine may later execute or follow those marked [protected]."
     if any(len(part) > _SHOWN_FOR_APPROVAL for part in parts):
         question += " Not all of it fits here: `ringfence diff` in the folder shows the rest."
     shown = "\n".join(replies.cut(part, _SHOWN_FOR_APPROVAL) for part in parts)
