@@ -17,7 +17,7 @@ EDITS = {
     "mode": ("chmod +x b.txt", {"b.txt": "modified"}),
     "binary": ("head -c 5000 /dev/urandom > blob; printf '\\xff\\n' > latin", {"blob": "modified", "latin": "added"}),
     "line ends": ("printf 'a\\r\\nb\\rc\\f\\n' > b.txt; : > none", {"b.txt": "modified", "none": "added"}),
-    "links": ("ln -sf /etc/passwd link; ln -s $'\\xff' odd", {"link": "modified", "odd": "added"}),
+    "links": ("ln -sf src/c.txt link; ln -s $'\\xff' odd", {"link": "modified", "odd": "added"}),
     "link and file": ("rm link b.txt; echo x > link; ln -s a.txt b.txt", {"link": "modified", "b.txt": "modified"}),
     "moved folder": ("mv src/deep top", {"src/deep/d.txt": "deleted", "top/d.txt": "added"}),
     "remade folder": ("rm -r src; mkdir src; echo c > src/c.txt", {"src/deep/d.txt": "deleted"}),
@@ -78,7 +78,7 @@ def test_after_random_edits_commit_and_git_apply_give_the_tree_seen_inside(proje
             [
                 f"{room}; printf %s {text} > {one}",
                 f"{room}; head -c 99 /dev/urandom > {one}",
-                f"{room}; ln -s /nowhere {one}",
+                f"{room}; ln -s nowhere {one}",
                 f"printf %s {text} > a.txt",
                 f"sed -i '/{dice.randrange(10)}$/s/^/+/' a.txt",
                 f"mkdir -p {one}",
