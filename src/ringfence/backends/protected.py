@@ -25,15 +25,20 @@ _MAX_TEXT = 1 << 16
 _ANY = "|".join(map(re.escape, NAMES))
 _FOLDERS = "|".join({re.escape(name.partition("/")[0]) for name in NAMES if "/" in name})
 _IN_GIT = "|".join(map(re.escape, IN_GIT))
-OUTERMOST = rf"/(?:{_ANY}|\.git/(?:modules/.+?/|worktrees/[^/]+/)?(?:{_IN_GIT}))(?=/|\Z)"
+_OUTERMOST = rf"/(?:{_ANY}|%s/(?:worktrees/[^/]+/)?(?:modules/.+?/)??(?:{_IN_GIT}))(?=/|\Z)"
+_HOLDER = rf"/(?:{_FOLDERS}|%s(?:/worktrees(?:/[^/]+)?)?(?:/modules(?:/[^/]+)?)?)\Z"
+_PATTERN = f"{_OUTERMOST}|{_HOLDER}" % (r"\.git", r"\.git")
+# A push runs the hooks of a bare repository. A review tells one by its contents, but the supervisor
+# has only a name such as origin.git to go by.
+OUTERMOST = _OUTERMOST % r"[^/]*\.git"
 """Ends where a path enters a protected file or folder."""
-HOLDER = rf"/(?:{_FOLDERS}|\.git(?:/(?:modules|worktrees)(?:/[^/]+)?)?)\Z"
+HOLDER = _HOLDER % r"[^/]*\.git"
 """Matches a folder that has protected files in it, and others too."""
 
 
 def is_protected(path: str) -> bool:
     """Whether a relative path is one of them at any depth, or stands where their folder would."""
-    return re.search(f"{OUTERMOST}|{HOLDER}", f"/{path}", re.IGNORECASE | re.DOTALL) is not None
+    return re.search(_PATTERN, f"/{path}", re.IGNORECASE | re.DOTALL) is not None
 
 
 def covers(known: Iterable[str], workspace: str, path: str) -> bool:

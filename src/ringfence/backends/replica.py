@@ -9,10 +9,11 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ringfence.errors import PolicyError, SandboxError
+from ringfence.git.shown import ShownFile
 from ringfence.policy import format_size
 
 MAX_FILES = 500_000
@@ -40,7 +41,8 @@ class Replica(NamedTuple):
 
     fd: int
     manifest: Manifest
-    protected: list[str]  # relative paths that a wall keeps read-only
+    protected: Sequence[str] = ()  # relative paths that a wall keeps read-only
+    git_files: tuple[ShownFile, ...] = ()
 
     def stand_ins(self) -> list[str]:
         """The relative paths that aren't copies of the host's."""
@@ -57,6 +59,7 @@ class Copier:
 
     Those in `omitted` get an empty stand-in, or git would take them to be deleted. In place of the
     keys of `links` come links, and the files in `texts` get that content. `advice` ends an error.
+    `git_files` take the place of the host's, and count as copies.
     """
 
     def __init__(
@@ -66,7 +69,9 @@ class Copier:
         texts: Mapping[str, str],
         owner: tuple[int, int] | None,
         advice: str,
+        git_files: Iterable[ShownFile] = (),
     ) -> None:
+        self._git_files = {file.path: file.data for file in git_files}
         self._omitted, self._links, self._texts, self._owner = omitted, links, texts, owner
         self._advice = advice
         self._files = self._bytes = self._latest = 0
@@ -152,6 +157,9 @@ class Copier:
             with _Opened(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, target) as new:
                 if real in self._texts:
                     os.write(new, os.fsencode(self._texts[real]))
+                elif real in self._git_files:
+                    with open(new, "wb", closefd=False) as file:
+                        file.write(self._git_files[real])
                 elif found.st_size:
                     self._pour(old, new, found.st_size)
                 stamp = self._finish(new, found)

@@ -11,7 +11,17 @@ from typing import NamedTuple
 
 from ringfence.git.settings import is_harmless, is_listed, is_plain_name, takes_url
 
-__all__ = ["MASK", "MAX_SIZE", "Merged", "is_harmless", "mask", "mask_text", "merge", "parse"]
+__all__ = [
+    "MASK",
+    "MAX_SIZE",
+    "Merged",
+    "is_harmless",
+    "mask",
+    "mask_text",
+    "merge",
+    "parse",
+    "without",
+]
 
 MASK = b"***"
 MAX_SIZE = 1 << 20
@@ -150,6 +160,13 @@ def merge(
         if not held and _is_plain(before, after):
             safe = theirs
     return Merged(safe, whole, *(tuple(_key(*slot) for slot in s) for s in (held, conflicts)))
+
+
+def without(theirs: bytes, base: bytes, keys: Iterable[bytes]) -> bytes:
+    """`theirs` with those keys as they are in `base`."""
+    before = _File(base)
+    slots = [(key.rpartition(b".")[0], key.rpartition(b".")[2]) for key in keys]
+    return _File(theirs).edited({slot: before.values(slot) for slot in slots}, before, set())
 
 
 def _items(data: bytes) -> Iterator[_Item]:
@@ -482,9 +499,13 @@ class _Judge:
         return place == self._tree or not _within(place, self._tree) or self._checked(place)
 
     def _is_own_worktree(self, path: str) -> bool:
-        place = _resolve(self._folder, path)
+        place, real = _resolve(self._folder, path), self._real
+        # A hook or a program that the host names by a relative path would be the new folder's.
+        others = (_key(*slot) for slot in real.settings if slot != (b"core", b"worktree"))
         return (
             place is not None
+            and os.path.realpath(place) == place
+            and all(map(is_listed, others))
             and "/modules/" in self._folder
             and _within(place, self._tree)
             and ".git" not in place[len(self._tree) :].lower().split("/")

@@ -1,7 +1,8 @@
 """Git's index file, versions 2 to 4: what it stages, and its skip-worktree bits.
 
 Git takes an entry with that bit as unchanged without looking at the file, which is what a hidden
-file needs. Damaged input raises ValueError.
+file needs. `sparse-checkout` clears the bit, so assume-unchanged is set beside it.
+Damaged input raises ValueError.
 """
 
 import hashlib
@@ -24,7 +25,7 @@ _FLAGS = struct.Struct(">H")
 class Staged(NamedTuple):
     id: bytes
     is_watched: bool
-    """`git status` compares it with the file: it is merged, and no flag says otherwise."""
+    """Git has seen the file and compares with it: it is merged, and no flag says otherwise."""
 
 
 def is_index(path: str) -> bool:
@@ -58,35 +59,42 @@ def staged(data: bytes, paths: Iterable[bytes]) -> tuple[dict[bytes, Staged], st
     for start, _, flags, more, name in index.entries:
         if name in wanted:
             at = start + _STAT_SIZE
-            is_watched = not (more or flags & (_ASSUME_UNCHANGED | _STAGE))
+            has_times = any(data[start : start + 16])
+            is_watched = has_times and not (more or flags & (_ASSUME_UNCHANGED | _STAGE))
             found[name] = Staged(data[at : at + index.id_size], is_watched)
     link = next((each for each in index.extensions if each.startswith(b"link")), None)
     return found, f"sharedindex.{link[8 : 8 + index.id_size].hex()}" if link else None
 
 
 def skip(data: bytes, paths: Iterable[bytes]) -> bytes:
-    """Set skip-worktree on the entries at or beneath the relative `paths`."""
+    """Set skip-worktree and assume-unchanged on the entries at or beneath the relative `paths`."""
     paths = tuple(paths)
     if not _may_list(data, paths):
         return data
     index = _Index(data)
-    return index.with_bits(dict.fromkeys(index.beneath(paths), True))
+    return index.with_bits(dict.fromkeys(index.beneath(paths), (True, True)))
 
 
 def unskip(data: bytes, paths: Iterable[bytes], host: bytes) -> bytes:
-    """Give the entries at or beneath `paths` the bit that they have in the index `host`."""
+    """Give the entries at or beneath `paths` the two bits that they have in the index `host`."""
     paths = tuple(paths)
     if not _may_list(data, paths):
         return data
-    index, own = _Index(data), set[bytes]()
+    index, own = _Index(data), {}
     if _may_list(host, paths):
-        own = {name for _, _, _, more, name in _Index(host).entries if more & _SKIP_WORKTREE}
-    return index.with_bits({name: name in own for name in index.beneath(paths)})
+        own = {name: _bits(flags, more) for _, _, flags, more, name in _Index(host).entries}
+    return index.with_bits({name: own.get(name, (False, False)) for name in index.beneath(paths)})
+
+
+def _bits(flags: int, more: int) -> tuple[bool, bool]:
+    return bool(more & _SKIP_WORKTREE), bool(flags & _ASSUME_UNCHANGED)
 
 
 def _may_list(data: bytes, paths: tuple[bytes, ...]) -> bool:
     """A search is far quicker than parsing, and before version 4 names are stored whole."""
-    return bool(data) and any(data[7:8] == b"\4" or path in data for path in paths)
+    if data[7:8] == b"\4" or b"" in paths:
+        return bool(data and paths)
+    return any(path + end in data for path in paths for end in (b"\0", b"/"))
 
 
 class _Index:
@@ -146,16 +154,17 @@ class _Index:
             if (name in exact or name.startswith(folders)) and name[-1:] not in (b"/", b""):
                 yield name
 
-    def with_bits(self, skipped: dict[bytes, bool]) -> bytes:
-        """The file with skip-worktree set or cleared for the entries in `skipped`."""
+    def with_bits(self, bits: dict[bytes, tuple[bool, bool]]) -> bytes:
+        """The file with skip-worktree and assume-unchanged as `bits` has them, by name."""
         data, parts, changed, extended = self.data, [], False, False
         for start, end, flags, more, name in self.entries:
             entry = data[start:end]
-            wanted = skipped.get(name)
-            if wanted not in (None, bool(more & _SKIP_WORKTREE)) and not flags & _STAGE:
+            wanted = bits.get(name)
+            if wanted and wanted != _bits(flags, more) and not flags & _STAGE:
                 fixed = _STAT_SIZE + self.id_size
                 rest = entry[fixed + (4 if flags & _EXTENDED else 2) :]
-                more ^= _SKIP_WORKTREE
+                more = more & ~_SKIP_WORKTREE | _SKIP_WORKTREE * wanted[0]
+                flags = flags & ~_ASSUME_UNCHANGED | _ASSUME_UNCHANGED * wanted[1]
                 words = (flags | _EXTENDED, more) if more else (flags & ~_EXTENDED,)
                 entry = entry[:fixed] + b"".join(map(_FLAGS.pack, words)) + rest
                 changed = True

@@ -60,6 +60,8 @@ class Mount(NamedTuple):
     optional: bool = False  # it may be left read-only, if it can't be made writable
     fresh: bool = False
     name: str = ""  # of its source in the stage
+    # Files that an overlay shows in place of the host's: relative path, contents, mode and mtime.
+    stand_ins: tuple[tuple[str, bytes, int, int], ...] = ()
 
 
 class Builder:
@@ -72,11 +74,12 @@ class Builder:
         self._gives_folders = False  # to the user, who may then write to them
         self._shared: dict[str, int] = {}
         self._unsealed: list[int] = []
+        self._covers: list[str] = []
         self._idmaps: dict[tuple[int, int], int] = {}
 
     def build_template(self, plan: Sequence[Mount]) -> None:
         """Leave the host's mounts for a new namespace that holds only the template."""
-        self._begin_root()
+        self._begin_root(sum(map(_room_for, plan)))
         self._gives_folders = any(step.kind == "root" for step in plan)
         self._stage = self._point(Mount("", STAGE))
         os.mkdir("scratch", dir_fd=self._stage)
@@ -85,13 +88,17 @@ class Builder:
             if not step.fresh:
                 self._apply(step)
                 continue
-            if step.name:
+            if step.kind == "cover":
+                self._write(f"{STAGE}/{step.name}", os.fsencode(step.source))
+            elif step.name:
                 staged = step._replace(target=f"{STAGE}/{step.name}", ours=True, fresh=False)
                 self._apply(
                     staged._replace(kind="bind", writable=step.kind == "bind" and step.writable)
                 )
             if step.kind == "overlay" and step.optional:
                 self._add_whiteouts(step, plan)
+            if step.stand_ins:
+                self._add_stand_ins(step)
             if step.kind in OWN and step.ours:
                 os.close(self._point(step))
         os.fchdir(self._root)
@@ -146,11 +153,13 @@ class Builder:
         """A writable view of a scratch folder, from which `..` leads nowhere."""
         return calls.clone_tree(self.scratch, name)
 
-    def _begin_root(self) -> None:
+    def _begin_root(self, more_room: int = 0) -> None:
         calls.unshare(calls.CLONE_NEWNS)
         calls.mount(None, "/", calls.MS_REC | calls.MS_PRIVATE)
         # No source lies under /proc/sys, so the new root can be put together there.
-        calls.mount("tmpfs", "/proc/sys", calls.MS_NOSUID, "mode=755,size=16m")
+        calls.mount(
+            "tmpfs", "/proc/sys", calls.MS_NOSUID, f"mode=755,size={(16 << 20) + more_room}"
+        )
         self._root = os.open("/proc/sys", os.O_PATH)
 
     def _apply(self, step: Mount) -> None:
@@ -217,8 +226,11 @@ class Builder:
         self._write(step.target, os.fsencode(step.source))
 
     def _cover(self, step: Mount) -> None:
-        self._write(f"{STAGE}/cover", os.fsencode(step.source))
-        tree = calls.clone_tree(self._stage, "cover")
+        name = step.name or f"cover.{len(self._covers)}"
+        if not step.name:
+            self._covers.append(name)
+            self._write(f"{STAGE}/{name}", os.fsencode(step.source))
+        tree = calls.clone_tree(self._stage, name)
         calls.restrict_tree(tree, ATTR_RDONLY)
         self._attach(tree, step)
 
@@ -242,13 +254,32 @@ class Builder:
             version = f"python{sys.version_info[0]}.{sys.version_info[1]}"
             for name in ("bin", "lib", f"lib/{version}", f"lib/{version}/site-packages"):
                 self._make_folder(self.scratch, f"{upper}/{name}")
+        above = [f"{lower}.whiteouts"] * step.optional + [f"{lower}.shown"] * bool(step.stand_ins)
         try:
-            tree = self._merge(step, f"{lower}.whiteouts:{lower}" if step.optional else lower)
+            tree = self._merge(step, ":".join([*above, lower]))
         except OSError:
             if not step.optional:
                 raise
             return self._bind(step)
         self._attach_own(tree, step)
+
+    def _add_stand_ins(self, overlay: Mount) -> None:
+        """A layer in the stage. Unlike a mount over a file, it lets git rename another there."""
+        top, owner = f"{STAGE[1:]}/{overlay.name}.shown", self._user or (-1, -1)
+        for path, data, mode, mtime_ns in overlay.stand_ins:
+            self._write(f"/{top}/{path}", data)
+            os.utime(f"{top}/{path}", ns=(mtime_ns, mtime_ns), dir_fd=self._root)
+            os.chmod(f"{top}/{path}", mode, dir_fd=self._root)
+            os.chown(f"{top}/{path}", *owner, dir_fd=self._root)
+        folders = set()
+        for path, *_ in overlay.stand_ins:
+            while path := os.path.dirname(path):
+                folders.add(path)
+        for path in sorted(folders, reverse=True):  # The top layer gives a folder its attributes.
+            like = os.lstat(f"{overlay.name}/{path}", dir_fd=self._stage)
+            os.utime(f"{top}/{path}", ns=(like.st_atime_ns, like.st_mtime_ns), dir_fd=self._root)
+            os.chown(f"{top}/{path}", *owner, dir_fd=self._root)
+            os.chmod(f"{top}/{path}", stat.S_IMODE(like.st_mode), dir_fd=self._root)
 
     def _add_whiteouts(self, overlay: Mount, plan: Sequence[Mount]) -> None:
         """A layer in the stage that hides by name, and so costs each sandbox no mount."""
@@ -390,6 +421,12 @@ class Builder:
         os.mkdir(name, 0o755, dir_fd=parent)
         if self._user and self._gives_folders:
             os.chown(name, *self._user, dir_fd=parent, follow_symlinks=False)
+
+
+def _room_for(step: Mount) -> int:
+    """What the template takes for the step's own files, in whole pages of any size."""
+    sizes = [len(os.fsencode(step.source))] * (step.kind == "cover")
+    return sum(size + (64 << 10) for size in (*sizes, *(len(row[1]) for row in step.stand_ins)))
 
 
 def _attributes(step: Mount) -> int:

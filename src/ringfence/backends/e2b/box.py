@@ -78,7 +78,7 @@ class E2BBox(distant.DistantBox):
     def open_layer(self) -> Replica:
         replica = self._grounds.open_layer()
         assert replica
-        return replica._replace(protected=[])  # Only the review protects them.
+        return replica
 
     def release(self) -> None:
         self._rental.end()

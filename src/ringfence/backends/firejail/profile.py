@@ -163,6 +163,8 @@ def plan(policy: Policy, access: Access, wall: Wall, scratch: str) -> View:
     links = []
     for step in wall.layout.mounts:
         in_copy = modes.get(nearest(step.target, modes)) == "overlay"
+        if step.kind == "cover" and step.identity:  # It can't show a masked config, so none.
+            step = step._replace(kind="mask")
         if step.kind == "link":
             links.append(step.target)
         elif step.kind in ("pin", "mask") and not can_name(step.target):

@@ -7,6 +7,7 @@ import stat
 
 from ringfence.backends import system
 from ringfence.backends.native.host import Identity
+from ringfence.git.shown import CONFIG, ShownFile
 from ringfence.linux.calls import birth_time
 from ringfence.linux.mounts import OWN, STAGE, Mount
 from ringfence.paths import nearest, within
@@ -106,9 +107,25 @@ class Tree:
             self.add(_over("mask", path))
 
     def pin(self, path: str) -> None:
-        """Keep the host's `path` read-only and in its place."""
+        """Keep the host's `path` read-only and in its place, unless its changes are reviewed."""
+        around = self.around(path)
+        if around and around.kind == "overlay" and not around.optional:
+            return
         self.pin_ancestors(path)
         self.add(_over("pin", path))
+
+    def show_git_files(self, files: tuple[ShownFile, ...]) -> None:
+        """Put masked configs and the like in place of the host's."""
+        for file in files:
+            around = self.around(file.path)
+            if not around or around.kind not in _FROM_HOST:
+                continue
+            if around.kind == "overlay":
+                row = file.path[len(around.target) + 1 :], file.data, file.mode, file.mtime_ns
+                self.add(around._replace(stand_ins=(*around.stand_ins, row)))
+            elif file.kind == CONFIG or not around.writable:  # Git has to write the others.
+                self.pin_ancestors(file.path)
+                self.add(_over("cover", file.path)._replace(source=os.fsdecode(file.data)))
 
     def pin_ancestors(self, path: str) -> None:
         """Renaming a folder above `path` would free its place on the host, for now or later."""
@@ -125,7 +142,7 @@ class Tree:
         for target in sorted(self.mounts, key=lambda path: (path == STAGE, path.split("/"))):
             step, parent = self.mounts[target], self.around(target, done)
             fresh = step.kind in OWN or bool(parent and parent.fresh)
-            staged = fresh and step.kind in ("bind", "overlay")
+            staged = fresh and step.kind in ("bind", "overlay", "cover")
             ours = parent is None or parent.kind not in _FROM_HOST
             done[target] = step._replace(ours=ours, fresh=fresh, name=str(len(done)) * staged)
         return tuple(done.values())

@@ -78,7 +78,7 @@ class Views:
                     kind="bind", source=os.path.realpath(step.source), identity=None
                 )
             elif step.kind == "cover":
-                yield Mount("text", _COVER, step.source, folder=False)
+                yield Mount("text", _COVER + target, step.source, folder=False)
             elif step.kind == "text" and first and self._around(target) in first.own:
                 continue  # The first box has made it.
             elif step.kind != "device" and not self._was_left_out(step, grounds):
@@ -118,7 +118,7 @@ class Views:
             elif step.kind == "device":
                 yield step._replace(source=STAGE + target)
             elif step.kind == "cover":
-                yield live._replace(source=f"{STAGE}/cached{_COVER}")
+                yield live._replace(source=f"{STAGE}/cached{_COVER}{target}")
             elif step.kind in _FOR_THE_MACHINE:
                 yield step
             elif step.kind in ("bind", "copy") and (step.fresh or self._image):
