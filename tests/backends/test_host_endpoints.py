@@ -17,7 +17,7 @@ pytestmark = [
     pytest.mark.usefixtures("backend"),
     pytest.mark.only("native", "landlock", "bubblewrap", "firejail"),
 ]
-supervised = pytest.mark.only("native", "landlock")
+supervised = pytest.mark.only("native", "landlock", "bubblewrap")
 
 PRELUDE = """
 import array, contextlib, ctypes, errno, os, socket, struct, threading, time

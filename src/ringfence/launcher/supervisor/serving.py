@@ -32,6 +32,7 @@ from ringfence.linux.memory import peek
 if TYPE_CHECKING:
     from ringfence.launcher.supervisor.private import PrivateLayer
 
+_ADDRESSING = "ringfence.launcher.supervisor.addressing"
 _PRIVATE = "ringfence.launcher.supervisor.private"
 _MAKING = WRITING | os.O_CREAT
 _NO_DATA = os.O_DIRECTORY | os.O_PATH
@@ -79,9 +80,7 @@ class Supervisor:
             handlers |= {} if self._opens_all else table.WATCHED_OPENS
             handlers |= {} if self._guards else table.FOLDER_RENAMES
             if _addresses(plan):
-                from ringfence.launcher.supervisor.addressing import Addressing
-
-                handlers |= Addressing(finder, local).handlers()
+                handlers |= script.import_late(_ADDRESSING).Addressing(finder, local).handlers()
         self._handlers = {number: handlers[name] for number, name in plan["names"].items()}
         self._seeders: dict[int, table.Desks] = {}
         self._explains = plan["explain"]
@@ -273,7 +272,7 @@ def load(plan: dict[str, Any]) -> None:
     if plan["private"]:
         script.import_late(_PRIVATE)
     if _addresses(plan):
-        __import__("ringfence.launcher.supervisor.addressing")
+        script.import_late(_ADDRESSING)
 
 
 def _addresses(plan: dict[str, Any]) -> bool:
