@@ -15,13 +15,13 @@ import threading
 from typing import NamedTuple
 
 from ringfence import apart, launcher
-from ringfence.backends import environment, python_files, scratch, system
+from ringfence.backends import environment, scratch, system
 from ringfence.backends.access import home_folder
 from ringfence.backends.callers_python import callers_python
 from ringfence.backends.native import host
 from ringfence.errors import PolicyError, SandboxError, Unavailable
 from ringfence.guest import wire
-from ringfence.paths import nearest, within
+from ringfence.paths import within
 from ringfence.policy import Policy
 
 START_TIME = 120  # seconds, most of which only heavy preloads need
@@ -72,15 +72,6 @@ class Spawner:
             self.close(kill=True)
             raise
         self._stop_listening()
-
-    @property
-    def python_paths(self) -> list[str]:
-        files = python_files.of(self.python)
-        return [*files.prefixes, *(p for p in files.paths if not nearest(p, files.prefixes))]
-
-    @property
-    def python_links(self) -> dict[str, str]:
-        return python_files.of(self.python).links
 
     def _greet(self, key: Key, complaints: int) -> system.Interpreter:
         said = b""

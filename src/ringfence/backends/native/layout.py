@@ -31,9 +31,6 @@ class Runtime(Protocol):
 
     python: system.Interpreter
 
-    @property
-    def python_paths(self) -> list[str]: ...
-
 
 class Layout(NamedTuple):
     mounts: tuple[Mount, ...]

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
-from ringfence.backends import interpreter, launching, python_files, scratch, system, wiring
+from ringfence.backends import interpreter, launching, scratch, system, wiring
 from ringfence.backends.access import Access, resolve_access
 from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.drawings import Drawings, shape
@@ -49,10 +49,6 @@ class Orders:
 class Runtime:
     def __init__(self, python: system.Interpreter) -> None:
         self.python = python
-
-    @property
-    def python_paths(self) -> list[str]:
-        return python_files.of(self.python).paths
 
 
 class WrappedBlueprint(WallBlueprint):
