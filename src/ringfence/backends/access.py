@@ -77,26 +77,8 @@ def trace(path: str) -> tuple[str, dict[str, str]]:
 
 
 def resolve_access(policy: Policy) -> Access:
-    wanted = [("read", path, "read") for path in policy.read]
-    wanted += [("write", path, "write") for path in policy.write]
-    if policy.workspace:
-        mode = policy.workspace_mode
-        mode = "read" if policy.read_only and mode == "write" else mode
-        wanted.append(("workspace", policy.workspace, mode))
-    traced = [(field, path, mode, *trace(path)) for field, path, mode in wanted]
-    changeable = [real for _, _, mode, real, _ in traced if mode != "read"]
-    modes: dict[str, str] = {}
-    links: dict[str, str] = {}
-    for field, path, mode, real, on_the_way in traced:
-        _check(field, path, real, on_the_way, changeable)
-        if mode != "read" and _holds_compiled_code(real):
-            raise PolicyError(
-                f"{field}: {path!r} is where ringfence keeps compiled code, which the host runs; "
-                "open it with `read`, or name another folder"
-            )
-        modes.update(dict.fromkeys(_spread(real, on_the_way), mode))
-        links.update(on_the_way)
-    workspace = traced[-1][3] if policy.workspace else None
+    reals, modes, links = _named_paths(policy)
+    workspace = reals[-1] if policy.workspace else None
     named, home, since = set(modes), os.path.realpath(home_folder()), time.time_ns()
     top, git_folder = _repository(policy, workspace, home) if workspace else (None, None)
     if top and not nearest(top, modes):
@@ -114,7 +96,7 @@ def resolve_access(policy: Policy) -> Access:
     grants = [Grant(path, mode) for path, mode in modes.items()]
     withheld = _withheld(policy, modes)
     # To name "/" is to ask for the whole machine, with the tools in the home folder.
-    hides_dots = any(within(home, real) and real != "/" for _, _, _, real, _ in traced)
+    hides_dots = any(within(home, real) and real != "/" for real in reals)
     dot_links: list[str] = []
     if hides_dots:
         dot_entries, dot_links = _dot_entries(home, modes, workspace)
@@ -143,6 +125,30 @@ def resolve_access(policy: Policy) -> Access:
         git_folder=git_folder if git_folder in modes else None,
         installed=tuple(installed),
     )
+
+
+def _named_paths(policy: Policy) -> tuple[list[str], dict[str, str], dict[str, str]]:
+    """Their real paths, with the workspace's last; the mode of each grant; the links on the way."""
+    wanted = [("read", path, "read") for path in policy.read]
+    wanted += [("write", path, "write") for path in policy.write]
+    if policy.workspace:
+        mode = policy.workspace_mode
+        mode = "read" if policy.read_only and mode == "write" else mode
+        wanted.append(("workspace", policy.workspace, mode))
+    traced = [(field, path, mode, *trace(path)) for field, path, mode in wanted]
+    changeable = [real for _, _, mode, real, _ in traced if mode != "read"]
+    modes: dict[str, str] = {}
+    links: dict[str, str] = {}
+    for field, path, mode, real, on_the_way in traced:
+        _check(field, path, real, on_the_way, changeable)
+        if mode != "read" and _holds_compiled_code(real):
+            raise PolicyError(
+                f"{field}: {path!r} is where ringfence keeps compiled code, which the host runs; "
+                "open it with `read`, or name another folder"
+            )
+        modes.update(dict.fromkeys(_spread(real, on_the_way), mode))
+        links.update(on_the_way)
+    return [real for _, _, _, real, _ in traced], modes, links
 
 
 def _repository(policy: Policy, workspace: str, home: str) -> tuple[str | None, str | None]:
