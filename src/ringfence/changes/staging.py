@@ -5,6 +5,7 @@ Small files go first, and one that can't be copied is left out with its reason.
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 from collections.abc import Iterable
@@ -18,7 +19,7 @@ from ringfence.changes.tree import Tree, Unreadable, Vanished, copy, digest
 from ringfence.errors import SandboxError
 
 NO_ROOM = "the state folder has no room for it"
-_SMALL = 1 << 20
+_BLOCK, _SMALL = 4096, 1 << 20
 _WORTH_A_DIGEST = 4 << 20  # For larger files of the host's, times alone tell of an edit.
 
 
@@ -101,9 +102,12 @@ class Stager:
         """Record what the edit is to replace, for a commit that comes later."""
         old = edit.old
         if old and old.kind == FILE and not edit.conflict and old.size <= _WORTH_A_DIGEST:
-            edit.old = self._host.identify(edit.path, old)
+            with contextlib.suppress(Vanished, Unreadable):  # Its stamp alone then tells.
+                edit.old = self._host.identify(edit.path, old)
             if (now := self._host.look(edit.path)) is None or now.stamp != old.stamp:
-                raise Vanished(edit.path)
+                if not self._last_try:
+                    raise Vanished(edit.path)
+                edit.conflict = True
 
     def _take_new(self, edit: Edit, batch: Batch | None) -> str:
         assert edit.new
@@ -145,8 +149,8 @@ def by_priority(edits: Iterable[Edit]) -> list[Edit]:
     """Small files first, and among those the user's own before git's."""
 
     def rank(edit: Edit) -> tuple[bool, bool, int]:
+        # By blocks, since files of one rank keep their order, and so are read folder by folder.
         size = edit.new.size if edit.new else 0
-        return size > _SMALL, size <= _SMALL and f"/{GIT}/" in f"/{edit.path}", size
+        return size > _SMALL, size <= _SMALL and f"/{GIT}/" in f"/{edit.path}", size // _BLOCK
 
-    # Files of one rank keep their order, so that a tree is gone through folder by folder.
-    return sorted(edits, key=lambda edit: (*rank(edit)[:2], rank(edit)[2] // 4096))
+    return sorted(edits, key=rank)
