@@ -226,13 +226,13 @@ def _make(
 
 
 def _fill(fd: int, changes: PendingSet, edit: Edit, entry: Entry, layer: Tree | None) -> None:
-    if changes.has_copies:
+    if edit.data is not None:
+        with open(fd, "wb", closefd=False) as file:
+            file.write(edit.data)
+    elif changes.has_copies:
         with open(changes.blob(edit.path), "rb") as blob:
             if copy(blob.fileno(), fd, entry.size) != entry.size:
                 raise OSError(errno.EIO, "its copy in the state folder is damaged")
-    elif edit.data is not None:
-        with open(fd, "wb", closefd=False) as file:
-            file.write(edit.data)
     else:
         assert layer
         with layer.file(edit.path) as (source, _):

@@ -26,6 +26,14 @@ class Entry(NamedTuple):
         return self.inode, self.ctime_ns, self.size
 
 
+class Settings(NamedTuple):
+    """A git config as the sandbox found it and as it left it, both without the host's tokens."""
+
+    base: bytes
+    theirs: bytes
+    may_pass: bool  # Its harmless settings needn't be named.
+
+
 @dataclass(slots=True)
 class Edit:
     """`old` is on the host, and `new` is to take its place. Folders have edits too."""
@@ -38,6 +46,9 @@ class Edit:
     implied: bool = False  # one side is a folder that comes or goes with the edits beneath it
     data: bytes | None = None  # the new file's contents, if they aren't to be read from the layer
     written: Entry | None = None  # what the layer has, if `new` was made from that
+    settings: Settings | None = None  # for a git config, what `data` is merged from
+    harmless: Edit | None = None  # the part of a protected git config that needn't be named
+    is_part: bool = False  # It is another's `harmless`, and the rest stays pending.
 
     @property
     def kind(self) -> str | None:

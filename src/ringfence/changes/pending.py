@@ -18,10 +18,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from ringfence.changes import gitconfig
 from ringfence.changes.durable import Batch, sync_folder
 from ringfence.changes.edits import Edit, Entry, listed
 from ringfence.changes.tree import Tree
 from ringfence.errors import SandboxError
+from ringfence.git.shown import CONFIG_NAMES
 
 VERSION = 1
 MANIFEST = "manifest"  # two lines of JSON: a summary, then the edits
@@ -75,6 +77,13 @@ class PendingSet:
             changes.git_folder = body.get("git_folder")
             changes.left_out = dict(body.get("left_out", ()))
             changes.has_copies = body.get("has_copies", True)
+            if settings := body.get("settings"):
+                for edit in (edit for edit in edits if edit.path in settings):
+                    edit.settings = gitconfig.from_row(*settings[edit.path])
+                gitconfig.merge_again(edits, summary.workspace, changes.git_folder)
+                # The journal doesn't say whether a protected one was named, so it stays pending.
+                held = {edit.path for edit in edits if edit.settings and edit.protected}
+                changes.journal = [path for path in changes.journal if path not in held]
             return changes
 
     def open_host(self) -> Tree:
@@ -84,6 +93,9 @@ class PendingSet:
         return f"{self.folder}/{hashlib.sha256(os.fsencode(path)).hexdigest()[:32]}"
 
     def read(self, path: str, size: int) -> bytes:
+        if path.endswith(CONFIG_NAMES):
+            for edit in (edit for edit in self.edits if edit.path == path and edit.settings):
+                return (edit.data or b"")[:size]
         if not self.has_copies:
             raise SandboxError(
                 f"the state folder had no room for copies of the files in {self.summary.id}; "
@@ -128,6 +140,10 @@ class PendingSet:
 
     def finish(self, applied: list[Edit]) -> None:
         """Close the journal, and forget the edits that the host now has."""
+        parts = {edit.path: edit for edit in applied if edit.is_part}
+        for rest in [edit for edit in self.edits if edit.path in parts and not edit.is_part]:
+            rest.settings = parts[rest.path].settings
+            applied = [edit for edit in applied if edit.path != rest.path]
         done = {edit.path for edit in applied}
         self.edits, self.journal = [e for e in self.edits if e.path not in done], []
         self.left_out = {path: why for path, why in self.left_out.items() if path not in done}
@@ -156,6 +172,11 @@ class PendingSet:
             "git_folder": self.git_folder,
             "left_out": named if len(self.left_out) > MAX_NAMED + 1 else self.left_out,
             "has_copies": self.has_copies,
+            "settings": {
+                e.path: gitconfig.to_row(e.settings)
+                for e in self.edits
+                if e.settings and not e.is_part
+            },
         }
 
 

@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import os
 import stat
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from ringfence.changes import (
@@ -24,12 +24,14 @@ from ringfence.changes import (
 from ringfence.changes.baseline import Baseline
 from ringfence.changes.compare import Comparison
 from ringfence.changes.edits import GIT, LINK, Edit, is_in_git, listed, parents
+from ringfence.changes.gitfiles import GitFiles
 from ringfence.changes.layer import Allowance, Node, survey
 from ringfence.changes.pending import FULL, PendingSet
 from ringfence.changes.replica import Manifest, Survey
 from ringfence.changes.staging import NO_ROOM, Stager, by_priority, has_file
 from ringfence.changes.tree import Tree, Vanished, rewrite
 from ringfence.errors import Conflict, PolicyError, SandboxError, Unavailable
+from ringfence.git.shown import ShownFile
 from ringfence.paths import within
 from ringfence.result import Change
 
@@ -99,7 +101,7 @@ class Transaction:
     With no `layer` nothing can change, and with no `root` the workspace is scratch. Whatever
     changed on the host since `baseline` is the user's. `limit` is the policy's `disk`.
     `survey` builds the tree of nodes, for a layer that marks deletions in a way of its own.
-    It owns the layer of `git` too.
+    It owns the layer of `git` too. `shown` are the git files that stood in for the host's.
     """
 
     def __init__(
@@ -113,7 +115,9 @@ class Transaction:
         manifest: Manifest | None = None,
         survey: Callable[[Tree, Allowance], Node] = survey,
         git: GitLayer | None = None,
+        shown: Iterable[ShownFile] = (),
     ) -> None:
+        self._git_files = GitFiles(shown)
         self._layer, self._root, self._manifest = layer, root, manifest
         self._protected, self._limit = protected, limit
         self._baseline, self._survey, self._git = baseline, survey, git
@@ -173,7 +177,9 @@ class Transaction:
             if chosen:
                 apply.commit(changes, chosen, keep=False, layer=view.layer)
             for edit in chosen:
-                self._baseline.agree(edit.path, edit.written or edit.new)
+                self._git_files.committed(edit)
+                if not edit.is_part:
+                    self._baseline.agree(edit.path, edit.written or edit.new)
             done = {edit.path for edit in chosen}
             self._baseline.seal(view.covers, (e for e in view.edits if e.path not in done))
             view.left_out = {
@@ -342,8 +348,12 @@ class Transaction:
                 for edit in view.edits
                 if not (is_in_git(edit.path) and within(host.real(edit.path), host.root))
             ]
-        view.protected_folders = selection.protect(view.edits, protected)
-        if host:
+        if not host:
+            view.protected_folders = selection.protect(view.edits, protected)
+        else:
+            view.edits, view.protected_folders = self._git_files.judge(
+                view.edits, view.layer, host, self._baseline, protected
+            )
             links.hold_back(view.edits, host.root, protected)
             for edit in view.edits if git else ():  # A link there starts from another folder.
                 edit.protected |= bool(edit.new and edit.new.kind == LINK and is_in_git(edit.path))
