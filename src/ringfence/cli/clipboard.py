@@ -44,7 +44,8 @@ class ClipboardFilter:
 
     def feed(self, data: bytes) -> bytes:
         """What may be written now."""
-        data, self._held, kept, at = self._held + data, b"", [], 0
+        data, self._held, at = self._held + data, b"", 0
+        kept: list[bytes] = []
         while True:
             if self._dropping and (rest := self._dropping.match(data)):
                 data = data[rest.end() :]
