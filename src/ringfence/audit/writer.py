@@ -5,6 +5,7 @@ import fcntl
 import os
 import resource
 import stat
+import sys
 import threading
 from contextlib import suppress
 from itertools import pairwise
@@ -18,6 +19,8 @@ from ringfence.policy import kinds
 
 FILE_SIZE = 32 * 2**20
 _MOST_OPEN = 16
+_LOW, _RESERVE = chain.LONGEST + 64 * 1024, chain.LONGEST + 96 * 1024
+_KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
 _FLAGS = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
 
@@ -31,6 +34,7 @@ class Writer:
         self._descriptor = -1
         self._identity = (0, 0, 0)
         self._end = -1, chain.ORIGIN  # The size of the file, and its last record at that size.
+        self._reserved = 0  # The file has blocks up to this size.
         self._failed = False
         self._retired = False
 
@@ -40,6 +44,7 @@ class Writer:
             size = self._size()
             if self._failed or not 0 <= size < self._limit or not self._has_room(size):
                 self._locked(None)
+            self._reserve(max(size, self._end[0]))
 
     def append(self, members: str) -> int:
         """Add a record with these members. Returns its number."""
@@ -64,6 +69,7 @@ class Writer:
                 # Only a write knows about quotas, and about space that is kept for root.
                 self._put(bytes(chain.LONGEST))
                 os.ftruncate(self._descriptor, self._end[0])
+                self._reserved = 0
             self._failed = False
             return self._end[1].number
         except OSError:
@@ -105,6 +111,18 @@ class Writer:
             largest == resource.RLIM_INFINITY or size + chain.LONGEST <= largest
         )
 
+    def _reserve(self, size: int) -> None:
+        """Take blocks ahead, or a run that fills the disk would end its sandbox, unreviewed."""
+        if sys.platform == "linux" and self._descriptor >= 0 and self._reserved < size + _LOW:
+            import ctypes
+
+            from ringfence.linux.calls import libc
+
+            # If it fails there is just no reserve, which `ready` finds out by writing.
+            start, length = ctypes.c_int64(size), ctypes.c_int64(_RESERVE)
+            libc.fallocate(self._descriptor, _KEEP_SIZE, start, length)
+            self._reserved = size + _RESERVE
+
     def _open(self) -> None:
         try:
             self._descriptor = os.open(self._path, _FLAGS, 0o600)
@@ -122,7 +140,7 @@ class Writer:
 
     def _close(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1
-        self._identity, self._end = (0, 0, 0), (-1, chain.ORIGIN)
+        self._identity, self._end, self._reserved = (0, 0, 0), (-1, chain.ORIGIN), 0
         if descriptor >= 0:
             os.close(descriptor)
 
