@@ -47,8 +47,7 @@ def _spared(link: Link) -> dict[str, bool]:
         os.close(layer)
         return {}
     os.close(layer.fd)
-    read_only = layer.protected if "files" in link.blueprint.enforced else []
-    return dict.fromkeys(read_only, False) | dict.fromkeys(layer.stand_ins(), True)
+    return dict.fromkeys(layer.stand_ins(), True)
 
 
 def hidden_in(session: Session, top: str) -> list[str]:
