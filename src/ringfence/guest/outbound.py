@@ -175,7 +175,7 @@ def _send_content(fd: int, path: str, left: int) -> None:
 
 def _is_hidden(found: os.stat_result, is_mounted: bool) -> bool:
     """Whether what refused us is a mask, or the wall, since its mode would let us read."""
-    if is_mounted and not found.st_size:
+    if is_mounted and (stat.S_ISDIR(found.st_mode) or not found.st_size):
         return True
     needed = 0o5 if stat.S_ISDIR(found.st_mode) else 0o4
     mode = found.st_mode >> 6 if found.st_uid == os.geteuid() else found.st_mode
