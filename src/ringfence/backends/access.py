@@ -11,6 +11,7 @@ from ringfence import state
 from ringfence.backends import protected, repository
 from ringfence.backends.callers_python import tools_own
 from ringfence.errors import PolicyError
+from ringfence.git.shown import ShownFile
 from ringfence.guest import globs
 from ringfence.paths import nearest, within
 from ringfence.policy import Policy, source_file
@@ -43,6 +44,7 @@ class Access(NamedTuple):
     repository: str | None = None  # the top of the checkout, if it is opened above the workspace
     git_folder: str | None = None  # the (shared) git folder, if it is granted outside the workspace
     installed: tuple[str, ...] = ()  # those of `withheld` that lie in the tools that `dev` found
+    git_files: tuple[ShownFile, ...] = ()  # what stands in for git's own, such as a masked config
 
     def protects(self, path: str) -> bool:
         """Whether the workspace's relative `path` is hidden, or the host may later execute it."""
@@ -111,7 +113,7 @@ def resolve_access(policy: Policy) -> Access:
     withheld = _not_yet_covered({*withheld, *found, *installed}, modes)
     kept, watched = _protected(policy, grants, top, dot_links)
     bounds = {*withheld, *modes}
-    return Access(
+    access = Access(
         workspace,
         grants,
         links,
@@ -125,6 +127,11 @@ def resolve_access(policy: Policy) -> Access:
         git_folder=git_folder if git_folder in modes else None,
         installed=tuple(installed),
     )
+    if not grants:
+        return access
+    from ringfence.backends import gitview
+
+    return access._replace(git_files=gitview.find(access, since))
 
 
 def _named_paths(policy: Policy) -> tuple[list[str], dict[str, str], dict[str, str]]:
