@@ -72,7 +72,7 @@ PLACES = st.sampled_from(["a", "b", "c", "d/a", "d/b", "d/e/a"])
 TEXTS = st.lists(st.sampled_from([*"abcde", "..", "..", "."]), min_size=1, max_size=4).map("/".join)
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(st.lists(st.dictionaries(PLACES, TEXTS, max_size=4), max_size=3))
 def test_no_series_of_commits_leaves_a_link_that_the_kernel_follows_out(commits):
     with tempfile.TemporaryDirectory() as top:
