@@ -9,11 +9,13 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
+from ringfence.changes import gitconfig
 from ringfence.changes.baseline import Baseline
 from ringfence.changes.edits import Entry, is_folder, join, parents
 from ringfence.changes.layer import Allowance, LayerSurvey, Node, Status
 from ringfence.changes.transaction import Transaction
 from ringfence.changes.tree import Tree, Vanished
+from ringfence.git.shown import CONFIG, CONFIG_NAMES, ShownFile
 from ringfence.paths import nearest
 
 _MOST_LISTED = 64 << 20  # bytes of `roots`
@@ -41,14 +43,17 @@ class PrivateChanges:
         with Tree(fd, unlocks=True) as layer:
             roots = self._roots(layer).get(folder, [])
             baseline = self._baseline(layer, folder, roots)
+            shown = list(_configs(layer, folder, roots))
             files = (
                 os.open(".", os.O_RDONLY, dir_fd=layer.folder(f"files{folder}")) if roots else None
             )
+        tops = set(roots)  # Of the folders, only these are protected whole.
         changes = Transaction(
             layer=files,
             root=folder,
             baseline=baseline,
-            protected=lambda path: True,
+            protected=lambda path: not path.endswith("*/*") or not tops.isdisjoint(parents(path)),
+            shown=shown,
             limit=self._limit,
             survey=lambda tree, allowance: _Survey(tree, allowance, roots, baseline).top,
         )
@@ -101,6 +106,15 @@ class _Survey(LayerSurvey):
             if join(folder, name) not in self._above:
                 agreed.setdefault(name, None)
         return entries
+
+
+def _configs(layer: Tree, folder: str, roots: list[str]) -> Iterator[ShownFile]:
+    """Each git config that was copied up, as the sandbox then had it."""
+    for root in (root for root in roots if root.rpartition("/")[2] in CONFIG_NAMES):
+        with contextlib.suppress(ValueError, Vanished):
+            if entry := layer.look(base := f"bases{folder}/{root}"):
+                data = gitconfig.read(layer, base, entry)
+                yield ShownFile(f"{folder}/{root}", CONFIG, data, entry.mode, 0, 0, ())
 
 
 def _walk(layer: Tree, top: str) -> Iterator[tuple[str, Entry]]:

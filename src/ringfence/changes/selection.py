@@ -76,8 +76,13 @@ def beneath(edits: list[Edit], named: set[str] | None) -> list[Edit]:
 
 
 def choose(edits: list[Edit], named: set[str] | None, protected_folders: list[str]) -> list[Edit]:
-    """The edits to commit, with those to folders that they bring along."""
+    """The edits to commit, with those to folders that they bring along.
+
+    Of a protected git config that is not named, its harmless part is taken.
+    """
     keys = named or set()
+    if any(edit.harmless for edit in edits):
+        edits = [edit if edit.path in keys else edit.harmless or edit for edit in edits]
     opened = keys.intersection(protected_folders)
     chosen = {
         edit.path
