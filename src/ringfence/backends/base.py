@@ -17,6 +17,7 @@ from ringfence.result import Denial
 
 if TYPE_CHECKING:
     from ringfence.backends.replica import Replica
+    from ringfence.git.shown import ShownFile
 
 __all__ = ["LEVELS", "NO_NEEDS", "Backend", "Blueprint", "Box", "Finding", "Needs", "Sample"]
 
@@ -198,6 +199,8 @@ class Blueprint(ABC):
     """Changes to such places go to a private layer, so they needn't be watched."""
     git_folder: str | None = None
     """The real path of the workspace's git folder, if that is outside it and granted with it."""
+    git_files: Sequence[ShownFile] = ()
+    """What stands in for git's files in an overlay. A copy has them in its `Replica`."""
     protected_paths: Sequence[str] = ()
     """The host's existing paths that it may execute, in all that a box can change."""
 
