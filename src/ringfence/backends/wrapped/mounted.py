@@ -82,7 +82,11 @@ def _adapt(wall: Wall) -> layout.Layout:
         is_python = step.kind == "overlay" and step.optional
         mounts.append(step._replace(kind="bind", writable=False) if is_python else step)
     env = dict(planned.env)
-    sealed = {step.target for step in planned.mounts if step.kind == "overlay" and step.optional}
+    sealed = {
+        step.target
+        for step in planned.mounts
+        if step.kind == "overlay" and step.optional and step.writable
+    }
     rules = [rule for rule in planned.rules if rule[0] not in sealed]
     if sealed:
         texts = packages.files(_PIP_LAYER, python, inside=str)  # A copy is at its real path.
