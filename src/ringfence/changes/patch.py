@@ -14,10 +14,12 @@ from ringfence.changes.edits import FILE, LINK, Edit, Entry
 from ringfence.changes.hunks import hunks
 from ringfence.changes.tree import Tree
 from ringfence.errors import SandboxError
+from ringfence.git.shown import CONFIG, CONFIG_NAMES, as_shown
 from ringfence.policy.units import format_size
 
 MAX_BYTES = 256 << 20  # of both sides of all files; a patch is held in memory
 _MAX_TEXT = 16 << 20
+_MOST_HELD, _MAX_HELD = 200, 1 << 20  # files in git folders that are shown, and bytes of each
 _LINK_MODE = "120000"
 _LENGTHS = string.ascii_uppercase + string.ascii_lowercase
 _ESCAPES = {0x09: r"\t", 0x0A: r"\n", 0x22: r"\"", 0x5C: r"\\"}
@@ -76,15 +78,44 @@ def render(edits: list[Edit], host: Tree | None, read_new: Callable[[str, int], 
             f"the changed files are too large for a diff (over {format_size(MAX_BYTES)}; "
             f"{path!r} is {format_size(size)}); they can still be listed and committed"
         )
-    parts: list[str] = []
+    parts = list(_held_in_git(edits, host, read_new))
+    configs = {edit.path for edit in shown if edit.settings}
     for path, before, after in sides:
         old = _blob(path, before, host.read) if host else None
         new = _blob(path, after, read_new)
+        if path in configs:
+            old, new = _masked(old), _masked(new)
         if old and new and (old.mode == _LINK_MODE) != (new.mode == _LINK_MODE):
             parts += [*_section(path, old, None), *_section(path, None, new)]
         elif old != new:
             parts += _section(path, old, new)
     return "".join(parts)
+
+
+def _held_in_git(
+    edits: list[Edit], host: Tree | None, read_new: Callable[[str, int], bytes]
+) -> Iterator[str]:
+    """The settings and hooks that wait for review, as comments, which `git apply` skips."""
+    held = (e for e in edits if e.protected and e.new and is_unpatchable(e.path) and e.kind)
+    # Git runs no sample hook, and each `git init` writes hundreds of lines of them.
+    for count, edit in enumerate(e for e in held if not e.path.endswith(".sample")):
+        path, before = edit.path, host.look(edit.path) if host else None
+        if count >= _MOST_HELD or any(s and s.size > _MAX_HELD for s in (before, edit.new)):
+            yield f"# {_quoted(path)} is protected, and not shown here\n"
+            continue
+        old = _blob(path, before, host.read) if host else None
+        new = _blob(path, edit.new, read_new)
+        if path.rpartition("/")[2] in CONFIG_NAMES:
+            # If git can't parse the new one, it has no token of the host's, and is shown whole.
+            old, new = _masked(old), _masked(new) if edit.settings else new
+        if old != new:
+            yield from (
+                f"# {line}\n" for line in "".join(_section(path, old, new)).split("\n")[:-1]
+            )
+
+
+def _masked(blob: _Blob | None) -> _Blob | None:
+    return blob and blob._replace(data=as_shown(CONFIG, blob.data))
 
 
 def _blob(path: str, entry: Entry | None, read: Callable[[str, int], bytes]) -> _Blob | None:

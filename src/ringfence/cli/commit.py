@@ -47,7 +47,7 @@ def command(
         chosen = [] if kept.journal and not paths else [e for e in chosen if e.path not in done]
         if chosen:
             apply.commit(store.load(summary), chosen, keep=True)
-    done.update(edit.path for edit in chosen)
+    done.update(edit.path for edit in chosen if not edit.is_part)
     committed = listed([*applied, *chosen])
     found.left_out = {path: why for path, why in found.left_out.items() if path not in done}
     left = listed(edit for edit in kept.edits if edit.path not in done)
