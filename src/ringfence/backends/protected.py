@@ -100,10 +100,12 @@ def _in_repository(root: str) -> Iterator[str]:
             yield f"{top}/.git"
         else:
             yield from _in_git(f"{top}/.git")
-    for hooks in _settings(f"{root}/.git/config", "hookspath"):
-        yield os.path.join(root, os.path.expanduser(hooks))
-    for included in _settings(f"{root}/.git/config", "path"):
-        yield os.path.normpath(os.path.join(root, ".git", os.path.expanduser(included)))
+    own = _own_git_folder(root) or f"{root}/.git"
+    for config in (f"{linked_git_folder(root) or own}/config", f"{own}/config.worktree"):
+        for hooks in _settings(config, "hookspath"):
+            yield os.path.join(root, os.path.expanduser(hooks))
+        for included in _settings(config, "path"):
+            yield os.path.normpath(os.path.join(config, "..", os.path.expanduser(included)))
 
 
 def _in_git(folder: str) -> Iterator[str]:

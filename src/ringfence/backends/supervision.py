@@ -10,6 +10,7 @@ from typing import Any
 
 from ringfence.backends import protected
 from ringfence.backends.access import Access
+from ringfence.git.shown import CONFIG, INDEX, LOG
 from ringfence.launcher.supervisor import table
 from ringfence.linux import seccomp
 from ringfence.linux.seccomp.numbers import numbers
@@ -65,6 +66,9 @@ class Guard:
         """The files that the policy names, and whether for writing."""
         self.shows_endpoints = not all(map(os.path.isfile, direct))
         """Whether a FIFO or socket of the host's is in sight, or could come to be."""
+        self._git_files = [f for f in access.git_files if self.mode_of(f.path) != "overlay"]
+        self.has_layer = bool(self.written or self._git_files)
+        """Whether there is a private layer, which also filters git's files."""
 
     def mode_of(self, path: str) -> str | None:
         return self._modes.get(nearest(path, self._modes))
@@ -97,8 +101,8 @@ class Guard:
         return os.fsencode(access.dot_entries_of), kept
 
     def private_layer(self, folder: str) -> dict[str, Any] | None:
-        """The plan of a private layer in `folder`, if anything is written directly."""
-        if not self.written:
+        """The plan of a private layer in `folder`, if there is to be one."""
+        if not self.has_layer:
             return None
         access = self._access
         known = [p for p in (*access.protected, *access.watched) if self.mode_of(p) == "write"]
@@ -108,6 +112,8 @@ class Guard:
             if os.path.basename(path) in _CONFIGS
             and os.path.exists(f"{os.path.dirname(path)}/HEAD")
         ]
+        files = self._git_files
+        configs += [file.path for file in files if file.kind == CONFIG]
         return {
             "folder": os.fsencode(folder),
             "grants": {os.fsencode(path): mode == "write" for path, mode in self._modes.items()},
@@ -115,7 +121,8 @@ class Guard:
             "configs": encoded(configs),
             "rule": protected.OUTERMOST.encode(),
             "holder": protected.HOLDER.encode(),
-            "skipped": {},
+            "skipped": {os.fsencode(f.path): list(f.skipped) for f in files if f.kind == INDEX},
+            "logs": encoded(file.path for file in files if file.kind == LOG),
         }
 
 

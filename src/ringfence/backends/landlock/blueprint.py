@@ -119,7 +119,7 @@ class LandlockBlueprint(direct.DirectBlueprint, Drawn):
     def _common_plan(self, version: int, controllers: frozenset[str]) -> dict[str, Any]:
         policy, network, machine = self.wall.policy, self.wall.network, seccomp.machine()
         others = ("getcwd",) * self.copies_files
-        others = supervision.FOR_PRIVATE_LAYER if self._zones.guard.written else others
+        others = supervision.FOR_PRIVATE_LAYER if self._zones.guard.has_layer else others
         ours = supervised.Host(version, bool(policy.devices), policy.noexec, policy.explain, others)
         disk = policy.disk
         rlimits = {

@@ -198,7 +198,7 @@ def _plan(source: Source, grounds: Grounds, other: tuple[int, int] | None) -> di
     if wall.network.mode == "proxy":
         env["RINGFENCE_PROXY"] = EXPLICIT_ADDRESS
     os.mkdir(listings := f"{grounds.root}/listings")
-    if source.zones.guard.written:
+    if source.zones.guard.has_layer:
         os.makedirs(f"{grounds.root}/private/files")  # Landlock's rules need it to be there.
     if other:
         os.chmod(grounds.root, 0o700)

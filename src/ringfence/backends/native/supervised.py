@@ -36,7 +36,7 @@ class Supervision:
     def __init__(self, policy: Policy, access: Access) -> None:
         self._policy, self._access = policy, access
         self._guard = guard = supervision.Guard(policy, access)
-        self.guards = bool(guard.written or guard.exposed or access.dot_entries_of)
+        self.guards = bool(guard.has_layer or guard.exposed or access.dot_entries_of)
         self.calls: tuple[str, ...] = ()
         self._opens_all = guard.shows_endpoints
         # It would act outside a job's label, and capabilities let a job give a file another path.
@@ -79,6 +79,8 @@ class Supervision:
             if not (step.kind == "pin" and step.writable)
             or any(within(other, step.target) for other in others)
         )
+        # The supervisor masks git's files by path, which outlasts a mount over them.
+        mounts = tuple(step for step in mounts if not (step.kind == "cover" and step.identity))
         return layout._replace(mounts=mounts, protected=tuple(self._access.protected))
 
     def programs(self) -> tuple[bytes, ...]:

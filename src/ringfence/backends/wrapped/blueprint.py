@@ -7,7 +7,19 @@ from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
+<<<<<<< ours
 from ringfence.backends import interpreter, launching, scratch, system, wiring
+=======
+from ringfence.backends import (
+    endpoints,
+    interpreter,
+    launching,
+    python_files,
+    scratch,
+    system,
+    wiring,
+)
+>>>>>>> theirs
 from ringfence.backends.access import Access, resolve_access
 from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.drawings import Drawings, shape
@@ -97,6 +109,10 @@ class WrappedBlueprint(WallBlueprint):
         """What a second box will leave in the folders of the first, if anything."""
         return None
 
+    def stand_ins(self, grounds: Grounds) -> dict[str, str]:
+        """The scratch folders that stand in for the host's own, by the path inside."""
+        return {}
+
     def start(self, expected: str) -> Box:
         return WrappedBox(self, expected, None)
 
@@ -165,7 +181,7 @@ def draw(
     cgroup.find()  # On v2 this may move us, which is simplest before we have children.
     runtime = Runtime(interpreter.describe(policy))
     supervision = Supervision(policy, access) if kind.can_supervise else None
-    mounted = supervision.mounted() if supervision else access
+    mounted = supervision.mounted() if supervision else endpoints.masked(access)
     planned = layout.plan(policy, mounted, user, runtime, None, network, needs.tools)
     wall = Wall(shape(policy), planned, user, programs, runtime, network, needs.lends)
     wall = supervision.added_to(wall) if supervision else wall

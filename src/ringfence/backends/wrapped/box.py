@@ -10,6 +10,7 @@ import socket
 from typing import TYPE_CHECKING, Any
 
 from ringfence import apart
+from ringfence.backends import scratch
 from ringfence.backends.base import Sample
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.handles import EXIT_TIME, close_all, has_ended, require_count
@@ -111,6 +112,9 @@ class WrappedBox(MeteredBox):
             return os.open(".", os.O_RDONLY, dir_fd=fd)
         finally:
             os.close(fd)
+
+    def open_scratch(self) -> dict[str, int]:
+        return scratch.open_each(self.blueprint.stand_ins(self.grounds))
 
     def kill(self) -> None:
         with contextlib.suppress(OSError):

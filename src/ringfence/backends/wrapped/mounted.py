@@ -41,6 +41,12 @@ class MountedBlueprint(WrappedBlueprint):
         assert self._disk
         return Grounds(self.policy, access, self._disk, beside, owner=self.wall.user.switch)
 
+    def stand_ins(self, grounds: Grounds) -> dict[str, str]:
+        steps = [step for step in self.mounts.values() if step.kind == "scratch"]
+        return {
+            s.target: own_folder(s, grounds) for s in steps if s.source in ("home", "tmp", "shm")
+        }
+
     def footprints(self, beside: WrappedBox) -> Footprints:
         grounds = beside.grounds
         shared = {

@@ -14,7 +14,7 @@ import re
 import stat
 from typing import TYPE_CHECKING, Any
 
-from ringfence.git import config, index
+from ringfence.git import config, index, shown
 from ringfence.launcher.supervisor.call import failure
 from ringfence.linux import calls
 
@@ -35,10 +35,12 @@ class GitFilter:
         self._known, self._named = set(plan["configs"]), plan["grants"]
         self._skipped: dict[bytes, list[bytes]] = plan["skipped"]  # hidden paths, by index
         self._copies: dict[bytes, tuple[bytes, int]] = {}  # the host's content, and the copy
-        self.names = {b"config", b"config.worktree", *map(os.path.basename, self._skipped)}
+        self._logs = set(plan["logs"])  # with a token in them
+        others = (*self._known, *self._skipped, *self._logs)
+        self.names = {b"config", b"config.worktree", *map(os.path.basename, others)}
 
     def is_config(self, path: bytes) -> bool:
-        if not path.lower().endswith(_NAMES) or path in self._named:
+        if not (path.lower().endswith(_NAMES) or path in self._known) or path in self._named:
             return False
         match = _IN_GIT.search(path)
         return path in self._known or bool(match and not _ELSEWHERE.search(match[0]))
@@ -46,7 +48,7 @@ class GitFilter:
     def read(self, path: bytes) -> bytes:
         """One of the host's files, as programs may see it."""
         data = _read(path)
-        return _masked(data) if self.is_config(path) else data
+        return config.mask(data) if self.is_config(path) else data
 
     def stand_in(self, found: Found) -> Found:
         """The file that programs get for `found`: itself, or a filtered copy in memory.
@@ -55,7 +57,7 @@ class GitFilter:
         """
         real = found.real.removesuffix(b" (deleted)")
         is_config = self.is_config(real) and self._layer.original(real) == real
-        if not (is_config or real in self._skipped):
+        if not (is_config or real in self._skipped or real in self._logs):
             return found
         status = os.fstat(found.fd)
         if not stat.S_ISREG(status.st_mode):
@@ -64,7 +66,8 @@ class GitFilter:
         known, fd = self._copies.pop(real, (b"", -1))
         if fd < 0 or known != data:
             _close(fd)
-            fd = _copy(_masked(data) if is_config else _skipping(data, self._skipped[real]), data)
+            kind = shown.CONFIG if is_config else shown.LOG if real in self._logs else shown.INDEX
+            fd = _copy(shown.as_shown(kind, data, tuple(self._skipped.get(real, ()))), data)
         if fd < 0:
             return found
         if len(self._copies) >= _MOST_COPIES:
@@ -118,20 +121,6 @@ def _copy(data: bytes, original: bytes) -> int:
 def _close(fd: int) -> None:
     if fd >= 0:
         os.close(fd)
-
-
-def _skipping(data: bytes, paths: list[bytes]) -> bytes:
-    try:
-        return index.skip(data, paths)
-    except ValueError:
-        return data
-
-
-def _masked(data: bytes) -> bytes:
-    try:
-        return config.mask(data)
-    except ValueError:
-        raise failure(errno.EACCES) from None
 
 
 def _read(path: bytes, follow: bool = False) -> bytes:
