@@ -100,7 +100,8 @@ def test_dev_carries_harmless_settings_and_no_others(backend, home, repository):
 
 @pytest.mark.parametrize("mode", ["overlay", "write"])
 def test_git_passes_by_hidden_files_that_it_does_not_track(backend, repository, mode):
-    names = ["key", "deep/[a] *b ", "deep/line\nbreak", "folder/inner"]
+    names = ["key", "deep/[a] *b ", "folder/inner"]
+    names += ["deep/line\nbreak"] * (backend != "firejail")  # It refuses such a name.
     for name in (*names, "deep/key"):
         (repository / name).parent.mkdir(exist_ok=True)
         (repository / name).write_text("CANARY")

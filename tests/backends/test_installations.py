@@ -107,6 +107,18 @@ def test_what_the_user_adds_between_runs_is_judged_too(backend, top, env):
     run("python -c 'import later, installed'").check()
 
 
+@pytest.mark.only("native", "landlock")
+@pytest.mark.parametrize("read_only", [False, True])
+def test_a_file_stays_withheld_when_an_editor_saves_it(backend, top, env, read_only):
+    secrets = [*make(env, ["pip.conf"]), *make(top / "project/src", [".env", "app/.env"])]
+    with Sandbox(python=env / "bin/python", read_only=read_only) as box:
+        box.run("tool").check()
+        for path in secrets:
+            os.replace(*make(top, ["saved"]), path)
+        assert readable(box.run, secrets) == []
+        assert not box.run(["touch", f"{top}/project/src/app/new.py"]).ok
+
+
 def test_a_file_there_can_be_named_and_a_module_can_be_hidden(backend, top, env):
     secrets = make(env, ["pip.conf", "keys/a", "keys/b"])
     secrets += make(top / "project/src", {"single.py": f"# {SECRET}"})

@@ -78,7 +78,7 @@ def plan(
     # Where pip installs, it does so into a private layer.
     venvs = [top for top in files.prefixes if os.path.exists(f"{top}/pyvenv.cfg")]
     layered = [] if policy.read_only or policy.noexec else [*venvs, user_site or ""]
-    shown, private, _, emptied = files.select(access, whole=layered)
+    shown, private, installed, emptied = files.select(access, whole=layered)
     python_paths, python_links = [*shown, *(inside.python_paths if inside else ())], files.links
     own_home = "" if inside or access.workspace else wanted_home(policy)
     if own_home:
@@ -90,6 +90,8 @@ def plan(
     )
     users_home = cwd if own_home else home
     withheld = {path for path in access.withheld if path not in granted}
+    # A mask falls off a file that an editor saves by renaming. An overlay's whiteout doesn't.
+    edited = set(private).difference(installed)
     for path in emptied:
         if not tree.shows(path):
             tree.add(Mount("mask", path))
@@ -100,6 +102,8 @@ def plan(
         if path not in tree.mounts and (not around or (around.writable and is_prefix)):
             tree.add_host(path, "overlay" if path in layered else "read", policy, optional=True)
             tree.pin_ancestors(path)
+            if path not in layered and any(within(each, path) for each in edited):
+                tree.add(tree.mounts[path]._replace(kind="overlay"))
     for step in furniture.network_files(network):
         if not tree.shows(step.target):
             tree.add(step)
