@@ -13,6 +13,7 @@ from ringfence.backends.gauge import DiskGauge
 from ringfence.backends.replica import OTHER_WAYS, Copier, Manifest, Replica
 from ringfence.backends.wiring import Wiring
 from ringfence.errors import SandboxError
+from ringfence.git.shown import ShownFile
 from ringfence.paths import within
 from ringfence.policy import Policy
 
@@ -60,6 +61,7 @@ class Grounds:
         self.own = [self.temp, self.shm, self.run]
         self.own += [] if policy.read_only else [*lasting, *self.copies.values()]
         self._manifests: dict[str, Manifest] = beside._manifests if beside else {}
+        self._git_files: tuple[ShownFile, ...] = beside._git_files if beside else access.git_files
         self._copied_ns: int = beside._copied_ns if beside else 0
         self._has_packages: bool = beside._has_packages if beside else False
         self._home_links: list[str] = []
@@ -155,10 +157,9 @@ class Grounds:
         return self._open_replica(folder, self.copies[folder]) if folder in self.copies else None
 
     def _open_replica(self, real: str | None, copy: str) -> Replica:
-        top, known = f"{real}/", self._access.protected
-        kept = [path.removeprefix(top) for path in known if path.startswith(top)]
+        manifest = self._manifests.get(real or "", {})
         try:
-            return Replica(os.open(copy, _FOLDER), self._manifests.get(real or "", {}), kept)
+            return Replica(os.open(copy, _FOLDER), manifest, git_files=self._git_files)
         except OSError as error:
             raise SandboxError(f"could not open the sandbox's workspace: {error}") from None
 
@@ -178,7 +179,7 @@ class Grounds:
         if self._redirects:  # It needs only a name to list.
             omitted, links = omitted | links.keys(), {}
         texts = protected.git_pointers(access.workspace or "")
-        copier = Copier(omitted, links, texts, self._owner, advice)
+        copier = Copier(omitted, links, texts, self._owner, advice, self._git_files)
         for path in sorted(self.copies):
             self._manifests[path] = copier.copy(path, self.copies[path])
         self.links_out = copier.links_out

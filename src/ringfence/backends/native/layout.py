@@ -13,6 +13,7 @@ from ringfence.backends.native.furniture import OUR_MODULES, OUR_PROGRAMS, TRUST
 from ringfence.backends.native.host import Identity
 from ringfence.backends.native.tree import Tree
 from ringfence.backends.wiring import EXPLICIT_ADDRESS, Wiring
+from ringfence.git.shown import ShownFile
 from ringfence.linux import landlock
 from ringfence.linux.mounts import STAGE, Mount
 from ringfence.paths import nearest, within
@@ -47,6 +48,7 @@ class Layout(NamedTuple):
     python: tuple[str, ...] = ()  # in an image, the command that runs Python code
     git_folder: str | None = None  # as in `Access`
     git_layer: str = ""  # the scratch folder that holds the changes to that
+    git_files: tuple[ShownFile, ...] = ()
 
 
 def plan(
@@ -124,6 +126,7 @@ def plan(
         if path not in tree.mounts:
             tree.pin(path)
     tree.hide(access.hidden, keep=python_paths)
+    tree.show_git_files(access.git_files)
     for path in (*access.withheld, *filter(os.path.isdir, system.NOT_PROGRAMS)):
         if path not in granted and path not in python_paths:
             tree.mask(path)
@@ -189,6 +192,7 @@ def plan(
         inside.python if inside else (),
         access.git_folder,
         next((_in_scratch(step)[1] for step in mounts if step.target == access.git_folder), ""),
+        access.git_files,
     )
 
 

@@ -77,8 +77,6 @@ def of_box(access: Access, grounds: Grounds) -> Iterator[Place]:
     yield Place(spelling(os.path.dirname(os.path.dirname(grounds.root))), HIDE)
     yield from (Place(spelling(path), READ) for path in grounds.roots)
     yield from (Place(spelling(path), WRITE) for path in grounds.own)
-    copied = {grounds.inside(path) for path in access.protected} - set(access.protected)
-    yield from (Place(spelling(path), LOCK) for path in copied)
 
 
 def spelling(path: str) -> str:
