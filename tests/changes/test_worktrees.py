@@ -154,6 +154,18 @@ def test_what_the_host_would_execute_in_the_shared_folder_is_held_back(project):
         assert [change.path for change in box.commit()] == [".git/note"]
 
 
+@pytest.mark.parametrize("layout", ["linked", "submodule"])
+def test_what_the_repositorys_settings_name_is_held_back_too(project, layout):
+    work, shared = checkout(project, layout), '"$(git rev-parse --git-common-dir)"'
+    work.sh(
+        f"mkdir tools; touch {shared}/more; git config core.hooksPath tools;"
+        "git config include.path more"
+    )
+    with work.open() as box:
+        box.run(f"echo x > new; echo x > tools/pre-commit; echo '[a] b' > {shared}/more")
+        assert [change.path for change in box.commit()] == ["new"]
+
+
 def test_a_fork_has_the_commits_and_a_rollback_goes_back_to_them(project):
     work, log = checkout(project), "git log --format=%s; git status -s; git branch --list gone"
     work.sh("git branch gone")

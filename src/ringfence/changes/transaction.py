@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import stat
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from ringfence.changes import (
     apply,
     dependents,
+    graft,
     history,
     links,
     patch,
@@ -39,15 +39,6 @@ T = TypeVar("T")
 
 MAX_DETACHED = 256 << 20  # bytes of files held in memory
 _RETRIES = 4  # when a file goes while it is being read
-
-
-class GitLayer(NamedTuple):
-    """The changes to a git `folder` outside the workspace. They are listed beneath `.git`."""
-
-    folder: str
-    layer: int
-    manifest: Manifest | None
-    protected: Callable[[str], bool]  # of a path that begins with `.git`
 
 
 class Proposal(NamedTuple):
@@ -114,7 +105,7 @@ class Transaction:
         limit: int | None,
         manifest: Manifest | None = None,
         survey: Callable[[Tree, Allowance], Node] = survey,
-        git: GitLayer | None = None,
+        git: graft.GitLayer | None = None,
         shown: Iterable[ShownFile] = (),
     ) -> None:
         self._git_files = GitFiles(shown)
@@ -300,7 +291,7 @@ class Transaction:
         return self._look_once(self._layer, work, judged, last_try=True)
 
     def _look_once(self, fd: int, work: Callable[[_View], T], judged: bool, *, last_try: bool) -> T:
-        notes = self._choose_git(fd) if self._git and _has_own_git(fd) else {}
+        notes = self._choose_git(fd) if self._git and graft.is_contested(fd) else {}
         with self._compare(fd, self._baseline, last_try) as view:
             if not judged:
                 return work(view)
@@ -318,13 +309,14 @@ class Transaction:
             host = None
             if self._root:
                 host = stack.enter_context(Tree.of_workspace(self._root, git and git.folder))
-            git_layer = os.dup(git.layer) if git else None
-            layer = stack.enter_context(Tree(os.dup(fd), unlocks=is_copy, git=git_layer))
+            layer = stack.enter_context(Tree(os.dup(fd), unlocks=is_copy))
+            if git:
+                layer.graft(git.layer)
             view = _View(layer, host, Allowance(self._limit, of_copy=is_copy), last_try)
             if manifest is None:
                 top = self._survey(layer, view.allowance)
             else:
-                manifest = _grafted(manifest, git.manifest or {}) if git else manifest
+                manifest = graft.merged(manifest, git) if git else manifest
                 top = Survey(layer, manifest, view.allowance, baseline).top
             if git and host and not host.git_folder:
                 reason = f"the repository {git.folder!r} was moved or removed"
@@ -368,7 +360,7 @@ class Transaction:
             if any(is_in_git(e.path) and not e.path.endswith("/index") for e in view.edits):
                 return {f"./{GIT}": f"the repository {view.git_folder!r} was changed too"}
         self._drop_git()
-        _forget_git(self._baseline)
+        graft.forget(self._baseline)
         return {}
 
 
@@ -458,25 +450,3 @@ def _locked_if_room(root: str) -> Iterator[str | None]:
             if error.errno not in FULL:
                 raise
         yield shelf
-
-
-def _has_own_git(layer: int) -> bool:
-    try:
-        return stat.S_ISDIR(os.lstat(GIT, dir_fd=layer).st_mode)
-    except OSError:
-        return False
-
-
-def _grafted(manifest: Manifest, git: Manifest) -> Manifest:
-    """One manifest for a workspace's copy with that of its git folder at `.git`."""
-    top = {**manifest.get("", {}), GIT: (0, 0)}
-    return {**manifest, "": top, **{f"{GIT}/{path}".rstrip("/"): git[path] for path in git}}
-
-
-def _forget_git(baseline: Baseline) -> None:
-    baseline.listings = {path: v for path, v in baseline.listings.items() if not is_in_git(path)}
-    baseline.learned = {path: v for path, v in baseline.learned.items() if not is_in_git(path)}
-    baseline.agreed = {path: v for path, v in baseline.agreed.items() if not is_in_git(path)}
-    baseline.agreed.get("", {}).pop(GIT, None)
-    baseline.seen = {path for path in baseline.seen if not is_in_git(path)}
-    baseline.sealed = {path for path in baseline.sealed if not is_in_git(path)}

@@ -36,12 +36,11 @@ class Tree:
     """Owns `top`. Open one for each operation: it remembers the folders that it last passed.
 
     With `unlocks`, the files are ours, and modes that shut us out may be changed for a while.
-    It also owns `git`, a folder from elsewhere that appears as `.git`, in place of what has that
-    name: the shared git folder of a linked worktree, for one.
     """
 
-    def __init__(self, top: int, *, unlocks: bool = False, git: int | None = None) -> None:
-        self.top, self._git = top, git
+    def __init__(self, top: int, *, unlocks: bool = False) -> None:
+        self.top = top
+        self._git: int | None = None
         self.root = ""
         self.git_folder: str | None = None
         self._keys = Keys() if unlocks else None
@@ -62,10 +61,14 @@ class Tree:
             tree.root = root
             with contextlib.suppress(Vanished):
                 if git_folder:
-                    tree._git = os.dup(everything.folder(git_folder.strip("/")))
+                    tree.graft(everything.folder(git_folder.strip("/")))
                     tree.git_folder = git_folder
             undo.pop_all()
             return tree
+
+    def graft(self, folder: int) -> None:
+        """Show `folder` as `.git`, in place of what has that name. Call it first, and once."""
+        self._git = os.dup(folder)
 
     def real(self, path: str) -> str:
         """Where `path` is on the host, for a tree from `of_workspace`."""

@@ -22,8 +22,9 @@ if TYPE_CHECKING:
     from ringfence.backends.replica import Replica
     from ringfence.changes import Transaction
     from ringfence.changes.baseline import Baseline
+    from ringfence.changes.graft import GitLayer
     from ringfence.changes.pending import PendingSet
-    from ringfence.changes.transaction import Detached, GitLayer
+    from ringfence.changes.transaction import Detached
     from ringfence.sandbox.first_index import FirstIndex
     from ringfence.sandbox.origin import Origin
 
@@ -243,7 +244,7 @@ class Review:
 
     def _open_git(self) -> GitLayer | None:
         from ringfence.backends.protected import covers, is_protected
-        from ringfence.changes.transaction import GitLayer
+        from ringfence.changes.graft import GitLayer
 
         link = self._session.link
         folder, known = link.blueprint.git_folder, link.blueprint.protected_paths
