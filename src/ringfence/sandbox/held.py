@@ -46,12 +46,12 @@ class HeldFiles:
         finally:
             os.close(fd)
 
-    async def settle(self) -> list[Denial]:
-        """Apply and keep what has changed since the last call. Returns the denials that are new."""
+    async def settle(self, *, last: bool) -> list[Denial]:
+        """Apply and keep what has changed since the call before. Returns the new denials."""
         if not self.is_used():
             return []
         async with self._turn:
-            return await waiting.offload(self._settle, finish=True)
+            return await waiting.offload(lambda: self._settle(last), finish=True)
 
     async def use(self, folder: str, work: Callable[[Transaction], T]) -> T:
         """Do `work` with the changes to `folder`, and then bring its pending set up to date."""
@@ -79,7 +79,9 @@ class HeldFiles:
         self._changes = self._changes or PrivateChanges(written, self._limit)
         return self._changes
 
-    def _settle(self) -> list[Denial]:
+    def _settle(self, last: bool) -> list[Denial]:
+        from ringfence.changes import store
+
         denials, folder = [], self._link.blueprint.cwd
         try:
             stamps = self._reader().stamps(self._open())
@@ -93,6 +95,9 @@ class HeldFiles:
         except (OSError, SandboxError) as error:
             fix = f"changes to its protected files could not be kept for review: {error}"
             denials.append(Denial("protected", folder, fix))
+        for folder, summary in self._kept.items() if last else ():
+            with contextlib.suppress(OSError, SandboxError), store.locked(folder):
+                store.drop_repeats(store.load(summary))
         return denials
 
     def _keep(self, folder: str, changes: Transaction) -> list[Denial]:
@@ -100,7 +105,7 @@ class HeldFiles:
         from ringfence.changes import store
         from ringfence.changes.edits import listed
 
-        kept, earlier = changes.keep(), self._kept.pop(folder, None)
+        kept, earlier = changes.keep(interim=True), self._kept.pop(folder, None)
         if earlier:
             with store.locked(folder):
                 store.discard(earlier)

@@ -219,7 +219,7 @@ class Session:
         try:
             self._report_lost_writes()  # by programs in the background
             if self.held and not self.link.released:
-                self._warn(self._report(await self.held.settle()))
+                self._warn(self._report(await self.held.settle(last=True)))
         finally:
             self.close()
         if self.beside:
@@ -336,7 +336,7 @@ class Session:
             if self._tripwire:
                 self._report(self._tripwire.after_run())
             if self.held:
-                self._report(await self.held.settle())
+                self._report(await self.held.settle(last=self.single_use))
             self._report_lost_writes()
             result = await run.result()
         except GeneratorExit:

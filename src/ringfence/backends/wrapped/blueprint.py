@@ -7,19 +7,7 @@ from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
-<<<<<<< ours
-from ringfence.backends import interpreter, launching, scratch, system, wiring
-=======
-from ringfence.backends import (
-    endpoints,
-    interpreter,
-    launching,
-    python_files,
-    scratch,
-    system,
-    wiring,
-)
->>>>>>> theirs
+from ringfence.backends import endpoints, interpreter, launching, scratch, system, wiring
 from ringfence.backends.access import Access, resolve_access
 from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.drawings import Drawings, shape
