@@ -56,6 +56,7 @@ class WallBlueprint(Drawn):
         self.holds_back = bool(self._supervisor and self._supervisor["private"])
         if not (self._supervisor and self._supervisor["guards"]):
             self.mounted_over = _mounted_over(wall.layout.mounts, policy)
+        self.git_files = wall.layout.git_files
         self._disk = disk
         if wall.user.is_root and policy.processes and "pids" not in self.groups.controllers:
             raise Unavailable(
