@@ -191,10 +191,11 @@ def test_an_open_home_keeps_its_credentials_and_start_up_files(tmp_path, monkeyp
         for n in (".ssh/key", ".aws/other", ".claude/settings.json", ".zshrc")
     )
     assert not allows("file-write-data", home / ".zshrc")
-    for path in (home / "project/file", f"{grounds.cwd}/.git/config"):
+    for path in (home / "project/file", home / "project/.git/config"):
         assert allows("file-read-data", path) and not allows("file-write-data", path)
-    assert allows("file-write-data", f"{grounds.cwd}/file")
-    assert not allows("file-write-unlink", f"{grounds.cwd}/.git")
+    # In the copy a protected file can be written too, since the review holds it back.
+    assert all(allows("file-write-data", f"{grounds.cwd}/{n}") for n in ("file", ".git/config"))
+    assert not allows("file-write-unlink", home / "project/.git")
     assert not allows("file-write-create", home / "Library/LaunchAgents/new.plist")
     assert not allows("file-clone", home, vnode_type="DIRECTORY")
 
