@@ -231,14 +231,16 @@ class Review:
                     layer = session.link.box.open_layer()
                     undo.pop_all()
                 fd, manifest = layer[:2] if isinstance(layer, tuple) else (layer, None)
+                blueprint = session.link.blueprint
                 self._transaction = Transaction(
                     layer=fd,
                     manifest=manifest,
                     root=self.root,
                     baseline=self._known(),
-                    protected=session.link.blueprint.protected,
+                    protected=blueprint.protected,
                     limit=policy.disk,
                     git=git,
+                    shown=layer.git_files if isinstance(layer, tuple) else blueprint.git_files,
                 )
             return self._transaction
 
