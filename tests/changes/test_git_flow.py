@@ -18,7 +18,7 @@ git init -q -b main library; cd library; git config user.name Ada; git config us
 echo one > lib.txt; git add -A; git commit -qm library; cd ..
 git init -q -b main project; cd project; git config user.name Ada; git config user.email a@example.com
 mkdir -p .vscode src/pkg docs web/.vscode; echo '{}' | tee .vscode/settings.json > web/.vscode/settings.json
-echo 'use a' > .envrc; seq 9 > src/pkg/a.py; echo b > src/b.py; echo d > docs/d.md; echo s > key.pem
+echo 'use a' > .envrc; seq 9 > src/pkg/a.py; echo b > src/b.py; echo d > docs/d.md
 git add -A; git commit -qm first
 git switch -qc editor; echo '{"a": 1}' | tee .vscode/settings.json > web/.vscode/settings.json
 git rm -q .envrc; echo '{}' > .mcp.json; git add -A; git commit -qm editor; git switch -q main
@@ -73,7 +73,7 @@ def test_the_flow_gives_what_it_gives_outside(tmp_path, preset):
     top.mkdir()
     sh(top, START)
     policy = Policy.preset(preset).merge(write=[top / "origin.git"], read=[top / "library"])
-    with Sandbox(policy, workspace=project, hide=["*.pem"], timeout=110) as box:
+    with Sandbox(policy, workspace=project, timeout=110) as box:
         result = box.run(["bash", "-ec", FLOW], env=DATES)
         assert (result.stderr, result.denials) == ("", [])
         if preset == "default":

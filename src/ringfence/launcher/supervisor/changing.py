@@ -50,6 +50,8 @@ class Changer:
         entry = self.entry(call, folder, call.text(address), new=True, is_folder=True)
         call.take_umask()
         os.mkdir(entry.name, mode & 0o1777, dir_fd=entry.folder.fd)
+        if self._finder.private:
+            self._finder.private.refill(entry.real)
         return 0
 
     def mknod(self, call: Call, folder: int, address: int, mode: int) -> int:
@@ -71,7 +73,13 @@ class Changer:
 
     def unlink(self, call: Call, folder: int, address: int, flags: int) -> int:
         private, is_folder = self._finder.private, bool(flags & REMOVE_FOLDER)
-        entry = self.entry(call, folder, call.text(address), is_folder=is_folder)
+        try:
+            entry = self.entry(call, folder, call.text(address), is_folder=is_folder)
+        except OSError as error:
+            if error.errno != errno.EBUSY or not is_folder:
+                raise
+            call.note = b""  # Git tries to remove each folder above a file that it has removed.
+            return -errno.ENOTEMPTY
         if private and is_folder and entry.name.rstrip(b"/") not in (b".", b".."):
             private.vacate(entry.real)
         return check(libc.unlinkat(entry.folder.fd, entry.name, signed(flags)), "")

@@ -37,6 +37,8 @@ class PrivateLayer:
             re.compile(plan[key], re.I | re.S) for key in ("rule", "holder")
         )
         self.roots: set[bytes] = set()
+        self._removed = self._folder + b"/removed"
+        self._restorable: dict[bytes, set[bytes]] = {}  # by folder, the roots that went with it
         self._taken: list[bytes] = []  # during this call
         self.git = GitFilter(plan, self)
         self.names = self.git.names
@@ -97,14 +99,8 @@ class PrivateLayer:
         if root not in self.roots:
             if len(self.roots) >= MAX_ROOTS:
                 raise failure(errno.EDQUOT)
-            os.umask(0o022)
-            source = root
-            for copy in (self._files + root, self.bases + root):
-                os.makedirs(os.path.dirname(copy), exist_ok=True)
-                _remove(copy)
-                if os.path.lexists(source):
-                    self._copy(source, copy)
-                source = copy
+            self._duplicate(root, self._files + root)
+            self._duplicate(self._files + root, self.bases + root)
             self._set_roots(self.roots | {root})
         return self._files + root
 
@@ -137,9 +133,23 @@ class PrivateLayer:
             return
         if any(own.values()) or not own.keys() >= set(os.listdir(folder)):
             raise failure(errno.ENOTEMPTY)
-        for name in own:
-            _remove(folder + b"/" + name)
-            self.release(folder + b"/" + name)
+        for root in (folder + b"/" + name for name in own):
+            if os.path.lexists(root) and b"/.git/" not in root.lower() + b"/":
+                self._duplicate(root, self._removed + root)
+                self._restorable.setdefault(folder, set()).add(root)
+            _remove(root)
+            self.release(root)
+
+    def refill(self, folder: bytes) -> None:
+        """A folder that `vacate` emptied is back, so the host gets its own roots back.
+
+        Programs see them as deleted. When git makes them again, as it does after a switch of
+        branch, that is then no change.
+        """
+        for root in self._restorable.pop(folder, ()):
+            with contextlib.suppress(OSError):
+                self._copy(self._removed + root, root)
+                _remove(self.hold(root))
 
     def rename(self, old: bytes, new: bytes, move: Callable[[], None], flags: int) -> None:
         """Rename between two real paths, for which `move` asks the kernel."""
@@ -194,14 +204,22 @@ class PrivateLayer:
             if plants or (unmasks and is_inside) or count > MAX_SEARCHED:
                 raise failure(errno.EXDEV)
 
+    def _duplicate(self, source: bytes, copy: bytes) -> None:
+        """Make `copy`, in the layer, the same as `source`, which may be absent."""
+        os.umask(0o022)
+        os.makedirs(os.path.dirname(copy), exist_ok=True)
+        _remove(copy)
+        if os.path.lexists(source):
+            self._copy(source, copy)
+
     def _copy(self, source: bytes, target: bytes) -> None:
         size = 0
         for count, (path, found) in enumerate(_tree(source)):
             size, new = size + found.st_size, target + path[len(source) :]
             if count >= MAX_ENTRIES or size > MAX_BYTES:
                 raise failure(errno.EXDEV)
-            if not self._view.rights(path) & READ:
-                continue
+            if not (below(path, self._folder) or self._view.rights(path) & READ):
+                continue  # It is hidden.
             if stat.S_ISDIR(found.st_mode):
                 os.mkdir(new)
                 os.chmod(new, found.st_mode & 0o777 | 0o700)
