@@ -80,6 +80,24 @@ def test_what_git_writes_comes_through(project, layout):
     )
 
 
+@pytest.mark.parametrize("later", [False, True])
+def test_settings_come_through_and_secrets_stay_on_the_host(project, later):
+    work, url = checkout(project), "https://me:s3cret@example.com/r.git"
+    work.sh(f"git remote add origin {url}")
+    line = (
+        "git config user.name Bo && git config alias.x '!evil' && git branch -m topic &&"
+        "echo x > a.txt && git add -A && git commit -qm second && ! git config -l | grep s3cret"
+    )
+    with work.open(hide=["b.txt"]) as box:
+        box.run(line).check()
+        commit_kept(block(box._twin._keep_last())[0]) if later else box.commit()
+    found = "git config user.name; git config remote.origin.url; git config alias.x || echo none"
+    assert work.sh(found) == f"Bo\n{url}\nnone\n"
+    assert work.sh("git status -sb; git ls-files -v b.txt; git show --format= --name-only") == (
+        "## topic\nH b.txt\na.txt\n"
+    )
+
+
 def test_a_stash_made_by_run_commit_holds_the_users_edit(project):
     work = checkout(project)
     work.sh("echo mine > b.txt")
