@@ -9,7 +9,7 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
 from ringfence.errors import PolicyError, SandboxError
@@ -41,7 +41,6 @@ class Replica(NamedTuple):
 
     fd: int
     manifest: Manifest
-    protected: Sequence[str] = ()  # relative paths that a wall keeps read-only
     git_files: tuple[ShownFile, ...] = ()
 
     def stand_ins(self) -> list[str]:

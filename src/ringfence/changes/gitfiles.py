@@ -67,12 +67,17 @@ class GitFiles:
         dropped = set()
         for edit in edits:
             shown = self._shown.get(host.real(edit.path)) if self._shown else None
-            with contextlib.suppress(Unreadable):
+            try:
                 if not self._reveal(edit, shown, judge, baseline):
                     dropped.add(edit.path)
+            except Unreadable:
+                judge.verdicts[edit.path] = True
         edits = [edit for edit in edits if edit.path not in dropped]
         for edit in edits:
-            judge.decide(edit)
+            try:
+                judge.decide(edit)
+            except Unreadable:
+                judge.verdicts[edit.path] = True
         verdicts = judge.verdicts
         folders = selection.protect(edits, lambda p: verdicts[p] if p in verdicts else protected(p))
         judge.finish()
@@ -236,7 +241,7 @@ class _Judge:
 
     def _wakes(self, folder: str) -> bool:
         """Whether the edits make a repository of hooks or settings that nothing has checked."""
-        if self._is_git_folder(folder, after=False):
+        if folder.rpartition("/")[2] == GIT or self._is_git_folder(folder, after=False):
             return False
         return any(self.host.look(join(folder, name)) for name in _LIVE)
 

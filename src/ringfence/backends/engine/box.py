@@ -38,7 +38,7 @@ class LocalBox(WrappedBox):
     def open_layer(self) -> int | Replica | None:
         if self.cwd in self._in_memory:
             workspace = self._tmpfs[self._in_memory.index(self.cwd)]
-            return Replica(os.open(".", os.O_RDONLY, dir_fd=workspace), {}, [])
+            return Replica(os.open(".", os.O_RDONLY, dir_fd=workspace), {})
         return super().open_layer()
 
     def kill(self) -> None:

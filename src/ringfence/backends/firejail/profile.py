@@ -72,7 +72,6 @@ class View:
     masks: dict[str, tuple[int, int]]
     links: list[str]
     held_links: list[str]
-    copied: dict[str, Place]  # protected paths, in what each box has a copy of
     noexec: bool
     unsealed: str = ""  # read-only by the porter's doing, and not firejail's
 
@@ -88,10 +87,6 @@ class View:
             seeded and policy.read_only and grounds.cwd not in self.places
         ):
             places[unsealed] = _place(unsealed, False, policy.noexec)
-        for path, place in self.copied.items():
-            # With a second box, the first may have put a link there.
-            if os.path.exists(copy := grounds.inside(path)) and os.path.realpath(copy) == copy:
-                places[copy] = place
         return dataclasses.replace(self, places=places, unsealed=unsealed)
 
     def lines(self) -> list[str]:
@@ -153,7 +148,7 @@ class View:
 
 
 def plan(policy: Policy, access: Access, wall: Wall, scratch: str) -> View:
-    view = View({PACKAGE: _place(PACKAGE)}, {}, [], [], {}, policy.noexec)
+    view = View({PACKAGE: _place(PACKAGE)}, {}, [], [], policy.noexec)
     modes = {grant.path: grant.mode for grant in access.grants}
     for path, mode in modes.items():
         field = "workspace" if path == access.workspace or mode == "overlay" else mode
@@ -171,11 +166,12 @@ def plan(policy: Policy, access: Access, wall: Wall, scratch: str) -> View:
             if not (in_copy and step.kind == "mask"):
                 # Not Unavailable, since a sandbox may have made it.
                 raise PolicyError(f"hide: {_unsayable(step.target)}")
+        elif step.kind == "pin" and in_copy:
+            continue  # The review holds its changes back.
         elif step.kind == "pin" and os.path.islink(step.target):
-            view.held_links += [] if in_copy else [step.target]
+            view.held_links.append(step.target)
         elif step.kind == "pin":
-            pin = Place(step.writable, policy.noexec, None if in_copy else step.identity, True)
-            (view.copied if in_copy else view.places)[step.target] = pin
+            view.places[step.target] = Place(step.writable, policy.noexec, step.identity, True)
         elif step.kind == "mask" and step.identity and not in_copy:
             view.masks[step.target] = step.identity
         elif step.kind == "bind" or (step.kind == "overlay" and step.optional):
