@@ -12,7 +12,7 @@ import signal
 import socket
 import sys
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ringfence import apart, launcher
 from ringfence.backends import environment, scratch, system
@@ -117,9 +117,11 @@ class Spawner:
         with _guard:
             return self._control.fileno() >= 0 and not self._watch.poll(0)
 
-    def fork(self, fds: list[int]) -> None:
+    def fork(self, fds: list[int], supervisor: dict[str, Any] | None = None) -> None:
+        """It first imports what that plan of a `supervisor` needs, once for all later guests."""
+        kind = b"f" if not supervisor else b"p" if supervisor["private"] else b"s"
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))
-        self._control.sendmsg([b"f"], [rights], socket.MSG_NOSIGNAL)
+        self._control.sendmsg([kind], [rights], socket.MSG_NOSIGNAL)
 
     def hold(self) -> None:
         with _guard:

@@ -24,6 +24,8 @@ from ringfence.launcher.gvisor import porter
 from ringfence.linux import calls, privilege
 
 MAX_DESCRIPTORS = 16
+# By message, the modules that its guest needs. Most callers need none, and each would slow a fork.
+_IMPORTS = {b"s": ("serving",), b"p": ("serving", "private")}
 
 
 def main() -> Callable[[], NoReturn]:
@@ -167,6 +169,8 @@ def _serve(
             break
         fds = [fd for *_, data in extras for (fd,) in struct.iter_unpack("i", data)]
         try:
+            for name in _IMPORTS.get(message, ()):
+                script.import_late(f"ringfence.launcher.supervisor.{name}")
             nursery.bear(fds, fork)
         except OSError as error:
             _refuse(fds, error)

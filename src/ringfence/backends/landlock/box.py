@@ -76,7 +76,8 @@ class LandlockBox(MeteredBox):
             entries = self._group.open_entries()
             try:
                 self.channel.send(marshal.dumps((expected, len(entries)), wire.MARSHAL_VERSION))
-                source.spawner.fork([theirs.fileno(), *entries, *self._plot.fds])
+                fds = [theirs.fileno(), *entries, *self._plot.fds]
+                source.spawner.fork(fds, {"private": source.zones.guard.has_layer})
             finally:
                 close_all(entries)
 

@@ -74,7 +74,8 @@ class Source:
                 with open(self._fds[0], "wb", closefd=False) as file:
                     marshal.dump(plan, file, wire.MARSHAL_VERSION)
             try:
-                self.spawner.fork([channel, self._fds[0], *cgroups, *lent, *self._fds[1:]])
+                fds = [channel, self._fds[0], *cgroups, *lent, *self._fds[1:]]
+                self.spawner.fork(fds, self._plan["supervisor"])
             finally:
                 if not self._retained:
                     close_all(self._fds)
