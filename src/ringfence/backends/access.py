@@ -11,7 +11,7 @@ from ringfence import state
 from ringfence.backends import protected, repository
 from ringfence.backends.callers_python import tools_own
 from ringfence.errors import PolicyError
-from ringfence.git.shown import ShownFile
+from ringfence.git.shown import INDEX, ShownFile
 from ringfence.guest import globs
 from ringfence.paths import nearest, within
 from ringfence.policy import Policy, source_file
@@ -45,6 +45,12 @@ class Access(NamedTuple):
     git_folder: str | None = None  # the (shared) git folder, if it is granted outside the workspace
     installed: tuple[str, ...] = ()  # those of `withheld` that lie in the tools that `dev` found
     git_files: tuple[ShownFile, ...] = ()  # what stands in for git's own, such as a masked config
+
+    def with_tokens(self) -> list[str]:
+        """Git's files that hold a credential, and are in no overlay."""
+        modes = dict[str, str](self.grants)
+        paths = (file.path for file in self.git_files if file.kind != INDEX)
+        return [path for path in paths if modes.get(nearest(path, modes)) != "overlay"]
 
     def protects(self, path: str) -> bool:
         """Whether the workspace's relative `path` is hidden, or the host may later execute it."""

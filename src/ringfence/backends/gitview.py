@@ -51,7 +51,7 @@ def find(access: Access, since_ns: int) -> tuple[ShownFile, ...]:
             found[path] = shown
         return shown
 
-    folders = set()
+    folders: set[str] = set()
     for top in {top for path in modes for top in _tops(path, access, since_ns)}:
         own = _own_git_folder(top)
         folders.update(_with_modules(own))

@@ -10,11 +10,11 @@ import itertools
 import os
 from typing import NamedTuple
 
-from ringfence.changes import gitindex
 from ringfence.changes.baseline import NO_FOLDER, Baseline
 from ringfence.changes.edits import Edit, Entry, is_folder, join, parents
 from ringfence.changes.layer import MAX_ENTRIES, UNREADABLE, Node, extent_problem, too_many
 from ringfence.changes.tree import Tree, Unreadable, describe, may_match
+from ringfence.git import index as gitindex
 from ringfence.listing import MAX_NAMES, Listing
 
 _ABSENT = Node(None)

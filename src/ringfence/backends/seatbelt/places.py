@@ -65,6 +65,8 @@ def of_host(
         places.append(Place(path, WRITE if mode == "write" and not policy.read_only else READ))
     places += [Place(path, LOCK) for path in access.protected]
     places += [Place(path, HIDE) for path in (*access.hidden, *access.withheld, *private)]
+    # A profile can't show a masked copy, so a file with a token is closed where it isn't copied.
+    places += [Place(path, HIDE) for path in access.with_tokens()]
     home, named = os.path.realpath(home_folder()), {grant.path for grant in access.grants}
     guarded = (Place(f"{home}/{name}", mode) for name, mode in _GUARDED.items())
     places += [place for place in guarded if place.path not in named]

@@ -94,7 +94,7 @@ def _check_beneath(field: str, grant: Grant, access: Access) -> None:
                 f"hide: wasm can't hide {path!r} inside {grant.path!r}, which it opens whole; "
                 f"{_OVERLAY}, or name narrower folders"
             )
-    for path in access.withheld:
+    for path in (*access.withheld, *access.with_tokens()):
         if within(path, grant.path):
             raise Unavailable(
                 f"{field}: {grant.path!r} holds {path!r}, which stays hidden, and wasm opens a "
