@@ -12,7 +12,7 @@ from typing import NamedTuple
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / name for name in ("README.md", "SECURITY.md", "CONTRIBUTING.md")]
+PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "SECURITY.md", "CONTRIBUTING.md")]
 PAGES += sorted(ROOT.glob("docs/**/*.md"))
 
 _CHANGES_THE_HOST = re.compile(r"\bsudo |\b(?:pip|pipx|tool) install ")
