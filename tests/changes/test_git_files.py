@@ -169,10 +169,11 @@ def test_no_way_of_opening_a_repository_shows_a_token(repository, backend, way):
         f"{LOCAL} submodule -q add $PWD/inner lib; git -C lib config http.extraHeader 'A: {TOKEN}'"
     )
     fields = {"workspace": repository.path, "workspace_mode": way}
+    top = repository.path if way == "grant" else "."
     with Sandbox(
         backend=backend, **{"read": [repository.path]} if way == "grant" else fields
     ) as box:
-        found = run(box, f"cd {repository.path}; cat {{.,inner}}/.git/config .git/modules/*/config")
+        found = run(box, f"cd {top}; cat {{.,inner}}/.git/config .git/modules/*/config")
     assert (found.count("example.com"), TOKEN in found) == (2, False)
 
 
@@ -216,3 +217,11 @@ def test_a_hidden_tracked_file_is_unchanged_in_a_read_only_workspace(repository,
     repository.sh(f"git remote add origin {URL}")
     with repository.open(backend=backend, hide=["b.txt"], **fields) as box:
         assert run(box, "git status -s; git diff; git config remote.origin.url") == MASKED
+
+
+@pytest.mark.only("native", "landlock")
+def test_new_repositories_and_worktrees_come_through_when_written_directly(repository, backend):
+    with repository.open(backend=backend, workspace_mode="write", hide=["b.txt"]) as box:
+        result = box.run("git init -q fresh && git clone -q . copy && git worktree add -q side")
+        assert (result.exit_code, result.denials) == (0, [])
+    assert repository.sh("git -C side status -sb; git -C copy status -s") == "## side\n"

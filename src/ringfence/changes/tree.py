@@ -10,10 +10,11 @@ import stat
 from collections.abc import Iterator
 from typing import Self
 
-from ringfence.changes import deputy, gitindex
+from ringfence.changes import deputy
 from ringfence.changes.edits import FILE, FOLDER, GIT, LINK, SPECIAL, Edit, Entry, is_in_git, join
 from ringfence.changes.keys import Keys
 from ringfence.errors import SandboxError
+from ringfence.git import index as gitindex
 
 _CHUNK = 1 << 20
 _LOCATE = getattr(os, "O_PATH", os.O_RDONLY)

@@ -61,9 +61,10 @@ def judge(
         back = (new_pointer(edit.path) or "").removesuffix("\n")
         pointer = back.removeprefix(f"{host.root}/")
         top, _, name = pointer.rpartition("/")
+        # Where the folder is written directly, all but the pointers are on the host already.
+        is_direct = f"{own}/HEAD" not in by_path and host.look(f"{own}/HEAD") is not None
         if (
-            top in by_path
-            and by_path[top].old is None
+            (by_path[top].old is None if top in by_path else top and is_direct)
             and name == GIT
             and GIT not in top.lower().split("/")
             and not protected(f"{top}/*/*")
