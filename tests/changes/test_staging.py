@@ -73,6 +73,7 @@ def test_what_fits_is_kept_and_the_rest_is_named(project, room, listing):
     assert project.sh("cat a.txt z; wc -c < 1; test ! -e b.txt") == "x\nz\n300000\n"
 
 
+@pytest.mark.once
 def test_a_file_gives_way_to_the_manifest(project, room):
     room(300_010)
     assert list(keep_and_commit(project, f"{BIG} > big; echo z > z").left_out) == ["big"]
@@ -150,6 +151,7 @@ def test_a_commit_needs_no_room_in_the_state_folder(project, room, listing, size
     assert store.summaries() == []
 
 
+@pytest.mark.once
 def test_with_no_room_at_all_the_error_names_the_changes(project, room):
     room(0)
     with project.open() as box:

@@ -145,6 +145,7 @@ def test_work_in_the_main_worktree_is_no_conflict(project):
         "git clone -q project other; echo gitdir: $PWD/other/.git > linked/.git",
     ],
 )
+@pytest.mark.once
 def test_a_set_is_not_applied_to_a_repository_that_the_workspace_has_left(project, move):
     work, everything = checkout(project), type(project)(project.path.parent)
     kept = keep(work, "echo x > a.txt; git commit -qam second")
@@ -218,6 +219,7 @@ def test_a_worktree_added_inside_the_workspace_works_on_the_host(project, start)
         ("git config core.hooksPath tools", "true"),
     ],
 )
+@pytest.mark.once
 def test_a_worktree_that_could_run_the_sandboxs_code_is_held_back(project, user, inside):
     checkout(project)
     project.sh(user)
@@ -251,8 +253,16 @@ def test_a_git_commit_in_a_subfolder_comes_through(project):
     assert not (project / "src/.git").exists()
 
 
+@pytest.mark.harmless
+def test_git_in_a_subfolder_never_takes_the_other_files_for_deleted(project):
+    with open_subfolder(project) as box:
+        box.run("echo x > c.txt; git commit -qam second")
+        box.commit()
+    assert project.sh("cat src/c.txt; git ls-tree --name-only HEAD a.txt") == "x\na.txt\n"
+
+
 def test_a_repository_started_in_a_subfolder_comes_through(project):
     with open_subfolder(project) as box:
-        box.run("git status && git init -q && git add . && git commit -qm own").check()
+        box.run("git status; git init -q && git add . && git commit -qm own").check()
         box.commit()
     assert project.sh("git log --format=%s; git -C src log --format=%s") == "first\nown\n"

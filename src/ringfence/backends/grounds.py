@@ -91,7 +91,10 @@ class Grounds:
         programs, modules = f"{self.root}/bin", f"{self.root}/modules"
         files, env = gitsettings.plan(self.root, policy, self._access, self.inside)
         links: dict[str, str] = {}
-        env["GIT_CEILING_DIRECTORIES"] = self._shared  # The home folder may be a repository.
+        # The home folder may be a repository. And above a subfolder's copy there is only the git
+        # folder's, so git would take all the other files of that repository for deleted.
+        above = [os.path.dirname(self.cwd)] if self.copies else []
+        env["GIT_CEILING_DIRECTORIES"] = ":".join([self._shared, *above])
         env |= environment.for_pip(interpreter.packages)
         search = [os.path.dirname(python), *system.PATH]
         if not (self._beside or policy.read_only):

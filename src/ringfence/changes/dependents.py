@@ -144,7 +144,7 @@ def _saved_by_git(
     losses: list[Edit], edits: list[Edit], broken: set[str], host: Tree
 ) -> list[Edit]:
     """The edits that drop contents which git may have put into one of the `broken` folders."""
-    saved = []
+    saved: list[Edit] = []
     for folder in (each for each in broken if os.path.basename(each) == GIT):
         top, start = folder.removesuffix(GIT), len(folder) + 1
         new = {e.path[start:] for e in edits if e.new and e.path.startswith(f"{folder}/")}

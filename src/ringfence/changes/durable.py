@@ -72,9 +72,9 @@ def _syncfs(fd: int) -> None:
 
 def _flush_drive(fd: int) -> None:
     """On macOS, `fsync` leaves the data in the drive's cache."""
-    if sys.platform == "darwin":
+    if command := getattr(fcntl, "F_FULLFSYNC", None):
         try:
-            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            fcntl.fcntl(fd, command)
         except OSError as error:
             if error.errno not in _UNSUPPORTED:
                 raise

@@ -205,4 +205,6 @@ def _manifest(folder: str) -> Iterator[tuple[Summary, Iterator[str]]]:
 def _edit(path: str, old: list[Any] | None, new: list[Any] | None, *flags: bool) -> Edit:
     if not {"", ".", ".."}.isdisjoint(path.split("/")):
         raise ValueError(path)
-    return Edit(path, Entry(*old) if old else None, Entry(*new) if new else None, *flags)
+    conflict, protected, implied = flags
+    sides = Entry(*old) if old else None, Entry(*new) if new else None
+    return Edit(path, *sides, conflict, protected, implied)

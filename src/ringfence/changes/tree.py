@@ -56,9 +56,10 @@ class Tree:
         """
         with cls(os.open("/", _LOCATE)) as everything, contextlib.ExitStack() as undo:
             try:
-                tree = undo.enter_context(cls(os.dup(everything.folder(root.strip("/")))))
+                tree = cls(os.dup(everything.folder(root.strip("/"))))
             except Vanished:
                 raise SandboxError(f"the workspace {root} was moved or removed") from None
+            undo.push(tree)
             tree.root = root
             with contextlib.suppress(Vanished):
                 if git_folder:
