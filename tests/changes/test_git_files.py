@@ -225,3 +225,14 @@ def test_new_repositories_and_worktrees_come_through_when_written_directly(repos
         result = box.run("git init -q fresh && git clone -q . copy && git worktree add -q side")
         assert (result.exit_code, result.denials) == (0, [])
     assert repository.sh("git -C side status -sb; git -C copy status -s") == "## side\n"
+
+
+@pytest.mark.only("landlock")
+def test_a_copys_index_vouches_for_the_files_that_the_hosts_does(repository, backend):
+    repository.sh("touch -d 2001-01-01 b.txt src/c.txt; git status -s")
+    # Only its ctime tells that this one has changed.
+    repository.sh("echo B > b.new; touch -r b.txt b.new; sleep 1.1; mv b.new b.txt")
+    with repository.open(backend=backend) as box:
+        assert box.changes() == []
+        assert run(box, "git diff-files --name-only") == "b.txt\n"
+        assert run(box, "git sparse-checkout set other; ls -d src || :") == ""

@@ -7,14 +7,23 @@ import os
 from collections.abc import Iterator, Mapping
 
 from ringfence import guest
-from ringfence.backends import environment, gitsettings, packages, protected, scratch, system, trust
+from ringfence.backends import (
+    environment,
+    gitsettings,
+    packages,
+    protected,
+    repository,
+    scratch,
+    system,
+    trust,
+)
 from ringfence.backends.access import Access, home_folder
 from ringfence.backends.gauge import DiskGauge
 from ringfence.backends.replica import OTHER_WAYS, Copier, Manifest, Replica
 from ringfence.backends.wiring import Wiring
 from ringfence.errors import SandboxError
 from ringfence.git.shown import ShownFile
-from ringfence.paths import within
+from ringfence.paths import nearest, within
 from ringfence.policy import Policy
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -186,7 +195,19 @@ class Grounds:
         for path in sorted(self.copies):
             self._manifests[path] = copier.copy(path, self.copies[path])
         self.links_out = copier.links_out
+        self._refresh_indexes(copier)
         self._copied_ns = copier.settle(self.root)
+
+    def _refresh_indexes(self, copier: Copier) -> None:
+        for root, manifest in self._manifests.items():
+            for folder in (folder for folder, names in manifest.items() if ".git" in names):
+                top = f"{root}/{folder}".rstrip("/")
+                own = os.path.realpath(repository.own_git_folder(top))
+                holder = nearest(own, self._manifests)
+                stamps = self._manifests.get(holder, {}).get(own[len(holder) + 1 :], {})
+                if stamps.get("index"):
+                    copies = (top, self.inside(top)), f"{self.inside(own)}/index"
+                    stamps["index"] = copier.refresh_index(*copies) or stamps["index"]
 
     def _link_home(self) -> None:
         access, home = self._access, os.path.realpath(home_folder())

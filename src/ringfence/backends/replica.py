@@ -96,6 +96,32 @@ class Copier:
             ) from None
         return manifest
 
+    def refresh_index(self, checkout: tuple[str, str], copy: str) -> Stamp | None:
+        """Make the index at `copy` vouch for the copied files, and return its new stamp.
+
+        `checkout` is the host's folder and its copy. Git would take each file to be changed, and
+        some commands, such as `sparse-checkout`, don't look again.
+        """
+        from ringfence.git import index
+
+        tops = [os.fsencode(f"{top}/") for top in checkout]
+
+        def look(name: bytes) -> tuple[os.stat_result, os.stat_result] | None:
+            try:
+                return (
+                    None if b"../" in name else (os.lstat(tops[0] + name), os.lstat(tops[1] + name))
+                )
+            except OSError:
+                return None
+
+        with contextlib.suppress(OSError, ValueError), _Opened(copy, _SOURCE | os.O_RDWR) as fd:
+            found = os.fstat(fd)
+            data = index.restat(os.pread(fd, min(found.st_size, index.MAX_SIZE + 1), 0), look)
+            with open(fd, "wb", closefd=False) as file:
+                file.write(data)
+            return self._finish(fd, found)
+        return None
+
     def settle(self, folder: str) -> int:
         """Wait until any change gets a later ctime than the copies have, and return such a time.
 

@@ -6,8 +6,9 @@ Damaged input raises ValueError.
 """
 
 import hashlib
+import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 MAX_SIZE = 64 << 20
@@ -19,6 +20,7 @@ _HASHES = {20: "sha1", 32: "sha256"}
 _STAT_SIZE = 40
 _ASSUME_UNCHANGED, _EXTENDED, _STAGE, _NAME_LENGTH = 0x8000, 0x4000, 0x3000, 0xFFF
 _SKIP_WORKTREE = 0x4000  # In the extended flags.
+_STAT = struct.Struct(">10I")
 _FLAGS = struct.Struct(">H")
 
 
@@ -84,6 +86,33 @@ def unskip(data: bytes, paths: Iterable[bytes], host: bytes) -> bytes:
     if _may_list(host, paths):
         own = {name: _bits(flags, more) for _, _, flags, more, name in _Index(host).entries}
     return index.with_bits({name: own.get(name, (False, False)) for name in index.beneath(paths)})
+
+
+def restat(
+    data: bytes, look: Callable[[bytes], tuple[os.stat_result, os.stat_result] | None]
+) -> bytes:
+    """The index for a copy of its checkout. `look` gives the status of a file and of its copy.
+
+    An entry that vouches for the file is made to vouch for the copy, which has the same mtime.
+    """
+    index = _Index(data)
+    result = bytearray(data[: -index.id_size])
+    for start, _, _, _, name in index.entries:
+        if not name or not (found := look(name)):
+            continue
+        known = _STAT.unpack_from(data, start)
+        file, copy = (_stat_fields(each, known[6]) for each in found)
+        # Git doesn't compare the device.
+        if known[:4] + known[5:] == file[:4] + file[5:] and file[2:4] == copy[2:4]:
+            _STAT.pack_into(result, start, *copy)
+    checksum = hashlib.new(_HASHES[index.id_size], result, usedforsecurity=False)
+    return bytes(result) + checksum.digest()
+
+
+def _stat_fields(found: os.stat_result, mode: int) -> tuple[int, ...]:
+    times = *divmod(found.st_ctime_ns, 10**9), *divmod(found.st_mtime_ns, 10**9)
+    fields = *times, found.st_dev, found.st_ino, mode, found.st_uid, found.st_gid, found.st_size
+    return tuple([field & 0xFFFFFFFF for field in fields])
 
 
 def _bits(flags: int, more: int) -> tuple[bool, bool]:
