@@ -63,6 +63,14 @@ def test_they_cannot_be_moved_out_of_the_way(project, command):
     assert sh(project, listing) == before
 
 
+@pytest.mark.only("native")
+def test_with_no_supervisor_they_are_read_only(project):
+    fields = {"workspace": project, "workspace_mode": "write", "drop_capabilities": False}
+    assert ringfence.run("echo >> a", **fields).ok
+    assert refused(ringfence.run("echo >> .envrc", **fields), READ_ONLY)
+    assert refused(ringfence.run("mv .git old", **fields), PINNED)
+
+
 def test_the_policy_file_does_not_change(project):
     (project / "p.toml").write_text('workspace = "."\nworkspace_mode = "write"\n')
     assert ringfence.run("echo '#1' >> p.toml", workspace=project, workspace_mode="write").ok

@@ -47,6 +47,9 @@ def plan(
     if access.repository:  # The workspace in it is a mount of its own.
         env["GIT_DISCOVERY_ACROSS_FILESYSTEM"] = "1"
     settings = [("safe.directory", path) for path in _trusted(policy, access, inside)]
+    if access.grants and not os.geteuid():
+        # Root's files show as another user's, so git would take each of them for changed.
+        settings.append(("core.checkstat", "minimal"))
     patterns = dict.fromkeys(_PATTERN_FILES, "")
     hidden = "".join(f"{line}\n" for line in dict.fromkeys(_ignore_lines(access)))
     if policy.git_settings:

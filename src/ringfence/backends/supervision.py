@@ -22,6 +22,7 @@ FOR_PRIVATE_LAYER = ("getcwd", "getdents64")
 
 _CONFIGS = ("config", "config.worktree")
 _MOST_BACKED_UP = 64
+_NAME_MAX = 255
 _MOST_SEARCHED = 1000  # entries of a hidden folder, for a program
 # Git removes and moves these as part of its work.
 _COMES_AND_GOES = re.compile(r"/(?:modules|worktrees)/|/\.git\Z")
@@ -48,7 +49,8 @@ class Guard:
             backup
             for path in itertools.islice(files, _MOST_BACKED_UP)
             for backup in _backups(path)
-            if not os.path.lexists(backup)
+            if len(os.fsencode(os.path.basename(backup))) <= _NAME_MAX
+            and not os.path.lexists(backup)
         ]
         """Where an editor would put a copy of a hidden file."""
         self.exposed = [

@@ -23,6 +23,7 @@ from ringfence.linux.calls import AT_FDCWD, ATTR_NODEV, ATTR_NOEXEC, ATTR_NOSUID
 STAGE = "/.ringfence/run"
 # The kinds that every sandbox has to have its own of.
 OWN = ("scratch", "overlay", "workdir", "proc", "devpts")
+WHITEOUT = stat.S_IFCHR
 TERMINALS = "newinstance,ptmxmode=0666,mode=0620,max=64"
 _SAFE = calls.MS_NOSUID | calls.MS_NODEV
 
@@ -61,6 +62,7 @@ class Mount(NamedTuple):
     fresh: bool = False
     name: str = ""  # of its source in the stage
     # Files that an overlay shows in place of the host's: relative path, contents, mode and mtime.
+    # With the mode `WHITEOUT`, it shows none there.
     stand_ins: tuple[tuple[str, bytes, int, int], ...] = ()
 
 
@@ -267,6 +269,10 @@ class Builder:
         """A layer in the stage. Unlike a mount over a file, it lets git rename another there."""
         top, owner = f"{STAGE[1:]}/{overlay.name}.shown", self._user or (-1, -1)
         for path, data, mode, mtime_ns in overlay.stand_ins:
+            if mode == WHITEOUT:
+                os.close(self._folders(os.path.dirname(f"{top}/{path}")))
+                os.mknod(f"{top}/{path}", WHITEOUT, 0, dir_fd=self._root)
+                continue
             self._write(f"/{top}/{path}", data)
             os.utime(f"{top}/{path}", ns=(mtime_ns, mtime_ns), dir_fd=self._root)
             os.chmod(f"{top}/{path}", mode, dir_fd=self._root)
@@ -294,7 +300,7 @@ class Builder:
                 above, name = os.path.split(step.target[len(overlay.target) :])
                 folder = self._folders(top + above)
                 with contextlib.suppress(PermissionError):  # The mask is then mounted.
-                    os.mknod(name, stat.S_IFCHR, 0, dir_fd=folder)
+                    os.mknod(name, WHITEOUT, 0, dir_fd=folder)
                 os.close(folder)
                 while self._user and above != "/":  # The top layer gives a folder its owner.
                     os.chown(top + above, *self._user, dir_fd=self._root)

@@ -20,7 +20,7 @@ from ringfence.backends.native.layout import Layout
 from ringfence.backends.native.walls import Wall
 from ringfence.launcher.supervisor.view import READ, RUN, WRITE, View
 from ringfence.linux import landlock, seccomp
-from ringfence.linux.mounts import STAGE
+from ringfence.linux.mounts import STAGE, WHITEOUT, Mount
 from ringfence.linux.seccomp import supervised
 from ringfence.paths import within
 from ringfence.policy import Policy
@@ -64,9 +64,19 @@ class Supervision:
         if not self.calls:
             return wall
         layout = self._adjust(wall.layout)
+        layout = layout._replace(mounts=tuple(map(self._without_backups, layout.mounts)))
         # Version 2 has no references between objects, so equal plans give equal bytes.
         plan = marshal.dumps(self.plan(layout), 2)
         return wall._replace(layout=layout, seccomp=self.programs(), supervisor=plan)
+
+    def _without_backups(self, step: Mount) -> Mount:
+        """An overlay shows what the host makes later, as an editor's copy of a hidden file."""
+        if step.kind != "overlay" or step.optional:
+            return step
+        top = f"{step.target}/"
+        paths = [path.removeprefix(top) for path in self._guard.backups if path.startswith(top)]
+        rows = ((path, b"", WHITEOUT, 0) for path in paths)
+        return step._replace(stand_ins=(*step.stand_ins, *rows))
 
     def _adjust(self, layout: Layout) -> Layout:
         """Drop the mounts that only hold a folder in place: nothing can be renamed across one."""

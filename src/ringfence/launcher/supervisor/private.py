@@ -30,7 +30,8 @@ class PrivateLayer:
     def __init__(self, plan: dict[str, Any], view: View) -> None:
         self._view = view
         self._folder: bytes = plan["folder"]
-        self._files, self.bases = self._folder + b"/files", self._folder + b"/bases"
+        self._files: bytes = self._folder + b"/files"
+        self.bases: bytes = self._folder + b"/bases"
         self._grants: dict[bytes, bool] = plan["grants"]  # whether each is written directly
         self._known = {path.lower() for path in plan["known"]}
         self._rule, self._holder = (
