@@ -15,6 +15,7 @@ pytestmark = [
 ]
 
 TOKEN = "hunter2hunter2"
+GIT = "git -c user.name=a -c user.email=a@example.com"
 
 
 def sh(folder, command):
@@ -106,6 +107,8 @@ def test_a_folder_takes_its_protected_files_along_when_it_moves_or_goes(box, pro
         "exec 3< .envrc; echo evil > /proc/self/fd/3",
         "cd .git; echo evil > /proc/self/cwd/hooks/../hooks/pre-push",
         "echo evil > .VSCode",
+        "mkdir x; echo exec evil > x/git-rebase-todo; mv x .git/rebase-merge",
+        "echo /evil | tee .git/objects/info/alternates .git/info/grafts",
         "git config core.fsmonitor evil; git config alias.x '!evil'",
     ],
 )
@@ -191,3 +194,32 @@ def test_a_new_program_runs_beside_a_hidden_file_and_folder(project):
         assert box.run(line).check().stdout == "a\nb\n"
         [denial] = box.run("mv api elsewhere").denials
         assert denial.target == f"{project}/api"
+
+
+def test_a_worktree_can_be_added_in_another_written_folder(project, tmp_path):
+    sh(project, f"{GIT} commit -q --allow-empty -m one; mkdir ../feat")
+    with Sandbox(workspace=project, workspace_mode="write", write=[tmp_path / "feat"]) as box:
+        line = "git worktree add -q ../feat; git -C ../feat commit -q --allow-empty -m two"
+        assert box.run(line).check().denials == []
+    assert (
+        sh(tmp_path / "feat", "git log --format=%s; git branch --show-current")
+        == "two\none\nfeat\n"
+    )
+
+
+def test_pruning_leaves_the_users_other_worktrees(project, tmp_path):
+    sh(project, f"{GIT} commit -q --allow-empty -m one; git worktree add -q ../other")
+    sh(tmp_path / "other", "touch staged; git add staged")
+    with Sandbox(workspace=project, workspace_mode="write") as box:
+        assert box.run("git worktree prune; git worktree list | wc -l").stdout == "1\n"
+    assert sh(tmp_path / "other", "git status --short") == "A  staged\n"
+
+
+@pytest.mark.parametrize("step", ["", "--exec 'touch ran'"])
+def test_the_host_can_go_on_with_a_rebase_but_not_with_its_commands(box, project, step):
+    sh(project, f"for n in 1 2 3; do echo $n > $n; git add $n; {GIT} commit -qm $n; done")
+    result = box.run(f"GIT_SEQUENCE_EDITOR='sed -i 1s/pick/edit/' git rebase -i {step} HEAD~2")
+    assert (result.ok, bool(result.denials)) == (True, bool(step))
+    sh(project, f"{GIT} rebase --continue || true")
+    assert not (project / "ran").exists()
+    assert (project / ".git/rebase-merge").exists() == bool(step)

@@ -7,6 +7,7 @@ import stat
 from collections.abc import Iterable, Iterator
 
 from ringfence import portable
+from ringfence.git.steps import HARMLESS_LINES
 from ringfence.paths import within
 
 NAMES = (
@@ -25,14 +26,16 @@ _MAX_TEXT = 1 << 16
 _ANY = "|".join(map(re.escape, NAMES))
 _FOLDERS = "|".join({re.escape(name.partition("/")[0]) for name in NAMES if "/" in name})
 _IN_GIT = "|".join(map(re.escape, IN_GIT))
-_OUTERMOST = rf"/(?:{_ANY}|%s/(?:worktrees/[^/]+/)?(?:modules/.+?/)??(?:{_IN_GIT}))(?=/|\Z)"
-_HOLDER = rf"/(?:{_FOLDERS}|%s(?:/worktrees(?:/[^/]+)?)?(?:/modules(?:/[^/]+)?)?)\Z"
-_PATTERN = f"{_OUTERMOST}|{_HOLDER}" % (r"\.git", r"\.git")
-# A push runs the hooks of a bare repository. A review tells one by its contents, but the supervisor
-# has only a name such as origin.git to go by.
-OUTERMOST = _OUTERMOST % r"[^/]*\.git"
+_OUTERMOST = rf"/(?:{_ANY}|%s/(?:worktrees/[^/]+/)?(?:modules/.+?/)??(?:%s))(?=/|\Z)"
+_HOLDER = rf"/(?:{_FOLDERS}|%s(?:/worktrees(?:/[^/]+)?)?(?:/modules(?:/[^/]+)?)?%s)\Z"
+_PATTERN = f"{_OUTERMOST}|{_HOLDER}" % (r"\.git", _IN_GIT, r"\.git", "")
+# A review judges these, and tells a bare repository, by their contents. The supervisor has only
+# names to go by, such as origin.git.
+_BY_CONTENTS = (*HARMLESS_LINES, "info/grafts", "objects/info/alternates")
+_ON_THE_WAY = "(?:/(?:rebase-merge|rebase-apply|sequencer|info|objects|objects/info))?"
+OUTERMOST = _OUTERMOST % (r"[^/]*\.git", "|".join((_IN_GIT, *_BY_CONTENTS)))
 """Ends where a path enters a protected file or folder."""
-HOLDER = _HOLDER % r"[^/]*\.git"
+HOLDER = _HOLDER % (r"[^/]*\.git", _ON_THE_WAY)
 """Matches a folder that has protected files in it, and others too."""
 
 
@@ -69,6 +72,12 @@ def linked_git_folder(workspace: str) -> str | None:
     if agrees and not f"{own}/".startswith(f"{workspace}/") and os.path.isdir(f"{shared}/objects"):
         return shared
     return None
+
+
+def checkout_of(own_git_folder: str) -> str:
+    """Where a linked worktree's files are, by its git folder's account."""
+    back = os.path.join(own_git_folder, _read(f"{own_git_folder}/gitdir").strip())
+    return os.path.dirname(os.path.realpath(back))
 
 
 def git_pointers(workspace: str) -> dict[str, str]:

@@ -68,6 +68,14 @@ class Guard:
         """The files that the policy names, and whether for writing."""
         self.shows_endpoints = not all(map(os.path.isfile, direct))
         """Whether a FIFO or socket of the host's is in sight, or could come to be."""
+        self._other_worktrees = [
+            folder
+            for folder, name in map(os.path.split, access.protected)
+            if name == "gitdir" and self.mode_of(folder) == "write"
+            if os.path.basename(os.path.dirname(folder)) == "worktrees"
+            if not self.mode_of(protected.checkout_of(folder))
+        ]
+        """Git takes a worktree that it can't see to be gone, and would prune its folder."""
         self._git_files = [f for f in access.git_files if self.mode_of(f.path) != "overlay"]
         self.has_layer = bool(self.written or self._git_files)
         """Whether there is a private layer, which also filters git's files."""
@@ -77,7 +85,7 @@ class Guard:
 
     def read_only(self) -> list[str]:
         """The protected paths that the kernel can keep read-only too, beneath the private layer."""
-        return [
+        return self._other_worktrees + [
             path
             for path in self._access.protected
             if self.mode_of(path) == "write"
@@ -108,6 +116,7 @@ class Guard:
             return None
         access = self._access
         known = [p for p in (*access.protected, *access.watched) if self.mode_of(p) == "write"]
+        known += self._other_worktrees
         configs = [
             path
             for path in known

@@ -18,7 +18,7 @@ from ringfence.changes import gitconfig, selection
 from ringfence.changes.baseline import Baseline
 from ringfence.changes.edits import FILE, GIT, LINK, Edit, Entry, Settings, is_folder, join, parents
 from ringfence.changes.tree import Tree, Unreadable, rewrite
-from ringfence.git import config, index
+from ringfence.git import config, index, steps
 from ringfence.git.shown import CONFIG, CONFIG_NAMES, INDEX, ShownFile, as_shown, unmasked_log
 
 _MAX_SMALL = 1 << 20
@@ -30,21 +30,6 @@ _NAMES = re.compile(
     r"config\.worktree|rebase-merge|rebase-apply|sequencer|remotes|branches)(?=/|\Z)",
     re.IGNORECASE,
 )
-_STEP = (
-    rb"[ \t]*(?:#.*|(?:p|pick|r|reword|e|edit|s|squash|f|fixup|d|drop|b|break|l|label|t|reset|m"
-    rb"|merge|u|update-ref|revert|noop)(?:[ \t].*)?|)"
-)
-_STRATEGY = rb"(?:ort|recursive|resolve|ours|subtree|octopus)"
-# By path within a git folder, the lines that make `--continue` or `push` run nothing.
-_HARMLESS_LINES = {
-    "rebase-merge/git-rebase-todo": _STEP,
-    "sequencer/todo": _STEP,
-    "rebase-merge/strategy": _STRATEGY + b"?",
-    "sequencer/opts": rb"\[options\]|\t(?!strategy =|gpg-sign)[\w-]+ = [\w-]+|\tstrategy = %s|"
-    % _STRATEGY,
-    "rebase-merge/gpg_sign_opt": b"",
-    "rebase-apply/apply-opt": rb"(?: *'(?:-[pC]\d+|--(?:ignore-)?whitespace(?:=\w+)?)')* *",
-}
 
 
 class GitFiles:
@@ -223,6 +208,10 @@ class _Judge:
             is_sample = re.fullmatch(r"hooks/[\w-]+\.sample", inner)
             if is_sample and (new is None or (is_fresh and new.kind == FILE)):
                 return False
+        if inner.lower() in steps.HARMLESS_LINES and not is_folder(new):
+            data = self._pin(edit) if new else b""
+            is_harmless = data is not None and steps.runs_nothing(inner.lower(), data)
+            return not is_harmless or self._protected(join(folder, "*/*"))
         if new is None:
             return None
         if inner in _MARKS and self._wakes(folder):
@@ -233,10 +222,6 @@ class _Judge:
             return True
         if inner.lower() == "objects/info/alternates":  # It opens other repositories to a push.
             return self._is_git_folder(folder, after=False) or None
-        if (lines := _HARMLESS_LINES.get(inner.lower())) is not None:
-            data = self._pin(edit)
-            if data is None or not all(re.fullmatch(lines, line) for line in data.split(b"\n")):
-                return True
         return None
 
     def _wakes(self, folder: str) -> bool:

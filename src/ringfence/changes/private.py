@@ -9,7 +9,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
-from ringfence.changes import gitconfig
+from ringfence.changes import gitconfig, worktrees
 from ringfence.changes.baseline import Baseline
 from ringfence.changes.edits import Entry, is_folder, join, parents
 from ringfence.changes.layer import Allowance, LayerSurvey, Node, Status
@@ -36,6 +36,17 @@ class PrivateChanges:
                 folder: [(root, list(_walk(layer, f"files{folder}/{root}"))) for root in roots]
                 for folder, roots in self._roots(layer).items()
             }
+
+    def add_worktrees(self, fd: int) -> None:
+        """Apply what no one folder's transaction can judge."""
+        pointers = {}
+        with Tree(fd, unlocks=True) as layer:
+            for folder, roots in self._roots(layer).items():
+                for path in (f"{folder}/{root}" for root in roots):
+                    with contextlib.suppress(Vanished):
+                        if path.endswith(("/.git", "/gitdir", "/commondir")):
+                            pointers[path] = layer.read(f"files{path}", worktrees.MAX_POINTER)
+        worktrees.add_across(pointers, self._written)
 
     @contextlib.contextmanager
     def transaction(self, fd: int, folder: str) -> Iterator[Transaction]:

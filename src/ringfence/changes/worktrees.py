@@ -9,14 +9,15 @@ from __future__ import annotations
 import os
 import re
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from ringfence import portable
 from ringfence.changes.edits import FILE, GIT, Edit, hold, is_in_git, parents
 from ringfence.changes.tree import Tree, rewrite
 from ringfence.errors import Conflict
+from ringfence.paths import nearest
 
-_MAX_POINTER = 8192
+MAX_POINTER = 8192
 _HOOKS_PATH = re.compile(r"hookspath\s*=(.*)", re.IGNORECASE)
 _OWN_FOLDER = re.compile(r"(\.git/worktrees/[^/]+)/(gitdir|HEAD)\Z")
 
@@ -44,7 +45,7 @@ def judge(
         edit = by_path.get(path)
         if not edit or edit.old or not edit.new or edit.new.kind != FILE:
             return None
-        if edit.new.size > _MAX_POINTER:
+        if edit.new.size > MAX_POINTER:
             return None
         # It is these bytes that are committed, whatever the sandbox writes there next.
         rewrite(edit, data := read_new(path, edit.new.size))
@@ -79,6 +80,41 @@ def judge(
     hold(edits, {e.path for e in edits if pruned and not pruned.isdisjoint(parents(e.path))})
 
 
+def add_across(pointers: dict[str, bytes], written: Container[str]) -> None:
+    """Put on the host the pointers of each worktree that was added in another written folder.
+
+    `pointers` has the private layer's small files by real path. Only what git itself would write
+    is taken, for a repository whose settings and hooks are protected.
+    """
+    for pointer, data in pointers.items():
+        own = os.fsdecode(data).removeprefix("gitdir: ").removesuffix("\n")
+        shared, middle = os.path.split(os.path.dirname(own))
+        texts = {pointer: f"gitdir: {own}", f"{own}/gitdir": pointer, f"{own}/commondir": "../.."}
+        if (
+            os.path.basename(pointer) == GIT == os.path.basename(shared)
+            and middle == "worktrees"
+            and nearest(own, written) not in ("", nearest(pointer, written))
+            and f"/{GIT}/" not in pointer.lower()
+            and all(pointers.get(path) == os.fsencode(f"{text}\n") for path, text in texts.items())
+            and not any(map(os.path.lexists, texts))
+        ):
+            with Tree.of_workspace(os.path.dirname(shared)) as repository:
+                if _relative_hooks(repository):
+                    continue
+            for path in reversed(texts):
+                with Tree.of_workspace(os.path.dirname(path)) as folder:
+                    _create(folder.top, os.path.basename(path), pointers[path])
+
+
+def _create(folder: int, name: str, data: bytes) -> None:
+    fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder)
+    with open(fd, "wb") as file:
+        os.fchmod(fd, 0o644)
+        if not os.geteuid():
+            os.fchown(fd, (like := os.fstat(folder)).st_uid, like.st_gid)
+        file.write(data)
+
+
 def _relative_hooks(host: Tree) -> list[str]:
     """The repository's `core.hooksPath`, if each worktree has its own such folder."""
     settings = host.look(f"{GIT}/config")
@@ -105,6 +141,6 @@ def _read_pointer(path: str) -> str:
         if not stat.S_ISREG(os.lstat(path).st_mode):
             return ""
         with open(portable.open_unfollowed(path), "rb") as file:
-            return os.fsdecode(file.read(_MAX_POINTER)).replace("\0", "").rstrip("\r\n")
+            return os.fsdecode(file.read(MAX_POINTER)).replace("\0", "").rstrip("\r\n")
     except OSError:
         return ""

@@ -85,6 +85,8 @@ class HeldFiles:
         denials, folder = [], self._link.blueprint.cwd
         try:
             stamps = self._reader().stamps(self._open())
+            if stamps != self._stamps and len(stamps) > 1:
+                self._reader().add_worktrees(self._open())
             for folder in sorted(stamps.keys() | self._stamps.keys()):
                 if stamps.get(folder) != self._stamps.get(folder):
                     with self._reader().transaction(self._open(), folder) as changes:

@@ -2,7 +2,8 @@
 
 Programs read a config with its tokens masked, and an index that skips the hidden files. Git
 replaces both by renaming a lock file, and that is when the host's own is brought up to date: with
-the harmless settings, and without the skipping. Other settings stay in the private layer.
+the harmless settings, and without the skipping. Other settings stay in the private layer, and
+so do the steps of a rebase if one of them runs a command.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import re
 import stat
 from typing import TYPE_CHECKING, Any
 
-from ringfence.git import config, index, shown
+from ringfence.git import config, index, shown, steps
 from ringfence.launcher.supervisor.call import failure
 from ringfence.linux import calls
 
@@ -82,13 +83,20 @@ class GitFilter:
         layer = self._layer
         tree = layer.written_around(path)
         is_config = self.is_config(path) and layer.root_of(path, False) == path
-        if not tree or not (is_config or path in self._skipped):
+        name = os.fsdecode(b"/".join(path.split(b"/")[-2:]))
+        is_steps = name in steps.HARMLESS_LINES and layer.root_of(path, False) == path
+        if not tree or not (is_config or is_steps or path in self._skipped):
             return False
         if layer.locate(os.path.dirname(path)) or any(map(os.path.islink, (lock.real, path))):
             return False
         try:
             if is_config:
                 self._merge(path, _read(lock.real), tree)
+            elif is_steps:
+                if not steps.runs_nothing(name, data := _read(lock.real)):
+                    return False
+                _update(path, data)
+                layer.release(path)
             else:
                 _update(path, index.unskip(_read(lock.real), self._skipped[path], _read(path)))
         except ValueError:
