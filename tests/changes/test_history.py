@@ -1,10 +1,12 @@
+import contextlib
 import json
 import subprocess
 import sys
 
 import pytest
 
-from ringfence.changes import history, store
+from ringfence import Conflict
+from ringfence.changes import apply, history, selection, store
 from ringfence.cli.changes import settle
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -218,3 +220,28 @@ def test_a_set_that_was_kept_with_deletions_of_objects_spares_them(repository, m
     assert any(each["kind"] == "deleted" and each["path"] in before for each in pending)
     cli(repository, "commit")
     assert before.items() <= objects(repository).items()
+
+
+@pytest.mark.parametrize("is_kept", [False, True], ids=["live", "pending"])
+@pytest.mark.parametrize("user_commits", [False, True])
+def test_the_users_gc_is_no_conflict_but_a_commit_that_it_packed_is(
+    repository, is_kept, user_commits
+):
+    # The objects of `near` and `new` share a folder, which gc removes.
+    repository.sh("git switch -qc topic/a; echo 234 > near; git add near; git commit -qm near")
+    tidy = "git commit -q --allow-empty -m user;" * user_commits + "git gc -q --prune=now"
+    with repository.open() as box:
+        box.run("echo 419 > new; git add .; git commit -qm inside").check()
+        if is_kept:
+            settle(box, commit=False, quiet=True)
+        repository.sh(tidy)
+        with pytest.raises(Conflict) if user_commits else contextlib.nullcontext():
+            apply_kept(repository) if is_kept else box.commit()
+    newest = repository.sh("git fsck --full >&2; git log -1 --format=%s")
+    assert newest == ("user\n" if user_commits else "inside\n")
+
+
+def apply_kept(project):
+    with store.locked(str(project.path)):
+        kept = store.load(store.summaries(str(project.path))[0])
+        apply.commit(kept, selection.choose(kept.edits, None, []), keep=True)

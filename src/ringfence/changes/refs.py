@@ -67,7 +67,7 @@ def changed(edits: list[Edit], host: Tree | None, read_new: Read) -> list[RefCha
         return []
     found: list[RefChange] = []
     for folder, edited in Repositories(host).group(edits).items():
-        found += _compare(folder, _Side(folder, host), _Side(folder, host, edited, read_new))
+        found += _compare(folder, Side(folder, host), Side(folder, host, edited, read_new))
     order = (*_NOUNS, "")
 
     def rank(ref: RefChange) -> tuple[bool, int, str, str]:
@@ -77,7 +77,7 @@ def changed(edits: list[Edit], host: Tree | None, read_new: Read) -> list[RefCha
     return sorted(found, key=rank)
 
 
-class _Side:
+class Side:
     """The refs in one of the host's git folders, as they are or once `edited` is applied."""
 
     def __init__(
@@ -119,7 +119,7 @@ class _Side:
         return contents(path, self._host.look(path), self._host.read, most)
 
 
-def _compare(folder: str, before: _Side, after: _Side) -> list[RefChange]:
+def _compare(folder: str, before: Side, after: Side) -> list[RefChange]:
     names = {
         name
         for name in after.edited

@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterator
 
 from ringfence import state
-from ringfence.changes import history, ignored, links, pending, report
+from ringfence.changes import history, ignored, links, packing, pending, report
 from ringfence.changes.pending import MANIFEST, PendingSet, Summary
 from ringfence.errors import SandboxError
 
@@ -41,6 +41,8 @@ def load(summary: Summary) -> PendingSet:
     with contextlib.suppress(SandboxError), kept.open_host() as host:
         links.hold_back(kept.edits, host.root, lambda path: False)
         kept.edits = history.spare(kept.edits, host, kept.read, rewrites=False)
+        if kept.has_copies and not kept.journal:
+            kept.edits = packing.reconcile(kept.edits, host, kept.read)
     return kept
 
 

@@ -14,6 +14,7 @@ from ringfence.changes import (
     graft,
     history,
     links,
+    packing,
     patch,
     pending,
     report,
@@ -351,6 +352,7 @@ class Transaction:
                 edit.protected |= bool(edit.new and edit.new.kind == LINK and is_in_git(edit.path))
             worktrees.judge(view.edits, host, view.layer.read, protected)
             view.edits = history.spare(view.edits, host, view.layer.read)
+            view.edits = packing.reconcile(view.edits, host, view.layer.read)
         view.rewritten = {edit.path: edit.data for edit in view.edits if edit.data is not None}
         view.leave_out(view.left_out)
 
