@@ -44,6 +44,7 @@ git sparse-checkout set lib; say sparse; git sparse-checkout disable; say whole
 git -c protocol.file.allow=always submodule add -q "$(dirname "$PWD")/library" vendor/library
 git commit -qm submodule >/dev/null; git submodule deinit -q -f vendor/library; ls -A vendor/library
 git -c protocol.file.allow=always submodule update -q --init; cat vendor/library/lib.txt
+git clone -q . .copy; git -C .copy log --format=%s -1; rm -rf .copy
 git worktree add -q .side -b side; git -C .side commit -q --allow-empty -m side
 git worktree remove .side; git merge -q side; git tag v1; git gc -q; say end
 """

@@ -1,7 +1,7 @@
 """Plans the supervisor of a `native` or `bubblewrap` sandbox, which most sandboxes do without.
 
 It *guards* the host's folders where one is written directly or has a hidden file in it, and then
-gets every call on a path. Beside an overlay it gets only renames, since an unprivileged overlay
+gets every call on a path. Beside an overlay it gets renames and links, since an unprivileged overlay
 can't rename a folder of the host's, and opens if there is a hidden path to tell of. Where the
 host's FIFOs and sockets may be in sight, it makes each open of a file, and before Landlock ABI 9
 each call that names a socket.
@@ -27,7 +27,7 @@ from ringfence.policy import Policy
 
 PRIVATE_LAYER = f"{STAGE}/private"
 _EVERYTHING = READ | WRITE | RUN  # The mounts decide.
-_RENAMES = ("rename", "renameat", "renameat2")
+_FOR_OVERLAYS = ("rename", "renameat", "renameat2", "link", "linkat")
 _program = functools.cache(supervised.beside_mounts)
 _second_program = functools.cache(supervised.after_enrolling)
 
@@ -45,8 +45,8 @@ class Supervision:
         elif self.guards:
             self.calls = (*supervised.ON_FILES, *supervision.FOR_PRIVATE_LAYER)
         elif not policy.read_only and any(mode == "overlay" for _, mode in access.grants):
-            self.calls = _RENAMES
-        if self.calls == _RENAMES and guard.hidden:
+            self.calls = _FOR_OVERLAYS
+        if self.calls == _FOR_OVERLAYS and guard.hidden:
             self.calls += ("open", "openat")
         if self._opens_all:
             is_old = landlock.abi() < landlock.FIRST_WITH_CONNECT

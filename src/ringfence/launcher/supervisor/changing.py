@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import stat
@@ -125,10 +126,17 @@ class Changer:
         found = self._find(
             call, folder, address, (flags & EMPTY_PATH) | NO_FOLLOW * (not flags & _FOLLOW)
         )
-        if not self._finder.may_write(found.real):
+        if not self._finder.may_write(found.real) or overlay.is_git_object(found):
             return -errno.EXDEV
         new = self.entry(call, to, call.text(name), new=True)
         return check(libc.linkat(CWD, found.again, new.folder.fd, new.name, _FOLLOW), "")
+
+    def link_unless_object(self, call: Call, folder: int, address: int) -> int:
+        """Where mounts decide, the kernel can be left to make all other links."""
+        with contextlib.suppress(OSError):
+            if overlay.is_git_object(self._find(call, folder, address, NO_FOLLOW)):
+                return -errno.EXDEV
+        return CONTINUE
 
     def _find(
         self, call: Call, folder: int, address: int | None, flags: int, writes: bool = False

@@ -1,13 +1,27 @@
-"""Lets a folder of an overlay's lower layer be renamed, which an unprivileged overlay refuses."""
+"""Makes up for what an unprivileged overlay can't do with the entries of its lower layer."""
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import os
 
-from ringfence.launcher.supervisor.finder import Entry
+from ringfence.launcher.supervisor.finder import Entry, Found
+from ringfence.linux.calls import libc
 
 MAX_ENTRIES = 100_000  # The sandbox's other calls wait meanwhile.
+_OVERLAY = 0x794C7630
+
+
+def is_git_object(source: Found) -> bool:
+    """Whether `git clone` would refuse a link to it, whose inode changes as it is copied up.
+
+    Git copies a file that can't be linked. It links its own new objects by their temporary names.
+    """
+    if b"/objects/" not in source.real or os.path.basename(source.real).startswith(b"tmp_"):
+        return False
+    status = (ctypes.c_long * 16)()  # struct statfs, which starts with the type
+    return not libc.fstatfs(source.fd, status) and status[0] == _OVERLAY
 
 
 def copy_up(old: Entry, new: Entry) -> bool:

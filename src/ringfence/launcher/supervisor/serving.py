@@ -78,7 +78,7 @@ class Supervisor:
         handlers = dict(table.HANDLERS)
         if self._has_mounts:
             handlers |= {} if self._opens_all else table.WATCHED_OPENS
-            handlers |= {} if self._guards else table.FOLDER_RENAMES
+            handlers |= {} if self._guards else table.FOR_OVERLAYS
             if _addresses(plan):
                 handlers |= script.import_late(_ADDRESSING).Addressing(finder, local).handlers()
         self._handlers = {number: handlers[name] for number, name in plan["names"].items()}

@@ -112,7 +112,9 @@ WATCHED_OPENS: dict[str, Handler] = {
     "open": lambda d, c, a: d.opener.watch(c, CWD, *a[:2]),
     "openat": lambda d, c, a: d.opener.watch(c, *a[:3]),
 }
-FOLDER_RENAMES: dict[str, Handler] = {
+FOR_OVERLAYS: dict[str, Handler] = {
+    "link": lambda d, c, a: d.changer.link_unless_object(c, CWD, a[0]),
+    "linkat": lambda d, c, a: d.changer.link_unless_object(c, *a[:2]),
     "rename": lambda d, c, a: d.changer.rename_if_folder(c, CWD, a[0], CWD, a[1], 0),
     "renameat": lambda d, c, a: d.changer.rename_if_folder(c, *a[:4], 0),
     "renameat2": lambda d, c, a: d.changer.rename_if_folder(c, *a[:5]),
