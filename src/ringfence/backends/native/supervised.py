@@ -1,10 +1,9 @@
 """Plans the supervisor of a `native` or `bubblewrap` sandbox, which most sandboxes do without.
 
 It *guards* the host's folders where one is written directly or has a hidden file in it, and then
-gets every call on a path. Beside an overlay it gets renames and links, since an unprivileged overlay
-can't rename a folder of the host's, and opens if there is a hidden path to tell of. Where the
-host's FIFOs and sockets may be in sight, it makes each open of a file, and before Landlock ABI 9
-each call that names a socket.
+gets every call on a path. For a folder that is only read, it makes the opens, to keep the host's
+FIFOs shut. Beside an overlay it gets renames and links, which an unprivileged one does only in
+part, and sees the opens if there is a hidden path to tell of.
 """
 
 from __future__ import annotations
