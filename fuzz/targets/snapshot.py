@@ -7,14 +7,15 @@ import tarfile
 from fuzz.targets import records as trees
 from ringfence.guest import records, wire
 from ringfence.guest.records import Entry
+from ringfence.listing import Listing
 from ringfence.sandbox import archive
-from ringfence.sandbox.review import Origin
+from ringfence.sandbox.origin import Origin
 
 _BLOCK = tarfile.BLOCKSIZE
 
 
 def seeds() -> list[bytes]:
-    origin = Origin("/project", 5, {"": (7, frozenset({"a"}))})
+    origin = Origin("/project", 5, {"": Listing(7, 5, frozenset({"a"}))}, {"a": None})
     odd = [trees.ITEMS[0], Entry(records.LINK, "é" * 60, link="\udcff" * 120)]
     files = [_write(trees.ITEMS, origin), _write(odd, None)]
     return [*files, *map(gzip.decompress, files)]

@@ -4,7 +4,9 @@ import os
 import stat
 
 from ringfence import portable
-from ringfence.errors import Unavailable
+from ringfence.errors import SandboxError, Unavailable
+
+_LEAST_FREE = 64 << 10  # bytes on the state folder's disk, for a manifest and a small file
 
 
 def state_root() -> str:
@@ -37,3 +39,14 @@ def state_folder(name: str) -> str:
         else:
             return folder
     raise Unavailable(f"no folder to keep state in ({problem}); set XDG_STATE_HOME to one")
+
+
+def require_free_space() -> None:
+    """Raise `SandboxError` if the state folder's disk could take no pending changes at all."""
+    found = os.statvfs(state_folder("changes"))
+    blocks = found.f_bfree if os.geteuid() == 0 else found.f_bavail
+    if found.f_blocks and blocks * found.f_frsize < _LEAST_FREE:
+        raise SandboxError(
+            f"the state folder {state_root()} has no room for a run's changes, so nothing "
+            "was run; make some, or set XDG_STATE_HOME to another folder"
+        )

@@ -209,7 +209,8 @@ def test_commit_follows_no_link_on_the_host(tmp_path):
 def test_a_link_that_stands_for_a_protected_folder_is_not_committed(tmp_path):
     """A submodule's name may have any number of parts, so only its `config` is known by name."""
     with Sandbox(workspace=tmp_path) as box:
-        box.run("mkdir -p .git/modules/a && ln -s /tmp plain && cp -P plain .git/modules/a").check()
+        box.run("mkdir -p d .git/modules/a && ln -s $PWD/d plain").check()
+        box.run("cp -P plain .git/modules/a").check()
         box.commit()
     assert [
         str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_symlink()

@@ -21,6 +21,7 @@ PACKAGE = Path(ringfence.__file__).parent
 MODULES = ("ringfence", "ringfence.aio", "ringfence.approval")
 # Imported by name in the manual, or handed to the user by a public call.
 OTHER_NAMES = {
+    "ringfence.changes.refs": "RefChange",
     "ringfence.events": "Request",
     "ringfence.gate": "Grant beneath mail_to",
     "ringfence.result": "CellError Denial Usage",

@@ -53,7 +53,8 @@ def test_a_log_in_the_workspace_is_out_of_reach(tmp_path, mode, backend):
         assert not ringfence.run(command, **fields).ok or (
             mode == "overlay" and backend != "native"
         )
-    assert len(records(tmp_path / "log")) == 8
+    kinds = [record["kind"] for record in records(tmp_path / "log")]
+    assert [kind for kind in kinds if kind != "denial"] == ["start", "run"] * 4
     with Sandbox(**fields) as box:
         assert box.run("cat log; rm log; echo forged > log").stdout == ""
         assert mode == "write" or box.commit() == []

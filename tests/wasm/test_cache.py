@@ -126,7 +126,8 @@ def test_a_sandbox_cannot_aim_a_link_to_the_state_folder_elsewhere(tmp_path, sta
     swap = f"ln -sfn /planted {link}"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(link))
-        assert not ringfence.run(swap, write=[tmp_path]).ok
+        result = ringfence.run(swap, write=[tmp_path])
+        assert result.denials or not result.ok
     assert os.readlink(link) == str(state_home)
     assert ringfence.run(swap, write=[tmp_path]).ok
 

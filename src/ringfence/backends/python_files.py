@@ -7,11 +7,13 @@ The user's own files within those are withheld.
 from __future__ import annotations
 
 import os
+import threading
 import re
 import time
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
+from ringfence import portable
 from ringfence.backends import system
 from ringfence.backends.access import Access, home_folder, trace
 from ringfence.paths import nearest, within
@@ -231,13 +233,24 @@ NO_PYTHON = system.Interpreter("", [], [], None)
 """Stands for a Python of which the host has no files."""
 
 _known: dict[object, PythonFiles] = {}
+_guard = threading.Lock()
 
 
 def of(python: system.Interpreter) -> PythonFiles:
     """The same object for as long as the files are the same."""
     key = python.executable, *python.packages, home_folder()
-    if not ((known := _known.get(key)) and known.is_current()):
-        if len(_known) >= _REMEMBERED:
-            _known.clear()
-        known = _known[key] = PythonFiles(python)
+    # Threads would each make their own, and before Python 3.12 `sysconfig` can't start in two.
+    with _guard:
+        if not ((known := _known.get(key)) and known.is_current()):
+            if len(_known) >= _REMEMBERED:
+                _known.clear()
+            known = _known[key] = PythonFiles(python)
     return known
+
+
+def _renew_guard() -> None:
+    global _guard
+    _guard = threading.Lock()
+
+
+portable.after_fork(_renew_guard)

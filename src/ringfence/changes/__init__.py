@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """Loads on first use: every `ringfence run` imports `quota`, and most need no more."""
+        """Loads on first use: a run that changes nothing needs at most `quota`."""
         if name != "Transaction":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from ringfence.changes.transaction import Transaction

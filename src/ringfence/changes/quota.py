@@ -1,7 +1,7 @@
 """Bounds the store of pending changes by refusing a run, before it starts, that could add to it.
 
-Once a run is admitted, its set is kept whatever its size. Every run imports this module, so the
-means to read a set are loaded only when the store is full.
+Once a run is admitted, its set is kept whatever its size. The means to read a set are loaded only
+when the store is full.
 """
 
 from __future__ import annotations
@@ -22,7 +22,6 @@ MAX_SETS = 20  # for one workspace
 MAX_BYTES = 1 << 30
 MAX_TOTAL_SETS = 500
 MAX_TOTAL_BYTES = 10 << 30
-_LEAST_FREE = 64 << 10  # bytes on the state folder's disk, for a manifest and a small file
 
 
 def admit(root: str) -> list[Summary]:
@@ -48,17 +47,6 @@ def admit(root: str) -> list[Summary]:
     if problem := _problem(root, [(each.workspace, each.size) for each in sets]):
         raise SandboxError(problem)
     return dropped
-
-
-def require_free_space() -> None:
-    """Raise `SandboxError` if the state folder's disk could take no set at all."""
-    found = os.statvfs(state.state_folder("changes"))
-    blocks = found.f_bfree if os.geteuid() == 0 else found.f_bavail
-    if found.f_blocks and blocks * found.f_frsize < _LEAST_FREE:
-        raise SandboxError(
-            f"the state folder {state.state_root()} has no room for a run's changes, so nothing "
-            "was run; make some, or set XDG_STATE_HOME to another folder"
-        )
 
 
 def _problem(root: str, sizes: list[tuple[str, int]]) -> str | None:

@@ -7,19 +7,19 @@ import os
 import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ringfence import portable
+from ringfence import portable, state
 from ringfence.cli import head_start
 from ringfence.cli.audit_log import audited
 from ringfence.cli.denials import Denials
 from ringfence.cli.messages import print_json, say
 from ringfence.cli.ports import Port, expose_all
-from ringfence.errors import Denied, PolicyError
+from ringfence.errors import Denied, PolicyError, Unavailable
 from ringfence.policy import Policy, run_limits
 from ringfence.policy.fields import FIELDS
 from ringfence.result import Denial, Result
@@ -113,11 +113,14 @@ def attend(
 
 def _admit(policy: Policy, *, commit: bool, quiet: bool) -> list[dict[str, Any]]:
     """Make sure that the run's changes can be kept, and return the sets that made way."""
-    from ringfence.changes import quota
+    dropped = []
+    with suppress(Unavailable):  # With no state folder, there are no sets.
+        if os.listdir(state.state_folder("changes")):
+            from ringfence.changes import quota
 
-    dropped = quota.admit(os.path.realpath(policy.workspace or "."))
+            dropped = quota.admit(os.path.realpath(policy.workspace or "."))
     if not commit:  # A commit can go straight from the sandbox to the workspace.
-        quota.require_free_space()
+        state.require_free_space()
     for old in () if quiet else dropped:
         say(f"to make room, dropped the pending set {old.id} of only git-ignored files")
     return [dataclasses.asdict(old) for old in dropped]

@@ -33,6 +33,7 @@ BOTH = {
     "limit on cpu time": ("prlimit64", Arg(1, EQ, 0), Arg(2, pyseccomp.NE, 0)),
 }
 PRIVILEGE = {"bounding set": prctl(24), **plain("capset")}
+UNSUPERVISED = prctl(22)
 STEPS = {
     "native": {
         "pid namespace": unshare(0x20000000),
@@ -42,7 +43,8 @@ STEPS = {
         **plain("setns mount open_tree move_mount mount_setattr pivot_root umount2 sethostname"),
         **PRIVILEGE,
         **BOTH,
-        "seccomp": prctl(22),
+        "seccomp": UNSUPERVISED,
+        "seccomp with a listener": ("seccomp",),
     },
     "landlock": {"subreaper": prctl(36), **BOTH, **plain("seccomp")},
 }
@@ -58,6 +60,8 @@ def attempt(rule):
     fields = {"workspace": ".", "workspace_mode": "write"}
     if rule in IDENTITY.values():  # On landlock, root keeps its id if that takes its own files.
         fields = {"python": "/usr/bin/python3"}
+    if rule is UNSUPERVISED:
+        fields = {}
     try:
         return ringfence.run(
             "echo; echo > started",
