@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -64,6 +65,7 @@ def test_run_loads_no_other_command_and_no_drawing(tmp_path):
         capture_output=True,
         text=True,
         cwd=tmp_path,
+        env={**os.environ, "XDG_STATE_HOME": str(tmp_path / "state")},  # Pending sets get counted.
     )
     assert done.returncode == 0
     assert "import 'ringfence.cli.run'" in done.stderr

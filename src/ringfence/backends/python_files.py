@@ -7,8 +7,8 @@ The user's own files within those are withheld.
 from __future__ import annotations
 
 import os
-import threading
 import re
+import threading
 import time
 from collections.abc import Container, Iterator
 from typing import NamedTuple
