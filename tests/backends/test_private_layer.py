@@ -223,3 +223,58 @@ def test_the_host_can_go_on_with_a_rebase_but_not_with_its_commands(box, project
     sh(project, f"{GIT} rebase --continue || true")
     assert not (project / "ran").exists()
     assert (project / ".git/rebase-merge").exists() == bool(step)
+
+
+@pytest.mark.parametrize(
+    ("place", "command"),
+    [
+        (".git/modules/libs/one", "mv $P moved; cat moved/config; cp x/config moved; mv moved $P"),
+        (".git/modules/libs/one", "rm -r $P; ln -s ../../../x $P"),
+        (".git/modules/libs/new", "mv x $P"),
+        (".git/modules/libs/new", "ln -s ../../../x $P"),
+        (".git/modules/libs/new", "ln -s ../../../x link; mv link $P"),
+        (".git/modules/libs/new", "ln -s ../../../x link; ln -P link $P || mv link $P"),
+        (".git/modules/more/new", "mkdir y; ln -s ../../../x y/new; mv y .git/modules/more"),
+        ("tools", "mv x $P"),
+        ("tools", "ln -s x $P"),
+    ],
+)
+def test_no_folder_or_link_brings_a_protected_file_along(project, place, command):
+    sh(
+        project,
+        "git config include.path ../tools/config; git init -q --bare .git/modules/libs/one;"
+        f"git -C .git/modules/libs/one remote add origin https://me:{TOKEN}@example.com/one;"
+        "mkdir x; echo '[alias] planted = !true' > x/config",
+    )
+    with Sandbox(workspace=project, workspace_mode="write", on_event=lambda _: None) as box:
+        result = box.run(f"P={place}; {command}; cat $P/config")
+    assert "planted" in result.stdout
+    assert TOKEN not in result.stdout
+    assert "planted" not in sh(project, f"cat {place}/config || true")
+
+
+def test_a_token_in_a_reflog_stays_masked_under_another_name(project):
+    sh(
+        project,
+        f"export GIT_REFLOG_ACTION='pull https://me:{TOKEN}@example.com/r';"
+        "git -c user.name=me -c user.email=me@example.com commit -qm one --allow-empty",
+    )
+    with Sandbox(workspace=project, workspace_mode="write") as box:
+        result = box.run(
+            "git branch -m other && git reflog other; ln .git/logs/HEAD linked; cat linked;"
+            "cat <> .git/logs/HEAD; mv .git/logs moved; cat moved/HEAD"
+        )
+    assert result.stdout.count("example.com/r") == 2
+    assert TOKEN not in result.stdout
+
+
+def test_a_protected_file_deep_in_a_tree_does_not_end_the_sandbox(project):
+    deep = "d/" * 1100
+    sh(project, f"mkdir -p {deep}")
+    try:
+        with Sandbox(write=[project], on_event=lambda _: None) as box:
+            result = box.run(f"cd {project}; echo new > {deep}.envrc; cat {deep}.envrc")
+        assert result.stdout == "new\n"
+        assert sh(project, f"ls -A {deep}") == ""
+    finally:
+        sh(project, "rm -r d")  # It is too deep for pytest's own clean-up.

@@ -77,7 +77,9 @@ class Resolver:
         held, rising = set(), set()
         for path, text in links.items():
             targets = self.targets(path, text)
-            if targets is None:
+            if ".git" in path.lower().split("/"):  # It could stand in for a submodule's folder.
+                held.add(path)
+            elif targets is None:
                 if not self._is_interpreter(path, text, is_venv):
                     held.add(path)
             elif any(_is_sensitive(target, guarded) for target in targets if target):

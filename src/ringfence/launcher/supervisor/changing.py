@@ -28,11 +28,18 @@ class Changer:
         self._finder, self._terminals, self._numbers = finder, terminals, numbers
 
     def entry(
-        self, call: Call, folder: int, path: bytes, new: bool = False, is_folder: bool = False
+        self,
+        call: Call,
+        folder: int,
+        path: bytes,
+        new: bool = False,
+        is_folder: bool = False,
+        is_link: bool = False,
     ) -> Entry:
         """A name that the caller may add or take away."""
         finder, bare = self._finder, path.rstrip(b"/") or path
-        spot = finder.for_writing(call, finder.spot(call, folder, bare, False), is_folder=is_folder)
+        spot = finder.spot(call, folder, bare, False)
+        spot = finder.for_writing(call, spot, is_folder=is_folder, is_link=is_link)
         if new and spot.moved and spot.shown in finder.view.passages:
             raise failure(errno.EEXIST)
         entry = finder.entry(call, spot)
@@ -67,7 +74,7 @@ class Changer:
         return 0
 
     def symlink(self, call: Call, text: int, folder: int, address: int) -> int:
-        entry = self.entry(call, folder, call.text(address), new=True)
+        entry = self.entry(call, folder, call.text(address), new=True, is_link=True)
         os.symlink(call.text(text), entry.name, dir_fd=entry.folder.fd)
         self._finder.note_link(call, entry)
         return 0
@@ -89,13 +96,14 @@ class Changer:
         if (flags := signed(flags)) & ~(_NO_REPLACE | _EXCHANGE):
             return -errno.EINVAL
         private, source = self._finder.private, call.text(address)
-        is_folder = self._is_folder(call, folder, source)
+        mode = self._mode(call, folder, source)
+        is_folder, is_link = stat.S_ISDIR(mode), stat.S_ISLNK(mode)
         old = self.entry(call, folder, source, is_folder=is_folder)
         if private and not is_folder and not flags:
             target = self._finder.spot(call, to, call.text(name), False).shown
             if private.git.replace(old, target):
                 return 0
-        new = self.entry(call, to, call.text(name), is_folder=is_folder)
+        new = self.entry(call, to, call.text(name), is_folder=is_folder, is_link=is_link)
 
         def move() -> None:
             places = (old.folder.fd, old.name, new.folder.fd, new.name)
@@ -114,21 +122,24 @@ class Changer:
 
     def rename_if_folder(self, call: Call, *arguments: int) -> int:
         """Where mounts decide, the kernel can be left to rename all but an overlay's folders."""
-        if self._is_folder(call, arguments[0], call.text(arguments[1])):
+        if stat.S_ISDIR(self._mode(call, arguments[0], call.text(arguments[1]))):
             return self.rename(call, *arguments)
         return CONTINUE
 
-    def _is_folder(self, call: Call, folder: int, path: bytes) -> bool:
+    def _mode(self, call: Call, folder: int, path: bytes) -> int:
         spot = self._finder.spot(call, folder, path.rstrip(b"/") or path, False)
-        return stat.S_ISDIR(os.fstat(self._finder.find(call, spot, False).fd).st_mode)
+        return os.fstat(self._finder.find(call, spot, False).fd).st_mode
 
     def link(self, call: Call, folder: int, address: int, to: int, name: int, flags: int) -> int:
         found = self._find(
             call, folder, address, (flags & EMPTY_PATH) | NO_FOLLOW * (not flags & _FOLLOW)
         )
-        if not self._finder.may_write(found.real) or overlay.is_git_object(found):
+        finder = self._finder
+        is_copied = overlay.is_git_object(found) or finder.is_masked_log(found)
+        if is_copied or not finder.may_write(found.real):
             return -errno.EXDEV
-        new = self.entry(call, to, call.text(name), new=True)
+        is_link = stat.S_ISLNK(os.fstat(found.fd).st_mode)
+        new = self.entry(call, to, call.text(name), new=True, is_link=is_link)
         return check(libc.linkat(CWD, found.again, new.folder.fd, new.name, _FOLLOW), "")
 
     def link_unless_object(self, call: Call, folder: int, address: int) -> int:

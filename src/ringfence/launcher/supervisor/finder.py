@@ -186,9 +186,15 @@ class Finder:
         """What programs read in place of `found`, which is mostly itself."""
         return self.private.git.stand_in(found) if self.private else found
 
-    def for_writing(self, call: Call, spot: Spot, *, is_folder: bool = False) -> Spot:
+    def is_masked_log(self, found: Found) -> bool:
+        return bool(self.private and self.private.git.is_masked_log(found.real))
+
+    def for_writing(
+        self, call: Call, spot: Spot, *, is_folder: bool = False, is_link: bool = False
+    ) -> Spot:
         """Where a change to `spot` goes, which for a protected file is the private layer."""
-        if spot.path and self.private and (real := self.private.take(call, spot.shown, is_folder)):
+        private = self.private
+        if spot.path and private and (real := private.take(call, spot.shown, is_folder, is_link)):
             return Spot(CWD, real, True, spot.shown)
         return spot
 

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from ringfence.git import config, index, shown, steps
 from ringfence.launcher.supervisor.call import failure
+from ringfence.launcher.supervisor.view import below
 from ringfence.linux import calls
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 MAX_BYTES = 64 << 20
 _MOST_COPIES = 64
+_MOST_LOGS = 20_000
 _NAMES = (b"/config", b"/config.worktree")
 _IN_GIT = re.compile(rb"/\.git/(?:modules/.+/|worktrees/[^/]+/)?[^/]+\Z", re.I | re.S)
 _ELSEWHERE = re.compile(rb"/(?:refs|logs|rr-cache)/")  # A branch may be called "config".
@@ -46,10 +48,29 @@ class GitFilter:
         match = _IN_GIT.search(path)
         return path in self._known or bool(match and not _ELSEWHERE.search(match[0]))
 
+    def is_masked_log(self, real: bytes) -> bool:
+        return real.removesuffix(b" (deleted)") in self._logs
+
+    def follow(self, old: bytes, new: bytes) -> None:
+        """Keep masking the logs that a rename moves, as `git branch -m` does.
+
+        No later sandbox would know one outside its `logs` folder, so `mv` has to copy it there.
+        """
+        for log in [log for log in self._logs if below(log, old)]:
+            top, logs, _ = log.rpartition(b"/logs/refs/")
+            moved = new + log[len(old) :]
+            if not (logs and moved.startswith(top + logs)) or len(self._logs) >= _MOST_LOGS:
+                raise failure(errno.EXDEV)
+            self._logs.add(moved)
+            self.names.add(os.path.basename(moved))
+            self._layer.names.add(os.path.basename(moved))
+
     def read(self, path: bytes) -> bytes:
         """One of the host's files, as programs may see it."""
         data = _read(path)
-        return config.mask(data) if self.is_config(path) else data
+        if self.is_config(path):
+            return config.mask(data)
+        return shown.as_shown(shown.LOG, data) if path in self._logs else data
 
     def stand_in(self, found: Found) -> Found:
         """The file that programs get for `found`: itself, or a filtered copy in memory.

@@ -106,6 +106,8 @@ class Opener:
             call.take_umask()
         elif wanted == READ:
             found = finder.stand_in(found)
+        elif not flags & os.O_WRONLY and finder.is_masked_log(found):
+            return -errno.EACCES  # Git only appends to one, and a reader would get its token.
         return self._reopen(call, found, flags, mode)
 
     def _device(self, call: Call, spot: Spot, found: Found, flags: int) -> int:

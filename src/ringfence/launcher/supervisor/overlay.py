@@ -54,7 +54,7 @@ def _move(source: bytes, target: bytes) -> None:
         for name in os.listdir(source):
             _move(source + b"/" + name, target + b"/" + name)
         os.rmdir(source)
-    except OSError:
+    except (OSError, RecursionError):
         for name in os.listdir(target):
             os.rename(target + b"/" + name, source + b"/" + name)
         os.rmdir(target)

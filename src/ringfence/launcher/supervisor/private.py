@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import os
 import re
 import stat
@@ -24,6 +25,8 @@ MAX_ROOTS = 10_000
 MAX_ENTRIES, MAX_BYTES = 10_000, 64 << 20  # in one root
 MAX_SEARCHED = 100_000  # entries of a folder that is moved
 _NO_REPLACE, _EXCHANGE = 1, 2
+# A submodule's name may have slashes, so its git folder may be at any depth here.
+_IN_MODULES = re.compile(rb"\.git/(?:worktrees/[^/]+/)?modules/", re.I)
 
 
 class PrivateLayer:
@@ -34,6 +37,7 @@ class PrivateLayer:
         self.bases: bytes = self._folder + b"/bases"
         self._grants: dict[bytes, bool] = plan["grants"]  # whether each is written directly
         self._known = {path.lower() for path in plan["known"]}
+        self._above_known = {above for path in self._known for above in upwards(path)}
         self._rule, self._holder = (
             re.compile(plan[key], re.I | re.S) for key in ("rule", "holder")
         )
@@ -63,17 +67,22 @@ class PrivateLayer:
         grant = next((each for each in upwards(path) if each in self._grants), None)
         return grant if grant and self._grants[grant] else None
 
-    def root_of(self, path: bytes, is_folder: bool) -> bytes | None:
+    def root_of(self, path: bytes, is_folder: bool, is_link: bool = False) -> bytes | None:
         """None unless the host's `path` is protected. What the policy names itself is not."""
         if not (grant := self.written_around(path)):
             return None
         ends = [match.end() for match in self._rule.finditer(path)]
         ends += [len(each) for each in upwards(path) if each.lower() in self._known]
         # A file or a link could stand in for a folder that has protected files in it.
-        if not is_folder and self._holder.search(path) and not _is_folder(path):
+        may_hold = self._holds(path) or (is_link and _IN_MODULES.search(path))
+        if may_hold and not is_folder and not _is_folder(path):
             ends.append(len(path))
         end = min((end for end in ends if end > len(grant)), default=0)
         return path[:end] or None
+
+    def _holds(self, path: bytes) -> bool:
+        """Whether a folder at `path` would have a protected file in it."""
+        return path.lower() in self._above_known or bool(self._holder.search(path))
 
     def allows(self, real: bytes, is_folder: bool) -> bool:
         """Whether a program may change `real` itself."""
@@ -81,9 +90,9 @@ class PrivateLayer:
             return self.locate(self.original(real)) == real
         return not self.root_of(real.removesuffix(b" (deleted)"), is_folder)
 
-    def take(self, call: Call, shown: bytes, is_folder: bool) -> bytes | None:
+    def take(self, call: Call, shown: bytes, is_folder: bool, is_link: bool) -> bytes | None:
         """Copy up the root of `shown`, if it is protected, and return its path in the layer."""
-        root = None if self.locate(shown) else self.root_of(shown, is_folder)
+        root = None if self.locate(shown) else self.root_of(shown, is_folder, is_link)
         if not root or not self._view.rights(shown) & READ:
             return None
         os.stat(os.path.dirname(root) + b"/.")
@@ -154,6 +163,11 @@ class PrivateLayer:
 
     def rename(self, old: bytes, new: bytes, move: Callable[[], None], flags: int) -> None:
         """Rename between two real paths, for which `move` asks the kernel."""
+        self.git.follow(old, new)
+        if flags & _EXCHANGE:
+            self.git.follow(new, old)
+            if os.path.islink(new) and self.root_of(old, False, True):
+                raise failure(errno.EINVAL)
         if below(old, self._files) != below(new, self._files):
             return self._cross(old, new, flags)
         if below(old, self._files):
@@ -168,7 +182,7 @@ class PrivateLayer:
         move()
         if moved := {root for root in self.roots if below(root, old) and old != new}:
             for top in (self._files, self.bases):
-                os.makedirs(os.path.dirname(top + new), exist_ok=True)
+                _make_folders(os.path.dirname(top + new))
                 _remove(top + new)
                 os.rename(top + old, top + new)
             self._set_roots(self.roots - moved | {new + root[len(old) :] for root in moved})
@@ -196,11 +210,13 @@ class PrivateLayer:
         `mv` then copies it, and each file is judged by itself.
         """
         is_inside = self.written_around(old) and not below(old, self._files)
-        if not _is_folder(old) or (is_inside and not any(map(self._holder.search, (old, new)))):
+        matters = any(self._holds(path) or _IN_MODULES.search(path) for path in (old, new))
+        if not _is_folder(old) or (is_inside and not matters):
             return
         for count, (path, found) in enumerate(_tree(old)):
-            target, is_folder = new + path[len(old) :], stat.S_ISDIR(found.st_mode)
-            plants = self.root_of(target, is_folder) and not self.root_of(path, is_folder)
+            target = new + path[len(old) :]
+            kind = stat.S_ISDIR(found.st_mode), stat.S_ISLNK(found.st_mode)
+            plants = self.root_of(target, *kind) and not self.root_of(path, *kind)
             unmasks = self.git.is_config(path) and not self.git.is_config(target)
             if plants or (unmasks and is_inside) or count > MAX_SEARCHED:
                 raise failure(errno.EXDEV)
@@ -208,7 +224,7 @@ class PrivateLayer:
     def _duplicate(self, source: bytes, copy: bytes) -> None:
         """Make `copy`, in the layer, the same as `source`, which may be absent."""
         os.umask(0o022)
-        os.makedirs(os.path.dirname(copy), exist_ok=True)
+        _make_folders(os.path.dirname(copy))
         _remove(copy)
         if os.path.lexists(source):
             self._copy(source, copy)
@@ -238,6 +254,16 @@ class PrivateLayer:
 
 def _is_folder(path: bytes) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _make_folders(path: bytes) -> None:
+    """As `os.makedirs`, whose recursion a deep tree would overflow."""
+    for folder in reversed(list(itertools.takewhile(_is_absent, upwards(path)))):
+        os.mkdir(folder)
+
+
+def _is_absent(path: bytes) -> bool:
+    return not os.path.lexists(path)
 
 
 def _tree(top: bytes) -> Iterator[tuple[bytes, os.stat_result]]:

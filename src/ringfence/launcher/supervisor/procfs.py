@@ -41,7 +41,8 @@ def entries() -> dict[bytes, bool]:
 def is_the_guests(real: bytes) -> bool:
     """In a /proc of the sandbox's own: whether only the guest, which is us, could open it."""
     first, *rest = real.split(b"/")[2:]
-    return first == b"%d" % os.getpid() and bool(rest) and rest[-1] not in (first, *_PUBLIC)
+    is_public = not rest or rest[-1] in _PUBLIC or rest == [b"task", first]
+    return first == b"%d" % os.getpid() and not is_public
 
 
 def own_link(call: Call, path: bytes) -> bytes | None:

@@ -201,7 +201,7 @@ class Supervisor:
             return False
         except OSError as error:
             result = -(error.errno or errno.EIO)
-        except (ValueError, OverflowError, LookupError, struct.error):
+        except (ValueError, OverflowError, LookupError, RecursionError, struct.error):
             pass
         finally:
             self._conclude(call, result)
