@@ -52,9 +52,11 @@ def test_dev_reads_tools_with_their_installations(dev):
         *(".pyenv/shims/python", ".pyenv/versions/3.12/bin/python", ".pyenv/.git/HEAD"),
         *(".nvm/versions/node/v22/bin/node", ".nvm/versions/node/v22/lib/npm"),
         *(".cargo/bin/rustup", ".cargo/credentials.toml", ".rustup/settings.toml"),
+        ".rustup/update-hashes/stable",
     )
     assert granted(policy) == {
         *(".pyenv/shims", ".pyenv/versions", ".cargo/bin", ".rustup/settings.toml"),
+        ".rustup/update-hashes",
         *(".nvm/versions/node/v22/bin", ".nvm/versions/node/v22/lib"),
     }
 

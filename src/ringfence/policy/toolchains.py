@@ -109,7 +109,9 @@ class _Needs:
         names = {entry.name for entry in entries}
         if "rustup" in names:
             rustup = os.path.abspath(os.environ.get("RUSTUP_HOME") or f"{home}/.rustup")
-            self.paths |= {f"{rustup}/settings.toml", f"{rustup}/toolchains"}
+            # Its stand-ins for cargo and rustc won't start unless `update-hashes` is there.
+            parts = ("settings.toml", "toolchains", "update-hashes")
+            self.paths |= {f"{rustup}/{part}" for part in parts}
         if "uv" in names:
             data = os.environ.get("XDG_DATA_HOME") or f"{home}/.local/share"
             pythons = os.environ.get("UV_PYTHON_INSTALL_DIR") or f"{data}/uv/python"
