@@ -83,3 +83,15 @@ def test_a_folder_of_the_hosts_can_be_renamed(project):
         )
         box.commit()
     assert (os.listdir(project), (project / "in/lib/a").read_text()) == (["in"], "old\n")
+
+
+@pytest.mark.parametrize("mode", ["overlay", "write"])
+def test_a_path_taken_a_name_at_a_time_leads_to_the_same_place(project, mode):
+    with Sandbox(workspace=project, workspace_mode=mode) as box:
+        line = (
+            'for top in $PWD ~ "${TMPDIR:-/tmp}"; do mkdir -p $top/q/r; echo x > $top/q/r/f; done'
+        )
+        box.run(f"set -e; {line}").check()
+        if mode == "overlay":
+            box.commit()
+    assert (project / "q/r/f").read_text() == "x\n"

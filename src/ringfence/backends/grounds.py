@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator, Mapping
 
@@ -73,7 +74,8 @@ class Grounds:
         self._git_files: tuple[ShownFile, ...] = beside._git_files if beside else access.git_files
         self._copied_ns: int = beside._copied_ns if beside else 0
         self._has_packages: bool = beside._has_packages if beside else False
-        self._home_links: list[str] = []
+        self.links: set[tuple[str, str]] = set()
+        """Those that `link_grants` made: a folder of the box's, and the path from there."""
         self._gauge: DiskGauge | None = None
         try:
             for folder in [self.run] if beside else [self.temp, self.shm, self.run, *lasting]:
@@ -81,7 +83,7 @@ class Grounds:
                 self._give(folder)
             if self.copies and not beside:
                 self._copy(advice)
-            self._link_home()
+            self.link_grants()
         except BaseException:
             self.remove()
             raise
@@ -177,8 +179,8 @@ class Grounds:
 
     def remove(self) -> None:
         """Call it when no process of the box is left. What stays is swept with `parent`."""
-        for path in self._home_links if self._beside else ():
-            with contextlib.suppress(OSError), self._in_home(path) as (folder, name):
+        for top, path in self.links if self._beside else ():
+            with contextlib.suppress(OSError), self._beneath(top, path) as (folder, name):
                 os.readlink(name, dir_fd=folder)
                 os.unlink(name, dir_fd=folder)
         scratch.discard(self.root)
@@ -209,22 +211,31 @@ class Grounds:
                     copies = (top, self.inside(top)), f"{self.inside(own)}/index"
                     stamps["index"] = copier.refresh_index(*copies) or stamps["index"]
 
-    def _link_home(self) -> None:
-        access, home = self._access, os.path.realpath(home_folder())
-        for path in sorted({*(grant.path for grant in access.grants), *access.links}):
-            if path != home and within(path, home):
-                relative = os.path.relpath(path, home)
+    def link_grants(self) -> None:
+        """Link to what is shown beneath the host's folders for which the box has its own.
+
+        A program may go there a name at a time, as `mkdir -p` does, and so by way of those.
+        """
+        access, own = self._access, {os.path.realpath(home_folder()): self.home}
+        paths = {*(grant.path for grant in access.grants), *access.links}
+        if self._redirects:
+            own = {"/tmp": self.temp, "/dev/shm": self.shm} | own
+            paths.add(self._shared)
+        for path, (usual, top) in itertools.product(sorted(paths), own.items()):
+            if path != usual and within(path, usual):
+                name = os.path.relpath(path, usual)
+                target = path if path == self._shared else self.inside(os.path.realpath(path))
                 # It fails beneath a link that was made already, which leads there too.
-                with contextlib.suppress(OSError), self._in_home(relative) as (folder, name):
-                    os.symlink(self.inside(os.path.realpath(path)), name, dir_fd=folder)
-                    self._home_links.append(relative)
+                with contextlib.suppress(OSError), self._beneath(top, name) as (folder, last):
+                    os.symlink(target, last, dir_fd=folder)
+                    self.links.add((top, name))
 
     @contextlib.contextmanager
-    def _in_home(self, path: str) -> Iterator[tuple[int, str]]:
+    def _beneath(self, top: str, path: str) -> Iterator[tuple[int, str]]:
         """The folder and name of `path`. The box beside may have put links on the way."""
         *above, name = path.split("/")
         with contextlib.ExitStack() as stack:
-            stack.callback(os.close, folder := os.open(self.home, _FOLDER))
+            stack.callback(os.close, folder := os.open(top, _FOLDER))
             for step in above:
                 with contextlib.suppress(FileExistsError):
                     os.mkdir(step, dir_fd=folder)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ringfence.backends import scratch
-from ringfence.backends.access import Access, home_folder
+from ringfence.backends.access import home_folder
 from ringfence.backends.base import Sample
 from ringfence.backends.direct import Wall
 from ringfence.backends.grounds import Grounds
@@ -30,7 +30,6 @@ from ringfence.backends.wiring import EXPLICIT_ADDRESS
 from ringfence.guest import wire
 from ringfence.linux import calls, pulse
 from ringfence.linux.cgroup import Cgroups
-from ringfence.paths import within
 
 
 class Source(NamedTuple):
@@ -175,22 +174,9 @@ def _make_plot(source: Source, beside: LandlockBox | None) -> Plot:
         undo.callback(os.close, plan := calls.memfd_create("plan"))
         with open(plan, "wb", closefd=False) as file:
             marshal.dump(_plan(source, grounds, other), file, wire.MARSHAL_VERSION)
-        if not beside:
-            _make_way_to_grants(grounds, wall.access, other)
         plot = Plot(grounds, plan, reusable=not (wall.access.grants or wall.needs.lends or beside))
         undo.pop_all()
     return plot
-
-
-def _make_way_to_grants(grounds: Grounds, access: Access, owner: tuple[int, int] | None) -> None:
-    """As on `native`, the folders above a grant in /tmp are scratch space, and can be written."""
-    for path, _ in access.grants:
-        folder = grounds.temp
-        for name in path.split("/")[2:-1] if within(path, "/tmp") else ():
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(folder := f"{folder}/{name}")
-                if owner:
-                    os.chown(folder, *owner)
 
 
 def _plan(source: Source, grounds: Grounds, other: tuple[int, int] | None) -> dict[str, Any]:

@@ -28,7 +28,9 @@ class Plot:
         self.fds = [plan]
         """The plan as a file, and then the rulesets that the first guest built."""
         self._made = time.monotonic()
-        self._emptied = [path for path in grounds.own if not os.listdir(path)] if reusable else []
+        linked = {top for top, _ in grounds.links}  # These hold nothing else.
+        own = grounds.own if reusable else []
+        self._emptied = [path for path in own if path in linked or not os.listdir(path)]
         self._fresh = self._fingerprint(None) if reusable else None
 
     @property
@@ -48,6 +50,7 @@ class Plot:
                     else:
                         os.unlink(entry.path)
                 os.utime(folder)
+            self.grounds.link_grants()
             return self._fingerprint(self._fresh) == self._fresh
         except OSError:
             return False
@@ -68,7 +71,7 @@ class Plot:
             if known and known.get(path, ())[:-2] != found[path]:
                 break
             found[path] += (_content(path, status), os.listxattr(path, follow_symlinks=False))
-            if stat.S_ISDIR(status.st_mode):
+            if stat.S_ISDIR(status.st_mode) and path not in self._emptied:
                 pending += (f"{path}/{name}" for name in os.listdir(path))
         return found
 
