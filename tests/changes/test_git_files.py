@@ -236,3 +236,16 @@ def test_a_copys_index_vouches_for_the_files_that_the_hosts_does(repository, bac
         assert box.changes() == []
         assert run(box, "git diff-files --name-only") == "b.txt\n"
         assert run(box, "git sparse-checkout set other; ls -d src || :") == ""
+
+
+@pytest.mark.parametrize("mode", ["overlay"])
+def test_an_edit_to_a_hidden_file_in_the_second_of_its_index_still_shows(repository, backend, mode):
+    repository.sh(
+        "git config core.trustctime false; echo 1 > b.txt; touch -d 2001-01-01 b.txt;"
+        "git commit -qam one; echo 2 > b.txt; touch -d 2001-01-01 b.txt .git/index"
+    )
+    with repository.open(backend=backend, hide=["b.txt"], workspace_mode=mode) as box:
+        run(box, "echo more >> a.txt; git commit -qam inside")
+        if mode == "overlay":
+            box.commit()
+    assert repository.sh("git status --short") == " M b.txt\n"

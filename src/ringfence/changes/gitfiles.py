@@ -136,8 +136,10 @@ def _restore(edit: Edit, shown: ShownFile, judge: _Judge, baseline: Baseline) ->
     elif edit.conflict and written.content == digest(shown.data):
         return False
     try:
-        data = index.unskip(theirs, shown.skipped, now) if shown.kind == INDEX else None
-        rewrite(edit, unmasked_log(theirs, now) if data is None else data)
+        if shown.kind == INDEX:
+            rewrite(edit, index.unskip(theirs, shown.skipped, now, shown.mtime_ns))
+        else:
+            rewrite(edit, unmasked_log(theirs, now))
     except ValueError:
         judge.verdicts[path] = True
     return True

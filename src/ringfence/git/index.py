@@ -77,15 +77,28 @@ def skip(data: bytes, paths: Iterable[bytes]) -> bytes:
     return index.with_bits(dict.fromkeys(index.beneath(paths), (True, True)))
 
 
-def unskip(data: bytes, paths: Iterable[bytes], host: bytes) -> bytes:
-    """Give the entries at or beneath `paths` the two bits that they have in the index `host`."""
+def unskip(data: bytes, paths: Iterable[bytes], host: bytes, shown_ns: int = 1 << 63) -> bytes:
+    """Give the entries at or beneath `paths` the two bits that they have in the index `host`.
+
+    `shown_ns` is the mtime of the index that `data` was made from. A file as new as that may have
+    changed with its times the same. Git marks such an entry when it next writes the index, by a
+    size of 0, but not one that it skips.
+    """
     paths = tuple(paths)
     if not _may_list(data, paths):
         return data
     index, own = _Index(data), {}
     if _may_list(host, paths):
         own = {name: _bits(flags, more) for _, _, flags, more, name in _Index(host).entries}
-    return index.with_bits({name: own.get(name, (False, False)) for name in index.beneath(paths)})
+    bits = {name: own.get(name, (False, False)) for name in index.beneath(paths)}
+    marked = bytearray(data)
+    for start, _, _, _, name in index.entries:
+        if name in bits and _STAT.unpack_from(data, start)[2] >= shown_ns // 10**9:
+            marked[start + _STAT_SIZE - 4 : start + _STAT_SIZE] = bytes(4)
+    if marked != data:
+        body = bytes(marked[: -index.id_size])
+        index.data = body + index.checksum(body)
+    return index.with_bits(bits)
 
 
 def restat(
@@ -105,8 +118,7 @@ def restat(
         # Git doesn't compare the device.
         if known[:4] + known[5:] == file[:4] + file[5:] and file[2:4] == copy[2:4]:
             _STAT.pack_into(result, start, *copy)
-    checksum = hashlib.new(_HASHES[index.id_size], result, usedforsecurity=False)
-    return bytes(result) + checksum.digest()
+    return bytes(result) + index.checksum(result)
 
 
 def _stat_fields(found: os.stat_result, mode: int) -> tuple[int, ...]:
@@ -204,4 +216,7 @@ class _Index:
         version = 4 if self.version == 4 else 3 if extended else 2
         parts += [extension for extension in self.extensions if not extension.startswith(_OFFSETS)]
         body = struct.pack(">4sII", b"DIRC", version, len(self.entries)) + b"".join(parts)
-        return body + hashlib.new(_HASHES[self.id_size], body, usedforsecurity=False).digest()
+        return body + self.checksum(body)
+
+    def checksum(self, body: bytes | bytearray) -> bytes:
+        return hashlib.new(_HASHES[self.id_size], body, usedforsecurity=False).digest()
