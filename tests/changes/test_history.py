@@ -245,3 +245,14 @@ def apply_kept(project):
     with store.locked(str(project.path)):
         kept = store.load(store.summaries(str(project.path))[0])
         apply.commit(kept, selection.choose(kept.edits, None, []), keep=True)
+
+
+@pytest.mark.only("native", "landlock")
+def test_a_setting_held_in_a_linked_worktree_is_reviewed_from_there(repository, backend):
+    repository.sh("git worktree add -q ../linked")
+    linked = type(repository)(repository.path.parent / "linked")
+    with linked.open(backend=backend, workspace_mode="write") as box:
+        box.run("git config core.pager cat").check()
+    assert "pager = cat" in cli(linked, "diff").stdout
+    cli(linked, "commit", "config")
+    assert repository.sh("git config core.pager") == "cat\n"

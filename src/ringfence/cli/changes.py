@@ -15,6 +15,7 @@ from ringfence.changes import report, store
 from ringfence.changes.edits import listed, parents
 from ringfence.changes.pending import Summary
 from ringfence.changes.report import Report
+from ringfence.changes.repositories import git_folders
 from ringfence.cli.messages import say
 from ringfence.errors import PolicyError, RingfenceError, SandboxError
 from ringfence.policy.units import format_size
@@ -202,7 +203,11 @@ def nothing_pending(workspace: str | None) -> PolicyError:
 
 
 def _current_workspace() -> str:
-    """This folder, or the nearest above it that has pending changes."""
+    """This folder, or the nearest above it that has pending changes, or else its git folder."""
     here = os.getcwd()
     pending = {summary.workspace for summary in store.summaries(strict=False)}
-    return next((folder for folder in (here, *parents(here)) if folder in pending), here)
+    folders = [here, *parents(here)]
+    # A worktree or subfolder that is written directly leaves its held settings there.
+    if pending and (found := next(filter(None, map(git_folders, filter(None, folders))), None)):
+        folders.append(os.path.realpath(found[1]))
+    return next((folder for folder in folders if folder in pending), here)
