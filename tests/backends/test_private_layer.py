@@ -278,3 +278,33 @@ def test_a_protected_file_deep_in_a_tree_does_not_end_the_sandbox(project):
         assert sh(project, f"ls -A {deep}") == ""
     finally:
         sh(project, "rm -r d")  # It is too deep for pytest's own clean-up.
+
+
+def test_a_lease_keeps_only_the_one_who_truncates_waiting(box):
+    program = """
+        import fcntl, os, signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGIO])
+        with open("file", "w") as file:
+            file.write("abc")
+        fcntl.fcntl(leased := os.open("file", os.O_RDONLY), fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        if not os.fork():
+            os.truncate("file", 1)
+            os._exit(0)
+        signal.sigwait([signal.SIGIO])
+        print(open("file").read())
+        fcntl.fcntl(leased, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        os.wait()
+        print(open("file").read())
+    """
+    result = box.run(["python3", "-c", textwrap.dedent(program)], timeout=20)
+    assert result.stdout == "abc\na\n"
+
+
+def test_a_dot_entry_that_the_host_makes_later_is_neither_listed_nor_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with Sandbox(write=[tmp_path]) as box:
+        box.run("true")
+        sh(tmp_path, "mkdir plain; touch plain/name; cp /bin/echo plain; cp -r plain .late")
+        look = f"cd {tmp_path}; ls $D; $D/echo ran"
+        assert box.run(f"D=plain; {look}").stdout == "echo\nname\nran\n"
+        assert box.run(f"D=.late; {look}").stdout == ""

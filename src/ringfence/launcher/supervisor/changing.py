@@ -10,7 +10,7 @@ import struct
 import time
 
 from ringfence.launcher.supervisor import overlay
-from ringfence.launcher.supervisor.call import Call, failure, signed
+from ringfence.launcher.supervisor.call import Call, Later, failure, signed
 from ringfence.launcher.supervisor.finder import CWD, Entry, Finder, Found
 from ringfence.launcher.supervisor.looking import EMPTY_PATH, NO_FOLLOW
 from ringfence.launcher.supervisor.terminals import Terminals
@@ -177,7 +177,13 @@ class Changer:
         return check(libc.fchownat(found.fd, b"", signed(uid), signed(gid), EMPTY_PATH), "")
 
     def truncate(self, call: Call, address: int, size: int) -> int:
-        os.truncate(self._own(call, CWD, address, 0).again, size)
+        found = self._own(call, CWD, address, 0)
+        if not stat.S_ISREG(mode := os.fstat(found.fd).st_mode):
+            return -errno.EISDIR if stat.S_ISDIR(mode) else -errno.EINVAL
+        try:  # The holder of a lease on the file could otherwise keep us waiting.
+            os.ftruncate(call.hold(os.open(found.again, os.O_WRONLY | os.O_NONBLOCK)), size)
+        except BlockingIOError:
+            raise Later from None
         return 0
 
     def set_times(

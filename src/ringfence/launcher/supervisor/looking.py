@@ -152,6 +152,8 @@ class Looker:
         def act(found: Found, moved: bool) -> int:
             if found.is_nameless:
                 return -errno.EACCES if moved else CONTINUE
+            if finder.is_hidden(finder.shown(found.real)) and not finder.rights(found.real):
+                return -errno.EACCES  # Its mask is gone if the host has replaced it.
             words = _first_line(found) if finder.rights(found.real) & RUN else []
             if words and (moved or finder.spot(call, CWD, words[0]).moved):
                 return rewrite.interpret(call, words)

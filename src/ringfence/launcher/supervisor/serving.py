@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import re
 import select
 import struct
 from typing import TYPE_CHECKING, Any, Callable  # noqa: UP035
@@ -37,6 +38,7 @@ _PRIVATE = "ringfence.launcher.supervisor.private"
 _MAKING = WRITING | os.O_CREAT
 _NO_DATA = os.O_DIRECTORY | os.O_PATH
 _ALWAYS_TOLD = (b"h", b"H", b"p")  # Hidden paths, and what protects one, need no `explain`.
+_DOT_NAME = re.compile(rb"(?:\A|/)\.[^/]")
 _RETRY_TIMES = (200_000, 10_000_000)  # nanoseconds, at first and at most
 _RESTART_IF_ASKED = -512  # ERESTARTSYS
 
@@ -175,6 +177,8 @@ class Supervisor:
             if private and not private.names.isdisjoint(path.split(b"/")):
                 return False
             if self._hidden_names and not self._hidden_names.isdisjoint(path.split(b"/")):
+                return False
+            if finder.view.dotted and _DOT_NAME.search(path):  # The host may have made it since.
                 return False
             if path[:1] != b"/":
                 if finder.has_wandered or finder.has_far_links or self._split & READ:
