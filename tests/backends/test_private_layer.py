@@ -308,3 +308,19 @@ def test_a_dot_entry_that_the_host_makes_later_is_neither_listed_nor_run(tmp_pat
         look = f"cd {tmp_path}; ls $D; $D/echo ran"
         assert box.run(f"D=plain; {look}").stdout == "echo\nname\nran\n"
         assert box.run(f"D=.late; {look}").stdout == ""
+
+
+@pytest.mark.parametrize(
+    ("place", "command"),
+    [
+        (".", "cp -r .git/HEAD .git/objects .git/refs . && echo > .git/HEAD"),
+        ("sub", "git init -q --bare sub"),
+        ("sub", "git init -q --bare .git/made && mv .git/made sub"),
+    ],
+)
+def test_no_ordinary_folder_becomes_a_repository_that_the_host_obeys(box, project, place, command):
+    settings = "[core]\nrepositoryformatversion = 0\n[alias]\nplanted = !echo ran"
+    result = box.run(f"{command} && cd {place} && echo '{settings}' > config && git planted")
+    assert result.stdout == "ran\n"
+    assert sh(project / place, "git planted || true") == ""
+    assert os.path.normpath(project / place / "HEAD") in [d.target for d in result.denials]

@@ -128,6 +128,7 @@ class Guard:
         return {
             "folder": os.fsencode(folder),
             "grants": {os.fsencode(path): mode == "write" for path, mode in self._modes.items()},
+            "workspace": os.fsencode(access.workspace or ""),
             "known": encoded(known),
             "configs": encoded(configs),
             "rule": protected.OUTERMOST.encode(),

@@ -36,6 +36,7 @@ class PrivateLayer:
         self._files: bytes = self._folder + b"/files"
         self.bases: bytes = self._folder + b"/bases"
         self._grants: dict[bytes, bool] = plan["grants"]  # whether each is written directly
+        self._workspace: bytes = plan["workspace"]
         self._known = {path.lower() for path in plan["known"]}
         self._above_known = {above for path in self._known for above in upwards(path)}
         self._rule, self._holder = (
@@ -76,6 +77,10 @@ class PrivateLayer:
         # A file or a link could stand in for a folder that has protected files in it.
         may_hold = self._holds(path) or (is_link and _IN_MODULES.search(path))
         if may_hold and not is_folder and not _is_folder(path):
+            ends.append(len(path))
+        # Git takes a folder with a HEAD for a repository, and obeys the `config` beside it.
+        is_head = grant == self._workspace and path.endswith(b"/HEAD") and not is_folder
+        if is_head and not _in_git(path[len(grant) :]) and not os.path.isfile(path):
             ends.append(len(path))
         end = min((end for end in ends if end > len(grant)), default=0)
         return path[:end] or None
@@ -210,7 +215,8 @@ class PrivateLayer:
         `mv` then copies it, and each file is judged by itself.
         """
         is_inside = self.written_around(old) and not below(old, self._files)
-        matters = any(self._holds(path) or _IN_MODULES.search(path) for path in (old, new))
+        matters = any(self._holds(path) or _in_git(path) for path in (old, new))
+        matters = matters or self.written_around(old) != self.written_around(new)
         if not _is_folder(old) or (is_inside and not matters):
             return
         for count, (path, found) in enumerate(_tree(old)):
@@ -250,6 +256,10 @@ class PrivateLayer:
         save(self._folder + b"/roots", b"\0".join(roots))
         self.roots = roots
         self.names = self.git.names | {root.rpartition(b"/")[2] for root in roots}
+
+
+def _in_git(path: bytes) -> bool:
+    return b".git/" in path.lower()
 
 
 def _is_folder(path: bytes) -> bool:
