@@ -238,7 +238,9 @@ def test_a_copys_index_vouches_for_the_files_that_the_hosts_does(repository, bac
         assert run(box, "git sparse-checkout set other; ls -d src || :") == ""
 
 
-@pytest.mark.parametrize("mode", ["overlay"])
+@pytest.mark.parametrize(
+    "mode", ["overlay", pytest.param("write", marks=pytest.mark.only("native", "landlock"))]
+)
 def test_an_edit_to_a_hidden_file_in_the_second_of_its_index_still_shows(repository, backend, mode):
     repository.sh(
         "git config core.trustctime false; echo 1 > b.txt; touch -d 2001-01-01 b.txt;"

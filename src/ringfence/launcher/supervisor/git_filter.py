@@ -119,7 +119,9 @@ class GitFilter:
                 _update(path, data)
                 layer.release(path)
             else:
-                _update(path, index.unskip(_read(lock.real), self._skipped[path], _read(path)))
+                shown_ns = os.stat(path).st_mtime_ns if os.path.exists(path) else 0
+                data = index.unskip(_read(lock.real), self._skipped[path], _read(path), shown_ns)
+                _update(path, data)
         except ValueError:
             return False
         os.unlink(lock.name, dir_fd=lock.folder.fd)
