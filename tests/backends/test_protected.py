@@ -152,3 +152,20 @@ def test_names_count_at_any_depth():
     no = ".git/HEAD .git/refs/heads/config .gitignore config hooks/a .claude/notes.md a.envrc"
     assert all(map(is_protected, yes.split()))
     assert not any(map(is_protected, no.split()))
+
+
+@pytest.mark.parametrize(
+    ("setting", "command"),
+    [
+        ("core.hooksPath kit/hooks", "mkdir -p kit/hooks; echo x > kit/hooks/planted"),
+        ("core.hooksPath ./kit/hooks/", "mkdir -p b/hooks; touch b/hooks/planted; ln -s b kit"),
+        ("include.path ../kit/hooks/planted", "mkdir -p kit/hooks; touch kit/hooks/planted"),
+    ],
+)
+def test_a_place_that_gits_config_names_is_protected_before_it_exists(project, setting, command):
+    sh(project, f"git config {setting}")
+    with Sandbox(workspace=project) as box:
+        assert box.run(f"{command}; echo new > kit/other; ls kit/hooks").stdout == "planted\n"
+        box.commit()
+    assert [path.read_text() for path in project.glob("*/other")] == ["new\n"]
+    assert not (project / "kit/hooks/planted").exists()

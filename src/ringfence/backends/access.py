@@ -45,6 +45,7 @@ class Access(NamedTuple):
     git_folder: str | None = None  # the (shared) git folder, if it is granted outside the workspace
     installed: tuple[str, ...] = ()  # those of `withheld` that lie in the tools that `dev` found
     git_files: tuple[ShownFile, ...] = ()  # what stands in for git's own, such as a masked config
+    absent: tuple[str, ...] = ()  # protected paths yet to be made, such as git's `core.hooksPath`
 
     def with_tokens(self) -> list[str]:
         """Git's files that hold a credential, and are in no overlay."""
@@ -57,7 +58,7 @@ class Access(NamedTuple):
         whole = f"{self.workspace}/{path}"
         if whole.startswith(hidden := tuple(self.hidden)) and nearest(whole, hidden):
             return True
-        return protected.covers(self.protected, self.workspace or "", path)
+        return protected.covers((*self.protected, *self.absent), self.workspace or "", path)
 
 
 def home_folder() -> str:
@@ -117,7 +118,7 @@ def resolve_access(policy: Policy) -> Access:
         found = credentials.find(top or workspace, named, unseen, since)
     installed = _in_tools(policy, modes, withheld) if policy._found else []
     withheld = _not_yet_covered({*withheld, *found, *installed}, modes)
-    kept, watched = _protected(policy, grants, top, dot_links)
+    kept, watched, absent = _protected(policy, grants, top, dot_links)
     bounds = {*withheld, *modes}
     access = Access(
         workspace,
@@ -132,6 +133,7 @@ def resolve_access(policy: Policy) -> Access:
         repository=top,
         git_folder=git_folder if git_folder in modes else None,
         installed=tuple(installed),
+        absent=tuple(absent),
     )
     if not grants:
         return access
@@ -227,11 +229,12 @@ def _not_yet_covered(withheld: set[str], modes: dict[str, str]) -> list[str]:
 
 def _protected(
     policy: Policy, grants: list[Grant], checkout: str | None, links: list[str]
-) -> tuple[list[str], list[str]]:
+) -> tuple[list[str], list[str], list[str]]:
+    """The protected paths, those to watch, and the absent ones that no name gives away."""
     modes = {grant.path: grant.mode for grant in grants}
     roots = [path for path, mode in modes.items() if mode != "read" and os.path.isdir(path)]
     if not roots or policy.read_only:
-        return [], []
+        return [], [], []
 
     def mode_around(path: str) -> str:
         while (path := os.path.dirname(path)) != "/" and path not in modes:
@@ -242,7 +245,9 @@ def _protected(
     tops = {*roots, home_folder(), *filter(None, [checkout])}
     places = [path for top in tops for path in protected.places(top)]
     places += filter(None, [source_file(policy)])
-    watched = [path for path in places if path not in modes and mode_around(path) == "write"]
+    odd = (p for p in places if not protected.is_protected(p[1:]) and not os.path.exists(p))
+    absent = sorted({p for p in map(os.path.realpath, odd) if mode_around(p) != "read"})
+    watched = [p for p in (*places, *absent) if p not in modes and mode_around(p) == "write"]
     found = set(links)
     for path in places:
         if os.access(path, os.F_OK, follow_symlinks=False):
@@ -255,7 +260,7 @@ def _protected(
     found.update(trace(state.state_root())[1])
     for real, on_the_way in map(trace, tools_own()):
         found.update(on_the_way, [real] if real not in modes else [])
-    return _outermost(p for p in found if mode_around(p) != "read"), sorted(set(watched))
+    return _outermost(p for p in found if mode_around(p) != "read"), sorted(set(watched)), absent
 
 
 def _links_in(folder: str) -> list[str]:

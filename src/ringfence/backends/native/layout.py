@@ -49,6 +49,7 @@ class Layout(NamedTuple):
     git_folder: str | None = None  # as in `Access`
     git_layer: str = ""  # the scratch folder that holds the changes to that
     git_files: tuple[ShownFile, ...] = ()
+    absent: tuple[str, ...] = ()  # protected paths yet to be made
 
 
 def plan(
@@ -193,6 +194,7 @@ def plan(
         access.git_folder,
         next((_in_scratch(step)[1] for step in mounts if step.target == access.git_folder), ""),
         access.git_files,
+        access.absent,
     )
 
 

@@ -87,7 +87,8 @@ class WallBlueprint(Drawn):
         return explain(note, self.policy, self.wall.layout.hidden)
 
     def protected(self, path: str) -> bool:
-        return covers((*self.wall.layout.protected, *self.wall.layout.hidden), self.cwd, path)
+        layout = self.wall.layout
+        return covers((*layout.protected, *layout.absent, *layout.hidden), self.cwd, path)
 
     def is_current(self) -> bool:
         for path, identity in self._watched:
