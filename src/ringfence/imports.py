@@ -104,7 +104,8 @@ def _is_for_us(frame: "FrameType | None") -> bool:
         if file.startswith(_PACKAGE):
             return True
         is_library = file.startswith((_LIBRARY, "<frozen ")) or _INSTALLED & {*file.split(os.sep)}
-        if not is_library or file.startswith(_ENTRY_POINTS):  # The user installed that back end.
+        is_plug_in = file.startswith(_ENTRY_POINTS) and frame.f_code.co_name == "load"
+        if not is_library or is_plug_in:  # The user installed that back end.
             return False
         frame = frame.f_back
     return False
