@@ -324,3 +324,19 @@ def test_no_ordinary_folder_becomes_a_repository_that_the_host_obeys(box, projec
     assert result.stdout == "ran\n"
     assert sh(project / place, "git planted || true") == ""
     assert os.path.normpath(project / place / "HEAD") in [d.target for d in result.denials]
+
+
+def test_a_token_that_a_read_only_repository_gains_is_masked(project):
+    with Sandbox(workspace=project, workspace_mode="read") as box:
+        sh(project, f"git remote add origin https://me:{TOKEN}@example.com/a.git")
+        said = box.run("git remote -v; cat .git/config").check().stdout
+    assert ("example.com/a.git" in said, TOKEN in said) == (True, False)
+
+
+def test_a_file_that_is_named_in_write_can_be_saved_by_renaming(project):
+    (project / ".env").write_text("old\n")
+    named = [project / ".env", project / ".envrc", project / ".git/config"]
+    with Sandbox(workspace=project, workspace_mode="write", write=named) as box:
+        line = "sed -i s/old/new/ .env .envrc; git config alias.x '!echo ran'"
+        assert box.run(line).check().denials == []
+    assert sh(project, "cat .env .envrc; git x") == "new\nnew\nran\n"

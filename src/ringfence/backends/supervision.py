@@ -77,7 +77,10 @@ class Guard:
         ]
         """Git takes a worktree that it can't see to be gone, and would prune its folder."""
         self._git_files = [f for f in access.git_files if self.mode_of(f.path) != "overlay"]
-        self.has_layer = bool(self.written or self._git_files)
+        self.changes_view = bool(self.written or self._git_files)
+        """Whether programs are to see other files than the host has."""
+        # A config that has no token yet may get one.
+        self.has_layer = self.changes_view or any(os.path.isdir(f"{p}/.git") for p in direct)
         """Whether there is a private layer, which also filters git's files."""
 
     def mode_of(self, path: str) -> str | None:

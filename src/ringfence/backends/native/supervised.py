@@ -21,7 +21,7 @@ from ringfence.launcher.supervisor.view import READ, RUN, WRITE, View
 from ringfence.linux import landlock, seccomp
 from ringfence.linux.mounts import STAGE, WHITEOUT, Mount
 from ringfence.linux.seccomp import supervised
-from ringfence.paths import within
+from ringfence.paths import nearest, within
 from ringfence.policy import Policy
 
 PRIVATE_LAYER = f"{STAGE}/private"
@@ -35,7 +35,7 @@ class Supervision:
     def __init__(self, policy: Policy, access: Access) -> None:
         self._policy, self._access = policy, access
         self._guard = guard = supervision.Guard(policy, access)
-        self.guards = bool(guard.has_layer or guard.exposed or access.dot_entries_of)
+        self.guards = bool(guard.changes_view or guard.exposed or access.dot_entries_of)
         self.calls: tuple[str, ...] = ()
         self._opens_all = guard.shows_endpoints
         # It would act outside a job's label, and capabilities let a job give a file another path.
@@ -81,16 +81,28 @@ class Supervision:
         """Drop the mounts that only hold a folder in place: nothing can be renamed across one."""
         if not self.guards:
             return layout
-        others = [step.target for step in layout.mounts if step.kind in ("bind", "overlay")]
+        needed = [step for step in layout.mounts if not self._is_in_written_folder(step, layout)]
+        others = [step.target for step in needed if step.kind in ("bind", "overlay")]
         mounts = tuple(
             step
-            for step in layout.mounts
+            for step in needed
             if not (step.kind == "pin" and step.writable)
             or any(within(other, step.target) for other in others)
         )
         # The supervisor masks git's files by path, which outlasts a mount over them.
         mounts = tuple(step for step in mounts if not (step.kind == "cover" and step.identity))
         return layout._replace(mounts=mounts, protected=tuple(self._access.protected))
+
+    def _is_in_written_folder(self, step: Mount, layout: Layout) -> bool:
+        """Whether a file that is named in `write` needs no mount, which would stop its renaming."""
+        if step.kind != "bind" or step.folder or not step.writable:
+            return False
+        folders = {each.target: each for each in layout.mounts if each.folder}
+        folders = {
+            path: each for path, each in folders.items() if each.kind != "pin" or not each.writable
+        }
+        around = folders.get(nearest(step.target, folders))
+        return bool(around and around.kind == "bind" and around.writable)
 
     def programs(self) -> tuple[bytes, ...]:
         policy = self._policy
@@ -120,7 +132,9 @@ class Supervision:
             "guards": self.guards,
             "opens all": self._opens_all,
             "ownership": (guard.named, {b"": True, **private}),
-            "private": guard.private_layer(PRIVATE_LAYER) if self.guards else None,
+            "private": guard.private_layer(PRIVATE_LAYER)
+            if self.guards or self._opens_all
+            else None,
             "hidden": supervision.encoded(guard.hidden),
             "listings": os.fsencode(f"{PRIVATE_LAYER}/listings"),
             "explain": explain,
@@ -148,6 +162,7 @@ class Supervision:
                 # Python's own folder is mounted even if it is withheld, as ~/.venv may be.
                 if step.target not in zones or (step.optional and not zones[step.target])
             }
+            zones |= {path: _EVERYTHING for path, mode in self._access.grants if mode == "write"}
             zones |= {PRIVATE_LAYER: 0, f"{PRIVATE_LAYER}/files": _EVERYTHING}
         encoded = {os.fsencode(path): rights for path, rights in zones.items()}
         dotted = self._guard.dotted() if self.guards else None

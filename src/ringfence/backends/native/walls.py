@@ -53,8 +53,9 @@ class WallBlueprint(Drawn):
         self.written_folders, self.watched = self._written, wall.layout.watched
         self.git_folder, self.protected_paths = wall.layout.git_folder, wall.layout.protected
         self._supervisor = marshal.loads(wall.supervisor) if wall.supervisor else None
-        self.holds_back = bool(self._supervisor and self._supervisor["private"])
-        if not (self._supervisor and self._supervisor["guards"]):
+        if self._supervisor and self._supervisor["guards"]:
+            self.holds_back = bool(self._supervisor["private"])
+        else:
             self.mounted_over = _mounted_over(wall.layout.mounts, policy)
         self.git_files = wall.layout.git_files
         self._disk = disk
