@@ -9,7 +9,7 @@ from types import ModuleType
 
 TARGETS = (
     *("frames", "records", "guest", "ferry", "snapshot"),
-    *("hosts", "paths", "dns", "sniff", "packets", "framing", "gitindex"),
+    *("hosts", "paths", "dns", "sniff", "packets", "framing", "gitindex", "gitconfig"),
 )
 FINDINGS = Path(__file__).parent / "findings"
 

@@ -2,7 +2,7 @@
 
 import struct
 
-from ringfence.changes import gitindex
+from ringfence.git import index as gitindex
 
 
 def seeds() -> list[bytes]:

@@ -14,7 +14,6 @@ import pwd
 import re
 from typing import NamedTuple
 
-from ringfence import state
 from ringfence.backends.access import Access
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.launching import PACKAGE
@@ -195,8 +194,8 @@ def plan(policy: Policy, access: Access, wall: Wall, scratch: str) -> View:
     for path in view.places:
         _require_name("python", path)
     # A box's own folder is in the first, so it can't be blacklisted. Firejail works in the second.
-    roots = map(os.path.realpath, (state.state_root(), state.fallback_root()))
-    _leave_out(next(root for root in roots if within(os.path.realpath(scratch), root)), view, links)
+    # The state folder is told from `scratch`, since XDG_STATE_HOME may have changed since.
+    _leave_out(os.path.realpath(f"{scratch}/../.."), view, links)
     for mask in list(view.masks):
         if any(within(path, mask) for path in view.places):
             _leave_out(mask, view, links)
