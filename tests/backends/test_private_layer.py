@@ -340,3 +340,14 @@ def test_a_file_that_is_named_in_write_can_be_saved_by_renaming(project):
         line = "sed -i s/old/new/ .env .envrc; git config alias.x '!echo ran'"
         assert box.run(line).check().denials == []
     assert sh(project, "cat .env .envrc; git x") == "new\nnew\nran\n"
+
+
+def test_the_systems_files_open_as_outside_unless_they_are_hidden(project):
+    line = "head -c4 /usr/bin/env /lib/../bin/env /usr/../usr/bin/sh /usr/nothing /usr/bin/env/x"
+    outside = subprocess.run(line, shell=True, capture_output=True, text=True, env={})
+    with Sandbox(workspace=project, workspace_mode="write") as box:
+        result = box.run(line)
+        assert (result.stdout, result.stderr) == (outside.stdout, outside.stderr)
+        assert box.run("cat /usr/bin/tr > /dev/null").ok
+    with Sandbox(workspace=project, workspace_mode="write", hide=["/usr/bin/tr"]) as box:
+        assert "Permission denied" in box.run("cat /usr/bin/tr").stderr

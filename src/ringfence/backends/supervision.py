@@ -137,6 +137,7 @@ class Guard:
             "rule": protected.OUTERMOST.encode(),
             "holder": protected.HOLDER.encode(),
             "skipped": {os.fsencode(f.path): list(f.skipped) for f in files if f.kind == INDEX},
+            "masked": any(file.kind == CONFIG for file in files),
             "logs": encoded(file.path for file in files if file.kind == LOG),
         }
 

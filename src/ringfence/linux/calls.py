@@ -41,7 +41,7 @@ _AT_RECURSIVE = 0x8000
 _BTIME = 0x800
 
 # Calls added since Linux 5.1 have one number everywhere; pivot_root is older.
-_OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
+_OPEN_TREE, _MOVE_MOUNT, OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}
 _SIGACTION = {"x86_64": 13, "aarch64": 134}
@@ -111,7 +111,7 @@ def restrict_tree(tree: int, attributes: int, *, deep: bool = True, idmap: int =
 def locate(folder: int, path: str | bytes, *, may_be_link: bool = False) -> int:
     """An O_PATH descriptor for `path`, refusing to follow a link in any part of it."""
     how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC | os.O_NOFOLLOW * may_be_link, 0, _NO_LINKS)
-    return check(libc.syscall(_OPENAT2, folder, os.fsencode(path), how, len(how)), path)
+    return check(libc.syscall(OPENAT2, folder, os.fsencode(path), how, len(how)), path)
 
 
 def birth_time(folder: int | None, name: str) -> int | None:

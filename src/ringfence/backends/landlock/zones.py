@@ -158,6 +158,7 @@ class Zones:
             # A rename could bring one of the host's from a written folder into the sandbox's own.
             "ownership": (self.guard.named, {encode(path): not private for path in grounds.roots}),
             "private": private,
+            "grants": supervision.encoded(path for path, _ in access.grants),
             "hidden": supervision.encoded([*self.guard.hidden, *self._unsplit]),
             "own": tuple(map(encode, grounds.roots)),
             "far links": any(_is_far(view, *map(encode, link)) for link in grounds.links_out),

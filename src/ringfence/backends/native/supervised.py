@@ -130,6 +130,7 @@ class Supervision:
             **supervision.calls([*self.calls, "rt_sigaction"]),
             "view": vars(self._view(layout)),
             "guards": self.guards,
+            "grants": supervision.encoded(path for path, _ in self._access.grants),
             "opens all": self._opens_all,
             "ownership": (guard.named, {b"": True, **private}),
             "private": guard.private_layer(PRIVATE_LAYER)

@@ -85,6 +85,12 @@ class Finder:
         """Whether any file has a shown path that the kernel wouldn't give for it."""
         return bool(self.view.copy or self._listed or (self.private and self.private.roots))
 
+    @property
+    def may_differ(self) -> bool:
+        """Beside mounts: whether programs are to see anything other than the kernel shows."""
+        private = self.private
+        return bool(self.view.dotted or (private and (private.roots or private.git.is_in_use)))
+
     def is_hidden(self, shown: bytes) -> bool:
         """Whether the host has `shown`, or could have it, and the policy hides it."""
         for path in upwards(shown):

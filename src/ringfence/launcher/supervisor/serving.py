@@ -24,6 +24,7 @@ from ringfence.launcher.supervisor.opening import WRITING, Opener
 from ringfence.launcher.supervisor.ownership import Ownership
 from ringfence.launcher.supervisor.processes import Headcount
 from ringfence.launcher.supervisor.sockets import Sockets
+from ringfence.launcher.supervisor.system_files import SystemFiles
 from ringfence.launcher.supervisor.terminals import Terminals
 from ringfence.launcher.supervisor.view import READ, WRITE, View
 from ringfence.linux import landlock, notify
@@ -88,6 +89,9 @@ class Supervisor:
         self._explains = plan["explain"]
         self._observed: dict[int, tuple[str, int, int]] = plan["observed"]
         self._plain = {} if self._explains else plan["usually plain"]
+        self._system = SystemFiles(view, plan["grants"])
+        rows = self._plain.items() if self._opens_all else ()
+        self._opens = {number: places[0] for number, (kind, places) in rows if kind == table.OPENS}
         self._prefixes, self._split = view.plain, view.split
         self._system_prefixes = tuple(
             prefix
@@ -140,6 +144,9 @@ class Supervisor:
                 if self._is_plain(notice):
                     notify.answer(fd, notice[0], notify.CONTINUE)
                     return b""
+                place = self._opens.get(notice[2])
+                if place is not None and self._system.answer(fd, notice, place):
+                    return b""
             except OSError:  # The caller was interrupted or killed.
                 return b""
             call = Call(fd, notice)
@@ -159,6 +166,8 @@ class Supervisor:
         if not (row := self._plain.get(notice[2])):
             return False
         kind, places = row
+        if kind == table.READS and self._has_mounts and not self._finder.may_differ:
+            return True
         if kind == table.LISTS:
             return not (self._private and self._private.roots)
         if kind == table.WRITES and self._has_mounts:
