@@ -170,6 +170,9 @@ class Supervisor:
             return True
         if kind == table.LISTS:
             return not (self._private and self._private.roots)
+        if kind == table.RUNS:  # A script's interpreter may be in a copy.
+            path = None if self._finder.view.copy else peek(notice[1], notice[3])
+            return bool(path and b".." not in path and path.startswith(self._system_prefixes))
         if kind == table.WRITES and self._has_mounts:
             return False
         if kind and (self._split or self._opens_all):

@@ -120,7 +120,7 @@ FOR_OVERLAYS: dict[str, Handler] = {
     "renameat2": lambda d, c, a: d.changer.rename_if_folder(c, *a[:5]),
 }
 
-READS, OPENS, WRITES, LISTS = range(4)
+READS, OPENS, WRITES, LISTS, RUNS = range(5)
 # Landlock alone judges these well, unless a path is special. Each has its kind and paths' places.
 USUALLY_PLAIN = {
     name: (kind, places)
@@ -128,6 +128,7 @@ USUALLY_PLAIN = {
         (READS, (0,), "stat lstat access readlink chdir statfs"),
         (READS, (1,), "newfstatat statx faccessat faccessat2 readlinkat"),
         (LISTS, (), "getdents64"),
+        (RUNS, (0,), "execve"),
         (OPENS, (0,), "open"),
         (OPENS, (1,), "openat"),
         (WRITES, (0,), "creat mkdir mknod unlink rmdir"),
