@@ -78,31 +78,20 @@ class Supervision:
         return step._replace(stand_ins=(*step.stand_ins, *rows))
 
     def _adjust(self, layout: Layout) -> Layout:
-        """Drop the mounts that only hold a folder in place: nothing can be renamed across one."""
+        """Drop the mounts whose job the supervisor does: nothing can be renamed across one."""
         if not self.guards:
             return layout
-        needed = [step for step in layout.mounts if not self._is_in_written_folder(step, layout)]
+        folders = {s.target: s for s in layout.mounts if s.folder and not _only_holds(s)}
+        needed = [step for step in layout.mounts if not _is_in_written_folder(step, folders)]
         others = [step.target for step in needed if step.kind in ("bind", "overlay")]
         mounts = tuple(
             step
             for step in needed
-            if not (step.kind == "pin" and step.writable)
-            or any(within(other, step.target) for other in others)
+            if not _only_holds(step) or any(within(other, step.target) for other in others)
+            # The supervisor masks git's files by path, which outlasts a mount over them.
+            if not (step.kind == "cover" and step.identity)
         )
-        # The supervisor masks git's files by path, which outlasts a mount over them.
-        mounts = tuple(step for step in mounts if not (step.kind == "cover" and step.identity))
         return layout._replace(mounts=mounts, protected=tuple(self._access.protected))
-
-    def _is_in_written_folder(self, step: Mount, layout: Layout) -> bool:
-        """Whether a file that is named in `write` needs no mount, which would stop its renaming."""
-        if step.kind != "bind" or step.folder or not step.writable:
-            return False
-        folders = {each.target: each for each in layout.mounts if each.folder}
-        folders = {
-            path: each for path, each in folders.items() if each.kind != "pin" or not each.writable
-        }
-        around = folders.get(nearest(step.target, folders))
-        return bool(around and around.kind == "bind" and around.writable)
 
     def programs(self) -> tuple[bytes, ...]:
         policy = self._policy
@@ -168,3 +157,16 @@ class Supervision:
         encoded = {os.fsencode(path): rights for path, rights in zones.items()}
         dotted = self._guard.dotted() if self.guards else None
         return View(encoded, {}, (), unsplit=encoded, dotted=dotted)
+
+
+def _only_holds(step: Mount) -> bool:
+    """Whether all that it does is keep a folder in its place."""
+    return step.kind == "pin" and step.writable
+
+
+def _is_in_written_folder(step: Mount, folders: dict[str, Mount]) -> bool:
+    """Whether it is a file that is named in `write`, and is writable without a mount of its own."""
+    if step.kind != "bind" or step.folder or not step.writable:
+        return False
+    around = folders.get(nearest(step.target, folders))
+    return bool(around and around.kind == "bind" and around.writable)
