@@ -27,9 +27,6 @@ CANNOT_PASS = {
     "setting the setgid bit": ["test_os.MakedirTests.test_exist_ok_s_isgid_directory"],
 }
 
-# A signal can interrupt a call that waits for the supervisor, and `os.kill` doesn't try again.
-CANNOT_PASS_ON_LANDLOCK = ["test_signal.StressTest.test_stress_delivery_simultaneous"]
-
 RUNNER = Path(__file__).with_name("cpython_cases.py").read_text()
 NOBODY = 65534
 IS_ROOT = os.geteuid() == 0
@@ -78,15 +75,14 @@ def inside(names):
     return json.loads(result.files["outcomes.json"])
 
 
-def test_what_passes_outside_passes_inside(tmp_path, backend):
+def test_what_passes_outside_passes_inside(tmp_path):
     probe = [PYTHON, "-I", "-c", "import test.test_os"]
     if (
         not shutil.which(PYTHON)
         or subprocess.run(probe, cwd=tmp_path, capture_output=True).returncode
     ):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{PYTHON} has no test suite")
-    kinds = [*CANNOT_PASS.values(), CANNOT_PASS_ON_LANDLOCK * (backend == "landlock")]
-    excused = {f"test.{case}" for cases in kinds for case in cases}
+    excused = {f"test.{case}" for cases in CANNOT_PASS.values() for case in cases}
 
     def differences(module, baseline, sandboxed):
         expected, found = set(baseline.result()["passed"]), sandboxed.result()

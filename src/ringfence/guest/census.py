@@ -9,15 +9,22 @@ inherit it through setsid, double forks and exec, and seccomp refuses to change 
 
 from __future__ import annotations
 
+import contextlib
 import os
 import resource
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from ringfence.guest.signals import signal
+
 _TICKS = os.sysconf("SC_CLK_TCK")
 
 tag_limit = 10
 """RLIMIT_LOCKS, unless this guest may itself be a job, for which that one is taken."""
+
+tracer: Callable[[os.waitid_result], bool] | None = None
+"""Set once the guest traces a process. It takes the events that are not a child's end."""
+_MOST_EVENTS = 64
 
 
 class Status(NamedTuple):
@@ -64,11 +71,30 @@ def reap(
     flags: int, tag_of: Callable[[int], int] = tag_of
 ) -> tuple[int, int, int, float, int] | None:
     """The pid, tag, wait status, CPU seconds and peak bytes of a child that has ended."""
-    if not (found := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT | flags)):
+    if not (found := _ended_child(flags)):
         return None
     tag = tag_of(found.si_pid)
     pid, status, used = os.wait4(found.si_pid, 0)
     return pid, tag, status, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024
+
+
+def _ended_child(flags: int) -> os.waitid_result | None:
+    taken = 0
+    while (found := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT | flags)) and tracer:
+        if not tracer(found):
+            break
+        if (taken := taken + 1) >= _MOST_EVENTS and flags & os.WNOHANG:
+            os.kill(os.getpid(), signal.SIGCHLD)  # The guest's other work has its turn first.
+            return None
+    return found
+
+
+def reap_threads(pid: int) -> None:
+    """A traced thread that has ended counts as running until its tracer has waited for it."""
+    for thread in map(int, threads(pid) if tracer else ()):
+        if thread != pid:
+            with contextlib.suppress(ChildProcessError):
+                os.waitid(os.P_PID, thread, os.WEXITED | os.WNOHANG)
 
 
 def members() -> Iterator[int]:

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from ringfence.guest.census import Status
+from ringfence.guest.census import Status, reap_threads
 from ringfence.guest.signals import signal
 
 if sys.platform == "darwin":
@@ -144,6 +144,7 @@ def _kill_those_seen(tag: int, resident: int, after: int) -> bool:
     for pid in _select(processes, tag, resident, after):
         if processes[pid].runs:
             seen |= _send(pid, signal.SIGKILL)
+            reap_threads(pid)
     return seen
 
 

@@ -12,6 +12,7 @@ from ringfence.linux.calls import check, libc
 
 CAP_SYS_ADMIN = 21
 _CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
+_LISTEN, _WAIT_KILLABLY, _RESTART = 8, 32, 64  # SECCOMP_FILTER_FLAG_*
 _Sets = ctypes.c_uint32 * 6
 _Program = ctypes.c_char_p * 2
 
@@ -116,9 +117,17 @@ def filter_calls(program: bytes) -> None:
 
 def filter_calls_with_listener(program: bytes) -> int:
     """Install a seccomp program that hands some calls to whoever holds the descriptor returned."""
-    number, listener, wait_killably = calls.SECCOMP[os.uname().machine], 8, 32
-    fd = libc.syscall(number, 1, listener | wait_killably, _header(program))
-    return check(fd if fd >= 0 else libc.syscall(number, 1, listener, _header(program)), "seccomp")
+    # A kernel refuses the flags that it doesn't know.
+    for flags in (_LISTEN | _WAIT_KILLABLY | _RESTART, _LISTEN | _WAIT_KILLABLY, _LISTEN):
+        if (fd := libc.syscall(calls.SECCOMP[os.uname().machine], 1, flags, _header(program))) >= 0:
+            break
+    return check(fd, "seccomp")
+
+
+def restarts_supervised_calls() -> bool:
+    """Whether a call is made again after a signal has ended its wait for a listener (Linux 7.4)."""
+    libc.syscall(calls.SECCOMP.get(os.uname().machine, -1), 1, _LISTEN | _RESTART, None)
+    return ctypes.get_errno() == errno.EFAULT  # It took the flags, and went on to the program.
 
 
 def become_traceable() -> None:

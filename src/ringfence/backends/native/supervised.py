@@ -17,6 +17,7 @@ from ringfence.backends import endpoints, supervision
 from ringfence.backends.access import Access
 from ringfence.backends.native.layout import Layout
 from ringfence.backends.native.walls import Wall
+from ringfence.launcher.supervisor import table
 from ringfence.launcher.supervisor.view import READ, RUN, WRITE, View
 from ringfence.linux import landlock, seccomp
 from ringfence.linux.mounts import STAGE, WHITEOUT, Mount
@@ -116,7 +117,7 @@ class Supervision:
             if step.kind in ("bind", "overlay", "scratch")
         }
         return {
-            **supervision.calls([*self.calls, "rt_sigaction"]),
+            **supervision.calls([*self.calls, *table.FOR_SIGNALS]),
             "view": vars(self._view(layout)),
             "guards": self.guards,
             "grants": supervision.encoded(path for path, _ in self._access.grants),

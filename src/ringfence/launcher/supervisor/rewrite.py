@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import os
 import struct
 from typing import Callable  # noqa: UP035
 
 from ringfence.launcher.supervisor.call import ANSWERED, Call
-from ringfence.linux import notify
-from ringfence.linux.calls import check, libc
+from ringfence.linux import notify, ptrace
 
-_SEIZE, _INTERRUPT, _DETACH, _GET_REGISTERS, _SET_REGISTERS = 0x4206, 0x4207, 17, 0x4204, 0x4205
-_POKE = 5
-_RESTART = 513  # ERESTARTNOINTR
-_ANY_THREAD = 0x40000000
 _RED_ZONE = 128
 _MOST_ARGUMENTS = 10_000  # They have to fit in what the stack has to spare.
 _MOST_PUSHED = 8 * _MOST_ARGUMENTS + 4096
-# The number of registers, and the places of the stack pointer and of the first two arguments.
-_REGISTERS = {"x86_64": (27, 19, (14, 13)), "aarch64": (34, 31, (0, 1))}
+# The places of the stack pointer and of the first two arguments among the registers.
+_REGISTERS = {"x86_64": (19, (14, 13)), "aarch64": (31, (0, 1))}
 
 
 def repeat(call: Call, place: int, path: bytes) -> int:
@@ -56,8 +50,7 @@ class _Stack:
         data += bytes(-len(data) % 8)
         self._top -= len(data)
         for n, (word,) in enumerate(struct.iter_unpack("Q", data)):
-            address = ctypes.c_void_p(self._top + 8 * n)
-            libc.ptrace(_POKE, self._thread, address, ctypes.c_void_p(word))
+            ptrace.request(ptrace.POKE, self._thread, word, self._top + 8 * n)
         return self._top
 
 
@@ -65,28 +58,27 @@ def _again(call: Call, arguments: Callable[[_Stack], dict[int, int]]) -> bool:
     """Restart the call with some of its first two arguments replaced, unless a debugger has it."""
     thread = call.thread
     call.confirm()
-    if libc.ptrace(_SEIZE, thread, None, None) < 0:
+    is_seized = ptrace.request(ptrace.SEIZE, thread)  # If not, `restarting` may have it already.
+    if not ptrace.request(ptrace.INTERRUPT, thread):
         return False
-    libc.ptrace(_INTERRUPT, thread, None, None)
     try:
-        notify.answer(call.listener, call.ticket, -_RESTART)
+        notify.answer(call.listener, call.ticket, -ptrace.RESTART)
     finally:
         # If it has died instead, it is left for the guest to reap.
-        stop = os.waitid(os.P_PID, thread, os.WEXITED | os.WSTOPPED | os.WNOWAIT | _ANY_THREAD)
+        flags = os.WEXITED | os.WSTOPPED | os.WNOWAIT | ptrace.ANY_THREAD
+        stop = os.waitid(os.P_PID, thread, flags)
     signal = stop.si_status if stop and stop.si_status < 256 else 0
     try:
-        count, stack, places = _REGISTERS[os.uname().machine]
-        registers, general = (ctypes.c_uint64 * count)(), ctypes.c_void_p(1)
-        span = (ctypes.c_uint64 * 2)(ctypes.addressof(registers), 8 * count)
-        check(libc.ptrace(_GET_REGISTERS, thread, general, span), "")
-        top = registers[stack] - _RED_ZONE
-        if top - _MOST_PUSHED < call.arguments[1] < top:  # `interpret` has put those there.
-            top = call.arguments[1]
-        for place, value in arguments(_Stack(thread, top)).items():
-            registers[places[place]] = value
-        check(libc.ptrace(_SET_REGISTERS, thread, general, span), "")
+        stack, places = _REGISTERS[os.uname().machine]
+        with ptrace.registers(thread) as registers:
+            top = registers[stack] - _RED_ZONE
+            if top - _MOST_PUSHED < call.arguments[1] < top:  # `interpret` has put those there.
+                top = call.arguments[1]
+            for place, value in arguments(_Stack(thread, top)).items():
+                registers[places[place]] = value
     finally:
-        libc.ptrace(_DETACH, thread, None, ctypes.c_void_p(signal))
+        if is_seized:
+            ptrace.request(ptrace.DETACH, thread, signal)
     return True
 
 

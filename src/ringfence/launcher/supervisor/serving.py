@@ -23,11 +23,12 @@ from ringfence.launcher.supervisor.loopback import Loopback, own_address
 from ringfence.launcher.supervisor.opening import WRITING, Opener
 from ringfence.launcher.supervisor.ownership import Ownership
 from ringfence.launcher.supervisor.processes import Headcount
+from ringfence.launcher.supervisor.restarting import Restarter
 from ringfence.launcher.supervisor.sockets import Sockets
 from ringfence.launcher.supervisor.system_files import SystemFiles
 from ringfence.launcher.supervisor.terminals import Terminals
 from ringfence.launcher.supervisor.view import READ, WRITE, View
-from ringfence.linux import landlock, notify
+from ringfence.linux import landlock, notify, ptrace
 from ringfence.linux.calls import check, libc
 from ringfence.linux.memory import peek
 
@@ -41,7 +42,6 @@ _NO_DATA = os.O_DIRECTORY | os.O_PATH
 _ALWAYS_TOLD = (b"h", b"H", b"p")  # Hidden paths, and what protects one, need no `explain`.
 _DOT_NAME = re.compile(rb"(?:\A|/)\.[^/]")
 _RETRY_TIMES = (200_000, 10_000_000)  # nanoseconds, at first and at most
-_RESTART_IF_ASKED = -512  # ERESTARTSYS
 
 
 class Supervisor:
@@ -77,6 +77,7 @@ class Supervisor:
             changer,
             Sockets(local, self.loopback, plan["landlock"] >= landlock.FIRST_WITH_CONNECT),
             Headcount(plan["processes"], tally, {numbers.get(name, -1) for name in table.FORKS}),
+            Restarter(plan["names"], finder),
         )
         handlers = dict(table.HANDLERS)
         if self._has_mounts:
@@ -262,7 +263,8 @@ class Supervisor:
                 if not self._settle(call):
                     if not call.is_interrupted():
                         continue
-                    notify.answer(call.listener, call.ticket, call.progress or _RESTART_IF_ASKED)
+                    result = call.progress or -ptrace.RESTART_IF_ASKED
+                    notify.answer(call.listener, call.ticket, result)
             self._end_wait(call)
         self._set_timer(min(2 * self._pause, _RETRY_TIMES[1]) if self._waiting else 0)
 

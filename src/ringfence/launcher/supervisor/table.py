@@ -11,6 +11,7 @@ from ringfence.launcher.supervisor.changing import REMOVE_FOLDER, Changer
 from ringfence.launcher.supervisor.finder import CWD, Finder
 from ringfence.launcher.supervisor.looking import NO_FOLLOW, Looker
 from ringfence.launcher.supervisor.opening import Opener
+from ringfence.launcher.supervisor.restarting import Restarter
 from ringfence.launcher.supervisor.sockets import Sockets
 
 
@@ -21,6 +22,7 @@ class Desks(NamedTuple):
     changer: Changer
     sockets: Sockets
     headcount: processes.Headcount
+    restarter: Restarter
 
 
 Handler = Callable[[Desks, Call, "tuple[int, ...]"], int]
@@ -30,7 +32,14 @@ _DONT_FOLLOW_WATCH = 0x02000000
 OUR_CALLS = ("fstat", "statx", "renameat2")  # which the supervisor makes by number
 FORKS = ("clone", "fork", "vfork")
 
+# Every supervisor has these, so that a signal doesn't fail the calls that wait for it.
+FOR_SIGNALS: dict[str, Handler] = {
+    "rt_sigaction": lambda d, c, a: processes.restart_after_children(c, a[1]),
+    **dict.fromkeys(("alarm", "setitimer", "timer_create"), lambda d, c, a: d.restarter.follow(c)),
+    "ptrace": lambda d, c, a: d.restarter.give_way(c, *a[:2]),
+}
 HANDLERS: dict[str, Handler] = {
+    **FOR_SIGNALS,
     "open": lambda d, c, a: d.opener.open(c, CWD, *a[:3]),
     "openat": lambda d, c, a: d.opener.open(c, *a[:4]),
     "creat": lambda d, c, a: d.opener.open(c, CWD, a[0], _CREAT, a[1]),
@@ -96,7 +105,6 @@ HANDLERS: dict[str, Handler] = {
     **dict.fromkeys(FORKS, lambda d, c, a: d.headcount.fork(c)),
     "kill": lambda d, c, a: processes.kill(c, *a[:2]),
     "fcntl": lambda d, c, a: processes.aim_widely(c, a[2]),
-    "rt_sigaction": lambda d, c, a: processes.restart_after_children(c, a[1]),
     **dict.fromkeys(("setpriority", "ioprio_set"), lambda d, c, a: processes.aim(c, a[1])),
     **dict.fromkeys(
         (

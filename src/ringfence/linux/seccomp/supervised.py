@@ -7,6 +7,7 @@ judge goes to the supervisor. A user's profile can only narrow these.
 import errno
 from typing import NamedTuple
 
+from ringfence.linux import privilege, ptrace
 from ringfence.linux.notify import ENROLLING
 from ringfence.linux.seccomp import bpf, rules
 from ringfence.linux.seccomp.bpf import (
@@ -75,7 +76,7 @@ def program(machine: str, host: Host) -> bytes:
     table = numbers(machine)
     decisions = rules.decisions(machine, allowlist=True, noexec=host.noexec)
     usual = {name: decisions[number] for name, number in table.items()}
-    special = _supervised(usual, (*ON_FILES, *_ON_THE_HOST, *host.others))
+    special = _supervised(machine, usual, (*ON_FILES, *_ON_THE_HOST, *host.others))
     for name in _ON_A_PROCESS.split():
         special[name] = Test(low(0), EQUALS, 0, usual[name], handed_over(usual[name], ALLOW))
     special |= dict.fromkeys(_HOST_WIDE.split(), REFUSE)
@@ -96,15 +97,15 @@ def beside_mounts(
     """The usual program of a sandbox with namespaces, with the calls in `names` handed over."""
     table = numbers(machine)
     decisions = rules.decisions(machine, allowlist=allowlist, noexec=noexec)
-    special = _supervised({name: decisions[number] for name, number in table.items()}, names)
+    usual = {name: decisions[number] for name, number in table.items()}
+    special = _supervised(machine, usual, names)
     no_data = _PATH_ONLY | _DIRECTORY[machine]
     if "stat" not in names and not explain:  # Only a file's data is of interest.
         for name, flags in (("open", 1), ("openat", 2)):
             if name in special:
-                usual = decisions[table[name]]
-                special[name] = Test(low(flags), HAS_BITS, no_data, usual, special[name])
+                special[name] = Test(low(flags), HAS_BITS, no_data, usual[name], special[name])
     if "sendmsg" in names:
-        special |= _addressing(decisions[table["clone"]])
+        special |= _addressing(usual["clone"])
     decisions = rules.explained(machine, decisions) if explain else decisions
     for name in special.keys() & table.keys():
         decisions[table[name]] = special[name]
@@ -129,7 +130,9 @@ def after_enrolling(machine: str) -> bytes:
     return rules.assemble(machine, decisions)
 
 
-def _supervised(usual: dict[str, Decision], names: tuple[str, ...]) -> dict[str, Decision]:
+def _supervised(
+    machine: str, usual: dict[str, Decision], names: tuple[str, ...]
+) -> dict[str, Decision]:
     """The decisions that hand `names` over, and those that any supervisor relies on."""
     found = {name: handed_over(usual[name], ALLOW) for name in names if name in usual}
     for name, flags in (("newfstatat", 3), ("statx", 2)):
@@ -137,6 +140,12 @@ def _supervised(usual: dict[str, Decision], names: tuple[str, ...]) -> dict[str,
             found[name] = Test(low(flags), HAS_BITS, _EMPTY_PATH, ALLOW, NOTIFY)
     is_set = Test(low(1), EQUALS, 0, Test(high(1), EQUALS, 0, ALLOW, NOTIFY), NOTIFY)
     found["rt_sigaction"] = Test(low(0), EQUALS, _SIGCHLD, is_set, ALLOW)
+    if machine == "x86_64" and not privilege.restarts_supervised_calls():
+        found["setitimer"] = found["timer_create"] = NOTIFY
+        found["alarm"] = Test(low(0), EQUALS, 0, ALLOW, NOTIFY)
+        attaching = (ptrace.TRACE_ME, ptrace.ATTACH, ptrace.SEIZE)
+        tracing = usual["ptrace"]
+        found["ptrace"] = one_of(low(0), attaching, handed_over(tracing, ALLOW), tracing)
     # A listener of its own would be asked in the supervisor's place, once that was gone.
     found["seccomp"] = Test(low(1), HAS_BITS, _NEW_LISTENER, REFUSE, ALLOW)
     # The supervisor can't read the arguments of a process that isn't dumpable.
