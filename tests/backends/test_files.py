@@ -3,6 +3,7 @@
 import os
 import socket
 import stat
+import subprocess
 import sys
 
 import pytest
@@ -216,3 +217,32 @@ def test_a_part_of_the_system_can_be_hidden():
     assert refused(ringfence.run("ls /etc/ssl/certs", hide=["/etc/ssl"]), UNSEEN)
     with pytest.raises(PolicyError, match="can't be hidden"):
         ringfence.run("true", hide=["/proc/cpuinfo"])
+
+
+@pytest.mark.only("native", "landlock")
+def test_a_home_folder_among_the_systems_is_not_shown(monkeypatch):
+    look = ["cat", "/usr/share/doc/bash/copyright"]
+    if not os.path.exists(look[1]):
+        pytest.skip("needs Debian's documentation")
+    assert ringfence.run(look).ok
+    monkeypatch.setenv("HOME", "/usr/share/doc")
+    assert not ringfence.run(look).ok
+    assert ringfence.run("echo own > ~/file; ls ~").stdout == "file\n"
+
+
+@pytest.mark.only("native", "landlock")
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs a /usr of its own")
+def test_a_pipe_among_the_systems_files_opens_only_if_it_is_named(tmp_path, backend):
+    script = f"""
+        mkdir layer work; mount -t tmpfs none layer; mkdir layer/upper layer/work
+        mount -t overlay none -o lowerdir=/usr,upperdir=layer/upper,workdir=layer/work /usr
+        mkfifo -m 666 /usr/pipe; exec 7<>/usr/pipe; cd work
+        for flag in --read=/usr/pipe --timeout=20; do
+            echo "$flag" >&7
+            "$0" -m ringfence run --backend {backend} --workspace-mode write "$flag" \\
+                -- head -n1 /usr/pipe 7<&- || true
+        done
+    """
+    line = ["unshare", "-m", "bash", "-ec", script, sys.executable]
+    done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "--read=/usr/pipe\n" and "Permission denied" in done.stderr

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from ringfence import state
 from ringfence.backends import protected, repository
 from ringfence.backends.callers_python import tools_own
+from ringfence.credential_names import IN_HOME
 from ringfence.errors import PolicyError
 from ringfence.git.shown import INDEX, ShownFile
 from ringfence.guest import globs
 from ringfence.paths import nearest, within
 from ringfence.policy import Policy, source_file
-from ringfence.policy.credentials import IN_HOME
 
 MAX_HIDDEN = 4096
 MAX_SEARCHED = 2_000_000
@@ -40,6 +40,8 @@ class Access(NamedTuple):
     protected: list[str]  # read-only inside what is writable; some are links
     watched: list[str]  # where such files are, or could be made, in folders written directly
     credentials: tuple[str, ...] = ()  # those of `withheld` that are untracked, in the project
+    shown_credentials: tuple[str, ...] = ()  # the project's other paths with such a name
+    expected_credentials: tuple[str, ...] = ()  # where the user is likely to make one
     dot_entries_of: str | None = None  # the real home folder, if its dot entries need naming
     repository: str | None = None  # the top of the checkout, if it is opened above the workspace
     git_folder: str | None = None  # the (shared) git folder, if it is granted outside the workspace
@@ -110,12 +112,12 @@ def resolve_access(policy: Policy) -> Access:
     if hides_dots:
         dot_entries, dot_links = _dot_entries(home, modes, workspace)
         withheld += dot_entries
-    found: list[str] = []
+    found, shown, expected = list[str](), list[str](), list[str]()
     if workspace:
         from ringfence.backends import credentials
 
         unseen = masked.union(path for path in withheld if not within(workspace, path))
-        found = credentials.find(top or workspace, named, unseen, since)
+        found, shown, expected = credentials.find(top or workspace, named, unseen, since)
     installed = _in_tools(policy, modes, withheld) if policy._found else []
     withheld = _not_yet_covered({*withheld, *found, *installed}, modes)
     kept, watched, absent = _protected(policy, grants, top, dot_links)
@@ -129,6 +131,8 @@ def resolve_access(policy: Policy) -> Access:
         [path for path in kept if nearest(path, bounds) in modes],
         watched,
         credentials=tuple(sorted(set(found).intersection(withheld))),
+        shown_credentials=tuple(shown),
+        expected_credentials=tuple(expected),
         dot_entries_of=home if hides_dots else None,
         repository=top,
         git_folder=git_folder if git_folder in modes else None,

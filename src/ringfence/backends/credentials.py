@@ -13,19 +13,20 @@ import os
 import stat
 import weakref
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from ringfence import listing, portable, state
+from ringfence import credential_names, listing, portable, state
 from ringfence.backends import repository
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.paths import nearest, within
-from ringfence.policy import credentials
 
 if TYPE_CHECKING:
     from ringfence.git.index import Staged
 
 MAX_FOUND = 4096
 MAX_SEARCHED = 20_000_000
+_MAX_EXPECTED = 64
+_USUAL = (".env", ".env.local")
 _MAX_HASHED = 16 << 20
 _MAX_PATH = 3800  # bytes; no wall could name a longer one, and only a sandbox would make it
 
@@ -34,8 +35,14 @@ _in_tree: dict[str, tuple[weakref.ref[listing.Listings], list[str]]] = {}
 _MAX_TREES = 32
 
 
-def find(root: str, named: Collection[str], unseen: Collection[str], since_ns: int) -> list[str]:
-    """The real paths to hide beneath `root`. Those at or beneath `unseen` are hidden already.
+class Found(NamedTuple):
+    hidden: list[str]
+    shown: list[str]  # named like a credential all the same, as a tracked one is
+    expected: list[str]  # where there is none yet, and the user is likely to make one
+
+
+def find(root: str, named: Collection[str], unseen: Collection[str], since_ns: int) -> Found:
+    """The real paths beneath `root`. Those at or beneath `unseen` are hidden already.
 
     A listing of `root` that began at `since_ns` or later is used again.
     """
@@ -45,10 +52,10 @@ def find(root: str, named: Collection[str], unseen: Collection[str], since_ns: i
     for folder in listings.unlisted:
         if not nearest(f"{root}/{folder}", unseen):
             paths += _search(root, folder, locked, budget)
+    present = [f"{root}/{path}" for path in paths if credential_names.is_credential(path)]
+    present = [p for p in present if not nearest(p, unseen) and len(os.fsencode(p)) <= _MAX_PATH]
     found = set()
-    for path in (f"{root}/{path}" for path in paths):
-        if nearest(path, unseen) or len(os.fsencode(path)) > _MAX_PATH:
-            continue
+    for path in present:
         if real := _holder(root, path):
             found.add(real)
         if len(found) > MAX_FOUND:
@@ -58,19 +65,29 @@ def find(root: str, named: Collection[str], unseen: Collection[str], since_ns: i
     hidden += [path for path in locked if path not in named]
     if len(hidden) > MAX_FOUND:
         raise _too_many(root)
-    return [path for path in hidden if not nearest(path, unseen)]
+    wanted = {*_USUAL, *filter(None, map(credential_names.made_from, paths))}
+    expected = [f"{root}/{path}" for path in sorted(wanted, key=lambda p: (p.count("/"), p))]
+    closed = {*unseen, *hidden}
+    return Found(
+        [path for path in hidden if not nearest(path, unseen)],
+        sorted(set(present).difference(hidden)),
+        [p for p in expected[:_MAX_EXPECTED] if not (nearest(p, closed) or os.path.lexists(p))],
+    )
 
 
 def _named_like_one(root: str, listings: listing.Listings) -> list[str]:
-    """Relative paths. An unchanged tree costs nothing, and an unchanged folder one look-up."""
+    """Relative paths, with their templates'.
+
+    An unchanged tree costs nothing, and an unchanged folder one look-up.
+    """
     if (known := _in_tree.get(root)) and known[0]() is listings:
         return known[1]
     found = []
     for folder, each in listings.items():
         if (names := _in_folder.get(each)) is None:
-            names = _in_folder[each] = credentials.candidates(each.names)
+            names = _in_folder[each] = credential_names.candidates(each.names)
         found += [f"{folder}/{name}" if folder else name for name in names]
-    found = list(filter(credentials.is_credential, found))
+    found = [p for p in found if credential_names.is_credential(p) or credential_names.made_from(p)]
     if len(_in_tree) >= _MAX_TREES:
         _in_tree.clear()
     _in_tree[root] = weakref.ref(listings), found
@@ -93,7 +110,7 @@ def _search(root: str, top: str, locked: list[str], budget: Iterator[int]) -> It
                             "for credentials; name a smaller folder, or `hide` the largest ones"
                         )
                     path = os.path.join(folder, entry.name)
-                    if credentials.is_credential(path):
+                    if credential_names.is_credential(path):
                         yield path
                     if entry.is_dir(follow_symlinks=False):
                         pending.append(path)
@@ -124,9 +141,10 @@ def _holder(root: str, path: str) -> str | None:
         return None
     if not os.path.lexists(real):
         return could_be_unlocked(root, path) if _is_barred(path) else None
-    if real != path and (credentials.is_template(os.path.basename(real)) or "/.git/" in f"{real}/"):
+    is_template = credential_names.is_template(os.path.basename(real))
+    if real != path and (is_template or "/.git/" in f"{real}/"):
         return None
-    if credentials.is_variables_file(os.path.basename(path)) and os.path.isdir(real):
+    if credential_names.is_variables_file(os.path.basename(path)) and os.path.isdir(real):
         marks = ("pyvenv.cfg", "conda-meta", "bin/activate")
         is_venv = any(os.path.lexists(f"{real}/{mark}") for mark in marks)
         return None if is_venv or not os.path.basename(path).startswith(".") else real

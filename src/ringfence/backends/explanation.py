@@ -4,9 +4,10 @@ import os
 import re
 from collections.abc import Sequence
 
+from ringfence import credential_names
 from ringfence.errors import RingfenceError
 from ringfence.paths import within
-from ringfence.policy import Policy, credentials
+from ringfence.policy import Policy
 from ringfence.result import Denial
 
 _NOT_IN_HIDE = "remove what matches it from hide"
@@ -80,7 +81,7 @@ def names_refused(output: bytes) -> list[str]:
     """The paths in a program's error messages that may be those of credentials."""
     lines = [line for line in os.fsdecode(output).splitlines() if re.search(_REFUSAL, line)]
     words = {os.path.normpath(word) for line in lines for word in re.findall(_NAME, line)}
-    return sorted(word for word in words if credentials.candidates(word.split("/")))
+    return sorted(word for word in words if credential_names.candidates(word.split("/")))
 
 
 def of_credentials(names: list[str], policy: Policy) -> list[Denial]:

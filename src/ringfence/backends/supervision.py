@@ -113,6 +113,16 @@ class Guard:
         kept = (b".git",) if access.workspace == access.dot_entries_of else ()
         return os.fsencode(access.dot_entries_of), kept
 
+    def new_credentials(self) -> tuple[bytes, bytes | None, list[bytes]] | None:
+        """`NewCredentials`' arguments, if some of the project is used directly."""
+        access = self._access
+        project = access.repository or access.workspace
+        if not (project and access.workspace) or self.mode_of(project) == "overlay":
+            return None
+        is_overlay = self.mode_of(access.workspace) == "overlay"
+        overlay = os.fsencode(access.workspace) if is_overlay else None
+        return os.fsencode(project), overlay, encoded(access.shown_credentials)
+
     def private_layer(self, folder: str) -> dict[str, Any] | None:
         """The plan of a private layer in `folder`, if there is to be one."""
         if not self.has_layer:

@@ -8,10 +8,10 @@ import os
 from ringfence import portable, state
 from ringfence.backends import protected
 from ringfence.backends.access import Access, Grant
+from ringfence.credential_names import IN_HOME
 from ringfence.errors import PolicyError
 from ringfence.paths import within
 from ringfence.policy import Policy, source_file
-from ringfence.policy.credentials import IN_HOME
 
 _CREDENTIALS = (
     *IN_HOME,

@@ -13,8 +13,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from ringfence.changes.edits import LINK, Edit, join, parents
+from ringfence.credential_names import is_credential
 from ringfence.paths import within
-from ringfence.policy.credentials import is_credential
 
 MAX_STEPS = 4096  # names looked up for one link; past that it counts as leaving
 

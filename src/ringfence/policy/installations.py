@@ -13,8 +13,8 @@ import re
 import stat
 from collections.abc import Iterable, Iterator
 
+from ringfence.credential_names import is_credential
 from ringfence.paths import within
-from ringfence.policy.credentials import is_credential
 
 MAX_SEARCHED = 200_000  # names in one survey; the folders that are left are withheld whole
 _MAX_RECORD = 16 << 20  # bytes

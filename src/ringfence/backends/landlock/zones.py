@@ -72,6 +72,10 @@ class Zones:
             self._links.update(links)
             if not self._around(real):
                 self.rights[real] = _PROGRAM
+        # A home folder may lie among the system's, and a service's account may have one of those.
+        is_system = self._home in self.rights or self._home in system.PATH
+        if self._around(self._home) and not (is_system or self.guard.mode_of(self._home)):
+            self.rights[self._home] = 0
         prefixes = [os.path.realpath(prefix) for prefix in python.interpreter.prefixes]
         for path in self._python.emptied:
             self.rights.setdefault(path, 0)  # So that it isn't looked for in the sandbox's home.
@@ -160,6 +164,7 @@ class Zones:
             "private": private,
             "grants": supervision.encoded(path for path, _ in access.grants),
             "hidden": supervision.encoded([*self.guard.hidden, *self._unsplit]),
+            "new credentials": self.guard.new_credentials(),
             "own": tuple(map(encode, grounds.roots)),
             "far links": any(_is_far(view, *map(encode, link)) for link in grounds.links_out),
             "seed": {encode(path): rights for path, rights in seed.items()},

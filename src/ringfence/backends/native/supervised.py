@@ -64,17 +64,18 @@ class Supervision:
         if not self.calls:
             return wall
         layout = self._adjust(wall.layout)
-        layout = layout._replace(mounts=tuple(map(self._without_backups, layout.mounts)))
+        layout = layout._replace(mounts=tuple(map(self._without_later_files, layout.mounts)))
         # Version 2 has no references between objects, so equal plans give equal bytes.
         plan = marshal.dumps(self.plan(layout), 2)
         return wall._replace(layout=layout, seccomp=self.programs(), supervisor=plan)
 
-    def _without_backups(self, step: Mount) -> Mount:
-        """An overlay shows what the host makes later, as an editor's copy of a hidden file."""
+    def _without_later_files(self, step: Mount) -> Mount:
+        """An overlay shows what the host makes later, as `.env` or an editor's copy of it."""
         if step.kind != "overlay" or step.optional:
             return step
         top = f"{step.target}/"
-        paths = [path.removeprefix(top) for path in self._guard.backups if path.startswith(top)]
+        later = dict.fromkeys((*self._guard.backups, *self._access.expected_credentials))
+        paths = [path.removeprefix(top) for path in later if path.startswith(top)]
         rows = ((path, b"", WHITEOUT, 0) for path in paths)
         return step._replace(stand_ins=(*step.stand_ins, *rows))
 
@@ -127,6 +128,7 @@ class Supervision:
             if self.guards or self._opens_all
             else None,
             "hidden": supervision.encoded(guard.hidden),
+            "new credentials": guard.new_credentials(),
             "listings": os.fsencode(f"{PRIVATE_LAYER}/listings"),
             "explain": explain,
             "observed": seccomp.rules.path_calls(seccomp.machine()) if explain else {},

@@ -47,6 +47,8 @@ class Changer:
         is_open = finder.rights(entry.folder.real) & WRITE
         is_open = is_open and finder.may_write(entry.real, is_folder=is_folder)
         if is_open and not finder.view.is_fixed(entry.real):
+            if new:
+                finder.note_made(entry)
             return entry
         if new and finder.view.shows(entry.real) and os.path.lexists(entry.real):
             raise failure(errno.EEXIST)  # as `mkdir -p` expects
@@ -104,6 +106,10 @@ class Changer:
             if private.git.replace(old, target):
                 return 0
         new = self.entry(call, to, call.text(name), is_folder=is_folder, is_link=is_link)
+        self._finder.note_made(new)
+        if credentials := self._finder.view.credentials:
+            for start, end in ((old, new), (new, old))[: 2 if flags & _EXCHANGE else 1]:
+                credentials.move(call, start.real, end.real)
 
         def move() -> None:
             places = (old.folder.fd, old.name, new.folder.fd, new.name)

@@ -85,12 +85,6 @@ class Finder:
         """Whether any file has a shown path that the kernel wouldn't give for it."""
         return bool(self.view.copy or self._listed or (self.private and self.private.roots))
 
-    @property
-    def may_differ(self) -> bool:
-        """Beside mounts: whether programs are to see anything other than the kernel shows."""
-        private = self.private
-        return bool(self.view.dotted or (private and (private.roots or private.git.is_in_use)))
-
     def is_hidden(self, shown: bytes) -> bool:
         """Whether the host has `shown`, or could have it, and the policy hides it."""
         for path in upwards(shown):
@@ -98,7 +92,7 @@ class Finder:
                 break
             if path in self._hidden or self.view.is_dot_entry(path):
                 return True
-        return False
+        return bool(self.view.credentials and self.view.credentials.hides(shown))
 
     def shown(self, real: bytes) -> bytes:
         real = self._listed.get(real, real)
@@ -208,6 +202,11 @@ class Finder:
         if not self.rights(real) & WRITE:
             return False
         return not self.private or self.private.allows(real, is_folder)
+
+    def note_made(self, entry: Entry) -> None:
+        """A program is about to make `entry`, which it may then use whatever its name."""
+        if self.view.credentials:
+            self.view.credentials.add(entry.real)
 
     def descriptor(self, call: Call, fd: int) -> Found:
         try:

@@ -39,8 +39,6 @@ class GitFilter:
         self._skipped: dict[bytes, list[bytes]] = plan["skipped"]  # hidden paths, by index
         self._copies: dict[bytes, tuple[bytes, int]] = {}  # the host's content, and the copy
         self._logs = set(plan["logs"])  # with a token in them
-        self.is_in_use = bool(self._skipped or self._logs or plan["masked"])
-        """Whether some file has a filtered copy."""
         others = (*self._known, *self._skipped, *self._logs)
         self.names = {b"config", b"config.worktree", *map(os.path.basename, others)}
 
@@ -96,7 +94,7 @@ class GitFilter:
             return found
         if len(self._copies) >= _MOST_COPIES:
             _close(self._copies.pop(next(iter(self._copies)))[1])
-        self._copies[real], self.is_in_use = (data, fd), True
+        self._copies[real] = data, fd
         os.fchmod(fd, status.st_mode & 0o777)
         os.utime(fd, ns=(status.st_atime_ns, status.st_mtime_ns))  # Git goes by an index's time.
         return found._replace(fd=fd)

@@ -158,6 +158,7 @@ class Opener:
             call.note = b"w" + entry.real
             raise failure(errno.EACCES)
         call.take_umask()
+        finder.note_made(entry)
         try:
             ours = flags | os.O_EXCL | os.O_NOCTTY
             fd = os.open(entry.name, ours, mode & 0o1777, dir_fd=entry.folder.fd)

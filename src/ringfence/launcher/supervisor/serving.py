@@ -20,6 +20,7 @@ from ringfence.launcher.supervisor.local import LocalSockets
 from ringfence.launcher.supervisor.looking import Looker
 from ringfence.launcher.supervisor.lookups import Lookups
 from ringfence.launcher.supervisor.loopback import Loopback, own_address
+from ringfence.launcher.supervisor.new_credentials import NewCredentials
 from ringfence.launcher.supervisor.opening import WRITING, Opener
 from ringfence.launcher.supervisor.ownership import Ownership
 from ringfence.launcher.supervisor.processes import Headcount
@@ -64,6 +65,8 @@ class Supervisor:
         self._finder = finder = Finder(view, plan["texts"], plan["listings"], hidden, self._private)
         finder.has_wandered, finder.has_far_links = view.has_holes, plan["far links"]
         finder.ownership = Ownership(*plan["ownership"])
+        if plan["new credentials"]:
+            view.credentials = NewCredentials(*plan["new credentials"])
         self.lookups = self.loopback = None
         if plan["network"] != "host":
             self.lookups = Lookups(own_address(), self._watch)
@@ -167,8 +170,6 @@ class Supervisor:
         if not (row := self._plain.get(notice[2])):
             return False
         kind, places = row
-        if kind == table.READS and self._has_mounts and not self._finder.may_differ:
-            return True
         if kind == table.LISTS:
             return not (self._private and self._private.roots)
         if kind == table.RUNS:  # A script's interpreter may be in a copy.

@@ -6,6 +6,7 @@ import ctypes
 import errno
 import fcntl
 import os
+import stat
 import struct
 
 from ringfence.launcher.supervisor.view import READ, View, below
@@ -21,7 +22,7 @@ _HOW = struct.pack("QQQ", os.O_NONBLOCK | os.O_NOCTTY, 0, _NO_MOUNTS | _NO_MAGIC
 
 
 class SystemFiles:
-    """The kernel keeps each lookup within /usr, so there is nothing left to judge."""
+    """The kernel keeps each lookup within /usr, so only a file's type is left to judge."""
 
     def __init__(self, view: View, grants: list[bytes]) -> None:
         """It does nothing if the policy or the view says anything of a path there."""
@@ -51,6 +52,8 @@ class SystemFiles:
             notify.answer(listener, notice[0], -errno.ENOENT)
             return True
         try:
+            if not stat.S_ISREG(os.fstat(fd).st_mode):
+                return False
             fcntl.fcntl(fd, fcntl.F_SETFL, 0)
             notify.answer_with(listener, notice[0], fd, flags)
         except OSError:

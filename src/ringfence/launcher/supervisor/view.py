@@ -11,8 +11,12 @@ import contextlib
 import itertools
 import os
 from collections.abc import Collection, Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from ringfence.linux import landlock
+
+if TYPE_CHECKING:
+    from ringfence.launcher.supervisor.new_credentials import NewCredentials
 
 READ, WRITE, RUN = 1, 2, 4
 DEVICE = 8  # Its data can be read and written, and nothing about it changed.
@@ -44,6 +48,9 @@ def below(path: bytes, folder: bytes) -> bool:
 
 
 class View:
+    credentials: NewCredentials | None = None
+    """Set in the guest, to hide more as the host makes it."""
+
     def __init__(
         self,
         zones: dict[bytes, int],
@@ -125,6 +132,8 @@ class View:
         return name.startswith(b".") and not name.startswith(self.dotted[1])
 
     def rights(self, real: bytes) -> int:
+        if self.credentials and self.credentials.hides(real):
+            return 0
         rights = self._nearest(real)
         if self._folded:
             # A file system may ignore case, and the kernel marks the name of a deleted file.

@@ -67,3 +67,9 @@ def is_credential(path: str) -> bool:
         return False
     endings = tuple(_BY_NAME.get(name.lower(), ()))
     return is_variables_file(name) or f"/{path.lower()}".endswith(endings)
+
+
+def made_from(template: str) -> str | None:
+    """The credential that a project's file is a pattern for, as `.env.example` is for `.env`."""
+    path, _, ending = template.rpartition(".")
+    return path if ending.lower() in _TEMPLATES and is_credential(path) else None
