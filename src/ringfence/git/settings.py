@@ -22,7 +22,8 @@ _URL = (
 # An alias may pass any option, and many commands have one that runs a program or writes a file.
 _ALIAS = (
     r"(?:add|blame|branch|checkout|cherry-pick|commit|diff|fetch|log|merge|pull|push|rebase|show"
-    r"|status|switch)(?: +(?:HEAD|-\d+|-[abmpv]+|-sb?(?= *\Z)|--(?:abbrev-commit|all|amend|cached"
+    r"|status|switch|reset|restore +--staged|stash +list)"
+    r"(?: +(?:HEAD|--(?= *\Z)|-\d+|-[abmpv]+|-sb?(?= *\Z)|--(?:abbrev-commit|all|amend|cached"
     r"|color|decorate|graph|name-only|name-status|no-edit|oneline|short|staged|stat|date=\w+)"
     r"|--(?:pretty|format)=(?:format:)?(?:\w+|'[^'\x00-\x1f]*'|\"[^\"\\\x00-\x1f]*\")))*"
 )
@@ -68,8 +69,8 @@ _KEYS = {
     """,
     _TEXT: """
         author.email author.name branch.sort committer.email committer.name core.commentchar
-        core.whitespace log.date submodule.active tag.sort user.email user.name user.username
-        versionsort.suffix
+        core.whitespace format.pretty log.date submodule.active tag.sort user.email user.name
+        user.username versionsort.suffix
     """,
     _LINES: "branch.*.description",
     _NAME: """
