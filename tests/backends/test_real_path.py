@@ -1,7 +1,9 @@
 """A program finds the workspace at its real path, even where that is a copy."""
 
 import os
+import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -95,3 +97,11 @@ def test_a_path_taken_a_name_at_a_time_leads_to_the_same_place(project, mode):
         if mode == "overlay":
             box.commit()
     assert (project / "q/r/f").read_text() == "x\n"
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_a_caller_that_is_traced_starts_there_too(project, backend):
+    run = [sys.executable, "-m", "ringfence", "run", "--backend", backend, "--", "/bin/pwd"]
+    trace = ["strace", "-f", "-e", "trace=none", "-o", os.devnull]
+    done = subprocess.run([*trace, *run], cwd=project, capture_output=True, text=True)
+    assert done.stdout == f"{project}\n", done.stderr

@@ -68,6 +68,8 @@ class Setup(NamedTuple):
     reporter: Callable[[bytes], bytes] | None = None
     # Connects a socket to a port inside and gives the errno, if servers aren't at localhost.
     connect_inside: Callable[[int, int], int] | None = None
+    # Where the kernel has `cwd`, if that is a copy. A traced job couldn't be led there.
+    real_cwd: bytes | None = None
 
 
 class Pending(NamedTuple):
@@ -190,7 +192,7 @@ def _prepare(setup: Setup, order: dict[str, Any]) -> Callable[[], NoReturn]:
         null = os.open(os.devnull, os.O_RDONLY)
         os.dup2(null, 0)
         os.close(null)
-    os.chdir(setup.cwd)
+    os.chdir(setup.real_cwd or setup.cwd)
     if order.get("cwd"):
         os.chdir(order["cwd"])
     env = {**setup.env, **order["env"]}

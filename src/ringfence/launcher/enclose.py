@@ -48,11 +48,13 @@ def start_guest(fds: list[int], fork: Callable[[], int]) -> NoReturn:
         wall, tally = _JobWall(plan, rulesets[1]), calls.memfd_create("tally")
         supervisor = _supervisor(plan, view, tally, handles)
         confine.announce(channel, handles)
+        real_cwd = view.alias(os.fsencode(plan["cwd"]))
         setup = Setup(
             env=plan["env"],
             cwd=plan["cwd"],
+            real_cwd=real_cwd,
             scripts=plan["scripts"],
-            workspace=os.open(view.alias(cwd := os.fsencode(plan["cwd"])) or cwd, os.O_PATH),
+            workspace=os.open(real_cwd or plan["cwd"], os.O_PATH),
             io=io,
             cgroups=cgroups,
             rlimits=plan["rlimits"],
