@@ -256,3 +256,17 @@ def test_a_setting_held_in_a_linked_worktree_is_reviewed_from_there(repository, 
     assert "pager = cat" in cli(linked, "diff").stdout
     cli(linked, "commit", "config")
     assert repository.sh("git config core.pager") == "cat\n"
+
+
+@pytest.mark.parametrize("step", ["break", "exec false\\nexec true"], ids=["plain", "held"])
+@pytest.mark.once
+def test_a_rebase_in_progress_is_one_line_beside_what_is_held_back(repository, capsys, step):
+    with repository.open() as box:
+        editor = {"GIT_SEQUENCE_EDITOR": f"printf '{step}\\n' >"}
+        box.run("git rebase -i HEAD; test -d .git/rebase-merge", env=editor).check()
+        settle(box, commit=False, quiet=False)
+    *held, line = (each for each in capsys.readouterr().err.split("\n") if "rebase-" in each)
+    assert line.endswith("files, git's record of a rebase in progress)")
+    assert [each.partition("[protected] ")[2] for each in held] == (
+        [".git/rebase-merge/git-rebase-todo"] * (step != "break")
+    )

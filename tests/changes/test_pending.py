@@ -1,13 +1,16 @@
 import itertools
 import json
+import os
 import signal
 import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 
 from ringfence import Conflict, SandboxError
-from ringfence.changes import quota, store
+from ringfence.changes import quota, readonly, store
+from ringfence.cli import commit
 from ringfence.cli.changes import settle
 from ringfence.sandbox.waiting import block
 
@@ -236,3 +239,122 @@ def test_completing_a_commit_spares_what_the_user_edited_since(project):
     assert "except for 'b.txt'" in cli(project.path, "commit", status=125).stderr
     assert project.sh("cat a.txt b.txt; find . -name '.ringfence*'") == "x\nmine\n"
     assert "-mine\n+x\n" in cli(project.path, "diff").stdout
+
+
+@pytest.mark.parametrize(
+    ("move", "folder", "options"),
+    [
+        ("mv project new", "new/src", ()),
+        ("mv project new", ".", ("--workspace", "new")),
+        ("mv project new; cp -a new project", "new", ()),
+        ("mv project new; ln -s new project", "new", ()),
+    ],
+)
+@pytest.mark.once
+def test_a_set_follows_its_folder(project, move, folder, options):
+    project.sh("git init -qb main; git add .; git commit -qm first")
+    name = leave(project, "echo x > a.txt; git commit -qam second; git config user.name Bo")["id"]
+    top = type(project)(project.path.parent)
+    top.sh(move)
+    assert "+++ b/a.txt" in cli(top / folder, "diff", *options).stdout
+    cli(top / folder, "commit", name, *options)
+    state = "cd new; git status -s; git log --format=%s; git config user.name"
+    assert (top.sh(state), store.summaries()) == ("second\nfirst\nBo\n", [])
+
+
+@pytest.mark.once
+def test_a_set_follows_a_git_folder_that_moved_with_its_workspace(project):
+    project.sh(
+        "git init -qb main; git add .; git commit -qm first; git init -q ../top; cd ../top;"
+        "git -c protocol.file.allow=always submodule add -q ../project part"
+    )
+    top = type(project)(project.path.parent)
+    leave(type(project)(top / "top/part"), "echo x > a.txt; git commit -qam second")
+    top.sh("mv top new")
+    cli(top / "new/part", "commit")
+    assert top.sh("cd new/part; git status -s; git log --format=%s") == "second\nfirst\n"
+
+
+@pytest.mark.once
+def test_a_set_never_follows_a_copy_and_the_error_gives_a_fix(project):
+    name, copy = leave(project, "echo x > new")["id"], project.copy()
+    copy.sh("rm -r ../project")
+    assert "no changes are pending" in cli(copy.path, "commit", status=125).stderr
+    for words in (("diff", name), ("commit", name, "--workspace", ".")):
+        assert "put the project back" in cli(copy.path, *words, status=125).stderr
+    copy.sh("cp -a . ../project")
+    cli(copy.path, "commit", name)
+    assert (project / "new").exists() and not (copy / "new").exists()
+
+
+@pytest.mark.once
+def test_a_set_whose_move_was_killed_is_still_found(project):
+    leave(project, "echo x > new")
+    project.sh("mv ../project ../new")
+    moved = type(project)(project.path.parent / "new")
+    assert doomed(moved, 1) == -signal.SIGKILL
+    (summary,) = store.summaries()
+    assert summary.workspace == str(moved.path) and not store.summaries(summary.workspace)
+    cli("/", "commit", summary.id)
+    assert (moved / "new").exists()
+
+
+LOCKED = "chmod 555 . src; chmod 2500 src/deep"
+MODES = "stat -c %a . src src/deep; find . -name '.ringfence*'"
+IN_LOCKED = "echo x | tee a.txt src/c.txt src/deep/d.txt"
+
+
+@pytest.mark.parametrize("later", [False, True], ids=["live", "pending"])
+def test_an_edit_in_a_read_only_folder_comes_through(project, later):
+    modes = project.sh(f"{LOCKED}; {MODES}")
+    with project.open() as box:
+        box.run(IN_LOCKED).check()
+        settle(box, commit=not later, quiet=True)
+    if later:
+        cli(project.path, "commit")
+    assert project.sh(f"cat a.txt src/c.txt src/deep/d.txt; {MODES}") == "x\n" * 3 + modes
+
+
+@pytest.mark.parametrize("then", ["commit", "discard"])
+@pytest.mark.skipif(os.geteuid() == 0, reason="no folder is read-only to root")
+@pytest.mark.once
+def test_a_killed_commit_gives_read_only_folders_their_modes_back(project, then):
+    modes = project.sh(f"{LOCKED}; {MODES}")
+    for step in itertools.count():
+        project.sh(IN_LOCKED.replace("echo x", "echo old"))
+        name = leave(project, IN_LOCKED)["id"]
+        if doomed(project, step) != -signal.SIGKILL:
+            break
+        if store.summaries():
+            cli(project.path, then, name)
+        assert project.sh(MODES) == modes, step
+        assert then == "discard" or project.sh("cat a.txt src/c.txt src/deep/d.txt") == "x\n" * 3
+    assert step > 12
+
+
+@pytest.mark.parametrize("later", [False, True], ids=["live", "pending"])
+@pytest.mark.filterwarnings("ignore:the commit left out")
+@pytest.mark.once
+def test_an_edit_in_anothers_folder_waits_alone(project, monkeypatch, later):
+    theirs = (project / "src").stat().st_ino
+    with project.open() as box, monkeypatch.context() as patch:
+        box.run("echo x | tee a.txt src/c.txt; mkdir -p src/new/empty").check()
+        patch.setattr(readonly, "is_writable", lambda fd: os.fstat(fd).st_ino != theirs)
+        settle(box, commit=not later, quiet=True)
+        if later:
+            said = CliRunner().invoke(commit.command, ["--workspace", str(project.path)])
+            assert said.exit_code == 0 and f"src/c.txt: {readonly.REASON}" in said.output
+    assert project.sh("cat a.txt src/c.txt; ls src") == "x\nc\nc.txt\ndeep\n"
+    cli(project.path, "commit")
+    assert project.sh("cat src/c.txt; ls src/new") == "x\nempty\n"
+
+
+@pytest.mark.once
+def test_anothers_file_in_a_sticky_folder_waits(project, monkeypatch):
+    project.sh("chmod 1777 src; chmod 777 .")
+    leave(project, "echo x | tee a.txt src/c.txt src/new")
+    kept = store.load(store.summaries()[0])
+    with kept.open_host() as host, monkeypatch.context() as patch:
+        assert readonly.blocked(host, kept.edits) == {}
+        patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+        assert list(readonly.blocked(host, kept.edits)) == ["src/c.txt"]

@@ -1,7 +1,8 @@
 """Applies staged edits to the host's folder. After a crash, doing it again completes it.
 
 Every caller holds the workspace's lock in the store. Each step is on disk before the next begins:
-the journal, the new files under temporary names, the renames, and the journal's removal.
+the journal, the new files under temporary names, the renames, and the journal's removal. The
+journal has the real mode of each read-only folder that is unlocked meanwhile.
 """
 
 from __future__ import annotations
@@ -11,8 +12,9 @@ import errno
 import os
 import stat
 import time
+from collections.abc import Iterator
 
-from ringfence.changes import store, worktrees
+from ringfence.changes import checkouts, readonly, store, worktrees
 from ringfence.changes.durable import Batch
 from ringfence.changes.edits import (
     FILE,
@@ -28,6 +30,7 @@ from ringfence.changes.edits import (
     parents,
 )
 from ringfence.changes.pending import FULL, PendingSet
+from ringfence.changes.repositories import Read
 from ringfence.changes.tree import Tree, Vanished, copy, digest
 from ringfence.errors import Conflict, SandboxError
 
@@ -51,7 +54,10 @@ def commit(
         worktrees.require_same_repository(host, changes.git_folder, chosen)
         due, clashes = _examine(host, chosen, resuming=False)
         refuse(clashes)
+        read_new = _reader(chosen, layer) if layer and not changes.has_copies else changes.read
+        checkouts.require_known(chosen, host, read_new, changes.heads or {})
         changes.journal = [edit.path for edit in chosen]
+        changes.unlocked = readonly.modes(host, chosen)
         try:
             changes.save()
         except OSError as error:
@@ -59,13 +65,18 @@ def commit(
             if error.errno not in FULL or (changes.has_copies and not keep):
                 raise
         try:
+            readonly.unlock(host, changes.unlocked)
             places = _prepare(host, changes, due, layer)
             refuse([edit.path for edit, found in due if _has_changed(host, edit.path, found)])
         except BaseException:
             _clear(host, changes, chosen)
+            readonly.lock(host, changes.unlocked)
             changes.finish([] if keep else changes.edits)
             raise
-        _swap(host, changes, due, places)
+        try:
+            _swap(host, changes, due, places)
+        finally:
+            readonly.lock(host, changes.unlocked)
         _sync_folders(host, _touched(chosen, places))
     changes.finish(chosen)
 
@@ -79,8 +90,9 @@ def complete(root: str) -> list[Edit]:
 def _complete(changes: PendingSet) -> list[Edit]:
     journal = set(changes.journal)
     chosen = [edit for edit in changes.edits if edit.path in journal]
-    with changes.open_host() as host:
+    with changes.open_host() as host, _unlocked(host, changes, chosen):
         worktrees.require_same_repository(host, changes.git_folder, chosen)
+        checkouts.require_known(chosen, host, changes.read, changes.heads or {})
         ready = {} if changes.has_copies else _find_prepared(host, changes, chosen)
         _clear(host, changes, [edit for edit in chosen if edit.path not in ready])
         due, clashes = _examine(host, chosen, resuming=True)
@@ -90,6 +102,7 @@ def _complete(changes: PendingSet) -> list[Edit]:
         unmade = [pair for pair in due if pair[0].path not in ready]
         if not changes.has_copies and any(_is_file(edit.new) for edit, _ in unmade):
             _clear(host, changes, changes.edits)
+            readonly.lock(host, changes.unlocked)
             changes.finish(changes.edits)
             raise SandboxError(
                 "an interrupted commit was dropped: the state folder had no room for copies of "
@@ -113,8 +126,31 @@ def _complete(changes: PendingSet) -> list[Edit]:
 
 def abandon(changes: PendingSet) -> None:
     """Remove what an interrupted commit had prepared in the workspace, if that still exists."""
-    with contextlib.suppress(SandboxError), changes.open_host() as host:
+    with (
+        contextlib.suppress(SandboxError),
+        changes.open_host() as host,
+        _unlocked(host, changes, changes.edits),
+    ):
         _clear(host, changes, changes.edits)
+
+
+@contextlib.contextmanager
+def _unlocked(host: Tree, changes: PendingSet, edits: list[Edit]) -> Iterator[None]:
+    """Take over the folders that an interrupted commit had unlocked, or had yet to."""
+    readonly.lock(host, changes.unlocked)
+    earlier, changes.unlocked = changes.unlocked, readonly.modes(host, edits)
+    if not changes.unlocked.items() <= earlier.items():
+        changes.save()
+    try:
+        readonly.unlock(host, changes.unlocked)
+        yield
+    finally:
+        readonly.lock(host, changes.unlocked)
+
+
+def _reader(edits: list[Edit], layer: Tree) -> Read:
+    data = {edit.path: edit.data for edit in edits if edit.data is not None}
+    return lambda path, size: data[path][:size] if path in data else layer.read(path, size)
 
 
 def refuse(clashes: list[str]) -> None:
@@ -173,9 +209,9 @@ def _prepare(host: Tree, changes: PendingSet, due: _Due, layer: Tree | None) -> 
         with Batch(len(due)) as batch:
             for edit, _ in due:
                 path = edit.path
-                place = next(up for up in parents(path) if not up or is_folder(host.look(up)))
+                place = readonly.place(host, path)
                 folder, places[path] = host.folder(place), place
-                if not os.access(".", os.W_OK | os.X_OK, dir_fd=folder, effective_ids=True):
+                if not readonly.is_writable(folder):
                     raise PermissionError(errno.EACCES, "its folder is read-only")
                 if edit.new:
                     _make(folder, changes, edit, layer, owners[is_in_git(path)], batch)

@@ -15,13 +15,13 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ringfence.changes import gitconfig
 from ringfence.changes.durable import Batch, sync_folder
 from ringfence.changes.edits import Edit, Entry, listed
-from ringfence.changes.tree import Tree
+from ringfence.changes.tree import Moved, Tree, identity
 from ringfence.errors import SandboxError
 from ringfence.git.shown import CONFIG_NAMES
 
@@ -40,11 +40,25 @@ class Summary:
     changes: int = 0
     size: int = 0
     interrupted: bool = False
+    identity: str = ""  # the workspace's, by which it is known after a move
+    git_identity: str = ""  # likewise, of a git folder outside it
 
     @classmethod
     def read(cls, folder: str) -> Summary:
         with _manifest(folder) as (summary, _):
             return summary
+
+    def as_data(self) -> dict[str, Any]:
+        """What `--json` gives."""
+        return {key: value for key, value in asdict(self).items() if not key.endswith("identity")}
+
+    def advice(self) -> str:
+        """What to do about a workspace that is no longer at its path."""
+        follow = "run this in its new place, or " if self.identity else ""
+        return (
+            f"the workspace {self.workspace} was moved or removed; {follow}put the project back "
+            f"at that path, or drop the changes with `ringfence discard {self.id}`"
+        )
 
 
 @dataclass
@@ -57,16 +71,25 @@ class PendingSet:
     git_folder: str | None = None  # the real place of the paths in `.git`, if not in the workspace
     left_out: dict[str, str] = field(default_factory=dict)  # the reason, by path
     has_copies: bool = True  # If not, it is only the journal of a commit straight from a layer.
+    heads: dict[str, str] | None = None  # from `checkouts.known`; an earlier release kept none
+    unlocked: dict[str, int] = field(default_factory=dict)  # the real modes, during a commit
 
     @classmethod
     def begin(
-        cls, shelf: str | None, root: str, protected_folders: list[str], *, has_copies: bool = True
+        cls,
+        shelf: str | None,
+        root: str,
+        protected_folders: list[str],
+        git_folder: str | None,
+        *,
+        has_copies: bool = True,
     ) -> PendingSet:
         """An empty set, which counts only once it is saved. With no `shelf` it never is."""
-        summary = Summary(os.urandom(4).hex(), root, time.time())
+        summary = Summary(os.urandom(4).hex(), root, time.time(), identity=identity(root))
+        summary.git_identity = identity(git_folder) if git_folder else ""
         if folder := f"{shelf}/{summary.id}" if shelf else "":
             os.mkdir(folder, 0o700)
-        return cls(folder, summary, [], protected_folders, has_copies=has_copies)
+        return cls(folder, summary, [], protected_folders, [], git_folder, has_copies=has_copies)
 
     @classmethod
     def load(cls, folder: str) -> PendingSet:
@@ -77,6 +100,7 @@ class PendingSet:
             changes.git_folder = body.get("git_folder")
             changes.left_out = dict(body.get("left_out", ()))
             changes.has_copies = body.get("has_copies", True)
+            changes.heads, changes.unlocked = body.get("heads"), dict(body.get("unlocked", ()))
             if settings := body.get("settings"):
                 for edit in (edit for edit in edits if edit.path in settings):
                     edit.settings = gitconfig.from_row(*settings[edit.path])
@@ -87,7 +111,10 @@ class PendingSet:
             return changes
 
     def open_host(self) -> Tree:
-        return Tree.of_workspace(self.summary.workspace, self.git_folder)
+        try:
+            return Tree.of_workspace(self.summary.workspace, self.git_folder)
+        except Moved:
+            raise SandboxError(self.summary.advice()) from None
 
     def blob(self, path: str) -> str:
         return f"{self.folder}/{hashlib.sha256(os.fsencode(path)).hexdigest()[:32]}"
@@ -120,23 +147,7 @@ class PendingSet:
             return
         body = json.dumps(self._body())
         summary.size = len(body) + self.has_copies * sum(e.new.size for e in self.edits if e.new)
-        draft, manifest = f"{self.folder}/draft", f"{self.folder}/{MANIFEST}"
-        try:
-            with Batch() as batch, open(draft, "w") as file:
-                file.write(f"{json.dumps({'version': VERSION, **vars(summary)})}\n{body}\n")
-                file.flush()
-                batch.add(file.fileno())
-                if not os.path.exists(manifest):
-                    folder = self.folder
-                    for _ in range(1 + _LEVELS_MADE):
-                        batch.add_folder(folder)
-                        folder = os.path.dirname(folder)
-        except OSError:
-            with contextlib.suppress(OSError):
-                os.unlink(draft)
-            raise
-        os.replace(draft, manifest)
-        sync_folder(self.folder)
+        _write(self.folder, summary, body)
 
     def finish(self, applied: list[Edit]) -> None:
         """Close the journal, and forget the edits that the host now has."""
@@ -146,6 +157,7 @@ class PendingSet:
             applied = [edit for edit in applied if edit.path != rest.path]
         done = {edit.path for edit in applied}
         self.edits, self.journal = [e for e in self.edits if e.path not in done], []
+        self.unlocked = {}
         self.left_out = {path: why for path, why in self.left_out.items() if path not in done}
         try:
             self.save()
@@ -172,12 +184,44 @@ class PendingSet:
             "git_folder": self.git_folder,
             "left_out": named if len(self.left_out) > MAX_NAMED + 1 else self.left_out,
             "has_copies": self.has_copies,
+            "heads": self.heads,
+            "unlocked": self.unlocked,
             "settings": {
                 e.path: gitconfig.to_row(e.settings)
                 for e in self.edits
                 if e.settings and not e.is_part
             },
         }
+
+
+def retarget(folder: str, root: str, git_folder: str | None) -> None:
+    """Make the set in `folder` one for `root`, and for `git_folder` if that is its own, moved."""
+    with _manifest(folder) as (summary, lines):
+        body = json.loads(next(lines, ""))
+    summary.workspace = root
+    if git_folder and summary.git_identity and summary.git_identity == identity(git_folder):
+        body["git_folder"] = git_folder
+    _write(folder, summary, json.dumps(body))
+
+
+def _write(folder: str, summary: Summary, body: str) -> None:
+    draft, manifest = f"{folder}/draft", f"{folder}/{MANIFEST}"
+    try:
+        with Batch() as batch, open(draft, "w") as file:
+            file.write(f"{json.dumps({'version': VERSION, **vars(summary)})}\n{body}\n")
+            file.flush()
+            batch.add(file.fileno())
+            if not os.path.exists(manifest):
+                above = folder
+                for _ in range(1 + _LEVELS_MADE):
+                    batch.add_folder(above)
+                    above = os.path.dirname(above)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+        raise
+    os.replace(draft, manifest)
+    sync_folder(folder)
 
 
 def remove(folder: str) -> None:

@@ -23,6 +23,14 @@ _ROUTINE = re.compile(
     r"|index|sharedindex\.\w+|packed-refs|info/refs|[A-Z_]+)",
     re.DOTALL,
 )
+_UNDER_WAY = {
+    "rebase-merge": "a rebase",
+    "rebase-apply": "a rebase or `git am`",
+    "sequencer": "a cherry-pick or revert",
+}
+_OPERATION = re.compile(
+    rf"(.*?(?:^|/)\.git/(?:modules/.+?/|worktrees/[^/]+/)?({'|'.join(_UNDER_WAY)}))/.+", re.DOTALL
+)
 _SAMPLE_HOOK = re.compile(r"(.*?(?:^|/)\.git/(?:modules/.+/)?hooks)/[^/]+\.sample", re.DOTALL)
 _MOST_MINOR_REFS = 10
 _WIDEST_LEFT_OUT = 200  # characters of a path that may have been left out for its length
@@ -79,6 +87,8 @@ class Report:
             return (0, sample[1], ", named *.sample") if sample else (0, path, "")
         if path in self.ignored:
             return 3, self.ignored[path], ", ignored by git"
+        if state := _OPERATION.fullmatch(path):
+            return 2, state[1], f", git's record of {_UNDER_WAY[state[2]]} in progress"
         if routine := _ROUTINE.fullmatch(path):
             return 2, routine[1], ", git's own"
         return 1, path, ""

@@ -7,11 +7,23 @@ import fcntl
 import glob
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ringfence import state
-from ringfence.changes import history, ignored, links, packing, pending, report
+from ringfence.changes import (
+    checkouts,
+    history,
+    ignored,
+    links,
+    packing,
+    pending,
+    report,
+    worktrees,
+)
+from ringfence.changes.baseline import Baseline
+from ringfence.changes.durable import sync_folder
 from ringfence.changes.pending import MANIFEST, PendingSet, Summary
+from ringfence.changes.tree import identity
 from ringfence.errors import SandboxError
 
 
@@ -24,12 +36,21 @@ def locked(root: str, *, wait: bool = True) -> Iterator[str]:
 
 def summaries(root: str | None = None, *, strict: bool = True) -> list[Summary]:
     """The sets of one workspace or of all, newest first. Unless `strict`, the legible ones."""
-    top = glob.escape(_shelf(root)) if root else f"{glob.escape(state.state_folder('changes'))}/*"
-    found = []
-    for manifest in glob.glob(f"{top}/*/{MANIFEST}"):
-        with contextlib.suppress(FileNotFoundError, *([] if strict else [SandboxError])):
-            found.append(Summary.read(os.path.dirname(manifest)))
+    found = _by_folder(root, strict).values()
     return sorted(found, key=lambda summary: summary.created, reverse=True)
+
+
+def follow(roots: Iterable[str]) -> None:
+    """Give each of these folders the sets that were made for it at a path that it has left."""
+    sets = _by_folder(None, strict=False)
+    # Reversed, so that the first wins where one folder is mounted at two of the paths.
+    places = {identity(root): root for root in reversed(list(roots))} if sets else {}
+    for folder, summary in sets.items():
+        root = places.get(summary.identity) if summary.identity else None
+        if root and identity(summary.workspace) != summary.identity:
+            _move(folder, root)
+        elif folder != _folder(summary):  # Its move was cut short.
+            _move(folder, summary.workspace)
 
 
 def load(summary: Summary) -> PendingSet:
@@ -43,6 +64,9 @@ def load(summary: Summary) -> PendingSet:
         kept.edits = history.spare(kept.edits, host, kept.read, rewrites=False)
         if kept.has_copies and not kept.journal:
             kept.edits = packing.reconcile(kept.edits, host, kept.read)
+        if kept.heads is None:
+            since = Baseline(int(summary.created * 1e9), {})
+            kept.heads = checkouts.known(kept.edits, host, kept.read, since)
     return kept
 
 
@@ -91,6 +115,27 @@ def sweep() -> None:
     for shelf in glob.glob(f"{glob.escape(state.state_folder('changes'))}/*"):
         with contextlib.suppress(BlockingIOError), _locked_shelf(shelf, wait=False):
             pass  # Taking the lock sweeps.
+
+
+def _by_folder(root: str | None, strict: bool) -> dict[str, Summary]:
+    top = glob.escape(_shelf(root)) if root else f"{glob.escape(state.state_folder('changes'))}/*"
+    found = {}
+    for folder in map(os.path.dirname, glob.glob(f"{top}/*/{MANIFEST}")):
+        with contextlib.suppress(FileNotFoundError, *([] if strict else [SandboxError])):
+            found[folder] = Summary.read(folder)
+    return found
+
+
+def _move(folder: str, root: str) -> None:
+    old, name = os.path.split(folder)
+    with contextlib.ExitStack() as locks:
+        for shelf in sorted({old, new := _shelf(root)}):  # In one order, so none can deadlock.
+            locks.enter_context(_locked_shelf(shelf, wait=True))
+        if os.path.exists(f"{folder}/{MANIFEST}"):
+            pending.retarget(folder, root, worktrees.shared_folder(root))
+            os.rename(folder, f"{new}/{name}")
+            for changed in (os.path.dirname(new), new, old):
+                sync_folder(changed)
 
 
 @contextlib.contextmanager

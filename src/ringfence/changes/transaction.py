@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from ringfence.changes import (
     apply,
+    checkouts,
     dependents,
     graft,
     history,
@@ -17,6 +18,7 @@ from ringfence.changes import (
     packing,
     patch,
     pending,
+    readonly,
     report,
     selection,
     store,
@@ -63,6 +65,7 @@ class _View:
         self.protected_folders: list[str] = []
         self.left_out: dict[str, str] = {}
         self.git_folder: str | None = None
+        self.heads: dict[str, str] = {}
         self.rewritten: dict[str, bytes] = {}  # the `data` of the edits that have it
 
     def read(self, path: str, size: int) -> bytes:
@@ -80,8 +83,10 @@ class _View:
     def begin(self, shelf: str | None, *, has_copies: bool = True) -> tuple[PendingSet, Stager]:
         assert self.host
         root = self.host.root
-        changes = PendingSet.begin(shelf, root, self.protected_folders, has_copies=has_copies)
-        changes.git_folder = self.git_folder
+        changes = PendingSet.begin(
+            shelf, root, self.protected_folders, self.git_folder, has_copies=has_copies
+        )
+        changes.heads = self.heads
         stager = Stager(changes, self.layer, self.host, self.allowance, last_try=self.last_try)
         return changes, stager
 
@@ -354,6 +359,8 @@ class Transaction:
             view.edits = history.spare(view.edits, host, view.layer.read)
             view.edits = packing.reconcile(view.edits, host, view.layer.read)
         view.rewritten = {edit.path: edit.data for edit in view.edits if edit.data is not None}
+        if host:
+            view.heads = checkouts.known(view.edits, host, view.read, self._baseline)
         view.leave_out(view.left_out)
 
     def _choose_git(self, fd: int) -> dict[str, str]:
@@ -370,7 +377,7 @@ class Detached:
     """Changes in memory, which can be kept once the sandbox has freed its scratch space."""
 
     def __init__(self, root: str, view: _View) -> None:
-        self._root, self._git_folder = root, view.git_folder
+        self._root, self._git_folder, self._heads = root, view.git_folder, view.heads
         self._protected_folders, self._allowance = view.protected_folders, view.allowance
         self.edits, self.left_out = view.edits, view.left_out
 
@@ -380,8 +387,8 @@ class Detached:
         with store.locked(root) as shelf, Tree.of_workspace(root, self._git_folder) as host:
             if earlier:
                 store.discard(earlier.summary)
-            changes = PendingSet.begin(shelf, root, self._protected_folders)
-            changes.git_folder, changes.left_out = self._git_folder, self.left_out
+            changes = PendingSet.begin(shelf, root, self._protected_folders, self._git_folder)
+            changes.heads, changes.left_out = self._heads, self.left_out
             stager = Stager(changes, None, host, self._allowance, last_try=True)
             return _keep(changes, stager, self.edits, interim=False)
 
@@ -419,6 +426,9 @@ def _stage_chosen(
     sync: bool = True,
 ) -> PendingSet:
     chosen = _choose(view, named)
+    if view.host and (blocked := readonly.blocked(view.host, chosen)):
+        view.leave_out(blocked)
+        chosen = [edit for edit in _choose(view, named) if edit.path not in blocked]
     apply.refuse([edit.path for edit in chosen if edit.conflict])
     try:
         changes, stager = view.begin(shelf, has_copies=has_copies)

@@ -29,6 +29,10 @@ class Vanished(SandboxError):
         super().__init__(f"{path!r} keeps changing; stop what writes to it, and try again")
 
 
+class Moved(SandboxError):
+    """A workspace is no longer at its path."""
+
+
 class Unreadable(SandboxError):
     """One path can't be read, though others may be."""
 
@@ -58,7 +62,7 @@ class Tree:
             try:
                 tree = cls(os.dup(everything.folder(root.strip("/"))))
             except Vanished:
-                raise SandboxError(f"the workspace {root} was moved or removed") from None
+                raise Moved(f"the workspace {root} was moved or removed") from None
             undo.push(tree)
             tree.root = root
             with contextlib.suppress(Vanished):
@@ -229,6 +233,19 @@ class Tree:
     def _retreat(self, depth: int) -> None:
         while len(self._trail) > depth:
             os.close(self._trail.pop()[1])
+
+
+def identity(root: str) -> str:
+    """What tells the folder at this real path from others, wherever it is moved; "" if unknown.
+
+    An inode alone is handed out again, and a device's number may change when the host restarts.
+    """
+    from ringfence.linux.calls import birth_time
+
+    with contextlib.suppress(SandboxError), Tree.of_workspace(root) as tree:
+        if born := birth_time(tree.top, "."):
+            return f"{os.fstat(tree.top).st_ino}:{born}"
+    return ""
 
 
 def _failure(error: OSError, path: str, not_there: tuple[int, ...]) -> SandboxError:

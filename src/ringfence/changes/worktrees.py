@@ -25,7 +25,7 @@ _OWN_FOLDER = re.compile(r"(\.git/worktrees/[^/]+)/(gitdir|HEAD)\Z")
 def require_same_repository(host: Tree, git_folder: str | None, edits: list[Edit]) -> None:
     """Refuse `edits` that are for `git_folder`, if git no longer uses that for the workspace."""
     is_for_it = git_folder and any(is_in_git(edit.path) for edit in edits)
-    if is_for_it and not host.git_folder == git_folder == _shared_folder(host.root):
+    if is_for_it and not host.git_folder == git_folder == shared_folder(host.root):
         raise Conflict(
             f"the workspace no longer belongs to the repository {git_folder!r}, so nothing was "
             "applied; put that back, or commit other paths than .git by name"
@@ -125,7 +125,7 @@ def _relative_hooks(host: Tree) -> list[str]:
     return [os.path.normpath(path) for path in paths if not path.startswith(("/", "~"))]
 
 
-def _shared_folder(root: str) -> str | None:
+def shared_folder(root: str) -> str | None:
     """The folder in which git would keep the objects and refs of `root`."""
     for folder in (root, *parents(root)):
         if not os.path.lexists(found := f"{folder}/{GIT}"):

@@ -176,12 +176,23 @@ def sets_of(workspace: str | None) -> list[Summary]:
     return store.summaries(os.path.realpath(workspace) if workspace else _current_workspace())
 
 
+def follow_moves(workspace: str | None) -> None:
+    """If that folder, or the one that we are in, was moved or renamed, bring its sets along."""
+    with suppress(FileNotFoundError):  # The current folder may be gone.
+        store.follow([os.path.realpath(workspace)] if workspace else _candidates())
+
+
 def pick(words: tuple[str, ...], workspace: str | None) -> tuple[Summary | None, list[str] | None]:
     """The set that `[ID] [PATH]...` means, if there is one, and the paths."""
+    follow_moves(workspace)
     by_id = {summary.id: summary for summary in store.summaries(strict=False)}
     if words and words[0] in by_id:
         summary, words = by_id[words[0]], words[1:]
         if workspace and os.path.realpath(workspace) != summary.workspace:
+            if not os.path.isdir(summary.workspace):
+                raise PolicyError(
+                    f"{workspace} is not known to be the folder of {summary.id}: {summary.advice()}"
+                )
             raise PolicyError(f"{summary.id} is for {summary.workspace}; leave out --workspace")
     elif sets := sets_of(workspace):
         summary = next((summary for summary in sets if summary.interrupted), sets[0])
@@ -204,10 +215,13 @@ def nothing_pending(workspace: str | None) -> PolicyError:
 
 def _current_workspace() -> str:
     """This folder, or the nearest above it that has pending changes, or else its git folder."""
-    here = os.getcwd()
     pending = {summary.workspace for summary in store.summaries(strict=False)}
-    folders = [here, *parents(here)]
+    return next((folder for folder in _candidates() if folder in pending), os.getcwd())
+
+
+def _candidates() -> list[str]:
+    folders = [here := os.getcwd(), *filter(None, parents(here))]
     # A worktree or subfolder that is written directly leaves its held settings there.
-    if pending and (found := next(filter(None, map(git_folders, filter(None, folders))), None)):
+    if found := next(filter(None, map(git_folders, folders)), None):
         folders.append(os.path.realpath(found[1]))
-    return next((folder for folder in folders if folder in pending), here)
+    return folders

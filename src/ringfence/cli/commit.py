@@ -3,7 +3,7 @@
 import click
 
 from ringfence.audit import Recorder
-from ringfence.changes import apply, refs, report, selection, store
+from ringfence.changes import apply, dependents, readonly, refs, report, selection, store
 from ringfence.changes.edits import Edit, listed
 from ringfence.changes.pending import PendingSet
 from ringfence.cli import changes
@@ -40,6 +40,8 @@ def command(
     with store.locked(root):
         kept = store.load(summary)
         chosen = selection.choose(kept.edits, named, kept.protected_folders)
+        if not paths and not kept.journal:
+            chosen = _without_blocked(kept, chosen)
         found = _describe(kept, chosen if paths or not kept.journal else [])
         applied = apply.complete(root)
         done = {edit.path for edit in applied} if kept.journal else set()
@@ -66,6 +68,17 @@ def command(
         changes.show(f"still pending in {summary.id}:", found, left)
         changes.show_holds(found, left, summary)
     changes.mention_others(summary)
+
+
+def _without_blocked(kept: PendingSet, chosen: list[Edit]) -> list[Edit]:
+    """What can't be written stays pending, with the edits that are of no use without it."""
+    with kept.open_host() as host:
+        if not (blocked := readonly.blocked(host, chosen)):
+            return chosen
+        rest = dependents.withhold(kept.edits, blocked, None, host)
+    kept.left_out |= blocked
+    chosen = selection.choose(rest, None, kept.protected_folders)
+    return [edit for edit in chosen if edit.path not in blocked]
 
 
 def _describe(kept: PendingSet, chosen: list[Edit]) -> report.Report:

@@ -1,7 +1,6 @@
 """`ringfence diff`: the changes that a run left, as a patch."""
 
 import sys
-from dataclasses import asdict
 
 import click
 
@@ -107,9 +106,10 @@ def _mention_holds(found: Report, summary: Summary) -> None:
 
 
 def _list(workspace: str | None, as_json: bool) -> None:
+    changes.follow_moves(workspace)
     sets = changes.sets_of(workspace) if workspace else store.summaries()
     if as_json:
-        print_json([asdict(summary) for summary in sets])
+        print_json([summary.as_data() for summary in sets])
         return
     for summary in sets:
         print(printable(changes.describe(summary)))

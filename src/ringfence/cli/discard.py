@@ -1,7 +1,5 @@
 """`ringfence discard`: drop the changes that a run left."""
 
-from dataclasses import asdict
-
 import click
 
 from ringfence.changes import apply, store
@@ -40,7 +38,7 @@ def command(set_id: str | None, every: bool, workspace: str | None, as_json: boo
                 apply.abandon(store.load(each))
             store.discard(each)
     if as_json:
-        print_json({"discarded": [asdict(each) for each in sets]})
+        print_json({"discarded": [each.as_data() for each in sets]})
     elif summary is None:
         say(str(changes.nothing_pending(workspace)))
     else:
