@@ -197,6 +197,8 @@ class Blueprint(ABC):
     """The host's files that only a mount hides or protects, each with its device and inode."""
     holds_back: bool = False
     """Changes to such places go to a private layer, so they needn't be watched."""
+    held_checkout: str | None = None
+    """The checkout around the workspace, if git's changes to its other files go there too."""
     git_folder: str | None = None
     """The real path of the workspace's git folder, if that is outside it and granted with it."""
     git_files: Sequence[ShownFile] = ()

@@ -43,6 +43,10 @@ class Guard:
         self.written = [
             p for p, mode in self._modes.items() if mode == "write" and os.path.isdir(p)
         ]
+        top = access.repository
+        is_read = top and access.workspace in self.written and self.mode_of(top) == "read"
+        self.checkout = top if is_read else None
+        """The checkout around a written workspace, in which git's changes are held back."""
         self.hidden = [path for path in (*access.hidden, *access.withheld) if self.mode_of(path)]
         files = (path for path in self.hidden if os.path.isfile(path))
         self.backups = [
@@ -142,6 +146,9 @@ class Guard:
             "folder": os.fsencode(folder),
             "grants": {os.fsencode(path): mode == "write" for path, mode in self._modes.items()},
             "workspace": os.fsencode(access.workspace or ""),
+            "checkout": os.fsencode(self.checkout or ""),
+            "renames": sorted(calls(("rename", "renameat", "renameat2"))["names"]),
+            "removals": sorted(calls(("rmdir", "unlinkat"))["names"]),
             "known": encoded(known),
             "configs": encoded(configs),
             "rule": protected.OUTERMOST.encode(),

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ringfence.changes import gitconfig, worktrees
 from ringfence.changes.baseline import Baseline
@@ -24,8 +24,17 @@ _MOST_LISTED = 64 << 20  # bytes of `roots`
 class PrivateChanges:
     """For one thread at a time. Each call takes a descriptor of the layer, and closes it."""
 
-    def __init__(self, written: Sequence[str], limit: int | None) -> None:
-        self._written, self._limit = set(written), limit
+    def __init__(
+        self,
+        written: Sequence[str],
+        limit: int | None,
+        checkout: str | None,
+        is_protected: Callable[[str], bool],
+    ) -> None:
+        """`checkout` lies around the workspace, and `is_protected` judges its relative paths."""
+        self._is_protected = is_protected
+        self._written, self._checkout, self._limit = set(written), checkout, limit
+        self._folders = self._written.union(filter(None, [checkout]))
         # By folder: its last baseline, and the stamp of each root's base at that time.
         self._known: dict[str, tuple[Baseline, dict[str, object]]] = {}
 
@@ -42,7 +51,7 @@ class PrivateChanges:
         pointers = {}
         with Tree(fd, unlocks=True) as layer:
             for folder, roots in self._roots(layer).items():
-                for path in (f"{folder}/{root}" for root in roots):
+                for path in (f"{folder}/{root}" for root in roots if folder in self._written):
                     with contextlib.suppress(Vanished):
                         if path.endswith(("/.git", "/gitdir", "/commondir")):
                             pointers[path] = layer.read(f"files{path}", worktrees.MAX_POINTER)
@@ -55,15 +64,25 @@ class PrivateChanges:
             roots = self._roots(layer).get(folder, [])
             baseline = self._baseline(layer, folder, roots)
             shown = list(_configs(layer, folder, roots))
+            mixed = self._mixed(layer, folder, roots) if folder == self._checkout else set()
             files = (
                 os.open(".", os.O_RDONLY, dir_fd=layer.folder(f"files{folder}")) if roots else None
             )
-        tops = set(roots)  # Of the folders, only these are protected whole.
+        tops = set(roots)
+
+        def protected(path: str) -> bool:
+            """To name a folder that is protected whole is to name all that is in it."""
+            if not path.endswith("*/*"):
+                return True
+            if folder != self._checkout:
+                return not tops.isdisjoint(parents(path))
+            return path[:-4] not in mixed or self._is_protected(path)
+
         changes = Transaction(
             layer=files,
             root=folder,
             baseline=baseline,
-            protected=lambda path: not path.endswith("*/*") or not tops.isdisjoint(parents(path)),
+            protected=protected,
             shown=shown,
             limit=self._limit,
             survey=lambda tree, allowance: _Survey(tree, allowance, roots, baseline).top,
@@ -71,12 +90,20 @@ class PrivateChanges:
         with contextlib.closing(changes):
             yield changes
 
+    def _mixed(self, layer: Tree, folder: str, roots: list[str]) -> set[str]:
+        """The folders with a change in them that the host may execute."""
+        top = f"files{folder}/"
+        paths = {path.removeprefix(top) for root in roots for path, _ in _walk(layer, top + root)}
+        return {
+            up for path in filter(self._is_protected, paths.union(roots)) for up in parents(path)
+        }
+
     def _roots(self, layer: Tree) -> dict[str, list[str]]:
         """By written folder, the relative paths that were copied up."""
         found: dict[str, list[str]] = {}
         with contextlib.suppress(Vanished):
             for path in sorted(os.fsdecode(layer.read("roots", _MOST_LISTED)).split("\0")):
-                folder = nearest(path, self._written)
+                folder = nearest(path, self._folders)
                 if folder and folder != path and path == os.path.normpath(path):
                     found.setdefault(folder, []).append(path[len(folder) + 1 :])
         return found

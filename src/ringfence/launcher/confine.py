@@ -62,8 +62,9 @@ def serve(
 ) -> NoReturn:
     """Be the guest behind a wall of namespaces that now stands."""
     close_all_but([channel, workspace, io, *cgroups, *(fd for _, fd in handles)])
+    ready = setup(plan, workspace, io, cgroups, fork)  # The host may use the private layer at once.
     announce(channel, handles)
-    Agent(setup(plan, workspace, io, cgroups, fork), channel, expected).serve()
+    Agent(ready, channel, expected).serve()
 
 
 def setup(

@@ -74,7 +74,10 @@ class Observer:
 
 
 def judge(pid: int, arguments: Sequence[int], kind: str, folder_at: int, path_at: int) -> bytes:
-    """The note for a call on a path, if the mounts are going to refuse it."""
+    """The note for a call on a path, if the mounts are going to refuse it.
+
+    Its kind is "m" for a change that lacks only a folder, which the program could make.
+    """
     path = memory.text(pid, arguments[path_at])
     if not path:
         return b""
@@ -90,8 +93,9 @@ def judge(pid: int, arguments: Sequence[int], kind: str, folder_at: int, path_at
         return b"" if exists and (kind == "look" or os.access(path, os.R_OK)) else b"r" + path
     if kind == "make" and exists:
         return b""
-    return (
-        b""
-        if os.access(path if exists and kind == "write" else os.path.dirname(path), os.W_OK)
-        else b"w" + path
-    )
+    place = above = path if exists and kind == "write" else os.path.dirname(path)
+    if os.access(place, os.W_OK):
+        return b""
+    while above and not os.path.lexists(above):
+        above = above.rpartition(b"/")[0]
+    return (b"m" if above != place and os.access(above, os.W_OK) else b"w") + path

@@ -1,29 +1,38 @@
 """Protected files that a sandbox changed in folders that it writes directly.
 
 The supervisor keeps them in a private layer. After each run, and as the sandbox closes, the
-harmless ones are applied, and the rest are kept as a pending set and named in a denial.
+harmless ones are applied, and the rest are kept as a pending set and named in a denial. What git
+changed in the checkout around the workspace is kept likewise, and none of it is applied.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import glob
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
+from ringfence import state
+from ringfence.backends import protected
 from ringfence.errors import Conflict, SandboxError
+from ringfence.paths import within
 from ringfence.result import Denial
 from ringfence.sandbox import loop, waiting
 from ringfence.sandbox.link import Link
 
 if TYPE_CHECKING:
     from ringfence.changes import Transaction
-    from ringfence.changes.pending import Summary
+    from ringfence.changes.inherited import Inheritance
+    from ringfence.changes.pending import PendingSet
     from ringfence.changes.private import PrivateChanges
 
 T = TypeVar("T")
 
 MAX_NAMED = 20  # for each folder and run
+_MARK = "held"  # a file in the sets that later sandboxes start with; it has the set's folder
+_HOW = "read it with `ringfence diff`, and apply it with `ringfence commit PATH`"
 
 
 class HeldFiles:
@@ -31,9 +40,25 @@ class HeldFiles:
         self._link, self._limit = link, limit
         self._changes: PrivateChanges | None = None
         self._stamps: dict[str, object] = {}
-        self._kept: dict[str, Summary] = {}
+        self._kept: dict[str, PendingSet] = {}
         self._named: set[str] = set()
         self._turn = waiting.Turns()
+        self._checkout = link.blueprint.held_checkout
+        self._inherited: Inheritance | None = None
+
+    async def inherit(self) -> None:
+        """Have the first run start with what earlier sandboxes left held back in these folders."""
+        folders = {*self._link.blueprint.written_folders, *filter(None, [self._checkout])}
+
+        def offer() -> None:
+            from ringfence.changes.inherited import Inheritance
+
+            with contextlib.suppress(OSError, SandboxError):  # What is not taken stays pending.
+                self._inherited = Inheritance(folders, ids)
+                self._inherited.offer(self._open())
+
+        if ids := _marked_sets(folders):
+            await waiting.offload(offer, finish=True)
 
     def is_used(self) -> bool:
         """Whether a protected file has ever been changed. It is quick."""
@@ -58,8 +83,9 @@ class HeldFiles:
 
         def run() -> T:
             with self._reader().transaction(self._open(), folder) as changes:
-                outcome = work(changes)
-                if folder in self._kept and len(changes.changes()) != self._kept[folder].changes:
+                outcome, kept = work(changes), self._kept.get(folder)
+                is_inherited = folder in self._inherited_folders()
+                if is_inherited or (kept and len(changes.changes()) != kept.summary.changes):
                     self._keep(folder, changes)
                 return outcome
 
@@ -75,9 +101,27 @@ class HeldFiles:
     def _reader(self) -> PrivateChanges:
         from ringfence.changes.private import PrivateChanges
 
-        written = self._link.blueprint.written_folders
-        self._changes = self._changes or PrivateChanges(written, self._limit)
+        if not self._changes:
+            written = self._link.blueprint.written_folders
+            self._changes = PrivateChanges(written, self._limit, self._checkout, self._may_run)
         return self._changes
+
+    def _may_run(self, path: str) -> bool:
+        """Whether the host may execute the checkout's relative `path`."""
+        return protected.covers(self._places, self._checkout or "", path)
+
+    @functools.cached_property
+    def _places(self) -> set[str]:
+        """The checkout's protected paths that no name gives away."""
+        places = list(protected.places(self._checkout)) if self._checkout else []
+        found = {*places, *map(os.path.realpath, places)}
+        return {path for path in found if not protected.is_protected(path[1:])}
+
+    def _inherited_folders(self) -> set[str]:
+        if not self._inherited:
+            return set()
+        self._inherited.confirm(self._open())
+        return self._inherited.folders()
 
     def _settle(self, last: bool) -> list[Denial]:
         from ringfence.changes import store
@@ -87,40 +131,91 @@ class HeldFiles:
             stamps = self._reader().stamps(self._open())
             if stamps != self._stamps and len(stamps) > 1:
                 self._reader().add_worktrees(self._open())
-            for folder in sorted(stamps.keys() | self._stamps.keys()):
-                if stamps.get(folder) != self._stamps.get(folder):
+            emptied = self._inherited_folders() - stamps.keys()
+            for folder in sorted(stamps.keys() | self._stamps.keys() | emptied):
+                if stamps.get(folder) != self._stamps.get(folder) or folder in emptied:
                     with self._reader().transaction(self._open(), folder) as changes:
                         with contextlib.suppress(Conflict):  # Those then wait with the others.
-                            changes.commit()
+                            if folder != self._checkout:
+                                changes.commit()
                         denials += self._keep(folder, changes)
             self._stamps = stamps
+            self._note_staged()
         except (OSError, SandboxError) as error:
             fix = f"changes to its protected files could not be kept for review: {error}"
             denials.append(Denial("protected", folder, fix))
-        for folder, summary in self._kept.items() if last else ():
+        for folder, kept in self._kept.items() if last else ():
             with contextlib.suppress(OSError, SandboxError), store.locked(folder):
-                store.drop_repeats(store.load(summary))
+                store.drop_repeats(store.load(kept.summary))
         return denials
 
     def _keep(self, folder: str, changes: Transaction) -> list[Denial]:
         """Replace the folder's pending set."""
         from ringfence.changes import store
-        from ringfence.changes.edits import listed
 
         kept, earlier = changes.keep(interim=True), self._kept.pop(folder, None)
+        denials = self._denials(folder, kept) if kept else []
+        if kept and self._inherited and self._inherited.covers(kept):
+            with store.locked(folder):
+                store.discard(kept.summary)
+        else:
+            if kept:
+                self._kept[folder] = kept
+                self._mark(kept)
+            if self._inherited:
+                self._inherited.take_over(folder, changes.left_out)
         if earlier:
             with store.locked(folder):
-                store.discard(earlier)
-        if not kept:
-            return []
-        self._kept[folder] = kept.summary
-        paths = [f"{folder}/{change.path}" for change in listed(kept.edits)]
+                store.discard(earlier.summary)
+        return denials
+
+    def _mark(self, kept: PendingSet) -> None:
+        from ringfence.changes import store
+
+        folder = kept.summary.workspace
+        with contextlib.suppress(OSError, SandboxError), store.locked(folder):
+            with open(f"{kept.folder}/{_MARK}", "wb") as mark:
+                mark.write(os.fsencode(folder))
+            if folder == self._checkout and not any(self._may_run(e.path) for e in kept.edits):
+                now = store.load(kept.summary)
+                now.protected_folders.append("")  # `ringfence commit .` then names them all.
+                now.save()
+
+    def _note_staged(self) -> None:
+        from ringfence.changes import staged, store
+        from ringfence.changes.inherited import files_of
+
+        for folder, kept in self._kept.items():
+            with contextlib.suppress(OSError), store.locked(folder):
+                staged.note(kept.folder, folder, files_of(kept.edits))
+        if self._inherited:
+            self._inherited.note_staged()
+
+    def _denials(self, folder: str, kept: PendingSet) -> list[Denial]:
+        """For the changes that this sandbox has made, and that have not been named yet."""
+        given = self._inherited
+        own = (e for e in kept.edits if e.kind and not (given and given.is_untouched(folder, e)))
+        paths = sorted(f"{folder}/{edit.path}" for edit in own)
         new = [path for path in paths if path not in self._named][:MAX_NAMED]
         self._named.update(paths)
-        fix = (
-            "the host may execute this, so the change is held back: read it with `ringfence diff`, "
-            "and apply it with `ringfence commit PATH`"
-        )
+        why = "the host may execute this"
+        if folder == self._checkout:
+            why = "git changed this outside the workspace"
+        fix = f"{why}, so the change is held back: {_HOW}"
         if folder != self._link.blueprint.cwd:
             fix += f", in {folder}"
         return [Denial("protected", path, fix) for path in new]
+
+
+def _marked_sets(folders: set[str]) -> set[str]:
+    """The ids of the sets that were held back in, above or beneath `folders`. It is quick."""
+    ids = set()
+    for root in (state.state_root(), state.fallback_root()):
+        if not os.path.isdir(root) or os.stat(root).st_uid != os.geteuid():
+            continue
+        for path in glob.glob(f"{glob.escape(root)}/changes/*/*/{_MARK}"):
+            with contextlib.suppress(OSError), open(path, "rb") as mark:
+                theirs = os.fsdecode(mark.read())
+                if any(within(theirs, ours) or within(ours, theirs) for ours in folders):
+                    ids.add(os.path.basename(os.path.dirname(path)))
+    return ids

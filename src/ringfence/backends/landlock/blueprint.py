@@ -43,6 +43,7 @@ class LandlockBlueprint(direct.DirectBlueprint, Drawn):
         self._user = Identity("sandbox" if other else direct.user_name(), ids, other, not ids[0])
         self._zones = Zones(policy, wall.access, python, self._user, wall.network.mode)
         self.holds_back = bool(self._zones.guard.written)
+        self.held_checkout = self._zones.guard.checkout
         paced, have = policy.disk_rate is not None, groups.controllers
         limits = Limits(policy.memory, policy.processes, policy.cpus, policy.disk, paced, have)
         self.enforced |= self._mechanisms(have)

@@ -54,7 +54,8 @@ class WallBlueprint(Drawn):
         self.git_folder, self.protected_paths = wall.layout.git_folder, wall.layout.protected
         self._supervisor = marshal.loads(wall.supervisor) if wall.supervisor else None
         if self._supervisor and self._supervisor["guards"]:
-            self.holds_back = bool(self._supervisor["private"])
+            if private := self._supervisor["private"]:
+                self.holds_back, self.held_checkout = True, os.fsdecode(private["checkout"]) or None
         else:
             self.mounted_over = _mounted_over(wall.layout.mounts, policy)
         self.git_files = wall.layout.git_files
@@ -85,6 +86,12 @@ class WallBlueprint(Drawn):
     def explain(self, note: bytes) -> Denial | None:
         from ringfence.backends.explanation import explain
 
+        if note.startswith(b"m"):
+            # A missing folder is the host's own lack, unless it is missing from scratch space.
+            kinds = {step.target: step.kind for step in self.wall.layout.mounts}
+            if kinds.get(nearest(os.fsdecode(note[1:]), kinds)) in ("bind", "overlay", "pin"):
+                return None
+            note = b"w" + note[1:]
         return explain(note, self.policy, self.wall.layout.hidden)
 
     def protected(self, path: str) -> bool:

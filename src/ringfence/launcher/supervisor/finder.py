@@ -196,6 +196,9 @@ class Finder:
         private = self.private
         if spot.path and private and (real := private.take(call, spot.shown, is_folder, is_link)):
             return Spot(CWD, real, True, spot.shown)
+        is_passage = (is_folder or is_link) and spot.shown in self.view.passages
+        if is_passage and private and private.locate(spot.shown):
+            return spot._replace(moved=False)  # Unlike other passages, this one may be absent.
         return spot
 
     def may_write(self, real: bytes, *, is_folder: bool = False) -> bool:
@@ -223,7 +226,7 @@ class Finder:
             # A link that has appeared since might lead to the supervisor's own descriptors.
             return self._found(call, calls.locate(spot.folder, spot.path, may_be_link=not follow))
         except FileNotFoundError:
-            call.missed = b"r", spot.folder, spot.path
+            call.missed = self._missed(b"r", spot, READ)
             raise
 
     def entry(self, call: Call, spot: Spot) -> Entry:
@@ -234,11 +237,19 @@ class Finder:
         try:
             folder = self.find(call, Spot(spot.folder, above + slash, spot.moved), True)
         except FileNotFoundError:
-            call.missed = b"w", spot.folder, spot.path
+            call.missed = self._missed(b"w", spot, WRITE)
             raise
         call.missed = None
         real = os.path.normpath(os.path.join(folder.real, name))
         return Entry(folder, name + b"/" * (bare != spot.path), real)
+
+    def _missed(self, kind: bytes, spot: Spot, right: int) -> tuple[bytes, int, bytes] | None:
+        """Nothing was refused if the host's own folder is open there, and merely lacks the path."""
+        if spot.shown and not self._has_own_proc:
+            real = self.real(spot.shown)
+            if self.shown(real) == spot.shown and self.view.rights(real) & right:
+                return None
+        return kind, spot.folder, spot.path
 
     def as_on_host(self, folder: int, path: bytes) -> bytes:
         """The path that a user would have to allow, for one in the sandbox's own folders."""

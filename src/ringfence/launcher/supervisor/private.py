@@ -4,6 +4,10 @@ A *root* is the outermost protected path, such as `.vscode` or `.git/config`. At
 a root is copied whole to `files/`, at its own absolute path, and from then on programs see only
 the copy. A second copy in `bases/` stays as it is, by which the host tells the sandbox's edits from
 the user's. The file `roots` lists them, so a root that is missing from `files/` has been deleted.
+
+Where the workspace is a subfolder of a checkout, each path that git changes in the *rest* of that
+checkout becomes a root too. A folder that has to stay on the host is *folded* when it is removed or
+moved: it becomes one root in place of those in it.
 """
 
 from __future__ import annotations
@@ -17,6 +21,7 @@ import stat
 from collections.abc import Iterator
 from typing import Any, Callable  # noqa: UP035
 
+from ringfence.launcher.supervisor import inherited
 from ringfence.launcher.supervisor.call import Call, failure
 from ringfence.launcher.supervisor.git_filter import GitFilter, save
 from ringfence.launcher.supervisor.view import READ, View, below, upwards
@@ -37,6 +42,8 @@ class PrivateLayer:
         self.bases: bytes = self._folder + b"/bases"
         self._grants: dict[bytes, bool] = plan["grants"]  # whether each is written directly
         self._workspace: bytes = plan["workspace"]
+        self._checkout: bytes = plan["checkout"]
+        self._renames, self._removals = plan["renames"], plan["removals"]  # calls, by number
         self._known = {path.lower() for path in plan["known"]}
         self._above_known = {above for path in self._known for above in upwards(path)}
         self._rule, self._holder = (
@@ -46,10 +53,40 @@ class PrivateLayer:
         self._removed = self._folder + b"/removed"
         self._restorable: dict[bytes, set[bytes]] = {}  # by folder, the roots that went with it
         self._taken: list[bytes] = []  # during this call
+        self._folded: list[bytes] = []  # likewise
+        self._has_begun = False
         self.git = GitFilter(plan, self)
         self.names = self.git.names
         """The last name of each path at which programs may see other than the host has."""
         os.makedirs(self._files, exist_ok=True)
+        os.close(os.open(self._folder + b"/offered", os.O_WRONLY | os.O_CREAT, 0o600))
+
+    def begin(self) -> None:
+        """A run is about to start. The first one gets what earlier sandboxes left held back."""
+        if not self._has_begun:
+            self._has_begun = True
+            inherited.adopt(self, self._folder)
+
+    def claim(self, path: bytes, is_folder: bool, is_link: bool) -> bytes:
+        """Copy up for a change that an earlier sandbox made, and return the path in the layer."""
+        is_open = self.written_around(path) or self._is_in_rest(path)
+        if not is_open or self._has_grant(path) or not self._view.rights(path) & READ:
+            raise failure(errno.EACCES)
+        if not self.locate(path):
+            root = self.root_of(path, is_folder, is_link) or path
+            if os.path.realpath(above := os.path.dirname(root)) != above:
+                raise failure(errno.ELOOP)
+            os.stat(above + b"/.")
+            if root == path and self._looks_empty(path):
+                self._fold(path)
+            elif self._has_grant(root) or any(below(each, root) for each in self.roots):
+                raise failure(errno.EACCES)
+            else:
+                self.hold(root)
+                self._taken.append(root)
+        if os.path.realpath(above := os.path.dirname(self._files + path)) != above:
+            raise failure(errno.ELOOP)
+        return self._files + path
 
     def original(self, real: bytes) -> bytes:
         return real[len(self._files) :] if below(real, self._files) else real
@@ -97,17 +134,97 @@ class PrivateLayer:
 
     def take(self, call: Call, shown: bytes, is_folder: bool, is_link: bool) -> bytes | None:
         """Copy up the root of `shown`, if it is protected, and return its path in the layer."""
-        root = None if self.locate(shown) else self.root_of(shown, is_folder, is_link)
+        root, folds = self._wanted(call, shown, is_folder, is_link)
         if not root or not self._view.rights(shown) & READ:
             return None
         os.stat(os.path.dirname(root) + b"/.")
         try:
-            self.hold(root)
+            if folds:
+                self._fold(root)
+            else:
+                self.hold(root)
+                self._taken.append(root)
         except OSError as error:
             call.note = b"p" + root
             raise failure(errno.ENOSPC if error.errno == errno.ENOSPC else errno.EACCES) from None
-        self._taken.append(root)
         return self._files + shown
+
+    def _wanted(
+        self, call: Call, shown: bytes, is_folder: bool, is_link: bool
+    ) -> tuple[bytes | None, bool]:
+        """The root that a change to `shown` adds, if any, and whether that is a folder to fold."""
+        if self._is_in_rest(shown):
+            return self._wanted_in_rest(call, shown, is_folder)
+        is_removed = is_folder and call.number in self._removals
+        if is_removed and shown in self._grants and self._checkout and not self._looks_empty(shown):
+            raise _not_empty(call)
+        if self.locate(shown):
+            return None, False
+        if root := self.root_of(shown, is_folder, is_link):
+            return root, False
+        is_fixed = is_removed and self._view.is_fixed(shown) and self.written_around(shown)
+        folds = bool(is_fixed) and self._looks_empty(shown) and not self._has_grant(shown)
+        return shown if folds else None, folds
+
+    def _wanted_in_rest(
+        self, call: Call, shown: bytes, is_folder: bool
+    ) -> tuple[bytes | None, bool]:
+        is_git, is_held = _is_gits(call, shown), self.locate(shown)
+        if is_held and not is_git:
+            call.note = b"w" + shown
+            raise failure(errno.EACCES)
+        if is_held or not is_git or b"/.git/" in shown[len(self._checkout) :].lower():
+            return None, False
+        if not _is_folder(shown):
+            return shown, False
+        if not is_folder or not self._view.rights(shown) & READ:
+            return None, False
+        if call.number in self._removals and not self._looks_empty(shown):
+            raise _not_empty(call)
+        goes = call.number in (*self._renames, *self._removals)
+        return shown if goes and not self._has_grant(shown) else None, True
+
+    def _is_in_rest(self, path: bytes) -> bool:
+        if not (self._checkout and path.startswith(self._checkout + b"/")):
+            return False
+        return path not in self._grants and not any(map(self._grants.get, upwards(path)))
+
+    def _has_grant(self, path: bytes) -> bool:
+        return any(below(grant, path) for grant in self._grants)
+
+    def _looks_empty(self, folder: bytes) -> bool:
+        """Whether the host has `folder`, and programs see nothing in it."""
+        if not _is_folder(folder) or any((own := self.entries(folder)).values()):
+            return False
+        with os.scandir(folder) as scan:
+            return all(entry.name in own for entry in scan)
+
+    def _fold(self, folder: bytes) -> None:
+        """Make one root of one of the host's folders, keeping the changes within it."""
+        inner = {root for root in self.roots if below(root, folder)}
+        above = {each for root in inner for each in upwards(root) if below(each, folder)}
+        above = above - inner | {folder}
+        others = {each + b"/" + name for each in above for name in os.listdir(each)} - above - inner
+        if len(others) >= MAX_ENTRIES or len(self.roots) >= MAX_ROOTS:
+            raise failure(errno.EDQUOT)
+        for each, top in itertools.product(above, (self._files, self.bases)):
+            _make_folders(top + each)
+            os.chmod(top + each, os.stat(each).st_mode & 0o777 | 0o700)
+        for path in others:
+            self._duplicate(path, self._files + path)
+            self._duplicate(self._files + path, self.bases + path)
+        self._set_roots(self.roots - inner | {folder})
+        self._folded.append(folder)
+
+    def _unfold(self, folder: bytes) -> None:
+        """If a folded folder is there after all, programs use the host's again."""
+        if folder not in self.roots or self.root_of(folder, True):
+            return
+        copies = (self._files + folder, self.bases + folder)
+        if all(map(_is_folder, (folder, *copies))):
+            inner = {folder + b"/" + name for copy in copies for name in os.listdir(copy)}
+            if len(self.roots) + len(inner) <= MAX_ROOTS:
+                self._set_roots(self.roots - {folder} | inner)
 
     def hold(self, root: bytes) -> bytes:
         """Have programs see a copy of `root`, and return the copy's path."""
@@ -131,6 +248,8 @@ class PrivateLayer:
             root = self._taken.pop()
             if not succeeded:
                 self.release(root)
+        while self._folded:
+            self._unfold(self._folded.pop())
 
     def entries(self, folder: bytes) -> dict[bytes, os.stat_result | None]:
         """The roots directly in one of the host's folders, with None for a deleted one."""
@@ -161,6 +280,7 @@ class PrivateLayer:
         Programs see them as deleted. When git makes them again, as it does after a switch of
         branch, that is then no change.
         """
+        self._unfold(self.original(folder))
         for root in self._restorable.pop(folder, ()):
             with contextlib.suppress(OSError):
                 self._copy(self._removed + root, root)
@@ -256,6 +376,21 @@ class PrivateLayer:
         save(self._folder + b"/roots", b"\0".join(roots))
         self.roots = roots
         self.names = self.git.names | {root.rpartition(b"/")[2] for root in roots}
+
+
+def _not_empty(call: Call) -> OSError:
+    """Git tries to remove each folder above a file that it has removed, which is no denial."""
+    call.note = b"p"  # With no path in it, this keeps `explain` from making a note of its own.
+    return failure(errno.ENOTEMPTY)
+
+
+def _is_gits(call: Call, path: bytes) -> bool:
+    """Whether git makes the call, or a merge driver for it.
+
+    Any program could pass for git. That gains it nothing, since the change is held back.
+    """
+    name = os.path.basename(os.readlink(b"/proc/%d/exe" % call.thread))
+    return name.partition(b"-")[0] == b"git" or os.path.basename(path).startswith(b".merge_file_")
 
 
 def _in_git(path: bytes) -> bool:
