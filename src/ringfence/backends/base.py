@@ -146,6 +146,9 @@ class Box(ABC):
     def kill(self) -> None:
         """End every process in the box, without waiting."""
 
+    def insist(self) -> None:  # noqa: B027
+        """End it by force, where `kill` only asks and has not been obeyed."""
+
     def last_words(self) -> bytes:
         """What the guest's command printed before it died without a READY."""
         return b""

@@ -19,11 +19,11 @@ from ringfence.cli.audit_log import audited
 from ringfence.cli.denials import Denials
 from ringfence.cli.messages import print_json, say
 from ringfence.cli.ports import Port, expose_all
-from ringfence.errors import Denied, PolicyError, Unavailable
+from ringfence.errors import Denied, PolicyError, SandboxError, Unavailable
 from ringfence.policy import Policy, run_limits
 from ringfence.policy.fields import FIELDS
 from ringfence.result import Denial, Result
-from ringfence.status import NOT_FOUND, exit_status
+from ringfence.status import NOT_FOUND, OWN_ERROR, exit_status
 
 if sys.platform == "win32":
     from ringfence.cli import console as terminal
@@ -34,6 +34,7 @@ else:
 
 if TYPE_CHECKING:
     from ringfence.events import Event
+    from ringfence.sandbox.blocking import Sandbox
 
 commit_option = click.option(
     "--commit", is_flag=True, help="Apply the changes to the workspace if the status is 0."
@@ -73,7 +74,7 @@ def attend(
     console = terminal.Terminal(raw=terminal.is_interactive() and not as_json)
     ours = {**(terminal.variables() if console.raw else {}), **(env or {})}
     ours = {name: value for name, value in ours.items() if name not in policy.env}
-    details = {}
+    details, is_all_lost = {}, False
     asker = None
     if ask and sys.platform != "win32":
         from ringfence.cli.asking import Asker
@@ -87,6 +88,7 @@ def attend(
         head_start.end()
         expose_all(box, expose)
         with (
+            _keeping_on_failure(box),
             connected(
                 lambda: box.spawn(
                     list(argv), pty=console.raw and terminal.size(), env=ours, **limits
@@ -105,10 +107,32 @@ def attend(
 
             outcome = settle(box, commit=commit and result.ok, quiet=as_json)
             details["changes"] = {**outcome, "dropped": dropped}
+            is_all_lost = bool(outcome["left_out"]) and not (outcome["id"] or outcome["committed"])
     if as_json:
         result = dataclasses.replace(result, denials=heard.all())
         print_json({**result.to_dict(), **details})
-    return exit_status(result)
+    if is_all_lost:
+        say("none of the run's changes could be kept")
+    return exit_status(result) or OWN_ERROR * is_all_lost
+
+
+@contextmanager
+def _keeping_on_failure(box: Sandbox) -> Iterator[None]:
+    """A sandbox that dies, or a reader that leaves, doesn't take the work along."""
+    from ringfence.sandbox.review import is_overlay
+
+    try:
+        yield
+    except (SandboxError, OSError, KeyboardInterrupt):
+        session = box._twin._session
+        if is_overlay(box.policy) and session.link.has_run and session.has_files:
+            from ringfence.cli.changes import settle
+
+            try:
+                settle(box, commit=False, quiet=False)
+            except (SandboxError, OSError) as error:
+                say(f"the run's changes could not be kept: {error}")
+        raise
 
 
 def _admit(policy: Policy, *, commit: bool, quiet: bool) -> list[dict[str, Any]]:

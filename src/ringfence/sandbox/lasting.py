@@ -243,7 +243,7 @@ class AsyncSandbox:
 
     async def changes(self) -> list[Change]:
         """What the sandbox has done to its workspace and has not committed, by path."""
-        self._session.require_open()
+        self._session.require_files()
         return await self._review.use(lambda transaction: transaction.changes())
 
     async def diff(self, *, ignored: bool = False) -> str:
@@ -251,12 +251,12 @@ class AsyncSandbox:
 
         New files that the host's git ignores are in it only if `ignored`.
         """
-        self._session.require_open()
+        self._session.require_files()
         return await self._review.use(lambda transaction: transaction.diff(ignored))
 
     async def ref_changes(self) -> list[RefChange]:
         """The git branches, tags and stashes that the changes add, move or delete."""
-        self._session.require_open()
+        self._session.require_files()
 
         def read(transaction: Transaction) -> list[RefChange]:
             from ringfence.changes import report
@@ -276,7 +276,7 @@ class AsyncSandbox:
     async def _commit(
         self, paths: Iterable[StrPath] | StrPath | None, seal: str | None = None
     ) -> list[Change]:
-        self._session.require_open()
+        self._session.require_files()
         reporter = self._session.reporter
         reporter.require_log()
         applied, left_out = await self._review.use(

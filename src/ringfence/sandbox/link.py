@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 _MOST_FRAMES = 200_000  # unsent; a tiny one takes far more memory than its length
 START_TIME = 60.0
+_PATIENCE = 1.0  # seconds, for a box that was told to end
+_STUCK_TIME = 10.0  # seconds; only a process that is stuck in the kernel takes longer
 _PIECE = 1 << 19
 _MOST_HANDLES = 253  # as many as one message can carry
 _STREAMS = (wire.STDOUT, wire.STDERR, wire.SIDE)
@@ -164,6 +166,8 @@ class Link:
         self.jobs: dict[int, Job] = {}
         self.bell = Bell()
         self.ready = self.closed = self.released = False
+        self.dying = False
+        """It was halted, and some of its processes may be left."""
         self.problem = ""
         """Why it is no longer usable."""
         self.refused = False
@@ -230,6 +234,27 @@ class Link:
                 job._end(None, problem)
             self.bell.ring()
 
+    def halt(self, problem: str) -> None:
+        """As `fail`, and see to it that the processes end though the box is not yet closed."""
+        self.fail(problem)
+        if self.closed or self.dying or (fd := self.box.exit_fd) is None:
+            return
+
+        def insist() -> None:
+            self.box.insist()
+            self._deadline = loop.later(_STUCK_TIME, lambda: self._stop_waiting(fd))
+
+        self.dying = True
+        self._deadline = loop.later(_PATIENCE, insist)
+        loop.watch(fd, lambda _: self._stop_waiting(fd))
+
+    def _stop_waiting(self, exit_fd: int) -> None:
+        if self.dying:
+            self.dying = False
+            self._deadline.cancel()
+            loop.unwatch(exit_fd)
+            self.bell.ring()
+
     def close(self) -> None:
         """End the box, and free it in the background; `released` tells when that is done."""
         self.fail("the sandbox is closed")
@@ -238,6 +263,7 @@ class Link:
         self.closed = True
         if (fd := self.box.exit_fd) is None:
             return loop.in_background(self._release)
+        self._stop_waiting(fd)
 
         def on_exit(events: int = 0) -> None:
             patience.cancel()
@@ -245,12 +271,13 @@ class Link:
             quick = events and not self.box.slow_to_release
             (loop.chore if quick else loop.in_background)(self._release)
 
-        patience = loop.later(1.0, on_exit)
+        patience = loop.later(_PATIENCE, on_exit)
         loop.watch(fd, on_exit)
 
     def forget(self) -> None:
         self.problem = "this sandbox belongs to the process that opened it; open one after the fork"
         self.closed = self.released = True
+        self.dying = False
         self.box.forget()
         if self._ferry:
             self._ferry.close()

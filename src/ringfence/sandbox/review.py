@@ -132,6 +132,7 @@ class Review:
 
     async def use(self, work: Callable[[Transaction], T]) -> T:
         """Do `work` with the transaction, on a thread that may block."""
+        await self._session.let_die()
         held, root = self._session.held, self.root
         if held and root and self._session.policy.workspace_mode == "write" and held.is_used():
             return await held.use(root, work)
@@ -218,7 +219,7 @@ class Review:
 
         session, policy = self._session, self._session.policy
         with loop.lock:
-            session.require_open()
+            session.require_files()
             if policy.workspace and policy.workspace_mode == "write":
                 raise PolicyError(
                     'workspace_mode: "write" changes the folder directly, so there is nothing to '

@@ -121,7 +121,7 @@ class Session:
         if self.link.problem or not (files := self.link.blueprint.mounted_over):
             return
         if path := replaced(files):
-            self.close(
+            self._cut_short(
                 problem=f"{path!r} was replaced on the host, after which "
                 f"{self.link.blueprint.backend} can't hide or protect it, so the sandbox was "
                 "ended; open another, or use the native or landlock back end"
@@ -217,6 +217,7 @@ class Session:
     async def finish(self) -> None:
         """Close it, and wait until nothing is left of it and all has been told."""
         try:
+            await self.let_die()
             self._report_lost_writes()  # by programs in the background
             if self.held and not self.link.released:
                 self._warn(self._report(await self.held.settle(last=True)))
@@ -274,6 +275,24 @@ class Session:
         self._check_mounts()
         if self.link.problem:
             raise SandboxError(self.link.problem)
+
+    @property
+    def has_files(self) -> bool:
+        """Whether its files can be read, as they can between its end and its closing."""
+        link = self.link
+        return not (link.closed or (link.problem and link.box.has_remote_files))
+
+    def require_files(self) -> None:
+        self._check_mounts()
+        if not self.has_files:
+            raise SandboxError(self.link.problem)
+
+    async def let_die(self) -> None:
+        """If it has ended, wait for its last writes."""
+        if (link := self.link).problem:
+            with loop.lock:
+                link.halt(link.problem)
+            await link.bell.until(lambda: not link.dying)
 
     def complete(
         self, order: Order, env: Mapping[str, str] | None = None, cwd: StrPath | None = None
@@ -333,6 +352,7 @@ class Session:
                     await _call(on_output, *rest)
             await run.bell.until(lambda: run.done)
             await self._egress.settle()
+            await self.let_die()
             if self._tripwire:
                 self._report(self._tripwire.after_run())
             if self.held:
@@ -362,7 +382,7 @@ class Session:
 
     def _report_lost_writes(self) -> None:
         with loop.lock:
-            if self._lost_writes and self.link.has_run and not self.link.problem:
+            if self._lost_writes and self.link.has_run and self.has_files:
                 self._report(self._lost_writes.after_run())
 
     def _report(self, denials: list[Denial]) -> list[Denial]:
@@ -389,32 +409,53 @@ class Session:
     def close(self, reason: str = "cancelled", problem: str = "the sandbox is closed") -> None:
         """End everything in the box. `link.released` tells when nothing is left of it."""
         with loop.lock:
-            self._closed_at = self._closed_at or time.monotonic()
-            for timer in self._timers:
-                timer.cancel()
             if self.beside:
                 self.beside.close(reason, problem)
-            if self._desk:
-                self._desk.close()
-            overlap.release(self)
-            self._egress.close()
-            while self._exposures:
-                self._exposures.popitem()[1].close()
-            if self.approver:
-                self.approver.close()
-            for run in self.monitor.runs:
-                if not run.done:
-                    run.reason = run.reason or reason
-            if self.link.jobs or not self.single_use:
-                self.link.fail(problem)
-                self.monitor.schedule()
+            self._stop(reason, problem)
             pool.release(self.link, spent=self.single_use)
+
+    def _cut_short(self, reason: str = "cancelled", *, problem: str) -> None:
+        """End it unasked. Files that may hold unreviewed work stay until its owner closes it."""
+        policy = self.policy
+        if self.is_elevated:
+            may_hold_work = bool(self.held and self.held.is_used())
+        else:
+            may_hold_work = bool(
+                policy.write or (policy.workspace and policy.workspace_mode != "read")
+            )
+        if self.single_use or self.link.box.has_remote_files or not may_hold_work:
+            return self.close(reason, problem)
+        with loop.lock:
+            if self.beside:
+                self.beside._cut_short(reason, problem=problem)
+            self._stop(reason, problem)
+            self.link.halt(problem)
+
+    def _stop(self, reason: str, problem: str) -> None:
+        self._closed_at = self._closed_at or time.monotonic()
+        for timer in self._timers:
+            timer.cancel()
+        if self._desk:
+            self._desk.close()
+        overlap.release(self)
+        self._egress.close()
+        while self._exposures:
+            self._exposures.popitem()[1].close()
+        if self.approver:
+            self.approver.close()
+        for run in self.monitor.runs:
+            if not run.done:
+                run.reason = run.reason or reason
+        if self.link.jobs or not self.single_use:
+            self.link.fail(problem)
+            self.monitor.schedule()
 
     def _expire(self) -> None:
         if self.single_use and self.monitor.runs:
             return self.monitor.runs[0].stop("lifetime")  # Its files may yet be collected.
         lifetime = format_time(self.policy.lifetime or 0)
-        self.close("lifetime", f"the sandbox reached its lifetime of {lifetime}; raise `lifetime`")
+        problem = f"the sandbox reached its lifetime of {lifetime}; raise `lifetime`"
+        self._cut_short("lifetime", problem=problem)
 
 
 def _recorder(name: str, policy: Policy, link: Link, secrets: dict[str, str]) -> Recorder | None:

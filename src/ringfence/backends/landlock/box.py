@@ -127,6 +127,10 @@ class LandlockBox(MeteredBox):
         with contextlib.suppress(OSError):
             self.channel.shutdown(socket.SHUT_RDWR if self._fds else socket.SHUT_WR)
 
+    def insist(self) -> None:
+        with contextlib.suppress(OSError):  # The spawner then ends what it leaves.
+            calls.pidfd_send_signal(self._fds[0], signal.SIGKILL)
+
     @property
     def exit_fd(self) -> int | None:
         return self._fds[0] if self._fds else None
@@ -138,8 +142,7 @@ class LandlockBox(MeteredBox):
         # A hang-up is reported whatever is asked for.
         end.register(*((self._fds[0], select.POLLIN) if self._fds else (self.channel.fileno(), 0)))
         if not end.poll(1000 if self._fds else EXIT_TIME * 1000) and self._fds:
-            with contextlib.suppress(OSError):  # The spawner then ends what it leaves.
-                calls.pidfd_send_signal(self._fds[0], signal.SIGKILL)
+            self.insist()
             end.poll(EXIT_TIME * 1000)
         # The guest says so once it has reaped every process, which one that was killed can't.
         is_vacant = self._tally >= 0 and os.pread(self._tally, 1, 8) == b"\1"

@@ -46,10 +46,10 @@ class Keeper:
         self._stale.set()
 
     async def finish(self) -> str | None:
-        """Save once more, if the sandbox lives. Returns a sentence on what is kept."""
+        """Save once more, if its files are still there. Returns a sentence on what is kept."""
         await self._stop()
         try:
-            if not self._box._session.link.problem:
+            if self._box._session.has_files:
                 await self._box._review.use(self._save)
         except (RingfenceError, OSError) as error:
             self._tell(f"the latest changes could not be kept: {error}")
