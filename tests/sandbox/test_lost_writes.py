@@ -61,6 +61,43 @@ def test_work_beside_the_workspace_is_reported_once(project, mode):
     assert not feat.exists() and not out.exists()
 
 
+@pytest.mark.parametrize("project", ["~"], indirect=True)
+@pytest.mark.parametrize("mode", ["write", "overlay"])
+@pytest.mark.parametrize("start", [".", "../linked", "sub"])
+def test_a_worktree_is_reported_wherever_it_lies(project, home, mode, start):
+    subprocess.run("mkdir sub; git worktree add -q ../linked", shell=True, cwd=project, check=True)
+    places = [f"{home}/.worktrees/a", f"{home}/.feat", f"{home}/.cache/x/b", "/tmp/tmp.x/y/c"]
+    dev = ringfence.Policy.preset("dev")
+    with Sandbox(dev, workspace=(project / start).resolve(), workspace_mode=mode) as box:
+        for number, place in enumerate(places):
+            assert lost(box.run(f"git worktree add -b b{number} {place}").check()) == [place]
+        line = "git worktree add /tmp/brief && git worktree remove /tmp/brief"
+        assert lost(box.run(line).check()) == []
+
+
+@pytest.mark.parametrize("project", ["~"], indirect=True)
+def test_a_dot_entry_is_work_unless_it_is_a_tools_own(project, home):
+    line = """
+        set -e; cd; for d in .archive .npm .cargo .local .m2 .ipython .git; do mkdir -p $d/a; done
+        touch .archive/a/b .npm/a/b .cargo/a/b .local/a/b .m2/a/b .ipython/a/b .notes.md
+        touch .python_history .lesshst .viminfo .wget-hsts .npmrc .node_repl_history .zcompdump-5
+    """
+    result = ringfence.run(line, workspace=project, workspace_mode="write").check()
+    assert lost(result) == [f"{home}/.archive", f"{home}/.notes.md"]
+
+
+@pytest.mark.parametrize("project", ["~"], indirect=True)
+def test_a_hostile_record_of_a_worktree_is_ignored(project, tmp_path):
+    (tmp_path / "canary").mkdir()
+    (tmp_path / "canary/.git").touch()
+    line = f"""
+        set -e; mkdir .git/worktrees; cd .git/worktrees; mkdir a b c d; mkfifo a/gitdir
+        ln -s {tmp_path}/canary /tmp/link; echo /tmp/link/.git > b/gitdir
+        printf '/tmp/\\0/.git' > c/gitdir; echo {tmp_path}/canary/.git > d/gitdir
+    """
+    assert lost(ringfence.run(line, workspace=project).check()) == []
+
+
 def test_caches_and_temp_files_go_quietly(project):
     line = """
         set -e; cd; mkdir -p .cache/pip .config/tool go/pkg empty /tmp/pytest-of-me /tmp/node-cache

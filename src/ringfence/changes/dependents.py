@@ -1,21 +1,23 @@
 """Withholds the edits that would lose data if they were applied without a file that is left out.
 
 A deletion may be half of a rename, a ref is useless without its objects, and `git stash` reverts a
-file that it has saved among those.
+file that it has saved among those. A file in scratch space is as good as left out.
 """
 
 from __future__ import annotations
 
 import bisect
+import contextlib
 import hashlib
 import itertools
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
-from ringfence.changes.edits import FILE, GIT, Edit, hold, is_folder, join, parents
-from ringfence.changes.tree import Tree
+from ringfence.changes.edits import FILE, GIT, Edit, Entry, hold, is_folder, join, parents
+from ringfence.changes.tree import Tree, Vanished
 from ringfence.errors import SandboxError
 
 _HEAD = 4096  # the bytes by which two files are taken for twins
@@ -31,6 +33,19 @@ _GIT_STATE = re.compile(
     re.DOTALL,
 )
 _BY_NAME = "so it is committed only by name"
+
+
+class Stray(NamedTuple):
+    """A regular file in scratch space."""
+
+    path: str  # inside the sandbox
+    status: os.stat_result
+    is_work: bool  # It is reported as lost, and is no part of a git checkout.
+    tree: Tree
+    name: str  # in the tree
+
+
+Strays = Callable[[bool], Iterable[Stray]]  # all of them if true, and otherwise those that are work
 
 
 class Missing:
@@ -92,6 +107,81 @@ def withhold(
     return kept
 
 
+def withhold_moved_out(
+    edits: list[Edit], strays: Strays, layer: Tree, host: Tree
+) -> dict[str, str]:
+    """Protect the edits whose old contents may be only in scratch space, and give the reasons."""
+    gone = {edit.path for edit in edits if edit.old and not edit.new}
+    losses = [
+        edit
+        for edit in edits
+        if edit.old and edit.old.kind == FILE and edit.old.size and not edit.protected
+        # Git rewrites its own files all the time, and a clone has their twins.
+        if not (state := _GIT_STATE.match(edit.path)) or (state[1] or state[2]) in gone
+    ]
+    if not losses:
+        return {}
+    deletions = [edit for edit in losses if not edit.new]
+    work, others = _sample_strays(strays(bool(deletions)), deletions)
+    twins = _twins(losses, host, work) if work.heads or work.may_hold_anything else []
+    # Temp folders are full of backups and downloads, so it takes more to be a twin there.
+    alike = [
+        edit
+        for edit in deletions
+        if edit.old
+        and (edit.old.size in others.sizes or os.path.basename(edit.path) in others.names)
+    ]
+    heads = sorted(others.heads)
+    twins += (e for e in alike if others.may_hold_anything or _begins_alike(e, host, heads))
+    reason = f"its old contents may be in scratch space, which is lost, {_BY_NAME}"
+    reasons = {edit.path: reason for edit in _without_renames(twins, edits, layer, host)}
+    hold(edits, reasons)
+    return reasons
+
+
+def _sample_strays(strays: Iterable[Stray], deletions: list[Edit]) -> tuple[Missing, Missing]:
+    """Of those that are work, and of the others that have a deleted file's name or size."""
+    work, others = Missing(), Missing()
+    sizes = {edit.old.size for edit in deletions if edit.old}
+    names = {os.path.basename(edit.path) for edit in deletions}
+    try:
+        for stray in strays:
+            size, missing = stray.status.st_size, work if stray.is_work else others
+            if size and (stray.is_work or size in sizes or os.path.basename(stray.path) in names):
+                is_full = len(missing.heads) > _MAX_SAMPLES
+                with contextlib.suppress(Vanished):
+                    head = b"" if is_full else stray.tree.read(stray.name, _HEAD)
+                    missing.add(stray.path, size, head)
+    except SandboxError:
+        work.may_hold_anything = True
+    work.may_hold_anything |= len(work.heads) > _MAX_SAMPLES
+    others.may_hold_anything = len(others.heads) > _MAX_SAMPLES
+    return work, others
+
+
+def _without_renames(losses: list[Edit], edits: list[Edit], layer: Tree, host: Tree) -> list[Edit]:
+    """Those of `losses` whose old contents no other edit brings back."""
+
+    def contents(tree: Tree, path: str, entry: Entry) -> str | None:
+        with contextlib.suppress(SandboxError):
+            return tree.identify(path, entry).content if entry.size <= _MAX_HASHED else None
+        return None
+
+    sizes = {edit.old.size for edit in losses if edit.old}
+    brought = {
+        (e.new.size, contents(layer, e.path, e.new) or "")
+        for e in edits
+        if e.new and e.new.kind == FILE and e.new.size in sizes and not e.protected
+    }
+    sizes = {size for size, _ in brought}
+    return [
+        e
+        for e in losses
+        if e.old
+        and not (e.old.size in sizes and (e.old.size, contents(host, e.path, e.old)) in brought)
+    ]
+
+
 def _sample(
     edits: list[Edit], kept: list[Edit], left_out: Iterable[str], layer: Tree | None
 ) -> Missing:
@@ -122,13 +212,8 @@ def _twins(losses: list[Edit], host: Tree, missing: Missing) -> list[Edit]:
     for edit in losses:
         assert edit.old
         is_renamed = not edit.new and os.path.basename(edit.path) in missing.names
-        try:
-            at = bisect.bisect_left(heads, head := host.read(edit.path, _HEAD))
-            begins_alike = at < len(heads) and heads[at].startswith(head)
-        except SandboxError:
-            begins_alike = True
         if (
-            begins_alike
+            _begins_alike(edit, host, heads)
             or is_renamed
             or (edit.old.size >= _HEAD and edit.old.size in missing.sizes)
         ):
@@ -138,6 +223,15 @@ def _twins(losses: list[Edit], host: Tree, missing: Missing) -> list[Edit]:
     if is_joined or missing.may_hold_anything:
         twins += (edit for edit in losses if not edit.new)
     return twins
+
+
+def _begins_alike(edit: Edit, host: Tree, heads: list[bytes]) -> bool:
+    """Whether one of the sorted `heads` may start with the host's file."""
+    try:
+        at = bisect.bisect_left(heads, head := host.read(edit.path, _HEAD))
+    except SandboxError:
+        return True
+    return at < len(heads) and heads[at].startswith(head)
 
 
 def _saved_by_git(

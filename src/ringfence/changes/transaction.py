@@ -99,6 +99,7 @@ class Transaction:
     changed on the host since `baseline` is the user's. `limit` is the policy's `disk`.
     `survey` builds the tree of nodes, for a layer that marks deletions in a way of its own.
     It owns the layer of `git` too. `shown` are the git files that stood in for the host's.
+    `strays` reads the sandbox's scratch space.
     """
 
     def __init__(
@@ -113,7 +114,9 @@ class Transaction:
         survey: Callable[[Tree, Allowance], Node] = survey,
         git: graft.GitLayer | None = None,
         shown: Iterable[ShownFile] = (),
+        strays: dependents.Strays | None = None,
     ) -> None:
+        self._strays = strays
         self._git_files = GitFiles(shown)
         self._layer, self._root, self._manifest = layer, root, manifest
         self._protected, self._limit = protected, limit
@@ -362,6 +365,10 @@ class Transaction:
         if host:
             view.heads = checkouts.known(view.edits, host, view.read, self._baseline)
         view.leave_out(view.left_out)
+        if host and self._strays:
+            view.left_out |= dependents.withhold_moved_out(
+                view.edits, self._strays, view.layer, host
+            )
 
     def _choose_git(self, fd: int) -> dict[str, str]:
         """The sandbox has made a `.git` folder of its own, and only one can have that name."""

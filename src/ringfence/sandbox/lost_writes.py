@@ -2,7 +2,8 @@
 
 With a project in `~`, `../feat` is in the sandbox's scratch home: the write succeeds, and is gone
 when the sandbox ends. So after each run the host lists the scratch folders that are above a granted
-path. Their contents are hostile: only names are read, no link is followed, and the work is bounded.
+path, and looks where git's records say that its worktrees are, and where the supervisor saw files
+moved to. All of that is hostile: no link is followed, and the work is bounded.
 """
 
 from __future__ import annotations
@@ -12,22 +13,48 @@ import itertools
 import os
 import re
 import shlex
+import shutil
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from ringfence.backends.access import home_folder
-from ringfence.backends.base import Box
+from ringfence.errors import SandboxError
 from ringfence.paths import nearest, within
 from ringfence.policy import Policy
 from ringfence.result import Denial
+from ringfence.sandbox import loop, waiting
+from ringfence.sandbox.link import Link
+
+if TYPE_CHECKING:
+    from ringfence.changes.dependents import Stray
+    from ringfence.sandbox.rescue import Rescue
 
 MAX_REPORTED = 20  # paths, in a sandbox's life
 MAX_LISTED = 1000  # names, of one folder
 MAX_SEARCHED = 2000  # names beneath new folders, after one run
+_MAX_POINTER, _MAX_MOVES = 8192, 4 << 20  # bytes of a worktree's record, and of the list of moves
 
 _TEMP_FOLDERS = ("/tmp", "/dev/shm")
 _CACHE = re.compile(r"__pycache__|(.*[-_.])?caches?", re.IGNORECASE)
 # What tools make in a home folder by themselves, besides dot entries.
 _TOOLS_OWN = frozenset({"go", "nltk_data", "scikit_learn_data", "seaborn-data", "snap"})
+# Their dot entries, besides those that are named after a program on the PATH.
+_TOOLS_DOT_ENTRY = re.compile(
+    r"""\.(?:
+      .*(?:history|hst|hsts|[a-z]{2}rc|conf|config|info|lock|pid|profile|_logout|_repl.*)
+    | (?:zcompdump|sudo_as_admin|xsession|xauthority|bash_|zsh|git-|rdata|python|node|ansible).*
+    | android|asdf|aspnet|astropy|aws|azure|bazel.*|bun|bundle|cabal|cargo|claude|clojure|cmake
+    | cocoapods|codex|composer|conan2?|conda|continuum|corepack|cpanm?|cpcache|cursor|dart.*|dbus
+    | deno|docker|dotnet|duckdb|electron.*|emacs\.d|expo|flutter.*|fonts|gem|gemini|ghc|ghcup
+    | gitlibs|gnupg|gradle|groovy|gsutil|helm|hex|huggingface|imageio|ipython|ivy2|java|jdks|julia
+    | jupyter|kaggle|keras|konan|kotlin|kube|lein|local|luarocks|m2|mamba|matplotlib|mix|mono
+    | mozilla|netrc|npm|nuget|nv|nvm|ollama|opam|openjfx|pdm|pip|pixi|pki|platformio|pnpm.*|poetry
+    | pulumi|pyenv|pylint\.d|rbenv|rnd|rustup|rvm|rye|sbt|sdkman|selected_editor|sonar|ssh|stack
+    | streamlit|subversion|swiftpm|templateengine|terraform\.d|texlive\d*|torch|triton|vim
+    | virtualenvs|volta|vscode.*|w3m|wine|yarn
+    )(?:\.(?:json|toml|ya?ml|tmp|bak|backup|lock))*""",
+    re.IGNORECASE | re.VERBOSE,
+)
 _TEMP_NAME = re.compile(
     r"\.|te?mp|(pytest-of|pip|npm|yarn|uv|tsx|go-build|hsperfdata|cargo-install|rustc)[-_\d]|jest"
     r"|.*([-_.](?=\w*([A-Z]|\d[a-z]))\w{6,}|\d{6})$"  # as mkdtemp ends one
@@ -35,10 +62,8 @@ _TEMP_NAME = re.compile(
 
 
 class LostWrites:
-    """Call it with the loop's lock held, and before the box is released."""
-
-    def __init__(self, box: Box, policy: Policy) -> None:
-        self._box, self._home = box, os.path.realpath(home_folder())
+    def __init__(self, link: Link, policy: Policy) -> None:
+        self._link, self._home = link, os.path.realpath(home_folder())
         written = [*filter(None, [policy.workspace]), *policy.write]
         self._beside_work = {os.path.dirname(os.path.realpath(path)) for path in written}
         self._granted = {os.path.realpath(path) for path in (*written, *policy.read)}
@@ -47,37 +72,125 @@ class LostWrites:
             while (path := os.path.dirname(path)) != os.path.dirname(path):
                 if path in self._beside_work or not self._is_in_dot_folder(path):
                     self._folders.add(path)
-        self._known = {path for path, _, _ in self._entries()}  # mount points, mostly
+        with _closing(self._open_scratch()) as tops:
+            self._known = {path for path, _, _ in self._entries(tops)}  # mount points, mostly
+        self._has_work = bool(written)
+        self._work: set[str] = set()
+        self._rescue: Rescue | None = None
+        self._turn = waiting.Turns()
         self._reports_left = MAX_REPORTED
         self._names_left = 0
 
-    def after_run(self) -> list[Denial]:
-        found = []
-        self._names_left = MAX_SEARCHED
-        for path, folder, entry in self._entries():
-            if (
-                self._reports_left
-                and path not in self._known
-                and self._is_work(path, folder, entry)
-            ):
-                self._known.add(path)
+    async def after_run(self) -> list[Denial]:
+        with loop.lock, _closing(self._open_scratch()) as tops:
+            if not tops:
+                return []
+            moved, found = self._moved(tops), self._find(tops)
+        saved = await self._save(moved) if moved else []
+        named = [denial.target for denial in saved]
+        denials: list[Denial] = []
+        for path in found:
+            if self._reports_left and not any(within(each, path) for each in named):
                 self._reports_left -= 1
-                found.append(_denial(path))
-        return sorted(found, key=lambda denial: denial.target)
+                named.append(path)
+                denials.append(_denial(path))
+        return saved + sorted(denials, key=lambda denial: denial.target)
+
+    def strays(self, everywhere: bool) -> Iterator[Stray]:
+        """The files in scratch space, or only in what was found to be work. It may block."""
+        from ringfence.sandbox.strays import search
+
+        with loop.lock:
+            work = set(self._work)
+        if everywhere or work:
+            yield from search(self._open_scratch(), None if everywhere else work, work)
+
+    async def _save(self, moved: set[str]) -> list[Denial]:
+        from ringfence.sandbox.rescue import Rescue
+
+        async with self._turn:
+            rescue = self._rescue = self._rescue or Rescue()
+            return await waiting.offload(
+                lambda: rescue.save(self._open_scratch(), moved), finish=True
+            )
+
+    def _open_scratch(self) -> dict[str, int]:
+        with loop.lock, contextlib.suppress(OSError):
+            return {} if self._link.closed else self._link.box.open_scratch()
+        return {}
+
+    def _find(self, tops: dict[str, int]) -> list[str]:
+        """The work that is new, worktrees first."""
+        self._names_left = MAX_SEARCHED
+        found = [path for path in self._worktrees(tops) if path not in self._known]
+        self._known.update(found)
+        for path, folder, entry in self._entries(tops):
+            is_new = path not in self._known and len(self._work) + len(found) < MAX_LISTED
+            if is_new and self._is_work(path, folder, entry):
+                found.append(path)
+        self._known.update(found)
+        self._work.update(found)
+        return found
+
+    def _top_of(self, path: str, tops: dict[str, int]) -> str:
+        """The scratch folder that has `path`, or "" if it isn't in scratch space."""
+        top = nearest(path, tops)
+        return "" if not top or within(nearest(path, self._granted) or "/", top) else top
+
+    def _worktrees(self, tops: dict[str, int]) -> list[str]:
+        """The linked worktrees in scratch space, of the repositories that the sandbox writes."""
+        found = set()
+        for real, fd, path in self._git_folders() if self._has_work else ():
+            with contextlib.suppress(OSError), _opened(fd, f"{path}/worktrees") as records:
+                for name in (entry.name for entry in _list(records)):
+                    back = _read(records, f"{name}/gitdir", _MAX_POINTER).removesuffix("\n")
+                    back = os.path.normpath(os.path.join(real, "worktrees", name, back))
+                    place = os.path.dirname(back)
+                    top = "" if "\0" in back else self._top_of(place, tops)
+                    if top and _is_linked_worktree(tops[top], place[len(top) :]):
+                        found.add(place)
+        return sorted(found)[:MAX_REPORTED]
+
+    def _git_folders(self) -> Iterator[tuple[str, int, str]]:
+        """Where git's records may be: each real path, with a descriptor and a path beneath it."""
+        box, blueprint = self._link.box, self._link.blueprint
+        # A written folder is a git folder if the workspace is a worktree or a subfolder.
+        direct = [f"{top}{end}" for top in blueprint.written_folders for end in ("/.git", "")]
+        places = [
+            (box.open_layer, {f"{blueprint.cwd}/.git": ".git"}),
+            (box.open_git_layer, {blueprint.git_folder: ""} if blueprint.git_folder else {}),
+            (box.open_private_layer, {p: f"files{p}" for p in direct if blueprint.holds_back}),
+            (lambda: os.open("/", os.O_RDONLY), {path: path for path in direct}),
+        ]
+        for open_place, paths in places:
+            with contextlib.suppress(OSError, SandboxError):
+                if paths and (place := open_place()) is not None:
+                    fd = place if isinstance(place, int) else place.fd
+                    with _closing({"": fd}):
+                        yield from ((real, fd, path) for real, path in paths.items())
+
+    def _moved(self, tops: dict[str, int]) -> set[str]:
+        """Where in scratch space the files of directly written folders were moved to."""
+        listed, link = "", self._link
+        with contextlib.suppress(OSError):
+            if link.blueprint.holds_back and (fd := link.box.open_private_layer()) is not None:
+                with _closing({"": fd}):
+                    listed = _read(fd, "moved", _MAX_MOVES)
+        found = {
+            path
+            for path in listed.split("\0")[:-1]
+            if path == os.path.normpath(path) and (top := self._top_of(path, tops))
+            if not any(map(is_cache, path[len(top) :].split("/")[:-1]))
+        }
+        return {path for path in found if not nearest(os.path.dirname(path).rstrip("/"), found)}
 
     def _is_in_dot_folder(self, path: str) -> bool:
         return path.startswith(f"{self._home}/.")
 
-    def _entries(self) -> Iterator[tuple[str, int, os.DirEntry[str]]]:
+    def _entries(self, tops: dict[str, int]) -> Iterator[tuple[str, int, os.DirEntry[str]]]:
         """Those of the watched folders, each with its path inside and its folder's descriptor."""
-        with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
-            tops = self._box.open_scratch()
-            for fd in tops.values():
-                stack.callback(os.close, fd)
-            for path in self._folders:
-                top = nearest(path, tops)
-                if not top or within(nearest(path, self._granted) or "/", top):
-                    continue  # It isn't scratch space.
+        for path in self._folders:
+            if top := self._top_of(path, tops):
                 with contextlib.suppress(OSError), _opened(tops[top], path[len(top) :]) as fd:
                     yield from ((f"{path}/{entry.name}", fd, entry) for entry in _list(fd))
 
@@ -86,10 +199,10 @@ class LostWrites:
         is_folder = entry.is_dir(follow_symlinks=False)
         if is_folder and name[0] != "." and _is_linked_worktree(folder, name):
             return True
-        if _CACHE.fullmatch(name) or (is_folder and _has(folder, name, "CACHEDIR.TAG")):
+        if is_cache(name) or (is_folder and _has(folder, name, "CACHEDIR.TAG")):
             return False
         if above == self._home:
-            counts = name[0] != "." and name not in _TOOLS_OWN
+            counts = not _is_a_tools_own(name)
         elif above in _TEMP_FOLDERS or self._is_in_dot_folder(above):
             # Every tool writes in these, so only a named folder right beside the work counts.
             counts = is_folder and above in self._beside_work and not _TEMP_NAME.match(name)
@@ -117,6 +230,37 @@ class LostWrites:
             except OSError as error:
                 return not isinstance(error, FileNotFoundError)
         return False
+
+
+def is_cache(name: str) -> bool:
+    return bool(_CACHE.fullmatch(name))
+
+
+def _is_a_tools_own(name: str) -> bool:
+    """For an entry of the home folder."""
+    if name[0] != ".":
+        return name in _TOOLS_OWN
+    return bool(_TOOLS_DOT_ENTRY.fullmatch(name) or shutil.which(name[1:]))
+
+
+@contextlib.contextmanager
+def _closing(fds: dict[str, int]) -> Iterator[dict[str, int]]:
+    try:
+        yield fds
+    finally:
+        for fd in fds.values():
+            os.close(fd)
+
+
+def _read(folder: int, path: str, most: int) -> str:
+    """Empty if it can't be read."""
+    above, name = os.path.split(path)
+    with contextlib.suppress(OSError), _opened(folder, above) as fd:
+        # Without O_NONBLOCK, a FIFO would hold us for good.
+        file = os.open(name, os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=fd)
+        with _closing({"": file}):
+            return os.fsdecode(os.read(file, min(most, os.fstat(file).st_size)))
+    return ""
 
 
 @contextlib.contextmanager

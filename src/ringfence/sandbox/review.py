@@ -242,6 +242,7 @@ class Review:
                     limit=policy.disk,
                     git=git,
                     shown=layer.git_files if isinstance(layer, tuple) else blueprint.git_files,
+                    strays=session.lost_writes.strays if session.lost_writes else None,
                 )
             return self._transaction
 

@@ -106,11 +106,11 @@ class Session:
             self.held = HeldFiles(link, policy.disk)
         elif link.blueprint.watched:
             self._tripwire = Tripwire(link.blueprint)
-        self._lost_writes = None
+        self.lost_writes = None
         if policy.workspace or policy.write or policy.read:
             from ringfence.sandbox.lost_writes import LostWrites
 
-            self._lost_writes = LostWrites(link.box, policy)
+            self.lost_writes = LostWrites(link, policy)
         self._timers: list[loop.Timer] = []
         self._preparations, self._paused_at = 0, 0.0
         self._count_down()
@@ -218,7 +218,7 @@ class Session:
         """Close it, and wait until nothing is left of it and all has been told."""
         try:
             await self.let_die()
-            self._report_lost_writes()  # by programs in the background
+            self._warn(await self._report_lost_writes())  # by programs in the background
             if self.held and not self.link.released:
                 self._warn(self._report(await self.held.settle(last=True)))
         finally:
@@ -357,7 +357,7 @@ class Session:
                 self._report(self._tripwire.after_run())
             if self.held:
                 self._report(await self.held.settle(last=self.single_use))
-            self._report_lost_writes()
+            await self._report_lost_writes()
             result = await run.result()
         except GeneratorExit:
             raise
@@ -380,10 +380,10 @@ class Session:
         for found in () if self.reporter.has_callback else denials:
             warnings.warn(f"{found.target!r} is new or changed; {found.fix}", stacklevel=1)
 
-    def _report_lost_writes(self) -> None:
-        with loop.lock:
-            if self._lost_writes and self.link.has_run and self.has_files:
-                self._report(self._lost_writes.after_run())
+    async def _report_lost_writes(self) -> list[Denial]:
+        if self.lost_writes and self.link.has_run:
+            return self._report(await self.lost_writes.after_run())
+        return []
 
     def _report(self, denials: list[Denial]) -> list[Denial]:
         with loop.lock:

@@ -1,0 +1,60 @@
+"""Reads the files in a box's scratch space, some of which may have been moved out of a workspace.
+
+They are hostile: no link is followed, and the work is bounded. Everything here may block.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import stat
+from collections.abc import Container, Iterable, Iterator
+
+from ringfence.changes.dependents import Stray
+from ringfence.changes.edits import GIT, join
+from ringfence.changes.tree import Tree, Vanished
+from ringfence.errors import SandboxError
+from ringfence.paths import nearest
+from ringfence.sandbox.lost_writes import is_cache
+
+MAX_VISITS = 500_000  # names, in one search
+MAX_DEPTH = 128
+_PACKAGES = frozenset({"node_modules", "site-packages"})
+
+
+def search(
+    tops: dict[str, int], starts: Iterable[str] | None, work: Container[str]
+) -> Iterator[Stray]:
+    """The regular files at and beneath `starts`, or else in all of `tops`, which it closes.
+
+    Caches and installed packages are skipped, but for those in `work`. Raises `SandboxError` if
+    other files may have been missed.
+    """
+    with contextlib.ExitStack() as stack:
+        trees = {top: stack.enter_context(Tree(fd, unlocks=True)) for top, fd in tops.items()}
+        visits = itertools.count()
+        for start in tops if starts is None else starts:
+            if top := nearest(start, tops):
+                yield from _beneath(trees[top], top, start[len(top) + 1 :], work, visits)
+
+
+def _beneath(
+    tree: Tree, top: str, start: str, work: Container[str], visits: Iterator[int]
+) -> Iterator[Stray]:
+    first = tree.status(start or ".")
+    pending = [(start, first[1], False)] if first else []
+    while pending:
+        path, found, is_checkout = pending.pop()
+        is_work = bool(nearest(f"{top}/{path}", work))
+        if stat.S_ISREG(found.st_mode):
+            yield Stray(f"{top}/{path}", found, is_work and not is_checkout, tree, path)
+        name = path.rpartition("/")[2]
+        is_skipped = not is_work and (is_cache(name) or name in _PACKAGES)
+        if is_skipped or not stat.S_ISDIR(found.st_mode):
+            continue
+        with contextlib.suppress(Vanished):
+            below = dict(itertools.islice(tree.statuses(path), MAX_VISITS + 1))
+            for name, status in below.items():
+                if next(visits) >= MAX_VISITS or path.count("/") >= MAX_DEPTH:
+                    raise SandboxError("there are too many files in scratch space")
+                pending.append((join(path, name), status, is_checkout or GIT in below))
