@@ -113,7 +113,10 @@ class Supervisor:
             poll.register(fd, select.POLLIN)
 
     def forget(self) -> None:
+        """A run is about to start."""
         self._notes.forget()
+        if self._private:
+            self._private.begin()
 
     def _watch(self, fd: int, handler: Callable[[int], None] | None) -> None:
         if handler:
