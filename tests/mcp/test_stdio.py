@@ -116,14 +116,15 @@ async def test_with_asking_off_a_dead_sandbox_is_replaced_and_its_changes_are_ke
     async with over_stdio(project, *flags, mode="legacy", elicitation_callback=user) as client:
         assert "turned off" in client.instructions
         await ok(client, "write_file", path="early.txt", content="saved\n")
-        assert "raise `lifetime`" in await failed(client, "shell", command="sleep 20")
+        line = "echo late > late.txt; sleep 20"
+        assert "raise `lifetime`" in await failed(client, "shell", command=line)
         said = await ok(client, "list_files")
         assert "this is a new one" in said and "ringfence diff" in said
         assert "notes.txt" in said and "early.txt" not in said
         assert "deny_patterns" in await failed(client, "shell", command="echo forbidden")
         assert "asking is off" in await failed(client, "commit")
     assert user.asked == []
-    assert "+saved" in ringfence(project, "diff")
+    assert {"+saved", "+late"} <= set(ringfence(project, "diff").split())
 
 
 async def test_the_oldest_client_bad_lines_and_a_signal(project):
