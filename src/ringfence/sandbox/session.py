@@ -185,6 +185,12 @@ class Session:
             except BaseException:  # Warnings may be errors.
                 session.close()
                 raise
+        try:
+            if session.held:
+                await session.held.inherit()
+        except BaseException:
+            session.close()
+            raise
         return session
 
     async def open_beside(self, policy: Policy) -> Session:
