@@ -12,6 +12,8 @@ import os
 import time
 from typing import NamedTuple
 
+STAND_IN_NS = 315_791_234 * 10**9
+"""In a copy of a tree, the mtime that tells a hidden path's stand-in wherever it is moved."""
 MAX_NAMES = 1_000_000  # in one tree, and in the whole cache
 MAX_FOLDERS = 200_000
 _MAX_TREES = 32

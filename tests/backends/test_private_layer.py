@@ -193,7 +193,7 @@ def test_a_new_program_runs_beside_a_hidden_file_and_folder(project):
         line = "cp /bin/echo e; ./e a; mkdir bin; mv e api/main.py bin; bin/e b"
         assert box.run(line).check().stdout == "a\nb\n"
         [denial] = box.run("mv api elsewhere").denials
-        assert denial.target == f"{project}/api"
+        assert denial.target == f"{project}/api/.env"
 
 
 def test_a_worktree_can_be_added_in_another_written_folder(project, tmp_path):

@@ -53,3 +53,31 @@ def test_a_damaged_index_raises_only_value_error(repository):
         data[chance.randrange(len(data))] = chance.randrange(256)
         with contextlib.suppress(ValueError):
             assert index.names(index.skip(bytes(data), HIDDEN)) == index.names(bytes(data))
+
+
+def test_a_hidden_file_that_git_moves_does_not_take_the_bits_along(repository):
+    host = (path := repository / ".git/index").read_bytes()
+    path.write_bytes(index.skip(host, [b"keys/a"]))
+    git(repository, "mv", "keys", "other")
+    assert b"s other/a" in git(repository, "ls-files", "-v")
+    path.write_bytes(index.unskip(path.read_bytes(), [b"keys/a"], host))
+    assert set(git(repository, "ls-files", "-v").split()[::2]) == {b"H"}
+
+
+def test_staged_edits_are_taken_out_and_put_back(repository):
+    long = "keys/" + "x" * 200
+    (repository / long).write_text("new")
+    git(repository, "add", ".")
+    host, listed = (
+        (path := repository / ".git/index").read_bytes(),
+        git(repository, "ls-files", "-s"),
+    )
+    own = index.staged(host, [b"own"])[0][b"own"].id
+    tree = dict.fromkeys((b"own", b"keys/a", b"keys/old"), (0o100644, own))
+    ours, theirs = index.differences(host, [b"keys", b"own"], tree)
+    assert set(ours) == set(theirs) == {b"keys/a", b"keys/deep/b", b"keys/old", long.encode()}
+    path.write_bytes(index.replace(host, theirs))
+    assert git(repository, "ls-files", "keys") == b"keys/a\nkeys/old\n"
+    assert git(repository, "show", ":keys/a") == b"own"
+    path.write_bytes(index.replace(path.read_bytes(), ours))
+    assert git(repository, "ls-files", "-s") == listed

@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Sequence
+from pathlib import PurePath
 
 from ringfence import credential_names
 from ringfence.errors import RingfenceError
-from ringfence.paths import within
+from ringfence.paths import nearest, within
 from ringfence.policy import Policy
 from ringfence.result import Denial
 
@@ -17,6 +18,12 @@ _FIXED_IN_PLACE = (
 )
 _REFUSAL = r"Permission denied|EACCES|No such file|ENOENT"
 _NAME = r"[^\s'\"`‘’:,()]+"  # noqa: RUF001 (the quotes of GNU's messages)
+_NOT_UP_TO_DATE = r"Entry '(.+)' not uptodate"
+_OVERWRITTEN = r"would be overwritten by \w+:\n((?:[\t ].+\n)+)"
+_GIT_NEEDS = (
+    "git has to rewrite it, since it has a staged edit or differs between the commits: commit or "
+    "unstage that edit outside, run the command outside, or "
+)
 _MOST_NAMED = 10
 
 
@@ -24,12 +31,16 @@ def explain(note: bytes, policy: Policy, hidden: Sequence[str]) -> Denial | None
     """None if the host would have refused it too. The note is the sandbox's, and so hostile.
 
     These count without `explain` too: a hidden path that was opened to read ("h") or to write
-    ("H"), and a path that can't be moved ("p"). `hidden` has the paths that `hide` matched.
+    ("H"), a protected path that can't be moved ("p"), and the hidden or granted paths that are in
+    the way of a move, in an overlay ("F") or not ("f"). `hidden` has the paths that `hide` matched.
     """
     kind, text = note[:1], os.fsdecode(note[1:4097])
     is_path = "\0" not in text and text.startswith("/")
     if kind == b"p" and is_path:
         return Denial("protected", os.path.normpath(text), _FIXED_IN_PLACE)
+    if kind in (b"f", b"F") and all(path.startswith("/") for path in text.split("\0")):
+        paths = [os.path.normpath(path) for path in text.split("\0")]
+        return _of_move(paths, policy, hidden, in_overlay=kind == b"F")
     if kind in (b"h", b"H") and is_path:
         return _of_hidden(os.path.normpath(text), "read" if kind == b"h" else "write", hidden)
     if not policy.explain:
@@ -68,6 +79,28 @@ def _of_hidden(path: str, field: str, hidden: Sequence[str]) -> Denial | None:
     return Denial(field, path, f"it is hidden unless named: {fix}", (field, path))
 
 
+def _of_move(paths: list[str], policy: Policy, hidden: Sequence[str], in_overlay: bool) -> Denial:
+    """An overlay holds a path in place even once it is named, so there that is not enough."""
+    fields = {os.path.realpath(p): f for f in ("read", "write") for p in getattr(policy, f)}
+    steps, unnamed = [], []
+    for path in paths[:_MOST_NAMED]:
+        if any(within(path, folder) for folder in hidden):
+            steps.append(f"remove what matches {_as_typed(path)!r} from hide")
+        elif path in fields:
+            steps.append(f"remove {_as_typed(path)!r} from {fields[path]}")
+        else:
+            unnamed.append(path)
+            steps.append(Denial.fixed_by("write", path, "write", _as_typed(path)).fix)
+    if in_overlay and unnamed:
+        steps.insert(0, 'set workspace_mode to "write" (--workspace-mode write)')
+    fix = (
+        f"it is {'granted by itself' if paths[0] in fields else 'hidden'}, so neither it nor a "
+        "folder above it can be moved, replaced or removed: do that outside, or "
+    ) + " and ".join(steps)
+    is_enough = unnamed == paths[:1] == paths and not in_overlay
+    return Denial("write", paths[0], fix, ("write", paths[0]) if is_enough else None)
+
+
 def _as_typed(path: str) -> str:
     """The shortest way to give `path` to a flag from the current folder."""
     try:
@@ -82,6 +115,30 @@ def names_refused(output: bytes) -> list[str]:
     lines = [line for line in os.fsdecode(output).splitlines() if re.search(_REFUSAL, line)]
     words = {os.path.normpath(word) for line in lines for word in re.findall(_NAME, line)}
     return sorted(word for word in words if credential_names.candidates(word.split("/")))
+
+
+def of_git(output: bytes, policy: Policy) -> list[Denial]:
+    """Denials for the hidden files that git has refused to overwrite. It may block.
+
+    Git looks at such a file before it would write it, and so never makes a call that is refused.
+    """
+    from ringfence.backends.plots import resolve_access
+
+    try:
+        access = resolve_access(policy)
+    except (RingfenceError, OSError):
+        return []
+    text = os.fsdecode(output).replace("\r", "")
+    names = re.findall(_NOT_UP_TO_DATE, text)
+    names += (name for lines in re.findall(_OVERWRITTEN, text) for name in lines.split("\n"))
+    unseen = {*access.hidden, *access.credentials}
+    # Git names a file from the top of its checkout, which may be a submodule's.
+    above = {str(folder) for path in unseen for folder in PurePath(path).parents}
+    tops = sorted(folder for folder in above if os.path.lexists(f"{folder}/.git"))
+    named = (os.path.normpath(f"{top}/{name.strip()}") for top in tops for name in names)
+    paths = [path for path in named if "\0" not in path and nearest(path, unseen)]
+    denials = (_of_hidden(path, "write", access.hidden) for path in paths[:_MOST_NAMED])
+    return [Denial(each.kind, each.target, _GIT_NEEDS + each.fix) for each in denials if each]
 
 
 def of_credentials(names: list[str], policy: Policy) -> list[Denial]:

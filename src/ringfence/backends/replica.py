@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.git.shown import ShownFile
+from ringfence.listing import STAND_IN_NS
 from ringfence.policy import format_size
 
 MAX_FILES = 500_000
@@ -166,6 +167,7 @@ class Copier:
             return None
         if real in self._links:
             os.symlink(self._links[real], name, dir_fd=target)
+            _mark(target, name)
             return None
         if entry.is_symlink():
             return self._link(source, target, name)
@@ -245,6 +247,11 @@ def _stand_in(target: int, entry: os.DirEntry[str]) -> None:
             os.mkdir(entry.name, 0o555, dir_fd=target)
         else:
             os.close(os.open(entry.name, os.O_CREAT | os.O_EXCL, 0, dir_fd=target))
+        _mark(target, entry.name)
+
+
+def _mark(folder: int, name: str) -> None:
+    os.utime(name, ns=(STAND_IN_NS, STAND_IN_NS), dir_fd=folder, follow_symlinks=False)
 
 
 class _Opened:

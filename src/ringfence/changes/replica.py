@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import stat
 from collections.abc import Container, Iterator, Mapping
 
 from ringfence.changes.baseline import Baseline
-from ringfence.changes.edits import FOLDER, SPECIAL, Entry, is_folder, join, parents
+from ringfence.changes.edits import FOLDER, SPECIAL, Entry, is_folder, is_in_git, join, parents
 from ringfence.changes.layer import Allowance, LayerSurvey, Node, Status
-from ringfence.changes.tree import Tree
+from ringfence.changes.tree import Tree, Unreadable
+from ringfence.listing import STAND_IN_NS
 
 # By folder and name, the inode and ctime of each copy. None marks a path that is never a change.
 Manifest = Mapping[str, Mapping[str, tuple[int, int] | None]]
+
+_MOVED = "it is only the empty stand-in for a hidden or granted path, which stays where it was"
+_REPLACED = "it was written in place of a hidden or granted path, which is never changed"
 
 
 class Survey(LayerSurvey):
@@ -49,21 +54,48 @@ class Survey(LayerSurvey):
 
         def added() -> Iterator[Status]:
             for name, found in self._layer.statuses(folder):
+                if name in stamps:
+                    present.add(name)
+                if self._concerns_stand_in(join(folder, name), found, node):
+                    continue
                 if name not in stamps:
                     yield name, found
                     continue
-                present.add(name)
                 # A folder that was moved away and back has files that look untouched.
                 same = stamps[name] == (found.st_ino, found.st_ctime_ns) and name not in agreed
                 if same and stat.S_ISDIR(found.st_mode):
                     self._untouched.append((node, name))
-                elif same or stamps[name] is None:
+                elif same:
                     continue
                 copies.append((name, found))
 
         taken = self._ration(added(), node)
         node.children.update(self._removed(folder, but=present))
         return copies + taken
+
+    def _concerns_stand_in(self, path: str, found: os.stat_result, parent: Node) -> bool:
+        """Whether it is a stand-in or in the place of one. What is amiss is marked as left out."""
+        folder, _, name = path.rpartition("/")
+        stamps = self._manifest.get(folder, {})
+        is_in_place, is_marked = stamps.get(name, ()) is None, found.st_mtime_ns == STAND_IN_NS
+        if not (is_in_place or is_marked):
+            return False
+        if stat.S_ISDIR(found.st_mode):
+            try:
+                has_work = any(True for _ in self._layer.names(path))
+            except Unreadable:
+                has_work = True
+        else:
+            has_work = not is_marked if stat.S_ISLNK(found.st_mode) else found.st_size > 0
+        if is_in_place:
+            # Git's pointers, and a worktree within its git folder, are never empty.
+            if has_work and not is_in_git(path):
+                parent.children[name] = Node(None, left_out=_REPLACED)
+            return True
+        # Programs can read a folder's stand-in, so one at a new path may be just a copy.
+        if not has_work and (name in stamps or not stat.S_ISDIR(found.st_mode)):
+            parent.children[name] = Node(None, left_out=_MOVED)
+        return not has_work
 
     def _node(self, path: str, entry: Entry) -> Node:
         if entry.kind == SPECIAL:

@@ -23,6 +23,9 @@ _SKIP_WORKTREE = 0x4000  # In the extended flags.
 _STAT = struct.Struct(">10I")
 _FLAGS = struct.Struct(">H")
 
+Entries = dict[bytes, tuple[bytes, int, int] | None]
+"""By name: an entry's status and id, its flags and its extended flags; or None for no entry."""
+
 
 class Staged(NamedTuple):
     id: bytes
@@ -60,10 +63,9 @@ def staged(data: bytes, paths: Iterable[bytes]) -> tuple[dict[bytes, Staged], st
     wanted, found = set(index.beneath(tuple(paths))), {}
     for start, _, flags, more, name in index.entries:
         if name in wanted:
-            at = start + _STAT_SIZE
             has_times = any(data[start : start + 16])
             is_watched = has_times and not (more or flags & (_ASSUME_UNCHANGED | _STAGE))
-            found[name] = Staged(data[at : at + index.id_size], is_watched)
+            found[name] = Staged(index.id_at(start), is_watched)
     link = next((each for each in index.extensions if each.startswith(b"link")), None)
     return found, f"sharedindex.{link[8 : 8 + index.id_size].hex()}" if link else None
 
@@ -77,6 +79,79 @@ def skip(data: bytes, paths: Iterable[bytes]) -> bytes:
     return index.with_bits(dict.fromkeys(index.beneath(paths), (True, True)))
 
 
+def assume_unchanged(data: bytes, paths: Iterable[bytes]) -> bytes:
+    """As `skip`, but with skip-worktree cleared."""
+    index = _Index(data)
+    return index.with_bits(dict.fromkeys(index.beneath(tuple(paths)), (False, True)))
+
+
+def id_size(data: bytes) -> int:
+    return _Index(data).id_size
+
+
+def differences(
+    data: bytes, paths: Iterable[bytes], tree: dict[bytes, tuple[int, bytes]]
+) -> tuple[Entries, Entries]:
+    """The index's and the tree's entries for the files at or beneath `paths` on which they differ.
+
+    `tree` has a mode and an id by name. A file with a conflict is passed over.
+    """
+    index, tree = _Index(data), dict(tree)
+    wanted = set(index.beneath(tuple(paths)))
+    ours: Entries = {}
+    for start, _, flags, more, name in index.entries:
+        if name not in wanted:
+            continue
+        if flags & _STAGE or tree.get(name) == (
+            _STAT.unpack_from(data, start)[6],
+            index.id_at(start),
+        ):
+            tree.pop(name, None)
+        else:
+            ours[name] = data[start : start + _STAT_SIZE + index.id_size], flags, more
+    theirs: Entries = dict.fromkeys(ours)
+    for name, (mode, target) in tree.items():
+        ours.setdefault(name, None)
+        status = bytes(24) + mode.to_bytes(4, "big") + bytes(12)
+        theirs[name] = status + target, min(len(name), _NAME_LENGTH), 0
+    return ours, theirs
+
+
+def replace(data: bytes, entries: Entries) -> bytes:
+    """The index with `entries` in place of its own of those names, and without its caches."""
+    if not entries:
+        return data
+    index = _Index(data)
+    if any(extension[:1].islower() for extension in index.extensions):
+        raise ValueError("a split or sparse index has entries elsewhere")
+    fixed = _STAT_SIZE + index.id_size
+    rows = [
+        (n, (data[at : at + fixed], f, m)) for at, _, f, m, n in index.entries if n not in entries
+    ]
+    rows += [(name, entry) for name, entry in entries.items() if entry]
+    version = 4 if index.version == 4 else 3 if any(more for _, (_, _, more) in rows) else 2
+    parts, last = [struct.pack(">4sII", b"DIRC", version, len(rows))], b""
+    for name, (head, flags, more) in sorted(rows, key=lambda row: row[0]):
+        head += b"".join(map(_FLAGS.pack, (flags, more) if flags & _EXTENDED else (flags,)))
+        if version == 4:
+            parts.append(head + _number(len(last)) + name + b"\0")
+        else:
+            parts.append(head + name + bytes(8 - (len(head) + len(name)) % 8))
+        last = name
+    parts += [extension for extension in index.extensions if not extension.startswith(_CACHES)]
+    body = b"".join(parts)
+    return body + index.checksum(body)
+
+
+def _number(value: int) -> bytes:
+    """As version 4 says how much of the last name to drop."""
+    digits = [value & 0x7F]
+    while value := value >> 7:
+        value -= 1
+        digits.insert(0, 0x80 | value & 0x7F)
+    return bytes(digits)
+
+
 def unskip(data: bytes, paths: Iterable[bytes], host: bytes, shown_ns: int = 1 << 63) -> bytes:
     """Give the entries at or beneath `paths` the two bits that they have in the index `host`.
 
@@ -85,12 +160,21 @@ def unskip(data: bytes, paths: Iterable[bytes], host: bytes, shown_ns: int = 1 <
     size of 0, but not one that it skips.
     """
     paths = tuple(paths)
-    if not _may_list(data, paths):
+    if not (_may_list(data, paths) or _may_list(host, paths)):
         return data
-    index, own = _Index(data), {}
+    index, own, moved = _Index(data), {}, []
     if _may_list(host, paths):
-        own = {name: _bits(flags, more) for _, _, flags, more, name in _Index(host).entries}
-    bits = {name: own.get(name, (False, False)) for name in index.beneath(paths)}
+        hosts = _Index(host)
+        own = {name: _bits(flags, more) for _, _, flags, more, name in hosts.entries}
+        hidden = set(hosts.beneath(paths))
+        ids = {hosts.id_at(start) for start, _, _, _, name in hosts.entries if name in hidden}
+        # `git mv` takes the bits along.
+        moved = [
+            name
+            for start, _, flags, _, name in index.entries
+            if flags & _ASSUME_UNCHANGED and name not in own and index.id_at(start) in ids
+        ]
+    bits = {name: own.get(name, (False, False)) for name in (*index.beneath(paths), *moved)}
     marked = bytearray(data)
     for start, _, _, _, name in index.entries:
         if name in bits and _STAT.unpack_from(data, start)[2] >= shown_ns // 10**9:
@@ -186,6 +270,9 @@ class _Index:
             at = end
         if at != len(data) - self.id_size:
             raise ValueError
+
+    def id_at(self, start: int) -> bytes:
+        return self.data[start + _STAT_SIZE : start + _STAT_SIZE + self.id_size]
 
     def beneath(self, paths: tuple[bytes, ...]) -> Iterator[bytes]:
         exact = set(paths)

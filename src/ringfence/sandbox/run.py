@@ -29,6 +29,7 @@ MAX_DENIALS = 100
 _FILE_TOO_LARGE = (portable.SIGXFSZ, 128 + portable.SIGXFSZ << 8)
 _COMPLAINTS = {
     "files": (b"Permission denied", b"EACCES", b"No such file", b"ENOENT"),
+    "git": (b"not uptodate", b"would be overwritten by"),
     "processes": (b"temporarily unavailable", b"new thread", b"EAGAIN", b"fork", b"native thread"),
     "disk": (b"No space left", b"ENOSPC", b"disk is full", b"too large", b"EFBIG", b"size limit"),
 }
@@ -255,14 +256,17 @@ class Run:
     async def _explain_hidden_files(self) -> None:
         """Where nothing watches a program's calls, its complaint shows what it was refused."""
         is_told = any(denial.kind in ("read", "write") for denial in self.denials)
-        if is_told or not self.complains_of("files"):
+        is_refused, is_git = self.complains_of("files") and not is_told, self.complains_of("git")
+        if not (is_refused or is_git):
             return
-        from ringfence.backends.explanation import names_refused, of_credentials
+        from ringfence.backends.explanation import names_refused, of_credentials, of_git
 
-        if not (names := names_refused(self._last_words)):
-            return
-        monitor = self._monitor
-        for denial in await waiting.offload(lambda: of_credentials(names, monitor.policy)):
+        monitor, words, denials = self._monitor, self._last_words, []
+        if is_refused and (names := names_refused(words)):
+            denials += await waiting.offload(lambda: of_credentials(names, monitor.policy))
+        if is_git:
+            denials += await waiting.offload(lambda: of_git(words, monitor.policy))
+        for denial in denials:
             with loop.lock:
                 monitor.reporter.emit("denial", **denial.to_dict(), allow=denial.allow)
                 self.deny(denial)

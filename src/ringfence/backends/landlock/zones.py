@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterator
 from typing import Any
 
-from ringfence.backends import supervision, system
+from ringfence.backends import hiding, supervision, system
 from ringfence.backends.access import Access, home_folder, trace
 from ringfence.backends.grounds import Grounds
 from ringfence.backends.landlock.host import is_public
@@ -49,6 +49,7 @@ class Zones:
         self._add_system([*system.PROGRAMS, *system.settings(), *shared], python)
         self._withhold(user.is_root and policy.non_root)
         self.sockets = [path for path, _ in access.grants if not os.path.isdir(path)]
+        self._hiding = hiding.plan(access)
         self._encoded = {os.fsencode(path): rights for path, rights in self.rights.items()}
 
     def _around(self, path: str) -> int:
@@ -156,6 +157,7 @@ class Zones:
             dotted=dotted,
         )
         return {
+            **self._hiding,
             "view": vars(view),
             "guards": bool(private or dotted),
             "opens all": self.guard.shows_endpoints,

@@ -13,7 +13,7 @@ import marshal
 import os
 from typing import Any
 
-from ringfence.backends import endpoints, supervision
+from ringfence.backends import endpoints, hiding, supervision
 from ringfence.backends.access import Access
 from ringfence.backends.native.layout import Layout
 from ringfence.backends.native.walls import Wall
@@ -47,7 +47,7 @@ class Supervision:
         elif not policy.read_only and any(mode == "overlay" for _, mode in access.grants):
             self.calls = _FOR_OVERLAYS
         if self.calls == _FOR_OVERLAYS and guard.hidden:
-            self.calls += ("open", "openat")
+            self.calls += ("open", "openat", "unlink", "unlinkat", "rmdir")
         if self._opens_all:
             is_old = landlock.abi() < landlock.FIRST_WITH_CONNECT
             self.calls += (*supervised.OPENS, *supervised.ADDRESSING * is_old)
@@ -119,6 +119,7 @@ class Supervision:
         }
         return {
             **supervision.calls([*self.calls, *table.FOR_SIGNALS]),
+            **hiding.plan(self._access),
             "view": vars(self._view(layout)),
             "guards": self.guards,
             "grants": supervision.encoded(path for path, _ in self._access.grants),

@@ -8,15 +8,20 @@ import os
 import stat
 import struct
 import time
+from typing import TYPE_CHECKING
 
 from ringfence.launcher.supervisor import overlay
 from ringfence.launcher.supervisor.call import Call, Later, failure, signed
 from ringfence.launcher.supervisor.finder import CWD, Entry, Finder, Found
+from ringfence.launcher.supervisor.immovable import Immovable
 from ringfence.launcher.supervisor.looking import EMPTY_PATH, NO_FOLLOW
 from ringfence.launcher.supervisor.terminals import Terminals
 from ringfence.launcher.supervisor.view import DEVICE, WRITE
 from ringfence.linux.calls import check, libc
 from ringfence.linux.notify import CONTINUE
+
+if TYPE_CHECKING:
+    from ringfence.launcher.supervisor.indexes import Indexes
 
 REMOVE_FOLDER, _FOLLOW = 0x200, 0x400
 _NO_REPLACE, _EXCHANGE = 1, 2
@@ -24,8 +29,16 @@ _MOST_ATTRIBUTE = 65536
 
 
 class Changer:
-    def __init__(self, finder: Finder, terminals: Terminals, numbers: dict[str, int]) -> None:
+    def __init__(
+        self,
+        finder: Finder,
+        terminals: Terminals,
+        numbers: dict[str, int],
+        immovable: Immovable,
+        indexes: Indexes | None = None,
+    ) -> None:
         self._finder, self._terminals, self._numbers = finder, terminals, numbers
+        self._immovable, self._indexes = immovable, indexes
 
     def entry(
         self,
@@ -46,7 +59,8 @@ class Changer:
         entry = entry._replace(name=entry.name + b"/" * (bare != path))
         is_open = finder.rights(entry.folder.real) & WRITE
         is_open = is_open and finder.may_write(entry.real, is_folder=is_folder)
-        if is_open and not finder.view.is_fixed(entry.real):
+        is_stand_in = self._is_stand_in(entry.real)
+        if is_open and not (is_stand_in or finder.view.is_fixed(entry.real)):
             if new:
                 finder.note_made(entry)
             return entry
@@ -54,7 +68,9 @@ class Changer:
             raise failure(errno.EEXIST)  # as `mkdir -p` expects
         kind = b"H" if finder.is_hidden(spot.shown) else b"p" if is_open else b"w"
         call.note = kind + (spot.shown if kind == b"H" else entry.real)
-        raise failure(errno.EBUSY if is_open else errno.EACCES)
+        if kind == b"p" or self._immovable.hides(spot.shown):
+            call.note = self._immovable.note(spot.shown) or call.note
+        raise failure(errno.EBUSY if is_open and not is_stand_in else errno.EACCES)
 
     def mkdir(self, call: Call, folder: int, address: int, mode: int) -> int:
         entry = self.entry(call, folder, call.text(address), new=True, is_folder=True)
@@ -94,6 +110,14 @@ class Changer:
             private.vacate(entry.real)
         return check(libc.unlinkat(entry.folder.fd, entry.name, signed(flags)), "")
 
+    def watch(self, call: Call, folder: int, address: int) -> int:
+        """Only tell of a hidden path, which a mount keeps in its place."""
+        if not self._immovable.names.isdisjoint((path := call.text(address)).split(b"/")[-2:]):
+            shown = self._finder.spot(call, folder, path, False).shown
+            if self._immovable.hides(shown):
+                call.note = self._immovable.note(shown)
+        return CONTINUE
+
     def rename(self, call: Call, folder: int, address: int, to: int, name: int, flags: int) -> int:
         if (flags := signed(flags)) & ~(_NO_REPLACE | _EXCHANGE):
             return -errno.EINVAL
@@ -101,12 +125,16 @@ class Changer:
         mode = self._mode(call, folder, source)
         is_folder, is_link = stat.S_ISDIR(mode), stat.S_ISLNK(mode)
         old = self.entry(call, folder, source, is_folder=is_folder)
+        if self._indexes:
+            self._indexes.mark(call, folder, source)
         if private and not is_folder and not flags:
             target = self._finder.spot(call, to, call.text(name), False).shown
             if private.git.replace(old, target):
                 return 0
         new = self.entry(call, to, call.text(name), is_folder=is_folder, is_link=is_link)
         self._finder.note_made(new)
+        for moved in (old, new)[: 2 if flags & _EXCHANGE else 1]:
+            self._immovable.check_move(call, self._finder.shown(moved.real))
         if credentials := self._finder.view.credentials:
             for start, end in ((old, new), (new, old))[: 2 if flags & _EXCHANGE else 1]:
                 credentials.move(call, start.real, end.real)
@@ -116,6 +144,8 @@ class Changer:
             try:
                 check(libc.syscall(self._numbers["renameat2"], *places, flags), "")
             except OSError as error:
+                if error.errno == errno.EBUSY:
+                    call.note = self._immovable.note(old.real)
                 if error.errno != errno.EXDEV or not overlay.copy_up(old, new):
                     raise
                 check(libc.syscall(self._numbers["renameat2"], *places, flags), "")
@@ -128,8 +158,13 @@ class Changer:
 
     def rename_if_folder(self, call: Call, *arguments: int) -> int:
         """Where mounts decide, the kernel can be left to rename all but an overlay's folders."""
-        if stat.S_ISDIR(self._mode(call, arguments[0], call.text(arguments[1]))):
+        folder, source = arguments[0], call.text(arguments[1])
+        if stat.S_ISDIR(self._mode(call, folder, source)):
             return self.rename(call, *arguments)
+        self.watch(call, *arguments[:2])
+        self.watch(call, *arguments[2:4])
+        if self._indexes:
+            self._indexes.mark(call, folder, source)
         return CONTINUE
 
     def _mode(self, call: Call, folder: int, path: bytes) -> int:
@@ -142,7 +177,7 @@ class Changer:
         )
         finder = self._finder
         is_copied = overlay.is_git_object(found) or finder.is_masked_log(found)
-        if is_copied or not finder.may_write(found.real):
+        if is_copied or self._is_stand_in(found.real) or not finder.may_write(found.real):
             return -errno.EXDEV
         is_link = stat.S_ISLNK(os.fstat(found.fd).st_mode)
         new = self.entry(call, to, call.text(name), new=True, is_link=is_link)
@@ -164,9 +199,17 @@ class Changer:
         spot = finder.spot(call, folder, path, follow)
         return finder.find(call, finder.for_writing(call, spot) if writes else spot, follow)
 
+    def _is_stand_in(self, real: bytes) -> bool:
+        """Whether it is a hidden path in a copy, or is in one."""
+        shown = self._finder.view.original(real)
+        return shown != real and self._immovable.hides(shown)
+
     def _own(self, call: Call, folder: int, address: int | None, flags: int) -> Found:
         """A file whose metadata the caller may change: the one at a path, or else `folder`."""
         found = self._find(call, folder, address, flags, writes=True)
+        if self._is_stand_in(found.real):
+            call.note = b"H" + self._finder.shown(found.real)
+            raise failure(errno.EACCES)
         if self._finder.may_write(found.real) or found.is_nameless or self._terminals.is_own(found):
             return found
         call.note = b"w" + found.real

@@ -15,7 +15,8 @@ from ringfence.launcher.observer import Notes, judge
 from ringfence.launcher.supervisor import table
 from ringfence.launcher.supervisor.call import ANSWERED, Call, Later
 from ringfence.launcher.supervisor.changing import Changer
-from ringfence.launcher.supervisor.finder import Finder
+from ringfence.launcher.supervisor.finder import CWD, Finder
+from ringfence.launcher.supervisor.immovable import Immovable
 from ringfence.launcher.supervisor.local import LocalSockets
 from ringfence.launcher.supervisor.looking import Looker
 from ringfence.launcher.supervisor.lookups import Lookups
@@ -34,13 +35,16 @@ from ringfence.linux.calls import check, libc
 from ringfence.linux.memory import peek
 
 if TYPE_CHECKING:
+    from ringfence.launcher.supervisor.indexes import Indexes
     from ringfence.launcher.supervisor.private import PrivateLayer
 
 _ADDRESSING = "ringfence.launcher.supervisor.addressing"
+_INDEXES = "ringfence.launcher.supervisor.indexes"
 _PRIVATE = "ringfence.launcher.supervisor.private"
 _MAKING = WRITING | os.O_CREAT
 _NO_DATA = os.O_DIRECTORY | os.O_PATH
-_ALWAYS_TOLD = (b"h", b"H", b"p")  # Hidden paths, and what protects one, need no `explain`.
+# Hidden paths, and what protects one, need no `explain`.
+_ALWAYS_TOLD = (b"h", b"H", b"f", b"F", b"p")
 _DOT_NAME = re.compile(rb"(?:\A|/)\.[^/]")
 _RETRY_TIMES = (200_000, 10_000_000)  # nanoseconds, at first and at most
 
@@ -71,7 +75,12 @@ class Supervisor:
         if plan["network"] != "host":
             self.lookups = Lookups(own_address(), self._watch)
             self.loopback = Loopback(self.lookups, proxy, *plan["ports"])
-        changer = Changer(finder, self._terminals, numbers)
+        self._immovable = Immovable(plan["immovable"])
+        indexes: Indexes | None = None
+        if plan["indexes"]:
+            indexes = script.import_late(_INDEXES).Indexes(finder, plan["indexes"])
+            self._hidden_names |= {b"index"}
+        changer = Changer(finder, self._terminals, numbers, self._immovable, indexes)
         local = LocalSockets(finder, changer, plan["sockets"], os.fsencode(plan["scripts"]))
         self._desks = table.Desks(
             finder,
@@ -88,6 +97,9 @@ class Supervisor:
             handlers |= {} if self._guards else table.FOR_OVERLAYS
             if _addresses(plan):
                 handlers |= script.import_late(_ADDRESSING).Addressing(finder, local).handlers()
+        if indexes:
+            handlers["open"] = _after_indexes(indexes, handlers["open"], has_folder=False)
+            handlers["openat"] = _after_indexes(indexes, handlers["openat"], has_folder=True)
         self._handlers = {number: handlers[name] for number, name in plan["names"].items()}
         self._seeders: dict[int, table.Desks] = {}
         self._explains = plan["explain"]
@@ -139,7 +151,9 @@ class Supervisor:
                 finder = Finder(seeding_view(self._plan), {}, self._plan["listings"])
                 self._seeders[listener] = self._desks._replace(
                     opener=Opener(finder, self._terminals),
-                    changer=Changer(finder, self._terminals, self._plan["numbers"]),
+                    changer=Changer(
+                        finder, self._terminals, self._plan["numbers"], self._immovable
+                    ),
                 )
 
     def serve(self, fd: int, events: int) -> bytes:
@@ -186,7 +200,7 @@ class Supervisor:
                 return False
             if (self._split or self._guards) and (kind == table.WRITES or flags & _MAKING):
                 return False
-        finder, private = self._finder, self._private
+        finder, private, held = self._finder, self._private, self._immovable.names
         for place in places:
             path = peek(notice[1], notice[place + 3])
             if path is None or b".." in path:
@@ -194,6 +208,8 @@ class Supervisor:
             if private and not private.names.isdisjoint(path.split(b"/")):
                 return False
             if self._hidden_names and not self._hidden_names.isdisjoint(path.split(b"/")):
+                return False
+            if kind == table.WRITES and os.path.basename(path.rstrip(b"/")) in held:
                 return False
             if finder.view.dotted and _DOT_NAME.search(path):  # The host may have made it since.
                 return False
@@ -293,8 +309,18 @@ def load(plan: dict[str, Any]) -> None:
     """Import what `plan` needs, while the guest can still read ringfence's own files."""
     if plan["private"]:
         script.import_late(_PRIVATE)
+    if plan["indexes"]:
+        script.import_late(_INDEXES)
     if _addresses(plan):
         script.import_late(_ADDRESSING)
+
+
+def _after_indexes(indexes: Indexes, usual: table.Handler, *, has_folder: bool) -> table.Handler:
+    def handle(desks: table.Desks, call: Call, arguments: tuple[int, ...]) -> int:
+        result = indexes.open(call, *(arguments if has_folder else (CWD, *arguments))[:3])
+        return usual(desks, call, arguments) if result is None else result
+
+    return handle
 
 
 def _addresses(plan: dict[str, Any]) -> bool:

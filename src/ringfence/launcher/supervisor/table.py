@@ -126,6 +126,8 @@ FOR_OVERLAYS: dict[str, Handler] = {
     "rename": lambda d, c, a: d.changer.rename_if_folder(c, CWD, a[0], CWD, a[1], 0),
     "renameat": lambda d, c, a: d.changer.rename_if_folder(c, *a[:4], 0),
     "renameat2": lambda d, c, a: d.changer.rename_if_folder(c, *a[:5]),
+    **dict.fromkeys(("unlink", "rmdir"), lambda d, c, a: d.changer.watch(c, CWD, a[0])),
+    "unlinkat": lambda d, c, a: d.changer.watch(c, *a[:2]),
 }
 
 READS, OPENS, WRITES, LISTS, RUNS = range(5)
