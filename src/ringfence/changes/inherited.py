@@ -34,6 +34,7 @@ class Inheritance:
     def __init__(self, folders: Collection[str], ids: Collection[str]) -> None:
         """`folders` are those that the layer serves, and `ids` the sets that were held back."""
         self._folders = folders
+        store.follow(folders)
         self._sets = [s for s in store.summaries(strict=False) if s.id in ids and not s.interrupted]
         self._edits: dict[str, Edit] = {}  # by absolute path
         self._offered: list[tuple[str, str, list[str]]] = []  # a set's folder, root and files

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import glob
+import json
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 MAX_NAMED = 20  # for each folder and run
-_MARK = "held"  # a file in the sets that later sandboxes start with; it has the set's folder
+_MARK = "held"  # a file in the sets that later sandboxes start with
 _HOW = "read it with `ringfence diff`, and apply it with `ringfence commit PATH`"
 
 
@@ -174,8 +175,7 @@ class HeldFiles:
 
         folder = kept.summary.workspace
         with contextlib.suppress(OSError, SandboxError), store.locked(folder):
-            with open(f"{kept.folder}/{_MARK}", "wb") as mark:
-                mark.write(os.fsencode(folder))
+            open(f"{kept.folder}/{_MARK}", "wb").close()
             if folder == self._checkout and not any(self._may_run(e.path) for e in kept.edits):
                 now = store.load(kept.summary)
                 now.protected_folders.append("")  # `ringfence commit .` then names them all.
@@ -214,8 +214,21 @@ def _marked_sets(folders: set[str]) -> set[str]:
         if not os.path.isdir(root) or os.stat(root).st_uid != os.geteuid():
             continue
         for path in glob.glob(f"{glob.escape(root)}/changes/*/*/{_MARK}"):
-            with contextlib.suppress(OSError), open(path, "rb") as mark:
-                theirs = os.fsdecode(mark.read())
-                if any(within(theirs, ours) or within(ours, theirs) for ours in folders):
-                    ids.add(os.path.basename(os.path.dirname(path)))
+            with (
+                contextlib.suppress(OSError, ValueError, TypeError, KeyError),
+                open(f"{os.path.dirname(path)}/manifest") as manifest,
+            ):
+                summary = json.loads(manifest.readline())
+                if _is_near(summary["workspace"], summary.get("identity"), folders):
+                    ids.add(summary["id"])
     return ids
+
+
+def _is_near(theirs: str, known_as: str | None, folders: set[str]) -> bool:
+    if any(within(theirs, ours) or within(ours, theirs) for ours in folders):
+        return True
+    if not known_as or os.path.isdir(theirs):
+        return False
+    from ringfence.changes.tree import identity
+
+    return known_as in map(identity, folders)  # The project was moved.

@@ -210,6 +210,8 @@ class PrivateLayer:
         for each, top in itertools.product(above, (self._files, self.bases)):
             _make_folders(top + each)
             os.chmod(top + each, os.stat(each).st_mode & 0o777 | 0o700)
+            for left in {each + b"/" + name for name in os.listdir(top + each)} - above - inner:
+                _remove(top + left)  # by a root that has been released
         for path in others:
             self._duplicate(path, self._files + path)
             self._duplicate(self._files + path, self.bases + path)
