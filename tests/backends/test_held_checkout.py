@@ -8,7 +8,7 @@ import pytest
 
 import ringfence
 from ringfence import Policy, Sandbox
-from ringfence.changes import store
+from ringfence.changes import staging, store
 
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.only("native", "landlock")]
 
@@ -182,6 +182,14 @@ def test_a_switch_on_the_host_leaves_no_stray_files_inside(top):
     sh(top, "git switch -qf main")
     assert run(top / "app", "git status -s").check().stdout == ""
     assert len(pending(top)) == 1
+
+
+def test_a_full_store_is_reported_and_costs_no_earlier_change(top, monkeypatch):
+    run(top, "echo 2 > .vscode/s").check()
+    monkeypatch.setattr(staging.Stager, "_take_new", lambda *_: staging.NO_ROOM)
+    denials = run(top, "echo e > .envrc").denials
+    assert f"{top}/.envrc" in [d.target for d in denials if "no room" in d.fix]
+    assert pending(top) == [[".vscode/s"]]
 
 
 def test_held_files_follow_a_project_that_is_moved(top, tmp_path):

@@ -153,9 +153,13 @@ class HeldFiles:
     def _keep(self, folder: str, changes: Transaction) -> list[Denial]:
         """Replace the folder's pending set."""
         from ringfence.changes import store
+        from ringfence.changes.staging import NO_ROOM
 
         kept, earlier = changes.keep(interim=True), self._kept.pop(folder, None)
         denials = self._denials(folder, kept) if kept else []
+        for path, reason in sorted(changes.left_out.items())[:MAX_NAMED]:
+            fix = f"the change could not be kept for review, since {reason}"
+            denials.append(Denial("protected", os.path.normpath(f"{folder}/{path}"), fix))
         if kept and self._inherited and self._inherited.covers(kept):
             with store.locked(folder):
                 store.discard(kept.summary)
@@ -165,7 +169,7 @@ class HeldFiles:
                 self._mark(kept)
             if self._inherited:
                 self._inherited.take_over(folder, changes.left_out)
-        if earlier:
+        if earlier and NO_ROOM not in changes.left_out.values():  # It may have what this one lacks.
             with store.locked(folder):
                 store.discard(earlier.summary)
         return denials

@@ -4,6 +4,7 @@ A *root* is the outermost protected path, such as `.vscode` or `.git/config`. At
 a root is copied whole to `files/`, at its own absolute path, and from then on programs see only
 the copy. A second copy in `bases/` stays as it is, by which the host tells the sandbox's edits from
 the user's. The file `roots` lists them, so a root that is missing from `files/` has been deleted.
+The file `moved` lists where files went that left the written folders, for the host to save them.
 
 Where the workspace is a subfolder of a checkout, each path that git changes in the *rest* of that
 checkout becomes a root too. A folder that has to stay on the host is *folded* when it is removed or
@@ -27,6 +28,7 @@ from ringfence.launcher.supervisor.git_filter import GitFilter, save
 from ringfence.launcher.supervisor.view import READ, View, below, upwards
 
 MAX_ROOTS = 10_000
+MAX_MOVES = 10_000
 MAX_ENTRIES, MAX_BYTES = 10_000, 64 << 20  # in one root
 MAX_SEARCHED = 100_000  # entries of a folder that is moved
 _NO_REPLACE, _EXCHANGE = 1, 2
@@ -52,6 +54,7 @@ class PrivateLayer:
         self.roots: set[bytes] = set()
         self._removed = self._folder + b"/removed"
         self._restorable: dict[bytes, set[bytes]] = {}  # by folder, the roots that went with it
+        self._moved: set[bytes] = set()
         self._taken: list[bytes] = []  # during this call
         self._folded: list[bytes] = []  # likewise
         self._has_begun = False
@@ -290,6 +293,7 @@ class PrivateLayer:
 
     def rename(self, old: bytes, new: bytes, move: Callable[[], None], flags: int) -> None:
         """Rename between two real paths, for which `move` asks the kernel."""
+        self._note_move(old, new)
         self.git.follow(old, new)
         if flags & _EXCHANGE:
             self.git.follow(new, old)
@@ -313,6 +317,18 @@ class PrivateLayer:
                 _remove(top + new)
                 os.rename(top + old, top + new)
             self._set_roots(self.roots - moved | {new + root[len(old) :] for root in moved})
+
+    def _note_move(self, old: bytes, new: bytes) -> None:
+        """Even if the rename fails, since `mv` then copies. It tries a folder's own name first."""
+        if self.written_around(new) or below(new, self._files) or len(self._moved) >= MAX_MOVES:
+            return
+        is_the_hosts = self.written_around(old) or not self._moved.isdisjoint(upwards(old))
+        if is_the_hosts and self._moved.isdisjoint(upwards(new)) and not _is_folder(new):
+            self._moved.add(new)
+            for expected, own in self._view.aliases.items():
+                new = expected + new[len(own) :] if below(new, own) else new
+            with contextlib.suppress(OSError), open(self._folder + b"/moved", "ab") as file:
+                file.write(new + b"\0")
 
     def _cross(self, old: bytes, new: bytes, flags: int) -> None:
         """Move into or out of the layer, which may be on another file system."""
