@@ -81,17 +81,12 @@ class Inheritance:
         theirs = {path: _outcome(e.new) for path, e in self._within(folder).items() if e.kind}
         return theirs == {f"{folder}/{e.path}": _outcome(e.new) for e in kept.edits if e.kind}
 
-    def take_over(self, folder: str, left_out: Iterable[str]) -> None:
-        """The sandbox's own set has been saved, so the earlier ones lose what it stands for."""
+    def take_over(self, folder: str, *, is_whole: bool) -> None:
+        """The sandbox's own set has been saved. If it `is_whole`, it replaces the earlier ones."""
         given = self._within(folder)
         self._edits = {path: edit for path, edit in self._edits.items() if path not in given}
-        unsaved = {os.path.normpath(f"{folder}/{path}") for path in left_out}
-        taken = {
-            (path, _outcome(edit.new))
-            for path, edit in given.items()
-            if unsaved.isdisjoint((path, *parents(path)))
-        }
-        for summary in self._sets if taken else ():
+        taken = {(path, _outcome(edit.new)) for path, edit in given.items()}
+        for summary in self._sets if taken and is_whole else ():
             with contextlib.suppress(OSError, SandboxError), store.locked(summary.workspace):
                 _drop(store.load(summary), taken)
 

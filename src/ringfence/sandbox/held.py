@@ -168,7 +168,7 @@ class HeldFiles:
                 self._kept[folder] = kept
                 self._mark(kept)
             if self._inherited:
-                self._inherited.take_over(folder, changes.left_out)
+                self._inherited.take_over(folder, is_whole=not changes.left_out)
         if earlier and NO_ROOM not in changes.left_out.values():  # It may have what this one lacks.
             with store.locked(folder):
                 store.discard(earlier.summary)
