@@ -213,10 +213,11 @@ def test_what_a_later_run_stages_keeps_its_held_file(top):
 
 
 @pytest.mark.parametrize("field", ["hide", "read", "write"])
-def test_a_path_that_the_later_policy_names_is_the_hosts(top, field):
+@pytest.mark.parametrize("path", [".vscode", ".vscode/s"])
+def test_a_path_that_the_later_policy_names_is_the_hosts(top, field, path):
     run(top, "echo held > .vscode/s").check()
     assert run(top, "cat .vscode/s").stdout == "held\n"
-    result = run(top, "echo e > .envrc; cat .vscode/s", **{field: [top / ".vscode/s"]})
+    result = run(top, "echo e > .envrc; cat .vscode/s", **{field: [top / path]})
     assert result.stdout == ("" if field == "hide" else "1\n")
     assert sorted(pending(top)) == [[".envrc"], [".vscode/s"]]
 

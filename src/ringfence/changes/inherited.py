@@ -31,9 +31,9 @@ _Row = tuple[bytes, _Stamp, str, int, bytes, int]
 class Inheritance:
     """For one thread at a time. Each call that takes a descriptor of the layer closes it."""
 
-    def __init__(self, folders: Collection[str], ids: Collection[str]) -> None:
+    def __init__(self, workspace: str, folders: Collection[str], ids: Collection[str]) -> None:
         """`folders` are those that the layer serves, and `ids` the sets that were held back."""
-        self._folders = folders
+        self._workspace, self._folders = workspace, folders
         store.follow(folders)
         self._sets = [s for s in store.summaries(strict=False) if s.id in ids and not s.interrupted]
         self._edits: dict[str, Edit] = {}  # by absolute path
@@ -99,7 +99,7 @@ class Inheritance:
         with contextlib.suppress(OSError, SandboxError), store.locked(root):
             kept = store.load(summary)
             with kept.open_host() as host:
-                wanted = [e for e in kept.edits if self._is_wanted(f"{root}/{e.path}", e)]
+                wanted = [e for e in kept.edits if self._is_wanted(root, e)]
                 stale = staged.moved_on(kept.folder, root, files_of(wanted))
                 stale.update(above for path in list(stale) for above in parents(path))
                 wanted = [edit for edit in wanted if edit.path not in stale]
@@ -117,15 +117,18 @@ class Inheritance:
                     path = os.fsencode(f"{root}/{edit.path}")
                     yield path, _stamp(old), new.kind, new.mode, data, new.mtime_ns
 
-    def _is_wanted(self, path: str, edit: Edit) -> bool:
+    def _is_wanted(self, root: str, edit: Edit) -> bool:
         """Only the working tree is handed on: git's own settings and hooks wait for the user."""
+        path = f"{root}/{edit.path}"
         if not (folder := nearest(path, self._folders)) or path in self._edits:
             return False
-        names = path[len(os.path.dirname(folder)) :].lower().split("/")
+        if len(folder) > len(root) and folder != self._workspace:
+            return False  # The policy now names that folder, so that writes reach the host.
+        names = path[len(os.path.dirname(root)) :].lower().split("/")
         if edit.settings or any(name.endswith(".git") for name in names):
             return False
-        is_git_folder = all(os.path.lexists(f"{folder}/{name}") for name in ("HEAD", "objects"))
-        is_git_folder = is_git_folder and not os.path.lexists(f"{folder}/.git")
+        is_git_folder = all(os.path.lexists(f"{root}/{name}") for name in ("HEAD", "objects"))
+        is_git_folder = is_git_folder and not os.path.lexists(f"{root}/.git")
         return not (is_git_folder or edit.conflict or (edit.new and edit.new.size > MAX_FILE))
 
 

@@ -55,7 +55,7 @@ class HeldFiles:
             from ringfence.changes.inherited import Inheritance
 
             with contextlib.suppress(OSError, SandboxError):  # What is not taken stays pending.
-                self._inherited = Inheritance(folders, ids)
+                self._inherited = Inheritance(self._link.blueprint.cwd, folders, ids)
                 self._inherited.offer(self._open())
 
         if ids := _marked_sets(folders):
