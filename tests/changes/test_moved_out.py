@@ -1,4 +1,4 @@
-"""A file that is moved into scratch space is not deleted from the workspace unasked."""
+"""A file that is moved to where work would be lost is not deleted from the workspace unasked."""
 
 import pytest
 
@@ -25,13 +25,12 @@ def commit(project, line):
     "line",
     [
         "mv a.txt ../a.txt",
-        "mv a.txt /tmp/other",
-        "cat a.txt > /dev/shm/other; rm a.txt",
-        "echo more >> a.txt; mv a.txt $(mktemp -d)",
-        "mkdir -p ~/.local/share/x; mv a.txt ~/.local/share/x",
+        "cat a.txt > ~/other; rm a.txt",
+        "echo more >> a.txt; mkdir ~/old; mv a.txt ~/old",
         "mkdir ~/.archive; gzip < a.txt > ~/.archive/z; rm a.txt",
         "mv a.txt ~/old; echo new > a.txt",
-        "mkdir /tmp/x; mv a.txt /tmp/x; chmod 0 /tmp/x/a.txt /tmp/x",
+        "mkdir ~/x; mv a.txt ~/x; chmod 0 ~/x/a.txt ~/x",
+        "git init -q ~/x; mv a.txt ~/x",
     ],
 )
 def test_the_only_copy_stays(project, line):
@@ -43,7 +42,7 @@ def test_the_only_copy_stays(project, line):
 
 def test_a_moved_folder_stays_until_it_is_named(project):
     with project.open(on_event=lambda event: None) as box:
-        box.run("mv src /tmp; rm b.txt").check()
+        box.run("mv src ~; rm b.txt").check()
         assert [change.path for change in box.commit()] == ["b.txt"]
         box.commit("src/c.txt")
     assert project.sh("find src -type f") == "src/deep/d.txt\n"
@@ -54,6 +53,9 @@ def test_a_moved_folder_stays_until_it_is_named(project):
     [
         "cp a.txt /tmp/backup; sed -i s/1/x/ a.txt",
         "cp a.txt /tmp/backup; mv a.txt renamed",
+        "cp -r . $(mktemp -d); rm a.txt",
+        "mv a.txt $(mktemp -d)",
+        "cp a.txt ~/backup; mv a.txt renamed",
         "mv a.txt /tmp/a; mv /tmp/a src/a",
         "seq 9 | gzip > /tmp/download; echo other > /tmp/a.txt; rm a.txt",
         "mkdir -p ~/.cache/x; cp a.txt ~/.cache/x; rm a.txt",
@@ -72,6 +74,5 @@ def test_a_worktree_in_scratch_space_holds_no_edit_back(project):
 @pytest.mark.parametrize("limit", [(strays, "MAX_VISITS"), (dependents, "_MAX_SAMPLES")])
 def test_deletions_are_held_if_scratch_space_is_too_large_to_search(project, monkeypatch, limit):
     monkeypatch.setattr(*limit, 3)
-    assert commit(project, "for n in 1 2 3 4 5 6; do echo $n > /tmp/$n; done; rm b.txt") == [
-        "b.txt"
-    ]
+    line = "mkdir ~/x; for n in 1 2 3 4 5 6; do echo $n > ~/x/$n; done; rm b.txt"
+    assert commit(project, line) == ["b.txt"]

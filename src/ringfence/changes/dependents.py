@@ -1,7 +1,7 @@
 """Withholds the edits that would lose data if they were applied without a file that is left out.
 
 A deletion may be half of a rename, a ref is useless without its objects, and `git stash` reverts a
-file that it has saved among those. A file in scratch space is as good as left out.
+file that it has saved among those. Work in scratch space is as good as left out.
 """
 
 from __future__ import annotations
@@ -40,12 +40,12 @@ class Stray(NamedTuple):
 
     path: str  # inside the sandbox
     status: os.stat_result
-    is_work: bool  # It is reported as lost, and is no part of a git checkout.
+    is_in_checkout: bool
     tree: Tree
     name: str  # in the tree
 
 
-Strays = Callable[[bool], Iterable[Stray]]  # all of them if true, and otherwise those that are work
+Strays = Callable[[], Iterable[Stray]]  # those that are reported as lost work
 
 
 class Missing:
@@ -121,42 +121,29 @@ def withhold_moved_out(
     ]
     if not losses:
         return {}
-    deletions = [edit for edit in losses if not edit.new]
-    work, others = _sample_strays(strays(bool(deletions)), deletions)
+    work = _sample_strays(strays(), {os.path.basename(e.path) for e in losses if not e.new})
     twins = _twins(losses, host, work) if work.heads or work.may_hold_anything else []
-    # Temp folders are full of backups and downloads, so it takes more to be a twin there.
-    alike = [
-        edit
-        for edit in deletions
-        if edit.old
-        and (edit.old.size in others.sizes or os.path.basename(edit.path) in others.names)
-    ]
-    heads = sorted(others.heads)
-    twins += (e for e in alike if others.may_hold_anything or _begins_alike(e, host, heads))
     reason = f"its old contents may be in scratch space, which is lost, {_BY_NAME}"
     reasons = {edit.path: reason for edit in _without_renames(twins, edits, layer, host)}
     hold(edits, reasons)
     return reasons
 
 
-def _sample_strays(strays: Iterable[Stray], deletions: list[Edit]) -> tuple[Missing, Missing]:
-    """Of those that are work, and of the others that have a deleted file's name or size."""
-    work, others = Missing(), Missing()
-    sizes = {edit.old.size for edit in deletions if edit.old}
-    names = {os.path.basename(edit.path) for edit in deletions}
+def _sample_strays(strays: Iterable[Stray], deleted: set[str]) -> Missing:
+    """A checkout has a twin of every file, so there only those with a `deleted` name count."""
+    work = Missing()
     try:
         for stray in strays:
-            size, missing = stray.status.st_size, work if stray.is_work else others
-            if size and (stray.is_work or size in sizes or os.path.basename(stray.path) in names):
-                is_full = len(missing.heads) > _MAX_SAMPLES
+            is_twin = stray.is_in_checkout and os.path.basename(stray.path) not in deleted
+            if stray.status.st_size and not is_twin:
+                is_full = len(work.heads) > _MAX_SAMPLES
                 with contextlib.suppress(Vanished):
                     head = b"" if is_full else stray.tree.read(stray.name, _HEAD)
-                    missing.add(stray.path, size, head)
+                    work.add(stray.path, stray.status.st_size, head)
     except SandboxError:
         work.may_hold_anything = True
     work.may_hold_anything |= len(work.heads) > _MAX_SAMPLES
-    others.may_hold_anything = len(others.heads) > _MAX_SAMPLES
-    return work, others
+    return work
 
 
 def _without_renames(losses: list[Edit], edits: list[Edit], layer: Tree, host: Tree) -> list[Edit]:

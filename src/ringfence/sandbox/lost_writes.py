@@ -96,14 +96,14 @@ class LostWrites:
                 denials.append(_denial(path))
         return saved + sorted(denials, key=lambda denial: denial.target)
 
-    def strays(self, everywhere: bool) -> Iterator[Stray]:
-        """The files in scratch space, or only in what was found to be work. It may block."""
-        from ringfence.sandbox.strays import search
-
+    def strays(self) -> Iterator[Stray]:
+        """The files in what was found to be work. It may block."""
         with loop.lock:
-            work = set(self._work)
-        if everywhere or work:
-            yield from search(self._open_scratch(), None if everywhere else work, work)
+            work = sorted(self._work)
+        if work:
+            from ringfence.sandbox.strays import search
+
+            yield from search(self._open_scratch(), work)
 
     async def _save(self, moved: set[str]) -> list[Denial]:
         from ringfence.sandbox.rescue import Rescue
@@ -180,7 +180,7 @@ class LostWrites:
             path
             for path in listed.split("\0")[:-1]
             if path == os.path.normpath(path) and (top := self._top_of(path, tops))
-            if not any(map(is_cache, path[len(top) :].split("/")[:-1]))
+            if not any(map(_is_cache, path[len(top) :].split("/")[:-1]))
         }
         return {path for path in found if not nearest(os.path.dirname(path).rstrip("/"), found)}
 
@@ -199,7 +199,7 @@ class LostWrites:
         is_folder = entry.is_dir(follow_symlinks=False)
         if is_folder and name[0] != "." and _is_linked_worktree(folder, name):
             return True
-        if is_cache(name) or (is_folder and _has(folder, name, "CACHEDIR.TAG")):
+        if _is_cache(name) or (is_folder and _has(folder, name, "CACHEDIR.TAG")):
             return False
         if above == self._home:
             counts = not _is_a_tools_own(name)
@@ -232,7 +232,7 @@ class LostWrites:
         return False
 
 
-def is_cache(name: str) -> bool:
+def _is_cache(name: str) -> bool:
     return bool(_CACHE.fullmatch(name))
 
 

@@ -42,7 +42,7 @@ class Rescue:
         problems: dict[str, str] = {}  # by moved path; empty if all of it is saved
         with contextlib.closing(_Archive()) as archive:
             try:
-                for stray in self._new(strays.search(tops, sorted(moved), moved)):
+                for stray in self._new(strays.search(tops, sorted(moved))):
                     path = nearest(stray.path, moved)
                     problems[path] = archive.add(stray) or problems.get(path, "")
                 archive.sync()

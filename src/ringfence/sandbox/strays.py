@@ -8,49 +8,39 @@ from __future__ import annotations
 import contextlib
 import itertools
 import stat
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from ringfence.changes.dependents import Stray
 from ringfence.changes.edits import GIT, join
 from ringfence.changes.tree import Tree, Vanished
 from ringfence.errors import SandboxError
 from ringfence.paths import nearest
-from ringfence.sandbox.lost_writes import is_cache
 
 MAX_VISITS = 500_000  # names, in one search
 MAX_DEPTH = 128
-_PACKAGES = frozenset({"node_modules", "site-packages"})
 
 
-def search(
-    tops: dict[str, int], starts: Iterable[str] | None, work: Container[str]
-) -> Iterator[Stray]:
-    """The regular files at and beneath `starts`, or else in all of `tops`, which it closes.
+def search(tops: dict[str, int], starts: Iterable[str]) -> Iterator[Stray]:
+    """The regular files at and beneath `starts`, in the scratch folders `tops`, which it closes.
 
-    Caches and installed packages are skipped, but for those in `work`. Raises `SandboxError` if
-    other files may have been missed.
+    Raises `SandboxError` if other files may have been missed.
     """
     with contextlib.ExitStack() as stack:
         trees = {top: stack.enter_context(Tree(fd, unlocks=True)) for top, fd in tops.items()}
         visits = itertools.count()
-        for start in tops if starts is None else starts:
+        for start in starts:
             if top := nearest(start, tops):
-                yield from _beneath(trees[top], top, start[len(top) + 1 :], work, visits)
+                yield from _beneath(trees[top], top, start[len(top) + 1 :], visits)
 
 
-def _beneath(
-    tree: Tree, top: str, start: str, work: Container[str], visits: Iterator[int]
-) -> Iterator[Stray]:
+def _beneath(tree: Tree, top: str, start: str, visits: Iterator[int]) -> Iterator[Stray]:
     first = tree.status(start or ".")
     pending = [(start, first[1], False)] if first else []
     while pending:
         path, found, is_checkout = pending.pop()
-        is_work = bool(nearest(f"{top}/{path}", work))
         if stat.S_ISREG(found.st_mode):
-            yield Stray(f"{top}/{path}", found, is_work and not is_checkout, tree, path)
-        name = path.rpartition("/")[2]
-        is_skipped = not is_work and (is_cache(name) or name in _PACKAGES)
-        if is_skipped or not stat.S_ISDIR(found.st_mode):
+            yield Stray(f"{top}/{path}", found, is_checkout, tree, path)
+        if not stat.S_ISDIR(found.st_mode):
             continue
         with contextlib.suppress(Vanished):
             below = dict(itertools.islice(tree.statuses(path), MAX_VISITS + 1))

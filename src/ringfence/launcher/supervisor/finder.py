@@ -92,7 +92,8 @@ class Finder:
                 break
             if path in self._hidden or self.view.is_dot_entry(path):
                 return True
-        return bool(self.view.credentials and self.view.credentials.hides(shown))
+        later = None if shown in self.view.zones else self.view.credentials
+        return bool(later and later.hides(shown))
 
     def shown(self, real: bytes) -> bytes:
         real = self._listed.get(real, real)
