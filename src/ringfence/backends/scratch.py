@@ -108,6 +108,8 @@ def _remove_if_empty(name: str, folder: int) -> bool:
 def remove_at_exit(lease: Lease) -> None:
     """Our other threads may be making or removing a box's folder in it, and get in the way."""
     global _exiting
+    if lease.fd < 0:  # A fork inherits the exit handlers, and the folder is its parent's.
+        return
     _exiting = True
     for _ in range(_EXIT_TRIES):
         with contextlib.suppress(OSError):
@@ -120,7 +122,7 @@ def remove_at_exit(lease: Lease) -> None:
 
 @atexit.register
 def _remove_at_exit() -> None:
-    if _lease is not None and _lease.fd >= 0:
+    if _lease is not None:
         remove_at_exit(_lease)
 
 
