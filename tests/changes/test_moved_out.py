@@ -76,3 +76,38 @@ def test_deletions_are_held_if_scratch_space_is_too_large_to_search(project, mon
     monkeypatch.setattr(*limit, 3)
     line = "mkdir ~/x; for n in 1 2 3 4 5 6; do echo $n > ~/x/$n; done; rm b.txt"
     assert commit(project, line) == ["b.txt"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "git worktree add -q ~/feat; mv a.txt ~/feat/other",
+        "git stash -q; git worktree add -q ~/feat; cd ~/feat; git stash pop -q",
+    ],
+)
+def test_an_uncommitted_edit_that_goes_to_a_lost_worktree_stays(project, line):
+    project.sh("git init -q; git add -A; git commit -qm a; echo only copy >> a.txt")
+    assert "a.txt" in commit(project, line)
+    assert (project / "a.txt").read_text().endswith("only copy\n")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "git worktree add -q --detach /tmp/base; git rm -q a.txt",
+        "cp a.txt ~/a.bak; echo more >> a.txt",
+        "tar czf ~/tool.tgz src; git rm -q a.txt",
+    ],
+)
+def test_what_git_has_is_not_held_back(project, line):
+    project.sh("git init -q; git add -A; git commit -qm a")
+    assert "a.txt" not in commit(project, line)
+
+
+def test_the_only_copy_stays_while_the_program_still_runs(project):
+    with project.open(on_event=lambda event: None) as box:
+        process = box.spawn("mv a.txt ~; echo moved; sleep 25")
+        next(process.output())
+        assert box.commit() == []
+        process.kill()
+    assert (project / "a.txt").exists()

@@ -35,6 +35,7 @@ def saved(denial):
         ("mkdir -p ~/.config/x; mv notes ~/.config/x", "~/.config/x/notes"),
         ("touch /tmp/other; mv notes /tmp", "/tmp/notes"),
         ("mv notes /tmp/a; mv /tmp/a /tmp/b", "/tmp/b"),
+        ("mkdir /tmp/d; mv notes /tmp/d; mv /tmp/d /tmp/e", "/tmp/e/notes"),
     ],
 )
 def test_the_denial_names_a_copy(box, line, place):

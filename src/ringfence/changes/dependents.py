@@ -16,6 +16,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from ringfence.changes import staged
 from ringfence.changes.edits import FILE, GIT, Edit, Entry, hold, is_folder, join, parents
 from ringfence.changes.tree import Tree, Vanished
 from ringfence.errors import SandboxError
@@ -40,7 +41,6 @@ class Stray(NamedTuple):
 
     path: str  # inside the sandbox
     status: os.stat_result
-    is_in_checkout: bool
     tree: Tree
     name: str  # in the tree
 
@@ -110,7 +110,10 @@ def withhold(
 def withhold_moved_out(
     edits: list[Edit], strays: Strays, layer: Tree, host: Tree
 ) -> dict[str, str]:
-    """Protect the edits whose old contents may be only in scratch space, and give the reasons."""
+    """Protect the edits whose old contents may be only in scratch space, and give the reasons.
+
+    What the host's git has staged or committed is safe there, since a commit removes no object.
+    """
     gone = {edit.path for edit in edits if edit.old and not edit.new}
     losses = [
         edit
@@ -119,23 +122,23 @@ def withhold_moved_out(
         # Git rewrites its own files all the time, and a clone has their twins.
         if not (state := _GIT_STATE.match(edit.path)) or (state[1] or state[2]) in gone
     ]
-    if not losses:
+    work = _sample_strays(strays() if losses else ())
+    if not (work.heads or work.may_hold_anything):
         return {}
-    work = _sample_strays(strays(), {os.path.basename(e.path) for e in losses if not e.new})
-    twins = _twins(losses, host, work) if work.heads or work.may_hold_anything else []
+    ids = staged.ids(host.root, [edit.path for edit in losses])
+    unsaved = [e for e in losses if not (ids.get(e.path) and ids[e.path] in _blob_ids(e, host))]
+    twins = _twins(unsaved, host, work)
     reason = f"its old contents may be in scratch space, which is lost, {_BY_NAME}"
     reasons = {edit.path: reason for edit in _without_renames(twins, edits, layer, host)}
     hold(edits, reasons)
     return reasons
 
 
-def _sample_strays(strays: Iterable[Stray], deleted: set[str]) -> Missing:
-    """A checkout has a twin of every file, so there only those with a `deleted` name count."""
+def _sample_strays(strays: Iterable[Stray]) -> Missing:
     work = Missing()
     try:
         for stray in strays:
-            is_twin = stray.is_in_checkout and os.path.basename(stray.path) not in deleted
-            if stray.status.st_size and not is_twin:
+            if stray.status.st_size:
                 is_full = len(work.heads) > _MAX_SAMPLES
                 with contextlib.suppress(Vanished):
                     head = b"" if is_full else stray.tree.read(stray.name, _HEAD)
@@ -240,15 +243,18 @@ def _saved_by_git(
 
 def _is_among(objects: set[str], edit: Edit, host: Tree) -> bool:
     """Whether one of the loose `objects` may be the host's file at the edit's path."""
+    ids = _blob_ids(edit, host)
+    return not ids or any(f"objects/{each[:2]}/{each[2:]}" in objects for each in ids)
+
+
+def _blob_ids(edit: Edit, host: Tree) -> list[str]:
+    """Git's two possible ids for the host's file at the edit's path, if it can be read."""
     assert edit.old
     if edit.old.size > _MAX_HASHED:
-        return True
+        return []
     try:
         data = host.read(edit.path, edit.old.size)
     except SandboxError:
-        return True
+        return []
     blob = b"blob %d\0%s" % (len(data), data)
-    ids = (
-        hashlib.new(name, blob, usedforsecurity=False).hexdigest() for name in ("sha1", "sha256")
-    )
-    return any(f"objects/{each[:2]}/{each[2:]}" in objects for each in ids)
+    return [hashlib.new(n, blob, usedforsecurity=False).hexdigest() for n in ("sha1", "sha256")]

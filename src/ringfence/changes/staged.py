@@ -22,7 +22,7 @@ _NAME = "staged"
 def note(folder: str, root: str, paths: Collection[str]) -> None:
     """`folder` is the set's, and `paths` are relative to its `root`. The caller holds the lock."""
     before = _noted(folder)
-    if (now := before | _ids(root, paths)) != before:
+    if (now := before | ids(root, paths)) != before:
         with open(f"{folder}/{_NAME}.new", "w") as file:
             json.dump(now, file)
         os.replace(f"{folder}/{_NAME}.new", f"{folder}/{_NAME}")
@@ -30,7 +30,7 @@ def note(folder: str, root: str, paths: Collection[str]) -> None:
 
 def moved_on(folder: str, root: str, paths: Collection[str]) -> set[str]:
     noted = _noted(folder)
-    return {path for path, now in _ids(root, paths).items() if noted.get(path, now) != now}
+    return {path for path, now in ids(root, paths).items() if noted.get(path, now) != now}
 
 
 def _noted(folder: str) -> dict[str, str]:
@@ -39,15 +39,15 @@ def _noted(folder: str) -> dict[str, str]:
     return {}
 
 
-def _ids(root: str, paths: Collection[str]) -> dict[str, str]:
+def ids(root: str, paths: Collection[str]) -> dict[str, str]:
     """The id that is staged for each path, or "". It is empty if there is no index to read."""
     for top in filter(None, (root, *parents(root))):
         if found := git_folders(top):
             names = {path: os.fsencode(f"{root}/{path}"[len(top) + 1 :]) for path in paths}
             with contextlib.suppress(OSError, ValueError):
                 status = os.lstat(file := f"{found[0]}/index")
-                ids = _read(file, (status.st_ino, status.st_ctime_ns), frozenset(names.values()))
-                return {path: ids.get(name, "") for path, name in names.items()}
+                read = _read(file, (status.st_ino, status.st_ctime_ns), frozenset(names.values()))
+                return {path: read.get(name, "") for path, name in names.items()}
             break
     return {}
 

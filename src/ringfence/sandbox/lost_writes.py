@@ -76,6 +76,7 @@ class LostWrites:
             self._known = {path for path, _, _ in self._entries(tops)}  # mount points, mostly
         self._has_work = bool(written)
         self._work: set[str] = set()
+        self._unreported: list[str] = []
         self._rescue: Rescue | None = None
         self._turn = waiting.Turns()
         self._reports_left = MAX_REPORTED
@@ -85,7 +86,8 @@ class LostWrites:
         with loop.lock, _closing(self._open_scratch()) as tops:
             if not tops:
                 return []
-            moved, found = self._moved(tops), self._find(tops)
+            self._find(tops)
+            moved, found, self._unreported = self._moved(tops), self._unreported, []
         saved = await self._save(moved) if moved else []
         named = [denial.target for denial in saved]
         denials: list[Denial] = []
@@ -97,8 +99,10 @@ class LostWrites:
         return saved + sorted(denials, key=lambda denial: denial.target)
 
     def strays(self) -> Iterator[Stray]:
-        """The files in what was found to be work. It may block."""
-        with loop.lock:
+        """The files in all that is work, which a run may still be adding to. It may block."""
+        with loop.lock, _closing(self._open_scratch()) as tops:
+            if tops:
+                self._find(tops)
             work = sorted(self._work)
         if work:
             from ringfence.sandbox.strays import search
@@ -119,8 +123,8 @@ class LostWrites:
             return {} if self._link.closed else self._link.box.open_scratch()
         return {}
 
-    def _find(self, tops: dict[str, int]) -> list[str]:
-        """The work that is new, worktrees first."""
+    def _find(self, tops: dict[str, int]) -> None:
+        """Note the work that is new, worktrees first."""
         self._names_left = MAX_SEARCHED
         found = [path for path in self._worktrees(tops) if path not in self._known]
         self._known.update(found)
@@ -130,7 +134,7 @@ class LostWrites:
                 found.append(path)
         self._known.update(found)
         self._work.update(found)
-        return found
+        self._unreported += found
 
     def _top_of(self, path: str, tops: dict[str, int]) -> str:
         """The scratch folder that has `path`, or "" if it isn't in scratch space."""

@@ -11,7 +11,7 @@ import stat
 from collections.abc import Iterable, Iterator
 
 from ringfence.changes.dependents import Stray
-from ringfence.changes.edits import GIT, join
+from ringfence.changes.edits import join
 from ringfence.changes.tree import Tree, Vanished
 from ringfence.errors import SandboxError
 from ringfence.paths import nearest
@@ -35,16 +35,15 @@ def search(tops: dict[str, int], starts: Iterable[str]) -> Iterator[Stray]:
 
 def _beneath(tree: Tree, top: str, start: str, visits: Iterator[int]) -> Iterator[Stray]:
     first = tree.status(start or ".")
-    pending = [(start, first[1], False)] if first else []
+    pending = [(start, first[1])] if first else []
     while pending:
-        path, found, is_checkout = pending.pop()
+        path, found = pending.pop()
         if stat.S_ISREG(found.st_mode):
-            yield Stray(f"{top}/{path}", found, is_checkout, tree, path)
+            yield Stray(f"{top}/{path}", found, tree, path)
         if not stat.S_ISDIR(found.st_mode):
             continue
         with contextlib.suppress(Vanished):
-            below = dict(itertools.islice(tree.statuses(path), MAX_VISITS + 1))
-            for name, status in below.items():
+            for name, status in tree.statuses(path):
                 if next(visits) >= MAX_VISITS or path.count("/") >= MAX_DEPTH:
                     raise SandboxError("there are too many files in scratch space")
-                pending.append((join(path, name), status, is_checkout or GIT in below))
+                pending.append((join(path, name), status))

@@ -323,12 +323,19 @@ class PrivateLayer:
         if self.written_around(new) or below(new, self._files) or len(self._moved) >= MAX_MOVES:
             return
         is_the_hosts = self.written_around(old) or not self._moved.isdisjoint(upwards(old))
-        if is_the_hosts and self._moved.isdisjoint(upwards(new)) and not _is_folder(new):
-            self._moved.add(new)
-            for expected, own in self._view.aliases.items():
-                new = expected + new[len(own) :] if below(new, own) else new
-            with contextlib.suppress(OSError), open(self._folder + b"/moved", "ab") as file:
-                file.write(new + b"\0")
+        places = [new] if is_the_hosts and not _is_folder(new) else []
+        if self._moved and not is_the_hosts and _is_folder(old):
+            places = [new + path[len(old) :] for path in self._moved if below(path, old)]
+        for place in places[: MAX_MOVES - len(self._moved)]:
+            if self._moved.isdisjoint(upwards(place)):
+                self._add_move(place)
+
+    def _add_move(self, path: bytes) -> None:
+        self._moved.add(path)
+        for expected, own in self._view.aliases.items():
+            path = expected + path[len(own) :] if below(path, own) else path
+        with contextlib.suppress(OSError), open(self._folder + b"/moved", "ab") as file:
+            file.write(path + b"\0")
 
     def _cross(self, old: bytes, new: bytes, flags: int) -> None:
         """Move into or out of the layer, which may be on another file system."""
