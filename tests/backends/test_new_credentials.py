@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from ringfence import Conflict, Sandbox
+from ringfence.backends.replica import Copier
 
 pytestmark = [
     pytest.mark.usefixtures("backend"),
@@ -122,3 +123,32 @@ def test_a_config_that_gains_a_token_can_be_copied_at_once(project):
         sh(project, "git remote add origin https://me:canary@example.com/r.git")
         box.run("cp .git/config /tmp/copy").check()
         assert "https://***@example.com" in box.run("cat /tmp/copy").stdout
+
+
+@pytest.mark.parametrize("ending", ["rm web/.env; rmdir .aws", "mv web site; mv .aws other"])
+def test_a_name_that_the_program_has_given_up_is_hidden_again(box, project, ending):
+    box.run(f"set -e; touch web/.env; mkdir .aws; {ending}").check()
+    sh(project, "mkdir -p web .aws; echo canary | tee web/.env > .aws/config")
+    assert box.run(LOOK).stdout == ""
+
+
+def test_the_likely_paths_are_the_workspaces_own_in_a_subfolder(project):
+    sh(project, "git init -q")
+    with Sandbox(workspace=project / "backend", whole_repository=True) as box:
+        box.run("true")
+        sh(project, "echo canary | tee .env > backend/.env")
+        assert box.run("cat .env ../.env").stdout == ""
+
+
+@pytest.mark.only("landlock", "bubblewrap")
+def test_one_that_is_made_just_before_the_copy_is_not_in_it(project, monkeypatch):
+    copy = Copier.copy
+
+    def late(*arguments):
+        sh(project, "echo canary > backend/.env; echo canary plain > backend/notes")
+        return copy(*arguments)
+
+    monkeypatch.setattr(Copier, "copy", late)
+    with Sandbox(workspace=project) as box:
+        assert box.run("grep -rh canary .").stdout == "canary plain\n"
+        assert box.changes() == []

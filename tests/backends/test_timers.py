@@ -158,3 +158,28 @@ def test_the_leak_sanitizer_can_trace_a_program_with_a_timer(box):
     box.files.write("a.c", "#include <unistd.h>\nint main(void) { alarm(20); return 0; }\n")
     result = box.run("gcc -fsanitize=leak a.c && ./a.out")
     assert result.ok, result.stderr
+
+
+def test_a_call_that_is_led_elsewhere_arrives_under_a_timer(box):
+    code = """
+        os.mkdir(place := os.path.abspath(".vscode"))
+        tick(0.005)
+        while len(ticks) < 100:
+            os.chdir(place)
+        print(os.getcwd() == place)
+    """
+    assert output(box, code) == ["True"]
+
+
+def test_another_thread_may_end_the_process_during_such_a_call(box):
+    code = """
+        os.mkdir(place := os.path.abspath(".vscode"))
+        for _ in range(10):
+            if not (pid := os.fork()):
+                signal.alarm(20)
+                threading.Timer(0.02, os._exit, [3]).start()
+                while True:
+                    os.chdir(place)
+            print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    """
+    assert output(box, code) == ["3"] * 10

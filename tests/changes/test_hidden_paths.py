@@ -162,3 +162,20 @@ def test_with_no_supervisor_a_stand_in_is_never_committed_nor_costs_work(
         assert [change.path for change in box.commit()] == committed
     assert {event.data["target"] for event in events if event.kind == "denial"} == left_out
     assert repository.sh("cat .env src/.env; test -s b.txt; find . -type f -empty") == "S=1\n" * 2
+
+
+@SUPERVISED
+@MODES
+@pytest.mark.parametrize("command", ["rebase --autostash", "-c merge.autostash=true merge"])
+def test_a_staged_edit_to_a_hidden_file_stops_an_automatic_stash_before_it_starts(
+    repository, backend, mode, command
+):
+    repository.sh("git switch -qc side; echo 2 > b.txt; git commit -qam two; git switch -q main")
+    repository.sh("echo mine > a.txt; echo staged > key.pem; git add key.pem")
+    with repository.open(backend=backend, workspace_mode=mode, hide=["key.pem"]) as box:
+        result = box.run(f"git {command} side")
+        assert not result.ok and targets(result, repository) == {"key.pem"}
+        assert run(box, "cat a.txt; ls .git | grep -i -e rebase -e merge || :") == "mine\n"
+    repository.sh("git reset -q")
+    with repository.open(backend=backend, workspace_mode=mode, hide=["key.pem"]) as box:
+        assert run(box, f"git {command} side >&2; cat a.txt b.txt") == "mine\n2\n"

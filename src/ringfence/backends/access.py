@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ringfence import state
 from ringfence.backends import protected, repository
 from ringfence.backends.callers_python import tools_own
-from ringfence.credential_names import IN_HOME
+from ringfence.credential_names import IN_HOME, is_credential
 from ringfence.errors import PolicyError
 from ringfence.git.shown import INDEX, ShownFile
 from ringfence.guest import globs
@@ -54,6 +54,12 @@ class Access(NamedTuple):
         modes = dict[str, str](self.grants)
         paths = (file.path for file in self.git_files if file.kind != INDEX)
         return [path for path in paths if modes.get(nearest(path, modes)) != "overlay"]
+
+    def is_new_credential(self, path: str) -> bool:
+        """Whether the real `path` is named like one of the project's, and isn't to be shown."""
+        if not (root := self.repository or self.workspace) or not path.startswith(f"{root}/"):
+            return False
+        return is_credential(path[len(root) + 1 :]) and path not in self.shown_credentials
 
     def protects(self, path: str) -> bool:
         """Whether the workspace's relative `path` is hidden, or the host may later execute it."""
@@ -117,7 +123,7 @@ def resolve_access(policy: Policy) -> Access:
         from ringfence.backends import credentials
 
         unseen = masked.union(path for path in withheld if not within(workspace, path))
-        found, shown, expected = credentials.find(top or workspace, named, unseen, since)
+        found, shown, expected = credentials.find(top or workspace, workspace, named, unseen, since)
     installed = _in_tools(policy, modes, withheld) if policy._found else []
     withheld = _not_yet_covered({*withheld, *found, *installed}, modes)
     kept, watched, absent = _protected(policy, grants, top, dot_links)

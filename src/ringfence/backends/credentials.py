@@ -41,7 +41,9 @@ class Found(NamedTuple):
     expected: list[str]  # where there is none yet, and the user is likely to make one
 
 
-def find(root: str, named: Collection[str], unseen: Collection[str], since_ns: int) -> Found:
+def find(
+    root: str, workspace: str, named: Collection[str], unseen: Collection[str], since_ns: int
+) -> Found:
     """The real paths beneath `root`. Those at or beneath `unseen` are hidden already.
 
     A listing of `root` that began at `since_ns` or later is used again.
@@ -65,8 +67,9 @@ def find(root: str, named: Collection[str], unseen: Collection[str], since_ns: i
     hidden += [path for path in locked if path not in named]
     if len(hidden) > MAX_FOUND:
         raise _too_many(root)
-    wanted = {*_USUAL, *filter(None, map(credential_names.made_from, paths))}
-    expected = [f"{root}/{path}" for path in sorted(wanted, key=lambda p: (p.count("/"), p))]
+    wanted = {f"{workspace}/{name}" for name in _USUAL}
+    wanted.update(f"{root}/{path}" for path in map(credential_names.made_from, paths) if path)
+    expected = sorted((p for p in wanted if within(p, workspace)), key=lambda p: (p.count("/"), p))
     closed = {*unseen, *hidden}
     return Found(
         [path for path in hidden if not nearest(path, unseen)],

@@ -193,7 +193,9 @@ class Grounds:
         if self._redirects:  # It needs only a name to list.
             omitted, links = omitted | links.keys(), {}
         texts = protected.git_pointers(access.workspace or "")
-        copier = Copier(omitted, links, texts, self._owner, advice, self._git_files)
+        copier = Copier(
+            omitted, links, texts, self._owner, advice, self._git_files, access.is_new_credential
+        )
         for path in sorted(self.copies):
             self._manifests[path] = copier.copy(path, self.copies[path])
         self.links_out = copier.links_out

@@ -9,9 +9,10 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import NamedTuple
 
+from ringfence import credential_names
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.git.shown import ShownFile
 from ringfence.listing import STAND_IN_NS
@@ -59,7 +60,8 @@ class Copier:
 
     Those in `omitted` get an empty stand-in, or git would take them to be deleted. In place of the
     keys of `links` come links, and the files in `texts` get that content. `advice` ends an error.
-    `git_files` take the place of the host's, and count as copies.
+    `git_files` take the place of the host's, and count as copies. `is_secret` judges what is named
+    like a credential, since the user may have made it after `omitted` was worked out.
     """
 
     def __init__(
@@ -70,7 +72,9 @@ class Copier:
         owner: tuple[int, int] | None,
         advice: str,
         git_files: Iterable[ShownFile] = (),
+        is_secret: Callable[[str], bool] = lambda path: False,
     ) -> None:
+        self._is_secret = is_secret
         self._git_files = {file.path: file.data for file in git_files}
         self._omitted, self._links, self._texts, self._owner = omitted, links, texts, owner
         self._advice = advice
@@ -141,6 +145,7 @@ class Copier:
         stamps = manifest[folder] = {}
         with os.scandir(source) as scan:
             entries = list(scan)
+        suspects = set(credential_names.candidates(entry.name for entry in entries))
         self._files += len(entries)
         if self._files > MAX_FILES:
             raise self._too_big(f"{MAX_FILES:,} files")
@@ -148,7 +153,11 @@ class Copier:
             path = f"{folder}/{entry.name}" if folder else entry.name
             self._at = f"{self._top}/{path}"
             try:
-                stamps[entry.name] = self._entry(source, target, entry, path, manifest)
+                if entry.name in suspects and self._is_secret(self._at):
+                    stamps[entry.name] = None
+                    _stand_in(target, entry)
+                else:
+                    stamps[entry.name] = self._entry(source, target, entry, path, manifest)
             except PermissionError:
                 # The sandbox couldn't have read it either.
                 stamps[entry.name] = None

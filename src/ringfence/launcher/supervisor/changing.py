@@ -108,7 +108,10 @@ class Changer:
             return -errno.ENOTEMPTY
         if private and is_folder and entry.name.rstrip(b"/") not in (b".", b".."):
             private.vacate(entry.real)
-        return check(libc.unlinkat(entry.folder.fd, entry.name, signed(flags)), "")
+        check(libc.unlinkat(entry.folder.fd, entry.name, signed(flags)), "")
+        if credentials := self._finder.view.credentials:
+            credentials.forget(entry.real)
+        return 0
 
     def watch(self, call: Call, folder: int, address: int) -> int:
         """Only tell of a hidden path, which a mount keeps in its place."""
@@ -154,6 +157,8 @@ class Changer:
             private.rename(old.real, new.real, move, flags)
         else:
             move()
+        if credentials:
+            credentials.forget(old.real)
         return 0
 
     def rename_if_folder(self, call: Call, *arguments: int) -> int:

@@ -24,6 +24,7 @@ from ringfence.launcher.supervisor.view import READ
 from ringfence.linux import calls
 
 _NOT_JUST_READING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_PATH
+_UNDER_WAY = frozenset((b"--abort", b"--continue", b"--quit", b"--skip", b"--edit-todo"))
 _MOST_RESETS = 16  # at once
 _MOST_LISTED = 16 * MAX_PACKS
 
@@ -34,6 +35,7 @@ class Indexes:
         self._finder, self._known = finder, known
         # By index and for each `reset --hard`, the entries to put back.
         self._staged: dict[tuple[bytes, int], index.Entries] = {}
+        self._let_start = 0  # the last rebase or merge, which mustn't be stopped half-way
 
     def open(self, call: Call, folder: int, address: int, flags: int) -> int | None:
         """Answer the call, if it opens an index for one of the two commands."""
@@ -41,7 +43,10 @@ class Indexes:
             return None
         if (shown := self._finder.spot(call, folder, path).shown) not in self._known:
             return None
-        if not ((resets := _resets(words := _words(call))) or b"sparse-checkout" in words):
+        if _may_stash(words := _words(call)) and call.thread != self._let_start:
+            self._refuse_if_staged(call, shown)
+            self._let_start = call.thread
+        if not ((resets := _resets(words)) or b"sparse-checkout" in words):
             return None
         self._staged.pop((shown, call.thread), None)
         try:
@@ -50,7 +55,7 @@ class Indexes:
                 data = self._unstaged(call, shown, data)
             else:
                 data = index.assume_unchanged(data, self._known[shown][0])
-        except (ValueError, OSError):
+        except (ValueError, OverflowError, OSError):
             return None
         _write(fd := call.hold(calls.memfd_create("index")), data, status)
         return call.give(fd, flags)
@@ -79,8 +84,31 @@ class Indexes:
         if data != written:
             _write(fd, data, status)
 
+    def _refuse_if_staged(self, call: Call, shown: bytes) -> None:
+        """Their automatic stash would fail half-way over a hidden file's staged edit."""
+        try:
+            ours, _ = self._differences(call, shown, _load(self._open(call, shown))[0])
+        except (ValueError, OverflowError, OSError):
+            return
+        if ours:
+            top = self._finder.shown(self._finder.descriptor(call, CWD).real)
+            call.note = b"H" + os.path.join(top, min(ours))
+            raise failure(errno.EACCES)
+
     def _unstaged(self, call: Call, shown: bytes, data: bytes) -> bytes:
         """The index `data` with its hidden files as HEAD has them. The edits are remembered."""
+        ours, heads = self._differences(call, shown, data)
+        data = index.skip(index.replace(data, heads), self._known[shown][0])
+        self._staged = {k: v for k, v in self._staged.items() if os.path.exists(f"/proc/{k[1]}")}
+        if len(self._staged) >= _MOST_RESETS:
+            raise failure(errno.EAGAIN)
+        self._staged[shown, call.thread] = ours
+        return data
+
+    def _differences(
+        self, call: Call, shown: bytes, data: bytes
+    ) -> tuple[index.Entries, index.Entries]:
+        """The hidden files' entries that differ: in the index `data`, and at HEAD."""
 
         def read(path: bytes, size: int, offset: int) -> bytes:
             try:
@@ -96,13 +124,7 @@ class Indexes:
 
         hidden = self._known[shown][0]
         objects = Objects(os.path.dirname(shown), index.id_size(data), read, names)
-        ours, heads = index.differences(data, hidden, objects.at_head(hidden))
-        data = index.skip(index.replace(data, heads), hidden)
-        self._staged = {k: v for k, v in self._staged.items() if os.path.exists(f"/proc/{k[1]}")}
-        if len(self._staged) >= _MOST_RESETS:
-            raise failure(errno.EAGAIN)
-        self._staged[shown, call.thread] = ours
-        return data
+        return index.differences(data, hidden, objects.at_head(hidden))
 
     def _open(self, call: Call, path: bytes) -> int:
         """A file or folder that the caller could read too."""
@@ -120,6 +142,13 @@ def _words(call: Call) -> list[bytes]:
 
 def _resets(words: list[bytes]) -> bool:
     return b"reset" in words and b"--hard" in words
+
+
+def _may_stash(words: list[bytes]) -> bool:
+    """Whether they start a rebase or a merge, which git mostly refuses with staged edits."""
+    while words and words[0].startswith(b"-"):
+        words = words[2 if words[0] in (b"-c", b"-C") else 1 :]
+    return words[:1] in ([b"rebase"], [b"merge"]) and _UNDER_WAY.isdisjoint(words)
 
 
 def _load(fd: int) -> tuple[bytes, os.stat_result]:

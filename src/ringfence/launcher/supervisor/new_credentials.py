@@ -38,6 +38,12 @@ class NewCredentials:
             if len(self._shown) > MAX_SHOWN:
                 del self._shown[next(iter(self._shown))]
 
+    def forget(self, path: bytes) -> None:
+        """A program has removed `path` or moved it away, so whatever comes there is new."""
+        for each in [each for each in self._shown if below(each, path)]:
+            if not os.path.lexists(each):
+                del self._shown[each]
+
     def move(self, call: Call, old: bytes, new: bytes) -> None:
         """A program is about to move `old`, which may hold the user's credentials or its own."""
         is_folder = os.path.isdir(old) and not os.path.islink(old)

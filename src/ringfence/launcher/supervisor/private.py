@@ -322,7 +322,8 @@ class PrivateLayer:
         """Even if the rename fails, since `mv` then copies. It tries a folder's own name first."""
         if self.written_around(new) or below(new, self._files) or len(self._moved) >= MAX_MOVES:
             return
-        is_the_hosts = self.written_around(old) or not self._moved.isdisjoint(upwards(old))
+        is_written = self.written_around(self.original(old))
+        is_the_hosts = is_written or not self._moved.isdisjoint(upwards(old))
         places = [new] if is_the_hosts and not _is_folder(new) else []
         if self._moved and not is_the_hosts and _is_folder(old):
             places = [new + path[len(old) :] for path in self._moved if below(path, old)]

@@ -14,6 +14,7 @@ import stat
 
 from ringfence.guest import census
 from ringfence.guest.signals import signal
+from ringfence.launcher.supervisor import rewrite
 from ringfence.launcher.supervisor.call import Call, Later, signed
 from ringfence.launcher.supervisor.finder import CWD, Finder
 from ringfence.linux import ptrace
@@ -59,6 +60,7 @@ class Restarter:
         lets_go, stall = thread in self._wanted, self._stalls.pop(thread, (b"", 0))
         self._wanted.discard(thread)
         if event.si_code != os.CLD_TRAPPED:
+            rewrite.rewritten.pop(thread, None)
             if _is_own_child(thread):
                 return False
             os.waitpid(thread, ptrace.ANY_THREAD)  # Only now does its parent learn of its end.
@@ -66,11 +68,16 @@ class Restarter:
         kind, number = divmod(event.si_status, 256)
         if not kind:  # It is about to get the signal `number`.
             with contextlib.suppress(OSError), ptrace.registers(thread) as registers:
+                # The handler's frame would overwrite the arguments that we left on the stack.
+                for place, (ours, own) in rewrite.rewritten.pop(thread, {}).items():
+                    if registers[place] == ours:
+                        registers[place] = own
                 if registers[_NUMBER] == _NO_CALL:
                     lets_go |= self._has_stalled(thread, bytes(registers), *stall)
                 elif self._was_waiting_for_us(thread, registers[:]):
                     registers[_RESULT] = -ptrace.RESTART
         if lets_go:
+            rewrite.rewritten.pop(thread, None)
             ptrace.request(ptrace.DETACH, thread, 0 if kind else number)
         elif kind == _EVENT_STOP and number != signal.SIGTRAP:
             ptrace.request(ptrace.LISTEN, thread)  # It stays stopped until SIGCONT.

@@ -5,8 +5,10 @@ from __future__ import annotations
 import errno
 import os
 import struct
+import time
 from typing import Callable  # noqa: UP035
 
+from ringfence.guest import census
 from ringfence.launcher.supervisor.call import ANSWERED, Call
 from ringfence.linux import notify, ptrace
 
@@ -15,6 +17,10 @@ _MOST_ARGUMENTS = 10_000  # They have to fit in what the stack has to spare.
 _MOST_PUSHED = 8 * _MOST_ARGUMENTS + 4096
 # The places of the stack pointer and of the first two arguments among the registers.
 _REGISTERS = {"x86_64": (19, (14, 13)), "aarch64": (31, (0, 1))}
+_STOPPING_TIME = 1  # second
+
+rewritten: dict[int, dict[int, tuple[int, int]]] = {}
+"""For a thread that `restarting` traces: by register, the value that we put there and its own."""
 
 
 def repeat(call: Call, place: int, path: bytes) -> int:
@@ -64,22 +70,38 @@ def _again(call: Call, arguments: Callable[[_Stack], dict[int, int]]) -> bool:
     try:
         notify.answer(call.listener, call.ticket, -ptrace.RESTART)
     finally:
-        # If it has died instead, it is left for the guest to reap.
-        flags = os.WEXITED | os.WSTOPPED | os.WNOWAIT | ptrace.ANY_THREAD
-        stop = os.waitid(os.P_PID, thread, flags)
-    signal = stop.si_status if stop and stop.si_status < 256 else 0
+        stop = _wait(thread, is_seized)
+    if not stop:  # It will make its call again as it was, if it lives.
+        return True
     try:
         stack, places = _REGISTERS[os.uname().machine]
         with ptrace.registers(thread) as registers:
             top = registers[stack] - _RED_ZONE
             if top - _MOST_PUSHED < call.arguments[1] < top:  # `interpret` has put those there.
                 top = call.arguments[1]
+            changes = {} if is_seized else rewritten.setdefault(thread, {})
             for place, value in arguments(_Stack(thread, top)).items():
-                registers[places[place]] = value
+                now = registers[at := places[place]]
+                ours, own = changes.get(at, (None, now))
+                registers[at], changes[at] = value, (value, own if now == ours else now)
     finally:
         if is_seized:
-            ptrace.request(ptrace.DETACH, thread, signal)
+            ptrace.request(ptrace.DETACH, thread, stop.si_status if stop.si_status < 256 else 0)
     return True
+
+
+def _wait(thread: int, is_only_tracee: bool) -> os.waitid_result | None:
+    """Until it stops. If it has died instead, it is left for the guest to reap."""
+    flags = os.WEXITED | os.WSTOPPED | os.WNOWAIT | ptrace.ANY_THREAD
+    if is_only_tracee:
+        return os.waitid(os.P_PID, thread, flags)
+    deadline = time.monotonic() + _STOPPING_TIME
+    while not (stop := os.waitid(os.P_PID, thread, flags | os.WNOHANG)):
+        if time.monotonic() > deadline:
+            break
+        census.reap_threads(thread)  # The end of a process shows only after that of its threads.
+        os.sched_yield()
+    return stop
 
 
 def _overwrite(call: Call, place: int, path: bytes) -> int:
