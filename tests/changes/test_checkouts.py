@@ -111,7 +111,12 @@ def test_work_on_the_sandboxs_own_branch_is_no_conflict(repository):
 @pytest.mark.parametrize(
     ("before", "inside"),
     [
-        ("git worktree add -q in x", "git worktree remove in"),
+        pytest.param(
+            "git worktree add -q in x",
+            "git worktree remove in",
+            # Git's record of a worktree names its real path, which a copy elsewhere doesn't have.
+            marks=pytest.mark.only("native", "landlock", "bubblewrap"),
+        ),
         ("git worktree add -q ../w x; rm -r ../w", "git worktree prune"),
     ],
 )
