@@ -12,7 +12,7 @@ pytestmark = [
     pytest.mark.only("native", "landlock", "bubblewrap"),
 ]
 
-LOOK = "grep -rh canary . /tmp"
+LOOK = "grep -rh canary . /tmp/web"
 
 
 def sh(folder, line):
