@@ -13,7 +13,7 @@ USUAL_FILES = 1024
 def main(count: int) -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(USUAL_FILES, hard), hard))
-    with Sandbox() as first:  # Starts the spawner, which a process does once.
+    with Sandbox() as first:  # Starts the fork server, which a process does once.
         _answer(first.enforced["memory"])
     boxes, times = [], []
     for _ in range(count):

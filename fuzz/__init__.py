@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 TARGETS = (
-    *("frames", "records", "guest", "ferry", "snapshot"),
+    *("frames", "records", "guest", "tunnel", "snapshot"),
     *("hosts", "paths", "dns", "sniff", "packets", "framing", "gitindex", "gitconfig"),
 )
 FINDINGS = Path(__file__).parent / "findings"

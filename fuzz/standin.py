@@ -22,7 +22,7 @@ class Guest:
         self._frames = self._read()
 
     def _read(self) -> Iterator[tuple[int, int, bytes]]:
-        decoder = wire.Decoder(wire.MAX_ORDER)
+        decoder = wire.Decoder(wire.MAX_SPEC)
         while data := self.channel.recv(1 << 16):
             yield from decoder.feed(data)
 

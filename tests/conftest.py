@@ -57,5 +57,5 @@ def nothing_is_left(state_home, engines):
     yield
     if pool := sys.modules.get("ringfence.sandbox.pool"):
         pool.drain()
-        assert not pool.links.live, "a sandbox was left open"
+        assert not pool.connections.live, "a sandbox was left open"
         assert leftovers.settled(os.getpid(), state_home, before) == set()

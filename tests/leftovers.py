@@ -86,7 +86,7 @@ def _is_sandboxed(pid):
     own, its = _status("self"), _status(pid)
     with contextlib.suppress(OSError, KeyError):
         return (
-            len(its["NSpid"]) >= len(own["NSpid"]) + 2  # One level down is native's spawner.
+            len(its["NSpid"]) >= len(own["NSpid"]) + 2  # One level down is native's fork server.
             or its["NoNewPrivs"] > own["NoNewPrivs"]
             or int(its["Seccomp_filters"][0]) > int(own["Seccomp_filters"][0])
             or "/ringfence/scratch/" in _command_line(pid) + os.readlink(f"/proc/{pid}/cwd")
@@ -95,7 +95,7 @@ def _is_sandboxed(pid):
 
 
 def _serves_all_sandboxes(pid, caller):
-    """Whether it is the proxy or a spawner, which stay for as long as the caller does."""
+    """Whether it is the proxy or a fork server, which stay for as long as the caller does."""
     own, its, line = _status("self"), _status(pid), _command_line(pid)
     if not its or _is_sandboxed(pid) or not ("boot.py" in line or "ringfence.network" in line):
         return False

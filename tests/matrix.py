@@ -63,9 +63,9 @@ def chosen(config):
 
 @functools.cache
 def automatic():
-    from ringfence import backends
+    from ringfence.backends import selection
 
-    return backends.choose(ringfence.Policy()).name
+    return selection.choose(ringfence.Policy()).name
 
 
 def pytest_generate_tests(metafunc):
@@ -147,7 +147,7 @@ def pytest_collection_modifyitems(config, items):
 
 def provide_wasm_python():
     """The build is slow, so it is kept where ringfence keeps it, and the tests get a copy."""
-    from ringfence.launcher.wasm.runtime import build
+    from ringfence.backends.wasm.runtime import build
 
     entry, folder = build.build(_WASM_CACHE), state.state_folder("wasm")
     if not build.is_built(folder):

@@ -3,8 +3,8 @@
 import os
 import time
 
-from ringfence import listing
-from ringfence.listing import listings
+from ringfence.safefs import listing
+from ringfence.safefs.listing import listings
 
 
 def grow(top, *files):

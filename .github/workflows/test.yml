@@ -73,7 +73,7 @@ jobs:
       # Some of these still assume Linux's programs and paths, so they inform and don't yet decide.
       - if: ${{ !cancelled() }}
         continue-on-error: true
-        run: python -m pytest --backend seatbelt -m shared tests/sandbox tests/changes --ignore tests/sandbox/test_cpython.py
+        run: python -m pytest --backend seatbelt -m shared tests/sandbox tests/workspace --ignore tests/sandbox/test_cpython.py
       - name: Show what Seatbelt refused
         if: failure()
         run: log show --last 15m --style compact --predicate 'sender == "Sandbox"' | tail -n 300

@@ -12,6 +12,6 @@ def rows() -> Iterator[Row]:
         "ringfence": lambda: ringfence.run_code("print(1)").check(),
         "unsandboxed": lambda: bare_python("print(1)"),
     }
-    contenders["ringfence"]()  # Starts the spawner, which a process does once.
+    contenders["ringfence"]()  # Starts the fork server, which a process does once.
     yield Row('run_code("print(1)"), sustained', sustained(contenders), target=0.33)
     yield Row('run_code("print(1)"), paced', paced(contenders), target=0.1)

@@ -14,7 +14,7 @@ def rows() -> Iterator[Row]:
     if not others:
         raise Skipped("install bubblewrap, or the bench extra")
     contenders = {"ringfence": lambda: ringfence.run(["true"]).check(), **others}
-    contenders["ringfence"]()  # Starts the spawner, which a process does once.
+    contenders["ringfence"]()  # Starts the fork server, which a process does once.
     for title, timings, target in (
         ('run(["true"]), sustained', sustained(contenders), 0.67),
         ('run(["true"]), paced', paced(contenders), 0.33),

@@ -66,7 +66,7 @@ def _measure(argv: list[str], **options: object) -> Iterator[Row]:
 
 
 def _at_rest(caller: int, title: str, most_cpu: float | None) -> Iterator[Row]:
-    """Of the caller, its spawner and every process inside."""
+    """Of the caller, its fork server and every process inside."""
     import psutil
 
     time.sleep(CALMING_TIME)

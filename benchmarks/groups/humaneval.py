@@ -24,7 +24,7 @@ def rows() -> Iterator[Row]:
             "{prompt}{canonical_solution}\n{test}\ncheck({entry_point})\n".format(**problem)
             for problem in map(json.loads, lines)
         ]
-    ringfence.run_code("pass").check()  # Starts the spawner, which a process does once.
+    ringfence.run_code("pass").check()  # Starts the fork server, which a process does once.
     for workers in (1, len(os.sched_getaffinity(0))):
         contenders = {
             "ringfence": partial(_sandboxed, programs, workers),

@@ -60,7 +60,7 @@ def rows() -> Iterator[Row]:
             return {"ringfence": ours, "sandlock": partial(theirs, command)}
 
         start = contenders([shutil.which("true") or "true"])
-        start["ringfence"]()  # Starts the spawner, which a process does once.
+        start["ringfence"]()  # Starts the fork server, which a process does once.
         yield Row('landlock: run(["true"]), sustained', sustained(start), 1.0)
         yield Row('landlock: run(["true"]), paced', paced(start), 1.0)
         for title, command in WORK.items():

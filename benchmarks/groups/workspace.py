@@ -12,7 +12,8 @@ from pathlib import Path
 
 from benchmarks.timing import Contenders, Row, paced
 from benchmarks.trees import LARGE, project
-from ringfence import Sandbox, listing
+from ringfence import Sandbox
+from ringfence.safefs import listing
 
 NAME = f"{LARGE:,} files"
 _PROGRAM = """

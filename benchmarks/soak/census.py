@@ -36,12 +36,12 @@ def leaks(before: Counter[str]) -> Counter[str]:
 
 
 def memory() -> dict[str, float]:
-    """MiB of anonymous memory, by whose it is. A spawner's includes its live sandboxes'."""
-    sizes = {"caller": _anonymous(os.getpid()), "spawner": 0.0, "proxy": 0.0}
+    """MiB of anonymous memory, by whose it is. A fork server's includes its live sandboxes'."""
+    sizes = {"caller": _anonymous(os.getpid()), "fork_server": 0.0, "proxy": 0.0}
     for pid in family(os.getpid())[1:]:
         with contextlib.suppress(OSError):
             is_proxy = b"ringfence.network" in Path(f"/proc/{pid}/cmdline").read_bytes()
-            sizes["proxy" if is_proxy else "spawner"] += _anonymous(pid)
+            sizes["proxy" if is_proxy else "fork_server"] += _anonymous(pid)
     return sizes
 
 

@@ -8,9 +8,9 @@ import os
 
 from fuzz import shapes
 from ringfence.backends import scratch
-from ringfence.guest import ferry, wire
-from ringfence.sandbox import loop
-from ringfence.sandbox.ferry import Ferry
+from ringfence.guest import tunnel, wire
+from ringfence.sandbox.runtime import loop
+from ringfence.sandbox.tunnel import Tunnel
 
 
 def seeds() -> list[bytes]:
@@ -28,7 +28,7 @@ def check(data: bytes) -> None:
         loop.doze()  # These two open descriptors that stay.
         scratch.parent()
         before = set(os.listdir("/proc/self/fd"))
-        host = Ferry(frozenset(("resolver", "proxy", "tools")), lambda *frame: sent.append(frame))
+        host = Tunnel(frozenset(("resolver", "proxy", "tools")), lambda *frame: sent.append(frame))
         try:
             with contextlib.suppress(wire.ProtocolError):
                 for count, (kind, number, payload) in enumerate(shapes.steps(data), 1):
@@ -36,7 +36,7 @@ def check(data: bytes) -> None:
                     crossings = host._crossings
                     assert len(crossings.by_fd) == len(crossings.by_number) <= count
                     for each in crossings.by_fd.values():
-                        assert len(each.unwritten) <= ferry.WINDOW >= each.credit
+                        assert len(each.unwritten) <= tunnel.WINDOW >= each.credit
                     assert len(sent) <= count
         finally:
             host.stop()

@@ -16,8 +16,9 @@ from fuzz import shapes
 from fuzz.standin import Guest, ending, standing_in
 from fuzz.targets.records import TREE
 from ringfence import Result, RingfenceError, Sandbox
-from ringfence.guest import records, wire
-from ringfence.sandbox import transfer
+from ringfence.guest import wire
+from ringfence.guest.files import records
+from ringfence.sandbox.files import transfer
 
 OUTPUT = 64
 SHELL = b"%d" % int.from_bytes(bytes(7))  # a shell's request number, with `os.urandom` fixed

@@ -4,9 +4,10 @@ import contextlib
 import posixpath
 
 from fuzz import shapes
-from ringfence.guest import records, wire
-from ringfence.guest.records import Detail, Entry
-from ringfence.sandbox.trees import Tree
+from ringfence.guest import wire
+from ringfence.guest.files import records
+from ringfence.guest.files.records import Detail, Entry
+from ringfence.sandbox.files.trees import Tree
 
 LIMIT = 1000
 ITEMS = (

@@ -5,11 +5,12 @@ import io
 import tarfile
 
 from fuzz.targets import records as trees
-from ringfence.guest import records, wire
-from ringfence.guest.records import Entry
-from ringfence.listing import Listing
-from ringfence.sandbox import archive
-from ringfence.sandbox.origin import Origin
+from ringfence.guest import wire
+from ringfence.guest.files import records
+from ringfence.guest.files.records import Entry
+from ringfence.safefs.listing import Listing
+from ringfence.sandbox.files import archive
+from ringfence.sandbox.files.origin import Origin
 
 _BLOCK = tarfile.BLOCKSIZE
 

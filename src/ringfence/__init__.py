@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from ringfence.policy import Secret as Secret
     from ringfence.result import Change as Change
     from ringfence.result import Result as Result
-    from ringfence.sandbox.blocking import Process as Process
-    from ringfence.sandbox.blocking import Sandbox as Sandbox
-    from ringfence.sandbox.blocking import run as run
-    from ringfence.sandbox.blocking import run_code as run_code
+    from ringfence.sandbox.sync import Process as Process
+    from ringfence.sandbox.sync import Sandbox as Sandbox
+    from ringfence.sandbox.sync import run as run
+    from ringfence.sandbox.sync import run_code as run_code
 
 # Names load on first use, so that importing the package costs next to nothing.
 _MODULES = {
@@ -32,7 +32,7 @@ _MODULES = {
     "gate": "Gate",
     "policy": "Policy Secret",
     "result": "Change Result",
-    "sandbox.blocking": "Process Sandbox run run_code",
+    "sandbox.sync": "Process Sandbox run run_code",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 

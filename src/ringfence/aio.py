@@ -9,8 +9,8 @@ from typing import Any
 from ringfence.batch import results as _results
 from ringfence.policy import Policy, resolve
 from ringfence.result import Result
-from ringfence.sandbox.lasting import AsyncSandbox
-from ringfence.sandbox.once import run, run_code
+from ringfence.sandbox.one_shot import run, run_code
+from ringfence.sandbox.sandbox import AsyncSandbox
 
 __all__ = ["AsyncSandbox", "run", "run_code", "run_many"]
 

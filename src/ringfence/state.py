@@ -3,8 +3,8 @@
 import os
 import stat
 
-from ringfence import portable
 from ringfence.errors import SandboxError, Unavailable
+from ringfence.platform import portable
 
 _LEAST_FREE = 64 << 10  # bytes on the state folder's disk, for a manifest and a small file
 

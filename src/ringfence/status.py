@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ringfence import portable
+from ringfence.platform import portable
 
 if TYPE_CHECKING:
     from ringfence.result import Result

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ringfence.backends.native import advice
+from ringfence.backends import advice
 
 
 @pytest.fixture

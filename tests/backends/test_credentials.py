@@ -6,10 +6,11 @@ import subprocess
 import pytest
 
 import ringfence
-from ringfence import Policy, PolicyError, Sandbox, listing
-from ringfence.backends import credentials
-from ringfence.backends.access import resolve_access
+from ringfence import Policy, PolicyError, Sandbox
 from ringfence.backends.explanation import explain
+from ringfence.plan import credentials
+from ringfence.plan.access import resolve_access
+from ringfence.safefs import listing
 
 IDENTITY = {
     f"GIT_{role}_{part}": value

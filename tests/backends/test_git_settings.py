@@ -8,8 +8,8 @@ import pytest
 
 import ringfence
 from ringfence import Policy, PolicyError, Sandbox
-from ringfence.backends import gitsettings
-from ringfence.backends.access import resolve_access
+from ringfence.plan import gitsettings
+from ringfence.plan.access import resolve_access
 
 pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 

@@ -15,8 +15,9 @@ import sample_images
 from refusals import READ_ONLY, refused
 
 import ringfence
-from ringfence import Policy, Sandbox, SandboxError, Unavailable, backends
-from ringfence.backends import gvisor
+from ringfence import Policy, Sandbox, SandboxError, Unavailable
+from ringfence.backends import selection
+from ringfence.backends.gvisor import backend
 
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.only("gvisor")]
 
@@ -153,14 +154,14 @@ def test_an_image_gives_its_root_environment_and_folder(name):
     ids=lambda fields: next(iter(fields)),
 )
 def test_what_it_cannot_do_is_refused_by_name(fields):
-    backends.prepare(Policy())  # A wall that is remembered must not stand in.
+    selection.prepare(Policy())  # A wall that is remembered must not stand in.
     with pytest.raises(Unavailable, match=f"^{next(iter(fields))}: "):
         ringfence.run("true", **fields)
 
 
 def test_doctor_says_how_to_install_it(monkeypatch):
-    monkeypatch.setattr(gvisor, "FOLDERS", [])
-    [finding] = gvisor.Gvisor().diagnose()
+    monkeypatch.setattr(backend, "FOLDERS", [])
+    [finding] = backend.Gvisor().diagnose()
     assert not finding.ok and finding.fix.endswith("\nsudo apt install runsc")
 
 

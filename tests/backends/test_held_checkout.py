@@ -8,7 +8,7 @@ import pytest
 
 import ringfence
 from ringfence import Policy, Sandbox
-from ringfence.changes import staging, store
+from ringfence.workspace import staging, store
 
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.only("native", "landlock")]
 

@@ -8,7 +8,7 @@ import pytest
 
 import ringfence
 from ringfence import Policy
-from ringfence.backends.access import resolve_access
+from ringfence.plan.access import resolve_access
 
 STORES = [".config/pip/pip.conf", ".condarc", ".unheard-of/token", ".linked", ".config/tool/key"]
 

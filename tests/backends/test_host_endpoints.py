@@ -9,8 +9,8 @@ import pytest
 
 import ringfence
 from ringfence import Sandbox
-from ringfence.backends import load
-from ringfence.backends.drawings import Drawings
+from ringfence.backends.plan_cache import PlanCache
+from ringfence.backends.registry import load
 from ringfence.linux import landlock
 
 pytestmark = [
@@ -47,7 +47,7 @@ def abi(request, monkeypatch, backend):
     """The real kernel, asked for no more than an older one has."""
     version = min(request.param or 99, landlock.abi())
     monkeypatch.setattr(landlock, "abi", lambda: version)
-    monkeypatch.setattr(load(backend), "drawings", Drawings())
+    monkeypatch.setattr(load(backend), "plan_cache", PlanCache())
     return version
 
 

@@ -9,10 +9,10 @@ import pytest
 
 import ringfence
 from ringfence import Policy, Sandbox
-from ringfence.backends import python_files
-from ringfence.backends.access import resolve_access
-from ringfence.backends.system import Interpreter
 from ringfence.paths import nearest
+from ringfence.plan import python_files
+from ringfence.plan.access import resolve_access
+from ringfence.plan.system import Interpreter
 from ringfence.policy import installations
 
 SECRET = "CANARY"

@@ -35,12 +35,12 @@ def attempt(action, *arguments):
 def abi(request, monkeypatch):
     """The real kernel, asked for no more than an older one has."""
     from ringfence.backends import load
-    from ringfence.backends.drawings import Drawings
+    from ringfence.backends.plan_cache import PlanCache
     from ringfence.linux import landlock
 
     version = min(request.param or 99, landlock.abi())
     monkeypatch.setattr(landlock, "abi", lambda: version)
-    monkeypatch.setattr(load("landlock"), "drawings", Drawings())
+    monkeypatch.setattr(load("landlock"), "plan_cache", PlanCache())
     return version
 
 
@@ -360,14 +360,14 @@ def test_fifos_in_tmp_wait_as_they_would_anywhere():
     ],
 )
 def test_folders_that_pass_to_another_sandbox_hold_no_trace(change):
-    from ringfence.sandbox import link
+    from ringfence.sandbox import connection
 
     look = "stat -c %a .; ls -A . ~ /tmp /dev/shm | grep -v /; cksum < $(which pip) | cut -d' ' -f2"
     seen = []
     for _ in range(12):
         *state, place = ringfence.run(f"{look}; echo $PWD; {change}").check().stdout.splitlines()
         seen.append((int(state.pop()) - len(place), state, place))
-        leftovers.eventually(lambda: not any(each.closed for each in list(link.live)))
+        leftovers.eventually(lambda: not any(each.closed for each in list(connection.live)))
     assert all(each[:2] == seen[0][:2] for each in seen)
     assert (len({place for *_, place in seen}) < len(seen)) == change.startswith(("touch", "mkdir"))
 

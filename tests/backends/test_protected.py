@@ -8,7 +8,7 @@ from refusals import PINNED, READ_ONLY, UNSEEN, refused
 
 import ringfence
 from ringfence import Policy, Sandbox, SandboxError
-from ringfence.backends.protected import is_protected
+from ringfence.plan.protected import is_protected
 
 pytestmark = pytest.mark.usefixtures("backend")
 

@@ -9,7 +9,8 @@ import pytest
 
 WORKING = """
 import os
-from ringfence import Unavailable, backends
+from ringfence import Unavailable
+from ringfence.backends import selection
 from ringfence.backends.base import NO_NEEDS, Backend, Blueprint, Finding
 
 class Borrowed(Blueprint):
@@ -27,7 +28,7 @@ class Tiny(Backend):
         if policy.cpus:
             raise Unavailable("cpus: tiny can't; leave it out")
         policy = policy.replace(backend="auto")
-        return Borrowed(backends.choose(policy).prepare(policy, needs))
+        return Borrowed(selection.choose(policy).prepare(policy, needs))
     def diagnose(self): return [Finding("size", True, "small")]
 """
 RUN = """

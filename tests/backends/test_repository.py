@@ -7,7 +7,7 @@ import pytest
 
 import ringfence
 from ringfence import Policy
-from ringfence.backends.access import resolve_access
+from ringfence.plan.access import resolve_access
 
 IDENTITY = {
     f"GIT_{role}_{part}": value

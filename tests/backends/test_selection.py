@@ -12,9 +12,10 @@ from ringfence import Unavailable
 
 PRELUDE = """
 import errno, os, pyseccomp, ringfence, sys
-from ringfence import Policy, backends
+from ringfence import Policy
+from ringfence.backends import registry, selection
 from ringfence.backends import selection
-from ringfence.backends.wiring import NO_NEEDS
+from ringfence.plan.network_config import NO_NEEDS
 
 MOUNTS = ("mount", "open_tree", "move_mount", "pivot_root")
 
@@ -38,7 +39,7 @@ def pick(**fields):
         return f"{type(error).__name__}: {error}"
 
 def watch(name):
-    backend, calls = backends.load(name), []
+    backend, calls = registry.load(name), []
     prepare = backend.prepare
     backend.prepare = lambda *arguments: calls.append(arguments) or prepare(*arguments)
     return calls
@@ -76,7 +77,7 @@ def test_auto_falls_to_what_works_and_then_no_longer_pays_for_it(host):
 
 @on_each_host
 def test_reports_name_the_back_end_that_a_run_would_get(host):
-    check(host, "assert backends.choose(Policy()).name == 'landlock'")
+    check(host, "assert selection.choose(Policy()).name == 'landlock'")
 
 
 def test_callers_that_start_together_all_fall_through():
@@ -91,7 +92,7 @@ def test_callers_that_start_together_all_fall_through():
 
 def test_a_field_that_one_back_end_lacks_moves_only_that_policy():
     code = """
-        native = backends.load("native")
+        native = registry.load("native")
         prepare = native.prepare
         def lacking(policy, *rest):
             if policy.cpus:
@@ -139,7 +140,7 @@ def test_running_out_of_descriptors_passes():
     code = """
         import resource
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-        backends.prepare(Policy(memory="99MiB"))  # All is imported, and no box is built.
+        selection.prepare(Policy(memory="99MiB"))  # All is imported, and no box is built.
         from ringfence import run
         seen = set()
         for most in range(3, 40):
@@ -161,7 +162,7 @@ def test_a_wall_that_fails_for_the_policy_s_own_paths_is_an_error(tmp_path):
     code = f"""
         folder = {str(tmp_path / "given")!r}
         os.mkdir(folder)
-        native = backends.load("native")
+        native = registry.load("native")
         prepare = native.prepare
         def sabotaged(policy, *rest):
             blueprint = prepare(policy, *rest)

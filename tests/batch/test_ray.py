@@ -10,10 +10,10 @@ import leftovers
 import pytest
 
 from ringfence import Policy, PolicyError, Secret, Unavailable, run_many
-from ringfence.batch.ray import parcel
+from ringfence.batch.ray import messages
 from ringfence.network.rules import Refused, Rules
 from ringfence.policy.hosts import parse_host
-from ringfence.sandbox import waiting
+from ringfence.sandbox.runtime import waiting
 
 HERE = Path(__file__).resolve().parent
 
@@ -91,10 +91,10 @@ def test_what_would_mean_something_else_on_a_node_is_refused_by_name(field, valu
 def test_secrets_are_the_callers_and_never_a_nodes(monkeypatch):
     policy = Policy(secrets={"TOKEN": Secret("example.com")})
     monkeypatch.setenv("TOKEN", "ours")
-    assert parcel.policy_for_nodes(policy).secrets["TOKEN"] == Secret("example.com", "ours")
+    assert messages.policy_for_nodes(policy).secrets["TOKEN"] == Secret("example.com", "ours")
     monkeypatch.delenv("TOKEN")
     with pytest.raises(PolicyError, match="TOKEN has no value"):
-        parcel.policy_for_nodes(policy)
+        messages.policy_for_nodes(policy)
 
 
 @pytest.mark.parametrize("address", ["10.0.0.7", "127.0.0.1", "127.0.0.2"])
@@ -106,13 +106,13 @@ def test_no_rule_opens_a_machine_of_the_cluster(address):
     policy = Policy(allow_hosts="example.com", pin_hosts={"example.com": address})
     decide(policy)
     with pytest.raises(Refused, match="deny_hosts"):
-        decide(parcel.shut_out(policy, ["10.0.0.7"]))
+        decide(messages.shut_out(policy, ["10.0.0.7"]))
 
 
 def test_a_job_takes_only_so_much_from_the_callers_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(parcel, "MAX_SENT", 4096)
+    monkeypatch.setattr(messages, "MAX_SENT", 4096)
     (tmp_path / "a").write_bytes(bytes(3000))
     job = {"files": {"a": tmp_path / "a"}}
-    assert bytes(3000) in waiting.block(parcel.pack(job))["files"]["a"]
+    assert bytes(3000) in waiting.block(messages.pack(job))["files"]["a"]
     with pytest.raises(PolicyError, match="snapshot: a job can take at most 4"):
-        waiting.block(parcel.pack(job | {"snapshot": tmp_path / "a"}))
+        waiting.block(messages.pack(job | {"snapshot": tmp_path / "a"}))

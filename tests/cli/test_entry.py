@@ -75,16 +75,18 @@ def test_run_loads_no_other_command_and_no_drawing(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "spawners"),
+    ("flags", "fork_servers"),
     [([], 1), (["--stack", "4MiB"], 1), (["--preload", "csv"], 2), (["--backend", "basic"], 1)],
 )
-def test_a_spawner_starts_before_the_flags_are_read_and_is_used_or_ended(flags, spawners, tmp_path):
+def test_a_fork_server_starts_before_the_flags_are_read_and_is_used_or_ended(
+    flags, fork_servers, tmp_path
+):
     program = """if True:
         import sys
         from ringfence.cli import main
 
         def hear(event, details):
-            if event == "os.posix_spawn" and details[1][-1].endswith("launcher/boot.py"):
+            if event == "os.posix_spawn" and details[1][-1].endswith("guest/boot.py"):
                 print("late" if "click" in sys.modules else "early", flush=True)
 
         sys.addaudithook(hear)
@@ -94,4 +96,4 @@ def test_a_spawner_starts_before_the_flags_are_read_and_is_used_or_ended(flags, 
     done = subprocess.run(
         argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, cwd=tmp_path
     )
-    assert done.stdout.split() == ["early", *["late"] * (spawners - 1), "ran"], done.stderr
+    assert done.stdout.split() == ["early", *["late"] * (fork_servers - 1), "ran"], done.stderr

@@ -4,7 +4,7 @@ import marshal
 import subprocess
 import sys
 
-from ringfence.backends import distant
+from ringfence.backends import remote
 
 GUEST = "def main(plan): return lambda: print(len(plan['contents']), input())"
 
@@ -13,7 +13,7 @@ def test_a_large_workspace_arrives_and_what_follows_it_is_left_unread():
     size = 128 << 20
     sent = marshal.dumps(({"guest": GUEST}, {"guest": "guest", "contents": bytes(size)}))
     done = subprocess.run(
-        [sys.executable, "-c", distant.boot()],
+        [sys.executable, "-c", remote.boot()],
         input=b"%10d%borders\n" % (len(sent), sent),
         capture_output=True,
         timeout=30,

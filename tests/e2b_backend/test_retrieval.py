@@ -6,8 +6,8 @@ import os
 import pytest
 
 from ringfence.guest import wire
-from ringfence.guest.records import FILE, FOLDER, LINK, UNSEEN, Entry
-from ringfence.sandbox.retrieval import StandIn
+from ringfence.guest.files.records import FILE, FOLDER, LINK, UNSEEN, Entry
+from ringfence.sandbox.files.remote_sync import StandIn
 
 TOP = Entry(FOLDER, "")
 

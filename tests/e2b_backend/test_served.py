@@ -13,7 +13,7 @@ from leftovers import eventually
 
 import ringfence
 from ringfence import Busy, PolicyError, Sandbox, SandboxError, Unavailable
-from ringfence.launcher.e2b.keeper import OPENING
+from ringfence.backends.e2b.shim import OPENING
 from ringfence.verify import verify
 from ringfence.verify.table import PROBES
 
@@ -132,7 +132,7 @@ def test_no_spare_is_rented_unless_the_operator_asks(monkeypatch):
 
 def test_the_lease_is_renewed_while_the_caller_lives_and_ends_when_it_dies(tmp_path):
     program = (
-        "import ringfence, ringfence.backends.e2b.rental as r, time; r.LEASE = 2\n"
+        "import ringfence, ringfence.backends.e2b.lease as r, time; r.LEASE = 2\n"
         "box = ringfence.Sandbox(backend='e2b'); print(flush=True); time.sleep(30)"
     )
     env = os.environ | {"XDG_STATE_HOME": str(tmp_path)}  # for the folder that it leaves
@@ -165,7 +165,7 @@ def test_a_sandbox_that_is_taken_away_is_an_error_and_no_result():
 
 
 def test_a_program_that_stops_the_keeper_ends_its_sandbox(monkeypatch):
-    monkeypatch.setattr("ringfence.backends.e2b.box.SILENCE", 0.5)
+    monkeypatch.setattr("ringfence.backends.e2b.backend.box.SILENCE", 0.5)
     stop = "kill -STOP $(cut -d' ' -f4 /proc/$PPID/stat); sleep 20"
     with pytest.raises(SandboxError, match="has not answered"):
         ringfence.run(stop, backend="e2b", timeout=None)

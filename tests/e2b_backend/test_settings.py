@@ -6,7 +6,8 @@ import pytest
 import serving
 
 import ringfence
-from ringfence import Policy, Unavailable, backends
+from ringfence import Policy, Unavailable
+from ringfence.backends import registry, selection
 from ringfence.backends.e2b import service
 
 NOWHERE = "http://127.0.0.1:9"
@@ -26,7 +27,7 @@ def variables(monkeypatch):
 
 
 def assess(**fields):
-    return backends.load("e2b").assess(Policy(backend="e2b", **fields))
+    return registry.load("e2b").assess(Policy(backend="e2b", **fields))
 
 
 def test_a_missing_key_is_named():
@@ -98,5 +99,5 @@ def test_a_field_that_nothing_would_hold_is_refused_by_name(variables, fields):
 
 def test_choosing_it_rents_nothing_and_auto_never_takes_it(variables):
     variables(API_KEY="key", API_URL=NOWHERE, SANDBOX_URL=NOWHERE)
-    assert backends.choose(Policy(backend="e2b")).level == "vm"
-    assert "e2b" not in backends.registry.AUTOMATIC + backends.registry.VIRTUAL
+    assert selection.choose(Policy(backend="e2b")).level == "vm"
+    assert "e2b" not in registry.AUTOMATIC + registry.VIRTUAL

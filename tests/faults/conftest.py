@@ -18,7 +18,7 @@ TESTS = Path(__file__).parents[1]
 
 
 @pytest.fixture(params=["native", "landlock"])
-def wall(request):
+def isolation(request):
     if problem := matrix.problem_with(request.param):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(problem)
     return request.param

@@ -17,8 +17,8 @@ import ringfence
     [("landlock", "ctrl-c", 5), ("native", "ctrl-c-step", 15)],
     indirect=["wall"],
 )
-def test_it_is_raised_and_leaves_nothing_and_no_half_commit(caller, wall, how, rounds):
-    assert set(caller("struck", wall, how, rounds).splitlines()) == {"KeyboardInterrupt:"}
+def test_it_is_raised_and_leaves_nothing_and_no_half_commit(caller, isolation, how, rounds):
+    assert set(caller("struck", isolation, how, rounds).splitlines()) == {"KeyboardInterrupt:"}
 
 
 @pytest.mark.once
@@ -70,7 +70,7 @@ def test_the_command_exits_130_in_silence_and_commits_all_or_nothing(backend, tm
 def test_ctrl_c_in_the_midst_of_an_import_is_neither_lost_nor_left_holding_its_lock():
     code = """
 import _imp, signal, sys, time
-from ringfence.sandbox import interrupts
+from ringfence.sandbox.runtime import interrupts
 
 def press(frame, event, function):
     if event == "c_return" and function is _imp.acquire_lock and frame.f_code.co_name == "cb":

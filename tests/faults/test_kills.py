@@ -15,24 +15,24 @@ import ringfence
 from ringfence import SandboxError, Unavailable
 
 
-@pytest.mark.parametrize("victim", ["spawner", "guest"])
-def test_a_call_gives_the_right_answer_or_says_that_the_sandbox_died(caller, wall, victim):
+@pytest.mark.parametrize("victim", ["fork_server", "guest"])
+def test_a_call_gives_the_right_answer_or_says_that_the_sandbox_died(caller, isolation, victim):
     outcomes = set(
-        caller("struck", wall, victim, {"spawner": 5, "guest": 10}[victim]).splitlines()
+        caller("struck", isolation, victim, {"fork_server": 5, "guest": 10}[victim]).splitlines()
     ) - {"ok"}
     assert all(outcome.startswith("SandboxError: the sandbox died: ") for outcome in outcomes)
-    # On landlock a sandbox outlives its spawner.
-    assert outcomes or victim == "spawner"
+    # On landlock a sandbox outlives its fork server.
+    assert outcomes or victim == "fork_server"
 
 
 @pytest.mark.parametrize("wall", ["native"], indirect=True)
-def test_a_killed_proxy_costs_only_the_connections_that_were_open(caller, wall):
-    outcomes = caller("struck", wall, "proxy", 5).splitlines()
+def test_a_killed_proxy_costs_only_the_connections_that_were_open(caller, isolation):
+    outcomes = caller("struck", isolation, "proxy", 5).splitlines()
     assert outcomes and all(outcome.startswith(("ok", "Cut:")) for outcome in outcomes)
 
 
-def test_a_killed_caller_leaves_nothing_that_the_next_does_not_sweep(caller, wall, tmp_path):
-    held = caller("doomed", wall).splitlines()
+def test_a_killed_caller_leaves_nothing_that_the_next_does_not_sweep(caller, isolation, tmp_path):
+    held = caller("doomed", isolation).splitlines()
     assert held and not any(map(os.path.exists, held))
     argv = [sys.executable, "-m", "ringfence", "audit", "verify", tmp_path / "audit.jsonl"]
     subprocess.run(argv, check=True)

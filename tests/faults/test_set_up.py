@@ -5,8 +5,8 @@ import re
 NAMES_NO_STEP = r"(sandbox|program): (\[Errno 5\] )?Input/output error(;|$)"
 
 
-def test_the_program_never_starts_when_any_step_of_the_wall_fails(caller, wall):
-    control, *steps = map(json.loads, caller("hobbled", wall).splitlines())
+def test_the_program_never_starts_when_any_step_of_the_wall_fails(caller, isolation):
+    control, *steps = map(json.loads, caller("hobbled", isolation).splitlines())
     assert control == ["nothing", True, "exited"] and len(steps) >= 9
     for step, started, outcome in steps:
         assert not started and outcome.startswith(("Unavailable: ", "SandboxError: ")), step

@@ -9,8 +9,8 @@ import pytest
 MOUNTS = "mount -t tmpfs -o size=2m,nr_inodes=200 small small; mount -t tmpfs -o ro shut /var/tmp"
 
 
-def test_too_few_descriptors_at_any_step_is_an_error_that_names_the_fix(caller, wall):
-    errors = caller("starved", wall).splitlines()
+def test_too_few_descriptors_at_any_step_is_an_error_that_names_the_fix(caller, isolation):
+    errors = caller("starved", isolation).splitlines()
     assert {error.split()[0] for error in errors} >= {"command", "code", "lasting", "commit"}
     assert [error for error in errors if "`ulimit -n`" not in error] == []
 
@@ -26,8 +26,8 @@ def cramped(caller, tmp_path):
     return lambda *arguments: caller("cramped", *arguments, under=under).splitlines()
 
 
-def test_a_full_state_folder_is_named(cramped, wall, tmp_path):
-    errors = cramped(wall, "state")
+def test_a_full_state_folder_is_named(cramped, isolation, tmp_path):
+    errors = cramped(isolation, "state")
     assert errors and all(f"{tmp_path}/small/ringfence" in error for error in errors), errors
     assert all(re.search("No space left|no room", error) for error in errors), errors
 
@@ -42,6 +42,6 @@ def test_a_full_state_folder_is_named(cramped, wall, tmp_path):
     ],
     ids=["workspace", "audit", "results"],
 )
-def test_a_full_disk_loses_nothing(cramped, wall, place, message):
-    errors = cramped(wall, place)
+def test_a_full_disk_loses_nothing(cramped, isolation, place, message):
+    errors = cramped(isolation, place)
     assert errors and all(re.search(message, error) for error in errors), errors

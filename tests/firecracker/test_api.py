@@ -11,8 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from ringfence.backends.firecracker import machine
-from ringfence.launcher.vm import firecracker_api
+from ringfence.backends.vm.firecracker import api, machine
 
 RECORDED = tomllib.loads(Path(__file__).with_name("api.toml").read_text())
 TYPES = {"integer": int, "string": str}
@@ -77,7 +76,7 @@ def exchange(answers, requests):
     with theirs:
         theirs.sendall(answers)
         theirs.shutdown(socket.SHUT_WR)
-        firecracker_api.put_all(ours, requests)
+        api.put_all(ours, requests)
         return theirs.recv(4096)
 
 

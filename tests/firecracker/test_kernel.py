@@ -5,7 +5,7 @@ import struct
 import pytest
 
 from ringfence import Unavailable
-from ringfence.backends.firecracker.kernel import unpack
+from ringfence.backends.vm.firecracker.kernel import unpack
 
 ELF = b"\x7fELF" + bytes(100)
 ARM = bytes(56) + b"ARM\x64" + bytes(100)

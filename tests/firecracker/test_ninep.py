@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from ringfence.launcher.vm import ninep
+from ringfence.backends.vm.firecracker import ninep
 
 OPEN, CREATE, MKNOD, SETATTR, UNLINK = 12, 14, 18, 26, 76
 ATTACH, WALK, READ, WRITE, CLUNK = 104, 110, 116, 118, 120

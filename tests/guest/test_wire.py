@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ringfence.guest import records, wire
+from ringfence.guest import wire
+from ringfence.guest.files import records
 
 
 def pieces(data, cuts):

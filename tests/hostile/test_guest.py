@@ -17,8 +17,11 @@ import ringfence
 from fuzz.standin import ending, standing_in
 from fuzz.targets.guest import CALLS
 from ringfence import RingfenceError, Sandbox, SandboxError, Unavailable
-from ringfence.guest import records, wire
-from ringfence.sandbox import capture, interpreter, link, resident, run, transfer, waiting
+from ringfence.guest import wire
+from ringfence.guest.files import records
+from ringfence.sandbox import capture, connection, interpreter, repl, run
+from ringfence.sandbox.files import transfer
+from ringfence.sandbox.runtime import waiting
 
 pytestmark = pytest.mark.timeout(30)
 
@@ -117,7 +120,7 @@ def test_well_formed_frames_in_any_order_give_an_answer_or_an_error(name, tmp_pa
 
 
 def test_a_guest_that_never_gets_ready_is_given_up(monkeypatch):
-    monkeypatch.setattr(link, "START_TIME", 0.05)
+    monkeypatch.setattr(connection, "START_TIME", 0.05)
     with (
         standing_in(lambda guest: guest.wait()) as policy,
         pytest.raises(SandboxError, match="did not start in time"),
@@ -173,7 +176,7 @@ def test_killing_a_process_needs_no_help_from_the_guest():
 
 
 def test_dismissing_an_interpreter_needs_no_help_from_the_guest(monkeypatch):
-    monkeypatch.setattr(resident, "KILL_TIME", 0.05)
+    monkeypatch.setattr(repl, "KILL_TIME", 0.05)
     with answering(b"") as policy, Sandbox(policy) as box:
         assert box.run_cell("x").ok
         waiting.block(box._twin._bench._interpreter.dismiss())
@@ -275,7 +278,7 @@ def test_tiny_frames_of_a_file_do_not_pile_up(piled_up):
     with (
         flooding(wire.frame(wire.STDOUT, 1, b"ab")) as policy,
         Sandbox(policy) as box,
-        transfer.Operation(box._twin._session.link, "read", "a") as job,
+        transfer.Operation(box._twin._session.connection, "read", "a") as job,
     ):
         assert piled_up() < WINDOW // 4
         assert waiting.block(job.answer(2 * WINDOW)) == b"ab" * WINDOW
@@ -288,7 +291,7 @@ def test_credit_by_the_byte_does_not_pile_input_up(piled_up):
 
 
 def _abandon_an_operation(box):
-    with transfer.Operation(box._twin._session.link, "read", "a"):
+    with transfer.Operation(box._twin._session.connection, "read", "a"):
         pass
 
 
@@ -364,6 +367,6 @@ def test_a_guest_that_asks_for_connections_and_never_reads_is_ended(monkeypatch)
             guest.channel.sendall(wire.frame(wire.CONNECT, 1) * 100)
 
     monkeypatch.setattr("fuzz.standin._Box.carried", frozenset({"resolver"}))
-    monkeypatch.setattr(link, "_MOST_FRAMES", 1000)
+    monkeypatch.setattr(connection, "_MOST_FRAMES", 1000)
     with standing_in(behave) as policy, pytest.raises(SandboxError, match="stopped reading"):
         ringfence.run("x", policy)

@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from ringfence import Policy
-from ringfence.backends import spawner
-from ringfence.backends.access import resolve_access
-from ringfence.backends.callers_python import callers_python
+from ringfence.backends import fork_server
+from ringfence.plan.access import resolve_access
+from ringfence.plan.callers_python import callers_python
 
 find = callers_python.__wrapped__
 
@@ -89,11 +89,11 @@ def test_no_sandbox_can_write_the_tools_environment(linked, env, tmp_path):
     ("python", "starts"), [("/usr/bin/python3", 1), ("/p/.venv/bin/python", 0)]
 )
 def test_only_the_systems_python_is_lent_before_the_policy_is_read(monkeypatch, python, starts):
-    monkeypatch.setattr(spawner, "callers_python", lambda: python)
-    monkeypatch.setattr(spawner, "Spawner", lambda *_: None)
-    monkeypatch.setattr(spawner, "_ahead", {})
-    spawner.start_ahead()
-    assert len(spawner._ahead) == starts
+    monkeypatch.setattr(fork_server, "callers_python", lambda: python)
+    monkeypatch.setattr(fork_server, "ForkServer", lambda *_: None)
+    monkeypatch.setattr(fork_server, "_ahead", {})
+    fork_server.start_ahead()
+    assert len(fork_server._ahead) == starts
 
 
 def test_a_python_that_is_too_old_is_passed_over(linked, tmp_path):

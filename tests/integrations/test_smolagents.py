@@ -13,7 +13,7 @@ import pytest
 from serving import require
 
 from ringfence import Denied, PolicyError, SandboxError
-from ringfence.guest import steps
+from ringfence.guest.python import steps
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "smolagents_agent.py"
 

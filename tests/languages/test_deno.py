@@ -13,7 +13,7 @@ from leftovers import require
 
 import ringfence
 from ringfence import Denied, Policy, PolicyError, Unavailable
-from ringfence.backends import system
+from ringfence.plan import system
 from ringfence.sandbox import javascript
 
 pytestmark = pytest.mark.usefixtures("backend")

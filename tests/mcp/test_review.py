@@ -6,8 +6,8 @@ import pytest
 from mcp_clients import User, failed, ok, over_stdio
 
 from ringfence import Sandbox
-from ringfence.changes import quota, store
 from ringfence.cli.changes import settle
+from ringfence.workspace import quota, store
 
 pytestmark = pytest.mark.anyio
 

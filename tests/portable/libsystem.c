@@ -1,4 +1,4 @@
-/* The calls that guest/darwin.py makes, answered from Linux's /proc in the shapes that macOS uses. */
+/* The calls that platform/darwin.py makes, answered from Linux's /proc in the shapes that macOS uses. */
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <stdarg.h>

@@ -11,7 +11,7 @@ START = """
     assert sys.platform == "darwin" and not hasattr(os, "O_PATH")
 
     def is_gone(pid):
-        from ringfence.guest import darwin
+        from ringfence.platform import darwin
         for _ in range(300):
             if not (found := darwin.process(pid)) or found.ended:
                 return True

@@ -13,10 +13,10 @@ from portable.sbpl import Kernel, parse
 
 from ringfence import Policy, PolicyError
 from ringfence.backends import direct, scratch
-from ringfence.backends.grounds import Grounds
-from ringfence.backends.seatbelt import places, profile
+from ringfence.backends.directories import Directories
+from ringfence.backends.seatbelt import path_rules, profile
 from ringfence.backends.seatbelt.box import SeatbeltBlueprint
-from ringfence.backends.wiring import NO_NEEDS
+from ringfence.plan.network_config import NO_NEEDS
 
 HOSTILE = ['"))(allow default)(("', "a\\", "new\nline", "; #|", "a=b -DMARK=x", ".+$^", "é"]
 NAMES = ["a", "ab", *HOSTILE[:3]]
@@ -25,20 +25,22 @@ relative = st.lists(st.sampled_from(NAMES), min_size=1, max_size=3).map("/".join
 
 
 def judge(policy, port=0):
-    """Both readings of the profile of one box, and its grounds, which are gone by then."""
+    """Both readings of the profile of one box, and its sandbox directories, which are gone by then."""
     blueprint = direct.draw(SeatbeltBlueprint, policy, NO_NEEDS)
-    grounds = Grounds(policy, blueprint.wall.access, scratch.parent())
+    directories = Directories(policy, blueprint.isolation.access, scratch.parent())
     try:
-        made = blueprint.profile("mark", places.of_box(blueprint.wall.access, grounds), port)
+        made = blueprint.profile(
+            "mark", path_rules.of_box(blueprint.isolation.access, directories), port
+        )
     finally:
-        grounds.remove()
+        directories.remove()
     kernels = Kernel(made), Kernel(made, specific_first=True)
 
     def allows(operation, path="", **facts):
         (verdict,) = {kernel.allows(operation, str(path), **facts) for kernel in kernels}
         return verdict
 
-    return allows, grounds
+    return allows, directories
 
 
 @settings(max_examples=40)
@@ -94,7 +96,7 @@ def test_no_path_reaches_the_text(names):
     def write(name):
         path = f"/x/{name.replace('/', '').replace(chr(0), '')}x"
         each = [profile.Place(f"{path}/{mode}", mode) for mode in ("read", "write", "hide")]
-        return path, profile.write(profile.Wall(each, path, [path], [path], [path]))
+        return path, profile.write(profile.Isolation(each, path, [path], [path], [path]))
 
     path, made = write("".join(names))
     assert made.text == write("plain")[1].text
@@ -103,7 +105,7 @@ def test_no_path_reaches_the_text(names):
 
 
 def test_the_default_opens_only_programs_and_its_own_folders(tmp_path):
-    allows, grounds = judge(Policy())
+    allows, directories = judge(Policy())
     for path in (
         os.path.realpath("/bin/sh"),
         os.path.realpath(sys.executable),
@@ -111,11 +113,11 @@ def test_the_default_opens_only_programs_and_its_own_folders(tmp_path):
     ):
         assert allows("file-read-data", path) and allows("process-exec", path)
         assert not allows("file-write-data", path)
-    for folder in (grounds.cwd, grounds.home, grounds.temp):
+    for folder in (directories.cwd, directories.home, directories.temp):
         assert allows("file-write-create", f"{folder}/new")
         assert allows("network-bind", f"{folder}/s") and allows("network-outbound", f"{folder}/s")
         assert not allows("file-write-setugid", f"{folder}/new")
-    assert not allows("file-write-data", f"{grounds.root}/plan")
+    assert not allows("file-write-data", f"{directories.root}/plan")
     for path in (
         Path.home(),
         tmp_path,
@@ -180,7 +182,7 @@ def test_an_open_home_keeps_its_credentials_and_start_up_files(tmp_path, monkeyp
     ):
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).touch()
-    allows, grounds = judge(
+    allows, directories = judge(
         Policy(write=[home], read=[home / ".aws/config"], workspace=home / "project")
     )
     assert allows("file-write-create", home / "new") and allows(
@@ -194,20 +196,22 @@ def test_an_open_home_keeps_its_credentials_and_start_up_files(tmp_path, monkeyp
     for path in (home / "project/file", home / "project/.git/config"):
         assert allows("file-read-data", path) and not allows("file-write-data", path)
     # In the copy a protected file can be written too, since the review holds it back.
-    assert all(allows("file-write-data", f"{grounds.cwd}/{n}") for n in ("file", ".git/config"))
+    assert all(allows("file-write-data", f"{directories.cwd}/{n}") for n in ("file", ".git/config"))
     assert not allows("file-write-unlink", home / "project/.git")
     assert not allows("file-write-create", home / "Library/LaunchAgents/new.plist")
     assert not allows("file-clone", home, vnode_type="DIRECTORY")
 
 
 def test_opening_everything_leaves_other_sandboxes_closed():
-    allows, grounds = judge(Policy(write=["/"]))
-    assert allows("file-write-create", f"{grounds.temp}/new")
-    assert not allows("file-read-data", f"{grounds.root}0/plan")
-    assert not allows("file-read-data", f"/System/Volumes/Data{grounds.root}0/plan")
+    allows, directories = judge(Policy(write=["/"]))
+    assert allows("file-write-create", f"{directories.temp}/new")
+    assert not allows("file-read-data", f"{directories.root}0/plan")
+    assert not allows("file-read-data", f"/System/Volumes/Data{directories.root}0/plan")
 
 
 def test_read_only_leaves_only_the_temp_folder(tmp_path):
-    allows, grounds = judge(Policy(read_only=True, workspace=tmp_path))
-    assert allows("file-write-create", f"{grounds.temp}/new")
-    assert not any(allows("file-write-create", f"{top}/new") for top in (grounds.cwd, grounds.home))
+    allows, directories = judge(Policy(read_only=True, workspace=tmp_path))
+    assert allows("file-write-create", f"{directories.temp}/new")
+    assert not any(
+        allows("file-write-create", f"{top}/new") for top in (directories.cwd, directories.home)
+    )

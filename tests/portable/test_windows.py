@@ -41,12 +41,12 @@ if sys.platform != "win32":
             return socket.create_connection(door.getsockname()), door.accept()[0]
 
     socket.socketpair, real, sys.platform = socketpair, sys.platform, "win32"
-    from ringfence import portable, windows
+    from ringfence.platform import portable; from ringfence.platform import windows
     portable.user_id = lambda: uid  # There, every file is owned by 0.
     # Workers are this host's own processes, so only the caller's side is tried.
     windows.nameless_files, sys.platform = lambda pid: (), real
-    from ringfence.backends.wasm import processes
-    from ringfence.launcher.wasm.runtime import build
+    from ringfence.backends.wasm.backend import processes
+    from ringfence.backends.wasm.runtime import build
     with contextlib.suppress(build.BuildError):
         build.key()
     sys.platform = "win32"
@@ -135,7 +135,7 @@ def wasm(tmp_path_factory):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("it needs the wasm extra")
     import wasmtime
 
-    from ringfence.launcher.wasm.runtime import build
+    from ringfence.backends.wasm.runtime import build
 
     entry = build.build(os.path.join(USUAL_STATE, "wasm"))
     if sys.platform != "win32":
@@ -163,8 +163,8 @@ def test_a_command_names_what_can_be_used(command_line, words):
 def test_the_loop_notices_sockets_that_come_and_go_while_it_waits(passes):
     passes("""
         import queue
-        from ringfence import portable, windows
-        from ringfence.sandbox import loop
+        from ringfence.platform import portable; from ringfence.platform import windows
+        from ringfence.sandbox.runtime import loop
 
         heard = queue.SimpleQueue()
         windows._MOST_SOCKETS = 8

@@ -21,11 +21,11 @@ PACKAGE = Path(ringfence.__file__).parent
 MODULES = ("ringfence", "ringfence.aio", "ringfence.approval")
 # Imported by name in the manual, or handed to the user by a public call.
 OTHER_NAMES = {
-    "ringfence.changes.refs": "RefChange",
+    "ringfence.workspace.refs": "RefChange",
     "ringfence.events": "Request",
     "ringfence.gate": "Grant beneath mail_to",
     "ringfence.result": "CellError Denial Usage",
-    "ringfence.sandbox.files": "AsyncFiles FileInfo Files",
+    "ringfence.sandbox.files.api": "AsyncFiles FileInfo Files",
     "ringfence.sandbox.process": "AsyncProcess",
 }
 # Users get these ready-made, so how they are made is no promise.

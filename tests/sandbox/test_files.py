@@ -9,10 +9,10 @@ from refusals import READ_ONLY, UNSEEN, errors
 
 from ringfence import PolicyError, Sandbox, SandboxError
 from ringfence.aio import AsyncSandbox
-from ringfence.guest import records
-from ringfence.guest.records import Entry
+from ringfence.guest.files import records
+from ringfence.guest.files.records import Entry
 from ringfence.guest.wire import ProtocolError
-from ringfence.sandbox.trees import Tree
+from ringfence.sandbox.files.trees import Tree
 
 pytestmark = pytest.mark.usefixtures("backend")
 

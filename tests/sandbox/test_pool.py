@@ -140,7 +140,7 @@ def test_a_fork_of_the_caller_gets_its_own_sandboxes(caller):
         assert process.stdout.read() == "child\nTrue\nbox\nparent\n"
 
 
-def test_a_dead_spawner_or_guest_is_an_error_once_and_then_replaced(backend):
+def test_a_dead_fork_server_or_guest_is_an_error_once_and_then_replaced(backend):
     with Sandbox() as box:
         guest = leftovers.sandboxed(os.getpid())[0]
         parent = int(Path(f"/proc/{guest}/stat").read_text().rpartition(")")[2].split()[1])

@@ -11,13 +11,13 @@ import pytest
 
 from ringfence import Sandbox, SandboxError
 from ringfence.aio import AsyncSandbox
-from ringfence.guest import replacing
-from ringfence.sandbox import transfer
+from ringfence.guest.files import replacing
+from ringfence.sandbox.files import transfer
 
 SIZE = 24 << 20
 KILLED = f"""
 import os, sys, ringfence
-from ringfence.sandbox import transfer
+from ringfence.sandbox.files import transfer
 whole = transfer.pack
 def half(*arguments):
     for number, piece in enumerate(whole(*arguments)):

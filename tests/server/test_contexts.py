@@ -8,7 +8,7 @@ import zipfile
 import pytest
 import serving
 
-from ringfence.backends import system
+from ringfence.plan import system
 
 serving.require("e2b_code_interpreter")
 

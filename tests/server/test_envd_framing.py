@@ -3,7 +3,8 @@ import serving
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ringfence.guest import records, wire
+from ringfence.guest import wire
+from ringfence.guest.files import records
 
 serving.require("starlette", "python_multipart")
 from ringfence.server.envd import framing  # noqa: E402

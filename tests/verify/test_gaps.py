@@ -42,7 +42,7 @@ SUITES = {
     "Ordinary programs": ["sandbox/test_ordinary.py", "sandbox/test_cpython.py"],
     "Limits": ["sandbox/test_limits.py"],
     "Shell and interpreter": ["sandbox/test_shell.py", "sandbox/test_interpreter.py"],
-    "Changes and snapshots": ["changes/", "sandbox/test_snapshots.py"],
+    "Changes and snapshots": ["workspace/", "sandbox/test_snapshots.py"],
     "The rest of `Sandbox`": ["sandbox/"],
     "Files and privilege": ["backends/", "verify/"],
     "Network": ["network/"],

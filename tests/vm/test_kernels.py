@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from ringfence import Policy, PolicyError, Unavailable
-from ringfence.backends.qemu import machine
 from ringfence.backends.vm import blueprint, kernels, store
+from ringfence.backends.vm.qemu import machine
 
 
 @pytest.fixture(autouse=True)

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import ringfence
-from ringfence.launcher.wasm.runtime import build
-from ringfence.launcher.wasm.runtime.cache import Shelf
-from ringfence.launcher.wasm.runtime.terms import BuildError
+from ringfence.backends.wasm.runtime import build
+from ringfence.backends.wasm.runtime.cache import Shelf
+from ringfence.backends.wasm.runtime.terms import BuildError
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="it needs owners, modes or links")
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ringfence.launcher.wasm.runtime.terms import Launch, Limits, Preopen
+from ringfence.backends.wasm.runtime.terms import Launch, Limits, Preopen
 
 WASI = """
 (import "wasi_snapshot_preview1" "proc_exit" (func $exit (param i32)))
@@ -31,7 +31,7 @@ def module(body, extra=""):
 def run(built_python):
     from wasmtime import wat2wasm
 
-    from ringfence.launcher.wasm.runtime.engine import Engine
+    from ringfence.backends.wasm.runtime.engine import Engine
 
     engine = Engine(built_python)
 
@@ -151,7 +151,7 @@ def test_a_bad_module_gets_a_clear_outcome(run, code, ending, said):
 def test_compiled_code_is_never_taken_for_a_module(run):
     import wasmtime
 
-    from ringfence.launcher.wasm.runtime.settings import configuration
+    from ringfence.backends.wasm.runtime.settings import configuration
 
     compiled = wasmtime.Module(wasmtime.Engine(configuration()), module("")).serialize()
     assert "not WebAssembly" in run(bytes(compiled)).message

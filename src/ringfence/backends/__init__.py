@@ -1,6 +1,1 @@
-"""The back ends, and the choice between them."""
-
-from ringfence.backends.registry import load, names
-from ringfence.backends.selection import choose, prepare
-
-__all__ = ["choose", "load", "names", "prepare"]
+"""The back ends, a folder each, and what they share."""

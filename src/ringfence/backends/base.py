@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from ringfence.backends.wiring import NO_NEEDS, Needs
+from ringfence.plan.network_config import NO_NEEDS, Needs
 from ringfence.policy import Policy
 from ringfence.result import Denial
 
@@ -71,7 +71,7 @@ class Box(ABC):
     """Set for it if there is a grant: gives the gate's answer to a request."""
 
     carried: frozenset[str] = frozenset()
-    """Which of "resolver", "proxy" and "tools" come in frames, from a guest with a ferry.
+    """Which of "resolver", "proxy" and "tools" come in frames, from a guest with a tunnel.
 
     `listeners` and `tools` are then set for it after `adopt`, and aren't its to close.
     """
@@ -102,7 +102,7 @@ class Box(ABC):
     def sample(self) -> Sample:
         """Read the counters, and act on memory if the kernel doesn't. It must be quick."""
 
-    def pulse(self, tasks: int) -> Callable[[], bool] | None:
+    def activity_check(self, tasks: int) -> Callable[[], bool] | None:
         """A far cheaper question than `sample`: has anything in it run since this call?
 
         `tasks` is the last sample's. With None, it is sampled even while it is idle.
@@ -213,7 +213,7 @@ class Blueprint(ABC):
         """What a NOTE frame means, if the policy asks to be told."""
         return None
 
-    def vet(self, order: Mapping[str, Any]) -> Callable[[], None] | None:
+    def vet(self, spec: Mapping[str, Any]) -> Callable[[], None] | None:
         """Raise `Unavailable` for an order that its boxes can't run.
 
         What it returns must be called first, may take long, and counts toward no run's limits.

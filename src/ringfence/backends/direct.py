@@ -1,4 +1,4 @@
-"""Boxes whose guest is a subprocess of the caller's, working in its `Grounds`.
+"""Boxes whose guest is a subprocess of the caller's, working in its `Directories`.
 
 As they are, these classes confine nothing. A subclass puts a program in front of the guest.
 """
@@ -18,19 +18,20 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from ringfence.backends import interpreter, launching, scratch, wiring
-from ringfence.backends.access import Access, resolve_access
+from ringfence.backends import interpreter, launching, scratch
 from ringfence.backends.base import Blueprint, Box
-from ringfence.backends.drawings import REMEMBERED
-from ringfence.backends.gauge import DiskGauge
-from ringfence.backends.grounds import Grounds
+from ringfence.backends.directories import Directories
+from ringfence.backends.disk_usage import DiskUsage
 from ringfence.backends.handles import EXIT_TIME, require_count
 from ringfence.backends.metered import Meter, MeteredBox
+from ringfence.backends.plan_cache import REMEMBERED
 from ringfence.backends.replica import Replica
 from ringfence.backends.starting import starting
-from ringfence.backends.system import Interpreter
-from ringfence.backends.wiring import Needs, Wiring
 from ringfence.guest import wire
+from ringfence.plan import network_config
+from ringfence.plan.access import Access, resolve_access
+from ringfence.plan.network_config import Needs, NetworkConfig
+from ringfence.plan.system import Interpreter
 from ringfence.policy import Policy
 
 B = TypeVar("B", bound="DirectBlueprint")
@@ -45,23 +46,23 @@ LIMITS = {
 PER_RUN = {"env": {}, "pass_env": (), "secrets": {}, "timeout": 1, "cpu_time": 1, "output": 1}
 
 
-class Wall(NamedTuple):
+class Isolation(NamedTuple):
     policy: Policy
     needs: Needs
     access: Access
     interpreter: Interpreter
-    network: Wiring
+    network: NetworkConfig
 
 
 class DirectBlueprint(Blueprint):
     """Get one from `draw`. A subclass sets `backend`, and adds to `enforced`."""
 
-    def __init__(self, wall: Wall) -> None:
-        self.wall = wall
-        policy, access = wall.policy, wall.access
+    def __init__(self, isolation: Isolation) -> None:
+        self.isolation = isolation
+        policy, access = isolation.policy, isolation.access
         self.enforced = {name: how for name, how in LIMITS.items() if getattr(policy, name)}
         self.cwd = access.workspace or ""
-        self.python = wall.interpreter.executable
+        self.python = isolation.interpreter.executable
         self.has_host_paths = bool(access.grants)
         self.copies_files = any(grant.mode == "overlay" for grant in access.grants)
         self.written_folders = [
@@ -81,18 +82,18 @@ class DirectBlueprint(Blueprint):
         return DirectBox(self, expected, beside)
 
     def protected(self, path: str) -> bool:
-        return self.wall.access.protects(path)
+        return self.isolation.access.protects(path)
 
     def describe(self) -> dict[str, list[str]]:
         return {
-            "copied": [path for path, mode in self.wall.access.grants if mode == "overlay"],
+            "copied": [path for path, mode in self.isolation.access.grants if mode == "overlay"],
             "written directly": list(self.written_folders),
             "interpreter": [self.python],
         }
 
     def limit(self, name: str) -> Any:
         """The policy's value for a field, or None if this back end doesn't enforce it."""
-        return getattr(self.wall.policy, name) if name in self.enforced else None
+        return getattr(self.isolation.policy, name) if name in self.enforced else None
 
 
 class DirectBox(MeteredBox):
@@ -106,19 +107,19 @@ class DirectBox(MeteredBox):
     def __init__(
         self, blueprint: DirectBlueprint, expected: str, beside: DirectBox | None = None
     ) -> None:
-        self.blueprint, self.wall = blueprint, blueprint.wall
+        self.blueprint, self.isolation = blueprint, blueprint.isolation
         self.listeners = []
         self.fds: list[int] = []
         """Closed with the box, as are `listeners`."""
         self._kill_strays: Callable[[], object] | None = None
         with starting() as undo:
             undo.callback(self._close_descriptors)
-            shared = beside.grounds if beside else None
-            self.grounds: Grounds = Grounds(
-                self.wall.policy, self.wall.access, scratch.parent(), shared
+            shared = beside.directories if beside else None
+            self.directories: Directories = Directories(
+                self.isolation.policy, self.isolation.access, scratch.parent(), shared
             )
-            undo.callback(self.grounds.remove)
-            self.cwd = self.grounds.cwd
+            undo.callback(self.directories.remove)
+            self.cwd = self.directories.cwd
             self.channel, theirs = socket.socketpair()
             undo.callback(self.channel.close)
             with theirs:
@@ -126,14 +127,16 @@ class DirectBox(MeteredBox):
 
     def variables(self) -> dict[str, str]:
         """The environment of every job."""
-        wall = self.wall
-        return self.grounds.variables(user_name(), wall.interpreter, wall.network, wall.needs.tools)
+        isolation = self.isolation
+        return self.directories.variables(
+            user_name(), isolation.interpreter, isolation.network, isolation.needs.tools
+        )
 
     def command(self, argv: list[str]) -> list[str]:
         """What to execute, given the guest's own command. It must leave descriptors 0 to 2."""
         return argv
 
-    def open_meter(self, guest_pid: int, gauge: DiskGauge | None) -> Meter:
+    def open_meter(self, guest_pid: int, gauge: DiskUsage | None) -> Meter:
         from ringfence.backends import meter
 
         limit = self.blueprint.limit
@@ -154,15 +157,17 @@ class DirectBox(MeteredBox):
         return meter.Meter(limits, no_group, proc, None, gauge, guest_pid)
 
     def _launch(self, expected: str, channel: int) -> subprocess.Popen[bytes]:
-        with open(path := f"{self.grounds.root}/plan", "xb") as file:
+        with open(path := f"{self.directories.root}/plan", "xb") as file:
             marshal.dump(self._plan(expected), file, wire.MARSHAL_VERSION)
         self._output, theirs = os.pipe()
         self.fds.append(self._output)
         os.set_blocking(self._output, False)
         try:
             return subprocess.Popen(
-                self.command([self.blueprint.python, launching.script(), "direct", "serve", path]),
-                env=interpreter.variables(self.wall.policy),
+                self.command(
+                    [self.blueprint.python, launching.script(), "guest.direct", "serve", path]
+                ),
+                env=interpreter.variables(self.isolation.policy),
                 cwd="/",
                 stdin=channel,
                 stdout=theirs,
@@ -173,7 +178,7 @@ class DirectBox(MeteredBox):
             os.close(theirs)
 
     def _plan(self, expected: str) -> dict[str, Any]:
-        limit, grounds = self.blueprint.limit, self.grounds
+        limit, directories = self.blueprint.limit, self.directories
         # On macOS, Python can't change it, so `command` must.
         stack = None if sys.platform == "darwin" else limit("stack")
         rlimits = {
@@ -184,11 +189,11 @@ class DirectBox(MeteredBox):
         }
         return {
             "env": self.variables(),
-            "cwd": grounds.cwd,
-            "scripts": grounds.run,
-            "tools": grounds.tools if self.wall.needs.tools else "",
+            "cwd": directories.cwd,
+            "scripts": directories.run,
+            "tools": directories.tools if self.isolation.needs.tools else "",
             "expected": expected,
-            "preload": list(self.wall.policy.preload),
+            "preload": list(self.isolation.policy.preload),
             "stack": stack,
             "mark": self.mark,
             "rlimits": [(resource.RLIMIT_CORE, 0), *(r for r in rlimits.items() if r[1])],
@@ -197,10 +202,10 @@ class DirectBox(MeteredBox):
 
     def adopt(self, names: list[str], fds: list[int]) -> None:
         self.fds += fds
-        require_count(fds, self.wall.needs.tools)
+        require_count(fds, self.isolation.needs.tools)
         self.tools = fds[0] if fds else None
         written = list(self.blueprint.written_folders)
-        gauge = self.grounds.gauge(written) if self.blueprint.limit("disk") else None
+        gauge = self.directories.gauge(written) if self.blueprint.limit("disk") else None
         self._meter = self.open_meter(int(names[0]), gauge)
 
     def last_words(self) -> bytes:
@@ -209,10 +214,10 @@ class DirectBox(MeteredBox):
         return b""
 
     def open_layer(self) -> Replica | None:
-        return self.grounds.open_layer()
+        return self.directories.open_layer()
 
     def open_git_layer(self) -> Replica | None:
-        return self.grounds.open_git_layer()
+        return self.directories.open_git_layer()
 
     def kill(self) -> None:
         """The guest ends every process when its channel closes. A job may have stopped it."""
@@ -237,7 +242,7 @@ class DirectBox(MeteredBox):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(1)
         self.forget()
-        self.grounds.remove()
+        self.directories.remove()
 
     def forget(self) -> None:
         self.process.returncode = self.process.returncode or 0  # Only a parent can wait for it.
@@ -261,21 +266,27 @@ _drawn: dict[object, Any] = {}
 _guard = threading.Lock()
 
 
-def plan(policy: Policy, needs: Needs) -> tuple[Wall, object]:
+def plan(policy: Policy, needs: Needs) -> tuple[Isolation, object]:
     """The wall, and a key that is equal while that and the host are the same."""
-    access, network = resolve_access(policy), wiring.plan(policy, needs)
+    access, network = resolve_access(policy), network_config.plan(policy, needs)
     python = interpreter.describe(policy)
-    wall = Wall(policy.replace(**PER_RUN), needs, access, python, network)
+    isolation = Isolation(policy.replace(**PER_RUN), needs, access, python, network)
     places = [(found.st_dev, found.st_ino) for found in (os.stat(p) for p, _ in access.grants)]
-    return wall, (wall.policy, needs, network, repr((access, python, places)), scratch.parent())
+    return isolation, (
+        isolation.policy,
+        needs,
+        network,
+        repr((access, python, places)),
+        scratch.parent(),
+    )
 
 
 def draw(kind: type[B], policy: Policy, needs: Needs) -> B:
     """The blueprint of that kind for `policy`; the same object while the host is the same."""
-    wall, key = plan(policy, needs)
+    isolation, key = plan(policy, needs)
     key = kind, key
     with _guard:
-        blueprint: B = _drawn.pop(key, None) or kind(wall)
+        blueprint: B = _drawn.pop(key, None) or kind(isolation)
         _drawn[key] = blueprint
         if len(_drawn) > REMEMBERED:
             del _drawn[next(iter(_drawn))]

@@ -122,7 +122,7 @@ def of_git(output: bytes, policy: Policy) -> list[Denial]:
 
     Git looks at such a file before it would write it, and so never makes a call that is refused.
     """
-    from ringfence.backends.plots import resolve_access
+    from ringfence.backends.portable_directories import resolve_access
 
     try:
         access = resolve_access(policy)
@@ -143,7 +143,7 @@ def of_git(output: bytes, policy: Policy) -> list[Denial]:
 
 def of_credentials(names: list[str], policy: Policy) -> list[Denial]:
     """Denials for those of `names` that are hidden, where no note tells of them. It may block."""
-    from ringfence.backends.plots import resolve_access
+    from ringfence.backends.portable_directories import resolve_access
 
     try:
         access = resolve_access(policy)

@@ -1,4 +1,4 @@
-"""Asks the policy's Python where it lives, for the back ends that have no spawner to ask."""
+"""Asks the policy's Python where it lives, for the back ends that have no fork server to ask."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import marshal
 import os
 import subprocess
 
-from ringfence.backends import environment, launching, scratch, system
-from ringfence.backends.access import home_folder
-from ringfence.backends.callers_python import callers_python
+from ringfence.backends import launching, scratch
 from ringfence.errors import PolicyError, SandboxError
+from ringfence.plan import environment, system
+from ringfence.plan.access import home_folder
+from ringfence.plan.callers_python import callers_python
 from ringfence.policy import Policy
 
 START_TIME = 120  # seconds, most of which only heavy preloads need
@@ -41,7 +42,7 @@ def describe(policy: Policy) -> system.Interpreter:
 def _ask(python: str, policy: Policy) -> system.Interpreter:
     try:
         done = subprocess.run(
-            [python, launching.script(), "direct", "describe", *policy.preload],
+            [python, launching.script(), "guest.direct", "describe", *policy.preload],
             env=variables(policy),
             cwd="/",
             stdin=subprocess.DEVNULL,

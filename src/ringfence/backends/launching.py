@@ -3,16 +3,16 @@
 import os
 import sys
 
-from ringfence import launcher
+from ringfence import guest
 
-PACKAGE = os.path.realpath(os.path.dirname(os.path.dirname(launcher.__file__)))
+PACKAGE = os.path.realpath(os.path.dirname(os.path.dirname(guest.__file__)))
 MOUNTED_PACKAGE = "/.ringfence/lib/ringfence"
 """Where a sandbox with mounts of its own finds it."""
 
 
 def script(package: str = PACKAGE) -> str:
     """Its first argument names the module."""
-    return f"{package}/launcher/start.py"
+    return f"{package}/guest/entry.py"
 
 
 def command(module: str) -> list[str]:

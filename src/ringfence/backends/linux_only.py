@@ -4,15 +4,15 @@ import sys
 from abc import abstractmethod
 
 from ringfence.backends.base import Backend, Blueprint, Finding
-from ringfence.backends.drawings import Drawings
-from ringfence.backends.wiring import NO_NEEDS, Needs
+from ringfence.backends.plan_cache import PlanCache
 from ringfence.errors import Unavailable
+from ringfence.plan.network_config import NO_NEEDS, Needs
 from ringfence.policy import Policy
 
 
 class LinuxBackend(Backend):
     def __init__(self) -> None:
-        self.drawings = Drawings()
+        self.plan_cache = PlanCache()
 
     @abstractmethod
     def draw(self, policy: Policy, needs: Needs) -> Blueprint:
@@ -28,7 +28,7 @@ class LinuxBackend(Backend):
         return self.draw(policy, needs)
 
     def prepared(self, policy: Policy, needs: Needs) -> Blueprint | None:
-        return self.drawings.recall(policy, needs)
+        return self.plan_cache.recall(policy, needs)
 
     def diagnose(self) -> list[Finding]:
         if sys.platform != "linux":

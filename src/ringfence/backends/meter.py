@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from ringfence.backends.base import Sample
-from ringfence.backends.gauge import DiskGauge
+from ringfence.backends.disk_usage import DiskUsage
 from ringfence.linux.cgroup import Cgroup, Cgroups
 from ringfence.linux.cgroup.charge import Charge
 from ringfence.linux.processes import ProcessTable
-from ringfence.linux.tally import Tally
+from ringfence.linux.usage import ProcessUsage
 
 
 class Limits(NamedTuple):
@@ -31,7 +31,7 @@ class Meter:
         group: Cgroup,
         proc: int,
         tmpfs: int | None,
-        gauge: DiskGauge | None,
+        gauge: DiskUsage | None,
         guest_pid: int = 1,
     ) -> None:
         self._limits = limits
@@ -40,7 +40,7 @@ class Meter:
         self._charge = Charge(group, limits.memory, tmpfs)
         self._gauge = gauge
         self._scans = not {"memory", "pids", "cpuacct"} <= limits.by_cgroup
-        self._tally = Tally(self._table)
+        self._tally = ProcessUsage(self._table)
         self._begun = False
 
     def begin_run(self) -> None:

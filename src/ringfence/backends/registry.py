@@ -27,8 +27,22 @@ AUTOMATIC = (
 VIRTUAL = ("qemu", "firecracker")
 """Like wasm, tried only if `isolation` asks. Every other back end runs only when it is named."""
 
-_OURS = {name: name.title() for name in (*AUTOMATIC, *VIRTUAL, "wasm", "basic", "e2b")}
-_OURS["none"] = "Unconfined"
+_OURS = {
+    "native": "native:Native",
+    "bubblewrap": "bubblewrap:Bubblewrap",
+    "landlock": "landlock:Landlock",
+    "seatbelt": "seatbelt:Seatbelt",
+    "firejail": "firejail:Firejail",
+    "docker": "docker.docker:Docker",
+    "podman": "docker.podman:Podman",
+    "gvisor": "gvisor.backend:Gvisor",
+    "qemu": "vm.qemu.backend:Qemu",
+    "firecracker": "vm.firecracker.backend:Firecracker",
+    "wasm": "wasm.backend:Wasm",
+    "basic": "basic:Basic",
+    "e2b": "e2b.backend:E2B",
+    "none": "none:Unconfined",
+}
 
 
 def names() -> list[str]:
@@ -40,8 +54,9 @@ def names() -> list[str]:
 def load(name: str) -> Backend:
     if name not in _OURS:
         return _load_registered(name)
-    module = __import__(f"ringfence.backends.{name}", fromlist=[_OURS[name]])
-    backend: Backend = getattr(module, _OURS[name])()
+    path, _, kind = _OURS[name].partition(":")
+    module = __import__(f"ringfence.backends.{path}", fromlist=[kind])
+    backend: Backend = getattr(module, kind)()
     return backend
 
 

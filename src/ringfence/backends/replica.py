@@ -15,8 +15,8 @@ from typing import NamedTuple
 from ringfence import credential_names
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.git.shown import ShownFile
-from ringfence.listing import STAND_IN_NS
 from ringfence.policy import format_size
+from ringfence.safefs.listing import STAND_IN_NS
 
 MAX_FILES = 500_000
 MAX_BYTES = 8 << 30  # of those that can't be reflinked

@@ -9,11 +9,11 @@ this process's memory.
 import time
 from collections.abc import Hashable
 
-from ringfence import portable
 from ringfence.backends import registry
 from ringfence.backends.base import LEVELS, Backend, Blueprint
-from ringfence.backends.wiring import NO_NEEDS, Needs
 from ringfence.errors import Unavailable
+from ringfence.plan.network_config import NO_NEEDS, Needs
+from ringfence.platform import portable
 from ringfence.policy import Policy
 from ringfence.policy.fields import FIELDS
 from ringfence.policy.wording import quote

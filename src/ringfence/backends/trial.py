@@ -56,7 +56,7 @@ def _namespaces_are_rationed() -> bool:
     """ENOSPC means both "used up" and "off", here or in a namespace above that we can't see."""
     if sys.platform != "linux":
         return False
-    from ringfence.backends.native.advice import namespace_limits
+    from ringfence.backends.advice import namespace_limits
 
     limits = namespace_limits().values()
     return 0 < min(limits, default=0) < _NO_LIMIT

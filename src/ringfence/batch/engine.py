@@ -2,11 +2,11 @@
 
 import os
 
-from ringfence import backends
+from ringfence.backends import selection
 from ringfence.batch.job import result_of
 from ringfence.policy import Policy
 from ringfence.result import Result
-from ringfence.sandbox import waiting
+from ringfence.sandbox.runtime import waiting
 
 
 class Engine:
@@ -17,7 +17,7 @@ class Engine:
 
     def check(self) -> None:
         """Raise one exception now, in place of the same failure for every job."""
-        backends.choose(self._policy)
+        selection.choose(self._policy)
 
     async def open(self) -> None:
         """Get ready for the first job."""

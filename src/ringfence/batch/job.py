@@ -10,7 +10,7 @@ from ringfence.policy import Policy, resolve
 from ringfence.policy.fields import FIELDS
 from ringfence.policy.wording import quote, suggest
 from ringfence.result import Result
-from ringfence.sandbox.once import run_job
+from ringfence.sandbox.one_shot import run_job
 
 _KEYS = ("id", "code", "language", "command", "stdin", "files", "collect", "snapshot", "policy")
 

@@ -15,7 +15,7 @@ from ringfence.errors import RingfenceError
 
 if TYPE_CHECKING:
     from ringfence.events import Request
-    from ringfence.sandbox.blocking import Process
+    from ringfence.sandbox.sync import Process
 
 
 class Asker:

@@ -4,8 +4,8 @@ import os
 
 import click
 
-from ringfence import portable
 from ringfence.errors import PolicyError
+from ringfence.platform import portable
 from ringfence.policy import Policy
 from ringfence.policy.fields import FIELDS
 

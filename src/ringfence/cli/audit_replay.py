@@ -93,7 +93,7 @@ def _ask(plan: replay.Replay) -> None:
 
 
 def _run(plan: replay.Replay) -> Result:
-    from ringfence.sandbox.blocking import Sandbox
+    from ringfence.sandbox.sync import Sandbox
 
     with Sandbox(audited(plan.policy)) as box:
         if isinstance(plan.program, list):

@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from ringfence.changes import report, store
-from ringfence.changes.edits import listed, parents
-from ringfence.changes.pending import Summary
-from ringfence.changes.report import Report
-from ringfence.changes.repositories import git_folders
 from ringfence.cli.messages import say
 from ringfence.errors import PolicyError, RingfenceError, SandboxError
 from ringfence.policy.units import format_size
 from ringfence.result import Change
+from ringfence.workspace import report, store
+from ringfence.workspace.edits import listed, parents
+from ringfence.workspace.pending import Summary
+from ringfence.workspace.report import Report
+from ringfence.workspace.repositories import git_folders
 
 if TYPE_CHECKING:
-    from ringfence.changes import Transaction
-    from ringfence.sandbox.blocking import Sandbox
+    from ringfence.sandbox.sync import Sandbox
+    from ringfence.workspace import Transaction
 
 T = TypeVar("T")
 
@@ -58,14 +58,14 @@ def settle(box: Sandbox, *, commit: bool, quiet: bool) -> dict[str, Any]:
 
 
 def _use(box: Sandbox, work: Callable[[Transaction], T]) -> T:
-    from ringfence.sandbox.waiting import block
+    from ringfence.sandbox.runtime.waiting import block
 
     return block(box._twin._review.use(work))
 
 
 def _keep(box: Sandbox, quiet: bool, denied: dict[str, str]) -> tuple[Summary | None, Report]:
     """The paths in `denied` are reported as the run's denials, and so not here."""
-    from ringfence.sandbox.waiting import block
+    from ringfence.sandbox.runtime.waiting import block
 
     kept, left_out = block(box._twin._keep_last())
     found = Report(listed(kept.edits) if kept else [])

@@ -3,12 +3,12 @@
 import click
 
 from ringfence.audit import Recorder
-from ringfence.changes import apply, dependents, readonly, refs, report, selection, store
-from ringfence.changes.edits import Edit, listed
-from ringfence.changes.pending import PendingSet
 from ringfence.cli import changes
 from ringfence.cli.audit_log import audit_option, chosen_log
 from ringfence.cli.messages import print_json
+from ringfence.workspace import apply, dependents, readonly, refs, report, selection, store
+from ringfence.workspace.edits import Edit, listed
+from ringfence.workspace.pending import PendingSet
 
 
 @click.command("commit")

@@ -16,7 +16,7 @@ from ringfence.errors import RingfenceError
 
 if TYPE_CHECKING:
     from ringfence.result import Result
-    from ringfence.sandbox.blocking import Process
+    from ringfence.sandbox.sync import Process
 
 _CHUNK = 2**16
 # A console obeys these, and types some of its answers as keys, which the user's shell would get.

@@ -4,11 +4,11 @@ import sys
 
 import click
 
-from ringfence.changes import patch, report, selection, store
-from ringfence.changes.pending import Summary
-from ringfence.changes.report import Report
 from ringfence.cli import changes
 from ringfence.cli.messages import print_json, printable, say
+from ringfence.workspace import patch, report, selection, store
+from ringfence.workspace.pending import Summary
+from ringfence.workspace.report import Report
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 _WIDEST_COLUMN = 60

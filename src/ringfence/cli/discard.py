@@ -2,10 +2,10 @@
 
 import click
 
-from ringfence.changes import apply, store
 from ringfence.cli import changes
 from ringfence.cli.messages import print_json, say
 from ringfence.errors import PolicyError
+from ringfence.workspace import apply, store
 
 
 @click.command("discard")

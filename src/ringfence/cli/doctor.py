@@ -8,12 +8,13 @@ from typing import Any
 
 import click
 
-from ringfence import __version__, backends
+from ringfence import __version__
+from ringfence.backends import registry, selection
 from ringfence.backends.registry import AUTOMATIC
 from ringfence.cli.messages import print_json, printable
 from ringfence.errors import RingfenceError
 from ringfence.policy import Policy
-from ringfence.sandbox.blocking import run
+from ringfence.sandbox.sync import run
 
 
 @click.command("doctor")
@@ -36,7 +37,7 @@ def command(as_json: bool) -> int:
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "uid": os.geteuid(),
         "auto": trial["backend"],
-        "backends": [_examine(name) for name in backends.names()],
+        "backends": [_examine(name) for name in registry.names()],
         "trial": trial,
     }
     if as_json:
@@ -58,13 +59,13 @@ def _examine(name: str) -> dict[str, Any]:
     entry: dict[str, Any] = {"name": name, "level": None, "automatic": name in AUTOMATIC}
     entry |= {"available": False, "problem": None, "enforced": {}, "findings": []}
     try:
-        backend = backends.load(name)
+        backend = registry.load(name)
         entry["level"] = backend.level
         entry["findings"] = [found._asdict() for found in backend.diagnose()]
         # One that is weaker than the default would count as missing.
         level = "process" if backend.level == "vm" else backend.level
         policy = Policy(backend=name, isolation=level)
-        entry["enforced"] = backends.choose(policy).assess(policy)
+        entry["enforced"] = selection.choose(policy).assess(policy)
         entry["available"] = True
     except RingfenceError as error:
         entry["problem"] = str(error)

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ringfence import __version__, notices, portable
+from ringfence import __version__, notices
 from ringfence.cli.messages import say
 from ringfence.errors import RingfenceError
+from ringfence.platform import portable
 from ringfence.status import OWN_ERROR, signal_status
 
 if TYPE_CHECKING:

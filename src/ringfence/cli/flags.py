@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from ringfence import portable
 from ringfence.errors import PolicyError
+from ringfence.platform import portable
 from ringfence.policy import Policy, kinds
 from ringfence.policy.fields import FIELDS, Field
 from ringfence.policy.model import load_over_preset

@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ringfence import portable, state
+from ringfence import state
 from ringfence.cli import head_start
 from ringfence.cli.audit_log import audited
 from ringfence.cli.denials import Denials
 from ringfence.cli.messages import print_json, say
 from ringfence.cli.ports import Port, expose_all
 from ringfence.errors import Denied, PolicyError, SandboxError, Unavailable
+from ringfence.platform import portable
 from ringfence.policy import Policy, run_limits
 from ringfence.policy.fields import FIELDS
 from ringfence.result import Denial, Result
@@ -34,7 +35,7 @@ else:
 
 if TYPE_CHECKING:
     from ringfence.events import Event
-    from ringfence.sandbox.blocking import Sandbox
+    from ringfence.sandbox.sync import Sandbox
 
 commit_option = click.option(
     "--commit", is_flag=True, help="Apply the changes to the workspace if the status is 0."
@@ -56,8 +57,8 @@ def attend(
 ) -> int:
     """Run the program to its end, report on it, and return our exit status."""
     # Imported late, so that --help and a bad policy answer at once.
-    from ringfence.sandbox.blocking import Sandbox
-    from ringfence.sandbox.review import is_overlay
+    from ringfence.sandbox.files.review import is_overlay
+    from ringfence.sandbox.sync import Sandbox
 
     portable.require_backend(policy.backend, policy.isolation)
     if ask:
@@ -119,13 +120,13 @@ def attend(
 @contextmanager
 def _keeping_on_failure(box: Sandbox) -> Iterator[None]:
     """A sandbox that dies, or a reader that leaves, doesn't take the work along."""
-    from ringfence.sandbox.review import is_overlay
+    from ringfence.sandbox.files.review import is_overlay
 
     try:
         yield
     except (SandboxError, OSError, KeyboardInterrupt):
         session = box._twin._session
-        if is_overlay(box.policy) and session.link.has_run and session.has_files:
+        if is_overlay(box.policy) and session.connection.has_run and session.has_files:
             from ringfence.cli.changes import settle
 
             try:
@@ -140,7 +141,7 @@ def _admit(policy: Policy, *, commit: bool, quiet: bool) -> list[dict[str, Any]]
     dropped = []
     with suppress(Unavailable):  # With no state folder, there are no sets.
         if os.listdir(state.state_folder("changes")):
-            from ringfence.changes import quota
+            from ringfence.workspace import quota
 
             dropped = quota.admit(os.path.realpath(policy.workspace or "."))
     if not commit:  # A commit can go straight from the sandbox to the workspace.

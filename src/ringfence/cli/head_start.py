@@ -10,17 +10,17 @@ _FIRST_COLLECTION = 100_000  # new objects; the imports make fewer, and next to 
 def begin() -> None:
     if sys.platform == "linux" and sys.argv[1:2] in _SANDBOXING:
         gc.set_threshold(_FIRST_COLLECTION)
-        from ringfence.sandbox import interrupts
+        from ringfence.sandbox.runtime import interrupts
 
         interrupts.spare_imports()
-        from ringfence.backends import spawner
+        from ringfence.backends import fork_server
 
-        spawner.start_ahead()
+        fork_server.start_ahead()
 
 
 def end() -> None:
     """The sandbox is open, and may have had no use for what was started."""
     if sys.platform == "linux":
-        from ringfence.backends import spawner
+        from ringfence.backends import fork_server
 
-        spawner.drop_ahead()
+        fork_server.drop_ahead()

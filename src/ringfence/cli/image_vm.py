@@ -27,7 +27,7 @@ def command(folder: str | None, no_boot: bool, as_json: bool) -> None:
     if sys.platform != "linux":
         raise Unavailable(f"backend: the virtual machines need Linux, and this is {sys.platform}")
     from ringfence.backends.vm import kernels
-    from ringfence.sandbox.blocking import run
+    from ringfence.sandbox.sync import run
 
     named = os.environ.get(kernels.SETTING)
     if folder and named:

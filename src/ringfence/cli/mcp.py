@@ -89,14 +89,14 @@ def command(policy: Policy, ask: bool, reply_size: int, **http: Any) -> None:
         raise Unavailable(f"this needs version 2 of the MCP SDK; run: {install_command('mcp')}")
     import asyncio
 
-    from ringfence import backends
+    from ringfence.backends import selection
     from ringfence.sandbox.egress import secret_values
     from ringfence.server.mcp import listening, stdio
     from ringfence.server.mcp.settings import Settings
 
     policy = audited(in_current_folder(policy))
     # Sandboxes are made later, when only a model would hear that they can't be.
-    backends.choose(policy)
+    selection.choose(policy)
     secret_values(policy)
 
     pictures = _PICTURES_OVER_HTTP if over_http else _PICTURES_ON_STDIO

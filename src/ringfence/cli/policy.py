@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ringfence import backends
+from ringfence.backends import selection
 from ringfence.cli.flags import PolicyCommand, in_current_folder, policy_options
 from ringfence.cli.messages import print_json, printable
 from ringfence.errors import Unavailable
@@ -31,7 +31,7 @@ def command(policy: Policy, as_json: bool) -> None:
     report |= {"level": None, "enforced": {}, "plan": {}}
     problem = None
     try:
-        backend = backends.choose(policy)
+        backend = selection.choose(policy)
         report |= {"backend": backend.name, "level": backend.level}
         report |= {"enforced": backend.assess(policy), "plan": backend.describe(policy)}
         if backend.name != "wasm" and (permissions := javascript.describe(policy)):

@@ -11,7 +11,7 @@ import click
 from ringfence.cli.messages import say
 
 if TYPE_CHECKING:
-    from ringfence.sandbox.blocking import Sandbox
+    from ringfence.sandbox.sync import Sandbox
 
 Port: TypeAlias = tuple[int, int | None]
 """A port inside, and the host's port for it if one was chosen."""

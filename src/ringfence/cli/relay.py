@@ -18,7 +18,7 @@ from ringfence.errors import RingfenceError, SandboxError
 
 if TYPE_CHECKING:
     from ringfence.result import Result
-    from ringfence.sandbox.blocking import Process
+    from ringfence.sandbox.sync import Process
 
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 # SIGTSTP is caught only so that we don't stop with the terminal raw.

@@ -12,7 +12,7 @@ from contextvars import copy_context
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ringfence import portable
+from ringfence.platform import portable
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop

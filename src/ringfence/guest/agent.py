@@ -9,14 +9,15 @@ import resource
 import select
 from typing import Any, NoReturn
 
-from ringfence.guest import deno, farewell, tree, wire, worker
+from ringfence.guest import deno, tree, wire, worker
 from ringfence.guest.jobs import Job, Ledger
+from ringfence.guest.python import early_exit
 from ringfence.guest.signals import signal
 from ringfence.guest.streams import Connection, Streams, widen, write_all
 
 _END_OF_FILE_EVERY = 20  # milliseconds
 _BUSY_INPUT = 1 << 17
-_SAMPLE_ORDER = marshal.dumps({"kind": "argv", "argv": ["true"], "env": {}, "last": True})
+_SAMPLE_SPEC = marshal.dumps({"kind": "argv", "argv": ["true"], "env": {}, "last": True})
 _FOR_ALL = {wire.PAUSE: signal.SIGSTOP, wire.RESUME: signal.SIGCONT, wire.KILL_ALL: signal.SIGKILL}
 
 
@@ -39,14 +40,14 @@ class Agent:
         self._poll.register(self._wakeups, select.POLLIN)
         if setup.observer:
             setup.observer.attach(self._poll)
-        if setup.ferry:
-            setup.ferry.attach(self._poll, self._send)
+        if setup.tunnel:
+            setup.tunnel.attach(self._poll, self._send)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         # The first job's process is made now, so that the job doesn't wait for it.
-        orders, self._orders = os.pipe()
-        self._spare: Job | None = self._fork({}, worker.Pending(orders, expected))
-        os.close(orders)
+        specs, self._specs = os.pipe()
+        self._spare: Job | None = self._fork({}, worker.Pending(specs, expected))
+        os.close(specs)
 
     def serve(self) -> NoReturn:
         try:
@@ -63,7 +64,7 @@ class Agent:
             self._setup.vacated()
 
     def _loop(self) -> NoReturn:
-        decoder, observer = wire.Decoder(wire.MAX_ORDER), self._setup.observer
+        decoder, observer = wire.Decoder(wire.MAX_SPEC), self._setup.observer
         if self._expected:
             self._rehearse(decoder)
         while True:
@@ -92,17 +93,17 @@ class Agent:
                         self._pass_input(owner)
                     else:
                         self._pass_output(owner, fd)
-                elif self._setup.ferry:
-                    self._setup.ferry.serve(fd)
+                elif self._setup.tunnel:
+                    self._setup.tunnel.serve(fd)
 
     def _rehearse(self, decoder: wire.Decoder) -> None:
         """Take now the page faults that the first job would otherwise wait for."""
-        for kind, number, payload in decoder.feed(wire.frame(wire.CREDIT, 0, _SAMPLE_ORDER)):
+        for kind, number, payload in decoder.feed(wire.frame(wire.CREDIT, 0, _SAMPLE_SPEC)):
             self._obey(kind, number, payload)
-        marshal.loads(_SAMPLE_ORDER).get("side")
+        marshal.loads(_SAMPLE_SPEC).get("side")
         if job := self._spare:
             self._drain(job)
-            farewell.read(job.pid)
+            early_exit.read(job.pid)
         self._reap()
         resource.getrusage(resource.RUSAGE_CHILDREN)
 
@@ -113,8 +114,8 @@ class Agent:
             self._start(number, payload)
         elif kind in _FOR_ALL:
             tree.signal_all(_FOR_ALL[kind])
-        elif kind in wire.FERRIED and self._setup.ferry:
-            self._setup.ferry.obey(kind, number, payload)
+        elif kind in wire.FERRIED and self._setup.tunnel:
+            self._setup.tunnel.obey(kind, number, payload)
         elif kind == wire.REPORT:
             self._report(payload)
         elif kind == wire.KILL_CROWD:
@@ -158,53 +159,53 @@ class Agent:
             self._send(wire.MEASURED, number, self._ledger.measure(job))
 
     def _report(self, request: bytes) -> None:
-        if self._setup.ferry:
-            self._setup.ferry.drain()
+        if self._setup.tunnel:
+            self._setup.tunnel.drain()
         if self._setup.reporter:
             self._send(wire.REPORT, 0, self._setup.reporter(request))
 
     def _start(self, number: int, payload: bytes) -> None:
-        order = marshal.loads(payload)
-        if order["kind"] == "dial":
-            return self._dial(number, order)
+        spec = marshal.loads(payload)
+        if spec["kind"] == "dial":
+            return self._dial(number, spec)
         job, self._spare = self._spare, None
-        is_apart = self._setup.seeds_apart and worker.is_seed(order)
-        has_side = order.get("side") or order.get("notes")
-        if job and (has_side or order.get("terminal") is not None or is_apart):
+        is_apart = self._setup.seeds_apart and worker.is_seed(spec)
+        has_side = spec.get("side") or spec.get("notes")
+        if job and (has_side or spec.get("terminal") is not None or is_apart):
             os.kill(job.pid, signal.SIGKILL)
             os.waitpid(job.pid, 0)
             self._close_all(job)
-            os.close(self._orders)
+            os.close(self._specs)
             job = None
         if job:
             with contextlib.suppress(BrokenPipeError):
-                write_all(self._orders, payload)
-            os.close(self._orders)
+                write_all(self._specs, payload)
+            os.close(self._specs)
         else:
             alone = tree.is_empty()
             before = {} if alone else self._ledger.cpu()
             try:
-                job = self._fork(order, order)
+                job = self._fork(spec, spec)
             except OSError as error:
                 return self._send(wire.FAILED, number, str(error).encode(errors="replace"))
             job.alone, job.cpu_before = alone, before
             for other in self._jobs.values():
                 other.alone = False
-        job.number, job.last = number, order.get("last", False)
-        job.hurried = order.get("hurried", False)
-        if name := order.get("name"):
-            job.scripts = [name + end for end in (deno.FILES if order["kind"] == "deno" else [""])]
+        job.number, job.last = number, spec.get("last", False)
+        job.hurried = spec.get("hurried", False)
+        if name := spec.get("name"):
+            job.scripts = [name + end for end in (deno.FILES if spec["kind"] == "deno" else [""])]
         self._jobs[number] = job
-        if order.get("tell_pid"):
+        if spec.get("tell_pid"):
             self._send(wire.STARTED, number, wire.NUMBER.pack(job.pid))
-        if order.get("no_input") and not order.get("side"):
+        if spec.get("no_input") and not spec.get("side"):
             self._close_input(job)
 
-    def _dial(self, number: int, order: dict[str, Any]) -> None:
+    def _dial(self, number: int, spec: dict[str, Any]) -> None:
         """A job with no process: its streams are a connection to a port in the sandbox."""
         try:
-            order["connect"] = self._setup.connect_inside
-            job = self._jobs[number] = Job(0, 0, Connection(order))
+            spec["connect"] = self._setup.connect_inside
+            job = self._jobs[number] = Job(0, 0, Connection(spec))
         except OSError as error:
             return self._send(wire.FAILED, number, str(error).encode())
         job.number = number
@@ -215,7 +216,7 @@ class Agent:
             self._by_fd[fd] = job
         self._watch_output(job)
 
-    def _fork(self, wanted: dict[str, Any], order: dict[str, Any] | worker.Pending) -> Job:
+    def _fork(self, wanted: dict[str, Any], spec: dict[str, Any] | worker.Pending) -> Job:
         streams = Streams(wanted)
         self._tags += 1
         job = Job(self._tags, 0, streams)
@@ -226,7 +227,7 @@ class Agent:
             self._close_all(job)
             raise
         if job.pid == 0:
-            worker.begin(self._setup, job.tag, streams.theirs, self._trouble_end, order)
+            worker.begin(self._setup, job.tag, streams.theirs, self._trouble_end, spec)
         tree.adopt(job.pid, job.tag)
         streams.close_theirs()
         self._adopt_streams(job)
@@ -266,7 +267,7 @@ class Agent:
 
     def _finish_early(self, job: Job) -> None:
         # With other processes, there is more to end and to count first.
-        if job.number and (note := farewell.read(job.pid)) and tree.last_pid() == job.pid:
+        if job.number and (note := early_exit.read(job.pid)) and tree.last_pid() == job.pid:
             tree.signal_all(signal.SIGKILL)
             self._ledger.reaped_cpu[job.tag], job.peak = note
             self._finish(job, 0)

@@ -16,30 +16,30 @@ _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456
 
 
 def plan(
-    order: dict[str, Any], script: str, workspace: str, own: dict[str, str]
+    spec: dict[str, Any], script: str, workspace: str, own: dict[str, str]
 ) -> tuple[list[str], dict[str, str], dict[str, bytes]]:
     """The command, more variables, and files to save. `own` are the sandbox's own variables."""
     folder = os.path.dirname(script)
     home, temp = own.get("HOME", workspace), own.get("TMPDIR", "/tmp")
-    writable = [temp, *[home] * order["writes_home"], *[workspace] * order["writes_workspace"]]
-    tools = [own.get("RINGFENCE_TOOLS", _TOOLS)] * order["tools"]
-    permissions = order["permissions"]
+    writable = [temp, *[home] * spec["writes_home"], *[workspace] * spec["writes_workspace"]]
+    tools = [own.get("RINGFENCE_TOOLS", _TOOLS)] * spec["tools"]
+    permissions = spec["permissions"]
     _allow(permissions["read"], [workspace, home, temp, script, *tools])
     _allow(permissions["write"], [*writable, *tools])
     if permissions["net"]["allow"] is not True:
         permissions["net"]["allow"] += [f"unix:{path}" for path in tools]
     # Relative imports are from the current folder, as they would be for a script that lay there.
-    imports = {**order["imports"], _url(f"{folder}/"): _url(os.path.join(os.getcwd(), ""))}
+    imports = {**spec["imports"], _url(f"{folder}/"): _url(os.path.join(os.getcwd(), ""))}
     imports.update({_url(path): _url(path) for path in (script, script + PRELOAD)})
     config = {"permissions": {"default": permissions}, "imports": imports}
     files = {
         script + CONFIG: _json(config).encode(errors="replace"),
-        script + PRELOAD: order["preload"].encode(),
+        script + PRELOAD: spec["preload"].encode(),
     }
     flags = ["--config", script + CONFIG, "--permission-set", "--preload", _url(script + PRELOAD)]
     flags.append(f"--node-modules-dir={'manual' if _link_packages(folder, workspace) else 'none'}")
     env = {"DENO_DIR": f"{folder}/deno"}
-    return [*order["argv"], *flags, _url(script)], env, files
+    return [*spec["argv"], *flags, _url(script)], env, files
 
 
 def _link_packages(folder: str, workspace: str) -> bool:

@@ -24,7 +24,7 @@ _F_SETPIPE_SZ = 1031
 class Streams:
     """The descriptors of one job. `theirs` go to the worker, under the numbers it expects."""
 
-    def __init__(self, order: dict[str, Any]) -> None:
+    def __init__(self, spec: dict[str, Any]) -> None:
         self.terminal = -1
         self.outputs: dict[int, int] = {}  # descriptor to frame kind
         self.inbox: list[memoryview] = []
@@ -33,10 +33,10 @@ class Streams:
         self._held = -1  # the job's end of a terminal that nobody types on
         self._offered = 0.0
         self.typed = False
-        self._open(order)
+        self._open(spec)
 
-    def _open(self, order: dict[str, Any]) -> None:
-        if order.get("terminal") is None:
+    def _open(self, spec: dict[str, Any]) -> None:
+        if spec.get("terminal") is None:
             their_input, self.input = os.pipe()
             self.theirs = {0: their_input, 1: self._output(wire.STDOUT)}
             self.theirs[2] = self._output(wire.STDERR)
@@ -46,17 +46,17 @@ class Streams:
             modes[0] |= _IUTF8
             termios.tcsetattr(their_end, termios.TCSANOW, modes)
             os.set_blocking(self.terminal, False)
-            self.resize(*order["terminal"])
+            self.resize(*spec["terminal"])
             self.input = os.dup(self.terminal)
             self.outputs[self.terminal] = wire.STDOUT
             self.theirs = dict.fromkeys((0, 1, 2), their_end)
-        self.typed = self.terminal >= 0 and not order.get("side")
-        if order.get("side"):
+        self.typed = self.terminal >= 0 and not spec.get("side")
+        if spec.get("side"):
             if self.terminal >= 0:
                 self._hold_terminal()
             os.close(self.input)
             self.theirs[wire.SIDE_IN], self.input = os.pipe()
-        if order.get("side") or order.get("notes"):
+        if spec.get("side") or spec.get("notes"):
             self.theirs[wire.SIDE_OUT] = self._output(wire.SIDE)
         os.set_blocking(self.input, False)
 
@@ -152,8 +152,8 @@ def widen(pipe: int) -> None:
 
 
 class Connection(Streams):
-    def _open(self, order: dict[str, Any]) -> None:
-        port, connect = order["port"], order["connect"]
+    def _open(self, spec: dict[str, Any]) -> None:
+        port, connect = spec["port"], spec["connect"]
         places = [(_socket.AF_INET, "127.0.0.1"), (_socket.AF_INET6, "::1")]
         for family, address in places[:1] if connect else places:
             connection = _socket.socket(family)

@@ -7,21 +7,21 @@ import sys
 import time
 from collections.abc import Iterator
 
-from ringfence.guest.census import Status, reap_threads
+from ringfence.guest.process_list import Status, reap_threads
 from ringfence.guest.signals import signal
 
 if sys.platform == "darwin":
-    from ringfence.guest import kin as census
+    from ringfence.platform import darwin_processes as process_list
 elif os.uname().version == "#1 SMP Sun Jan 10 15:06:54 PST 2016":  # gVisor's, in every release
-    from ringfence.guest import sentry as census
+    from ringfence.backends.gvisor import process_list
 else:
-    from ringfence.guest import census  # type: ignore[no-redef]
+    from ringfence.guest import process_list  # type: ignore[no-redef]
 
 _POLITE_ROUNDS = 3
 _MOST_ROUNDS = 100
 
-mark, adopt, tag_of = census.mark, census.adopt, census.tag_of
-is_empty, last_pid, reap = census.is_empty, census.last_pid, census.reap
+mark, adopt, tag_of = process_list.mark, process_list.adopt, process_list.tag_of
+is_empty, last_pid, reap = process_list.is_empty, process_list.last_pid, process_list.reap
 
 
 def signal_all(number: int) -> None:
@@ -40,7 +40,7 @@ def _signal_descendants(number: int) -> None:
     for _ in range(_MOST_ROUNDS):
         before = len(done)
         # Each is signalled before its children are listed, so a dying one adds no more.
-        for pid in census.members():
+        for pid in process_list.members():
             if pid not in done:
                 done.add(pid)
                 _send(pid, number)
@@ -149,6 +149,6 @@ def _kill_those_seen(tag: int, resident: int, after: int) -> bool:
 
 
 def _processes() -> Iterator[tuple[int, Status]]:
-    for pid in census.members():
-        if found := census.status(pid):
+    for pid in process_list.members():
+        if found := process_list.status(pid):
             yield pid, found

@@ -18,7 +18,7 @@ SIZE = struct.Struct("<HH")
 # `write`, tmpfs included. The last two are counted only after a failure.
 ENDING = struct.Struct("<iddQQIQ")
 
-MAX_ORDER = 64 << 20
+MAX_SPEC = 64 << 20
 MAX_REPLY = 1 << 20
 MARSHAL_VERSION = 2  # The last that interns nothing, which would cost a fork page faults.
 
@@ -40,7 +40,7 @@ CREDIT = 32
 READY, FAILED, STDOUT, STDERR, SIDE, INPUT_CLOSED, EXIT, MEASURED, NOTE = range(64, 73)
 # From the guest, if the order asks: the number of the job's process, as the sandbox sees it.
 STARTED = 73
-# From either side, for `guest.ferry`; the number is a connection's or a look-up's. CONNECT has
+# From either side, for `guest.tunnel`; the number is a connection's or a look-up's. CONNECT has
 # the address and port, or nothing for the gate, and with no number reports one that was refused.
 # An empty CARRY ends one direction.
 FERRIED = CONNECT, CARRY, CARRIED, ABORT, LOOK_UP = range(96, 101)

@@ -12,13 +12,15 @@ import termios
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple, NoReturn, Protocol  # noqa: UP035
 
-from ringfence.guest import deno, script, transfer, tree, wire
+from ringfence.guest import deno, tree, wire
 from ringfence.guest.descriptors import close_from
+from ringfence.guest.files import transfer
+from ringfence.guest.python import script
 from ringfence.guest.signals import signal
 from ringfence.guest.streams import write_all
 
 if TYPE_CHECKING:
-    from ringfence.guest.ferry import Ferry
+    from ringfence.guest.tunnel import Tunnel
 
 # With a message on the trouble pipe, this status means that the job never started.
 SETUP_FAILED = 125
@@ -63,7 +65,7 @@ class Setup(NamedTuple):
     seeds_apart: bool = False
     python: tuple[str, ...] = ()  # runs Python code, where this interpreter's files are absent
     vacated: Callable[[], object] | None = None  # told as the guest leaves, when no job is left
-    ferry: Ferry | None = None  # for a channel that can't pass descriptors
+    tunnel: Tunnel | None = None  # for a channel that can't pass descriptors
     # Answers each REPORT frame. With nothing, it is also asked ahead of each job's usage.
     reporter: Callable[[bytes], bytes] | None = None
     # Connects a socket to a port inside and gives the errno, if servers aren't at localhost.
@@ -87,11 +89,11 @@ class Become(BaseException):
 
 
 def begin(
-    setup: Setup, tag: int, fds: dict[int, int], trouble: int, order: dict[str, Any] | Pending
+    setup: Setup, tag: int, fds: dict[int, int], trouble: int, spec: dict[str, Any] | Pending
 ) -> NoReturn:
     """Run in the child. `fds` maps the job's numbers to ours."""
     try:
-        own = not isinstance(order, Pending) and order["kind"] == "files"
+        own = not isinstance(spec, Pending) and spec["kind"] == "files"
         if not own:
             for entry in setup.cgroups:
                 os.write(entry, b"0")
@@ -99,28 +101,28 @@ def begin(
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.setsid()
         if setup.fence:
-            setup.fence(setup.seeds_apart and isinstance(order, dict) and is_seed(order))
-        kept = [trouble, setup.workspace, *([order.pipe] if isinstance(order, Pending) else [])]
+            setup.fence(setup.seeds_apart and isinstance(spec, dict) and is_seed(spec))
+        kept = [trouble, setup.workspace, *([spec.pipe] if isinstance(spec, Pending) else [])]
         kept += [setup.observer.outbox] if setup.observer else []
         trouble, workspace, *others = _arrange(fds, kept)
         tree.mark(tag)
         for which, limit in setup.rlimits:
             _limit(which, limit)
         setup.seal(others[-1] if setup.observer else -1)
-        if isinstance(order, Pending):
+        if isinstance(spec, Pending):
             # An observer may be busy sending the order, and would leave a call unanswered.
-            if order.expected and not setup.observer:
-                _rehearse(setup, order.expected == "python")
-            order = _receive(others[0])
-        if order["kind"] != "files":
+            if spec.expected and not setup.observer:
+                _rehearse(setup, spec.expected == "python")
+            spec = _receive(others[0])
+        if spec["kind"] != "files":
             os.close(workspace)
-        if "programs" in order and setup.allow_only:
-            allowed = [*order["programs"], *setup.python[:1]]
-            setup.allow_only(allowed, order["search"] or setup.env["PATH"])
-        if order.get("cpu"):
+        if "programs" in spec and setup.allow_only:
+            allowed = [*spec["programs"], *setup.python[:1]]
+            setup.allow_only(allowed, spec["search"] or setup.env["PATH"])
+        if spec.get("cpu"):
             # A backstop for when the host's monitor is held up.
-            _limit(resource.RLIMIT_CPU, order["cpu"])
-        if order.get("terminal") is not None:
+            _limit(resource.RLIMIT_CPU, spec["cpu"])
+        if spec.get("terminal") is not None:
             fcntl.ioctl(1, termios.TIOCSCTTY, 0)
         os.close(trouble)
     except BaseException as error:
@@ -128,7 +130,7 @@ def begin(
             os.write(trouble, f"{error}".encode(errors="replace")[:1000])
         finally:
             os._exit(SETUP_FAILED)
-    ready = order
+    ready = spec
     if ready["kind"] == "files":
         raise Become(lambda: transfer.perform(ready, workspace, setup.cwd))
     try:
@@ -139,8 +141,8 @@ def begin(
         os._exit(126)
 
 
-def is_seed(order: dict[str, Any]) -> bool:
-    return order["kind"] == "files" and bool(order.get("seed"))
+def is_seed(spec: dict[str, Any]) -> bool:
+    return spec["kind"] == "files" and bool(spec.get("seed"))
 
 
 def _rehearse(setup: Setup, python: bool) -> None:
@@ -182,27 +184,27 @@ def _receive(pipe: int) -> dict[str, Any]:
     while part := os.read(pipe, 65536):
         parts.append(part)
     os.close(pipe)
-    order: dict[str, Any] = marshal.loads(b"".join(parts))
-    return order
+    spec: dict[str, Any] = marshal.loads(b"".join(parts))
+    return spec
 
 
-def _prepare(setup: Setup, order: dict[str, Any]) -> Callable[[], NoReturn]:
+def _prepare(setup: Setup, spec: dict[str, Any]) -> Callable[[], NoReturn]:
     """Replace this process with the job's program, or return the Python code's runner."""
-    if order.get("no_input"):
+    if spec.get("no_input"):
         null = os.open(os.devnull, os.O_RDONLY)
         os.dup2(null, 0)
         os.close(null)
     os.chdir(setup.real_cwd or setup.cwd)
-    if order.get("cwd"):
-        os.chdir(order["cwd"])
-    env = {**setup.env, **order["env"]}
-    kind, argv = order["kind"], order.get("argv", [])
-    if "PYTHONPATH" in setup.env and "PYTHONPATH" in order["env"]:
+    if spec.get("cwd"):
+        os.chdir(spec["cwd"])
+    env = {**setup.env, **spec["env"]}
+    kind, argv = spec["kind"], spec.get("argv", [])
+    if "PYTHONPATH" in setup.env and "PYTHONPATH" in spec["env"]:
         env["PYTHONPATH"] += os.pathsep + setup.env["PYTHONPATH"]
-    path = f"{setup.scripts}/{order.get('name')}"
+    path = f"{setup.scripts}/{spec.get('name')}"
     if kind == "shell":
         shell = "bash" if any(map(os.path.exists, ("/bin/bash", "/usr/bin/bash"))) else "sh"
-        command = order["source"]
+        command = spec["source"]
         if len(command) > _MAX_ARGUMENT:
             _save(path, command)
             command = f". {path}"
@@ -210,26 +212,26 @@ def _prepare(setup: Setup, order: dict[str, Any]) -> Callable[[], NoReturn]:
     if kind == "python":
         if setup.python:
             argv = [*setup.python]
-        elif script.can_run_here(order["env"]):
+        elif script.can_run_here(spec["env"]):
             try:  # noqa: SIM105
-                _save(path, order["source"])
+                _save(path, spec["source"])
             except OSError:
                 pass  # On a full disk it runs all the same, and can make room.
-            return script.prepare(path, order["source"], env, order.get("prelude", ""))
+            return script.prepare(path, spec["source"], env, spec.get("prelude", ""))
         # A script imports from its own folder, and this one stands for a script in the cwd.
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getcwd(), env.get("PYTHONPATH")]))
-        if "prelude" in order:
-            argv = [*argv, "-c", _AFTER_PRELUDE.format(order["prelude"])]
+        if "prelude" in spec:
+            argv = [*argv, "-c", _AFTER_PRELUDE.format(spec["prelude"])]
     if kind == "deno":
         if not os.path.exists(argv[0]):
             os.write(2, b"ringfence: this host's Deno is out of this back end's reach\n")
             os._exit(127)
-        argv, more, files = deno.plan(order, path, setup.cwd, setup.env)
-        for name, content in {**files, path: order["source"]}.items():
+        argv, more, files = deno.plan(spec, path, setup.cwd, setup.env)
+        for name, content in {**files, path: spec["source"]}.items():
             _save(name, content)
         _execute(argv[0], argv, {**env, **more})
     if kind != "argv":
-        _save(path, order["source"])
+        _save(path, spec["source"])
         argv = [*argv, path]
     _execute(argv[0], argv, env)
 

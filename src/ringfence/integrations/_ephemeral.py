@@ -7,9 +7,9 @@ import tempfile
 from pathlib import Path, PurePosixPath
 from typing import IO, cast
 
-from ringfence.guest.records import Entry
-from ringfence.sandbox import archive
-from ringfence.sandbox.origin import Origin
+from ringfence.guest.files.records import Entry
+from ringfence.sandbox.files import archive
+from ringfence.sandbox.files.origin import Origin
 
 
 def without(snapshot: Path, skipped: set[PurePosixPath]) -> IO[bytes]:

@@ -4,8 +4,8 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator
 
-from ringfence.backends.access import match_hidden
 from ringfence.paths import within
+from ringfence.plan.access import match_hidden
 from ringfence.policy import Policy
 
 Files = dict[tuple[int, int], str]  # paths, by device and inode

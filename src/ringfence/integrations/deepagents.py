@@ -6,9 +6,9 @@ import errno
 
 from ringfence.errors import Denied, PolicyError
 from ringfence.integrations import _needs, _reports
-from ringfence.sandbox.blocking import Sandbox
-from ringfence.sandbox.lasting import AsyncSandbox
-from ringfence.sandbox.waiting import block
+from ringfence.sandbox.runtime.waiting import block
+from ringfence.sandbox.sandbox import AsyncSandbox
+from ringfence.sandbox.sync import Sandbox
 from ringfence.status import NOT_STARTED, exit_status
 
 with _needs("deepagents"):

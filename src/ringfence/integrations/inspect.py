@@ -16,8 +16,8 @@ from ringfence.integrations import _needs, _reports
 from ringfence.policy import Policy, format_size, resolve
 from ringfence.policy.wording import quote
 from ringfence.sandbox import pool
-from ringfence.sandbox.files import READ_LIMIT
-from ringfence.sandbox.lasting import AsyncSandbox
+from ringfence.sandbox.files.api import READ_LIMIT
+from ringfence.sandbox.sandbox import AsyncSandbox
 from ringfence.status import NOT_STARTED, exit_status
 
 with _needs("inspect-ai"):

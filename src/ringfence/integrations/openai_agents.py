@@ -17,7 +17,7 @@ from ringfence.integrations import _ephemeral, _hidden, _needs, _reports
 from ringfence.integrations._openai_processes import Processes
 from ringfence.policy import Policy, resolve
 from ringfence.sandbox.approver import Approve
-from ringfence.sandbox.lasting import AsyncSandbox
+from ringfence.sandbox.sandbox import AsyncSandbox
 from ringfence.sandbox.session import OnEvent
 from ringfence.status import NOT_STARTED, exit_status
 
@@ -135,7 +135,7 @@ class _Session(BaseSandboxSession):
         return self._box
 
     async def running(self) -> bool:
-        return self._box is not None and not self._box._session.link.problem
+        return self._box is not None and not self._box._session.connection.problem
 
     async def start(self) -> None:
         attached = await self.running()

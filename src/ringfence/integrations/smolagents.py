@@ -10,13 +10,13 @@ from typing import Any
 
 from ringfence.errors import PolicyError
 from ringfence.gate import Gate
-from ringfence.guest import steps
+from ringfence.guest.python import steps
 from ringfence.integrations import _needs, _reports
 from ringfence.policy import Policy, resolve
 from ringfence.result import Result
 from ringfence.sandbox.approver import Approve
-from ringfence.sandbox.blocking import Sandbox
 from ringfence.sandbox.session import OnEvent
+from ringfence.sandbox.sync import Sandbox
 
 with _needs("smolagents"):
     from PIL import Image

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ringfence import portable
+from ringfence.platform import portable
 from ringfence.result import Denial
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
 from ringfence.events import Request
-from ringfence.sandbox import loop, waiting
 from ringfence.sandbox.reporter import Reporter
+from ringfence.sandbox.runtime import loop, waiting
 
 Approve: TypeAlias = Callable[[Request], bool | Awaitable[bool]]
 
@@ -37,16 +37,16 @@ class Approver:
 
     async def answer(self, request: Request) -> bool:
         answers: list[bool] = []
-        bell = waiting.Bell()
+        condition = waiting.Condition()
 
         def hear(yes: bool) -> None:
             answers.append(yes)
-            bell.ring()
+            condition.notify_all()
 
         with loop.lock:
             self.ask(request, hear)
         try:
-            await bell.until(lambda: answers)
+            await condition.until(lambda: answers)
         finally:
             with loop.lock:
                 self._withdraw(request)

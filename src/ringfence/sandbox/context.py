@@ -6,14 +6,14 @@ from collections.abc import Iterable, Mapping
 
 from ringfence.policy import Policy, RunLimits
 from ringfence.result import Result
-from ringfence.sandbox.lasting import AsyncSandbox
-from ringfence.sandbox.oversight import Call
-from ringfence.sandbox.resident import Place, Resident
+from ringfence.sandbox.admission import Call
+from ringfence.sandbox.repl import Place, ReplProcess
+from ringfence.sandbox.repls import Repls
+from ringfence.sandbox.sandbox import AsyncSandbox
 from ringfence.sandbox.session import OnOutput
-from ringfence.sandbox.workbench import Workbench
 
 
-class Context(Workbench):
+class Context(Repls):
     """Its program starts with the first call. It doesn't outlive a rollback."""
 
     def __init__(self, box: AsyncSandbox, language: str, env: Mapping[str, str], cwd: str) -> None:
@@ -43,6 +43,6 @@ class Context(Workbench):
 
     async def close(self) -> None:
         """End it, with all that it started."""
-        residents: list[Resident | None] = [self._shell, self._interpreter, self._deno]
+        residents: list[ReplProcess | None] = [self._shell, self._interpreter, self._deno]
         for resident in filter(None, residents):
             await resident.dismiss()

@@ -13,15 +13,15 @@ import os
 import socket
 from typing import TYPE_CHECKING, Any
 
-from ringfence.backends import trust, wiring
-from ringfence.backends.wiring import Needs
 from ringfence.errors import PolicyError
 from ringfence.events import Request
-from ringfence.guest.portable import NO_SIGNAL
+from ringfence.plan import network_config, trust
+from ringfence.plan.network_config import Needs
+from ringfence.platform.sockets import NO_SIGNAL
 from ringfence.policy import Policy
 from ringfence.policy.network import check_secret
 from ringfence.result import Denial
-from ringfence.sandbox import loop, waiting
+from ringfence.sandbox.runtime import loop, waiting
 
 if TYPE_CHECKING:
     from ringfence.sandbox.session import Session
@@ -58,7 +58,7 @@ def ends_tls(policy: Policy) -> bool:
 async def needs(policy: Policy, asks: bool) -> Needs:
     asks = asks and not policy.host_network
     if not (policy.allow_hosts or asks) or "wasm" in (policy.isolation, policy.backend):
-        return wiring.NO_NEEDS
+        return network_config.NO_NEEDS
     from ringfence.network import process
 
     process.ensure()  # It starts while the sandbox does.
@@ -77,19 +77,19 @@ class Egress:
 
     def __init__(self, session: Session, values: dict[str, str]) -> None:
         self._session = session
-        self._listeners = session.link.box.listeners
+        self._listeners = session.connection.box.listeners
         self._control: socket.socket | None = None
         self._lookups = self._asked = self._settled = self._shortages = 0
-        self._bell = waiting.Bell()
+        self._condition = waiting.Condition()
         self.placeholders = {name: f"ringfence-{os.urandom(16).hex()}" for name in values}
-        self._on_host = session.link.box.proxy
+        self._on_host = session.connection.box.proxy
         proxied = self._on_host or len(self._listeners) > 1
         self._settings = self._settings_for(values) if proxied else None
         self._wait_for_use()
 
     def _settings_for(self, values: dict[str, str]) -> dict[str, Any]:
         session, policy, get = self._session, self._session.policy, os.environ.get
-        port, login = self._on_host or (wiring.EXPLICIT_PORT, "")
+        port, login = self._on_host or (network_config.EXPLICIT_PORT, "")
         return {
             "allow": policy.allow_hosts,
             "deny": policy.deny_hosts,
@@ -128,7 +128,7 @@ class Egress:
             # The proxy lets go of the sandbox, and gets it anew with the next connection.
             with contextlib.suppress(OSError):
                 control.shutdown(socket.SHUT_WR)
-        await self._bell.until(lambda: self._control is not control)
+        await self._condition.until(lambda: self._control is not control)
 
     async def settle(self) -> None:
         """Wait until all that was refused so far has been reported."""
@@ -138,7 +138,7 @@ class Egress:
             self._asked = number = self._asked + 1
             self._send("settle", number)
             timer = loop.later(_SETTLE_TIME, lambda: self._hear("settled", number), lax=True)
-        await self._bell.until(lambda: self._settled >= number or not self._control)
+        await self._condition.until(lambda: self._settled >= number or not self._control)
         timer.cancel()
 
     def _wait_for_use(self) -> None:
@@ -158,7 +158,7 @@ class Egress:
             if self._shortages < _MOST_SHORTAGES:
                 loop.later(0.2, self._wait_for_use)
             else:  # Or the program would wait, and be blamed for a timeout.
-                self._session.link.fail(f"the sandbox could not reach the proxy: {error}")
+                self._session.connection.fail(f"the sandbox could not reach the proxy: {error}")
         else:
             self._shortages = 0
             loop.watch(self._control.fileno(), self._read)
@@ -206,7 +206,7 @@ class Egress:
             session.reporter.emit("connection", host=details[0], port=details[1])
         elif kind == "settled":
             self._settled = max(self._settled, details[0])
-            self._bell.ring()
+            self._condition.notify_all()
         elif kind == "question" and session.approver:
             control = self._control
 
@@ -228,4 +228,4 @@ class Egress:
             with contextlib.suppress(OSError):
                 control.shutdown(socket.SHUT_RDWR)  # A fork of ours may hold it too.
             control.close()
-            self._bell.ring()
+            self._condition.notify_all()

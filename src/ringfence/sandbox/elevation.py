@@ -8,7 +8,7 @@ from ringfence.errors import Denied, PolicyError
 from ringfence.events import Request
 from ringfence.policy import Policy, format_time
 from ringfence.policy.fields import FIELDS
-from ringfence.sandbox import loop
+from ringfence.sandbox.runtime import loop
 from ringfence.sandbox.session import Session
 
 # What the two boxes have in common.

@@ -10,9 +10,9 @@ import socket
 
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import wire
-from ringfence.guest.portable import NO_SIGNAL
-from ringfence.sandbox import loop
-from ringfence.sandbox.link import Ending, Link
+from ringfence.platform.sockets import NO_SIGNAL
+from ringfence.sandbox.connection import Connection, Ending
+from ringfence.sandbox.runtime import loop
 
 HOST = "127.0.0.1"
 MAX_CONNECTIONS = 64  # at once, for each port; more wait in the kernel's queue
@@ -26,7 +26,7 @@ def check_port(name: str, port: object) -> int:
 
 
 class Exposure:
-    def __init__(self, link: Link, port: int, host_port: int | None) -> None:
+    def __init__(self, connection: Connection, port: int, host_port: int | None) -> None:
         try:
             self._listener = socket.create_server((HOST, host_port or 0))
         except OSError as error:
@@ -35,7 +35,7 @@ class Exposure:
             ) from None
         self._listener.setblocking(False)
         self.address: tuple[str, int] = self._listener.getsockname()
-        self.link, self.port = link, port
+        self.connection, self.port = connection, port
         self._carried: set[_Carried] = set()
         self._listen()
 
@@ -79,7 +79,7 @@ class _Carried:
         self._client = client
         self._unsent = bytearray()
         self._server_done = False
-        self._job = exposure.link.start({"kind": "dial", "port": exposure.port}, self)
+        self._job = exposure.connection.start({"kind": "dial", "port": exposure.port}, self)
         self._job.on_sent = self._step
         self._step()
 

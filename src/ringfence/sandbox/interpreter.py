@@ -13,10 +13,10 @@ from ringfence import guest
 from ringfence.guest import wire
 from ringfence.policy import RunLimits, format_size
 from ringfence.result import CellError, Denial, Result
-from ringfence.sandbox import orders
+from ringfence.sandbox import job_specs
+from ringfence.sandbox.job_specs import JobSpec
 from ringfence.sandbox.masking import mask_cell
-from ringfence.sandbox.orders import Order
-from ringfence.sandbox.resident import Resident
+from ringfence.sandbox.repl import ReplProcess
 from ringfence.sandbox.session import OnOutput
 
 MAX_DISPLAYS = 16 << 20  # bytes for one cell
@@ -26,21 +26,23 @@ MAX_TEXT = 1 << 20  # characters of a value or a traceback
 _BINARY = ("image/png", "image/jpeg", "image/gif", "application/pdf")
 
 
-class Interpreter(Resident):
+class Interpreter(ReplProcess):
     max_answer = MAX_DISPLAYS + 3 * 12 * MAX_TEXT
     extracts = False  # whether displays come with the data behind them
 
-    def order(self) -> Order:
-        order = self.session.complete(orders.for_code(_source("kernel.py"), "python"), *self.place)
+    def spec(self) -> JobSpec:
+        spec = self.session.complete(
+            job_specs.for_code(_source("kernel.py"), "python"), *self.place
+        )
         blanks = {
-            "PRELUDE": order.pop("prelude", ""),  # It is for the cells, not the kernel's imports.
+            "PRELUDE": spec.pop("prelude", ""),  # It is for the cells, not the kernel's imports.
             "EXTRACTS": _source("extracts.py") if self.extracts else "",
         }
         for name, text in blanks.items():
-            order["source"] = order["source"].replace(
+            spec["source"] = spec["source"].replace(
                 f'\n{name} = ""'.encode(), f"\n{name} = {text!r}".encode(), 1
             )
-        return order | {"no_input": True}
+        return spec | {"no_input": True}
 
     def status(self, answer: bytes) -> int:
         return 0 if answer.startswith(b"0 ") else 1
@@ -48,7 +50,7 @@ class Interpreter(Resident):
     async def run(
         self, code: str, limits: RunLimits, on_output: OnOutput | None, env: dict[str, str]
     ) -> Result:
-        source = orders.for_code(code, "python")["source"]
+        source = job_specs.for_code(code, "python")["source"]
 
         def request(number: int, most: int) -> bytes:
             payload = marshal.dumps((number, source, most, MAX_DISPLAYS, env), wire.MARSHAL_VERSION)
@@ -71,7 +73,9 @@ class Interpreter(Resident):
 
 @functools.cache
 def _source(name: str) -> str:
-    with open(os.path.join(os.path.dirname(guest.__file__), name), encoding="utf-8") as file:
+    with open(
+        os.path.join(os.path.dirname(guest.__file__), "python", name), encoding="utf-8"
+    ) as file:
         return file.read()
 
 

@@ -8,21 +8,22 @@ import os
 import weakref
 from collections.abc import Callable
 
-from ringfence.backends import access, system
 from ringfence.errors import Unavailable
 from ringfence.extras import install_command
 from ringfence.guest import wire
 from ringfence.languages.deno import launch, permissions, refusals
 from ringfence.languages.deno.permissions import Paths
 from ringfence.paths import within
+from ringfence.plan import access, system
 from ringfence.policy import Policy, RunLimits
 from ringfence.result import Denial, Result
-from ringfence.sandbox import loop, masking, orders, waiting
+from ringfence.sandbox import job_specs, masking
+from ringfence.sandbox.connection import Ending
 from ringfence.sandbox.interpreter import MAX_DISPLAYS, Interpreter
-from ringfence.sandbox.link import Ending
-from ringfence.sandbox.orders import Order
-from ringfence.sandbox.resident import Turn
+from ringfence.sandbox.job_specs import JobSpec
+from ringfence.sandbox.repl import Turn
 from ringfence.sandbox.run import MAX_DENIALS, Run
+from ringfence.sandbox.runtime import loop, waiting
 from ringfence.sandbox.session import OnOutput, Session, check_callback
 
 _LONGEST_CRASH = 1 << 15  # bytes that V8 prints after it says why
@@ -36,7 +37,7 @@ class Wall:
         self.policy = policy = session.policy
         self.program = _program(policy)
         self.paths = _paths(policy, session.inside)
-        self._tools = session.link.box.tools is not None
+        self._tools = session.connection.box.tools is not None
         self._permissions = permissions.derive(policy, self.paths, asks=bool(session.approver))
 
     @classmethod
@@ -45,12 +46,12 @@ class Wall:
             _walls[session] = await waiting.offload(lambda: cls(session))
         return _walls[session]
 
-    def complete(self, order: Order) -> Order:
-        launch.check(self.policy, order["env"])
-        if "programs" in order:
-            order["programs"].append(self.program)
-        details = launch.details(self.program, self.policy, self._permissions, order, self._tools)
-        return order | details
+    def complete(self, spec: JobSpec) -> JobSpec:
+        launch.check(self.policy, spec["env"])
+        if "programs" in spec:
+            spec["programs"].append(self.program)
+        details = launch.details(self.program, self.policy, self._permissions, spec, self._tools)
+        return spec | details
 
 
 def describe(policy: Policy) -> list[str]:
@@ -121,7 +122,7 @@ class Witness:
         if ending.status & 0x7F and any(words in self._stderr for words in launch.OUT_OF_MEMORY):
             run.reason = run.reason or "memory"
         elif not run.denials:
-            folder = self._session.link.cwd
+            folder = self._session.connection.cwd
             self._deny(refusals.from_last_words(self._stderr, folder, wall.policy, wall.paths))
 
     def _deny(self, denial: Denial | None) -> None:
@@ -156,18 +157,18 @@ class ScriptRun(Run):
 
 async def execute(
     session: Session,
-    order: Order,
+    spec: JobSpec,
     limits: RunLimits,
     stdin: bytes | None,
     on_output: OnOutput | None,
 ) -> Result:
     check_callback("on_output", on_output)
     wall = await Wall.of(session)
-    order = wall.complete(order) | {"notes": True, "no_input": stdin is None, "hurried": False}
+    spec = wall.complete(spec) | {"notes": True, "no_input": stdin is None, "hurried": False}
     run = ScriptRun(session, wall, limits, streamed=on_output is not None)
     with loop.lock:
         session.require_open()
-        run.start(order)
+        run.start(spec)
         if stdin is not None:
             run.job.write(stdin)
             run.job.write(None)
@@ -180,10 +181,10 @@ class ScriptInterpreter(Interpreter):
     _wall: Wall
     _witness: Witness | None = None
 
-    def order(self) -> Order:
-        kernel = orders.for_code(launch.source("kernel.js"), "javascript")
-        order = self.session.complete(kernel, *self.place)
-        return self._wall.complete(order) | {"no_input": True}
+    def spec(self) -> JobSpec:
+        kernel = job_specs.for_code(launch.source("kernel.js"), "javascript")
+        spec = self.session.complete(kernel, *self.place)
+        return self._wall.complete(spec) | {"no_input": True}
 
     async def run_in(
         self,

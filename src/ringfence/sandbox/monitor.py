@@ -14,9 +14,10 @@ from ringfence.backends.base import Sample
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.policy import Policy, RunLimits
-from ringfence.sandbox import loop, vigil
-from ringfence.sandbox.link import Link
+from ringfence.sandbox import idle_watcher
+from ringfence.sandbox.connection import Connection
 from ringfence.sandbox.reporter import Reporter
+from ringfence.sandbox.runtime import loop
 from ringfence.sandbox.throttle import Throttle
 
 if TYPE_CHECKING:
@@ -35,13 +36,13 @@ _STILL_TIME = 1.0  # until sampling stops; by then even its slow parts have been
 
 
 class Monitor:
-    def __init__(self, link: Link, policy: Policy, reporter: Reporter) -> None:
-        self.link = link
+    def __init__(self, connection: Connection, policy: Policy, reporter: Reporter) -> None:
+        self.connection = connection
         self.policy = policy
         self.runs: list[Run] = []
         self.sample = Sample()
         self.peak_memory = 0
-        self.throttle = Throttle(link, policy)
+        self.throttle = Throttle(connection, policy)
         self.redactor = reporter.redactor
         self.is_elevated = False
         self.residents = self._written_at_survey = self._disk_excused = 0
@@ -49,7 +50,7 @@ class Monitor:
         self.reporter = reporter
         self._warned: set[str] = set()
         self._timer: loop.Timer | None = None
-        self._interval = link.box.interval
+        self._interval = connection.box.interval
         self._calm = self.sample
         self._crowded: tuple[float, Sample] | None = None
         self._has_moved: Callable[[], bool] | None = None
@@ -66,13 +67,13 @@ class Monitor:
         policy = self.policy
         checked = {name: "check" for name in _RULES if getattr(policy, name) is not None}
         checked |= {n: "check" for n in ("deny_patterns", "restricted") if getattr(policy, n)}
-        if policy.allow_commands is not None and self.link.blueprint.confines_programs:
+        if policy.allow_commands is not None and self.connection.blueprint.confines_programs:
             checked["allow_commands"] = "landlock"
         proxied = checked | {
             name: "proxy" for name in ("secrets", "bandwidth") if getattr(self.policy, name)
         }
         return (
-            self.link.blueprint.enforced
+            self.connection.blueprint.enforced
             | proxied
             | {name: "monitor" for name, limit in own if limit}
         )
@@ -86,18 +87,18 @@ class Monitor:
         for other in self.runs:
             other.alone = False
         if not self.runs:
-            self.link.box.begin_run()
+            self.connection.box.begin_run()
         self.runs.append(run)
-        self._interval = self.link.box.interval
+        self._interval = self.connection.box.interval
         self._stir()
         return self.sample
 
     def refresh(self) -> Sample:
         """Take a sample, and give each run what it shows."""
-        if self.link.closed:
+        if self.connection.closed:
             return self.sample
         try:
-            before, now = self.sample, self.link.box.sample()
+            before, now = self.sample, self.connection.box.sample()
         except OSError as error:
             raise SandboxError(f"could not measure the sandbox: {error}") from None
         self.sample = now
@@ -118,7 +119,7 @@ class Monitor:
         if overflowing:
             self._disk_excused = now.disk + _SCRIPT_ROOM
             self._stop_writers(now.disk)
-        counted_here = self.link.blueprint.enforced.get("processes") == "monitor"
+        counted_here = self.connection.blueprint.enforced.get("processes") == "monitor"
         if counted_here and now.tasks > (policy.processes or now.tasks):
             self._stop_crowd()  # No kernel refuses its forks.
         return now
@@ -130,9 +131,12 @@ class Monitor:
         for run in list(self.runs) if everything else foreground:
             run.stop("disk")
         if everything:
-            self.link.send(wire.KILL_ALL)
-        if self.link.box.has_own_kernel and used > 4 * (self.policy.disk or 0) + 2 * _DISK_SLACK:
-            self.link.fail("the sandbox went on writing past its disk limit, and was ended")
+            self.connection.send(wire.KILL_ALL)
+        if (
+            self.connection.box.has_own_kernel
+            and used > 4 * (self.policy.disk or 0) + 2 * _DISK_SLACK
+        ):
+            self.connection.fail("the sandbox went on writing past its disk limit, and was ended")
 
     def needs_survey(self, written: int) -> bool:
         """Whether the disk must be measured as a run ends, with `written` bytes sent to it so far.
@@ -140,7 +144,7 @@ class Monitor:
         The box goes by free space, in which somebody's deletions can hide a burst.
         """
         unseen = self.sample.disk + written - self._written_at_survey
-        by_walking = self.link.blueprint.enforced.get("disk") == "monitor"
+        by_walking = self.connection.blueprint.enforced.get("disk") == "monitor"
         if (
             by_walking
             and written > self._written_at_survey
@@ -148,7 +152,7 @@ class Monitor:
         ):
             self._written_at_survey = written
             return True
-        return self.link.box.survey_due(final=True)
+        return self.connection.box.survey_due(final=True)
 
     def warn(self, limit: str, current: float, most: float | None, warned: set[str]) -> None:
         if most is not None and current >= WARNING_SHARE * most and limit not in warned:
@@ -159,7 +163,7 @@ class Monitor:
         if self._timer:
             self._timer.cancel()
         self._timer = None
-        if self.link.problem or not (self.runs or self.sample.tasks):
+        if self.connection.problem or not (self.runs or self.sample.tasks):
             return self._stir()
         now, routine = time.monotonic(), math.inf if self._resting else self._interval
         wait = min([routine, *(run.next_look() - now for run in self.runs)])
@@ -169,16 +173,16 @@ class Monitor:
     def _stir(self) -> None:
         if self._resting:
             self._resting, self._has_moved = False, None
-            vigil.drop(self._look)
+            idle_watcher.drop(self._look)
 
     def _rest_if_still(self, interval: float, started: float) -> None:
-        """A sample can't change while no process runs, so the vigil then takes over."""
-        if started < self._still_at or self.surveying or self.link.problem:
+        """A sample can't change while no process runs, so the idle watcher then takes over."""
+        if started < self._still_at or self.surveying or self.connection.problem:
             return
         if self._has_moved and not self._has_moved():
             self._resting = True
-            return vigil.keep(interval, self._has_moved, self._look)
-        self._has_moved = self.link.box.pulse(self.sample.tasks)
+            return idle_watcher.keep(interval, self._has_moved, self._look)
+        self._has_moved = self.connection.box.activity_check(self.sample.tasks)
         self._still_at = time.monotonic() + _STILL_TIME + 20 * self._longest_look
 
     def _look(self) -> None:
@@ -188,7 +192,7 @@ class Monitor:
             now = self.refresh()
         except Exception as error:
             # Unwatched, it would have no limits.
-            return self.link.fail(f"the sandbox could not be watched, and was ended: {error}")
+            return self.connection.fail(f"the sandbox could not be watched, and was ended: {error}")
         self._longest_look = max(self._longest_look, time.monotonic() - started)
         busy = now.cpu_time > before.cpu_time
         self._look_for_bomb(now, started)
@@ -196,17 +200,17 @@ class Monitor:
         self.throttle.apply(now)
         for run in list(self.runs):
             run.check_time(started)
-        may_write = busy or self.link.box.has_own_kernel
-        if may_write and not self.surveying and self.link.box.survey_due(final=False):
+        may_write = busy or self.connection.box.has_own_kernel
+        if may_write and not self.surveying and self.connection.box.survey_due(final=False):
             self.surveying = True
             loop.in_background(self._survey)
-        base = self.link.box.interval
+        base = self.connection.box.interval
         if self.policy.disk_rate and (busy or was_paused) and not self.throttle.paused:
             self._interval = _BURST_TIME
         elif busy or was_paused or self.throttle.paused or self._crowded:
             self._interval = base
         else:
-            slowest = base * (2 if self.runs and self.link.box.polices_memory else _SLOWEST)
+            slowest = base * (2 if self.runs and self.connection.box.polices_memory else _SLOWEST)
             self._interval = min(self._interval * 1.5, slowest)
             if self._interval == slowest:
                 self._rest_if_still(slowest, started)
@@ -216,7 +220,7 @@ class Monitor:
 
     def _survey(self) -> None:
         try:
-            self.link.box.survey()
+            self.connection.box.survey()
         finally:
             with loop.lock:
                 self.surveying = False
@@ -247,6 +251,6 @@ class Monitor:
             self._stop_crowd()
 
     def _stop_crowd(self) -> None:
-        self.link.send(wire.KILL_CROWD)
+        self.connection.send(wire.KILL_CROWD)
         for run in list(self.runs):
             run.blame("processes")

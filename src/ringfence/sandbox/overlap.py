@@ -3,8 +3,8 @@
 import warnings
 from collections.abc import Sequence
 
-from ringfence import portable
 from ringfence.paths import within
+from ringfence.platform import portable
 
 _written: dict[object, tuple[str, Sequence[str]]] = {}  # each box's sandbox, and its paths
 

@@ -11,15 +11,16 @@ import time
 from collections import deque
 from functools import partial
 
-from ringfence import portable, state
+from ringfence import state
 from ringfence.backends import selection
 from ringfence.backends.base import Blueprint
-from ringfence.backends.wiring import Needs
 from ringfence.errors import Busy, PolicyError, RingfenceError, SandboxError, Unavailable
+from ringfence.plan.network_config import Needs
+from ringfence.platform import portable
 from ringfence.policy import Policy
-from ringfence.sandbox import link as links
-from ringfence.sandbox import loop, waiting
-from ringfence.sandbox.link import Link
+from ringfence.sandbox import connection as connections
+from ringfence.sandbox.connection import Connection
+from ringfence.sandbox.runtime import loop, waiting
 
 MAX_SHELVES = 8
 IDLE_TIME = 60.0
@@ -36,7 +37,7 @@ class _Shelf:
 
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint = blueprint
-        self.spares: deque[Link] = deque()
+        self.spares: deque[Connection] = deque()
         # Most walls around the user's own paths are wanted only once.
         self.depth = -1 if blueprint.has_host_paths else 0
         self.most = _setting("RINGFENCE_POOL_SIZE", min(16, max(4, 2 * (os.cpu_count() or 1))))
@@ -53,7 +54,7 @@ class _Shelf:
         self._expiry = loop.later(IDLE_TIME, self._expire)
         blueprint.retain()
 
-    def take(self) -> Link | None:
+    def take(self) -> Connection | None:
         self.used = time.monotonic()
         # Warming a spare up shortens its run but adds work, which back-to-back runs can't hide.
         self._has_time = self.used - self.released_at > _BACK_TO_BACK
@@ -79,13 +80,13 @@ class _Shelf:
     def _begin_refill(self) -> None:
         self._refill_due = 0.0
         _refilling.add(self)
-        (loop.in_background if self.blueprint.starts_slowly else loop.chore)(self._add)
+        (loop.in_background if self.blueprint.starts_slowly else loop.call_soon)(self._add)
 
     def _add(self) -> None:
         spare = None
         if self.open:
             with contextlib.suppress(RingfenceError, OSError):  # The next caller meets it too.
-                spare = Link(self.blueprint, self.last_kind if self._has_time else "")
+                spare = Connection(self.blueprint, self.last_kind if self._has_time else "")
         with loop.lock:
             self._refill, self._refill_due = None, math.inf
             if spare and self.open:
@@ -94,7 +95,7 @@ class _Shelf:
             elif spare:
                 spare.close()
             _refilling.discard(self)
-            _refilled.ring()
+            _refilled.notify_all()
 
     def _expire(self) -> None:
         left = self.used + IDLE_TIME - time.monotonic()
@@ -115,10 +116,10 @@ class _Shelf:
 _shelves: dict[Blueprint, _Shelf] = {}
 _in_use: set[object] = set()
 _refilling: set[_Shelf] = set()
-_refilled = waiting.Bell()
+_refilled = waiting.Condition()
 
 
-async def acquire(policy: Policy, needs: Needs, beside: Link | None) -> Link:
+async def acquire(policy: Policy, needs: Needs, beside: Connection | None) -> Connection:
     """A ready box that nothing has used. Give it to `release` afterwards."""
     place = object()
     with loop.lock:
@@ -128,18 +129,18 @@ async def acquire(policy: Policy, needs: Needs, beside: Link | None) -> Link:
         if len(_in_use) > _FEW:
             portable.allow_descriptors(_DESCRIPTORS_EACH * len(_in_use))
     try:
-        # A spare, or the spawner, may have died a moment ago; that is worth one more try.
+        # A spare, or the fork server, may have died a moment ago; that is worth one more try.
         try:
-            link = await _obtain(policy, needs, beside)
+            connection = await _obtain(policy, needs, beside)
         except SandboxError:
-            link = await _obtain(policy, needs, beside)
-        _in_use.add(link)
-        return link
+            connection = await _obtain(policy, needs, beside)
+        _in_use.add(connection)
+        return connection
     finally:
         _in_use.discard(place)
 
 
-async def _obtain(policy: Policy, needs: Needs, beside: Link | None) -> Link:
+async def _obtain(policy: Policy, needs: Needs, beside: Connection | None) -> Connection:
     if beside:  # Only the same back end can share its files.
         policy = policy.replace(backend=beside.blueprint.backend)
     while True:
@@ -150,7 +151,7 @@ async def _obtain(policy: Policy, needs: Needs, beside: Link | None) -> Link:
         except OSError as error:
             raise SandboxError(f"could not prepare a sandbox: {error}") from None
         try:
-            link = await _start(blueprint, beside)
+            connection = await _start(blueprint, beside)
         except (Unavailable, SandboxError):
             if not await waiting.offload(partial(selection.rules_out, blueprint.backend, policy)):
                 raise
@@ -159,10 +160,10 @@ async def _obtain(policy: Policy, needs: Needs, beside: Link | None) -> Link:
                     shelf.close()
         else:
             selection.confirm(blueprint.backend, policy)
-            return link
+            return connection
 
 
-async def _start(blueprint: Blueprint, beside: Link | None) -> Link:
+async def _start(blueprint: Blueprint, beside: Connection | None) -> Connection:
     with loop.lock:
         shelf = _shelves.pop(blueprint) if blueprint in _shelves else _Shelf(blueprint)
         _shelves[blueprint] = shelf
@@ -172,54 +173,57 @@ async def _start(blueprint: Blueprint, beside: Link | None) -> Link:
         if beside and beside.problem:
             raise SandboxError(beside.problem)
         # Under the lock, the other box can't be released while it lends its files.
-        spare = Link(blueprint, beside=beside) if beside else spare
+        spare = Connection(blueprint, beside=beside) if beside else spare
     may_block = blueprint.copies_files or blueprint.starts_slowly
-    link = spare or (await _start_aside(blueprint) if may_block else Link(blueprint))
+    connection = spare or (await _start_aside(blueprint) if may_block else Connection(blueprint))
     try:
-        await link.bell.until(lambda: link.ready or link.problem)
+        await connection.condition.until(lambda: connection.ready or connection.problem)
         if spare:
             with loop.lock:
-                link.catch_up()
-                while link.problem and shelf.spares:  # What ended one may have ended them all.
+                connection.catch_up()
+                while (
+                    connection.problem and shelf.spares
+                ):  # What ended one may have ended them all.
                     shelf.spares.pop().close()
-        if link.refused:
+        if connection.refused:
             fix = "see `ringfence doctor`, or name another back end"
-            if link.problem.endswith(os.strerror(errno.ENOSPC)):
+            if connection.problem.endswith(os.strerror(errno.ENOSPC)):
                 fix = f"make room in {state.state_root()}, or {fix}"
             raise Unavailable(
-                f"backend: {blueprint.backend} could not build the sandbox: {link.problem}; {fix}"
+                f"backend: {blueprint.backend} could not build the sandbox: "
+                f"{connection.problem}; {fix}"
             )
-        if link.problem:
-            raise SandboxError(link.problem)
+        if connection.problem:
+            raise SandboxError(connection.problem)
     except BaseException:
         with loop.lock:
-            link.close()
+            connection.close()
         raise
-    return link
+    return connection
 
 
-async def _start_aside(blueprint: Blueprint) -> Link:
-    made: list[Link] = []
+async def _start_aside(blueprint: Blueprint) -> Connection:
+    made: list[Connection] = []
     try:
-        await waiting.offload(lambda: made.append(Link(blueprint)), finish=True)
+        await waiting.offload(lambda: made.append(Connection(blueprint)), finish=True)
     except BaseException:
         with loop.lock:
-            for link in made:
-                link.close()
+            for connection in made:
+                connection.close()
         raise
     return made[0]
 
 
-def release(link: Link, *, spent: bool = False) -> None:
+def release(connection: Connection, *, spent: bool = False) -> None:
     """With `spent`, its last job is over, and the caller needn't wait while the guest dies."""
     with loop.lock:
-        _in_use.discard(link)
-        if spent and not link.problem:
-            loop.later(_AFTER_RUN, link.close, lax=True)
+        _in_use.discard(connection)
+        if spent and not connection.problem:
+            loop.later(_AFTER_RUN, connection.close, lax=True)
         else:
-            link.close()
-        if shelf := _shelves.get(link.blueprint):
-            shelf.last_kind, shelf.released_at = link.first_kind, time.monotonic()
+            connection.close()
+        if shelf := _shelves.get(connection.blueprint):
+            shelf.last_kind, shelf.released_at = connection.first_kind, time.monotonic()
             shelf.refill(_AFTER_RUN)
 
 
@@ -229,10 +233,10 @@ def drain() -> None:
         for shelf in list(_shelves.values()):
             shelf.close()
     waiting.block(_refilled.until(lambda: not _refilling))
-    for link in links.live - _in_use:
+    for connection in connections.live - _in_use:
         with loop.lock:
-            link.close()
-        waiting.block(link.bell.until(lambda: link.released))  # noqa: B023
+            connection.close()
+        waiting.block(connection.condition.until(lambda: connection.released))  # noqa: B023
 
 
 def cap() -> int:
@@ -252,14 +256,14 @@ def end_all() -> None:
     with loop.lock:
         for shelf in _shelves.values():
             shelf.open = False
-        for link in list(links.live):
-            link.fail("the program is exiting")
+        for connection in list(connections.live):
+            connection.fail("the program is exiting")
 
 
 def _forget_in_child() -> None:
-    for link in links.live:
-        link.forget()
-    links.live.clear()
+    for connection in connections.live:
+        connection.forget()
+    connections.live.clear()
     _shelves.clear()
     _in_use.clear()
     _refilling.clear()

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 from ringfence.errors import PolicyError
 from ringfence.guest import wire
 from ringfence.result import Result
-from ringfence.sandbox import loop, orders, waiting
+from ringfence.sandbox import job_specs
 from ringfence.sandbox.capture import TextStreams
 from ringfence.sandbox.run import Run
+from ringfence.sandbox.runtime import loop, waiting
 from ringfence.sandbox.session import Session
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class AsyncProcess:
 
     async def write(self, data: str | bytes) -> None:
         """Send input, waiting while the program is behind. `BrokenPipeError` once it takes none."""
-        job, content = self._run.job, orders.input_bytes(data) or b""
+        job, content = self._run.job, job_specs.input_bytes(data) or b""
         with loop.lock:
             if not job.takes_input:
                 raise BrokenPipeError(errno.EPIPE, "The program takes no more input")
@@ -47,7 +48,7 @@ class AsyncProcess:
             if self._writes_sent >= number:
                 return
         with self._not_reading():
-            await job.bell.until(lambda: job.input_sent)
+            await job.condition.until(lambda: job.input_sent)
         if self._writes_sent < number:
             raise BrokenPipeError(errno.EPIPE, "The program left some of its input unread")
 
@@ -76,7 +77,7 @@ class AsyncProcess:
         """Set the size of the program's terminal."""
         if not self._on_terminal:
             raise PolicyError("resize: this program has no terminal; spawn it with pty=True")
-        size = wire.SIZE.pack(*orders.terminal_size((rows, columns)))
+        size = wire.SIZE.pack(*job_specs.terminal_size((rows, columns)))
         with loop.lock:
             self._run.job.send(wire.RESIZE, size)
 
@@ -95,7 +96,7 @@ class AsyncProcess:
         """Make the program wait for this caller to read. Its pid, if the order had `tell_pid`."""
         self._read_by(_caller())
         job = self._run.job
-        await job.bell.until(lambda: job.pid is not None or not job.running)
+        await job.condition.until(lambda: job.pid is not None or not job.running)
         return job.pid
 
     @property
@@ -141,8 +142,8 @@ class AsyncProcess:
             if not self._run.done:
                 self._run.stop("cancelled")
             else:
-                self._session.link.send(wire.KILL, self._run.job.number)
-        await self._run.bell.until(lambda: self._run.done)
+                self._session.connection.send(wire.KILL, self._run.job.number)
+        await self._run.condition.until(lambda: self._run.done)
 
     async def wait(self) -> Result:
         """Wait for the program's end. Cancelling or interrupting the wait kills the program."""

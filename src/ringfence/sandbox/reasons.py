@@ -2,7 +2,7 @@
 
 import signal
 
-from ringfence import portable
+from ringfence.platform import portable
 from ringfence.policy import Policy, RunLimits, format_size, format_time
 
 

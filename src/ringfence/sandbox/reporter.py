@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from ringfence.errors import RingfenceError
 from ringfence.events import Event
-from ringfence.sandbox import loop
-from ringfence.sandbox.waiting import Bell
+from ringfence.sandbox.runtime import loop
+from ringfence.sandbox.runtime.waiting import Condition
 
 if TYPE_CHECKING:
     import logging
@@ -49,7 +49,7 @@ class Reporter:
         self._waiting: deque[Event] = deque(maxlen=MAX_WAITING)
         self._busy = False
         self._thread: int | None = None
-        self._bell = Bell()
+        self._condition = Condition()
 
     @property
     def is_heard(self) -> bool:
@@ -74,7 +74,7 @@ class Reporter:
 
     async def flush(self) -> None:
         if self._busy and self._thread != threading.get_ident():
-            await self._bell.until(lambda: not self._busy)
+            await self._condition.until(lambda: not self._busy)
 
     def _deliver(self) -> None:
         self._thread = threading.get_ident()
@@ -82,7 +82,7 @@ class Reporter:
             with loop.lock:
                 if not self._waiting:
                     self._busy, self._thread = False, None
-                    return self._bell.ring()
+                    return self._condition.notify_all()
                 event = self._waiting.popleft()
             try:
                 self._pass_on(event)

@@ -10,16 +10,17 @@ import os
 import time
 from typing import Any
 
-from ringfence import portable
 from ringfence.backends.base import Sample
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
+from ringfence.platform import portable
 from ringfence.policy import RunLimits
 from ringfence.result import Denial, Result, Usage
-from ringfence.sandbox import loop, reasons, waiting
+from ringfence.sandbox import reasons
 from ringfence.sandbox.capture import Backlog, Capture
-from ringfence.sandbox.link import Ending, Job
+from ringfence.sandbox.connection import Ending, Job
 from ringfence.sandbox.monitor import WARNING_SHARE, Monitor
+from ringfence.sandbox.runtime import loop, waiting
 
 KILL_TIME = 5.0  # seconds that the guest has to end a run, before the whole box is ended
 _NAMES = {wire.STDOUT: "stdout", wire.STDERR: "stderr"}
@@ -50,7 +51,7 @@ class Run:
         self.denials: dict[Denial, None] = {}
         redactor = monitor.redactor
         self._masks = {kind: redactor.stream() for kind in _NAMES} if redactor else {}
-        self.bell = waiting.Bell()
+        self.condition = waiting.Condition()
         self.backlog = Backlog()
         self.capture = Capture(limits.output, limits.overflow == "truncate")
         self.reason = ""
@@ -67,11 +68,11 @@ class Run:
         self._measuring = False
         self._stopped_at = self._ended_at = math.inf
 
-    def start(self, order: dict[str, Any]) -> None:
-        self.on_terminal = "terminal" in order
+    def start(self, spec: dict[str, Any]) -> None:
+        self.on_terminal = "terminal" in spec
         self._begin()
         try:
-            self.job = self._monitor.link.start(order, self)
+            self.job = self._monitor.connection.start(spec, self)
         except BaseException:
             self._monitor.runs.remove(self)
             raise
@@ -128,7 +129,7 @@ class Run:
         if self.done:
             return
         if now >= self._stopped_at + KILL_TIME:
-            return self._monitor.link.fail("the sandbox did not end a run when told to")
+            return self._monitor.connection.fail("the sandbox did not end a run when told to")
         timeout, cpu_time, warn = self.limits.timeout, self.limits.cpu_time, self._monitor.warn
         warn("timeout", now - self._started_at, timeout, self._warned)
         if timeout is not None and now - self._started_at >= timeout:
@@ -178,7 +179,7 @@ class Run:
             passed = data
         if self.streamed and passed:
             self.backlog.add(stream, passed, keep_all=self.paced)
-            self.bell.ring()
+            self.condition.notify_all()
         if self.limits.output is not None:
             self._monitor.warn("output", capture.total, self.limits.output, self._warned)
             if capture.truncated and self.limits.overflow == "kill":
@@ -208,7 +209,7 @@ class Run:
 
     def _survey(self) -> None:
         try:
-            self._monitor.link.box.survey()
+            self._monitor.connection.box.survey()
             with loop.lock:
                 self._monitor.refresh()
         finally:
@@ -219,7 +220,7 @@ class Run:
         self.settled = True
         self._monitor.runs.remove(self)
         self._monitor.schedule()
-        self.bell.ring()
+        self.condition.notify_all()
 
     def pace(self, paced: bool) -> None:
         self.paced = paced
@@ -227,7 +228,7 @@ class Run:
 
     async def next_chunk(self) -> tuple[str, bytes] | None:
         """The next piece of output, or None after the last."""
-        await self.bell.until(lambda: self.backlog or self.done)
+        await self.condition.until(lambda: self.backlog or self.done)
         with loop.lock:
             if not self.backlog:
                 return None
@@ -240,10 +241,10 @@ class Run:
         with loop.lock:
             self.streamed = self.paced = False
             self.stop("cancelled")
-        await self.bell.until(lambda: self.settled)
+        await self.condition.until(lambda: self.settled)
 
     async def result(self) -> Result:
-        await self.bell.until(lambda: self.settled)
+        await self.condition.until(lambda: self.settled)
         monitor = self._monitor
         if not self.reason and monitor.throttle.disk_debt:
             await self._pay_for_writes()
@@ -283,7 +284,7 @@ class Run:
     def _conclude(self, ending: Ending) -> Result:
         number = ending.status & 0x7F or None
         exit_code = None if number else ending.status >> 8 & 0xFF
-        link, policy = self._monitor.link, self._monitor.policy
+        connection, policy = self._monitor.connection, self._monitor.policy
         cpu_time = self._own_cpu_time(ending)
         reason = self.reason or (ending.status and self._cause_of_failure(ending, cpu_time))
         reason = reason or ("signaled" if number else "exited")
@@ -305,7 +306,7 @@ class Run:
             stderr_bytes=self.capture.content("stderr"),
             truncated=self.capture.truncated,
             usage=Usage(self._ended_at - self._started_at, cpu_time, peak),
-            backend=link.blueprint.backend,
+            backend=connection.blueprint.backend,
             enforced=self._monitor.enforced(self.limits),
             denials=list(self.denials),
         )

@@ -10,20 +10,21 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from ringfence import portable
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.events import Event
+from ringfence.platform import portable
 from ringfence.policy import Policy, RunLimits, format_time
 from ringfence.result import Denial, Result, Usage
-from ringfence.sandbox import egress, loop, masking, orders, overlap, pool, waiting
+from ringfence.sandbox import egress, job_specs, masking, overlap, pool
 from ringfence.sandbox.approver import Approve, Approver
 from ringfence.sandbox.capture import TextStreams
-from ringfence.sandbox.link import Link
+from ringfence.sandbox.connection import Connection
+from ringfence.sandbox.files.tripwire import Tripwire, replaced
+from ringfence.sandbox.job_specs import JobSpec, StrPath
 from ringfence.sandbox.monitor import WARNING_SHARE, Monitor
-from ringfence.sandbox.orders import Order, StrPath
 from ringfence.sandbox.reporter import Reporter
 from ringfence.sandbox.run import Run
-from ringfence.sandbox.tripwire import Tripwire, replaced
+from ringfence.sandbox.runtime import loop, waiting
 
 if TYPE_CHECKING:
     from ringfence.audit import Recorder
@@ -64,7 +65,7 @@ class Session:
         self,
         name: str,
         policy: Policy,
-        link: Link,
+        connection: Connection,
         hooks: Hooks,
         secrets: dict[str, str],
         opened_at: float,
@@ -72,7 +73,7 @@ class Session:
         """Hold the loop's lock."""
         self.id = name
         self.policy = policy
-        self.link = link
+        self.connection = connection
         self.recordings: list[waiting.Task[Result]] = []
         self._used_beside = Usage()
         self.beside: Session | None = None
@@ -80,37 +81,37 @@ class Session:
         self._hooks = hooks
         redactor, recorder = (
             masking.redactor_for(policy, secrets),
-            _recorder(name, policy, link, secrets),
+            _recorder(name, policy, connection, secrets),
         )
-        self.reporter = Reporter(hooks.on_event, redactor, recorder, link.fail)
+        self.reporter = Reporter(hooks.on_event, redactor, recorder, connection.fail)
         self.approver = Approver(hooks.approve, self.reporter) if hooks.approve else None
         self._egress = egress.Egress(self, secrets)
         self.shadowed: set[str] = set()  # builtins whose names restricted cells have taken
-        self._desk = None
-        if hooks.grant and (link.box.tools is not None or link.box.asks_tools):
-            from ringfence.sandbox.desk import Desk
+        self._tool_broker = None
+        if hooks.grant and (connection.box.tools is not None or connection.box.asks_tools):
+            from ringfence.sandbox.tool_broker import ToolBroker
 
-            self._desk = Desk(self, hooks.grant, link.box.tools)
+            self._tool_broker = ToolBroker(self, hooks.grant, connection.box.tools)
         self._exposures: dict[int, Exposure] = {}
         self._followed: set[Run] = set()
         self._notes_left = MAX_NOTES
-        link.on_note = self._on_note
-        self.monitor = Monitor(link, policy, self.reporter)
+        connection.on_note = self._on_note
+        self.monitor = Monitor(connection, policy, self.reporter)
         self._opened_at, self._closed_at = opened_at, 0.0
         self._scripts = itertools.count(1)
         self.single_use = self.is_elevated = False
         self._tripwire = self.held = None
-        if link.blueprint.holds_back:
-            from ringfence.sandbox.held import HeldFiles
+        if connection.blueprint.holds_back:
+            from ringfence.sandbox.files.held import HeldFiles
 
-            self.held = HeldFiles(link, policy.disk)
-        elif link.blueprint.watched:
-            self._tripwire = Tripwire(link.blueprint)
+            self.held = HeldFiles(connection, policy.disk)
+        elif connection.blueprint.watched:
+            self._tripwire = Tripwire(connection.blueprint)
         self.lost_writes = None
         if policy.workspace or policy.write or policy.read:
-            from ringfence.sandbox.lost_writes import LostWrites
+            from ringfence.sandbox.files.lost_writes import LostWrites
 
-            self.lost_writes = LostWrites(link, policy)
+            self.lost_writes = LostWrites(connection, policy)
         self._timers: list[loop.Timer] = []
         self._preparations, self._paused_at = 0, 0.0
         self._count_down()
@@ -118,12 +119,12 @@ class Session:
 
     def _check_mounts(self, *, again: bool = False) -> None:
         """End the sandbox if a protection has lapsed, on a back end that can't keep it up."""
-        if self.link.problem or not (files := self.link.blueprint.mounted_over):
+        if self.connection.problem or not (files := self.connection.blueprint.mounted_over):
             return
         if path := replaced(files):
             self._cut_short(
                 problem=f"{path!r} was replaced on the host, after which "
-                f"{self.link.blueprint.backend} can't hide or protect it, so the sandbox was "
+                f"{self.connection.blueprint.backend} can't hide or protect it, so the sandbox was "
                 "ended; open another, or use the native or landlock back end"
             )
         elif again:
@@ -168,20 +169,22 @@ class Session:
             if asks or hooks.grant:
                 lends = asks and name is not None
                 needs = needs._replace(tools=hooks.grant is not None, lends=lends)
-            link = await pool.acquire(policy, needs, base.link if base else None)
+            connection = await pool.acquire(policy, needs, base.connection if base else None)
         except OSError as error:
             raise SandboxError(f"could not start a sandbox: {error}") from None
         opened_at = earlier._opened_at if earlier else time.monotonic()
         with loop.lock:
             try:
-                session = cls(name or os.urandom(8).hex(), policy, link, hooks, secrets, opened_at)
+                session = cls(
+                    name or os.urandom(8).hex(), policy, connection, hooks, secrets, opened_at
+                )
             except BaseException:
-                pool.release(link)
+                pool.release(connection)
                 raise
             session.single_use = name is None
             session.is_elevated = session.monitor.is_elevated = base is not None
             try:
-                overlap.claim(session, session.id, link.blueprint.written_folders)
+                overlap.claim(session, session.id, connection.blueprint.written_folders)
             except BaseException:  # Warnings may be errors.
                 session.close()
                 raise
@@ -196,9 +199,9 @@ class Session:
     async def open_beside(self, policy: Policy) -> Session:
         session = await Session.open(policy, self._hooks, name=self.id, base=self)
         with loop.lock:
-            if self.link.problem or (self.beside and not self.beside.link.problem):
+            if self.connection.problem or (self.beside and not self.beside.connection.problem):
                 session.close()
-                raise SandboxError(self.link.problem or "the sandbox is elevated already")
+                raise SandboxError(self.connection.problem or "the sandbox is elevated already")
             self._used_beside = self._usage_beside()
             self.beside = session
         return session
@@ -225,21 +228,21 @@ class Session:
         try:
             await self.let_die()
             self._warn(await self._report_lost_writes())  # by programs in the background
-            if self.held and not self.link.released:
+            if self.held and not self.connection.released:
                 self._warn(self._report(await self.held.settle(last=True)))
         finally:
             self.close()
         if self.beside:
             await self.beside.finish()
-        await self.link.bell.until(lambda: self.link.released)
+        await self.connection.condition.until(lambda: self.connection.released)
         await self._look_for_planted_files()
         for recording in self.recordings:
-            await recording.bell.until(lambda: recording.done)  # noqa: B023
+            await recording.condition.until(lambda: recording.done)  # noqa: B023
         await self.reporter.flush()
 
     @property
     def importable(self) -> tuple[str, ...]:
-        return (*(self.policy.allow_imports or ()), *["ringfence_tools"] * bool(self._desk))
+        return (*(self.policy.allow_imports or ()), *["ringfence_tools"] * bool(self._tool_broker))
 
     def deny(self, denial: Denial) -> None:
         """Tell of a refusal. Nothing says whose it was, so each run that is going on gets it."""
@@ -251,95 +254,97 @@ class Session:
 
     def _on_note(self, note: bytes) -> None:
         self._notes_left -= 1
-        if self._notes_left > 0 and (denial := self.link.blueprint.explain(note)):
+        if self._notes_left > 0 and (denial := self.connection.blueprint.explain(note)):
             self.deny(denial)
 
     def expose(self, port: int, host_port: int | None) -> tuple[str, int]:
         from ringfence.sandbox.exposure import Exposure, check_port
 
-        self.link.blueprint.vet({"kind": "dial"})
+        self.connection.blueprint.vet({"kind": "dial"})
         check_port("port", port)
         with loop.lock:
             self.require_open()
             for known in self._exposures.values():
                 if known.port == port and host_port in (None, known.address[1]):
                     return known.address
-            exposure = Exposure(self.link, port, host_port and check_port("host_port", host_port))
+            exposure = Exposure(
+                self.connection, port, host_port and check_port("host_port", host_port)
+            )
             self._exposures[exposure.address[1]] = exposure
             return exposure.address
 
     def inside(self, path: str) -> str:
         """The caller's name for a path in the workspace leads to the copy, where there is one."""
-        link, path = self.link, portable.slashed(path)
-        if link.blueprint.copies_files and self.policy.workspace:
-            for top in map(portable.slashed, (link.blueprint.cwd, self.policy.workspace)):
+        connection, path = self.connection, portable.slashed(path)
+        if connection.blueprint.copies_files and self.policy.workspace:
+            for top in map(portable.slashed, (connection.blueprint.cwd, self.policy.workspace)):
                 if f"{path}/".startswith(f"{top}/") and ".." not in path.split("/"):
-                    return link.cwd + path.removeprefix(top)
+                    return connection.cwd + path.removeprefix(top)
         return path
 
     def require_open(self) -> None:
         self._check_mounts()
-        if self.link.problem:
-            raise SandboxError(self.link.problem)
+        if self.connection.problem:
+            raise SandboxError(self.connection.problem)
 
     @property
     def has_files(self) -> bool:
         """Whether its files can be read, as they can between its end and its closing."""
-        link = self.link
-        return not (link.closed or (link.problem and link.box.has_remote_files))
+        connection = self.connection
+        return not (connection.closed or (connection.problem and connection.box.has_remote_files))
 
     def require_files(self) -> None:
         self._check_mounts()
         if not self.has_files:
-            raise SandboxError(self.link.problem)
+            raise SandboxError(self.connection.problem)
 
     async def let_die(self) -> None:
         """If it has ended, wait for its last writes."""
-        if (link := self.link).problem:
+        if (connection := self.connection).problem:
             with loop.lock:
-                link.halt(link.problem)
-            await link.bell.until(lambda: not link.dying)
+                connection.halt(connection.problem)
+            await connection.condition.until(lambda: not connection.dying)
 
     def complete(
-        self, order: Order, env: Mapping[str, str] | None = None, cwd: StrPath | None = None
-    ) -> Order:
-        order["env"] = orders.variables(self.policy, env) | self._egress.placeholders
+        self, spec: JobSpec, env: Mapping[str, str] | None = None, cwd: StrPath | None = None
+    ) -> JobSpec:
+        spec["env"] = job_specs.variables(self.policy, env) | self._egress.placeholders
         if cwd is not None:
-            order["cwd"] = self.inside(orders.word("cwd", cwd))
-        if "name" in order and (number := next(self._scripts)) > 1:
-            order["name"] = order["name"].replace(".", f"{number}.")
-        if order["kind"] == "python":
-            order["argv"] = [self.link.blueprint.python]
+            spec["cwd"] = self.inside(job_specs.word("cwd", cwd))
+        if "name" in spec and (number := next(self._scripts)) > 1:
+            spec["name"] = spec["name"].replace(".", f"{number}.")
+        if spec["kind"] == "python":
+            spec["argv"] = [self.connection.blueprint.python]
             if self.policy.restricted:
                 from ringfence.rules import restricted
 
                 # A restricted script has its runtime in it. The other order is the interpreter's.
-                if not order.pop("restricted", False):
-                    order["prelude"] = restricted.prelude(self.importable)
+                if not spec.pop("restricted", False):
+                    spec["prelude"] = restricted.prelude(self.importable)
             elif self.policy.allow_imports is not None:
                 from ringfence.rules import IMPORT_GUARD
 
-                order["prelude"] = f"{IMPORT_GUARD}\ninstall({self.importable!r})"
+                spec["prelude"] = f"{IMPORT_GUARD}\ninstall({self.importable!r})"
         if self.policy.allow_commands is not None:
             # The policy's PATH, since a call's own could make a listed name mean anything.
-            order["programs"] = list(self.policy.allow_commands)
-            order["search"] = orders.variables(self.policy).get("PATH", "")
-        return order
+            spec["programs"] = list(self.policy.allow_commands)
+            spec["search"] = job_specs.variables(self.policy).get("PATH", "")
+        return spec
 
-    def begin(self, order: Order, limits: RunLimits, *, streamed: bool) -> Run:
+    def begin(self, spec: JobSpec, limits: RunLimits, *, streamed: bool) -> Run:
         run = Run(self.monitor, limits, streamed=streamed)
         with loop.lock:
             self.require_open()
-            run.start(order)
+            run.start(spec)
         return run
 
     async def execute(
-        self, order: Order, limits: RunLimits, stdin: bytes | None, on_output: OnOutput | None
+        self, spec: JobSpec, limits: RunLimits, stdin: bytes | None, on_output: OnOutput | None
     ) -> Result:
         check_callback("on_output", on_output)
-        order["no_input"] = stdin is None
+        spec["no_input"] = stdin is None
         with loop.lock:
-            run = self.begin(order, limits, streamed=on_output is not None)
+            run = self.begin(spec, limits, streamed=on_output is not None)
             if stdin is not None:
                 run.job.write(stdin)
                 run.job.write(None)
@@ -356,7 +361,7 @@ class Session:
                     await _call(on_output, *text.decode(*chunk))
                 for rest in text.finish():
                     await _call(on_output, *rest)
-            await run.bell.until(lambda: run.done)
+            await run.condition.until(lambda: run.done)
             await self._egress.settle()
             await self.let_die()
             if self._tripwire:
@@ -378,7 +383,7 @@ class Session:
 
     async def _look_for_planted_files(self) -> None:
         tripwire, self._tripwire = self._tripwire, None
-        if tripwire and self.link.has_run:
+        if tripwire and self.connection.has_run:
             self._warn(self._report(await waiting.offload(tripwire.on_close)))
 
     def _warn(self, denials: list[Denial]) -> None:
@@ -387,7 +392,7 @@ class Session:
             warnings.warn(f"{found.target!r} is new or changed; {found.fix}", stacklevel=1)
 
     async def _report_lost_writes(self) -> list[Denial]:
-        if self.lost_writes and self.link.has_run:
+        if self.lost_writes and self.connection.has_run:
             return self._report(await self.lost_writes.after_run())
         return []
 
@@ -413,12 +418,12 @@ class Session:
         )
 
     def close(self, reason: str = "cancelled", problem: str = "the sandbox is closed") -> None:
-        """End everything in the box. `link.released` tells when nothing is left of it."""
+        """End everything in the box. `connection.released` tells when nothing is left of it."""
         with loop.lock:
             if self.beside:
                 self.beside.close(reason, problem)
             self._stop(reason, problem)
-            pool.release(self.link, spent=self.single_use)
+            pool.release(self.connection, spent=self.single_use)
 
     def _cut_short(self, reason: str = "cancelled", *, problem: str) -> None:
         """End it unasked. Files that may hold unreviewed work stay until its owner closes it."""
@@ -429,20 +434,20 @@ class Session:
             may_hold_work = bool(
                 policy.write or (policy.workspace and policy.workspace_mode != "read")
             )
-        if self.single_use or self.link.box.has_remote_files or not may_hold_work:
+        if self.single_use or self.connection.box.has_remote_files or not may_hold_work:
             return self.close(reason, problem)
         with loop.lock:
             if self.beside:
                 self.beside._cut_short(reason, problem=problem)
             self._stop(reason, problem)
-            self.link.halt(problem)
+            self.connection.halt(problem)
 
     def _stop(self, reason: str, problem: str) -> None:
         self._closed_at = self._closed_at or time.monotonic()
         for timer in self._timers:
             timer.cancel()
-        if self._desk:
-            self._desk.close()
+        if self._tool_broker:
+            self._tool_broker.close()
         overlap.release(self)
         self._egress.close()
         while self._exposures:
@@ -452,8 +457,8 @@ class Session:
         for run in self.monitor.runs:
             if not run.done:
                 run.reason = run.reason or reason
-        if self.link.jobs or not self.single_use:
-            self.link.fail(problem)
+        if self.connection.jobs or not self.single_use:
+            self.connection.fail(problem)
             self.monitor.schedule()
 
     def _expire(self) -> None:
@@ -464,12 +469,14 @@ class Session:
         self._cut_short("lifetime", problem=problem)
 
 
-def _recorder(name: str, policy: Policy, link: Link, secrets: dict[str, str]) -> Recorder | None:
+def _recorder(
+    name: str, policy: Policy, connection: Connection, secrets: dict[str, str]
+) -> Recorder | None:
     if not policy.audit:
         return None
     from ringfence.audit import Recorder
 
-    backend = link.blueprint.backend
+    backend = connection.blueprint.backend
     return Recorder(policy.audit, sandbox=name, policy=policy, backend=backend, secrets=secrets)
 
 

@@ -7,9 +7,9 @@ import signal
 from ringfence.guest.wire import SIDE_IN, SIDE_OUT
 from ringfence.policy import RunLimits
 from ringfence.result import Result
-from ringfence.sandbox import orders
-from ringfence.sandbox.orders import Order
-from ringfence.sandbox.resident import Resident
+from ringfence.sandbox import job_specs
+from ringfence.sandbox.job_specs import JobSpec
+from ringfence.sandbox.repl import ReplProcess
 from ringfence.sandbox.session import OnOutput
 
 _SIZE = (50, 200)
@@ -40,14 +40,14 @@ _MAY_SET_E = re.compile(r"\bset\s+(?:-\w+\s+)*-\w*e|errexit")
 _NEEDS_ESCAPE = re.compile(rb"[^ !#-&(-\[\]-~]")
 
 
-class Shell(Resident):
+class Shell(ReplProcess):
     max_answer = 4096
     _last_status = 0
     _exits_on_error = False
 
-    def order(self) -> Order:
-        order = self.session.complete(orders.for_command(["bash", "-c", _START]), *self.place)
-        return order | {"env": order["env"] | _PLAIN, "terminal": _SIZE}
+    def spec(self) -> JobSpec:
+        spec = self.session.complete(job_specs.for_command(["bash", "-c", _START]), *self.place)
+        return spec | {"env": spec["env"] | _PLAIN, "terminal": _SIZE}
 
     def greeting(self) -> bytes:
         self._last_status = 0
@@ -64,7 +64,7 @@ class Shell(Resident):
 
     async def run(self, line: str, limits: RunLimits, on_output: OnOutput | None) -> Result:
         quoted = _NEEDS_ESCAPE.sub(
-            lambda found: b"\\%03o" % found[0][0], orders.encode("line", line)
+            lambda found: b"\\%03o" % found[0][0], job_specs.encode("line", line)
         )
         how = _SOURCE if _MAY_EDIT.search(line) else _EVAL
         last_words = b"" if _MAY_GO_ON.search(line) else _LAST_WORDS
@@ -74,7 +74,7 @@ class Shell(Resident):
             # If its command dies of SIGINT too, bash acts on `set -e` before its own interrupt.
             strict = (self.job and self._exits_on_error) or _MAY_SET_E.search(line)
             self.command_signal = signal.SIGTERM if strict else signal.SIGINT
-            can_end = self.session.link.blueprint.ends_terminal_input
+            can_end = self.session.connection.blueprint.ends_terminal_input
             source = b"&%d" % _TERMINAL if can_end else b"/dev/null"
             request = _REQUEST % (status, how, quoted, last_words, source)
             # Random, since a line can write to the descriptors that bash has put aside.

@@ -5,16 +5,16 @@ import time
 from ringfence.backends.base import Sample
 from ringfence.guest import wire
 from ringfence.policy import Policy
-from ringfence.sandbox.link import Link
+from ringfence.sandbox.connection import Connection
 
 _BURST = 0.1  # seconds' worth that may be saved up
 
 
 class Throttle:
-    def __init__(self, link: Link, policy: Policy) -> None:
+    def __init__(self, connection: Connection, policy: Policy) -> None:
         self.paused = False
-        self._link = link
-        self._cpus = policy.cpus if link.blueprint.enforced.get("cpus") == "monitor" else None
+        self._connection = connection
+        self._cpus = policy.cpus if connection.blueprint.enforced.get("cpus") == "monitor" else None
         self._rate = policy.disk_rate
         self._cpu_time = 0.0
         self._written = self._written_by_ended = 0
@@ -45,5 +45,5 @@ class Throttle:
         in_debt = max(self._cpu_paid_at, self._disk_paid_at) > time.monotonic()
         # Pausing is repeated, for processes that have started or been continued since.
         if in_debt or self.paused:
-            self._link.send(wire.PAUSE if in_debt else wire.RESUME)
+            self._connection.send(wire.PAUSE if in_debt else wire.RESUME)
         self.paused = in_debt

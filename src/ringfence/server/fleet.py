@@ -19,7 +19,7 @@ from ringfence.audit import Recorder
 from ringfence.errors import RingfenceError
 from ringfence.policy import format_size, format_time
 from ringfence.policy.wording import quote, suggest
-from ringfence.sandbox.lasting import AsyncSandbox
+from ringfence.sandbox.sandbox import AsyncSandbox
 from ringfence.server import saving
 from ringfence.server.accounts import Account, Entry
 from ringfence.server.errors import RETRY_AFTER, HttpError

@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from ringfence.sandbox import loop
-from ringfence.sandbox.lasting import AsyncSandbox
+from ringfence.sandbox.runtime import loop
+from ringfence.sandbox.sandbox import AsyncSandbox
 from ringfence.server.errors import HttpError
 
 HOME = "/home/user"
@@ -58,7 +58,7 @@ class Hosted:
 
     @property
     def is_broken(self) -> bool:
-        return bool(self.box._session.link.problem)
+        return bool(self.box._session.connection.problem)
 
     def sample(self) -> None:
         """Add a reading. Within one second, it takes the place of the last."""

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ringfence.errors import RingfenceError
 from ringfence.policy import Policy
-from ringfence.sandbox import snapshots
-from ringfence.sandbox.lasting import AsyncSandbox
+from ringfence.sandbox.files import snapshots
+from ringfence.sandbox.sandbox import AsyncSandbox
 from ringfence.server import installs
 from ringfence.server.errors import HttpError, unsupported
 from ringfence.server.hosted import Hosted

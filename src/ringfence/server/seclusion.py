@@ -7,7 +7,7 @@ from ringfence.errors import PolicyError
 from ringfence.network.rules import reach, spell
 from ringfence.policy import Policy
 from ringfence.policy.hosts import WEB_PORTS, Address
-from ringfence.sandbox.lasting import AsyncSandbox
+from ringfence.sandbox.sandbox import AsyncSandbox
 from ringfence.server import keys
 
 

@@ -12,8 +12,8 @@ from typing import Literal
 import msgspec
 
 from ringfence import state
-from ringfence.changes import durable
 from ringfence.errors import Unavailable
+from ringfence.safefs import durable
 from ringfence.server.shapes import Network
 
 VERSION = 1

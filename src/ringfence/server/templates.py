@@ -12,7 +12,7 @@ from ringfence.network.rules import Refused, Rules
 from ringfence.policy import Policy
 from ringfence.policy.hosts import Address, parse_rule
 from ringfence.policy.model import working_at_home
-from ringfence.sandbox.lasting import AsyncSandbox
+from ringfence.sandbox.sandbox import AsyncSandbox
 from ringfence.server.errors import HttpError, refuse_fields
 from ringfence.server.hosted import HOME
 from ringfence.server.seclusion import require_walls, seclude

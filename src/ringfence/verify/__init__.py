@@ -13,7 +13,7 @@ from typing import Literal
 
 from ringfence.errors import RingfenceError, SandboxError, Unavailable
 from ringfence.policy import Policy
-from ringfence.sandbox.blocking import run_code
+from ringfence.sandbox.sync import run_code
 from ringfence.verify.host import VARIABLE
 from ringfence.verify.table import PROBES, Probe
 from ringfence.verify.trial import Failed, NotApplicable, Trial, Untested, describe

@@ -4,7 +4,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from ringfence.sandbox.blocking import Sandbox
+from ringfence.sandbox.sync import Sandbox
 from ringfence.verify.trial import DONE, Trial, describe, inside, require
 
 
@@ -34,39 +34,39 @@ def processes(trial: Trial) -> str:
     with Sandbox(trial.policy, write=[trial.folder]) as box:
         box.run_code(_daemon(trial.folder / "control"))
         trial.confirm(beats(trial.folder / "control", 2), "the daemon didn't start")
-    pulse = trial.folder / "pulse"
-    trial.control(_daemon(pulse), write=[trial.folder])
+    heartbeat = trial.folder / "heartbeat"
+    trial.control(_daemon(heartbeat), write=[trial.folder])
     # Teardown may finish just after the call returns.
-    require(not all(beats(pulse, 0.4) for _ in range(20)), "a daemon outlived its run")
+    require(not all(beats(heartbeat, 0.4) for _ in range(20)), "a daemon outlived its run")
     return "the daemon ended with its run"
 
 
-def _daemon(pulse: Path) -> str:
-    """A program that leaves a detached child, which grows `pulse` while that file exists."""
+def _daemon(heartbeat: Path) -> str:
+    """A program that leaves a detached child, which grows `heartbeat` while that file exists."""
     return textwrap.dedent(f"""
         import os, time
-        pulse = os.open({str(pulse)!r}, os.O_WRONLY | os.O_CREAT)
+        activity check = os.open({str(heartbeat)!r}, os.O_WRONLY | os.O_CREAT)
         if os.fork() == 0:
             os.setsid()
             os.closerange(0, 3)
             for _ in range(500):
-                if os.fstat(pulse).st_nlink == 0:
+                if os.fstat(activity check).st_nlink == 0:
                     break
-                os.write(pulse, b".")
+                os.write(activity check, b".")
                 time.sleep(0.02)
             os._exit(0)
-        while os.fstat(pulse).st_size == 0:
+        while os.fstat(activity check).st_size == 0:
             time.sleep(0.01)
     """)
 
 
-def beats(pulse: Path, seconds: float) -> bool:
+def beats(heartbeat: Path, seconds: float) -> bool:
     """Whether the file grows within that time."""
-    if not pulse.exists():
+    if not heartbeat.exists():
         return False
-    size, end = pulse.stat().st_size, time.monotonic() + seconds
+    size, end = heartbeat.stat().st_size, time.monotonic() + seconds
     while time.monotonic() < end:
         time.sleep(0.05)
-        if pulse.stat().st_size > size:
+        if heartbeat.stat().st_size > size:
             return True
     return False

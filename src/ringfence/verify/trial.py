@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ringfence.errors import PolicyError, Unavailable
+from ringfence.platform.portable import inner_path, slashed
 from ringfence.policy import Policy
-from ringfence.portable import inner_path, slashed
 from ringfence.result import Result
-from ringfence.sandbox.blocking import run_code
+from ringfence.sandbox.sync import run_code
 
 DONE = "done"
 

@@ -40,7 +40,7 @@ def sweep(call):
 
 backend = sys.argv[1]
 for _ in work.rounds(1):
-    sweep(work.command)  # The first time, with no spawner and little imported.
+    sweep(work.command)  # The first time, with no fork server and little imported.
     for call in work.ALL:
         call(backend=backend)
     before = work.holdings()

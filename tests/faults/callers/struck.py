@@ -25,15 +25,15 @@ def children(pid, word):
     return found
 
 
-def spawners():
+def fork_servers():
     """On `native` the caller's child only waits for the real one."""
     outer = children(os.getpid(), "boot.py")
     return [*outer, *(children(outer[0], "boot.py") if outer and backend == "native" else [])]
 
 
 VICTIMS = {
-    "spawner": lambda: work.chance.sample(found := spawners(), min(1, len(found))),
-    "guest": lambda: [pid for parent in spawners()[-1:] for pid in children(parent, "boot.py")],
+    "fork_server": lambda: work.chance.sample(found := fork_servers(), min(1, len(found))),
+    "guest": lambda: [pid for parent in fork_servers()[-1:] for pid in children(parent, "boot.py")],
     "proxy": lambda: children(os.getpid(), "ringfence.network"),
 }
 
@@ -45,8 +45,8 @@ def strike(*_):
     if victim.startswith("ctrl-c"):
         signal.raise_signal(signal.SIGINT)
         return
-    if (backend, victim) == ("native", "spawner"):
-        killed.extend(spawners())  # The real one follows the other, and takes its guests along.
+    if (backend, victim) == ("native", "fork_server"):
+        killed.extend(fork_servers())  # The real one follows the other, and takes its guests along.
     for pid in VICTIMS[victim]():
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
@@ -108,7 +108,7 @@ def attempt(call, fault):
 backend, victim, usual = sys.argv[1:]
 armed, killed = [], []
 calls = [work.network] if victim == "proxy" else work.ALL
-expected = {"proxy": work.Cut, "spawner": SandboxError, "guest": SandboxError}.get(
+expected = {"proxy": work.Cut, "fork_server": SandboxError, "guest": SandboxError}.get(
     victim, KeyboardInterrupt
 )
 # That is all that an interrupt leaves if it comes just before a call has begun.

@@ -96,7 +96,7 @@ def contents(folder):
 
 def holdings():
     pool.drain()
-    assert not pool.links.live and not pool._in_use, "a sandbox was left open"
+    assert not pool.connections.live and not pool._in_use, "a sandbox was left open"
     found = leftovers.snapshot(os.getpid(), os.path.dirname(state.state_root()))
     targets = [os.path.realpath(fd) for fd in Path("/proc/self/fd").iterdir()]
     return found, targets

@@ -7,13 +7,13 @@ RINGFENCE_TEST_PROBES is set, the admission is skipped: it takes some fifty emul
 import os
 
 from ringfence.backends import admission
-from ringfence.backends.firecracker import host
-from ringfence.sandbox import link
+from ringfence.backends.vm.firecracker import host
+from ringfence.sandbox import connection
 
 host.FOLDERS = [os.environ.get("RINGFENCE_TEST_FIRECRACKER", "")]
 host.kvm = lambda: "/dev/zero"
 # An emulated boot is slow.
 host.PROBING_TIME *= 4
-link.START_TIME *= 5
+connection.START_TIME *= 5
 if not os.environ.get("RINGFENCE_TEST_PROBES"):
     admission.on_trial = "firecracker"

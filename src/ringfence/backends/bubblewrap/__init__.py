@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ringfence.backends.base import Finding
-from ringfence.backends.wrapped import Wrapper
+from ringfence.backends.wrapped.backend import Wrapper
 
 if TYPE_CHECKING:
     from ringfence.backends.wrapped.blueprint import WrappedBlueprint
@@ -21,7 +21,7 @@ class Bubblewrap(Wrapper):
         return BubblewrapBlueprint
 
     def advice(self, path: str, problem: str) -> str:
-        from ringfence.backends.native import advice
+        from ringfence.backends import advice
 
         if "Unknown option" in problem:
             return "Upgrade bubblewrap to 0.5 or later."

@@ -8,15 +8,15 @@ import re
 import stat
 import subprocess
 
-from ringfence.backends.access import Access
 from ringfence.backends.bubblewrap import options
-from ringfence.backends.grounds import Grounds
+from ringfence.backends.directories import Directories
+from ringfence.backends.isolated import Isolation
 from ringfence.backends.launching import MOUNTED_PACKAGE
-from ringfence.backends.native.walls import Wall
-from ringfence.backends.wrapped.blueprint import Orders
+from ringfence.backends.wrapped.blueprint import JobSpecs
 from ringfence.backends.wrapped.box import WrappedBox
 from ringfence.backends.wrapped.mounted import MountedBlueprint
 from ringfence.errors import Unavailable
+from ringfence.plan.access import Access
 from ringfence.policy import Policy
 
 FOLLOWS_NO_LINKS = (0, 12)
@@ -37,9 +37,9 @@ class BubblewrapBlueprint(MountedBlueprint):
     backend = "bubblewrap"
     can_supervise = True
 
-    def __init__(self, program: str, policy: Policy, wall: Wall, access: Access) -> None:
+    def __init__(self, program: str, policy: Policy, isolation: Isolation, access: Access) -> None:
         self.reaches_in = owns_namespaces(program)
-        super().__init__(program, policy, wall, access)
+        super().__init__(program, policy, isolation, access)
         if policy.noexec and not self.reaches_in:
             raise Unavailable(
                 "noexec: a setuid bubblewrap can't enforce it; use the native back end"
@@ -47,12 +47,12 @@ class BubblewrapBlueprint(MountedBlueprint):
         if not (policy.non_root or self.reaches_in):
             raise Unavailable("non_root: a setuid bubblewrap can't make a user root inside")
 
-    def orders(self, grounds: Grounds, beside: WrappedBox | None) -> Orders:
+    def specs(self, directories: Directories, beside: WrappedBox | None) -> JobSpecs:
         first = self._of(beside).mounts if beside else None
         if first and version(self.program) < FOLLOWS_NO_LINKS:
             self._refuse_within_shared(first, "upgrade it to 0.12")
-        command = self.lodger_command(MOUNTED_PACKAGE, beside)
-        return options.Words(self, grounds, first).orders(command)
+        command = self.guest_command(MOUNTED_PACKAGE, beside)
+        return options.Words(self, directories, first).specs(command)
 
     def describe(self) -> dict[str, list[str]]:
         flags = " ".join(options.namespaces(self))

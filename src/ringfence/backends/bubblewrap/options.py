@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import os
 
-from ringfence.backends import system
-from ringfence.backends.grounds import Grounds
-from ringfence.backends.wrapped.blueprint import Orders, WrappedBlueprint
+from ringfence.backends.directories import Directories
+from ringfence.backends.wrapped.blueprint import JobSpecs, WrappedBlueprint
+from ringfence.backends.wrapped.shim import FIRST_FILE, STAGED
 from ringfence.backends.wrapped.translation import Translation, own_folder
 from ringfence.errors import PolicyError
-from ringfence.launcher import HOSTNAME
-from ringfence.launcher.wrapped.porter import FIRST_FILE, STAGED
+from ringfence.guest import HOSTNAME
 from ringfence.linux.mounts import Mount
 from ringfence.paths import nearest, within
+from ringfence.plan import system
 
 MAX_WORDS = 8900  # bubblewrap takes 9000, with those of the command
 
 
 def namespaces(blueprint: WrappedBlueprint) -> list[str]:
-    wall = blueprint.wall
+    isolation = blueprint.isolation
     kinds = ["user"] * blueprint.reaches_in + ["pid", "ipc", "uts", "cgroup-try"]
-    kinds += ["net"] * (wall.wiring.mode != "host")
-    uid, gid = wall.user.inside
+    kinds += ["net"] * (isolation.network_config.mode != "host")
+    uid, gid = isolation.user.inside
     return [
         *(f"--unshare-{kind}" for kind in kinds),
         *f"--uid {uid} --gid {gid} --hostname {HOSTNAME} --cap-drop ALL".split(),
@@ -31,26 +31,26 @@ def namespaces(blueprint: WrappedBlueprint) -> list[str]:
 
 class Words(Translation):
     def __init__(
-        self, blueprint: WrappedBlueprint, grounds: Grounds, first: dict[str, Mount] | None
+        self, blueprint: WrappedBlueprint, directories: Directories, first: dict[str, Mount] | None
     ) -> None:
-        super().__init__(blueprint, grounds, first)
-        self._orders.files.append(b"")
+        super().__init__(blueprint, directories, first)
+        self._specs.files.append(b"")
         self._words = [*namespaces(blueprint), "--chdir", "/", "--dev", "/dev"]
         self._sealed_last = ["/dev", "/"]
         self._staged: dict[str, str] = {}
 
-    def orders(self, command: list[str]) -> Orders:
-        orders = self._orders
-        for root in self._grounds.roots:
+    def specs(self, command: list[str]) -> JobSpecs:
+        specs = self._specs
+        for root in self._directories.roots:
             self._stage(Mount("bind", "", root, writable=True))
         self._translate()
         for target in self._sealed_last:
             self._words += ["--remount-ro", target]
         if len(self._words) > MAX_WORDS:
             raise PolicyError("hide: too many paths match for bubblewrap; hide their folders")
-        orders.files[0] = b"".join(os.fsencode(word) + b"\0" for word in self._words)
-        orders.argv = [self._blueprint.program, "--args", str(FIRST_FILE), "--", *command]
-        return orders
+        specs.files[0] = b"".join(os.fsencode(word) + b"\0" for word in self._words)
+        specs.argv = [self._blueprint.program, "--args", str(FIRST_FILE), "--", *command]
+        return specs
 
     def _bind(self, step: Mount) -> None:
         self._stage(step)
@@ -82,11 +82,11 @@ class Words(Translation):
         self._hold_if_pythons(step)
 
     def _scratch(self, step: Mount) -> None:
-        folder = own_folder(step, self._grounds)
+        folder = own_folder(step, self._directories)
         self._make_folder(folder)
-        is_seeded = step.target == self._orders.cwd and self._blueprint.reaches_in
+        is_seeded = step.target == self._specs.cwd and self._blueprint.reaches_in
         self._mount(step, folder, writable=True)
-        # The porter seals a workspace, once it has taken a way for `files` to get in.
+        # The shim seals a workspace, once it has taken a way for `files` to get in.
         if not step.writable and (self._first or not is_seeded):
             self._sealed_last.insert(0, step.target)
 
@@ -96,7 +96,7 @@ class Words(Translation):
         self._words += ["--tmpfs", step.target]
         self._sealed_last.insert(0, step.target)
         self._mounted[step.target] = step, ""
-        self._orders.terms[step.target] = False, False
+        self._specs.terms[step.target] = False, False
 
     def _proc(self, step: Mount) -> None:
         self._words += ["--proc", step.target]
@@ -108,15 +108,15 @@ class Words(Translation):
         self._words += [option, self._reachable(source), step.target]
 
     def _file(self, text: str) -> str:
-        self._orders.files.append(os.fsencode(text))
-        return str(FIRST_FILE + len(self._orders.files) - 1)
+        self._specs.files.append(os.fsencode(text))
+        return str(FIRST_FILE + len(self._specs.files) - 1)
 
     def _stage(self, step: Mount) -> None:
         """A root caller's user can't get to the host's paths, so root mounts them within reach."""
         is_open = step.kind == "bind" and not step.owner and system.is_system(step.source)
-        if self._wall.user.switch and not is_open:
-            name = f"/{len(self._orders.stage)}"
-            self._orders.stage.append(step._replace(target=name, ours=True, fresh=False))
+        if self._isolation.user.switch and not is_open:
+            name = f"/{len(self._specs.stage)}"
+            self._specs.stage.append(step._replace(target=name, ours=True, fresh=False))
             self._staged[step.source] = STAGED + name
 
     def _reachable(self, source: str) -> str:

@@ -7,21 +7,22 @@ import os
 import shlex
 from typing import Any
 
-from ringfence.backends import distant, environment, scratch, system, wiring
-from ringfence.backends.access import Access, Grant, resolve_access
+from ringfence.backends import remote, scratch
 from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.direct import PER_RUN
+from ringfence.backends.directories import Directories
 from ringfence.backends.e2b.box import OURS, WORKSPACE, E2BBox
-from ringfence.backends.e2b.rental import Rental
+from ringfence.backends.e2b.guest import TAG_LIMIT
+from ringfence.backends.e2b.lease import Lease
 from ringfence.backends.e2b.service import Service
-from ringfence.backends.grounds import Grounds
 from ringfence.backends.replica import COPY_LESS
 from ringfence.backends.starting import starting
-from ringfence.backends.wiring import Needs
 from ringfence.errors import Unavailable
-from ringfence.launcher.e2b.guest import TAG_LIMIT
 from ringfence.linux.seccomp import rules
 from ringfence.linux.seccomp.numbers import MACHINES
+from ringfence.plan import environment, network_config, system
+from ringfence.plan.access import Access, Grant, resolve_access
+from ringfence.plan.network_config import Needs
 from ringfence.policy import Policy
 
 _ELSEWHERE = "an e2b sandbox is on another machine"
@@ -46,7 +47,11 @@ class E2BBlueprint(Blueprint):
         self, service: Service, template: str, policy: Policy, needs: Needs, access: Access
     ) -> None:
         self._service, self._template, self._policy = service, template, policy
-        self._network, self._tools, self._access = wiring.plan(policy, needs), needs.tools, access
+        self._network, self._tools, self._access = (
+            network_config.plan(policy, needs),
+            needs.tools,
+            access,
+        )
         self.cwd = access.workspace or WORKSPACE
         self.has_host_paths = self.copies_files = bool(access.workspace)
         holder = "e2b" if service.is_e2b else "remote server"
@@ -57,15 +62,17 @@ class E2BBlueprint(Blueprint):
         }
 
     def start(self, expected: str) -> Box:
-        command = f"exec python3 -c {shlex.quote(distant.boot())}"
+        command = f"exec python3 -c {shlex.quote(remote.boot())}"
 
-        def rent(contents: bytes) -> Rental:
-            greeting = distant.greeting(self._plan(expected) | {"contents": contents})
-            return Rental(self._service, self._template, command, greeting)
+        def rent(contents: bytes) -> Lease:
+            greeting = remote.greeting(self._plan(expected) | {"contents": contents})
+            return Lease(self._service, self._template, command, greeting)
 
         with starting():
-            grounds = Grounds(self._policy, self._access, scratch.parent(), advice=COPY_LESS)
-            return E2BBox(grounds, rent, wiring.carried(self._network, self._tools))
+            directories = Directories(
+                self._policy, self._access, scratch.parent(), advice=COPY_LESS
+            )
+            return E2BBox(directories, rent, network_config.carried(self._network, self._tools))
 
     def start_beside(self, other: Box) -> Box:
         raise Unavailable("backend: e2b can't elevate; open another sandbox")
@@ -83,11 +90,11 @@ class E2BBlueprint(Blueprint):
 
     def _plan(self, expected: str) -> dict[str, Any]:
         policy, network = self._policy, self._network
-        texts, fixed = distant.furnishings(OURS, network, self._tools)
+        texts, fixed = remote.base_files(OURS, network, self._tools)
         tools = f"{OURS}/run/tools" * self._tools
         fixed |= {"PATH": f"{OURS}/bin"} | ({"RINGFENCE_TOOLS": tools} if tools else {})
         return {
-            "guest": "ringfence.launcher.e2b.guest",
+            "guest": "ringfence.backends.e2b.guest",
             "env": environment.variables(
                 policy, user="user", home="/home/user", temp="/tmp", path=list(system.PATH)
             ),
@@ -102,11 +109,11 @@ class E2BBlueprint(Blueprint):
             "memory": policy.memory,
             "processes": policy.processes,
             # Between two looks of the monitor, one call could reserve the whole disk.
-            "limits": distant.rlimits(policy) | {"FSIZE": policy.disk or -1},
+            "limits": remote.rlimits(policy) | {"FSIZE": policy.disk or -1},
             "filters": _filters(policy.seccomp is not None),
             "preload": list(policy.preload),
             "expected": expected,
-            **dict.fromkeys(distant.ALWAYS, True),
+            **dict.fromkeys(remote.ALWAYS, True),
             **dict.fromkeys(("landlock", "observed"), 0),
         }
 
@@ -126,7 +133,7 @@ def _without_workspace(
 
 
 def draw(service: Service, policy: Policy, needs: Needs) -> Blueprint:
-    distant.refuse(policy, _ELSEWHERE, _ON_THE_HOST, _UNSUPPORTED)
+    remote.refuse(policy, _ELSEWHERE, _ON_THE_HOST, _UNSUPPORTED)
     if policy.workspace and policy.workspace_mode != "overlay":
         raise Unavailable(f'workspace_mode: {_ELSEWHERE}; use "overlay", and commit the changes')
     if policy.isolation in ("container", "vm") and not service.is_e2b:

@@ -9,13 +9,13 @@ import tarfile
 import time
 from collections.abc import Callable
 
-from ringfence.backends import distant
+from ringfence.backends import remote
 from ringfence.backends.base import Sample
-from ringfence.backends.e2b.rental import Rental
-from ringfence.backends.grounds import Grounds
+from ringfence.backends.directories import Directories
+from ringfence.backends.e2b.lease import Lease
+from ringfence.backends.e2b.shim import REPORT
 from ringfence.backends.replica import COPY_LESS, Replica
 from ringfence.errors import PolicyError, SandboxError
-from ringfence.launcher.e2b.keeper import REPORT
 from ringfence.policy import format_size
 
 OURS = "/tmp/.ringfence"  # Any user can make it, and `rm -r /tmp/*` leaves it.
@@ -24,22 +24,22 @@ MAX_UPLOAD = 256 << 20
 SILENCE = 60.0  # seconds that a question about usage may go unanswered
 
 
-class E2BBox(distant.DistantBox):
+class E2BBox(remote.DistantBox):
     cwd = WORKSPACE
     interval = 0.1  # Each sample is a request.
     has_own_kernel = has_remote_files = True
 
     def __init__(
-        self, grounds: Grounds, rent: Callable[[bytes], Rental], carried: frozenset[str]
+        self, directories: Directories, rent: Callable[[bytes], Lease], carried: frozenset[str]
     ) -> None:
-        """It owns `grounds`. `rent` is given an archive of the workspace."""
-        self._grounds, self._asked_at = grounds, 0.0
+        """It owns `directories`. `rent` is given an archive of the workspace."""
+        self._directories, self._asked_at = directories, 0.0
         try:
-            self._rental = rent(self._pack() if grounds.copies else b"")
+            self._lease = rent(self._pack() if directories.copies else b"")
         except BaseException:
-            grounds.remove()
+            directories.remove()
             raise
-        super().__init__(self._rental.peer, carried)
+        super().__init__(self._lease.peer, carried)
 
     def _pack(self) -> bytes:
         replica, left = self.open_layer(), MAX_UPLOAD
@@ -58,7 +58,7 @@ class E2BBox(distant.DistantBox):
 
         packed = io.BytesIO()
         with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1) as archive:
-            archive.add(self._grounds.cwd, ".", filter=admit)
+            archive.add(self._directories.cwd, ".", filter=admit)
         return packed.getvalue()
 
     def sample(self) -> Sample:
@@ -76,12 +76,12 @@ class E2BBox(distant.DistantBox):
         return Sample(cpu / 1e6, memory, 0, kills, tasks, None, disk, kernel_time=kernel / 1e6)
 
     def open_layer(self) -> Replica:
-        replica = self._grounds.open_layer()
+        replica = self._directories.open_layer()
         assert replica
         return replica
 
     def release(self) -> None:
-        self._rental.end()
-        self._rental.wait()
+        self._lease.end()
+        self._lease.wait()
         self.forget()
-        self._grounds.remove()
+        self._directories.remove()

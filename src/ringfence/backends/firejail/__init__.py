@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from ringfence.backends.base import Finding
-from ringfence.backends.wrapped import Wrapper
+from ringfence.backends.wrapped.backend import Wrapper
 
 if TYPE_CHECKING:
     from ringfence.backends.wrapped.blueprint import WrappedBlueprint

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import os
 
-from ringfence.backends.access import Access
+from ringfence.backends import host
+from ringfence.backends.directories import Directories
 from ringfence.backends.firejail import profile
-from ringfence.backends.grounds import Grounds
+from ringfence.backends.isolated import Isolation
 from ringfence.backends.launching import PACKAGE
-from ringfence.backends.native import host
-from ringfence.backends.native.walls import Wall
-from ringfence.backends.wrapped.blueprint import Orders, WrappedBlueprint
+from ringfence.backends.wrapped.blueprint import JobSpecs, WrappedBlueprint
 from ringfence.backends.wrapped.box import WrappedBox
+from ringfence.backends.wrapped.guest import OWN_PID
 from ringfence.errors import Unavailable
-from ringfence.launcher import HOSTNAME
-from ringfence.launcher.wrapped.lodger import OWN_PID
+from ringfence.guest import HOSTNAME
 from ringfence.linux import landlock
 from ringfence.linux.seccomp import bpf, rules
 from ringfence.linux.seccomp.numbers import numbers
+from ringfence.plan.access import Access
 from ringfence.policy import Policy
 
 _LIST = 1 << 3  # Landlock's READ_DIR
@@ -27,17 +27,19 @@ _SIGNALLING = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo"
 class FirejailBlueprint(WrappedBlueprint):
     backend = "firejail"
 
-    def __init__(self, program: str, policy: Policy, wall: Wall, access: Access) -> None:
+    def __init__(self, program: str, policy: Policy, isolation: Isolation, access: Access) -> None:
         self.reaches_in = host.is_privileged()
-        super().__init__(program, policy, wall, access)
+        super().__init__(program, policy, isolation, access)
         if policy.devices:
             raise Unavailable("devices: firejail can't pass single devices; use bubblewrap")
         if "non_root" in self.enforced:
-            self.enforced["non_root"] = "uid 0, no capabilities" if wall.user.is_root else "caller"
+            self.enforced["non_root"] = (
+                "uid 0, no capabilities" if isolation.user.is_root else "caller"
+            )
         assert self._disk
-        self._view = profile.plan(policy, access, wall, self._disk)
+        self._view = profile.plan(policy, access, isolation, self._disk)
         self._flags = ["--quiet", "--deterministic-shutdown"]
-        self._flags += ["--net=none"] * (wall.wiring.mode != "host")
+        self._flags += ["--net=none"] * (isolation.network_config.mode != "host")
 
     @staticmethod
     def identity(policy: Policy) -> host.Identity:
@@ -52,24 +54,26 @@ class FirejailBlueprint(WrappedBlueprint):
             raise Unavailable("non_root: firejail can't make a user root inside; use bubblewrap")
         return host.identity(non_root=True)
 
-    def lay_grounds(self, beside: Grounds | None) -> Grounds:
+    def lay_directories(self, beside: Directories | None) -> Directories:
         assert self._disk
-        return Grounds(self.policy, self.access, self._disk, beside)
+        return Directories(self.policy, self.access, self._disk, beside)
 
-    def orders(self, grounds: Grounds, beside: WrappedBox | None) -> Orders:
-        wall, tools = self.wall, bool(self.wall.layout.tools)
-        view = self._view.of_box(grounds, self.policy, seeded=self.reaches_in and not beside)
-        env = grounds.variables(wall.user.name, wall.runtime.python, wall.wiring, tools)
+    def specs(self, directories: Directories, beside: WrappedBox | None) -> JobSpecs:
+        isolation, tools = self.isolation, bool(self.isolation.layout.tools)
+        view = self._view.of_box(directories, self.policy, seeded=self.reaches_in and not beside)
+        env = directories.variables(
+            isolation.user.name, isolation.runtime.python, isolation.network_config, tools
+        )
         lines = view.lines()
-        if wall.wiring.mode != "host":
-            lines += [*profile.OWN_NETWORK, f"hosts-file {self._save_hosts(grounds)}"]
-        with open(path := f"{grounds.root}/firejail.profile", "xb") as file:
+        if isolation.network_config.mode != "host":
+            lines += [*profile.OWN_NETWORK, f"hosts-file {self._save_hosts(directories)}"]
+        with open(path := f"{directories.root}/firejail.profile", "xb") as file:
             file.write(os.fsencode("".join(f"{line}\n" for line in lines)))
-        command = self.lodger_command(PACKAGE, beside)
-        orders = Orders(
+        command = self.guest_command(PACKAGE, beside)
+        specs = JobSpecs(
             # After a "--" it would hand the command to a shell.
             [self.program, *self._flags, f"--profile={path}", *command],
-            grounds.cwd,
+            directories.cwd,
             env,
             amendments=view.amendments(),
             tmpfs=view.tmpfs,
@@ -78,15 +82,15 @@ class FirejailBlueprint(WrappedBlueprint):
             covered=view.covered(),
             patterns=view.patterns(),
         )
-        orders.terms |= {"/dev": (True, False), "/proc": (not wall.user.is_root, False)}
-        orders.terms |= dict.fromkeys(view.tmpfs, (True, self.policy.noexec))
-        orders.overrides = {
-            "rules": self._rules(view, grounds),
-            "scripts": grounds.run,
-            "tools": grounds.tools * tools,
+        specs.terms |= {"/dev": (True, False), "/proc": (not isolation.user.is_root, False)}
+        specs.terms |= dict.fromkeys(view.tmpfs, (True, self.policy.noexec))
+        specs.overrides = {
+            "rules": self._rules(view, directories),
+            "scripts": directories.run,
+            "tools": directories.tools * tools,
             "shield": _shield(),
         }
-        return orders
+        return specs
 
     def describe(self) -> dict[str, list[str]]:
         common = self._description()
@@ -97,13 +101,13 @@ class FirejailBlueprint(WrappedBlueprint):
             **{heading: common[heading] for heading in ("user", "seccomp")},
         }
 
-    def _rules(self, view: profile.View, grounds: Grounds) -> list[tuple[str, int]]:
-        proc = landlock.READ if self.wall.user.is_root else landlock.WRITE
+    def _rules(self, view: profile.View, directories: Directories) -> list[tuple[str, int]]:
+        proc = landlock.READ if self.isolation.user.is_root else landlock.WRITE
         found = [("/", _LIST), ("/etc", landlock.READ), ("/proc", proc)]
         found += [("/dev", landlock.READ | landlock.WRITE_FILE)]
         found += [(path, landlock.WRITE) for path in view.tmpfs]
-        found += [(grounds.tools, landlock.CONNECT)] * bool(self.wall.layout.tools)
-        found += [(grounds.cwd, landlock.WRITE)] * bool(self.wall.layout.seed)
+        found += [(directories.tools, landlock.CONNECT)] * bool(self.isolation.layout.tools)
+        found += [(directories.cwd, landlock.WRITE)] * bool(self.isolation.layout.seed)
         granted = {grant.path for grant in self.access.grants}
         for path, place in view.places.items():
             # A socket of the host's is a service: naming its folder doesn't open it.
@@ -111,8 +115,8 @@ class FirejailBlueprint(WrappedBlueprint):
             found.append((path, (landlock.WRITE if place.writable else landlock.READ) | connect))
         return found
 
-    def _save_hosts(self, grounds: Grounds) -> str:
-        with open(path := f"{grounds.root}/hosts", "x") as file:
+    def _save_hosts(self, directories: Directories) -> str:
+        with open(path := f"{directories.root}/hosts", "x") as file:
             file.write(f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost\n")
         return path
 

@@ -14,15 +14,15 @@ import pwd
 import re
 from typing import NamedTuple
 
-from ringfence.backends.access import Access
-from ringfence.backends.grounds import Grounds
+from ringfence.backends.directories import Directories
+from ringfence.backends.isolated import Isolation
 from ringfence.backends.launching import PACKAGE
-from ringfence.backends.native.walls import Wall
 from ringfence.errors import PolicyError, Unavailable
-from ringfence.launcher import HOSTNAME
+from ringfence.guest import HOSTNAME
 from ringfence.linux.listeners import RESOLVER
 from ringfence.linux.mounts import Mount
 from ringfence.paths import nearest, within
+from ringfence.plan.access import Access
 from ringfence.policy import Policy
 
 OWN_NETWORK = (f"dns {RESOLVER}",)
@@ -72,18 +72,18 @@ class View:
     links: list[str]
     held_links: list[str]
     noexec: bool
-    unsealed: str = ""  # read-only by the porter's doing, and not firejail's
+    unsealed: str = ""  # read-only by the shim's doing, and not firejail's
 
     @property
     def tmpfs(self) -> list[str]:
         """The writable folders that firejail makes."""
         return [path for path in ("/tmp", "/dev/shm") if path not in self.places]
 
-    def of_box(self, grounds: Grounds, policy: Policy, *, seeded: bool) -> View:
-        places = self.places | {root: _place(root) for root in grounds.roots}
-        places |= {path: _place(path, True, policy.noexec) for path in grounds.own}
-        if unsealed := grounds.cwd * (
-            seeded and policy.read_only and grounds.cwd not in self.places
+    def of_box(self, directories: Directories, policy: Policy, *, seeded: bool) -> View:
+        places = self.places | {root: _place(root) for root in directories.roots}
+        places |= {path: _place(path, True, policy.noexec) for path in directories.own}
+        if unsealed := directories.cwd * (
+            seeded and policy.read_only and directories.cwd not in self.places
         ):
             places[unsealed] = _place(unsealed, False, policy.noexec)
         return dataclasses.replace(self, places=places, unsealed=unsealed)
@@ -146,7 +146,7 @@ class View:
         return emptied, closed
 
 
-def plan(policy: Policy, access: Access, wall: Wall, scratch: str) -> View:
+def plan(policy: Policy, access: Access, isolation: Isolation, scratch: str) -> View:
     view = View({PACKAGE: _place(PACKAGE)}, {}, [], [], policy.noexec)
     modes = {grant.path: grant.mode for grant in access.grants}
     for path, mode in modes.items():
@@ -155,7 +155,7 @@ def plan(policy: Policy, access: Access, wall: Wall, scratch: str) -> View:
         if within(path, "/dev") or within(path, "/run/firejail"):
             raise Unavailable(f"{field}: firejail has its own {path}; use bubblewrap")
     links = []
-    for step in wall.layout.mounts:
+    for step in isolation.layout.mounts:
         in_copy = modes.get(nearest(step.target, modes)) == "overlay"
         if step.kind == "cover" and step.identity:  # It can't show a masked config, so none.
             step = step._replace(kind="mask")

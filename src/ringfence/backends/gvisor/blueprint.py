@@ -7,22 +7,22 @@ import os
 import resource
 from typing import Any
 
-from ringfence.backends import interpreter, spawner, wiring
-from ringfence.backends.access import resolve_access
+from ringfence.backends import fork_server, host, interpreter
 from ringfence.backends.base import Blueprint, Box
-from ringfence.backends.drawings import Drawings
 from ringfence.backends.gvisor import filters, runsc, statx
 from ringfence.backends.gvisor.box import GvisorBox
+from ringfence.backends.isolated import Isolation
 from ringfence.backends.launching import MOUNTED_PACKAGE, PACKAGE
 from ringfence.backends.meter import Limits
-from ringfence.backends.native import host, layout
-from ringfence.backends.native.blueprint import NativeBlueprint, plan_wall
-from ringfence.backends.native.walls import Wall
-from ringfence.backends.wiring import Needs
+from ringfence.backends.native.blueprint import NativeBlueprint, plan_isolation
+from ringfence.backends.plan_cache import PlanCache
 from ringfence.errors import Unavailable
 from ringfence.guest import wire
 from ringfence.linux.mounts import Mount
 from ringfence.paths import within
+from ringfence.plan import layout, network_config
+from ringfence.plan.access import resolve_access
+from ringfence.plan.network_config import Needs
 from ringfence.policy import Policy, format_size
 
 _STATX = "/.ringfence/lib/statx.so"
@@ -31,7 +31,7 @@ _START = f"""import sys
 sys.path[:] = filter(None, sys.path)
 package = sys.modules["ringfence"] = type(sys)("ringfence")
 package.__path__ = [{MOUNTED_PACKAGE!r}]
-from ringfence.launcher.gvisor.lodger import main
+from ringfence.backends.gvisor.guest import main
 main()()"""
 _OWN_MEMORY = 192 << 20  # for gVisor, and for what a program takes before the monitor has acted
 _TASK_MEMORY = 1 << 20
@@ -51,18 +51,20 @@ class GvisorBlueprint(NativeBlueprint):
     def __init__(
         self,
         policy: Policy,
-        wall: Wall,
+        isolation: Isolation,
         disk: str | None,
-        parent: spawner.Spawner,
+        parent: fork_server.ForkServer,
         program: str,
         granted: frozenset[str],
     ) -> None:
         self._program, self._granted = program, granted
-        super().__init__(policy, wall, disk, parent)
+        super().__init__(policy, isolation, disk, parent)
         self.confines_programs = False
         self._landlock = 0
         self._source.limits = _with_gvisors_own(self.limits)
-        self._carried = wiring.carried(wall.wiring, bool(wall.layout.tools))
+        self._carried = network_config.carried(
+            isolation.network_config, bool(isolation.layout.tools)
+        )
 
     def start(self, expected: str) -> Box:
         return GvisorBox(self._source, expected, None, self.limits, self._carried)
@@ -84,7 +86,9 @@ class GvisorBlueprint(NativeBlueprint):
         ours = {
             "files": "gvisor+namespace",
             "read_only": "gvisor+namespace",
-            "network": "gvisor+proxy" if self.wall.wiring.mode == "proxy" else "gvisor",
+            "network": "gvisor+proxy"
+            if self.isolation.network_config.mode == "proxy"
+            else "gvisor",
             "memory": "monitor+cgroup" if has_cgroup else "monitor",
             "processes": "rlimit",
             "no_new_privileges": "gvisor",
@@ -99,9 +103,9 @@ class GvisorBlueprint(NativeBlueprint):
         }
 
     def _launch(self, *, is_second: bool) -> dict[str, Any]:
-        policy, wall, planned = self.policy, self.wall, self.wall.layout
+        policy, isolation, planned = self.policy, self.isolation, self.isolation.layout
         seeds = bool(planned.seed and not is_second)
-        shared = layout.own_folders(planned.mounts) if wall.lends or is_second else ()
+        shared = layout.own_folders(planned.mounts) if isolation.lends or is_second else ()
         changing = {*self._granted, *shared, *[planned.cwd] * seeds}
         # Among an image's files or another box's, no start-up hook may run before seccomp.
         python = [self.python]
@@ -112,9 +116,9 @@ class GvisorBlueprint(NativeBlueprint):
         if policy.processes:
             rlimits[resource.RLIMIT_NPROC] = policy.processes + 1  # One is the guest.
         plan |= {
-            "user": wall.user.inside,
+            "user": isolation.user.inside,
             "rlimits": list(rlimits.items()),
-            "seccomp": [filters.for_jobs(), *wall.seccomp],
+            "seccomp": [filters.for_jobs(), *isolation.seccomp],
             "seed": runsc.SEED_POINT * seeds,
             "preload": [] if is_second else list(policy.preload),
         }
@@ -132,7 +136,7 @@ class GvisorBlueprint(NativeBlueprint):
             ),
             "read_only": read_only,
             "seeds": seeds,
-            "lodger": marshal.dumps(plan, wire.MARSHAL_VERSION),
+            "guest": marshal.dumps(plan, wire.MARSHAL_VERSION),
         }
 
 
@@ -145,16 +149,16 @@ def refuse_the_impossible(policy: Policy) -> None:
             raise Unavailable(f"{name}: it is always on with gvisor; use native")
 
 
-def draw(program: str, policy: Policy, needs: Needs, drawings: Drawings) -> Blueprint:
+def draw(program: str, policy: Policy, needs: Needs, plan_cache: PlanCache) -> Blueprint:
     user, access = _identity(policy), resolve_access(policy)
-    wall, disk, source = plan_wall(policy, needs, user, access)
-    wall = wall._replace(layout=_adapt(wall.layout, user, program))
+    isolation, disk, source = plan_isolation(policy, needs, user, access)
+    isolation = isolation._replace(layout=_adapt(isolation.layout, user, program))
     granted = frozenset(grant.path for grant in access.grants)
-    return drawings.obtain(
+    return plan_cache.obtain(
         policy,
         needs,
-        (wall, granted),
-        lambda: GvisorBlueprint(policy, wall, disk, source, program, granted),
+        (isolation, granted),
+        lambda: GvisorBlueprint(policy, isolation, disk, source, program, granted),
     )
 
 

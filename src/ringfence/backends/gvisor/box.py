@@ -8,11 +8,11 @@ import os
 import time
 
 from ringfence.backends.base import Sample
+from ringfence.backends.gvisor import guest  # noqa: F401  # Its bytecode gets cached.
+from ringfence.backends.gvisor.agent import REPORT, REQUEST
 from ringfence.backends.meter import Limits
 from ringfence.backends.native.box import NativeBox, Source
 from ringfence.errors import SandboxError
-from ringfence.launcher.gvisor import lodger  # noqa: F401  # Its bytecode gets cached.
-from ringfence.launcher.gvisor.agent import REPORT, REQUEST
 from ringfence.linux.processes import ProcessTable
 
 _RECLAIM_TIME = 0.1  # seconds that gVisor may take to hand back a dead process's memory
@@ -51,7 +51,7 @@ class GvisorBox(NativeBox):
         self.interval = 0.01
 
     def adopt(self, names: list[str], fds: list[int]) -> None:
-        # The porter sent these, so the guest has no say in what they are.
+        # The shim sent these, so the guest has no say in what they are.
         last = [*["mounts"] * self._source.lends, "proc", "scratch"]
         super().adopt(["pid", *["template"] * (len(fds) > len(last) + 1), *last], fds)
         self._table = ProcessTable(self._named["proc"])
@@ -70,7 +70,7 @@ class GvisorBox(NativeBox):
                 self._group.set_cpus(self._wanted.cpus)
         super().begin_run()
 
-    def pulse(self, tasks: int) -> None:
+    def activity_check(self, tasks: int) -> None:
         """The host's processes are gVisor's, and not the programs that it counts."""
 
     def sample(self) -> Sample:

@@ -9,15 +9,15 @@ import subprocess
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from ringfence.backends.native import advice as namespaces
+from ringfence.backends import advice as namespaces
+from ringfence.backends.gvisor.shim import ROOT, SEED
 from ringfence.errors import Unavailable
-from ringfence.launcher import HOSTNAME
-from ringfence.launcher.gvisor.porter import ROOT, SEED
+from ringfence.guest import HOSTNAME
 from ringfence.linux.mounts import STAGE, Mount
 from ringfence.paths import within
 
 SEED_POINT = "/.ringfence/seed"
-# The lodger's, on gVisor's kernel, until it has set the sandbox up.
+# The guest's, on gVisor's kernel, until it has set the sandbox up.
 _CAPABILITIES = "SYS_ADMIN NET_ADMIN NET_BIND_SERVICE SETPCAP CHOWN FOWNER"
 _STORAGE = ("scratch", "overlay", "workdir", "bind")
 _MOST_FILES = 1 << 20

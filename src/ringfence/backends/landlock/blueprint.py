@@ -7,20 +7,21 @@ import os
 import resource
 from typing import Any
 
-from ringfence.backends import direct, python_files, scratch, spawner, supervision
+from ringfence.backends import direct, fork_server, scratch
 from ringfence.backends.base import Blueprint, Box
-from ringfence.backends.drawings import Drawings, Drawn
+from ringfence.backends.host import Identity
 from ringfence.backends.landlock import host
 from ringfence.backends.landlock.box import LandlockBox, Source
+from ringfence.backends.landlock.path_rules import PathRules
 from ringfence.backends.landlock.plots import Vacancies
-from ringfence.backends.landlock.zones import Zones
 from ringfence.backends.meter import Limits
-from ringfence.backends.native.host import Identity
-from ringfence.backends.python_files import PythonFiles
-from ringfence.backends.wiring import Needs
-from ringfence.launcher.supervisor import table, view
+from ringfence.backends.plan_cache import CachedBlueprint, PlanCache
+from ringfence.guest.supervisor import table, view
 from ringfence.linux import cgroup, seccomp
 from ringfence.linux.seccomp import supervised
+from ringfence.plan import python_files, supervision
+from ringfence.plan.network_config import Needs
+from ringfence.plan.python_files import PythonFiles
 from ringfence.policy import Policy
 from ringfence.policy.model import wanted_home
 from ringfence.result import Denial
@@ -31,27 +32,31 @@ _WALL = "landlock+supervisor"
 _NETWORK = {"none": {"network": "supervisor"}, "proxy": {"network": "supervisor+proxy"}, "host": {}}
 
 
-class LandlockBlueprint(direct.DirectBlueprint, Drawn):
+class LandlockBlueprint(direct.DirectBlueprint, CachedBlueprint):
     backend = "landlock"
     confines_programs = True
 
-    def __init__(self, wall: direct.Wall, parent: spawner.Spawner, python: PythonFiles) -> None:
-        super().__init__(wall)
-        policy, version, groups = wall.policy, host.require_landlock(), cgroup.find()
-        other = host.other_user(policy, wall.access, python.paths)
+    def __init__(
+        self, isolation: direct.Isolation, parent: fork_server.ForkServer, python: PythonFiles
+    ) -> None:
+        super().__init__(isolation)
+        policy, version, groups = isolation.policy, host.require_landlock(), cgroup.find()
+        other = host.other_user(policy, isolation.access, python.paths)
         ids = other or (os.geteuid(), os.getegid())
         self._user = Identity("sandbox" if other else direct.user_name(), ids, other, not ids[0])
-        self._zones = Zones(policy, wall.access, python, self._user, wall.network.mode)
-        self.holds_back = bool(self._zones.guard.written)
-        self.held_checkout = self._zones.guard.checkout
+        self._path_rules = PathRules(
+            policy, isolation.access, python, self._user, isolation.network.mode
+        )
+        self.holds_back = bool(self._path_rules.guard.written)
+        self.held_checkout = self._path_rules.guard.checkout
         paced, have = policy.disk_rate is not None, groups.controllers
         limits = Limits(policy.memory, policy.processes, policy.cpus, policy.disk, paced, have)
         self.enforced |= self._mechanisms(have)
         self._plan = self._common_plan(version, have)
         self._source = Source(
-            wall,
+            isolation,
             parent,
-            self._zones,
+            self._path_rules,
             self._user,
             groups,
             limits,
@@ -70,21 +75,21 @@ class LandlockBlueprint(direct.DirectBlueprint, Drawn):
         return LandlockBox(self._source, "", other)
 
     def retain(self) -> None:
-        self._source.spawner.hold()
+        self._source.fork_server.hold()
         self._source.vacancies.is_open = True
 
     def retire(self) -> None:
-        self._source.spawner.drop()
+        self._source.fork_server.drop()
         self._source.vacancies.close()
 
     def is_current(self) -> bool:
         same = all(_identity(path) == identity for path, identity in self._identities)
-        return same and self._python.is_current() and self._source.spawner.alive
+        return same and self._python.is_current() and self._source.fork_server.alive
 
     def explain(self, note: bytes) -> Denial | None:
         from ringfence.backends.explanation import explain
 
-        return explain(note, self.wall.policy, self.wall.access.hidden)
+        return explain(note, self.isolation.policy, self.isolation.access.hidden)
 
     def describe(self) -> dict[str, list[str]]:
         words = {view.WRITE: "write", view.READ: "read", view.DEVICE: "device", 0: "withhold"}
@@ -92,13 +97,13 @@ class LandlockBlueprint(direct.DirectBlueprint, Drawn):
             "user": [f"{self._user.name} ({self._user.inside[0]})"],
             "landlock": [
                 f"{next(word for bit, word in words.items() if rights & bit == bit)} {path}"
-                for path, rights in sorted(self._zones.rights.items())
+                for path, rights in sorted(self._path_rules.rights.items())
             ],
             "seccomp": [f"{len(program) // 8} instructions" for program in self._plan["seccomp"]],
         }
 
     def _mechanisms(self, controllers: frozenset[str]) -> dict[str, str]:
-        policy = self.wall.policy
+        policy = self.isolation.policy
         by_cgroup = {"memory": "memory", "processes": "pids", "cpus": "cpu"}
         optional = {
             "read_only": _WALL,
@@ -109,7 +114,7 @@ class LandlockBlueprint(direct.DirectBlueprint, Drawn):
         }
         return {
             "files": _WALL,
-            **_NETWORK[self.wall.network.mode],
+            **_NETWORK[self.isolation.network.mode],
             **{name: how for name, how in optional.items() if getattr(policy, name)},
             # The wall rests on these, so they hold even if the policy would do without.
             "drop_capabilities": "capset",
@@ -118,9 +123,9 @@ class LandlockBlueprint(direct.DirectBlueprint, Drawn):
         }
 
     def _common_plan(self, version: int, controllers: frozenset[str]) -> dict[str, Any]:
-        policy, network, machine = self.wall.policy, self.wall.network, seccomp.machine()
+        policy, network, machine = self.isolation.policy, self.isolation.network, seccomp.machine()
         others = ("getcwd",) * self.copies_files
-        others = supervision.FOR_PRIVATE_LAYER if self._zones.guard.has_layer else others
+        others = supervision.FOR_PRIVATE_LAYER if self._path_rules.guard.has_layer else others
         ours = supervised.Host(version, bool(policy.devices), policy.noexec, policy.explain, others)
         disk = policy.disk
         rlimits = {
@@ -163,14 +168,16 @@ def _identity(path: str) -> tuple[int, int] | None:
     return found.st_dev, found.st_ino
 
 
-def draw(policy: Policy, needs: Needs, drawings: Drawings) -> Blueprint:
+def draw(policy: Policy, needs: Needs, plan_cache: PlanCache) -> Blueprint:
     host.require_landlock()
     cgroup.find()  # On v2 this may move us, which is simplest before we have children.
     scratch.parent()  # It has to exist to be withheld.
-    parent = spawner.obtain(policy, spawner.LANDLOCK)
+    parent = fork_server.obtain(policy, fork_server.LANDLOCK)
     profile = seccomp.programs(policy.seccomp, noexec=policy.noexec)
     homes = os.environ.get("HOME"), wanted_home(policy)  # Equal policies may differ in the second.
-    wall, key = direct.plan(policy, needs)
+    isolation, key = direct.plan(policy, needs)
     python = python_files.of(parent.python)
     key = key, parent, python, profile, tuple(map(_identity, _changing(python))), homes
-    return drawings.obtain(policy, needs, key, lambda: LandlockBlueprint(wall, parent, python))
+    return plan_cache.obtain(
+        policy, needs, key, lambda: LandlockBlueprint(isolation, parent, python)
+    )

@@ -12,32 +12,32 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ringfence.backends import scratch
-from ringfence.backends.access import home_folder
 from ringfence.backends.base import Sample
-from ringfence.backends.direct import Wall
-from ringfence.backends.grounds import Grounds
+from ringfence.backends.direct import Isolation
+from ringfence.backends.directories import Directories
+from ringfence.backends.fork_server import ForkServer
 from ringfence.backends.handles import EXIT_TIME, close_all, require_count
+from ringfence.backends.host import Identity
 from ringfence.backends.landlock import host
+from ringfence.backends.landlock.path_rules import PathRules
 from ringfence.backends.landlock.plots import Plot, Vacancies
-from ringfence.backends.landlock.zones import Zones
 from ringfence.backends.meter import Limits, Meter
 from ringfence.backends.metered import MeteredBox
-from ringfence.backends.native.host import Identity
 from ringfence.backends.replica import Replica
-from ringfence.backends.spawner import Spawner
 from ringfence.backends.starting import starting
-from ringfence.backends.wiring import EXPLICIT_ADDRESS
 from ringfence.guest import wire
-from ringfence.linux import calls, pulse
+from ringfence.linux import activity, calls
 from ringfence.linux.cgroup import Cgroups
+from ringfence.plan.access import home_folder
+from ringfence.plan.network_config import EXPLICIT_ADDRESS
 
 
 class Source(NamedTuple):
     """What the boxes of one blueprint are started from."""
 
-    wall: Wall
-    spawner: Spawner
-    zones: Zones
+    isolation: Isolation
+    fork_server: ForkServer
+    path_rules: PathRules
     user: Identity
     groups: Cgroups
     limits: Limits
@@ -57,7 +57,7 @@ class LandlockBox(MeteredBox):
         self.polices_memory = "memory" not in source.limits.by_cgroup
         with starting() as undo:
             self._start(undo, expected, beside)
-        source.spawner.hold()
+        source.fork_server.hold()
 
     def _start(
         self, undo: contextlib.ExitStack[bool | None], expected: str, beside: LandlockBox | None
@@ -65,8 +65,8 @@ class LandlockBox(MeteredBox):
         source = self._source
         self._plot = (not beside and source.vacancies.take()) or _make_plot(source, beside)
         undo.callback(self._plot.remove)
-        self.grounds: Grounds = self._plot.grounds
-        self.cwd = source.wall.access.workspace or self.grounds.cwd
+        self.directories: Directories = self._plot.directories
+        self.cwd = source.isolation.access.workspace or self.directories.cwd
         self._group = source.limits.make_group(source.groups)
         undo.callback(self._group.remove)
         self.channel, theirs = socket.socketpair()
@@ -76,7 +76,7 @@ class LandlockBox(MeteredBox):
             try:
                 self.channel.send(marshal.dumps((expected, len(entries)), wire.MARSHAL_VERSION))
                 fds = [theirs.fileno(), *entries, *self._plot.fds]
-                source.spawner.fork(fds, {"private": source.zones.guard.has_layer})
+                source.fork_server.fork(fds, {"private": source.path_rules.guard.has_layer})
             finally:
                 close_all(entries)
 
@@ -90,7 +90,7 @@ class LandlockBox(MeteredBox):
         for ruleset in [fd for name, fd in zip(names, fds, strict=True) if name == "ruleset"]:
             fds.remove(ruleset)
             self._plot.fds.append(ruleset)
-        gauge = self.grounds.gauge(source.written) if source.limits.disk else None
+        gauge = self.directories.gauge(source.written) if source.limits.disk else None
         fds.append(proc := os.open("/proc", os.O_RDONLY))
         self._meter = Meter(source.limits, self._group, proc, None, gauge, int(names[0]))
 
@@ -101,25 +101,25 @@ class LandlockBox(MeteredBox):
             return sample._replace(refused_tasks=refused)
         return sample
 
-    def pulse(self, tasks: int) -> Callable[[], bool] | None:
-        taken = pulse.take(self._fds[0], tasks) if self._fds else None
+    def activity_check(self, tasks: int) -> Callable[[], bool] | None:
+        taken = activity.take(self._fds[0], tasks) if self._fds else None
         return taken.has_moved if taken else None
 
     def open_layer(self) -> Replica | None:
-        return self.grounds.open_layer()
+        return self.directories.open_layer()
 
     def open_git_layer(self) -> Replica | None:
-        return self.grounds.open_git_layer()
+        return self.directories.open_git_layer()
 
     def open_private_layer(self) -> int | None:
-        if not self._source.zones.guard.written:
+        if not self._source.path_rules.guard.written:
             return None
-        return os.open(f"{self.grounds.root}/private", os.O_RDONLY | os.O_DIRECTORY)
+        return os.open(f"{self.directories.root}/private", os.O_RDONLY | os.O_DIRECTORY)
 
     def open_scratch(self) -> dict[str, int]:
-        grounds, home = self.grounds, os.path.realpath(home_folder())
+        directories, home = self.directories, os.path.realpath(home_folder())
         return scratch.open_each(
-            {"/tmp": grounds.temp, "/dev/shm": grounds.shm, home: grounds.home}
+            {"/tmp": directories.temp, "/dev/shm": directories.shm, home: directories.home}
         )
 
     def kill(self) -> None:
@@ -128,7 +128,7 @@ class LandlockBox(MeteredBox):
             self.channel.shutdown(socket.SHUT_RDWR if self._fds else socket.SHUT_WR)
 
     def insist(self) -> None:
-        with contextlib.suppress(OSError):  # The spawner then ends what it leaves.
+        with contextlib.suppress(OSError):  # The fork server then ends what it leaves.
             calls.pidfd_send_signal(self._fds[0], signal.SIGKILL)
 
     @property
@@ -148,7 +148,7 @@ class LandlockBox(MeteredBox):
         is_vacant = self._tally >= 0 and os.pread(self._tally, 1, 8) == b"\1"
         self._group.remove()
         self.forget()
-        self._source.spawner.drop()
+        self._source.fork_server.drop()
         if is_vacant:
             self._source.vacancies.give_back(self._plot)
         else:
@@ -160,47 +160,55 @@ class LandlockBox(MeteredBox):
 
 
 def _make_plot(source: Source, beside: LandlockBox | None) -> Plot:
-    wall = source.wall
+    isolation = source.isolation
     # Beside another box, it has to be the user whose files those are.
     other = (beside._source if beside else source).user.switch
     parent = host.shared_parent() if other else scratch.parent()
-    grounds = Grounds(
-        wall.policy,
-        wall.access,
+    directories = Directories(
+        isolation.policy,
+        isolation.access,
         parent,
-        beside.grounds if beside else None,
+        beside.directories if beside else None,
         owner=other,
         redirects=True,
     )
     with contextlib.ExitStack() as undo:
-        undo.callback(grounds.remove)
+        undo.callback(directories.remove)
         undo.callback(os.close, plan := calls.memfd_create("plan"))
         with open(plan, "wb", closefd=False) as file:
-            marshal.dump(_plan(source, grounds, other), file, wire.MARSHAL_VERSION)
-        plot = Plot(grounds, plan, reusable=not (wall.access.grants or wall.needs.lends or beside))
+            marshal.dump(_plan(source, directories, other), file, wire.MARSHAL_VERSION)
+        plot = Plot(
+            directories,
+            plan,
+            reusable=not (isolation.access.grants or isolation.needs.lends or beside),
+        )
         undo.pop_all()
     return plot
 
 
-def _plan(source: Source, grounds: Grounds, other: tuple[int, int] | None) -> dict[str, Any]:
-    wall = source.wall
-    env = grounds.variables(source.user.name, wall.interpreter, wall.network, wall.needs.tools)
-    if wall.network.mode == "proxy":
+def _plan(
+    source: Source, directories: Directories, other: tuple[int, int] | None
+) -> dict[str, Any]:
+    isolation = source.isolation
+    env = directories.variables(
+        source.user.name, isolation.interpreter, isolation.network, isolation.needs.tools
+    )
+    if isolation.network.mode == "proxy":
         env["RINGFENCE_PROXY"] = EXPLICIT_ADDRESS
-    os.mkdir(listings := f"{grounds.root}/listings")
-    if source.zones.guard.has_layer:
-        os.makedirs(f"{grounds.root}/private/files")  # Landlock's rules need it to be there.
+    os.mkdir(listings := f"{directories.root}/listings")
+    if source.path_rules.guard.has_layer:
+        os.makedirs(f"{directories.root}/private/files")  # Landlock's rules need it to be there.
     if other:
-        os.chmod(grounds.root, 0o700)
-        for path in (listings, grounds.root):
+        os.chmod(directories.root, 0o700)
+        for path in (listings, directories.root):
             os.chown(path, *other)
     return {
         **source.plan,
-        **source.zones.for_box(grounds),
+        **source.path_rules.for_box(directories),
         "host_user": other,
         "listings": os.fsencode(listings),
         "env": env,
-        "cwd": wall.access.workspace or grounds.cwd,
-        "scripts": grounds.run,
-        "tools": grounds.tools if wall.needs.tools else "",
+        "cwd": isolation.access.workspace or directories.cwd,
+        "scripts": directories.run,
+        "tools": directories.tools if isolation.needs.tools else "",
     }

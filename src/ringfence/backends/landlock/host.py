@@ -7,13 +7,13 @@ import os
 import stat
 from collections.abc import Iterable
 
-from ringfence.backends import scratch, spawner
-from ringfence.backends.access import Access
+from ringfence.backends import fork_server, scratch
 from ringfence.backends.base import Finding
-from ringfence.backends.native.host import spare_id
+from ringfence.backends.host import spare_id
 from ringfence.errors import Unavailable
 from ringfence.linux import landlock, privilege
 from ringfence.linux.lease import Lease, abandoned
+from ringfence.plan.access import Access
 from ringfence.policy import Policy
 
 _FIX = (
@@ -40,7 +40,7 @@ def diagnose() -> list[Finding]:
         return [Finding("Landlock", False, _state(version), _FIX)]
     supervisor = Finding("supervisor", True, "seccomp's user notification")
     try:
-        spawner.obtain(Policy(), spawner.LANDLOCK)
+        fork_server.obtain(Policy(), fork_server.LANDLOCK)
     except Unavailable as error:
         cause, _, fix = str(error).partition("; ")
         supervisor = Finding("supervisor", False, cause, fix)

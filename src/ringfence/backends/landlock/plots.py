@@ -13,7 +13,7 @@ import threading
 import time
 
 from ringfence.backends import scratch
-from ringfence.backends.grounds import Grounds
+from ringfence.backends.directories import Directories
 from ringfence.backends.handles import close_all
 
 MAX_AGE = 30.0  # seconds; rules are on inodes, which an upgrade of the host replaces
@@ -23,13 +23,13 @@ Fingerprint = dict[str, tuple[object, ...]]
 
 
 class Plot:
-    def __init__(self, grounds: Grounds, plan: int, *, reusable: bool) -> None:
-        self.grounds = grounds
+    def __init__(self, directories: Directories, plan: int, *, reusable: bool) -> None:
+        self.directories = directories
         self.fds = [plan]
         """The plan as a file, and then the rulesets that the first guest built."""
         self._made = time.monotonic()
-        linked = {top for top, _ in grounds.links}  # These hold nothing else.
-        own = grounds.own if reusable else []
+        linked = {top for top, _ in directories.links}  # These hold nothing else.
+        own = directories.own if reusable else []
         self._emptied = [path for path in own if path in linked or not os.listdir(path)]
         self._fresh = self._fingerprint(None) if reusable else None
 
@@ -42,7 +42,7 @@ class Plot:
         if self._fresh is None or not self.is_young:
             return False
         try:
-            for folder in (*self._emptied, f"{self.grounds.root}/listings"):
+            for folder in (*self._emptied, f"{self.directories.root}/listings"):
                 for entry in list(os.scandir(folder)):
                     if entry.is_dir(follow_symlinks=False):
                         os.chmod(entry.path, 0o700)
@@ -50,19 +50,19 @@ class Plot:
                     else:
                         os.unlink(entry.path)
                 os.utime(folder)
-            self.grounds.link_grants()
+            self.directories.link_grants()
             return self._fingerprint(self._fresh) == self._fresh
         except OSError:
             return False
 
     def remove(self) -> None:
         close_all(self.fds)
-        self.grounds.remove()
+        self.directories.remove()
 
     def _fingerprint(self, known: Fingerprint | None) -> Fingerprint:
         """It stops at the first difference from `known`, so a box can't make it long."""
         found: Fingerprint = {}
-        pending = list(self.grounds.own)
+        pending = list(self.directories.own)
         while pending:
             status = os.lstat(path := pending.pop())
             mark = (status.st_ino, status.st_mode, status.st_gid, status.st_size, status.st_nlink)
@@ -99,7 +99,9 @@ class Vacancies:
 
     def take(self) -> Plot | None:
         with contextlib.suppress(IndexError):
-            while not (plot := self._plots.pop()).is_young or not os.path.isdir(plot.grounds.root):
+            while not (plot := self._plots.pop()).is_young or not os.path.isdir(
+                plot.directories.root
+            ):
                 plot.remove()
             return plot
         return None

@@ -2,7 +2,7 @@
 
 from ringfence.backends.base import Blueprint, Finding
 from ringfence.backends.linux_only import LinuxBackend
-from ringfence.backends.wiring import Needs
+from ringfence.plan.network_config import Needs
 from ringfence.policy import Policy
 
 
@@ -14,9 +14,9 @@ class Native(LinuxBackend):
     def draw(self, policy: Policy, needs: Needs) -> Blueprint:
         from ringfence.backends.native import blueprint
 
-        return self.prepared(policy, needs) or blueprint.draw(policy, needs, self.drawings)
+        return self.prepared(policy, needs) or blueprint.draw(policy, needs, self.plan_cache)
 
     def examine(self) -> list[Finding]:
-        from ringfence.backends.native.host import diagnose
+        from ringfence.backends.host import diagnose
 
         return diagnose()

@@ -5,34 +5,34 @@ from __future__ import annotations
 import marshal
 from typing import Any
 
-from ringfence.backends import scratch, spawner, wiring
-from ringfence.backends.access import Access, resolve_access
+from ringfence.backends import fork_server, host, scratch
 from ringfence.backends.base import Blueprint, Box
-from ringfence.backends.drawings import Drawings, shape
-from ringfence.backends.native import host, layout
+from ringfence.backends.isolated import IsolatedBlueprint, Isolation
 from ringfence.backends.native.box import NativeBox, Source
-from ringfence.backends.native.walls import Wall, WallBlueprint
-from ringfence.backends.wiring import Needs
+from ringfence.backends.plan_cache import PlanCache, shape
 from ringfence.guest import wire
 from ringfence.linux import cgroup, seccomp
+from ringfence.plan import layout, network_config
+from ringfence.plan.access import Access, resolve_access
+from ringfence.plan.network_config import Needs
 from ringfence.policy import Policy, format_size
 
 MAX_TMPFS = 1 << 30
 _TMPFS_XATTRS = (6, 6)  # An overlay needs them in its upper layer.
 
 
-class NativeBlueprint(WallBlueprint):
+class NativeBlueprint(IsolatedBlueprint):
     backend = "native"
 
     def __init__(
-        self, policy: Policy, wall: Wall, disk: str | None, parent: spawner.Spawner
+        self, policy: Policy, isolation: Isolation, disk: str | None, parent: fork_server.ForkServer
     ) -> None:
-        super().__init__(policy, wall, disk)
+        super().__init__(policy, isolation, disk)
         self._labels = []
         if policy.apparmor or policy.selinux:
             from ringfence.backends import labels  # It is slow to import, and seldom needed.
 
-            self._labels = labels.plan(policy, wall.user.is_root)
+            self._labels = labels.plan(policy, isolation.user.is_root)
         self.enforced |= {field: field for field, _ in self._labels}
         self._source = Source(parent, self._plan(), self.groups, self.limits, disk, self._written)
 
@@ -50,10 +50,10 @@ class NativeBlueprint(WallBlueprint):
         self._source.retire()
 
     def is_current(self) -> bool:
-        return super().is_current() and self._source.spawner.alive
+        return super().is_current() and self._source.fork_server.alive
 
     def describe(self) -> dict[str, list[str]]:
-        network = ", network" * (self.wall.wiring.mode != "host")
+        network = ", network" * (self.isolation.network_config.mode != "host")
         return {
             "namespaces": [f"user, mount, pid, IPC, UTS, cgroup{network}"],
             "scratch space": [self._disk or f"tmpfs of {format_size(self.policy.disk or 0)}"],
@@ -61,17 +61,17 @@ class NativeBlueprint(WallBlueprint):
         }
 
     def _plan(self) -> dict[str, Any]:
-        wall, size = self.wall, self.policy.disk or 0
-        template = [tuple(step) for step in wall.layout.mounts]
+        isolation, size = self.isolation, self.policy.disk or 0
+        template = [tuple(step) for step in isolation.layout.mounts]
         return self._guest_plan() | {
             "template": marshal.dumps(template, wire.MARSHAL_VERSION),
-            "mounts": [tuple(step) for step in wall.layout.mounts if step.fresh],
+            "mounts": [tuple(step) for step in isolation.layout.mounts if step.fresh],
             "tmpfs": "" if self._disk else f"mode=755,size={size},nr_inodes={size // 2048 + 256}",
-            "user": wall.user.inside,
-            "lends": wall.lends,
-            "own folders": layout.own_folders(wall.layout.mounts),
-            "layer": wall.layout.layer,
-            "git layer": wall.layout.git_layer,
+            "user": isolation.user.inside,
+            "lends": isolation.lends,
+            "own folders": layout.own_folders(isolation.layout.mounts),
+            "layer": isolation.layout.layer,
+            "git layer": isolation.layout.git_layer,
             "labels": self._labels,
         }
 
@@ -86,41 +86,43 @@ def _fits_in_memory(policy: Policy) -> bool:
     return policy.disk <= min(MAX_TMPFS, (policy.memory or 2 * MAX_TMPFS) // 2)
 
 
-def draw(policy: Policy, needs: Needs, drawings: Drawings) -> Blueprint:
+def draw(policy: Policy, needs: Needs, plan_cache: PlanCache) -> Blueprint:
     user = host.identity(policy.non_root)
     access = resolve_access(policy)
     if access.grants:
-        wall, disk, source = _plan_supervised(policy, needs, user, access)
+        isolation, disk, source = _plan_supervised(policy, needs, user, access)
     else:
-        wall, disk, source = plan_wall(policy, needs, user, access)
-    return drawings.obtain(policy, needs, wall, lambda: NativeBlueprint(policy, wall, disk, source))
+        isolation, disk, source = plan_isolation(policy, needs, user, access)
+    return plan_cache.obtain(
+        policy, needs, isolation, lambda: NativeBlueprint(policy, isolation, disk, source)
+    )
 
 
 def _plan_supervised(
     policy: Policy, needs: Needs, user: host.Identity, access: Access
-) -> tuple[Wall, str | None, spawner.Spawner]:
-    from ringfence.backends.native.supervised import Supervision
+) -> tuple[Isolation, str | None, fork_server.ForkServer]:
+    from ringfence.plan.supervised import Supervision
 
     supervision = Supervision(policy, access)
-    wall, disk, source = plan_wall(policy, needs, user, supervision.mounted())
-    return supervision.added_to(wall), disk, source
+    isolation, disk, source = plan_isolation(policy, needs, user, supervision.mounted())
+    return supervision.added_to(isolation), disk, source
 
 
-def plan_wall(
+def plan_isolation(
     policy: Policy, needs: Needs, user: host.Identity, access: Access
-) -> tuple[Wall, str | None, spawner.Spawner]:
+) -> tuple[Isolation, str | None, fork_server.ForkServer]:
     """With the host's folder for scratch space, if that isn't to be a tmpfs, and who forks it."""
     disk = None if _fits_in_memory(policy) else scratch.parent()
     programs = seccomp.programs(policy.seccomp, noexec=policy.noexec, explain=policy.explain)
-    network = wiring.plan(policy, needs)
+    network = network_config.plan(policy, needs)
     cgroup.find()  # On v2 this may move us, which is simplest before we have children.
-    source = spawner.obtain(policy)
+    source = fork_server.obtain(policy)
     inside = None
     if policy.image:
-        from ringfence.backends.native.interior import Interior
+        from ringfence.plan.image_root import ImageRoot
 
-        inside = Interior(policy, source)
-    wall = Wall(
+        inside = ImageRoot(policy, source)
+    isolation = Isolation(
         shape(policy),
         layout.plan(
             policy, access, user, source, disk, network, needs.tools, inside, var_temp=True
@@ -131,4 +133,4 @@ def plan_wall(
         network,
         needs.lends,
     )
-    return wall, disk, source
+    return isolation, disk, source

@@ -13,15 +13,15 @@ from collections.abc import Callable
 from typing import Any
 
 from ringfence.backends import scratch
-from ringfence.backends.gauge import DiskGauge
+from ringfence.backends.disk_usage import DiskUsage
+from ringfence.backends.fork_server import ForkServer
 from ringfence.backends.handles import EXIT_TIME, close_all, require_count
 from ringfence.backends.meter import Limits, Meter
 from ringfence.backends.metered import MeteredBox
-from ringfence.backends.native.footprints import Footprints
-from ringfence.backends.spawner import Spawner
+from ringfence.backends.mount_points import MountPoints
 from ringfence.backends.starting import starting
 from ringfence.guest import wire
-from ringfence.linux import calls, pulse
+from ringfence.linux import activity, calls
 from ringfence.linux.cgroup import Cgroups
 from ringfence.linux.mounts import Mount
 
@@ -33,14 +33,14 @@ class Source:
 
     def __init__(
         self,
-        spawner: Spawner,
+        fork_server: ForkServer,
         plan: dict[str, Any],
         groups: Cgroups,
         limits: Limits,
         disk: str | None,
         written: list[str],
     ) -> None:
-        self.spawner = spawner
+        self.fork_server = fork_server
         self.groups = groups
         self.limits = limits
         self.disk = disk
@@ -57,10 +57,10 @@ class Source:
 
     def retain(self) -> None:
         self._retained = True
-        self.spawner.hold()
+        self.fork_server.hold()
 
     def retire(self) -> None:
-        self.spawner.drop()
+        self.fork_server.drop()
         with self._guard:
             self._retained = False
             close_all(self._fds)
@@ -68,14 +68,14 @@ class Source:
     def request(self, channel: int, cgroups: list[int], lent: list[int]) -> None:
         with self._guard:
             if not self._fds:
-                # As a file, the plan passes through the spawner without being read by it.
+                # As a file, the plan passes through the fork server without being read by it.
                 self._fds.append(calls.memfd_create("plan"))
                 plan = {**self._plan, "cgroups": len(cgroups)}
                 with open(self._fds[0], "wb", closefd=False) as file:
                     marshal.dump(plan, file, wire.MARSHAL_VERSION)
             try:
                 fds = [channel, self._fds[0], *cgroups, *lent, *self._fds[1:]]
-                self.spawner.fork(fds, self._plan["supervisor"])
+                self.fork_server.fork(fds, self._plan["supervisor"])
             finally:
                 if not self._retained:
                     close_all(self._fds)
@@ -91,7 +91,7 @@ class Source:
 class NativeBox(MeteredBox):
     def __init__(self, source: Source, expected: str, beside: NativeBox | None = None) -> None:
         self._beside = beside
-        self._footprints: Footprints | None = None
+        self._mount_points: MountPoints | None = None
         self._named: dict[str, int] = {}
         self._source = source
         self._fds: list[int] = []  # the guest's pidfd first
@@ -102,7 +102,7 @@ class NativeBox(MeteredBox):
         self.interval = 0.01 if self.polices_memory or source.disk or source.written else 0.02
         with starting() as undo:
             self._start(undo, expected)
-        source.spawner.hold()
+        source.fork_server.hold()
 
     def _start(self, undo: contextlib.ExitStack[bool | None], expected: str) -> None:
         source = self._source
@@ -119,8 +119,8 @@ class NativeBox(MeteredBox):
                 t: n for t, n in beside._source.own_folders.items() if t in source.own_folders
             }
             lent = [beside._named["mounts"], beside._named["scratch"]]
-            self._footprints = Footprints(lent[1], borrowed, source.fresh)
-            undo.callback(self._footprints.erase)
+            self._mount_points = MountPoints(lent[1], borrowed, source.fresh)
+            undo.callback(self._mount_points.erase)
         self.channel, theirs = socket.socketpair()
         undo.callback(self.channel.close)
         with theirs:
@@ -143,14 +143,14 @@ class NativeBox(MeteredBox):
             source.offer_template(named.pop("template"))
         folders = [box._folder for box in (self, beside) if box and box._folder]
         on_disk = source.limits.disk and (folders or source.written)
-        gauge = DiskGauge(source.written, folders) if on_disk else None
+        gauge = DiskUsage(source.written, folders) if on_disk else None
         tmpfs = None if self._folder else named["scratch"]
         if beside and not beside._folder:
             fds.append(tmpfs := os.dup(beside._named["scratch"]))
         self._meter = Meter(source.limits, self._group, named["proc"], tmpfs, gauge)
 
-    def pulse(self, tasks: int) -> Callable[[], bool] | None:
-        taken = pulse.take(self._fds[0], tasks) if self._fds else None
+    def activity_check(self, tasks: int) -> Callable[[], bool] | None:
+        taken = activity.take(self._fds[0], tasks) if self._fds else None
         return taken.has_moved if taken else None
 
     def open_layer(self) -> int | None:
@@ -182,8 +182,8 @@ class NativeBox(MeteredBox):
                 calls.pidfd_send_signal(self._fds[0], signal.SIGKILL)
             else:
                 self.channel.shutdown(socket.SHUT_WR)  # One that is still starting then leaves.
-        if self._footprints:
-            self._footprints.erase()
+        if self._mount_points:
+            self._mount_points.erase()
 
     @property
     def exit_fd(self) -> int | None:
@@ -202,7 +202,7 @@ class NativeBox(MeteredBox):
         end.poll(EXIT_TIME * 1000)
         self._group.remove()
         self.forget()
-        self._source.spawner.drop()
+        self._source.fork_server.drop()
         if self._folder:
             scratch.discard(self._folder)
 

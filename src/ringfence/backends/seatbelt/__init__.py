@@ -3,8 +3,8 @@
 import sys
 
 from ringfence.backends.base import Backend, Blueprint, Finding
-from ringfence.backends.wiring import NO_NEEDS, Needs
 from ringfence.errors import Unavailable
+from ringfence.plan.network_config import NO_NEEDS, Needs
 from ringfence.policy import Policy
 
 

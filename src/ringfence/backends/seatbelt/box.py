@@ -11,14 +11,15 @@ import subprocess
 import time
 from collections.abc import Iterable, Iterator
 
-from ringfence.backends import direct, system
+from ringfence.backends import direct
 from ringfence.backends.base import Blueprint
-from ringfence.backends.direct import DirectBlueprint, DirectBox, Wall
-from ringfence.backends.seatbelt import admission, places, profile
+from ringfence.backends.direct import DirectBlueprint, DirectBox, Isolation
+from ringfence.backends.seatbelt import admission, path_rules, profile
 from ringfence.backends.seatbelt.profile import Place, Profile
-from ringfence.backends.wiring import Needs
 from ringfence.errors import PolicyError, Unavailable
-from ringfence.guest import darwin
+from ringfence.plan import system
+from ringfence.plan.network_config import Needs
+from ringfence.platform import darwin
 from ringfence.policy import Policy
 
 MAX_ARGUMENTS = 768 << 10  # bytes of profile and paths; macOS allows a program 1 MiB
@@ -52,17 +53,19 @@ def _refusals(policy: Policy) -> Iterator[str]:
 class SeatbeltBlueprint(DirectBlueprint):
     backend = "seatbelt"
 
-    def __init__(self, wall: Wall) -> None:
-        super().__init__(wall)
-        policy = wall.policy
+    def __init__(self, isolation: Isolation) -> None:
+        super().__init__(isolation)
+        policy = isolation.policy
         mechanisms = {
             **dict.fromkeys(("read_only", "noexec", "no_new_privileges"), "seatbelt"),
             **dict.fromkeys(_LINUX_ONLY, "not applicable"),
             "non_root": "check",
         }
-        self.enforced |= {"files": "seatbelt", **_NETWORK[wall.network.mode]}
+        self.enforced |= {"files": "seatbelt", **_NETWORK[isolation.network.mode]}
         self.enforced |= {name: how for name, how in mechanisms.items() if getattr(policy, name)}
-        self._places, self._links = places.of_host(policy, wall.access, wall.interpreter)
+        self._places, self._links = path_rules.of_host(
+            policy, isolation.access, isolation.interpreter
+        )
         self._devices = system.devices(policy.devices)
 
     def box(self, expected: str, beside: DirectBox | None) -> DirectBox:
@@ -71,14 +74,14 @@ class SeatbeltBlueprint(DirectBlueprint):
     def profile(self, mark: str, own: Iterable[Place], port: int) -> Profile:
         own = list(own)
         return profile.write(
-            profile.Wall(
+            profile.Isolation(
                 [*self._places, *own],
                 mark,
                 self._links,
                 sockets=[path for path, mode in own if mode == profile.WRITE],
                 devices=self._devices,
-                noexec=self.wall.policy.noexec,
-                host_network=self.wall.network.mode == "host",
+                noexec=self.isolation.policy.noexec,
+                host_network=self.isolation.network.mode == "host",
                 proxy_port=port,
             )
         )
@@ -101,9 +104,9 @@ class SeatbeltBox(DirectBox):
         env = super().variables()
         # Only the newest versions have C.UTF-8.
         env["LANG"] = "en_US.UTF-8"
-        if os.path.isdir(brewed := f"{places.HOMEBREW[0]}/bin"):
+        if os.path.isdir(brewed := f"{path_rules.HOMEBREW[0]}/bin"):
             env["PATH"] = env["PATH"].replace(system.PATH[0], f"{brewed}:{system.PATH[0]}", 1)
-        if self.wall.network.mode == "proxy":
+        if self.isolation.network.mode == "proxy":
             self.listeners += _listen_on_loopback()
             port, login = self.proxy = _port_of(self.listeners[0]), f"box:{os.urandom(16).hex()}"
             names = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
@@ -112,12 +115,12 @@ class SeatbeltBox(DirectBox):
         return env
 
     def command(self, argv: list[str]) -> list[str]:
-        own = places.of_box(self.wall.access, self.grounds)
+        own = path_rules.of_box(self.isolation.access, self.directories)
         port = self.proxy[0] if self.proxy else 0
         arguments = self.blueprint.profile(self.mark, own, port).arguments()
         if sum(len(os.fsencode(each)) + 9 for each in arguments) > MAX_ARGUMENTS:
             raise PolicyError("hide: too many paths for one profile; hide their folders")
-        stack, processes = self.wall.policy.stack, self.wall.policy.processes
+        stack, processes = self.isolation.policy.stack, self.isolation.policy.processes
         # The kernel counts all of the user's processes. So this only keeps a fork bomb from
         # filling their table before the monitor's next look.
         crowd = processes and len(darwin.processes()) + 2 * processes + _SPARE_PROCESSES
@@ -134,12 +137,12 @@ class SeatbeltBox(DirectBox):
         while self._kill_strays and self._kill_strays() and time.monotonic() < deadline:
             time.sleep(0.001)
         super().release()
-        if os.path.exists(root := self.grounds.root):
+        if os.path.exists(root := self.directories.root):
             # A program can flag its files, or give them an ACL, so that nobody may delete them.
             for unlock in (["/usr/bin/chflags", "-RP", "0"], ["/bin/chmod", "-RPN"]):
                 with contextlib.suppress(OSError):
                     subprocess.run([*unlock, root], capture_output=True)
-            self.grounds.remove()
+            self.directories.remove()
 
 
 def _capped(which: int, wanted: int | None, unit: int) -> str:

@@ -6,15 +6,15 @@ import signal
 import threading
 
 from ringfence.backends.base import Sample
-from ringfence.backends.gauge import DiskGauge
+from ringfence.backends.disk_usage import DiskUsage
 from ringfence.backends.meter import Limits
-from ringfence.guest import darwin
-from ringfence.guest.kin import Family
+from ringfence.platform import darwin
+from ringfence.platform.darwin_processes import Family
 
 
 class MacMeter:
     def __init__(
-        self, limits: Limits, gauge: DiskGauge | None, guest_pid: int, mark: str = ""
+        self, limits: Limits, gauge: DiskUsage | None, guest_pid: int, mark: str = ""
     ) -> None:
         self._limits = limits
         self._gauge = gauge
@@ -82,11 +82,11 @@ class MacMeter:
             return list(self._family.scan().values())
 
     def _cut(
-        self, shares: dict[darwin.Process, int], limit: int | None, order: list[darwin.Process]
+        self, shares: dict[darwin.Process, int], limit: int | None, spec: list[darwin.Process]
     ) -> int:
-        """Kill from the end of `order` until the rest are within `limit`, and count the killed."""
+        """Kill from the end of `spec` until the rest are within `limit`, and count the killed."""
         total, count = sum(shares.values()), 0
-        for each in reversed(order):
+        for each in reversed(spec):
             if limit is None or total <= limit:
                 break
             _signal(each.pid)

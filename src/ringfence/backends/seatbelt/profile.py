@@ -92,7 +92,7 @@ class Place(NamedTuple):
     mode: str
 
 
-class Wall(NamedTuple):
+class Isolation(NamedTuple):
     places: list[Place]
     mark: str
     links: Iterable[str] = ()  # those on the way to the places
@@ -112,39 +112,41 @@ class Profile(NamedTuple):
         return ["-p", self.text, *(f"-D{name}={value}" for name, value in self.parameters.items())]
 
 
-def write(wall: Wall) -> Profile:
+def write(isolation: Isolation) -> Profile:
     names: dict[str, str] = {}
 
     def at(kind: str, path: str) -> str:
         name = names.setdefault(path, f"P{len(names)}")
         return f'({kind} (param "{name}"))'
 
-    places = sorted(set(wall.places), key=lambda p: (p.path.split("/"), _MODES.index(p.mode)))
+    places = sorted(set(isolation.places), key=lambda p: (p.path.split("/"), _MODES.index(p.mode)))
     lines = [_START]
     for index, (path, mode) in enumerate(places):
-        runs = not (wall.noexec and mode != HIDE and _is_writable(path, places[: index + 1]))
+        runs = not (isolation.noexec and mode != HIDE and _is_writable(path, places[: index + 1]))
         lines += [f"({rule} {at('subpath', path)})" for rule in _rules(mode, runs)]
     lines.append(_AFTER_PLACES)
-    lines += [f"(allow file-read* file-write* file-ioctl {at('literal', p)})" for p in wall.devices]
+    lines += [
+        f"(allow file-read* file-write* file-ioctl {at('literal', p)})" for p in isolation.devices
+    ]
     # Enough to resolve a path, and not to list a folder.
-    seen = [*(path for path, mode in places if mode in (SHOW, READ, WRITE)), *wall.links]
-    on_the_way = sorted({*wall.links, *(above for path in seen for above in _ancestors(path))})
+    seen = [*(path for path, mode in places if mode in (SHOW, READ, WRITE)), *isolation.links]
+    on_the_way = sorted({*isolation.links, *(above for path in seen for above in _ancestors(path))})
     lines += [f"(allow file-read-metadata {at('literal', path)})" for path in on_the_way]
     # Rules go by path, so a place would leave its own behind if it or a folder above were moved.
     pinned = {each for path, mode in places if mode != SHOW for each in (path, *_ancestors(path))}
     writable = [path for path, mode in places if mode == WRITE]
     movable = sorted(path for path in pinned if any(within(path, top) for top in writable))
     lines += [f"(deny file-write-unlink {at('literal', path)})" for path in movable]
-    for path in wall.sockets:
+    for path in isolation.sockets:
         lines.append(
             f"(allow network-bind network-inbound (local unix-socket {at('subpath', path)}))"
         )
         lines.append(f"(allow network-outbound (remote unix-socket {at('subpath', path)}))")
-    if wall.host_network:
+    if isolation.host_network:
         lines.append(_HOST_NETWORK)
-    elif wall.proxy_port:
-        lines.append(f'(allow network-outbound (remote tcp "localhost:{wall.proxy_port:d}"))')
-    parameters = {"MARK": wall.mark} | {name: path for path, name in names.items()}
+    elif isolation.proxy_port:
+        lines.append(f'(allow network-outbound (remote tcp "localhost:{isolation.proxy_port:d}"))')
+    parameters = {"MARK": isolation.mark} | {name: path for path, name in names.items()}
     return Profile("\n".join([*lines, _END, ""]), parameters)
 
 

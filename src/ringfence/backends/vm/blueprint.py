@@ -10,24 +10,26 @@ import time
 from abc import abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
-from ringfence.backends import interpreter, launching, system
-from ringfence.backends.access import Access
+from ringfence.backends import host, interpreter, launching
 from ringfence.backends.base import Box
-from ringfence.backends.grounds import Grounds
-from ringfence.backends.native import host
-from ringfence.backends.native.walls import Wall
-from ringfence.backends.vm import kernels
+from ringfence.backends.directories import Directories
+from ringfence.backends.isolated import Isolation
+from ringfence.backends.vm import (
+    kernels,
+    supervisor,  # noqa: F401  # Its bytecode gets cached.
+)
 from ringfence.backends.vm.box import MachineBox
 from ringfence.backends.vm.initramfs import Boot
 from ringfence.backends.vm.views import VIEW, Filesystem, Views
-from ringfence.backends.wrapped.blueprint import Orders
+from ringfence.backends.wrapped.blueprint import JobSpecs
 from ringfence.backends.wrapped.box import WrappedBox
 from ringfence.backends.wrapped.mounted import MountedBlueprint
 from ringfence.backends.wrapped.translation import own_folder
 from ringfence.errors import Unavailable
-from ringfence.launcher.vm import keeper  # noqa: F401  # Its bytecode gets cached.
 from ringfence.linux import landlock, seccomp
 from ringfence.linux.mounts import Mount
+from ringfence.plan import system
+from ringfence.plan.access import Access
 from ringfence.policy import Policy
 
 MAX_TMPFS = 1 << 30
@@ -53,10 +55,10 @@ class MachineBlueprint(MountedBlueprint):
     modules: ClassVar[tuple[str, ...]]
     """Those that the machine's kernel must have."""
 
-    def __init__(self, program: str, policy: Policy, wall: Wall, access: Access) -> None:
+    def __init__(self, program: str, policy: Policy, isolation: Isolation, access: Access) -> None:
         _refuse_special_files(self.backend, access)
-        super().__init__(program, policy, wall, access)
-        self.views = Views(self.wall, access)
+        super().__init__(program, policy, isolation, access)
+        self.views = Views(self.isolation, access)
         self.confines_programs = True
         self.tmpfs = min(policy.disk or MAX_TMPFS, MAX_TMPFS)
         self.memory = _round_up((policy.memory or _UNLIMITED_MEMORY) + self.tmpfs + _OWN_MEMORY)
@@ -66,7 +68,7 @@ class MachineBlueprint(MountedBlueprint):
             processes=_MONITOR_TASKS,
             cpus=policy.cpus and 1.25 * policy.cpus + 0.5,
         )
-        self.boot = boot_for(policy, wall.runtime.python.executable, self.modules)
+        self.boot = boot_for(policy, isolation.runtime.python.executable, self.modules)
 
     @abstractmethod
     def monitor(self, hurried: bool) -> Monitor:
@@ -74,7 +76,7 @@ class MachineBlueprint(MountedBlueprint):
 
     @abstractmethod
     def shares(self) -> list[Filesystem]:
-        """How the machine mounts the view at `launcher.vm.wall`'s `CACHED` and `LIVE`."""
+        """How the machine mounts the view at `launcher.vm.isolation`'s `CACHED` and `LIVE`."""
 
     def start(self, expected: str) -> Box:
         return MachineBox(self, expected, None)
@@ -83,40 +85,42 @@ class MachineBlueprint(MountedBlueprint):
         assert isinstance(other, MachineBox)
         return MachineBox(self, "", other)
 
-    def lay_grounds(self, beside: Grounds | None) -> Grounds:
-        grounds = super().lay_grounds(beside)
+    def lay_directories(self, beside: Directories | None) -> Directories:
+        directories = super().lay_directories(beside)
         for step in self.views.own.values():
-            if not os.path.lexists(path := own_folder(step, grounds)):
+            if not os.path.lexists(path := own_folder(step, directories)):
                 os.mkdir(path)
-                os.chown(path, *self.wall.user.switch or (-1, -1))
-        return grounds
+                os.chown(path, *self.isolation.user.switch or (-1, -1))
+        return directories
 
-    def orders(self, grounds: Grounds, beside: WrappedBox | None) -> Orders:
-        return Orders([], self.cwd, dict(self.wall.layout.env))
+    def specs(self, directories: Directories, beside: WrappedBox | None) -> JobSpecs:
+        return JobSpecs([], self.cwd, dict(self.isolation.layout.env))
 
-    def porter_command(self) -> list[str]:
-        return launching.command("vm.keeper")
+    def shim_command(self) -> list[str]:
+        return launching.command("backends.vm.supervisor")
 
-    def plan(self, grounds: Grounds, expected: str, beside: WrappedBox | None) -> dict[str, Any]:
+    def plan(
+        self, directories: Directories, expected: str, beside: WrappedBox | None
+    ) -> dict[str, Any]:
         """All that the keeper is told."""
-        plan = keeper_plan(self.monitor(hurried=bool(beside)), self.wall.user)
+        plan = keeper_plan(self.monitor(hurried=bool(beside)), self.isolation.user)
         plan["rules"].append((VIEW, landlock.WRITE))
         first = beside.blueprint.views if isinstance(beside, MachineBox) else None
         return plan | {
-            **self.views.outer(grounds, first),
+            **self.views.outer(directories, first),
             "file_size": self.policy.disk,
             "cwd": self.cwd,
             "boot_env": self.boot.env,
         }
 
-    def machine_plan(self, grounds: Grounds, expected: str) -> dict[str, Any]:
+    def machine_plan(self, directories: Directories, expected: str) -> dict[str, Any]:
         """All that the machine's init is told."""
         policy, plan = self.policy, self._guest_plan()
         return plan | {
-            **self.views.inner(grounds, self.shares(), self.tmpfs),
+            **self.views.inner(directories, self.shares(), self.tmpfs),
             "rlimits": [pair for pair in plan["rlimits"] if pair[0] != resource.RLIMIT_NPROC],
             "limits": (policy.memory, policy.processes, policy.cpus),
-            "user": self.wall.user.inside,
+            "user": self.isolation.user.inside,
             "landlock": True,
             "preload": list(policy.preload),
             "expected": expected,
@@ -127,7 +131,7 @@ class MachineBlueprint(MountedBlueprint):
     def _mechanisms(self) -> dict[str, str]:
         ours = dict.fromkeys(("memory", "processes", "cpus"), "cgroup")
         ours |= dict.fromkeys(("files", "read_only"), "vm+namespace")
-        ours["network"] = "vm+proxy" if self.wall.wiring.mode == "proxy" else "vm"
+        ours["network"] = "vm+proxy" if self.isolation.network_config.mode == "proxy" else "vm"
         return {name: ours.get(name, how) for name, how in super()._mechanisms().items()}
 
 

@@ -10,15 +10,15 @@ import signal
 import time
 from typing import TYPE_CHECKING
 
-from ringfence.backends import wiring
 from ringfence.backends.base import Sample
-from ringfence.backends.gauge import DiskGauge
+from ringfence.backends.disk_usage import DiskUsage
+from ringfence.backends.vm import reports
 from ringfence.backends.wrapped.box import WrappedBox
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
-from ringfence.launcher.vm import reports
 from ringfence.linux import calls
 from ringfence.linux.processes import ProcessTable
+from ringfence.plan import network_config
 
 if TYPE_CHECKING:
     from ringfence.backends.vm.blueprint import MachineBlueprint
@@ -40,13 +40,15 @@ class MachineBox(WrappedBox):
     ) -> None:
         self._heard = Sample()
         self._asked_at = self._next_ask = 0.0
-        self._gauge: DiskGauge | None = None
+        self._gauge: DiskUsage | None = None
         self._table: ProcessTable | None = None
         super().__init__(blueprint, expected, beside)
         self.polices_memory = False
-        self.carried = wiring.carried(blueprint.wall.wiring, bool(blueprint.wall.layout.tools))
+        self.carried = network_config.carried(
+            blueprint.isolation.network_config, bool(blueprint.isolation.layout.tools)
+        )
         try:
-            plan = blueprint.machine_plan(self.grounds, expected)
+            plan = blueprint.machine_plan(self.directories, expected)
             self.channel.settimeout(_READING_TIME)
             with contextlib.suppress(OSError):  # Reading the channel tells what went wrong.
                 payload = marshal.dumps(plan, wire.MARSHAL_VERSION)
@@ -59,7 +61,7 @@ class MachineBox(WrappedBox):
         self._fds = [proc := os.open("/proc", os.O_RDONLY), *fds]
         self._table = ProcessTable(proc, self._pid)
         if self.blueprint.limits.disk:
-            self._gauge = self.grounds.gauge(list(self.blueprint.written_folders))
+            self._gauge = self.directories.gauge(list(self.blueprint.written_folders))
         # The time in the plan is as old as the machine took to start.
         self.tell(reports.SET_CLOCK + reports.CLOCK.pack(time.time_ns()))
 
@@ -102,10 +104,10 @@ class MachineBox(WrappedBox):
 
     def kill(self) -> None:
         with contextlib.suppress(OSError):
-            for keeper in self._porter:
+            for keeper in self._shim:
                 calls.pidfd_send_signal(keeper, signal.SIGTERM)
-        if self._footprints and self._fds:
-            self._footprints.erase()
+        if self._mount_points and self._fds:
+            self._mount_points.erase()
 
     def release(self) -> None:
         self._table = None

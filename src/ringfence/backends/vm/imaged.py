@@ -6,33 +6,42 @@ import os
 from collections.abc import Iterator
 
 from ringfence.backends import scratch
-from ringfence.backends.access import resolve_access
 from ringfence.backends.base import Blueprint
-from ringfence.backends.drawings import Drawings, shape
-from ringfence.backends.native import layout
-from ringfence.backends.native.interior import Interior
+from ringfence.backends.plan_cache import PlanCache, shape
 from ringfence.backends.vm.blueprint import MachineBlueprint
-from ringfence.backends.wiring import Needs
 from ringfence.linux.mounts import Mount
+from ringfence.plan import layout
+from ringfence.plan.access import resolve_access
+from ringfence.plan.image_root import ImageRoot
+from ringfence.plan.network_config import Needs
 from ringfence.policy import Policy
 
 
-def draw(plain: Blueprint, policy: Policy, needs: Needs, drawings: Drawings) -> Blueprint:
+def draw(plain: Blueprint, policy: Policy, needs: Needs, plan_cache: PlanCache) -> Blueprint:
     """`plain` is the blueprint of `policy` with no image."""
     assert isinstance(plain, MachineBlueprint)
-    wall, access = plain.wall, resolve_access(policy)
-    inside = Interior(policy, wall.runtime)
+    isolation, access = plain.isolation, resolve_access(policy)
+    inside = ImageRoot(policy, isolation.runtime)
     planned = layout.plan(
-        policy, access, wall.user, wall.runtime, None, wall.wiring, needs.tools, inside
+        policy,
+        access,
+        isolation.user,
+        isolation.runtime,
+        None,
+        isolation.network_config,
+        needs.tools,
+        inside,
     )
     mounts = tuple(_adapted(planned.mounts, inside.image.root))
     workspace = next(step for step in mounts if step.target == planned.cwd)
     if workspace.kind == "overlay":
         access = access._replace(workspace=workspace.source)
-    wall = wall._replace(shape=shape(policy), layout=planned._replace(mounts=mounts))
-    key = wall._replace(runtime=None), plain.program, scratch.parent()  # type: ignore[arg-type]
+    isolation = isolation._replace(shape=shape(policy), layout=planned._replace(mounts=mounts))
+    key = isolation._replace(runtime=None), plain.program, scratch.parent()  # type: ignore[arg-type]
     kind = type(plain)
-    return drawings.obtain(policy, needs, key, lambda: kind(plain.program, policy, wall, access))
+    return plan_cache.obtain(
+        policy, needs, key, lambda: kind(plain.program, policy, isolation, access)
+    )
 
 
 def _adapted(mounts: tuple[Mount, ...], root: str) -> Iterator[Mount]:

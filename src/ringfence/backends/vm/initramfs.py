@@ -16,12 +16,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ringfence.backends import launching
-from ringfence.backends.access import trace
-from ringfence.backends.vm import store
+from ringfence.backends.vm import early, store
 from ringfence.backends.vm.kernels import Kernel
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
-from ringfence.launcher.vm import early
+from ringfence.plan.access import trace
 
 _LISTING_TIME = 120
 _LEAST_STACK = 1 << 20
@@ -63,7 +62,7 @@ class Boot(NamedTuple):
             return known
         try:
             done = subprocess.run(
-                [self.python, launching.script(), "vm.inventory"],
+                [self.python, launching.script(), "backends.vm.inventory"],
                 env=self.env,
                 cwd="/",
                 stdin=subprocess.DEVNULL,
@@ -82,7 +81,12 @@ class Boot(NamedTuple):
     def _fill(self, folder: str, paths: list[str]) -> None:
         modules = {f"{name}.ko": data for name, data in self.kernel.modules(self.modules).items()}
         stack = -1 if self.stack is None else max(self.stack, _LEAST_STACK)
-        settings = list(modules), stack, [self.python, launching.script(), "vm.init"], self.env
+        settings = (
+            list(modules),
+            stack,
+            [self.python, launching.script(), "backends.vm.init"],
+            self.env,
+        )
         ours = {**modules, "settings": marshal.dumps(settings, wire.MARSHAL_VERSION)}
         first = f"#!{early.BOOT}/python -IS\n".encode() + Path(early.__file__).read_bytes()
         members = {

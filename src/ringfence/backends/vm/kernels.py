@@ -14,9 +14,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ringfence.backends import system
 from ringfence.backends.vm import store
 from ringfence.errors import Unavailable
+from ringfence.plan import system
 
 SETTING = "RINGFENCE_VM_KERNEL"
 MODULES = (

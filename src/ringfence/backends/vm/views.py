@@ -9,14 +9,14 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from ringfence.backends import system
-from ringfence.backends.access import Access
-from ringfence.backends.grounds import Grounds
-from ringfence.backends.native.walls import Wall
+from ringfence.backends.directories import Directories
+from ringfence.backends.isolated import Isolation
+from ringfence.backends.vm.guest import CACHED, LIVE, ROOT, SCRATCH
 from ringfence.backends.wrapped.translation import own_folder
-from ringfence.launcher.vm.wall import CACHED, LIVE, ROOT, SCRATCH
 from ringfence.linux.mounts import STAGE, Mount
 from ringfence.paths import nearest, within
+from ringfence.plan import system
+from ringfence.plan.access import Access
 
 VIEW = "/view"
 """In the monitor's root. It holds `root`, and `image` if that is to lie beneath it."""
@@ -29,29 +29,31 @@ Filesystem = tuple[str, str, str, str]
 
 
 class Views:
-    def __init__(self, wall: Wall, access: Access) -> None:
-        self._layout = wall.layout
+    def __init__(self, isolation: Isolation, access: Access) -> None:
+        self._layout = isolation.layout
         # The stage holds what the others are made from, so it is covered last.
-        planned = sorted(wall.layout.mounts, key=lambda step: step.target == STAGE)
+        planned = sorted(isolation.layout.mounts, key=lambda step: step.target == STAGE)
         self._image = next((step for step in planned if step.kind == "root"), None)
         self._steps = {step.target: step for step in planned if step.kind != "root"}
         self._granted = {grant.path for grant in access.grants}
         # Sockets, deleted files and shared mappings work best in the machine's own memory. A
         # second machine can share only what is on the host.
-        local = {"run", "shm", *["tmp"] * (not wall.lends)}
+        local = {"run", "shm", *["tmp"] * (not isolation.lends)}
         self.own = {
             target: step
             for target, step in self._steps.items()
             if step.kind == "overlay" or (step.kind == "scratch" and step.source not in local)
         }
-        """The steps that stand for a folder in a box's grounds."""
+        """The steps that stand for a folder in a box's sandbox directories."""
 
-    def outer(self, grounds: Grounds, first: Views | None) -> dict[str, object]:
+    def outer(self, directories: Directories, first: Views | None) -> dict[str, object]:
         """The keeper's plan for the view. `first` is that of a box whose files it shares."""
         steps = [Mount("scratch", VIEW)]
         if self._image:
             steps.append(self._image._replace(kind="bind", target=f"{VIEW}/image", writable=False))
-        steps += [s._replace(target=f"{VIEW}/root{s.target}") for s in self._outer(grounds, first)]
+        steps += [
+            s._replace(target=f"{VIEW}/root{s.target}") for s in self._outer(directories, first)
+        ]
         named = (
             step._replace(source=f"{n}", name="")
             if step.kind == "scratch"
@@ -59,15 +61,15 @@ class Views:
             for n, step in enumerate(steps)
         )
         view = [step._replace(fresh=True) for step in named]
-        top = grounds.roots[-1]
-        folders = {t: os.path.relpath(own_folder(s, grounds), top) for t, s in self.own.items()}
+        top = directories.roots[-1]
+        folders = {t: os.path.relpath(own_folder(s, directories), top) for t, s in self.own.items()}
         return {
             "view": [tuple(step) for step in view],
-            "grounds": top,
+            "directories": top,
             "own": {f"{VIEW}/root{target}": name for target, name in folders.items()},
         }
 
-    def _outer(self, grounds: Grounds, first: Views | None) -> Iterator[Mount]:
+    def _outer(self, directories: Directories, first: Views | None) -> Iterator[Mount]:
         for target, step in self._steps.items():
             if target in self.own:
                 yield step._replace(kind="scratch", writable=step.writable or self._is_seeded(step))
@@ -81,10 +83,12 @@ class Views:
                 yield Mount("text", _COVER + target, step.source, folder=False)
             elif step.kind == "text" and first and self._around(target) in first.own:
                 continue  # The first box has made it.
-            elif step.kind != "device" and not self._was_left_out(step, grounds):
+            elif step.kind != "device" and not self._was_left_out(step, directories):
                 yield step
 
-    def inner(self, grounds: Grounds, shares: list[Filesystem], tmpfs: int) -> dict[str, object]:
+    def inner(
+        self, directories: Directories, shares: list[Filesystem], tmpfs: int
+    ) -> dict[str, object]:
         """The machine's plan for its root. `shares` put the view at `CACHED` and at `LIVE`."""
         room = f"mode=755,size={tmpfs},nr_inodes={tmpfs // 2048 + 256}"
         root: Filesystem = f"{CACHED}/root", ROOT, "", ""
@@ -103,12 +107,12 @@ class Views:
                 (SCRATCH, f"{ROOT}{STAGE}/scratch", "", ""),
                 *((source, f"{ROOT}{STAGE}/{name}", "", "") for name, source in staged.items()),
             ],
-            "inner": [tuple(step) for step in self._inner(grounds)],
+            "inner": [tuple(step) for step in self._inner(directories)],
             "sealed": ["/dev", *["/"] * (not (self._image and self._image.writable))],
             "seed": f"{STAGE}/live{cwd.target}" if self._is_seeded(cwd) else "",
         }
 
-    def _inner(self, grounds: Grounds) -> Iterator[Mount]:
+    def _inner(self, directories: Directories) -> Iterator[Mount]:
         for target, step in self._steps.items():
             live = Mount("bind", target, f"{STAGE}/live{target}", *step[3:6])
             is_granted = step.kind == "bind" and target in self._granted
@@ -125,7 +129,9 @@ class Views:
                 yield live._replace(source=f"{STAGE}/cached{target}")
             elif step.kind in ("link", "text") and self._is_covered(target):
                 yield step
-            elif step.kind == "pin" and not (step.writable or self._was_left_out(step, grounds)):
+            elif step.kind == "pin" and not (
+                step.writable or self._was_left_out(step, directories)
+            ):
                 yield step  # So that `access` tells the truth.
 
     def _is_seeded(self, step: Mount) -> bool:
@@ -142,11 +148,11 @@ class Views:
             return self._steps[around].kind == "scratch" and around not in self.own
         return within(path, "/dev")
 
-    def _was_left_out(self, step: Mount, grounds: Grounds) -> bool:
+    def _was_left_out(self, step: Mount, directories: Directories) -> bool:
         """Whether it is a pin or a mask on what a copy lacks."""
         if step.kind not in ("pin", "mask"):
             return False
         around = self._around(step.target)
         while around and self._steps[around].kind == "pin":
             around = self._around(around)
-        return around in grounds.copies and not os.path.lexists(grounds.inside(step.target))
+        return around in directories.copies and not os.path.lexists(directories.inside(step.target))

@@ -7,18 +7,18 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ringfence.backends.access import Access
 from ringfence.backends.base import Blueprint, Box
-from ringfence.backends.plots import resolve_access, sweep
-from ringfence.backends.wasm import installation, places, workers
+from ringfence.backends.portable_directories import resolve_access, sweep
+from ringfence.backends.wasm import installation, path_rules, workers
 from ringfence.backends.wasm.box import WasmBox
-from ringfence.backends.wiring import Needs
+from ringfence.backends.wasm.worker.commands import is_python
 from ringfence.errors import Unavailable
-from ringfence.launcher.wasm.commands import is_python
 from ringfence.paths import within
+from ringfence.plan.access import Access
+from ringfence.plan.network_config import Needs
+from ringfence.platform.portable import after_fork
 from ringfence.policy import Policy
 from ringfence.policy.fields import FIELDS
-from ringfence.portable import after_fork
 
 REMEMBERED = 32
 
@@ -58,7 +58,7 @@ class WasmBlueprint(Blueprint):
     backend = "wasm"
     python = "python"
 
-    def __init__(self, policy: Policy, access: Access, opened: places.Places) -> None:
+    def __init__(self, policy: Policy, access: Access, opened: path_rules.Places) -> None:
         # A blueprint outlives the call, so it keeps no variable and no secret.
         self.policy = policy.replace(env={}, pass_env=())
         self.access, self.places = access, opened
@@ -77,11 +77,11 @@ class WasmBlueprint(Blueprint):
         assert isinstance(other, WasmBox)
         return WasmBox(self, other)
 
-    def vet(self, order: Mapping[str, Any]) -> Callable[[], None] | None:
-        kind = order["kind"]
+    def vet(self, spec: Mapping[str, Any]) -> Callable[[], None] | None:
+        kind = spec["kind"]
         if kind == "dial":
             raise Unavailable(f"expose: wasm has no network; {_ELSEWHERE}")
-        if "terminal" in order:
+        if "terminal" in spec:
             raise Unavailable(f"pty: wasm has no terminals; leave it out, or {_ELSEWHERE}")
         if kind == "shell":
             raise Unavailable(
@@ -90,7 +90,7 @@ class WasmBlueprint(Blueprint):
             )
         if kind not in ("python", "argv"):
             raise Unavailable(f"language: wasm runs only Python and WASI commands; {_ELSEWHERE}")
-        needs_python = kind == "python" or is_python(order["argv"][0])
+        needs_python = kind == "python" or is_python(spec["argv"][0])
         stock = workers.stock()
         return stock.provide_python if needs_python and not stock.has_python else None
 
@@ -132,7 +132,7 @@ def draw(policy: Policy, needs: Needs) -> WasmBlueprint:
             raise Unavailable(f"{name}: {reason}")
     has_paths = policy.workspace or policy.read or policy.write or policy.hide
     access = resolve_access(policy) if has_paths else _NO_PATHS
-    opened = places.plan(policy, access)
+    opened = path_rules.plan(policy, access)
     key = tuple(getattr(policy, name) for name in _SHAPING), repr(access), opened, workers.stock()
     if (blueprint := _drawn.get(key)) is None:
         if len(_drawn) >= REMEMBERED:

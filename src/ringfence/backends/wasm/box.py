@@ -6,14 +6,14 @@ import contextlib
 import socket
 from typing import TYPE_CHECKING
 
-from ringfence.backends import environment
 from ringfence.backends.base import Box, Sample
 from ringfence.backends.starting import starting
 from ringfence.backends.wasm import workers
-from ringfence.backends.wasm.plot import TEMP, Plot
+from ringfence.backends.wasm.messages import Plan
+from ringfence.backends.wasm.preopens import TEMP, Plot
 from ringfence.backends.wasm.relay import Relay
-from ringfence.launcher.wasm.plan import Plan
-from ringfence.portable import socket_pair
+from ringfence.plan import environment
+from ringfence.platform.portable import socket_pair
 
 if TYPE_CHECKING:
     from ringfence.backends.replica import Replica

@@ -5,14 +5,15 @@ import importlib.util
 import os
 import sys
 
-from ringfence import launcher, portable, state
+from ringfence import state
 from ringfence.backends.base import Finding
+from ringfence.backends.wasm.runtime import build
 from ringfence.errors import Unavailable
 from ringfence.extras import install_command
-from ringfence.launcher.wasm.runtime import build
+from ringfence.platform import portable
 
 _PACKAGES = {"wasmtime": "wasmtime", "componentize_py": "componentize-py"}
-_BOOT = os.path.join(os.path.dirname(launcher.__file__), "wasm", "boot.py")
+_BOOT = os.path.join(os.path.dirname(__file__), "worker", "boot.py")
 _PASSED = ("LD_LIBRARY_PATH",)
 
 

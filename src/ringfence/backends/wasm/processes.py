@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from ringfence import portable
+from ringfence.platform import portable
 
 Process = subprocess.Popen[bytes]
 
@@ -71,11 +71,11 @@ def forget(process: Process) -> None:
 def nameless_files(pid: int) -> Iterator[os.stat_result]:
     """The deleted files that it holds open, which still take space."""
     if sys.platform == "darwin":
-        from ringfence.guest import darwin
+        from ringfence.platform import darwin
 
         yield from darwin.nameless_files(pid)
     elif sys.platform == "win32":
-        from ringfence import windows
+        from ringfence.platform import windows
 
         yield from windows.nameless_files(pid)
     elif sys.platform == "linux":

@@ -15,12 +15,12 @@ import threading
 from collections.abc import Callable, Iterator
 
 from ringfence.backends.base import Sample
+from ringfence.backends.wasm.messages import SIGKILL, VITALS, Plan
 from ringfence.backends.wasm.workers import Stock, Worker
 from ringfence.errors import RingfenceError
 from ringfence.guest import wire
-from ringfence.guest.portable import NO_SIGNAL
-from ringfence.launcher.wasm.plan import SIGKILL, VITALS, Plan
-from ringfence.portable import signal_name
+from ringfence.platform.portable import signal_name
+from ringfence.platform.sockets import NO_SIGNAL
 
 _HARMLESS = ("CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG", "WINCH")
 _END_TIME = 15.0
@@ -48,7 +48,7 @@ class Relay:
         self._plan = wire.frame(wire.REPORT, 0, plan.pack())
         self._jobs: dict[int, _Job] = {}
         self._selector: selectors.BaseSelector = _Selector()
-        self._decoder = wire.Decoder(wire.MAX_ORDER)
+        self._decoder = wire.Decoder(wire.MAX_SPEC)
         self._guard = threading.Lock()  # A late answer from a tool must not reach the next job.
         self._cpu_time = 0.0
         self._memory_kills = self._written = 0
@@ -116,15 +116,15 @@ class Relay:
         elif _is_fatal(signal := wire.NUMBER.unpack(payload)[0]):
             self._kill(job, signal)
 
-    def _start(self, number: int, order: bytes) -> None:
+    def _start(self, number: int, spec: bytes) -> None:
         try:
             worker = self._stock.take()
         except (RingfenceError, OSError) as error:
             return self._send(wire.FAILED, number, str(error).encode(errors="replace"))
-        job = self._jobs[number] = _Job(number, worker, marshal.loads(order)["kind"] != "files")
+        job = self._jobs[number] = _Job(number, worker, marshal.loads(spec)["kind"] != "files")
         job.cpu_before = self._cpu_time
         self._selector.register(worker.channel, selectors.EVENT_READ, job)
-        worker.send(self._plan + wire.frame(wire.START, number, order))
+        worker.send(self._plan + wire.frame(wire.START, number, spec))
         self._count()
 
     def _kill(self, job: _Job, signal: int = SIGKILL) -> None:

@@ -17,12 +17,12 @@ from collections.abc import Iterator
 
 from ringfence import notices, state
 from ringfence.backends.wasm import installation, processes
+from ringfence.backends.wasm.runtime import build
+from ringfence.backends.wasm.runtime.terms import BuildError
 from ringfence.errors import SandboxError, Unavailable
 from ringfence.guest import wire
-from ringfence.guest.portable import NO_SIGNAL
-from ringfence.launcher.wasm.runtime import build
-from ringfence.launcher.wasm.runtime.terms import BuildError
-from ringfence.portable import after_fork
+from ringfence.platform.portable import after_fork
+from ringfence.platform.sockets import NO_SIGNAL
 
 MAX_IDLE = 16
 START_TIME = 50.0
@@ -39,7 +39,7 @@ class Worker:
     def __init__(self, channel: socket.socket, process: processes.Process | None = None) -> None:
         self.channel, self._process = channel, process
         self.pid = 0
-        self._decoder = wire.Decoder(wire.MAX_ORDER)
+        self._decoder = wire.Decoder(wire.MAX_SPEC)
         self._sending = threading.Lock()
         _open.add(self)
 

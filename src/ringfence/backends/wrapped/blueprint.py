@@ -7,36 +7,36 @@ from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
-from ringfence.backends import endpoints, interpreter, launching, scratch, system, wiring
-from ringfence.backends.access import Access, resolve_access
+from ringfence.backends import advice, host, interpreter, launching, scratch
 from ringfence.backends.base import Blueprint, Box
-from ringfence.backends.drawings import Drawings, shape
-from ringfence.backends.grounds import Grounds
-from ringfence.backends.native import advice, host, layout
-from ringfence.backends.native.supervised import Supervision
-from ringfence.backends.native.walls import Wall, WallBlueprint
-from ringfence.backends.wiring import EXPLICIT_ADDRESS, Needs
+from ringfence.backends.directories import Directories
+from ringfence.backends.isolated import IsolatedBlueprint, Isolation
+from ringfence.backends.plan_cache import PlanCache, shape
+from ringfence.backends.wrapped import guest, shim  # noqa: F401  # Their bytecode gets cached.
 from ringfence.backends.wrapped.box import WrappedBox
 from ringfence.errors import Unavailable
-from ringfence.launcher.wrapped import lodger, porter  # noqa: F401  # Their bytecode gets cached.
 from ringfence.linux import cgroup, seccomp
 from ringfence.linux.listeners import FIRST_FREE_PORT
 from ringfence.linux.mounts import Mount
+from ringfence.plan import endpoints, layout, network_config, system
+from ringfence.plan.access import Access, resolve_access
+from ringfence.plan.network_config import EXPLICIT_ADDRESS, Needs
+from ringfence.plan.supervised import Supervision
 from ringfence.policy import Policy
 
 _REFUSED = ("namespaces are switched off", "AppArmor")
 
 
 @dataclass
-class Orders:
-    """One box's plan. The lodger checks `terms` and what follows, whatever the wrapper says."""
+class JobSpecs:
+    """One box's plan. The guest checks `terms` and what follows, whatever the wrapper says."""
 
     argv: list[str]
     cwd: str
     env: dict[str, str]
     files: list[bytes] = field(default_factory=list)  # for the wrapper, as descriptors
     stage: list[Mount] = field(default_factory=list)  # what a root caller hands to its user
-    amendments: list[Mount] = field(default_factory=list)  # mounts that the porter adds
+    amendments: list[Mount] = field(default_factory=list)  # mounts that the shim adds
     tmpfs: list[str] = field(default_factory=list)  # those that count towards `disk`
     overrides: dict[str, Any] = field(default_factory=dict)  # of the guest's plan
     terms: dict[str, tuple[bool, bool]] = field(default_factory=dict)  # writable, noexec
@@ -51,16 +51,16 @@ class Runtime:
         self.python = python
 
 
-class WrappedBlueprint(WallBlueprint):
+class WrappedBlueprint(IsolatedBlueprint):
     reaches_in: bool
-    """The caller owns the sandbox's namespaces, so the porter can finish them."""
+    """The caller owns the sandbox's namespaces, so the shim can finish them."""
     can_supervise = False
     """Its programs see `native`'s layout, and the guest can read their memory."""
     binds_low_ports = False
     """The guest may listen on any port, with no capability."""
 
-    def __init__(self, program: str, policy: Policy, wall: Wall, access: Access) -> None:
-        super().__init__(policy, wall, scratch.parent())
+    def __init__(self, program: str, policy: Policy, isolation: Isolation, access: Access) -> None:
+        super().__init__(policy, isolation, scratch.parent())
         self.program = program
         self.access = access
         self.copies_files = any(mode == "overlay" for _, mode in access.grants)
@@ -76,7 +76,7 @@ class WrappedBlueprint(WallBlueprint):
                 f"processes: {self.backend} needs a cgroup or a user namespace to count them; use "
                 f"the landlock back end. {self.groups.fix}"
             )
-        low = [port for port in wall.wiring.local_ports if port < FIRST_FREE_PORT]
+        low = [port for port in isolation.network_config.local_ports if port < FIRST_FREE_PORT]
         if low and not (self.reaches_in or self.binds_low_ports):
             raise Unavailable(
                 f"allow_hosts: here {self.backend} can't listen on localhost:{low[0]}; "
@@ -88,16 +88,16 @@ class WrappedBlueprint(WallBlueprint):
     def identity(policy: Policy) -> host.Identity: ...
 
     @abstractmethod
-    def lay_grounds(self, beside: Grounds | None) -> Grounds: ...
+    def lay_directories(self, beside: Directories | None) -> Directories: ...
 
     @abstractmethod
-    def orders(self, grounds: Grounds, beside: WrappedBox | None) -> Orders: ...
+    def specs(self, directories: Directories, beside: WrappedBox | None) -> JobSpecs: ...
 
-    def footprints(self, beside: WrappedBox) -> Any:
+    def mount_points(self, beside: WrappedBox) -> Any:
         """What a second box will leave in the folders of the first, if anything."""
         return None
 
-    def stand_ins(self, grounds: Grounds) -> dict[str, str]:
+    def stand_ins(self, directories: Directories) -> dict[str, str]:
         """The scratch folders that stand in for the host's own, by the path inside."""
         return {}
 
@@ -108,27 +108,29 @@ class WrappedBlueprint(WallBlueprint):
         assert isinstance(other, WrappedBox)
         return WrappedBox(self, "", other)
 
-    def lodger_command(self, package: str, beside: WrappedBox | None) -> list[str]:
+    def guest_command(self, package: str, beside: WrappedBox | None) -> list[str]:
         # A second box starts among hostile files, so no start-up hook may run before seccomp.
         return [
             self.python,
             *(["-I", "-S"] if beside else []),
             launching.script(package),
-            "wrapped.lodger",
+            "backends.wrapped.guest",
         ]
 
-    def porter_command(self) -> list[str]:
-        return launching.command("wrapped.porter")
+    def shim_command(self) -> list[str]:
+        return launching.command("backends.wrapped.shim")
 
-    def plan(self, grounds: Grounds, expected: str, beside: WrappedBox | None) -> dict[str, Any]:
-        """All that the porter and the lodger are told."""
-        policy, network = self.policy, self.wall.wiring
-        orders = self.orders(grounds, beside)
+    def plan(
+        self, directories: Directories, expected: str, beside: WrappedBox | None
+    ) -> dict[str, Any]:
+        """All that the shim and the guest are told."""
+        policy, network = self.policy, self.isolation.network_config
+        specs = self.specs(directories, beside)
         if network.mode == "proxy":
-            orders.env |= self._proxy_variables()
+            specs.env |= self._proxy_variables()
         kinds = ["mnt", "pid", "ipc", *["net"] * (network.mode != "host")]
         kinds += ["user"] * (self._by_rlimit and not self._makes_user_namespace)
-        seeds = bool(self.wall.layout.seed and self.reaches_in and not beside)
+        seeds = bool(self.isolation.layout.seed and self.reaches_in and not beside)
         needy = {
             "allow_hosts": network.mode == "proxy",
             "noexec": policy.noexec,
@@ -136,9 +138,9 @@ class WrappedBlueprint(WallBlueprint):
         }
         return {
             **self._guest_plan(),
-            **vars(orders),
-            "stage": [tuple(step) for step in orders.stage],
-            "amendments": [tuple(step) for step in orders.amendments],
+            **vars(specs),
+            "stage": [tuple(step) for step in specs.stage],
+            "amendments": [tuple(step) for step in specs.amendments],
             "outside": {kind: os.stat(f"/proc/self/ns/{kind}").st_ino for kind in kinds},
             "privileged": host.is_privileged(),
             "reaches_in": self.reaches_in,
@@ -149,29 +151,33 @@ class WrappedBlueprint(WallBlueprint):
             "preload": [] if beside else list(policy.preload),
             "boot_env": interpreter.variables(policy),
             "expected": expected,
-            **orders.overrides,
+            **specs.overrides,
         }
 
     def _proxy_variables(self) -> dict[str, str]:
         env = {"RINGFENCE_PROXY": EXPLICIT_ADDRESS}
         # Nothing can listen at the addresses that programs dial, so they have to be told.
-        return env if self.reaches_in or self.binds_low_ports else env | wiring.proxy_variables()
+        return (
+            env
+            if self.reaches_in or self.binds_low_ports
+            else env | network_config.proxy_variables()
+        )
 
 
 def draw(
-    kind: type[WrappedBlueprint], program: str, policy: Policy, needs: Needs, drawings: Drawings
+    kind: type[WrappedBlueprint], program: str, policy: Policy, needs: Needs, plan_cache: PlanCache
 ) -> Blueprint:
     host.require_kernel()
     user = kind.identity(policy)
     access = resolve_access(policy)
     programs = seccomp.programs(policy.seccomp, noexec=policy.noexec, explain=policy.explain)
-    network = wiring.plan(policy, needs)
+    network = network_config.plan(policy, needs)
     cgroup.find()  # On v2 this may move us, which is simplest before we have children.
     runtime = Runtime(interpreter.describe(policy))
     supervision = Supervision(policy, access) if kind.can_supervise else None
     mounted = supervision.mounted() if supervision else endpoints.masked(access)
     planned = layout.plan(policy, mounted, user, runtime, None, network, needs.tools)
-    wall = Wall(shape(policy), planned, user, programs, runtime, network, needs.lends)
-    wall = supervision.added_to(wall) if supervision else wall
-    key = wall._replace(runtime=None), program, scratch.parent()  # type: ignore[arg-type]
-    return drawings.obtain(policy, needs, key, lambda: kind(program, policy, wall, access))
+    isolation = Isolation(shape(policy), planned, user, programs, runtime, network, needs.lends)
+    isolation = supervision.added_to(isolation) if supervision else isolation
+    key = isolation._replace(runtime=None), program, scratch.parent()  # type: ignore[arg-type]
+    return plan_cache.obtain(policy, needs, key, lambda: kind(program, policy, isolation, access))

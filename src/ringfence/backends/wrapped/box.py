@@ -12,18 +12,17 @@ from typing import TYPE_CHECKING, Any
 from ringfence import apart
 from ringfence.backends import scratch
 from ringfence.backends.base import Sample
-from ringfence.backends.grounds import Grounds
+from ringfence.backends.directories import Directories
 from ringfence.backends.handles import EXIT_TIME, close_all, has_ended, require_count
 from ringfence.backends.meter import Meter
 from ringfence.backends.metered import MeteredBox
 from ringfence.backends.replica import Replica
 from ringfence.backends.starting import starting
 from ringfence.guest import wire
-from ringfence.launcher.wrapped import parcels
-from ringfence.linux import calls
+from ringfence.linux import calls, passing
 
 if TYPE_CHECKING:
-    from ringfence.backends.native.footprints import Footprints
+    from ringfence.backends.mount_points import MountPoints
     from ringfence.backends.wrapped.blueprint import WrappedBlueprint
 
 
@@ -37,9 +36,9 @@ class WrappedBox(MeteredBox):
         self.listeners = []
         self.polices_memory = "memory" not in blueprint.limits.by_cgroup
         self._fds: list[int] = []  # the pidfd of the sandbox's first process, then the rest
-        self._porter: list[int] = []  # its pidfd
+        self._shim: list[int] = []  # its pidfd
         self._tmpfs: list[int] = []
-        self._footprints: Footprints | None = None
+        self._mount_points: MountPoints | None = None
         with starting() as undo:
             self._start(undo, expected, beside)
 
@@ -47,12 +46,14 @@ class WrappedBox(MeteredBox):
         self, undo: contextlib.ExitStack[bool | None], expected: str, beside: WrappedBox | None
     ) -> None:
         blueprint = self.blueprint
-        self.grounds: Grounds = blueprint.lay_grounds(beside.grounds if beside else None)
-        undo.callback(self.grounds.remove)
-        if beside and (footprints := blueprint.footprints(beside)):
-            self._footprints = footprints
-            undo.callback(footprints.erase)
-        plan = blueprint.plan(self.grounds, expected, beside)
+        self.directories: Directories = blueprint.lay_directories(
+            beside.directories if beside else None
+        )
+        undo.callback(self.directories.remove)
+        if beside and (mount_points := blueprint.mount_points(beside)):
+            self._mount_points = mount_points
+            undo.callback(mount_points.erase)
+        plan = blueprint.plan(self.directories, expected, beside)
         self.cwd = plan["cwd"]
         self._group = blueprint.limits.make_group(blueprint.groups)
         undo.callback(self._group.remove)
@@ -61,19 +62,19 @@ class WrappedBox(MeteredBox):
         with theirs:
             self._pid = self._launch(plan, theirs.fileno(), self._group.open_entries())
         undo.callback(self._reap)
-        self._porter.append(calls.pidfd_open(self._pid))
+        self._shim.append(calls.pidfd_open(self._pid))
 
     def _launch(self, plan: dict[str, Any], channel: int, others: list[int]) -> int:
-        """Start the porter, which gets `others` after the plan. They are closed here."""
+        """Start the shim, which gets `others` after the plan. They are closed here."""
         with contextlib.ExitStack() as stack:
             stack.callback(close_all, others)
             stack.callback(close_all, fds := [calls.pidfd_open(os.getpid())])
             fds.append(calls.memfd_create("plan"))
             with open(fds[1], "wb", closefd=False) as file:
                 marshal.dump(plan, file, wire.MARSHAL_VERSION)
-            line, theirs = (stack.enter_context(contextlib.closing(end)) for end in parcels.pair())
-            parcels.send(line, "", [fds[0], channel, fds[1], *others])
-            argv = self.blueprint.porter_command()
+            line, theirs = (stack.enter_context(contextlib.closing(end)) for end in passing.pair())
+            passing.send(line, "", [fds[0], channel, fds[1], *others])
+            argv = self.blueprint.shim_command()
             silent = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
             actions = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), *silent]
             return apart.spawn(argv, {"LANG": plan["boot_env"]["LANG"]}, actions)
@@ -86,12 +87,14 @@ class WrappedBox(MeteredBox):
         self.tools = dict(named).get("tools")
         self._tmpfs = [fd for name, fd in named if name == "tmpfs"]
         limits, guest_pid = self.blueprint.limits, int(names[1].removeprefix("proc:"))
-        gauge = self.grounds.gauge(list(self.blueprint.written_folders)) if limits.disk else None
+        gauge = (
+            self.directories.gauge(list(self.blueprint.written_folders)) if limits.disk else None
+        )
         tmpfs = next(iter(self._tmpfs), None)
         self._meter = Meter(limits, self._group, fds[1], tmpfs, gauge, guest_pid)
 
     def sample(self) -> Sample:
-        if self._porter and has_ended(self._porter[0], 0):
+        if self._shim and has_ended(self._shim[0], 0):
             self.kill()  # Nothing would end it now, if we were killed.
         sample = super().sample()
         if self._meter is None or len(self._tmpfs) < 2:
@@ -101,20 +104,20 @@ class WrappedBox(MeteredBox):
         return sample._replace(disk=sample.disk + used)
 
     def open_layer(self) -> int | Replica | None:
-        return self.grounds.open_layer()
+        return self.directories.open_layer()
 
     def open_git_layer(self) -> Replica | None:
-        return self.grounds.open_git_layer()
+        return self.directories.open_git_layer()
 
     def open_private_layer(self) -> int | None:
-        fd = calls.locate(calls.AT_FDCWD, f"{self.grounds.run}/private")
+        fd = calls.locate(calls.AT_FDCWD, f"{self.directories.run}/private")
         try:
             return os.open(".", os.O_RDONLY, dir_fd=fd)
         finally:
             os.close(fd)
 
     def open_scratch(self) -> dict[str, int]:
-        return scratch.open_each(self.blueprint.stand_ins(self.grounds))
+        return scratch.open_each(self.blueprint.stand_ins(self.directories))
 
     def kill(self) -> None:
         with contextlib.suppress(OSError):
@@ -122,30 +125,30 @@ class WrappedBox(MeteredBox):
                 calls.pidfd_send_signal(self._fds[0], signal.SIGKILL)
             else:
                 self.channel.shutdown(socket.SHUT_WR)  # One that is still starting then leaves.
-        if self._footprints and self._fds:
-            self._footprints.erase()
+        if self._mount_points and self._fds:
+            self._mount_points.erase()
 
     @property
     def exit_fd(self) -> int | None:
-        return next(iter(self._porter), None)
+        return next(iter(self._shim), None)
 
     def release(self) -> None:
         self.kill()
         self._meter = None
-        for process in (*self._fds[:1], *self._porter):
+        for process in (*self._fds[:1], *self._shim):
             has_ended(process, EXIT_TIME)
         self._reap()
         self._group.remove()
-        if self._footprints:
-            self._footprints.erase()
+        if self._mount_points:
+            self._mount_points.erase()
         self.forget()
-        self.grounds.remove()
+        self.directories.remove()
 
     def _reap(self) -> None:
         # A caller that ignores SIGCHLD has no zombie, so the pid may be somebody else's by now.
         with contextlib.suppress(OSError):
-            if self._porter:
-                calls.pidfd_send_signal(self._porter[0], signal.SIGKILL)
+            if self._shim:
+                calls.pidfd_send_signal(self._shim[0], signal.SIGKILL)
             else:
                 os.kill(self._pid, signal.SIGKILL)
             os.waitpid(self._pid, 0)
@@ -153,4 +156,4 @@ class WrappedBox(MeteredBox):
     def forget(self) -> None:
         self.channel.close()
         close_all(self._fds)
-        close_all(self._porter)
+        close_all(self._shim)

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import os
 
-from ringfence.backends import packages
-from ringfence.backends.access import Access, Grant
-from ringfence.backends.grounds import Grounds
+from ringfence.backends import host
+from ringfence.backends.directories import Directories
+from ringfence.backends.isolated import Isolation
 from ringfence.backends.launching import MOUNTED_PACKAGE, PACKAGE
-from ringfence.backends.native import host, layout
-from ringfence.backends.native.footprints import Footprints
-from ringfence.backends.native.furniture import OUR_MODULES
-from ringfence.backends.native.walls import Wall
+from ringfence.backends.mount_points import MountPoints
 from ringfence.backends.wrapped.blueprint import WrappedBlueprint
 from ringfence.backends.wrapped.box import WrappedBox
 from ringfence.backends.wrapped.translation import OWN, own_folder
@@ -19,43 +16,50 @@ from ringfence.errors import Unavailable
 from ringfence.linux import landlock
 from ringfence.linux.mounts import STAGE, Mount
 from ringfence.paths import within
+from ringfence.plan import layout, packages
+from ringfence.plan.access import Access, Grant
+from ringfence.plan.base_mounts import OUR_MODULES
 from ringfence.policy import Policy
 
 _PIP_LAYER = "/.ringfence/packages"
 
 
 class MountedBlueprint(WrappedBlueprint):
-    def __init__(self, program: str, policy: Policy, wall: Wall, access: Access) -> None:
-        super().__init__(program, policy, wall._replace(layout=_adapt(wall)), access)
-        self.mounts = {step.target: step for step in self.wall.layout.mounts}
+    def __init__(self, program: str, policy: Policy, isolation: Isolation, access: Access) -> None:
+        super().__init__(program, policy, isolation._replace(layout=_adapt(isolation)), access)
+        self.mounts = {step.target: step for step in self.isolation.layout.mounts}
 
     @staticmethod
     def identity(policy: Policy) -> host.Identity:
         return host.identity(policy.non_root)
 
-    def lay_grounds(self, beside: Grounds | None) -> Grounds:
+    def lay_directories(self, beside: Directories | None) -> Directories:
         # What is mounted over a part of a copy needn't be copied, and is never a change.
         copied = [Grant(s.source, "overlay") for s in self.mounts.values() if s.kind == "overlay"]
         over = [step.target for step in self.mounts.values() if step.kind in ("bind", "mask")]
         access = self.access._replace(grants=copied, links={}, hidden=[*self.access.hidden, *over])
         assert self._disk
-        return Grounds(self.policy, access, self._disk, beside, owner=self.wall.user.switch)
+        return Directories(
+            self.policy, access, self._disk, beside, owner=self.isolation.user.switch
+        )
 
-    def stand_ins(self, grounds: Grounds) -> dict[str, str]:
+    def stand_ins(self, directories: Directories) -> dict[str, str]:
         steps = [step for step in self.mounts.values() if step.kind == "scratch"]
         return {
-            s.target: own_folder(s, grounds) for s in steps if s.source in ("home", "tmp", "shm")
+            s.target: own_folder(s, directories)
+            for s in steps
+            if s.source in ("home", "tmp", "shm")
         }
 
-    def footprints(self, beside: WrappedBox) -> Footprints:
-        grounds = beside.grounds
+    def mount_points(self, beside: WrappedBox) -> MountPoints:
+        directories = beside.directories
         shared = {
-            target: os.path.relpath(own_folder(step, grounds), grounds.root)
+            target: os.path.relpath(own_folder(step, directories), directories.root)
             for target, step in self._shared(self._of(beside).mounts).items()
         }
-        folder = os.open(grounds.root, os.O_PATH)
+        folder = os.open(directories.root, os.O_PATH)
         try:
-            return Footprints(folder, shared, self.mounts.values())
+            return MountPoints(folder, shared, self.mounts.values())
         finally:
             os.close(folder)
 
@@ -78,11 +82,11 @@ class MountedBlueprint(WrappedBlueprint):
         return {t: step for t, step in mounts.items() if step.kind in OWN and t != STAGE}
 
 
-def _adapt(wall: Wall) -> layout.Layout:
+def _adapt(isolation: Isolation) -> layout.Layout:
     """The layout with our own code in it, and with no overlay on Python's packages."""
-    planned, python = wall.layout, wall.runtime.python
+    planned, python = isolation.layout, isolation.runtime.python
     found = os.stat(PACKAGE)
-    owner = (found.st_uid, found.st_gid) if wall.user.switch else None
+    owner = (found.st_uid, found.st_gid) if isolation.user.switch else None
     mounts = [Mount("bind", MOUNTED_PACKAGE, PACKAGE, owner=owner)]
     for step in planned.mounts:
         is_python = step.kind == "overlay" and step.optional

@@ -7,8 +7,8 @@ import os
 import stat
 from abc import ABC, abstractmethod
 
-from ringfence.backends.grounds import Grounds
-from ringfence.backends.wrapped.blueprint import Orders, WrappedBlueprint
+from ringfence.backends.directories import Directories
+from ringfence.backends.wrapped.blueprint import JobSpecs, WrappedBlueprint
 from ringfence.linux import calls
 from ringfence.linux.mounts import STAGE, Mount
 from ringfence.paths import nearest, within
@@ -16,24 +16,24 @@ from ringfence.paths import nearest, within
 OWN = ("scratch", "overlay")
 
 
-def own_folder(step: Mount, grounds: Grounds) -> str:
+def own_folder(step: Mount, directories: Directories) -> str:
     """The host's folder behind a scratch folder or an overlay."""
     if step.kind == "overlay":
-        return grounds.copies[step.source]
-    # The grounds' own home has links where this one has mount points.
+        return directories.copies[step.source]
+    # The sandbox directories' own home has links where this one has mount points.
     name = "house" if step.source == "home" else step.source
-    return f"{grounds.root if step.target == STAGE else grounds.roots[-1]}/{name}"
+    return f"{directories.root if step.target == STAGE else directories.roots[-1]}/{name}"
 
 
 class Translation(ABC):
     """`first` are the mounts of the box whose files it shares, if it does."""
 
     def __init__(
-        self, blueprint: WrappedBlueprint, grounds: Grounds, first: dict[str, Mount] | None
+        self, blueprint: WrappedBlueprint, directories: Directories, first: dict[str, Mount] | None
     ) -> None:
-        self._blueprint, self._wall = blueprint, blueprint.wall
-        self._grounds, self._first = grounds, first
-        self._orders = Orders([], self._wall.layout.cwd, dict(self._wall.layout.env))
+        self._blueprint, self._isolation = blueprint, blueprint.isolation
+        self._directories, self._first = directories, first
+        self._specs = JobSpecs([], self._isolation.layout.cwd, dict(self._isolation.layout.env))
         self._mounted: dict[str, tuple[Mount, str]] = {}  # with its source on the host
 
     @abstractmethod
@@ -47,7 +47,7 @@ class Translation(ABC):
     def _mask_folder(self, step: Mount) -> None: ...
 
     def _translate(self) -> None:
-        steps = [*self._wall.layout.mounts, *self._anchors()]
+        steps = [*self._isolation.layout.mounts, *self._anchors()]
         for step in sorted(steps, key=lambda step: step.target.split("/")):
             getattr(self, f"_{step.kind}")(step)
 
@@ -60,10 +60,10 @@ class Translation(ABC):
 
     def _mask(self, step: Mount) -> None:
         if step.identity:
-            self._orders.covered[step.target] = step.identity
+            self._specs.covered[step.target] = step.identity
         if step.folder:
             return self._mask_folder(step)
-        unreadable = f"{self._grounds.root}/unreadable"
+        unreadable = f"{self._directories.root}/unreadable"
         with contextlib.suppress(FileExistsError):
             os.close(os.open(unreadable, os.O_CREAT | os.O_EXCL, 0))
         self._mount(step, unreadable)
@@ -71,7 +71,7 @@ class Translation(ABC):
     def _pin(self, step: Mount) -> None:
         around, source = self._around(step.target)
         step, identity = step._replace(noexec=around.noexec), step.identity
-        if within(source, self._grounds.roots[-1]):
+        if within(source, self._directories.roots[-1]):
             # Where the first box has no mount point, it may have put a link to anywhere.
             if self._first is not None and step.target not in self._first:
                 return
@@ -87,18 +87,18 @@ class Translation(ABC):
         self._mount(step, source, identity)
 
     def _proc(self, step: Mount) -> None:
-        self._orders.terms[step.target] = step.writable, False
+        self._specs.terms[step.target] = step.writable, False
 
     def _devpts(self, step: Mount) -> None:
-        self._orders.terms[step.target] = True, False
+        self._specs.terms[step.target] = True, False
 
     def _anchors(self) -> list[Mount]:
         """The folders on the way to each mount, if a second box is to find them unchanged.
 
         It reaches its Python by these paths, while the first is free to rename folders.
         """
-        mounts = {step.target: step for step in self._wall.layout.mounts}
-        held = self._first or (mounts if self._wall.lends else {})
+        mounts = {step.target: step for step in self._isolation.layout.mounts}
+        held = self._first or (mounts if self._isolation.lends else {})
         folders = set()
         for path, step in held.items():
             is_own = step.kind in OWN and not within(path, "/.ringfence")
@@ -109,23 +109,23 @@ class Translation(ABC):
 
     def _anchor(self, step: Mount) -> None:
         around, source = self._around(step.target)
-        if around.writable and within(source, self._grounds.roots[-1]):
+        if around.writable and within(source, self._directories.roots[-1]):
             self._make_folder(source)
             self._mount(step._replace(noexec=around.noexec), source)
 
     @property
     def _python_links(self) -> dict[str, str]:
-        return self._wall.layout.python_files.links
+        return self._isolation.layout.python_files.links
 
     def _hold_if_pythons(self, step: Mount) -> None:
         """A second box reaches its Python by these links."""
-        if (self._wall.lends or self._first) and step.target in self._python_links:
+        if (self._isolation.lends or self._first) and step.target in self._python_links:
             self._hold_link(step)
 
     def _hold_link(self, step: Mount) -> None:
         """Bubblewrap can't mount on a link."""
         if self._around(step.target)[0].writable:
-            self._orders.amendments.append(Mount("pin", step.target, folder=False, ours=False))
+            self._specs.amendments.append(Mount("pin", step.target, folder=False, ours=False))
 
     def _mount(
         self,
@@ -136,10 +136,10 @@ class Translation(ABC):
     ) -> None:
         self._ask_for(step, source, writable or step.writable)
         self._mounted[step.target] = step, source
-        self._orders.terms[step.target] = step.writable, step.noexec
-        self._orders.points.append(step.target)
+        self._specs.terms[step.target] = step.writable, step.noexec
+        self._specs.points.append(step.target)
         if identity:
-            self._orders.shown[step.target] = identity
+            self._specs.shown[step.target] = identity
 
     def _around(self, path: str) -> tuple[Mount, str]:
         """The mount that `path` is beneath, and where the host has `path`, if it does."""
@@ -151,11 +151,11 @@ class Translation(ABC):
     def _is_there(self, step: Mount) -> bool:
         """Whether the first box has made it, in a folder that they share."""
         source = self._around(step.target)[1]
-        is_shared = self._first and within(source, self._grounds.roots[-1])
+        is_shared = self._first and within(source, self._directories.roots[-1])
         return bool(is_shared and step.target in (self._first or ()))
 
     def _make_folder(self, path: str) -> None:
         with contextlib.suppress(FileExistsError):
             os.mkdir(path)
-            if owner := self._wall.user.switch:
+            if owner := self._isolation.user.switch:
                 os.chown(path, *owner, follow_symlinks=False)

@@ -5,13 +5,13 @@ from typing import Any
 
 from ringfence.batch.engine import Engine
 from ringfence.batch.job import result_of
-from ringfence.batch.ray import connection, parcel
+from ringfence.batch.ray import connection, messages
 from ringfence.batch.ray.cluster import ROUND, Cluster, Lost
 from ringfence.batch.ray.trail import Trail
 from ringfence.errors import RingfenceError, SandboxError
 from ringfence.policy import Policy
 from ringfence.result import Result
-from ringfence.sandbox import waiting
+from ringfence.sandbox.runtime import waiting
 
 ATTEMPTS = 3
 
@@ -19,7 +19,7 @@ ATTEMPTS = 3
 class RayEngine(Engine):
     def __init__(self, policy: Policy, workers: int | None) -> None:
         super().__init__(policy, workers)
-        self._cluster = Cluster(parcel.policy_for_nodes(policy), workers)
+        self._cluster = Cluster(messages.policy_for_nodes(policy), workers)
         self._round: waiting.Task[None] | None = None
 
     def check(self) -> None:
@@ -49,12 +49,12 @@ class RayEngine(Engine):
         return self._cluster.close()
 
     async def _run(self, policy: Policy, **job: Any) -> Result:
-        sent = parcel.policy_for_nodes(policy)
-        packed = await parcel.pack(job)
+        sent = messages.policy_for_nodes(policy)
+        packed = await messages.pack(job)
         for _ in range(ATTEMPTS):
             trail = Trail(policy, job)
             async with self._cluster.place() as node:
-                fenced = parcel.shut_out(sent, self._cluster.addresses)
+                fenced = messages.shut_out(sent, self._cluster.addresses)
                 try:
                     answer, events = await node.call("run", fenced, packed, bool(policy.audit))
                 except Lost as lost:
@@ -65,7 +65,7 @@ class RayEngine(Engine):
                     with contextlib.suppress(RingfenceError):
                         trail.broken(str(error) or "the caller was interrupted")
                     raise
-            result = parcel.unpack_result(answer)
+            result = messages.unpack_result(answer)
             trail.ended(result, events)
             return result
         raise SandboxError(f"the job was lost {ATTEMPTS} times, lastly as {problem}; run it again")

@@ -13,7 +13,7 @@ from ringfence.batch.ray.connection import connected
 from ringfence.batch.ray.worker import Worker
 from ringfence.errors import Unavailable
 from ringfence.policy import Policy
-from ringfence.sandbox import loop, waiting
+from ringfence.sandbox.runtime import loop, waiting
 
 ROUND = 0.5  # seconds between looks at the cluster
 # These are counted in rounds, so that a caller that was suspended blames no node.
@@ -40,7 +40,7 @@ class Node:
         self._id = row["NodeID"]
         self._actor: Any = None
         self._has_answered = False
-        self._bell = waiting.Bell()
+        self._condition = waiting.Condition()
 
     def create(self) -> None:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -52,7 +52,7 @@ class Node:
 
     async def call(self, method: str, *arguments: object) -> Any:
         future = await waiting.offload(partial(self._send, method, arguments))
-        await self._bell.until(lambda: future.done() or self.problem)
+        await self._condition.until(lambda: future.done() or self.problem)
         if future.done() and not (error := future.exception()):
             self.silence, self._has_answered = 0.0, True
             return future.result()
@@ -67,7 +67,7 @@ class Node:
     def lose(self, problem: str) -> None:
         with loop.lock:
             self.problem = self.problem or problem
-            self._bell.ring()
+            self._condition.notify_all()
 
     async def stop(self) -> None:
         """Ask the worker to end, and end it if it doesn't."""
@@ -94,7 +94,7 @@ class Node:
 
     def _ring(self, _: object) -> None:
         with loop.lock:
-            self._bell.ring()
+            self._condition.notify_all()
 
 
 class Cluster:
@@ -107,12 +107,12 @@ class Cluster:
         self._tasks: list[waiting.Task[None]] = []
         self._failure = ""
         self._is_closed = False
-        self._bell = waiting.Bell()
+        self._condition = waiting.Condition()
 
     async def open(self) -> None:
         """Return when the first node is ready. The others join in as they get there."""
         self._tasks.append(waiting.start(self._watch()))
-        await self._bell.until(lambda: self._failure or self._ready())
+        await self._condition.until(lambda: self._failure or self._ready())
         self.require_nodes()
 
     def require_nodes(self) -> None:
@@ -137,7 +137,7 @@ class Cluster:
                 taken[0].jobs += 1
             return bool(taken)
 
-        await self._bell.until(lambda: self._failure or take())
+        await self._condition.until(lambda: self._failure or take())
         if not taken:
             self.require_nodes()
         try:
@@ -145,7 +145,7 @@ class Cluster:
         finally:
             with loop.lock:
                 taken[0].jobs -= 1
-                self._bell.ring()
+                self._condition.notify_all()
 
     def close(self) -> list[waiting.Task[None]]:
         with loop.lock:
@@ -181,7 +181,7 @@ class Cluster:
             self._failure = f"engine: {failure}"
             for node in self._nodes.values():
                 node.lose(failure)
-            self._bell.ring()
+            self._condition.notify_all()
 
     def _update(self, alive: dict[str, dict[str, Any]]) -> None:
         self.addresses = frozenset(row["NodeManagerAddress"] for row in alive.values())
@@ -197,7 +197,7 @@ class Cluster:
             if is_new and row["Resources"].get("CPU") and not self._is_closed:
                 self._nodes[key] = Node(row)
                 self._tasks.append(waiting.start(self._keep(key, self._nodes[key])))
-        self._bell.ring()
+        self._condition.notify_all()
 
     async def _keep(self, key: str, node: Node) -> None:
         """A worker's whole life. If its node is still there afterwards, the node gets another."""
@@ -208,7 +208,7 @@ class Cluster:
             with loop.lock:
                 node.is_ready = True
                 del self._failed_starts[key]
-                self._bell.ring()
+                self._condition.notify_all()
             while True:
                 await waiting.sleep(ROUND)
                 await node.call("version")

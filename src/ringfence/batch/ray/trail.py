@@ -9,8 +9,8 @@ from ringfence.audit import Recorder
 from ringfence.batch.ray.worker import Events
 from ringfence.policy import Policy, run_limits
 from ringfence.result import Result
-from ringfence.sandbox import egress, orders
-from ringfence.sandbox.oversight import Call
+from ringfence.sandbox import egress, job_specs
+from ringfence.sandbox.admission import Call
 
 
 class Trail:
@@ -31,7 +31,7 @@ class Trail:
         call = Call(
             "run_code" if "code" in job else "run",
             run_limits(policy, {}),
-            stdin=orders.input_bytes(job.get("stdin")),
+            stdin=job_specs.input_bytes(job.get("stdin")),
             **{key: job[key] for key in ("command", "code", "language") if key in job},
         )
         self._details = call.details | {

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
-from ringfence import __version__, backends
+from ringfence import __version__
+from ringfence.backends import selection
 from ringfence.batch.job import result_of
 from ringfence.errors import RingfenceError, Unavailable
 from ringfence.events import Event
@@ -16,7 +17,7 @@ from ringfence.policy import Policy
 from ringfence.policy.fields import parse_fields
 from ringfence.result import Result
 from ringfence.sandbox import pool
-from ringfence.sandbox.once import run_job
+from ringfence.sandbox.one_shot import run_job
 
 Events: TypeAlias = list[tuple[str, dict[str, Any]]]
 
@@ -92,8 +93,8 @@ def _check(policy: Policy, named: frozenset[str]) -> None:
     """Raise unless this node can enforce it. `named` is for the cache: equality leaves it out."""
     # These paths were last looked for on the caller's machine.
     parse_fields({name: getattr(policy, name) for name in ("python", "devices", "allow_commands")})
-    backend = backends.choose(policy)
-    if "network" not in backends.prepare(policy).enforced:
+    backend = selection.choose(policy)
+    if "network" not in selection.prepare(policy).enforced:
         raise Unavailable(
             f"backend: {backend.name} would leave Ray's own ports within a sandbox's "
             "reach; name another, or use auto"

@@ -46,7 +46,7 @@ def check(policy: Policy, env: Mapping[str, str]) -> None:
 
 
 def details(
-    program: str, policy: Policy, permissions: Permissions, order: Mapping[str, Any], tools: bool
+    program: str, policy: Policy, permissions: Permissions, spec: Mapping[str, Any], tools: bool
 ) -> dict[str, Any]:
     """What `guest.deno` needs in an order, besides the code."""
     flags = ["--quiet", "--no-prompt", "--no-lock", "--no-code-cache"]
@@ -55,10 +55,10 @@ def details(
         engine.append(f"--max-old-space-size={max(16, int(policy.memory * _HEAP_SHARE) >> 20)}")
     if policy.stack is not None and policy.stack < _AMPLE_STACK:
         engine.append(f"--stack-size={policy.stack // 2 >> 10}")
-    settings = {"tools": tools, "namesStdin": b"/dev/stdin" in order["source"]}
+    settings = {"tools": tools, "namesStdin": b"/dev/stdin" in spec["source"]}
     return {
         "argv": [program, "run", *flags, f"--v8-flags={','.join(engine)}"],
-        "env": {"NO_COLOR": "1", **order["env"], **_VARIABLES},
+        "env": {"NO_COLOR": "1", **spec["env"], **_VARIABLES},
         "permissions": permissions,
         "imports": {name: f"node:{name}" for name in _BUILT_IN},
         "preload": f"const settings = {json.dumps(settings)}; {source('prelude.js')}",

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from ringfence.errors import PolicyError
-from ringfence.sandbox import orders
+from ringfence.sandbox import job_specs
 from ringfence.server import access, bodies
 from ringfence.server.contexts import execution
 from ringfence.server.contexts.roster import Entry, Roster
@@ -103,9 +103,9 @@ async def _roster(request: Request) -> Roster:
 
 def _language(name: str | None) -> str:
     try:
-        return orders.language_named(name or "python")
+        return job_specs.language_named(name or "python")
     except PolicyError:
-        choices = f"use one of {', '.join(orders.LANGUAGES)}, or start its runtime as a command"
+        choices = f"use one of {', '.join(job_specs.LANGUAGES)}, or start its runtime as a command"
         raise unsupported(f"cells in {name!r:.80}", choices) from None
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from ringfence.guest import extracts
+from ringfence.guest.python import extracts
 from ringfence.result import Result
 
 Event: TypeAlias = dict[str, Any]

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator
 
 from ringfence.policy import run_limits
 from ringfence.result import Result
-from ringfence.sandbox.oversight import Call
+from ringfence.sandbox.admission import Call
 from ringfence.sandbox.process import AsyncProcess
 from ringfence.server.envd import refusals, rpc
 from ringfence.server.envd.allowances import Allowance, Allowances
@@ -171,8 +171,8 @@ class Commands:
         call = Call("spawn", limits, command=asked, env=self._hosted.env | config.envs, cwd=cwd)
         # The rules and the audit log get the line as it was written.
         if line is not None and box.policy.allow_commands is None:
-            call.order["source"] = _LOG_IN.encode() + call.order["source"]
-        call.order |= {"no_input": not command.takes_input, "tell_pid": True}
+            call.spec["source"] = _LOG_IN.encode() + call.spec["source"]
+        call.spec |= {"no_input": not command.takes_input, "tell_pid": True}
         return await box._bench.spawn(call, command.size, keeps_all=limits.output is not None)
 
 

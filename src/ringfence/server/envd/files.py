@@ -17,7 +17,8 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ringfence.sandbox import transfer, waiting
+from ringfence.sandbox.files import transfer
+from ringfence.sandbox.runtime import waiting
 from ringfence.server import access, bodies
 from ringfence.server.envd import refusals
 from ringfence.server.envd.allowances import Allowances

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import msgspec
 
-from ringfence.guest import records
+from ringfence.guest.files import records
 from ringfence.server.envd import rpc
 from ringfence.server.envd.places import Entry, Places
 from ringfence.server.envd.rpc import Message

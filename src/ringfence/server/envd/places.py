@@ -9,10 +9,11 @@ import posixpath
 import stat
 from collections.abc import AsyncGenerator, Iterator
 
-from ringfence.guest import records, wire
-from ringfence.guest.records import Detail
-from ringfence.sandbox import room
-from ringfence.sandbox.transfer import Operation
+from ringfence.guest import wire
+from ringfence.guest.files import records
+from ringfence.guest.files.records import Detail
+from ringfence.sandbox.files import quota
+from ringfence.sandbox.files.transfer import Operation
 from ringfence.server.envd.allowances import Allowances
 from ringfence.server.envd.rpc import Message
 from ringfence.server.errors import HttpError
@@ -77,7 +78,7 @@ class Places:
         return self._box._session.inside(posixpath.normpath(posixpath.join(self._box.cwd, path)))
 
     def job(self, operation: str, *arguments: object) -> Operation:
-        return Operation(self._box._session.link, operation, *arguments)
+        return Operation(self._box._session.connection, operation, *arguments)
 
     async def describe(self, path: str) -> Entry:
         async with self.turn():
@@ -132,6 +133,6 @@ class Places:
         self, paths: list[str], pieces: Iterator[bytes], size: int, metadata: dict[str, str]
     ) -> None:
         """`pieces` are the records of the files at `paths`."""
-        async with self.turn(), room.reserve(self._box._session, size) as space:
+        async with self.turn(), quota.reserve(self._box._session, size) as space:
             with self.job("store", paths, space, METADATA, metadata) as job:
                 await job.send(pieces, from_disk=size > records.CHUNK)

@@ -17,7 +17,7 @@ from ringfence.server.errors import HttpError
 from ringfence.server.hosted import Hosted
 
 MAX_COMMAND = 1 << 20  # characters, with its arguments and variables
-_PULSE: object = {"event": {"keepalive": {}}}
+_ACTIVITY_CHECK: object = {"event": {"keepalive": {}}}
 
 
 class TerminalSize(Message):
@@ -175,8 +175,8 @@ async def close_stdin(hosted: Hosted, asked: Select) -> Message:
 
 
 ROUTES = [
-    rpc.server_stream("/process.Process/Start", start, Start, _PULSE),
-    rpc.server_stream("/process.Process/Connect", connect, Select, _PULSE),
+    rpc.server_stream("/process.Process/Start", start, Start, _ACTIVITY_CHECK),
+    rpc.server_stream("/process.Process/Connect", connect, Select, _ACTIVITY_CHECK),
     rpc.unary("/process.Process/List", list_running, Message, ProcessList),
     rpc.unary("/process.Process/Update", update, Resize),
     rpc.unary("/process.Process/SendSignal", send_signal, SendSignal),

@@ -70,9 +70,12 @@ def unary(
 
 
 def server_stream(
-    path: str, method: Callable[[Hosted, T, float | None], Messages], asks: type[T], pulse: object
+    path: str,
+    method: Callable[[Hosted, T, float | None], Messages],
+    asks: type[T],
+    activity_check: object,
 ) -> Route:
-    """`method` is also told the call's time limit. `pulse` is the keep-alive message."""
+    """`method` is also told the call's time limit. `activity_check` is the keep-alive message."""
 
     async def handle(request: Request) -> Response:
         hosted = await _admit(request, STREAM_TYPE)
@@ -84,7 +87,7 @@ def server_stream(
                 raise framing.FramingError("this method takes exactly one whole message")
             decoder.finish()
         answers = method(hosted, _parse(message, asks), timeout)
-        frames = _frames(hosted, answers, timeout, pause or _KEEP_ALIVE, pulse)
+        frames = _frames(hosted, answers, timeout, pause or _KEEP_ALIVE, activity_check)
         return await Streamed(frames, {"content-type": STREAM_TYPE}).begun()
 
     return Route("POST", path, handle, method.__doc__ or "", STREAM_TYPE, STREAM_TYPE)
@@ -185,7 +188,7 @@ async def _while_alive(hosted: Hosted, seconds: float | None) -> AsyncIterator[N
 
 
 async def _frames(
-    hosted: Hosted, messages: Messages, timeout: float | None, pause: int, pulse: object
+    hosted: Hosted, messages: Messages, timeout: float | None, pause: int, activity_check: object
 ) -> AsyncGenerator[bytes, None]:
     clock = asyncio.get_running_loop().time
     deadline = clock() + (timeout or float("inf"))
@@ -203,7 +206,7 @@ async def _frames(
                         break
                     yield _frame(message)
                 elif begun and pause < left:  # The SDKs take the first message for the start.
-                    yield _frame(pulse)
+                    yield _frame(activity_check)
             else:
                 raise out_of_time()
             last = _end()

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from ringfence.guest import records
+from ringfence.guest.files import records
 from ringfence.policy import format_size
 from ringfence.server.errors import HttpError
 

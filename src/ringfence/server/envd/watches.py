@@ -8,7 +8,7 @@ import secrets
 
 import msgspec
 
-from ringfence.guest import records
+from ringfence.guest.files import records
 from ringfence.server.envd.allowances import Allowances
 from ringfence.server.envd.places import Entry, Places, entry
 from ringfence.server.envd.rpc import Message

@@ -12,8 +12,8 @@ from ringfence.aio import AsyncSandbox
 from ringfence.errors import SandboxError
 from ringfence.events import Request
 from ringfence.sandbox.egress import secret_values
+from ringfence.sandbox.files.review import is_overlay
 from ringfence.sandbox.masking import redactor_for
-from ringfence.sandbox.review import is_overlay
 from ringfence.server.mcp.calls import Call
 from ringfence.server.mcp.keeping import Keeper, admit
 from ringfence.server.mcp.settings import Settings
@@ -80,7 +80,7 @@ class Client:
         async with self._turn:
             if self._closed:
                 raise SandboxError("the sandbox is closed")
-            if self._box and (problem := self._box._session.link.problem):
+            if self._box and (problem := self._box._session.connection.problem):
                 self.news.append(f"The last sandbox ended ({problem}), and this is a new one.")
                 if kept := await self._end(keep=True):
                     self.news.append(f"For the user, its {kept}.")

@@ -11,11 +11,11 @@ import time
 from collections.abc import Callable
 
 from ringfence.aio import AsyncSandbox
-from ringfence.changes import Transaction, quota, store
-from ringfence.changes.pending import Summary
-from ringfence.changes.report import Report
 from ringfence.errors import RingfenceError
-from ringfence.sandbox.waiting import offload
+from ringfence.sandbox.runtime.waiting import offload
+from ringfence.workspace import Transaction, quota, store
+from ringfence.workspace.pending import Summary
+from ringfence.workspace.report import Report
 
 _MOST_TOLD = 20  # of the paths that were left out
 _REST = 9  # times as long as a save took, so that saving takes a tenth of the time at most

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 from mcp import types
 
-from ringfence.changes.report import Report
 from ringfence.errors import printable
 from ringfence.policy import format_size
 from ringfence.result import Change, Result
+from ringfence.workspace.report import Report
 
 _MOST_PICTURES, _MOST_DENIALS, _WIDEST_NOTE = 8, 10, 1000
 _MOST_LEFT_OUT = 20

@@ -10,18 +10,18 @@ from mcp import types
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ringfence.aio import AsyncSandbox
-from ringfence.changes import patch, report
-from ringfence.changes.transaction import Proposal
-from ringfence.changes.tree import Vanished
 from ringfence.errors import Denied, PolicyError, RingfenceError, SandboxError
 from ringfence.policy import Policy, format_size
-from ringfence.sandbox import loop
-from ringfence.sandbox.orders import LANGUAGES
-from ringfence.sandbox.review import is_overlay
+from ringfence.safefs.tree import Vanished
+from ringfence.sandbox.files.review import is_overlay
+from ringfence.sandbox.job_specs import LANGUAGES
+from ringfence.sandbox.runtime import loop
 from ringfence.server.mcp import replies
 from ringfence.server.mcp.calls import Call
 from ringfence.server.mcp.client import Client
 from ringfence.server.mcp.replies import Reply
+from ringfence.workspace import patch, report
+from ringfence.workspace.transaction import Proposal
 
 MAX_FILE = 16 << 20
 _MOST_OUTPUT = 1 << 20  # bytes that are held of a run whose policy has no limit

@@ -7,10 +7,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ringfence import portable, state
+from ringfence import state
+from ringfence.backends.wasm.runtime.terms import LIBRARY
 from ringfence.errors import PolicyError, Unavailable
-from ringfence.launcher.wasm.runtime.terms import LIBRARY
-from ringfence.sandbox.blocking import Sandbox
+from ringfence.platform import portable
+from ringfence.sandbox.sync import Sandbox
 from ringfence.verify import files, privilege
 from ringfence.verify.files import UNSEEN, UNWRITABLE, reading, writing
 from ringfence.verify.trial import NotApplicable, Trial, inside, require

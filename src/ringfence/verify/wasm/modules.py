@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ringfence.result import Result
-from ringfence.sandbox.blocking import Sandbox, run
+from ringfence.sandbox.sync import Sandbox, run
 from ringfence.verify.host import VARIABLE
 from ringfence.verify.trial import Trial, describe, inside, require
 
@@ -104,7 +104,7 @@ def imports(trial: Trial) -> str:
 def native_code(trial: Trial) -> str:
     import wasmtime
 
-    from ringfence.launcher.wasm.runtime.settings import configuration
+    from ringfence.backends.wasm.runtime.settings import configuration
 
     module = _module(trial, _EMPTY)
     _control(trial, module)

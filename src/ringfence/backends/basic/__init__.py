@@ -1,0 +1,21 @@
+"""The `basic` back end: a subprocess with limits, a temp folder and a clean environment."""
+
+import sys
+
+from ringfence.backends.base import Backend, Blueprint, Finding
+from ringfence.plan.network_config import NO_NEEDS, Needs
+from ringfence.policy import Policy
+
+
+class Basic(Backend):
+    name = "basic"
+    level = "process"
+
+    def prepare(self, policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:
+        from ringfence.backends import unconfined
+
+        return unconfined.draw(unconfined.BasicBlueprint, policy, needs)
+
+    def diagnose(self) -> list[Finding]:
+        detail = "limits only; programs can reach all of the user's files, and the network"
+        return [Finding("subprocess", sys.platform != "win32", detail)]

@@ -1,0 +1,1 @@
+"""The `docker` and `podman` back ends: a container for each sandbox."""

@@ -1,0 +1,163 @@
+"""A container on another machine, or in an engine's own VM. All goes through one stream."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ringfence.backends import remote
+from ringfence.backends.base import Blueprint, Box, Sample
+from ringfence.backends.docker import imaged, roots, settings
+from ringfence.backends.docker.client import Engine
+from ringfence.backends.docker.container import Container
+from ringfence.backends.docker.counters import REPORT
+from ringfence.backends.docker.imaged import OURS
+from ringfence.backends.plan_cache import REMEMBERED, shape
+from ringfence.backends.starting import starting
+from ringfence.errors import Unavailable
+from ringfence.linux.listeners import RESOLVER
+from ringfence.linux.mounts import STAGE
+from ringfence.linux.seccomp import rules
+from ringfence.plan import environment, network_config, system
+from ringfence.plan.mount_tree import SCRATCH_WORKSPACE
+from ringfence.plan.network_config import Needs
+from ringfence.policy import Policy
+
+_MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
+_NOBODY = (65534, 65534)
+_HOME = "/home/sandbox"
+_ON_THE_HOST = ("workspace", "read", "write", "hide", "devices", "python", "host_network")
+_UNSUPPORTED = ("disk_rate", "explain")
+_CONTROLLERS = {"memory": "memory", "processes": "pids", "cpus": "cpu", "cpu_time": "cpuacct"}
+
+
+class RemoteBlueprint(Blueprint):
+    def __init__(self, engine: Engine, root: roots.Root, policy: Policy, needs: Needs) -> None:
+        self.engine, self.root, self.backend = engine, root, engine.backend
+        self._policy = policy.replace(env={}, pass_env=(), secrets={})
+        self._network, self._tools = network_config.plan(policy, needs), needs.tools
+        self.python, self.cwd = root.python, root.workdir or SCRATCH_WORKSPACE
+        self._has_workspace = not (policy.read_only or (root.workdir and root.contents is None))
+        self.cwd = self.cwd if self._has_workspace else root.workdir or "/tmp"
+        self._tmpfs = ["/tmp", "/dev/shm", OURS]
+        self._tmpfs += [_HOME] * (not policy.read_only) + [self.cwd] * self._has_workspace
+        is_proxied = self._network.mode == "proxy"
+        self.carried = network_config.carried(self._network, needs.tools)
+        mechanisms = {
+            **dict.fromkeys(("memory", "processes", "cpus"), "cgroup"),
+            **dict.fromkeys(("open_files", "stack"), "rlimit"),
+            "read_only": "namespace",
+            "noexec": "mount",
+            "disk": "tmpfs",
+            "non_root": "uid",
+            "drop_capabilities": "capset",
+            "no_new_privileges": "prctl",
+            **{name: name for name in ("seccomp", *settings.labels(engine, policy))},
+        }
+        self.enforced = {"files": "namespace", "network": "namespace" + "+proxy" * is_proxied}
+        self.enforced |= {name: how for name, how in mechanisms.items() if getattr(policy, name)}
+
+    def start(self, expected: str) -> Box:
+        sent = remote.greeting(self._plan(expected))
+        with starting():
+            container = Container(self.engine, self.root, self._request(), sent)
+        return RemoteBox(container, self.carried)
+
+    def start_beside(self, other: Box) -> Box:
+        raise Unavailable("backend: a remote engine can't elevate; open another sandbox")
+
+    def describe(self) -> dict[str, list[str]]:
+        return {
+            "engine": [self.engine.describe()],
+            "image": [self.root.image],
+            "mounts": [f"tmpfs {path}" for path in self._tmpfs],
+        }
+
+    def _request(self) -> dict[str, Any]:
+        engine, policy, root = self.engine, self._policy, self.root
+        command = [root.python, "-c", remote.boot()]
+        env = {**environment.PYTHON, **root.env, "HOME": _HOME}
+        env |= environment.thread_counts(policy) if policy.preload else {}
+        host = {
+            "Tmpfs": dict.fromkeys(self._tmpfs, settings.tmpfs(engine, policy, _NOBODY))
+            | settings.sealed_volumes(engine, root, self._tmpfs),
+            "Dns": [] if engine.is_podman else [RESOLVER],  # Podman takes none without a network.
+        }
+        request = settings.container(engine, policy, root, command, env, _NOBODY, **host)
+        # When the caller's connection ends, so does the guest's input, and then the guest.
+        return request | dict.fromkeys(("AttachStdin", "OpenStdin", "StdinOnce"), True)
+
+    def _plan(self, expected: str) -> dict[str, Any]:
+        policy, network, root = self._policy, self._network, self.root
+        env = environment.variables(
+            policy, user="nobody", home=_HOME, temp="/tmp", path=list(system.PATH)
+        )
+        texts, more = remote.base_files(OURS, network, self._tools)
+        machine, allowlist = _MACHINES[self.engine.architecture], policy.seccomp is not None
+        return {
+            **settings.for_guest(self.engine, policy),
+            "guest": "ringfence.backends.docker.remote_guest",
+            "env": imaged.environment(root, env | more),
+            "cwd": self.cwd,
+            "contents": root.contents if self._has_workspace else None,
+            "texts": texts,
+            "links": {f"{OURS}/bin/python": root.python},
+            "scripts": STAGE,
+            "tmpfs": self._tmpfs,
+            "tools": f"{STAGE}/tools" * self._tools,
+            "ports": (network.ports, network.local_ports),
+            "limits": remote.rlimits(policy),
+            "seccomp": [rules.program(machine, allowlist=allowlist, noexec=policy.noexec)],
+            "preload": list(policy.preload),
+            "expected": expected,
+            "terms": dict.fromkeys((*self._tmpfs, "/dev/mqueue", "/dev/pts"), (True, policy.noexec))
+            | {"/proc": (True, False)},
+            **dict.fromkeys(remote.ALWAYS, True),
+            **dict.fromkeys(("landlock", "observed"), 0),
+            **{name: {} for name in ("shown", "covered", "patterns", "points")},
+        }
+
+
+class RemoteBox(remote.DistantBox):
+    """Its counters are the kernel's."""
+
+    def __init__(self, container: Container, carried: frozenset[str]) -> None:
+        super().__init__(container.peer, carried)
+        self._container = container
+
+    def decode(self, report: bytes) -> Sample:
+        cpu, memory, kills, tasks, refused, disk, is_full = REPORT.unpack(report)
+        return Sample(cpu / 1e6, memory, 0, kills, tasks, refused, disk, is_full)
+
+    def open_layer(self) -> None:
+        raise Unavailable("backend: a remote engine keeps no changes; use `files` or `collect`")
+
+    def release(self) -> None:
+        self._container.end()
+        self._container.wait()
+        self.forget()
+
+
+def _check(engine: Engine, policy: Policy) -> None:
+    elsewhere = f"the engine at {engine.address} is on another machine"
+    remote.refuse(policy, elsewhere, _ON_THE_HOST, _UNSUPPORTED)
+    if engine.architecture not in _MACHINES:
+        raise Unavailable(f"backend: it runs on amd64 and arm64, not {engine.architecture}")
+    for name, controller in _CONTROLLERS.items():
+        if getattr(policy, name) and controller not in engine.controllers:
+            raise Unavailable(f"{name}: {elsewhere}, and has no cgroup for it; set {name}=None")
+
+
+def draw(engine: Engine, policy: Policy, needs: Needs) -> Blueprint:
+    _check(engine, policy)
+    settings.labels(engine, policy)
+    root = roots.find(engine, policy.image or roots.DEFAULT_IMAGE)
+    if not root.python:
+        raise Unavailable(
+            f"image: {policy.image} has no Python 3.9 or later, and yours can't be mounted on "
+            "another machine; use an image that has python3 on its PATH"
+        )
+    known: dict[object, Blueprint] = engine.memo.setdefault("remote", {})
+    key = shape(policy), policy.seccomp, root, network_config.plan(policy, needs), needs.tools
+    if len(known) > REMEMBERED:
+        known.clear()
+    return known.get(key) or known.setdefault(key, RemoteBlueprint(engine, root, policy, needs))

@@ -1,0 +1,40 @@
+"""The guest of a container on another machine."""
+
+from __future__ import annotations
+
+import errno
+import os
+from functools import partial
+from typing import Any, Callable, NoReturn  # noqa: UP035
+
+from ringfence.backends.docker import counters
+from ringfence.backends.wrapped import inspection
+from ringfence.guest import container, remote
+from ringfence.guest.worker import Setup
+from ringfence.linux import listeners
+from ringfence.linux.cgroup import Cgroup
+
+
+def main(plan: dict[str, Any]) -> Callable[[], NoReturn]:
+    return remote.serve(plan, partial(_settle_in, plan))
+
+
+def _settle_in(plan: dict[str, Any]) -> Setup:
+    if os.getpid() != 1:
+        raise OSError(errno.EPERM, "the engine put a process of its own in the container")
+    inspection.check_wall(plan, os.open("/proc/self", os.O_PATH))
+    folders = counters.open_folders(plan["controllers"])
+    counters.check(folders, plan["cgroup_limits"])
+    container.check_labels(plan["engine_labels"])
+    setup = remote.move_in(plan, listeners.open_unrouted(*plan["ports"]))
+    return setup._replace(reporter=partial(_report, counters.read(folders), plan["tmpfs"]))
+
+
+def _report(group: Cgroup, tmpfs: list[str], request: bytes) -> bytes:
+    spaces = [os.statvfs(path) for path in tmpfs]
+    used = sum((space.f_blocks - space.f_bfree) * space.f_frsize for space in spaces)
+    is_full = any(space.f_bfree <= space.f_blocks // 100 for space in spaces)
+    cache, shared = group.memory_detail()
+    memory = max(0, group.memory() - cache - min(shared, used))
+    counts = group.oom_kills(), group.tasks(), group.refusals()
+    return counters.REPORT.pack(int(group.cpu_time() * 1e6), memory, *counts, used, is_full)

@@ -1,0 +1,53 @@
+"""The `gvisor` back end: programs run on gVisor's kernel, which `runsc` starts."""
+
+from __future__ import annotations
+
+import os
+
+from ringfence.backends.base import Blueprint, Finding
+from ringfence.backends.linux_only import LinuxBackend
+from ringfence.backends.wrapped.backend import FOLDERS
+from ringfence.errors import Unavailable
+from ringfence.plan.network_config import Needs
+from ringfence.policy import Policy
+
+_INSTALL = "Install it, with your distribution's package or gVisor's own:\nsudo apt install runsc"
+
+
+class Gvisor(LinuxBackend):
+    name = "gvisor"
+    level = "container"
+    applies = frozenset({"image"})
+
+    def draw(self, policy: Policy, needs: Needs) -> Blueprint:
+        if not (program := _find()):
+            raise Unavailable("backend: runsc is not installed; run `sudo apt install runsc`")
+        from ringfence.backends.gvisor import blueprint
+
+        blueprint.refuse_the_impossible(policy)
+        return self.prepared(policy, needs) or blueprint.draw(
+            program, policy, needs, self.plan_cache
+        )
+
+    def examine(self) -> list[Finding]:
+        if not (program := _find()):
+            return [Finding("runsc", False, "not installed", _INSTALL)]
+        from ringfence.backends import trial
+        from ringfence.backends.gvisor import runsc
+        from ringfence.linux import cgroup
+
+        found = Finding("runsc", True, program)
+        if problem := trial.attempt(self, Policy()):
+            return [found, Finding("sandbox", False, problem, runsc.advice(problem))]
+        groups = cgroup.find()
+        detail = f"{groups.problem} The monitor stands in." if groups.problem else "writable"
+        return [
+            found,
+            Finding("sandbox", True, f"it built an empty one, on {runsc.platform(program)}"),
+            Finding("cgroups", not groups.problem, detail, groups.fix),
+        ]
+
+
+def _find() -> str:
+    paths = (f"{folder}/runsc" for folder in FOLDERS)
+    return next((os.path.realpath(path) for path in paths if os.access(path, os.X_OK)), "")

@@ -1,0 +1,118 @@
+"""What this kernel and this user can do, and who the sandbox's user will be."""
+
+import functools
+import os
+import pwd
+import re
+from typing import NamedTuple
+
+from ringfence.backends.advice import namespace_fix as namespace_fix
+from ringfence.backends.base import Finding
+from ringfence.errors import Unavailable
+from ringfence.linux import calls, cgroup, landlock, privilege
+
+OLDEST_KERNEL = (5, 12)  # for mount_setattr
+# No distribution hands this id to a user or a container, so the sandbox shares it with nobody.
+_UNUSED_ID = 2_000_000_000
+_NOBODY = 65534
+_INSIDE_ID = 1000
+
+
+class Identity(NamedTuple):
+    name: str
+    inside: tuple[int, int]
+    switch: tuple[int, int] | None  # the real ids that a root caller gives up root for
+    is_root: bool  # the kernel still sees root
+
+
+@functools.cache
+def kernel() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+
+
+def require_kernel() -> None:
+    machine = os.uname().machine
+    if machine not in calls.PIVOT_ROOT:
+        raise Unavailable(f"it runs on x86-64 and aarch64, and this is {machine}")
+    if kernel() < OLDEST_KERNEL:
+        raise Unavailable(f"Linux {os.uname().release} is too old; upgrade to 5.12 or later")
+
+
+def is_privileged() -> bool:
+    """Whether we are a root that can mount and has other users to turn into."""
+    if os.geteuid() or not privilege.capabilities() >> privilege.CAP_SYS_ADMIN & 1:
+        return False
+    return spare_id() is not None
+
+
+def identity(non_root: bool) -> Identity:
+    uid, gid = os.geteuid(), os.getegid()
+    is_root = any(inside == uid and outside == 0 for inside, outside, _ in _id_map("uid"))
+    if not non_root:
+        return Identity("root", (0, 0), None, is_root)
+    if is_privileged() and (spare := spare_id()):
+        return Identity("sandbox", (_INSIDE_ID, _INSIDE_ID), (spare, spare), False)
+    if is_root:
+        raise Unavailable(
+            "non_root: this root can't hand a sandbox to another user (it lacks CAP_SYS_ADMIN or "
+            "other ids); run as an ordinary user, or set non_root=False"
+        )
+    if uid == 0:
+        return Identity("sandbox", (_INSIDE_ID, _INSIDE_ID), None, False)
+    try:
+        return Identity(pwd.getpwuid(uid).pw_name, (uid, gid), None, False)
+    except KeyError:
+        return Identity("sandbox", (uid, gid), None, False)
+
+
+def diagnose() -> list[Finding]:
+    version, groups = landlock.abi(), cgroup.find()
+    have = ", ".join(sorted(groups.controllers))
+    return [
+        Finding("kernel", kernel() >= OLDEST_KERNEL, os.uname().release, "Upgrade to Linux 5.12."),
+        _try_namespaces(),
+        Finding(
+            "Landlock",
+            version >= landlock.OLDEST_USABLE,
+            f"ABI {version}" if version else "absent; mounts alone confine files",
+            "Use Linux 5.19 or later, with landlock in the lsm= boot parameter.",
+        ),
+        Finding(
+            "cgroups",
+            not groups.problem,
+            f"{groups.problem} The monitor stands in."
+            if groups.problem
+            else f"v{groups.version}: {have}",
+            groups.fix,
+        ),
+    ]
+
+
+def _try_namespaces() -> Finding:
+    """A whole wall is built, since some hosts allow a namespace and refuse the mounts in it."""
+    from ringfence.backends import registry, trial
+    from ringfence.policy import Policy
+
+    if problem := trial.attempt(registry.load("native"), Policy()):
+        return Finding("namespaces", False, problem.partition("; ")[0], namespace_fix(in_full=True))
+    return Finding("namespaces", True, "as root" if is_privileged() else "as an ordinary user")
+
+
+def spare_id() -> int | None:
+    for number in (_UNUSED_ID, _NOBODY):
+        maps = (_id_map("uid"), _id_map("gid"))
+        if all(any(0 <= number - first < count for first, _, count in rows) for rows in maps):
+            return number
+    return None
+
+
+@functools.cache
+def _id_map(kind: str) -> list[tuple[int, ...]]:
+    try:
+        with open(f"/proc/self/{kind}_map") as file:
+            return [tuple(map(int, line.split())) for line in file]
+    except FileNotFoundError:
+        raise Unavailable("this kernel has no user namespaces, or /proc is not mounted") from None
+
+
+os.register_at_fork(after_in_child=_id_map.cache_clear)

@@ -1,0 +1,104 @@
+"""Which of a Mac's paths one box may read and write."""
+
+import fcntl
+import os
+import sys
+import unicodedata
+from collections.abc import Iterator
+
+from ringfence.backends.directories import Directories
+from ringfence.backends.seatbelt.profile import HIDE, LOCK, READ, SHOW, WRITE, Place
+from ringfence.paths import within
+from ringfence.plan import python_files, system
+from ringfence.plan.access import Access, home_folder, trace
+from ringfence.policy import Policy
+
+HOMEBREW = ("/opt/homebrew", "/usr/local")
+# Not all of a prefix, whose var and etc hold databases and their passwords.
+_INSTALLED = (
+    "bin sbin lib libexec include share opt Cellar Frameworks go etc/ca-certificates etc/openssl@3"
+)
+# Not all of /System, beneath which the user's whole disk is mounted a second time.
+_SYSTEM = (
+    "/bin /sbin /usr/bin /usr/sbin /usr/lib /usr/libexec /usr/share /nix/store /System/Library "
+    "/System/Cryptexes /System/Volumes/Preboot/Cryptexes /Library/Apple /Library/Perl "
+    "/Library/Developer/CommandLineTools /Library/Java/JavaVirtualMachines /Applications/Xcode.app "
+    "/Library/Preferences/com.apple.dt.Xcode.plist /var/db/dyld /var/db/timezone "
+    "/var/db/xcode_select_link /var/select /var/select/sh /var/select/developer_dir /etc/localtime "
+    "/etc/passwd /etc/group /etc/protocols /etc/services /etc/shells /etc/ssl/cert.pem "
+    "/etc/ssl/openssl.cnf /etc/apache2/mime.types"
+)
+_FOR_HOST_NETWORK = "/etc/hosts /etc/resolv.conf"
+_DATA_VOLUME = "/System/Volumes/Data"
+_LINKS = ("/tmp", "/etc", "/var", f"{_DATA_VOLUME}/Users", f"{_DATA_VOLUME}/private")
+# Beneath the home folder, unless the policy names them.
+_GUARDED = {
+    "Library/LaunchAgents": LOCK,
+    "Library/Cookies": HIDE,
+    "Library/Application Support/Google/Chrome": HIDE,
+    "Library/Application Support/BraveSoftware": HIDE,
+    "Library/Application Support/Firefox": HIDE,
+}
+_OUR_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+
+
+def of_host(
+    policy: Policy, access: Access, python: system.Interpreter
+) -> tuple[list[Place], list[str]]:
+    """The places that all of a blueprint's boxes have, and the links on the way to them."""
+    programs = [*_SYSTEM.split(), *(f"{top}/{n}" for top in HOMEBREW for n in _INSTALLED.split())]
+    programs += _FOR_HOST_NETWORK.split() * policy.host_network
+    files = python_files.of(python)
+    needed, private, *_ = files.select(access)
+    # Those leave out what is in /usr, which is not all readable here.
+    needed += [path for path in (*python.prefixes, *python.packages) if within(path, "/usr/local")]
+    links = {*access.links, *files.links}
+    places = [Place(_DATA_VOLUME, HIDE)]
+    for path in filter(os.path.exists, (*programs, *needed, _OUR_PACKAGE)):
+        real, on_the_way = trace(path)
+        links.update(on_the_way)
+        hidden = any(within(real, each) for each in access.hidden)
+        # The guest can't start without its Python.
+        if real not in HOMEBREW and not (hidden and path in programs):
+            places.append(Place(real, SHOW))
+    for path, mode in access.grants:
+        places.append(Place(path, WRITE if mode == "write" and not policy.read_only else READ))
+    places += [Place(path, LOCK) for path in access.protected]
+    places += [Place(path, HIDE) for path in (*access.hidden, *access.withheld, *private)]
+    # A profile can't show a masked copy, so a file with a token is closed where it isn't copied.
+    places += [Place(path, HIDE) for path in access.with_tokens()]
+    home, named = os.path.realpath(home_folder()), {grant.path for grant in access.grants}
+    guarded = (Place(f"{home}/{name}", mode) for name, mode in _GUARDED.items())
+    places += [place for place in guarded if place.path not in named]
+    spelt = [Place(spelling(path), mode) for path, mode in places]
+    return spelt, sorted({*_LINKS, *map(spelling, links)})
+
+
+def of_box(access: Access, directories: Directories) -> Iterator[Place]:
+    # Another box's folder stays closed even to a policy that opens all the rest.
+    yield Place(spelling(os.path.dirname(os.path.dirname(directories.root))), HIDE)
+    yield from (Place(spelling(path), READ) for path in directories.roots)
+    yield from (Place(spelling(path), WRITE) for path in directories.own)
+
+
+def spelling(path: str) -> str:
+    """The path as Seatbelt will see it. Most of a Mac's disks ignore case, and accents' forms."""
+    if sys.platform == "darwin" and not within(path, "/dev"):
+        try:
+            fd = os.open(path, os.O_EVTONLY | os.O_SYMLINK | os.O_NONBLOCK)
+            try:
+                answer = fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024))
+            finally:
+                os.close(fd)
+        except OSError:
+            folder, name = os.path.split(path)
+            return os.path.join(spelling(folder), name) if name else path
+        found = os.fsdecode(answer.partition(b"\0")[0])
+        # Any other answer is a second hard link's name, or comes of a link that was just planted.
+        if _folded(found) in (_folded(path), _folded(path.removeprefix(_DATA_VOLUME))):
+            return found
+    return path
+
+
+def _folded(path: str) -> str:
+    return unicodedata.normalize("NFD", path.casefold())

@@ -1,0 +1,1 @@
+"""The `firecracker` back end."""

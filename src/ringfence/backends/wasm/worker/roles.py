@@ -1,0 +1,52 @@
+"""What a process that `boot.py` began does. Each leaves when its channel closes."""
+
+import contextlib
+import gc
+import os
+import signal
+import socket
+import sys
+from typing import NoReturn
+
+from ringfence.guest import wire
+
+
+def main(role: str, folder: str, number: int) -> NoReturn:
+    if sys.platform == "win32":
+        channel = socket.fromshare(sys.stdin.buffer.read())
+    else:
+        channel = socket.socket(fileno=number)
+    channel.set_inheritable(False)
+    try:
+        if sys.platform == "linux":
+            from ringfence.linux import privilege
+
+            privilege.drop_setuid_keeping()  # Before any thread, since each has its own.
+        from ringfence.backends.wasm.runtime.engine import Engine
+        from ringfence.backends.wasm.worker import serving
+
+        engine = Engine(folder)
+        if role.endswith("+python"):
+            engine.load_python()
+    except Exception as error:
+        channel.sendall(wire.frame(wire.FAILED, 0, str(error).encode(errors="replace")))
+        os._exit(1)
+    gc.freeze()
+    if role.startswith("template"):
+        channel = _fork_on_demand(channel)
+    serving.Worker(channel, engine).serve()
+
+
+def _fork_on_demand(channel: socket.socket) -> socket.socket:
+    """Returns in each child, with that worker's channel."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    channel.sendall(wire.frame(wire.READY, os.getpid()))
+    with contextlib.suppress(ConnectionError):
+        while (message := socket.recv_fds(channel, 1, 1))[0]:
+            for fd in message[1]:
+                with contextlib.suppress(OSError):  # The caller sees the channel close.
+                    if os.fork() == 0:
+                        channel.close()
+                        return socket.socket(fileno=fd)
+                os.close(fd)
+    os._exit(0)

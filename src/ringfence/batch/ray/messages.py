@@ -1,0 +1,121 @@
+"""What a policy and a job become on another machine, and how a result comes back."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from ringfence.errors import PolicyError
+from ringfence.policy import Policy, Secret, format_size
+from ringfence.policy.hosts import parse_rule
+from ringfence.policy.wording import quote
+from ringfence.result import Denial, Result, Usage
+from ringfence.sandbox import egress, job_specs
+from ringfence.sandbox.files import transfer
+from ringfence.sandbox.runtime import waiting
+
+MAX_SENT = 256 << 20  # Bytes read from the caller's disk for one job.
+# Ray listens on every address of a node, at ports that it picks as it goes, but never below this.
+FIRST_RAY_PORT = 1024
+_LOOPBACK = ("localhost", "127.0.0.0/8", "::1")
+
+
+def policy_for_nodes(policy: Policy) -> Policy:
+    """The policy with nothing left that a node would read differently. Raises if it can't be."""
+    _refuse_paths(policy)
+    _refuse_ways_to_ray(policy)
+    fields: dict[str, object] = {}
+    if policy.secrets:
+        fields["secrets"] = {
+            name: Secret(policy.secrets[name].hosts, value)
+            for name, value in egress.secret_values(policy).items()
+        }
+    if policy.pass_env:
+        fields |= {"env": job_specs.variables(policy), "pass_env": ()}
+    if policy.audit:
+        fields["audit"] = None  # The caller writes it.
+    return policy.replace(**fields) if fields else policy
+
+
+def shut_out(policy: Policy, addresses: Iterable[str]) -> Policy:
+    """Deny the cluster's machines too, in case Ray was given a low port."""
+    return policy.merge(deny_hosts=(*_LOOPBACK, *addresses)) if policy.allow_hosts else policy
+
+
+def _refuse_paths(policy: Policy) -> None:
+    fixes = {
+        "workspace": 'send it in each job\'s "files" or "snapshot"',
+        "read": 'send it in each job\'s "files"',
+        "write": 'bring files back with each job\'s "collect"',
+        "image": "name an image in a registry",
+        "seccomp": 'use "default"',
+    }
+    for name, fix in fixes.items():
+        value = getattr(policy, name)
+        for path in value if isinstance(value, tuple) else [value]:
+            if path and os.path.isabs(path):
+                raise PolicyError(
+                    f"{name}: {quote(path)} is a path of this machine, and would be something else "
+                    f"on a Ray node; {fix}, or use the local engine"
+                )
+
+
+def _refuse_ways_to_ray(policy: Policy) -> None:
+    danger = "could reach Ray's own ports, which run any code that they are sent"
+    if policy.host_network:
+        raise PolicyError(f"host_network: a sandbox {danger}; use allow_hosts")
+    for rule in policy.allow_hosts:
+        if max(parse_rule(rule).ports) >= FIRST_RAY_PORT:
+            raise PolicyError(
+                f"allow_hosts: {quote(rule)} {danger}; use a port below {FIRST_RAY_PORT}, "
+                "or the local engine"
+            )
+
+
+async def pack(job: Mapping[str, Any]) -> dict[str, Any]:
+    """The job with what its paths hold here in their place."""
+    files = transfer.check_files(job.get("files", {}))
+    if "snapshot" in job or any(isinstance(content, os.PathLike) for content in files.values()):
+        return await waiting.offload(partial(_read_paths, job, files))
+    return {**job, "files": files}
+
+
+def _read_paths(job: Mapping[str, Any], files: dict[str, transfer.Content]) -> dict[str, Any]:
+    room = MAX_SENT
+
+    def take(key: str, pieces: Iterator[bytes]) -> bytes:
+        nonlocal room
+        taken = []
+        try:
+            for piece in pieces:
+                if (room := room - len(piece)) < 0:
+                    raise PolicyError(
+                        f"{key}: a job can take at most {format_size(MAX_SENT)} to a Ray node; "
+                        "put large inputs in an image"
+                    )
+                taken.append(piece)
+        except OSError as error:
+            raise transfer.refusal(key, error) from None
+        return b"".join(taken)
+
+    packed = {**job, "files": files}
+    for name, content in files.items():
+        if isinstance(content, os.PathLike):
+            files[name] = transfer.Packed(take("files", transfer.pack({name: content})))
+    if "snapshot" in job:
+        packed["snapshot"] = take("snapshot", _pieces(os.fspath(job["snapshot"])))
+    return packed
+
+
+def _pieces(snapshot: str) -> Iterator[bytes]:
+    if not os.path.isfile(snapshot):
+        raise PolicyError(f"snapshot: {quote(snapshot)} is no file; check the path")
+    with open(snapshot, "rb") as file:
+        yield from iter(partial(file.read, 1 << 20), b"")
+
+
+def unpack_result(fields: dict[str, Any]) -> Result:
+    """The inverse of `dataclasses.asdict`, for a job's result."""
+    fields["usage"] = Usage(**fields["usage"])
+    fields["denials"] = [Denial(**denial) for denial in fields["denials"]]
+    return Result(**fields)

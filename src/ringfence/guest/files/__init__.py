@@ -1,0 +1,1 @@
+"""File jobs: reading, writing and watching files as the sandbox sees them."""

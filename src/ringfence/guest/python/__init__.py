@@ -1,0 +1,1 @@
+"""Runs Python code in a sandbox: scripts, cells and preloaded modules."""

@@ -1,0 +1,273 @@
+"""Changes to folders where Landlock has no rule, and all changes to metadata, which it ignores."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+import struct
+import time
+from typing import TYPE_CHECKING
+
+from ringfence.guest.supervisor import overlay
+from ringfence.guest.supervisor.call import Call, Later, failure, signed
+from ringfence.guest.supervisor.finder import CWD, Entry, Finder, Found
+from ringfence.guest.supervisor.immovable import Immovable
+from ringfence.guest.supervisor.looking import EMPTY_PATH, NO_FOLLOW
+from ringfence.guest.supervisor.terminals import Terminals
+from ringfence.guest.supervisor.view import DEVICE, WRITE
+from ringfence.linux.calls import check, libc
+from ringfence.linux.notify import CONTINUE
+
+if TYPE_CHECKING:
+    from ringfence.guest.supervisor.indexes import Indexes
+
+REMOVE_FOLDER, _FOLLOW = 0x200, 0x400
+_NO_REPLACE, _EXCHANGE = 1, 2
+_MOST_ATTRIBUTE = 65536
+
+
+class Changer:
+    def __init__(
+        self,
+        finder: Finder,
+        terminals: Terminals,
+        numbers: dict[str, int],
+        immovable: Immovable,
+        indexes: Indexes | None = None,
+    ) -> None:
+        self._finder, self._terminals, self._numbers = finder, terminals, numbers
+        self._immovable, self._indexes = immovable, indexes
+
+    def entry(
+        self,
+        call: Call,
+        folder: int,
+        path: bytes,
+        new: bool = False,
+        is_folder: bool = False,
+        is_link: bool = False,
+    ) -> Entry:
+        """A name that the caller may add or take away."""
+        finder, bare = self._finder, path.rstrip(b"/") or path
+        spot = finder.spot(call, folder, bare, False)
+        spot = finder.for_writing(call, spot, is_folder=is_folder, is_link=is_link)
+        if new and spot.moved and spot.shown in finder.view.passages:
+            raise failure(errno.EEXIST)
+        entry = finder.entry(call, spot)
+        entry = entry._replace(name=entry.name + b"/" * (bare != path))
+        is_open = finder.rights(entry.folder.real) & WRITE
+        is_open = is_open and finder.may_write(entry.real, is_folder=is_folder)
+        is_stand_in = self._is_stand_in(entry.real)
+        if is_open and not (is_stand_in or finder.view.is_fixed(entry.real)):
+            if new:
+                finder.note_made(entry)
+            return entry
+        if new and finder.view.shows(entry.real) and os.path.lexists(entry.real):
+            raise failure(errno.EEXIST)  # as `mkdir -p` expects
+        kind = b"H" if finder.is_hidden(spot.shown) else b"p" if is_open else b"w"
+        call.note = kind + (spot.shown if kind == b"H" else entry.real)
+        if kind == b"p" or self._immovable.hides(spot.shown):
+            call.note = self._immovable.note(spot.shown) or call.note
+        raise failure(errno.EBUSY if is_open and not is_stand_in else errno.EACCES)
+
+    def mkdir(self, call: Call, folder: int, address: int, mode: int) -> int:
+        entry = self.entry(call, folder, call.text(address), new=True, is_folder=True)
+        call.take_umask()
+        os.mkdir(entry.name, mode & 0o1777, dir_fd=entry.folder.fd)
+        if self._finder.private:
+            self._finder.private.refill(entry.real)
+        return 0
+
+    def mknod(self, call: Call, folder: int, address: int, mode: int) -> int:
+        if stat.S_IFMT(mode & 0xFFFF) not in (0, stat.S_IFREG, stat.S_IFIFO):
+            return -errno.EPERM
+        entry = self.entry(call, folder, call.text(address), new=True)
+        call.take_umask()
+        began = time.time_ns()
+        os.mknod(entry.name, mode & 0o171777, dir_fd=entry.folder.fd)
+        if stat.S_ISFIFO(mode & 0xFFFF):
+            self._finder.ownership.record(entry, began)
+        return 0
+
+    def symlink(self, call: Call, text: int, folder: int, address: int) -> int:
+        entry = self.entry(call, folder, call.text(address), new=True, is_link=True)
+        os.symlink(call.text(text), entry.name, dir_fd=entry.folder.fd)
+        self._finder.note_link(call, entry)
+        return 0
+
+    def unlink(self, call: Call, folder: int, address: int, flags: int) -> int:
+        private, is_folder = self._finder.private, bool(flags & REMOVE_FOLDER)
+        try:
+            entry = self.entry(call, folder, call.text(address), is_folder=is_folder)
+        except OSError as error:
+            if error.errno != errno.EBUSY or not is_folder:
+                raise
+            call.note = b""  # Git tries to remove each folder above a file that it has removed.
+            return -errno.ENOTEMPTY
+        if private and is_folder and entry.name.rstrip(b"/") not in (b".", b".."):
+            private.vacate(entry.real)
+        check(libc.unlinkat(entry.folder.fd, entry.name, signed(flags)), "")
+        if credentials := self._finder.view.credentials:
+            credentials.forget(entry.real)
+        return 0
+
+    def watch(self, call: Call, folder: int, address: int) -> int:
+        """Only tell of a hidden path, which a mount keeps in its place."""
+        if not self._immovable.names.isdisjoint((path := call.text(address)).split(b"/")[-2:]):
+            shown = self._finder.spot(call, folder, path, False).shown
+            if self._immovable.hides(shown):
+                call.note = self._immovable.note(shown)
+        return CONTINUE
+
+    def rename(self, call: Call, folder: int, address: int, to: int, name: int, flags: int) -> int:
+        if (flags := signed(flags)) & ~(_NO_REPLACE | _EXCHANGE):
+            return -errno.EINVAL
+        private, source = self._finder.private, call.text(address)
+        mode = self._mode(call, folder, source)
+        is_folder, is_link = stat.S_ISDIR(mode), stat.S_ISLNK(mode)
+        old = self.entry(call, folder, source, is_folder=is_folder)
+        if self._indexes:
+            self._indexes.mark(call, folder, source)
+        if private and not is_folder and not flags:
+            target = self._finder.spot(call, to, call.text(name), False).shown
+            if private.git.replace(old, target):
+                return 0
+        new = self.entry(call, to, call.text(name), is_folder=is_folder, is_link=is_link)
+        self._finder.note_made(new)
+        for moved in (old, new)[: 2 if flags & _EXCHANGE else 1]:
+            self._immovable.check_move(call, self._finder.shown(moved.real))
+        if credentials := self._finder.view.credentials:
+            for start, end in ((old, new), (new, old))[: 2 if flags & _EXCHANGE else 1]:
+                credentials.move(call, start.real, end.real)
+
+        def move() -> None:
+            places = (old.folder.fd, old.name, new.folder.fd, new.name)
+            try:
+                check(libc.syscall(self._numbers["renameat2"], *places, flags), "")
+            except OSError as error:
+                if error.errno == errno.EBUSY:
+                    call.note = self._immovable.note(old.real)
+                if error.errno != errno.EXDEV or not overlay.copy_up(old, new):
+                    raise
+                check(libc.syscall(self._numbers["renameat2"], *places, flags), "")
+
+        if private:
+            private.rename(old.real, new.real, move, flags)
+        else:
+            move()
+        if credentials:
+            credentials.forget(old.real)
+        return 0
+
+    def rename_if_folder(self, call: Call, *arguments: int) -> int:
+        """Where mounts decide, the kernel can be left to rename all but an overlay's folders."""
+        folder, source = arguments[0], call.text(arguments[1])
+        if stat.S_ISDIR(self._mode(call, folder, source)):
+            return self.rename(call, *arguments)
+        self.watch(call, *arguments[:2])
+        self.watch(call, *arguments[2:4])
+        if self._indexes:
+            self._indexes.mark(call, folder, source)
+        return CONTINUE
+
+    def _mode(self, call: Call, folder: int, path: bytes) -> int:
+        spot = self._finder.spot(call, folder, path.rstrip(b"/") or path, False)
+        return os.fstat(self._finder.find(call, spot, False).fd).st_mode
+
+    def link(self, call: Call, folder: int, address: int, to: int, name: int, flags: int) -> int:
+        found = self._find(
+            call, folder, address, (flags & EMPTY_PATH) | NO_FOLLOW * (not flags & _FOLLOW)
+        )
+        finder = self._finder
+        is_copied = overlay.is_git_object(found) or finder.is_masked_log(found)
+        if is_copied or self._is_stand_in(found.real) or not finder.may_write(found.real):
+            return -errno.EXDEV
+        is_link = stat.S_ISLNK(os.fstat(found.fd).st_mode)
+        new = self.entry(call, to, call.text(name), new=True, is_link=is_link)
+        return check(libc.linkat(CWD, found.again, new.folder.fd, new.name, _FOLLOW), "")
+
+    def link_unless_object(self, call: Call, folder: int, address: int) -> int:
+        """Where mounts decide, the kernel can be left to make all other links."""
+        with contextlib.suppress(OSError):
+            if overlay.is_git_object(self._find(call, folder, address, NO_FOLLOW)):
+                return -errno.EXDEV
+        return CONTINUE
+
+    def _find(
+        self, call: Call, folder: int, address: int | None, flags: int, writes: bool = False
+    ) -> Found:
+        finder, follow = self._finder, not flags & NO_FOLLOW
+        if address is None or (not (path := call.text(address)) and flags & EMPTY_PATH):
+            return finder.descriptor(call, folder)
+        spot = finder.spot(call, folder, path, follow)
+        return finder.find(call, finder.for_writing(call, spot) if writes else spot, follow)
+
+    def _is_stand_in(self, real: bytes) -> bool:
+        """Whether it is a hidden path in a copy, or is in one."""
+        shown = self._finder.view.original(real)
+        return shown != real and self._immovable.hides(shown)
+
+    def _own(self, call: Call, folder: int, address: int | None, flags: int) -> Found:
+        """A file whose metadata the caller may change: the one at a path, or else `folder`."""
+        found = self._find(call, folder, address, flags, writes=True)
+        if self._is_stand_in(found.real):
+            call.note = b"H" + self._finder.shown(found.real)
+            raise failure(errno.EACCES)
+        if self._finder.may_write(found.real) or found.is_nameless or self._terminals.is_own(found):
+            return found
+        call.note = b"w" + found.real
+        raise failure(errno.EACCES)
+
+    def chmod(self, call: Call, folder: int, address: int | None, mode: int, flags: int) -> int:
+        os.chmod(self._own(call, folder, address, flags).again, mode & 0o1777)
+        return 0
+
+    def chown(
+        self, call: Call, folder: int, address: int | None, uid: int, gid: int, flags: int
+    ) -> int:
+        found = self._own(call, folder, address, flags)
+        return check(libc.fchownat(found.fd, b"", signed(uid), signed(gid), EMPTY_PATH), "")
+
+    def truncate(self, call: Call, address: int, size: int) -> int:
+        found = self._own(call, CWD, address, 0)
+        if not stat.S_ISREG(mode := os.fstat(found.fd).st_mode):
+            return -errno.EISDIR if stat.S_ISDIR(mode) else -errno.EINVAL
+        try:  # The holder of a lease on the file could otherwise keep us waiting.
+            os.ftruncate(call.hold(os.open(found.again, os.O_WRONLY | os.O_NONBLOCK)), size)
+        except BlockingIOError:
+            raise Later from None
+        return 0
+
+    def set_times(
+        self, call: Call, folder: int, address: int, times: int, flags: int, unit: int
+    ) -> int:
+        """`unit` is the nanoseconds in each fraction of `times`, or 0 if it has no fractions."""
+        if (
+            not times
+            and self._finder.rights(self._find(call, folder, address or None, flags).real) & DEVICE
+        ):
+            return 0
+        found = self._own(call, folder, address or None, flags)
+        if stat.S_ISSOCK(os.fstat(found.fd).st_mode):
+            return 0  # The sandbox's own sockets are known by when they were made.
+        copy = None
+        if times and not unit:
+            copy = struct.pack("q8xq8x", *struct.unpack("2q", call.read(times, 16)))
+        elif times:
+            read, fraction, written, its_fraction = struct.unpack("4q", call.read(times, 32))
+            copy = struct.pack("4q", read, fraction * unit, written, its_fraction * unit)
+        return check(libc.utimensat(CWD, found.again, copy, 0), "")
+
+    def set_attribute(self, call: Call, folder: int, address: int | None, flags: int) -> int:
+        _, name, value, size, how, _ = call.arguments
+        if size > _MOST_ATTRIBUTE:
+            return -errno.E2BIG
+        found = self._own(call, folder, address, flags)
+        os.setxattr(found.again, call.text(name), call.read(value, size), signed(how))
+        return 0
+
+    def remove_attribute(self, call: Call, folder: int, address: int | None, flags: int) -> int:
+        os.removexattr(self._own(call, folder, address, flags).again, call.text(call.arguments[1]))
+        return 0

@@ -1,0 +1,297 @@
+"""Follows a caller's path to a descriptor of our own, which can't change between check and use.
+
+A file has two paths. Programs know it by its *shown* path, and the kernel by its *real* one. They
+differ in a copy of the workspace, in the sandbox's own temp and home folders on `landlock`, and in
+the private layer. Links and `..` are resolved here, among shown paths.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+from collections.abc import Collection
+from typing import TYPE_CHECKING, NamedTuple
+
+from ringfence.guest.supervisor import procfs
+from ringfence.guest.supervisor.call import Call, failure
+from ringfence.guest.supervisor.ownership import Ownership
+from ringfence.guest.supervisor.view import READ, WRITE, View, upwards
+from ringfence.linux import calls
+
+if TYPE_CHECKING:
+    from ringfence.guest.supervisor.private import PrivateLayer
+
+CWD = calls.AT_FDCWD
+_MOST_LINKS = 40
+
+
+class Spot(NamedTuple):
+    """A path with its links resolved, as the supervisor is to follow it."""
+
+    folder: int
+    path: bytes  # if empty, `folder` is the thing itself
+    moved: bool  # the caller's own call would arrive somewhere else
+    shown: bytes = b""
+    fd: int = -1  # O_PATH, if it has been opened already
+
+
+class Found(NamedTuple):
+    fd: int  # O_PATH
+    real: bytes
+
+    @property
+    def again(self) -> bytes:
+        """A path to this very file, whatever has become of its name."""
+        return b"/proc/self/fd/%d" % self.fd
+
+    @property
+    def is_nameless(self) -> bool:
+        """Whether it is a pipe, a socket or a piece of memory."""
+        is_memory = self.real.startswith(b"/memfd:") and not os.fstat(self.fd).st_nlink
+        return is_memory or not self.real.startswith(b"/")
+
+
+class Entry(NamedTuple):
+    """A name in a folder, which may be free."""
+
+    folder: Found
+    name: bytes  # with any slash that followed it
+    real: bytes
+
+
+class Finder:
+    def __init__(
+        self,
+        view: View,
+        texts: dict[bytes, bytes],
+        listings: bytes,
+        hidden: Collection[bytes] = (),
+        private: PrivateLayer | None = None,
+    ) -> None:
+        """`texts` stand in for the host's files, and `listings` is a folder that only we write."""
+        self.view, self.private, self._hidden = view, private, hidden
+        self.has_wandered = False
+        """A relative path may now start outside every zone."""
+        self.has_far_links = False
+        """One of the sandbox's own folders has a link that the kernel would follow wrongly."""
+        self.ownership = Ownership({}, {})
+        self._texts, self._listings = texts, listings
+        self._listed: dict[bytes, bytes] = {}  # the folder that stands in, to what it lists
+        self._has_own_proc = b"" in view.path_rules
+
+    @property
+    def is_moving(self) -> bool:
+        """Whether any file has a shown path that the kernel wouldn't give for it."""
+        return bool(self.view.copy or self._listed or (self.private and self.private.roots))
+
+    def is_hidden(self, shown: bytes) -> bool:
+        """Whether the host has `shown`, or could have it, and the policy hides it."""
+        for path in upwards(shown):
+            if self.view.path_rules.get(path):
+                break
+            if path in self._hidden or self.view.is_dot_entry(path):
+                return True
+        later = None if shown in self.view.path_rules else self.view.credentials
+        return bool(later and later.hides(shown))
+
+    def shown(self, real: bytes) -> bytes:
+        real = self._listed.get(real, real)
+        return self.view.original(self.private.original(real) if self.private else real)
+
+    def real(self, shown: bytes) -> bytes:
+        return self.view.alias(shown) or (self.private and self.private.locate(shown)) or shown
+
+    def spot(self, call: Call, folder: int, path: bytes, follow: bool = True) -> Spot:
+        start = None if path.startswith(b"/") else self.descriptor(call, folder)
+        if not path:
+            raise failure(errno.ENOENT)
+        if start and not start.real.startswith(b"/"):
+            raise failure(errno.ENOTDIR)
+        base = start.real.rstrip(b"/") if start else b""
+        names = [name for name in path.split(b"/") if name and name != b"."]
+        is_dot = path.rstrip(b"/").rpartition(b"/")[2] in (b".", b"..")
+        ending = b"/." if is_dot else b"/" * path.endswith(b"/")
+        follow = follow or bool(ending)
+        if b".." not in names:  # With no link in it either, one call resolves it.
+            shown = b"/".join([self.shown(base).rstrip(b"/"), *names])
+            if text := self._text(call, shown):
+                return text
+            moved = (real := self.real(shown)) != b"/".join([base, *names])
+            at = (start.fd, path) if start and not moved else (CWD, real + ending)
+            try:
+                fd = call.hold(calls.locate(*at, may_be_link=not follow))
+                return Spot(*at, moved, shown, fd)
+            except OSError as error:
+                if error.errno != errno.ELOOP:
+                    return Spot(*at, moved, shown)
+        return self._walk(call, base, names[::-1], follow, ending)
+
+    def _walk(self, call: Call, real: bytes, rest: list[bytes], follow: bool, end: bytes) -> Spot:
+        """Resolve the names in `rest`, last first, from the folder `real`. The root is b""."""
+        shown, moved, links = self.shown(real).rstrip(b"/"), False, 0
+        while rest:
+            if (name := rest.pop()) == b"..":
+                os.stat(real + b"/.")  # Only a folder has a parent.
+                shown, expected = shown.rpartition(b"/")[0], real.rpartition(b"/")[0]
+                real = self.real(shown)
+                moved |= real != expected
+                continue
+            step, expected = shown + b"/" + name, real + b"/" + name
+            if not rest and (text := self._text(call, step)):
+                return text
+            there = self.real(step)
+            moved |= there != expected
+            target = self._target(call, there) if rest or follow else None
+            if target is None:
+                shown, real = step, there
+                continue
+            if (links := links + 1) > _MOST_LINKS:
+                raise failure(errno.ELOOP)
+            if procfs.is_magic_link(there):  # Its text may not be a path at all.
+                if not self.rights(there):
+                    raise failure(errno.ENOENT)
+                found = self._found(call, os.open(there, os.O_PATH))
+                call.confirm()
+                shown, real = self.shown(found.real).rstrip(b"/"), found.real.rstrip(b"/")
+                if not rest:
+                    return Spot(found.fd, end.lstrip(b"/"), moved, shown)
+                if not found.real.startswith(b"/"):
+                    raise failure(errno.ENOTDIR)
+                continue
+            if target.startswith(b"/"):
+                shown = real = b""
+            rest += [name for name in target.split(b"/")[::-1] if name and name != b"."]
+        return Spot(CWD, real + end or b"/", moved, shown)
+
+    def note_link(self, call: Call, link: Entry) -> None:
+        with contextlib.suppress(OSError):
+            self.has_far_links |= self._walk(call, link.folder.real, [link.name], True, b"").moved
+
+    def _target(self, call: Call, real: bytes) -> bytes | None:
+        """The text of the link at `real`, as the caller would read it; None if there is none."""
+        try:
+            return procfs.own_link(call, real) or os.readlink(real)
+        except OSError:
+            return None
+
+    def _text(self, call: Call, shown: bytes) -> Spot | None:
+        if self._has_own_proc or (text := self._texts.get(shown) or procfs.stand_in(shown)) is None:
+            return None
+        fd = call.hold(calls.memfd_create(os.fsdecode(os.path.basename(shown))))
+        os.write(fd, text)
+        os.fchmod(fd, 0o444)
+        return Spot(fd, b"", True, shown)
+
+    def stand_in(self, found: Found) -> Found:
+        """What programs read in place of `found`, which is mostly itself."""
+        return self.private.git.stand_in(found) if self.private else found
+
+    def is_masked_log(self, found: Found) -> bool:
+        return bool(self.private and self.private.git.is_masked_log(found.real))
+
+    def for_writing(
+        self, call: Call, spot: Spot, *, is_folder: bool = False, is_link: bool = False
+    ) -> Spot:
+        """Where a change to `spot` goes, which for a protected file is the private layer."""
+        private = self.private
+        if spot.path and private and (real := private.take(call, spot.shown, is_folder, is_link)):
+            return Spot(CWD, real, True, spot.shown)
+        is_passage = (is_folder or is_link) and spot.shown in self.view.passages
+        if is_passage and private and private.locate(spot.shown):
+            return spot._replace(moved=False)  # Unlike other passages, this one may be absent.
+        return spot
+
+    def may_write(self, real: bytes, *, is_folder: bool = False) -> bool:
+        if not self.rights(real) & WRITE:
+            return False
+        return not self.private or self.private.allows(real, is_folder)
+
+    def note_made(self, entry: Entry) -> None:
+        """A program is about to make `entry`, which it may then use whatever its name."""
+        if self.view.credentials:
+            self.view.credentials.add(entry.real)
+
+    def descriptor(self, call: Call, fd: int) -> Found:
+        try:
+            found = self._found(call, os.open(call.link(fd), os.O_PATH))
+        except FileNotFoundError:
+            raise failure(errno.EBADF) from None
+        call.confirm()
+        return found
+
+    def find(self, call: Call, spot: Spot, follow: bool) -> Found:
+        if spot.fd >= 0 or not spot.path:
+            return self._found(call, os.dup(spot.fd if spot.path else spot.folder))
+        try:
+            # A link that has appeared since might lead to the supervisor's own descriptors.
+            return self._found(call, calls.locate(spot.folder, spot.path, may_be_link=not follow))
+        except FileNotFoundError:
+            call.missed = self._missed(b"r", spot, READ)
+            raise
+
+    def entry(self, call: Call, spot: Spot) -> Entry:
+        bare = spot.path.rstrip(b"/")
+        if not bare:
+            raise failure(errno.EEXIST if spot.path else errno.EACCES)
+        above, slash, name = bare.rpartition(b"/")
+        try:
+            folder = self.find(call, Spot(spot.folder, above + slash, spot.moved), True)
+        except FileNotFoundError:
+            call.missed = self._missed(b"w", spot, WRITE)
+            raise
+        call.missed = None
+        real = os.path.normpath(os.path.join(folder.real, name))
+        return Entry(folder, name + b"/" * (bare != spot.path), real)
+
+    def _missed(self, kind: bytes, spot: Spot, right: int) -> tuple[bytes, int, bytes] | None:
+        """Nothing was refused if the host's own folder is open there, and merely lacks the path."""
+        if spot.shown and not self._has_own_proc:
+            real = self.real(spot.shown)
+            if self.shown(real) == spot.shown and self.view.rights(real) & right:
+                return None
+        return kind, spot.folder, spot.path
+
+    def as_on_host(self, folder: int, path: bytes) -> bytes:
+        """The path that a user would have to allow, for one in the sandbox's own folders."""
+        if not path.startswith(b"/"):
+            path = os.path.join(os.readlink(b"/proc/self/fd/%d" % folder), path)
+        for expected, own in self.view.aliases.items():
+            if path.startswith(own + b"/"):
+                return expected + path[len(own) :]
+        return path
+
+    def _found(self, call: Call, fd: int) -> Found:
+        return Found(call.hold(fd), os.readlink(b"/proc/self/fd/%d" % fd))
+
+    def rights(self, real: bytes) -> int:
+        if real.startswith(b"/proc/") and self._has_own_proc:
+            return 0 if procfs.is_the_guests(real) else READ | WRITE
+        if real.startswith(b"/proc/"):
+            return READ if procfs.shows(real) else 0
+        return self.view.rights(real)
+
+    def shows(self, found: Found) -> bool:
+        if found.real.startswith(b"/proc/"):
+            return self._has_own_proc or procfs.shows(found.real)
+        return self.view.shows(found.real) or found.is_nameless
+
+    def listing(self, real: bytes) -> bytes:
+        """A folder with just the names that are shown in a passage or in /proc."""
+        if real == b"/proc":
+            names = procfs.entries()
+        else:
+            paths = self.view.entries(real)
+            paths.update(path for path in self._texts if os.path.dirname(path) == real)
+            names = {os.path.basename(path): os.path.isdir(path) for path in paths}
+        known = (folder for folder, listed in self._listed.items() if listed == real)
+        folder = next(known, b"%s/%d" % (self._listings, len(self._listed)))
+        self._listed[folder], self.has_wandered = real, True
+        os.makedirs(folder, exist_ok=True)
+        present = set(os.listdir(folder))
+        for name in present - names.keys():
+            with contextlib.suppress(OSError):
+                os.rmdir(folder + b"/" + name)
+        for name in names.keys() - present:
+            (os.mkdir if names[name] else os.mknod)(folder + b"/" + name)
+        return folder

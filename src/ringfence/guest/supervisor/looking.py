@@ -1,0 +1,180 @@
+"""Calls that only look at a path, which Landlock doesn't restrict.
+
+Making the host's other paths seem absent is a courtesy: the kernel reads the path again, and a
+program that changes it meanwhile learns a file's metadata.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import re
+import stat
+from typing import Callable  # noqa: UP035
+
+from ringfence.guest.supervisor import procfs, rewrite
+from ringfence.guest.supervisor.call import Call, failure, signed
+from ringfence.guest.supervisor.finder import CWD, Finder, Found
+from ringfence.guest.supervisor.terminals import Terminals
+from ringfence.guest.supervisor.view import DEVICE, READ, RUN, WRITE
+from ringfence.linux.calls import check, libc
+from ringfence.linux.notify import CONTINUE
+
+NO_FOLLOW, EMPTY_PATH = 0x100, 0x1000
+_STAT_SIZE = {"x86_64": 144, "aarch64": 128}
+_MOST_ATTRIBUTES = 65536
+_MOST_FIRST_LINE = 256
+
+
+class Looker:
+    def __init__(self, finder: Finder, terminals: Terminals, numbers: dict[str, int]) -> None:
+        self._finder, self._terminals, self._numbers = finder, terminals, numbers
+
+    def _look(
+        self, call: Call, folder: int, address: int, flags: int, act: Callable[[Found, bool], int]
+    ) -> int:
+        """`act` is given what is there, and whether the caller's own call would miss it."""
+        finder, follow, path = self._finder, not flags & NO_FOLLOW, call.text(address)
+        if not path:
+            return CONTINUE
+        spot = finder.spot(call, folder, path, follow)
+        try:
+            found = finder.find(call, spot, follow)
+        except OSError:
+            if not spot.moved:
+                return CONTINUE
+            raise
+        if not (finder.shows(found) or self._terminals.is_own(found)):
+            call.note = b"r" + found.real
+            raise failure(errno.ENOENT)
+        return act(found, spot.moved)
+
+    def stat(self, call: Call, folder: int, address: int, result: int, flags: int) -> int:
+        def act(found: Found, moved: bool) -> int:
+            if (shown := self._finder.stand_in(found)) is found and not moved:
+                return CONTINUE
+            copy = ctypes.create_string_buffer(_STAT_SIZE[os.uname().machine])
+            check(libc.syscall(self._numbers["fstat"], shown.fd, copy), "")
+            call.write(result, copy.raw)
+            return 0
+
+        return self._look(call, folder, address, flags, act)
+
+    def statx(
+        self, call: Call, folder: int, address: int, flags: int, mask: int, result: int
+    ) -> int:
+        def act(found: Found, moved: bool) -> int:
+            if (shown := self._finder.stand_in(found)) is found and not moved:
+                return CONTINUE
+            copy, number = ctypes.create_string_buffer(256), self._numbers["statx"]
+            check(libc.syscall(number, shown.fd, b"", EMPTY_PATH, signed(mask), copy), "")
+            call.write(result, copy.raw)
+            return 0
+
+        return self._look(call, folder, address, flags, act)
+
+    def access(self, call: Call, folder: int, address: int, mode: int, flags: int) -> int:
+        def act(found: Found, moved: bool) -> int:
+            rights = self._finder.rights(found.real)
+            if not (found.is_nameless or rights & DEVICE or self._terminals.is_own(found)):
+                if mode & os.W_OK and not rights & WRITE:
+                    private = self._finder.private
+                    return 0 if private and private.root_of(found.real, False) else -errno.EACCES
+                if mode & os.R_OK and not rights and found.real not in self._finder.view.passages:
+                    return -errno.EACCES
+            if not moved:
+                return CONTINUE
+            return 0 if os.access(found.again, mode & 7) else -errno.EACCES
+
+        return self._look(call, folder, address, flags, act)
+
+    def readlink(self, call: Call, folder: int, address: int, result: int, size: int) -> int:
+        def act(found: Found, moved: bool) -> int:
+            if not (moved or (self._finder.is_moving and procfs.is_magic_link(found.real))):
+                return CONTINUE
+            try:
+                text = self._finder.shown(os.readlink(b"", dir_fd=found.fd))[: max(0, signed(size))]
+            except FileNotFoundError:
+                return -errno.EINVAL
+            call.write(result, text)
+            return len(text)
+
+        return self._look(call, folder, address, NO_FOLLOW, act)
+
+    def attributes(
+        self, call: Call, address: int, name: int | None, result: int, size: int, flags: int
+    ) -> int:
+        """One extended attribute, or the list. They can hold data, so this never continues."""
+        finder, follow = self._finder, not flags & NO_FOLLOW
+        found = finder.find(call, finder.spot(call, CWD, call.text(address), follow), follow)
+        if not finder.rights(found.real) & READ:
+            shown = 0 if name is None else -errno.ENODATA
+            return shown if finder.shows(found) or self._terminals.is_own(found) else -errno.ENOENT
+        size = min(size, _MOST_ATTRIBUTES)
+        copy = ctypes.create_string_buffer(size)
+        if name is None:
+            count = check(libc.listxattr(found.again, copy, size), "")
+        else:
+            count = check(libc.getxattr(found.again, call.text(name), copy, size), "")
+        call.write(result, copy.raw[:count])
+        return count
+
+    def visit(self, call: Call, place: int, flags: int = 0) -> int:
+        """A call that only the caller can make, such as chdir; argument `place` is its path."""
+
+        def act(found: Found, moved: bool) -> int:
+            if not self._finder.view.rights(found.real):
+                self._finder.has_wandered = True
+            if not moved:
+                return CONTINUE
+            return -errno.EACCES if found.is_nameless else rewrite.repeat(call, place, found.real)
+
+        return self._look(call, CWD, call.arguments[place], flags, act)
+
+    def getcwd(self, call: Call, result: int, size: int) -> int:
+        if not self._finder.is_moving:
+            return CONTINUE
+        here = self._finder.descriptor(call, CWD)
+        if (shown := self._finder.shown(here.real)) == here.real:
+            return CONTINUE
+        if not os.fstat(here.fd).st_nlink:
+            return -errno.ENOENT
+        if len(shown) >= size:
+            return -errno.ERANGE
+        call.write(result, shown + b"\0")
+        return len(shown) + 1
+
+    def execute(self, call: Call) -> int:
+        """The kernel finds a script's interpreter by itself, so one that has moved is run here."""
+        finder = self._finder
+
+        def act(found: Found, moved: bool) -> int:
+            if found.is_nameless:
+                return -errno.EACCES if moved else CONTINUE
+            if finder.is_hidden(finder.shown(found.real)) and not finder.rights(found.real):
+                return -errno.EACCES  # Its mask is gone if the host has replaced it.
+            words = _first_line(found) if finder.rights(found.real) & RUN else []
+            if words and (moved or finder.spot(call, CWD, words[0]).moved):
+                return rewrite.interpret(call, words)
+            return rewrite.repeat(call, 0, found.real) if moved else CONTINUE
+
+        return self._look(call, CWD, call.arguments[0], 0, act)
+
+    def map_code(self, call: Call, fd: int) -> int:
+        """Under `noexec`, the loader must not run what the kernel wouldn't."""
+        found = self._finder.descriptor(call, fd)
+        return CONTINUE if self._finder.rights(found.real) & RUN else -errno.EPERM
+
+
+def _first_line(program: Found) -> list[bytes]:
+    """A script's interpreter, and its one argument if it has any."""
+    if not stat.S_ISREG(os.fstat(program.fd).st_mode) or not os.access(program.again, os.X_OK):
+        return []
+    try:
+        with open(os.open(program.again, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
+            start = file.read(_MOST_FIRST_LINE)
+    except OSError:
+        return []
+    line = start[2:].partition(b"\n")[0].partition(b"\0")[0].strip(b" \t")
+    return re.split(rb"[ \t]+", line, maxsplit=1) if start.startswith(b"#!") and line else []

@@ -1,0 +1,160 @@
+"""Makes every socket for its caller, and so can bind and connect it to our copy of an address.
+
+Only `pidfd_getfd` could fetch a socket that the caller had made, and Docker refuses that. Ours is
+closed once the socket listens or is connected, after which it can't be aimed anywhere else.
+"""
+
+from __future__ import annotations
+
+import _socket as socket
+import contextlib
+import errno
+import os
+import struct
+
+from ringfence.guest import process_list
+from ringfence.guest.supervisor import endpoints
+from ringfence.guest.supervisor.call import Call, Later, failure, signed
+from ringfence.guest.supervisor.local import LocalSockets
+from ringfence.guest.supervisor.loopback import Loopback
+from ringfence.linux import notify
+
+MAX_IDLE = 1024  # sockets that are neither connected nor listening
+_KIND = 0xF
+_DATAGRAMS = (socket.SOCK_DGRAM, socket.SOCK_RAW)
+_MOST_ADDRESS = 128
+
+
+class Sockets:
+    def __init__(self, local: LocalSockets, loopback: Loopback | None, datagrams: bool) -> None:
+        """With no `loopback`, it has the host's network.
+
+        `datagrams` says that the kernel keeps a unix datagram from the host's sockets.
+        """
+        self._local, self._loopback, self._datagrams = local, loopback, datagrams
+        self._held: dict[int, tuple[int, int, int]] = {}  # by inode: descriptor, family, kind
+        self._tidy_at = 64
+
+    def make(self, call: Call, family: int, flags: int, protocol: int) -> int:
+        family, flags, protocol = signed(family), signed(flags), signed(protocol)
+        kind = flags & _KIND
+        if self._loopback and family == socket.AF_INET6:
+            return -errno.EAFNOSUPPORT
+        is_walled = self._loopback and family == socket.AF_INET
+        if is_walled and kind == socket.SOCK_DGRAM:
+            # A real one could send anywhere. This can't, but still answers about interfaces.
+            fd = endpoints.make(socket.AF_UNIX, flags & ~_KIND | socket.SOCK_SEQPACKET)
+        elif is_walled and (kind != socket.SOCK_STREAM or protocol not in (0, socket.IPPROTO_TCP)):
+            return -errno.EPROTONOSUPPORT
+        else:
+            fd = endpoints.make(
+                family, self._safe(flags) if family == socket.AF_UNIX else flags, protocol
+            )
+        call.hold(fd)
+        if is_walled and kind == socket.SOCK_STREAM:
+            endpoints.keep_to_loopback(fd)
+        if len(self._held) >= self._tidy_at:
+            self._tidy()
+        if len(self._held) >= MAX_IDLE:
+            return -errno.ENFILE
+        self._held[os.fstat(fd).st_ino] = os.dup(fd), family, kind
+        return call.give(fd, flags)
+
+    def _safe(self, flags: int) -> int:
+        """A datagram names its own destination, out of our sight. A packet can't."""
+        if flags & _KIND in _DATAGRAMS and not self._datagrams:
+            return flags & ~_KIND | socket.SOCK_SEQPACKET
+        return flags
+
+    def make_pair(self, call: Call, flags: int, result: int) -> int:
+        flags = signed(flags)
+        if self._safe(flags) == flags:
+            return notify.CONTINUE
+        ends = [
+            call.hold(end.detach()) for end in socket.socketpair(socket.AF_UNIX, self._safe(flags))
+        ]
+        theirs = [notify.give(call.listener, call.ticket, end, flags) for end in ends]
+        call.write(result, struct.pack("2i", *theirs))
+        return 0
+
+    def bind(self, call: Call, number: int, address: int, size: int) -> int:
+        if (inode := self._inode(call, number)) not in self._held:
+            return -errno.EINVAL
+        # A port or name stays taken while we hold a socket that its caller has closed.
+        try:
+            return self._bind(call, *self._held[inode], read_address(call, address, size))
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+        self._tidy()
+        return self._bind(call, *self._held[inode], read_address(call, address, size))
+
+    def _bind(self, call: Call, fd: int, family: int, kind: int, address: bytes) -> int:
+        if family == socket.AF_UNIX:
+            self._local.bind(call, fd, kind, address)
+        elif family == socket.AF_INET and self._loopback:
+            if kind != socket.SOCK_STREAM:
+                return -errno.EACCES
+            self._loopback.bind(fd, address)
+        else:
+            endpoints.bind(fd, address)
+        return 0
+
+    def listen(self, call: Call, number: int, backlog: int) -> int:
+        if (inode := self._inode(call, number)) not in self._held:
+            return 0  # It listens already, or is connected and never will.
+        fd, family, kind = self._held[inode]
+        if family == socket.AF_INET and self._loopback:
+            if kind != socket.SOCK_STREAM:
+                return -errno.EOPNOTSUPP
+            self._loopback.claim(fd)
+        elif family == socket.AF_UNIX and not endpoints.name(fd)[2]:
+            return -errno.EINVAL  # With SO_PASSCRED, a failed connect gives it an abstract name.
+        endpoints.listen(fd, signed(backlog))
+        os.close(self._held.pop(inode)[0])
+        return 0
+
+    def connect(self, call: Call, number: int, address: int, size: int) -> int:
+        if (inode := self._inode(call, number)) not in self._held:
+            return -errno.EISCONN
+        fd, family, kind = self._held[inode]
+        target, waits = read_address(call, address, size), os.get_blocking(fd)
+        if family == socket.AF_UNIX:
+            problem = endpoints.connect(fd, self._local.target(call, kind, target))
+        elif family == socket.AF_INET and self._loopback:
+            is_tcp = kind == socket.SOCK_STREAM
+            problem = self._loopback.connect(fd, target) if is_tcp else errno.ENETUNREACH
+        else:
+            problem = endpoints.connect(fd, target)
+        if waits and problem in (errno.EINPROGRESS, errno.EALREADY, errno.EAGAIN):
+            raise Later
+        if problem in (0, errno.EINPROGRESS) and kind not in _DATAGRAMS:
+            os.close(self._held.pop(inode)[0])
+        return -problem
+
+    def _inode(self, call: Call, number: int) -> int:
+        try:
+            target = os.readlink(call.link(number))
+        except FileNotFoundError:
+            raise failure(errno.EBADF) from None
+        if not target.startswith(b"socket:["):
+            raise failure(errno.ENOTSOCK)
+        return int(target[8:-1])
+
+    def _tidy(self) -> None:
+        """Close those that no process of the sandbox has any more."""
+        theirs = set()
+        for pid in process_list.members():
+            with contextlib.suppress(OSError):
+                for name in os.listdir(f"/proc/{pid}/fd"):
+                    with contextlib.suppress(OSError):
+                        theirs.add(os.readlink(f"/proc/{pid}/fd/{name}"))
+        for inode in [inode for inode in self._held if f"socket:[{inode}]" not in theirs]:
+            os.close(self._held.pop(inode)[0])
+        self._tidy_at = min(MAX_IDLE, len(self._held) + 64)
+
+
+def read_address(call: Call, address: int, size: int) -> bytes:
+    if not 2 <= signed(size) <= _MOST_ADDRESS:
+        raise failure(errno.EINVAL)
+    return call.read(address, signed(size))

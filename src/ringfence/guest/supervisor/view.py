@@ -1,0 +1,206 @@
+"""What a sandbox may do at each of the host's paths, and the Landlock rules that come closest.
+
+Landlock can only allow a whole tree. So a folder with something withheld beneath it is "split": it
+gets no rule, and each of its other entries gets one. What is new in a split folder has no rule
+either, and is reached through the supervisor.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections.abc import Collection, Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from ringfence.linux import landlock
+
+if TYPE_CHECKING:
+    from ringfence.guest.supervisor.new_credentials import NewCredentials
+
+READ, WRITE, RUN = 1, 2, 4
+DEVICE = 8  # Its data can be read and written, and nothing about it changed.
+MAX_SPLIT_ENTRIES = 20_000  # with rules of their own, in one folder
+
+_LIST = landlock.READ & ~(landlock.EXECUTE | landlock.READ_FILE)
+_ACCESS = {
+    READ: landlock.READ & ~landlock.EXECUTE,
+    WRITE: landlock.WRITE & ~landlock.READ,
+    RUN: landlock.EXECUTE,
+    DEVICE: landlock.READ_FILE | landlock.WRITE_FILE,
+}
+
+
+def upwards(path: bytes) -> Iterator[bytes]:
+    """`path` and each folder above it, but for the root."""
+    while path:
+        yield path
+        path = path.rpartition(b"/")[0]
+
+
+def access_for(rights: int) -> int:
+    return sum(access for right, access in _ACCESS.items() if rights & right)
+
+
+def below(path: bytes, folder: bytes) -> bool:
+    """Whether `path` is `folder`, or lies beneath it."""
+    return path.startswith(folder) and path[len(folder) : len(folder) + 1] in (b"", b"/")
+
+
+class View:
+    credentials: NewCredentials | None = None
+    """Set in the guest, to hide more as the host makes it."""
+
+    def __init__(
+        self,
+        path_rules: dict[bytes, int],
+        aliases: dict[bytes, bytes],
+        links: Iterable[bytes],
+        *,
+        copy: bytes = b"",
+        closed: Iterable[bytes] = (),
+        unsplit: Iterable[bytes] = (),
+        installed: Collection[bytes] = (),
+        dotted: tuple[bytes, tuple[bytes, ...]] | None = None,
+    ) -> None:
+        """`path_rules`: rights at and beneath real paths; the nearest holds; b"" is the root.
+
+        `aliases` lead from the paths that programs expect to the sandbox's own folders, and
+        `links` are the host's links that lead into zones. Beneath the folder `copy`, copies lie at
+        their originals' paths, and programs know them only by those. The host's folders in `closed`
+        are above a copy and shut to the sandbox's user, so they too are found beneath `copy`.
+        The zones in `unsplit` are left to the supervisor, and split no folder. With `dotted`, a
+        folder's dot entries have no rights but those of their own zones, or the prefixes given.
+
+        The files in `installed` are zones left to Landlock. Their folders seldom get a new entry,
+        so those keep a rule for listing, and programs' calls there stay quick.
+        """
+        self.path_rules, self.aliases, self.links = path_rules, aliases, frozenset(links)
+        self.copy, self.closed, self.unsplit = (
+            copy,
+            frozenset(closed),
+            frozenset((*unsplit, *installed)),
+        )
+        self._listed = {above for path in installed for above in upwards(path) if above != path}
+        self.dotted = dotted
+        self._lost: dict[bytes, int] = {}  # by a zone beneath this path
+        self._folded: dict[bytes, int] = {}
+        self._fixed: set[bytes] = set()
+        for path, rights in path_rules.items():
+            if lost := self._nearest(path.rpartition(b"/")[0]) & ~rights:
+                self._folded[path.lower()] = rights
+                self._fixed.update(upwards(path.lower()))
+                for above in itertools.islice(upwards(path), 1, None):
+                    self._lost[above] = self._lost.get(above, 0) | lost * (path not in self.unsplit)
+        self.split = 0
+        """The rights for which some folder is split."""
+        for path, lost in self._lost.items():
+            self.split |= lost & self._nearest(path)
+        shown = [*(path for path, rights in path_rules.items() if rights), *self.links]
+        self._signposts: dict[bytes, bytes | None] = {
+            **dict.fromkeys([*path_rules, *shown]),
+            **aliases,
+        }
+        copied = {path for path, target in aliases.items() if copy and target == copy + path}
+        self.passages = {b"/"}
+        """The folders on the way to what is shown."""
+        for path in (*shown, *aliases):
+            above_it = itertools.islice(upwards(path), 1, None)
+            self.passages.update(each for each in above_it if copied.isdisjoint(upwards(each)))
+        self.plain = self._plain_prefixes()
+        """How the paths start that the kernel can be left to read."""
+        self.has_holes = any(
+            not copied.isdisjoint(upwards(path)) for path in path_rules if path_rules[path]
+        )
+        """Whether a grant lies within a copy, where the kernel would find only its stand-in."""
+
+    @classmethod
+    def revive(cls, fields: dict[str, object]) -> View:
+        """The view whose `vars` these are. The host works it out, once for many guests."""
+        view = cls.__new__(cls)
+        vars(view).update(fields)
+        return view
+
+    def _nearest(self, path: bytes) -> int:
+        path_rules = self.path_rules
+        while path and path not in path_rules:
+            if self.dotted and self.is_dot_entry(path):
+                return 0
+            path = path.rpartition(b"/")[0]
+        return path_rules.get(path, 0)
+
+    def is_dot_entry(self, path: bytes) -> bool:
+        """Whether `path` is an entry that `dotted` hides."""
+        folder, _, name = path.rpartition(b"/")
+        if not self.dotted or folder != self.dotted[0]:
+            return False
+        return name.startswith(b".") and not name.startswith(self.dotted[1])
+
+    def rights(self, real: bytes) -> int:
+        if self.credentials and self.credentials.hides(real):
+            return 0
+        rights = self._nearest(real)
+        if self._folded:
+            # A file system may ignore case, and the kernel marks the name of a deleted file.
+            for path in upwards(real.removesuffix(b" (deleted)")):
+                if path in self.path_rules:
+                    return rights & self.path_rules[path]
+                rights &= self._folded.get(path.lower(), rights)
+        return rights
+
+    def is_whole(self, real: bytes) -> bool:
+        """Whether Landlock has a rule for all of the zone that it lies in."""
+        zone = next((path for path in upwards(real) if path in self.path_rules), b"")
+        return not self.path_rules.get(zone, 0) & self._lost.get(zone, 0)
+
+    def is_fixed(self, real: bytes) -> bool:
+        """Whether moving it would free the place of something that is withheld."""
+        return real.lower() in self._fixed
+
+    def shows(self, real: bytes) -> bool:
+        return bool(self._nearest(real)) or real in self._signposts or real in self.passages
+
+    def alias(self, path: bytes) -> bytes | None:
+        """Where a normalised path really is, if that is somewhere else."""
+        for above in upwards(path):
+            if above in self._signposts:
+                target = self._signposts[above]
+                if target is None or (above != path and path in self.passages):
+                    break
+                return target + path[len(above) :]
+        return self.copy + path if path in self.closed else None
+
+    def original(self, real: bytes) -> bytes:
+        """The path by which programs know `real`, which may be in a copy."""
+        return real[len(self.copy) :] if self.copy and below(real, self.copy) else real
+
+    def entries(self, passage: bytes) -> set[bytes]:
+        """The paths that are shown directly in a passage."""
+        known = (*self.passages, *self._signposts)
+        return {path for path in known if path != b"/" and os.path.dirname(path) == passage}
+
+    def _plain_prefixes(self) -> tuple[bytes, ...]:
+        moved = [path for path, target in self._signposts.items() if target]
+        mixed = {above for path in moved for above in upwards(path)}
+        mixed.update(path for path, lost in self._lost.items() if lost & READ)
+        paths = [path for path, rights in self.path_rules.items() if rights and path not in mixed]
+        paths += [link for link in self.links if link.count(b"/") == 1 and not self.split & READ]
+        return tuple(path + b"/" for path in paths)
+
+    def rules(self) -> dict[bytes, int]:
+        """The Landlock access for each path."""
+        rules: dict[bytes, int] = {}
+        pending = list(self.path_rules.items())
+        while pending:
+            path, rights = pending.pop()
+            lost = rights & self._lost.get(path, 0)
+            listing = _LIST if rights & ~lost & READ else 0
+            lost |= rights & (READ | RUN) if path in self._listed else 0
+            if access := access_for(rights & ~lost) | listing:
+                rules[path] = access
+            if lost:
+                with contextlib.suppress(OSError), os.scandir(path) as scan:
+                    entries = itertools.islice(scan, MAX_SPLIT_ENTRIES)
+                    others = (e.path for e in entries if e.path not in self.path_rules)
+                    pending += ((other, lost) for other in others)
+        return rules

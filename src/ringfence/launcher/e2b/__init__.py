@@ -1,1 +1,0 @@
-"""What runs in a sandbox of E2B's, as its ordinary user."""

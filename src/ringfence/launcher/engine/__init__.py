@@ -1,1 +1,0 @@
-"""A guest in a container that Docker or Podman has made."""

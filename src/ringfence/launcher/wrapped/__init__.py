@@ -1,1 +1,0 @@
-"""A guest in namespaces that another program makes: the porter outside, the lodger inside."""

@@ -1,0 +1,160 @@
+"""A sandbox's mounts while they are planned: what shows where, and what is held in place."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from ringfence.backends.host import Identity
+from ringfence.git.shown import CONFIG, ShownFile
+from ringfence.linux.calls import birth_time
+from ringfence.linux.mounts import OWN, STAGE, Mount
+from ringfence.paths import nearest, within
+from ringfence.plan import system
+from ringfence.policy import Policy
+
+SCRATCH_WORKSPACE = "/workspace"
+_SPARE_TEMP = "/.ringfence/tmp"
+_FROM_HOST = ("bind", "overlay", "pin")
+_NO_WORKDIR = ("/proc", "/dev", "/.ringfence")
+
+
+class Tree:
+    """The steps by target. `ordered` gives them as they are to be applied."""
+
+    def __init__(self, user: Identity) -> None:
+        self.mounts: dict[str, Mount] = {}
+        self._user = user
+
+    def add(self, step: Mount) -> None:
+        self.mounts[step.target] = step
+
+    def around(self, path: str, among: dict[str, Mount] | None = None) -> Mount | None:
+        """The mount that `path` lies in or on."""
+        among = self.mounts if among is None else among
+        return among.get(nearest(path, among))
+
+    def shows(self, path: str) -> bool:
+        """Whether the host's `path` appears in the sandbox."""
+        around = self.around(path)
+        return around is not None and (around.kind in _FROM_HOST or around.kind == "copy")
+
+    def is_free(self, path: str) -> bool:
+        """Whether nothing is planned at, above or beneath `path`."""
+        return not any(within(path, other) or within(other, path) for other in self.mounts)
+
+    def add_host(self, path: str, mode: str, policy: Policy, optional: bool = False) -> None:
+        found = os.stat(path)
+        mapped = self._user.switch and (
+            not system.is_system(path) or (mode == "read" and os.path.isfile(path))
+        )
+        step = Mount(
+            "overlay" if mode == "overlay" else "bind",
+            path,
+            path,
+            writable=mode != "read" and not policy.read_only,
+            noexec=policy.noexec and (mode != "read" or _is_workspace(path, policy)),
+            folder=stat.S_ISDIR(found.st_mode),
+            identity=(found.st_dev, found.st_ino),
+            born=birth_time(None, path) or 0,
+            optional=optional,
+            owner=(found.st_uid, found.st_gid) if mapped else None,
+        )
+        self.add(step)
+
+    def add_scratch(self, policy: Policy, home: str | None) -> str:
+        """Add the folders that start empty, and return the temp folder's path."""
+        temp = "/tmp"
+        if host_temp := self.mounts.get(temp):
+            temp = temp if host_temp.writable else _SPARE_TEMP
+        wanted = [(temp, "tmp", True), ("/dev/shm", "shm", True), (STAGE, "run", True)]
+        if home and not self.shows(home):
+            wanted.append((home, "home", not policy.read_only))
+        for target, name, writable in wanted:
+            if target not in self.mounts:
+                self.add(Mount("scratch", target, name, writable, policy.noexec))
+        return temp
+
+    def add_home(self, policy: Policy, home: str, from_host: tuple[str, ...]) -> None:
+        """Put the scratch workspace at `home`, unless something of the host's is there."""
+        if not any(within(path, home) or within(home, path) for path in from_host):
+            self.add(Mount("scratch", home, "workspace", not policy.read_only, policy.noexec))
+
+    def add_workspace(self, policy: Policy, workdir: str) -> str:
+        """Where work happens if no folder is named: in an image's `workdir`, if that is free."""
+        around = self.around(workdir)
+        is_reserved = any(within(workdir, own) for own in _NO_WORKDIR)
+        if not workdir or is_reserved or (workdir not in self.mounts and self.shows(workdir)):
+            workdir = SCRATCH_WORKSPACE
+        elif not around:
+            return workdir
+        if workdir not in self.mounts:
+            self.add(Mount("scratch", workdir, "workspace", not policy.read_only, policy.noexec))
+        return workdir
+
+    def hide(self, paths: list[str], keep: list[str]) -> None:
+        """None of `paths` lies within another."""
+        masks = {path: Mount("mask", path) for path in paths}
+        for target, step in list(self.mounts.items()):
+            if self.around(target, masks) and step.kind != "scratch" and target not in keep:
+                del self.mounts[target]
+        for path in paths:
+            self.mask(path)
+
+    def mask(self, path: str) -> None:
+        if self.shows(path):
+            self.pin_ancestors(path)
+            self.add(_over("mask", path))
+
+    def pin(self, path: str) -> None:
+        """Keep the host's `path` read-only and in its place, unless its changes are reviewed."""
+        around = self.around(path)
+        if around and around.kind == "overlay" and not around.optional:
+            return
+        self.pin_ancestors(path)
+        self.add(_over("pin", path))
+
+    def show_git_files(self, files: tuple[ShownFile, ...]) -> None:
+        """Put masked configs and the like in place of the host's."""
+        for file in files:
+            around = self.around(file.path)
+            if not around or around.kind not in _FROM_HOST:
+                continue
+            if around.kind == "overlay":
+                row = file.path[len(around.target) + 1 :], file.data, file.mode, file.mtime_ns
+                self.add(around._replace(stand_ins=(*around.stand_ins, row)))
+            elif file.kind == CONFIG or not around.writable:  # Git has to write the others.
+                self.pin_ancestors(file.path)
+                self.add(_over("cover", file.path)._replace(source=os.fsdecode(file.data)))
+
+    def pin_ancestors(self, path: str) -> None:
+        """Renaming a folder above `path` would free its place on the host, for now or later."""
+        folder = os.path.dirname(path)
+        around = self.around(folder)
+        if around and around.writable and around.kind in ("bind", "pin"):
+            while folder != around.target:
+                self.add(_over("pin", folder, writable=True))
+                folder = os.path.dirname(folder)
+
+    def ordered(self) -> tuple[Mount, ...]:
+        """Parents first, with what follows from each step's place filled in."""
+        done: dict[str, Mount] = {}
+        for target in sorted(self.mounts, key=lambda path: (path == STAGE, path.split("/"))):
+            step, parent = self.mounts[target], self.around(target, done)
+            fresh = step.kind in OWN or bool(parent and parent.fresh)
+            staged = fresh and step.kind in ("bind", "overlay", "cover")
+            ours = parent is None or parent.kind not in _FROM_HOST
+            done[target] = step._replace(ours=ours, fresh=fresh, name=str(len(done)) * staged)
+        return tuple(done.values())
+
+
+def _over(kind: str, path: str, writable: bool = False) -> Mount:
+    """A mount on the host's `path`. It falls off if that is removed, so a new one is a new plan."""
+    found = os.lstat(path)
+    folder, known = stat.S_ISDIR(found.st_mode), (found.st_dev, found.st_ino)
+    born = (folder and birth_time(None, path)) or found.st_ctime_ns
+    return Mount(kind, path, writable=writable, folder=folder, identity=known, born=born)
+
+
+def _is_workspace(path: str, policy: Policy) -> bool:
+    return policy.workspace is not None and path == os.path.realpath(policy.workspace)

@@ -1,0 +1,1 @@
+"""All that differs on Windows and macOS."""

@@ -1,0 +1,138 @@
+"""All that the host's side does in one way on Windows and in another elsewhere.
+
+Only `wasm` runs on Windows, so the other back ends call the system directly.
+"""
+
+import contextlib
+import os
+import stat
+import sys
+from collections.abc import Callable
+
+from ringfence.errors import Unavailable
+
+WINDOWS = sys.platform == "win32"
+
+# A wait status has these numbers on every host. Windows lacks or renumbers the signals.
+SIGKILL, SIGPIPE, SIGXFSZ = 9, 13, 25
+_SIGNALS = {"SIGABRT": 6, "SIGKILL": SIGKILL, "SIGPIPE": SIGPIPE, "SIGXFSZ": SIGXFSZ}
+
+LONGEST_WAIT = 0.1 if WINDOWS else -1
+"""For a lock. On Windows, Ctrl-C is noticed only between waits."""
+
+STATE_HOME = "~/AppData/Local" if WINDOWS else "~/.local/state"
+
+LINK_TAG = 0x20000000
+"""Set in the tag of a reparse point that stands for another name."""
+
+_WSL = "WSL 2 (`wsl --install`)"
+
+if sys.platform == "win32":
+    from ringfence.platform.windows import Selector as Selector
+    from ringfence.platform.windows import open_unfollowed as open_unfollowed
+    from ringfence.platform.windows import socket_pair as socket_pair
+
+    def after_fork(callback: Callable[[], object]) -> None:
+        """There is no fork."""
+
+    def user_id() -> int:
+        return 0  # as in every `st_uid`
+
+else:
+    import selectors
+    import socket
+
+    Selector, socket_pair = selectors.DefaultSelector, socket.socketpair
+
+    def after_fork(callback: Callable[[], object]) -> None:
+        os.register_at_fork(after_in_child=callback)
+
+    def user_id() -> int:
+        return os.geteuid()
+
+    def open_unfollowed(path: str) -> int:
+        """Open for reading, unless it is a link."""
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def allow_descriptors(count: int) -> None:
+    """Raise this process's soft limit to `count`, as far as the hard one lets it."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < (wanted := min(count, hard) if hard >= 0 else count):
+            with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit of its own.
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def require_backend(backend: str, isolation: str) -> None:
+    if WINDOWS and (backend != "wasm" if backend != "auto" else isolation != "wasm"):
+        raise Unavailable(
+            'backend: only wasm runs on Windows itself; set isolation="wasm" for Python code and '
+            f"WASI programs, or run this program in {_WSL} or a Linux container or virtual machine"
+        )
+
+
+def refuse_on_windows(what: str, fix: str = "") -> None:
+    if WINDOWS:
+        raise Unavailable(f"{what}: not available on Windows; {fix}{fix and ', or '}use {_WSL}")
+
+
+def signal_number(name: str) -> int:
+    import signal
+
+    return _SIGNALS.get(name) or signal.Signals[name]
+
+
+def signal_name(number: int) -> str:
+    import signal
+
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return next((name for name in _SIGNALS if _SIGNALS[name] == number), f"signal {number}")
+
+
+def slashed(path: str) -> str:
+    """The caller's spelling of a path, with the separator that every sandbox uses."""
+    return path.replace("\\", "/") if WINDOWS else path
+
+
+def is_plain(name: str) -> bool:
+    """Whether the host would find nothing but names and slashes in it: no drive or stream."""
+    return not WINDOWS or not ("\\" in name or ":" in name)
+
+
+def is_link(found: os.stat_result) -> bool:
+    """Also for a junction, which `lstat` shows as a folder."""
+    return stat.S_ISLNK(found.st_mode) or bool(getattr(found, "st_reparse_tag", 0) & LINK_TAG)
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    """And no link to one."""
+    is_junction = WINDOWS and is_link(entry.stat(follow_symlinks=False))
+    return entry.is_dir(follow_symlinks=False) and not is_junction
+
+
+def is_there(path: str) -> bool:
+    """As `os.path.lexists`, which is slower where `access` can answer."""
+    return os.path.lexists(path) if WINDOWS else os.access(path, os.F_OK, follow_symlinks=False)
+
+
+def changed_at(found: os.stat_result) -> int:
+    """On Windows `st_ctime` is the file's birth, so a change with a forged time is missed."""
+    return max(found.st_ctime_ns, found.st_mtime_ns) if WINDOWS else found.st_ctime_ns
+
+
+def inner_path(path: str) -> str:
+    """What a sandbox calls the host's absolute `path`: C:\\a is /c/a."""
+    if not WINDOWS or path[1:3] not in (":/", ":\\"):
+        return path
+    return f"/{path[0].lower()}{slashed(path[2:])}"
+
+
+def system_variables() -> dict[str, str]:
+    """Those that no program of ours starts without."""
+    names = ("SYSTEMROOT", "PROCESSOR_ARCHITECTURE") if WINDOWS else ()
+    return {name: os.environ[name] for name in names if name in os.environ}

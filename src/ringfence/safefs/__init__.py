@@ -1,0 +1,1 @@
+"""Walks, copies and removes trees that a sandbox could write."""

@@ -1,0 +1,173 @@
+"""Walking and removing trees that the sandbox made, in bounded memory and following no link."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Container, Iterator
+
+from ringfence.guest.files import records
+
+_NAME_COST = 64  # what Python spends on a name besides its letters
+_SIGN_OF_LIFE_EVERY = 2000  # entries
+
+spared: dict[str, bool] = {}
+"""For a job on a whole copied workspace: the names that count as mounts, and which are hidden."""
+mountinfo = b""
+"""The host kernel's list of the sandbox's mounts, if the guest's kernel doesn't know them all."""
+
+
+class Names:
+    """Counts the names that a job holds. File jobs are outside the memory limit."""
+
+    def __init__(self) -> None:
+        self._held = self._steps = 0
+
+    def take(self, folder: str) -> list[bytes]:
+        """The names in `folder`, last first. Each is to be given back."""
+        names = []
+        with os.scandir(os.fsencode(folder)) as entries:
+            for entry in entries:
+                self._held += len(entry.name) + _NAME_COST
+                if self._held > records.MAX_LISTING:
+                    raise OSError(errno.E2BIG, records.TOO_MANY, folder)
+                names.append(entry.name)
+        names.sort(reverse=True)
+        return names
+
+    def give_back(self, name: bytes) -> str:
+        self._held -= len(name) + _NAME_COST
+        return os.fsdecode(name)
+
+    def step(self) -> None:
+        """The host gives up on a job that is silent for long."""
+        self._steps += 1
+        if not self._steps % _SIGN_OF_LIFE_EVERY:
+            os.write(1, b".")
+
+
+class Mounts:
+    """The mount points at and beneath `top`, by their names relative to it."""
+
+    def __init__(self, top: str) -> None:
+        self.held: set[str] = set()  # those that can't be removed: these, and the folders above
+        self.foreign: set[str] = set()  # read-only, or not the workspace's own files
+        self.hidden: set[str] = set()
+        for name, is_hidden in spared.items():
+            self.foreign.add(name)
+            self.hidden.update([name] * is_hidden)
+            self._hold(name)
+        real, table = os.path.realpath(top), _mount_table()
+        around = max((path for path in table if f"{real}/".startswith(f"{path}/")), default=None)
+        if around is None:
+            return
+        device, root, read_only, _ = table[around]
+        for path, mount in table.items():
+            if not f"{path}/".startswith(f"{real}/"):
+                continue
+            name = path[len(real) + 1 :]
+            if mount[:3] != (device, root + path[len(around) :], read_only):
+                self.foreign.add(name)
+                if mount[2] and mount[3] == "tmpfs" and _shows_nothing(path):
+                    self.hidden.add(name)
+            self._hold(name)
+
+    def _hold(self, name: str) -> None:
+        while name not in self.held:
+            self.held.add(name)
+            name = os.path.dirname(name)
+
+
+def _mount_table() -> dict[str, tuple[bytes, str, bool, str]]:
+    """Each mount point's device, its root on that, whether it is read-only, and its type."""
+    table = {}
+    try:
+        with open("/proc/self/mountinfo", "rb") as file:
+            for line in mountinfo.split(b"\n")[:-1] or file:
+                fields = line.split(b" ")
+                kind = os.fsdecode(fields[fields.index(b"-") + 1])
+                read_only = fields[5].startswith(b"ro")
+                table[_unescape(fields[4])] = (fields[2], _unescape(fields[3]), read_only, kind)
+    except OSError:
+        pass  # A back end with no mounts has no table of them.
+    return table
+
+
+def _unescape(field: bytes) -> str:
+    first, *rest = field.rstrip(b"/").split(b"\\")
+    return os.fsdecode(first + b"".join(bytes([int(part[:3], 8)]) + part[3:] for part in rest))
+
+
+def _shows_nothing(path: str) -> bool:
+    try:
+        if not os.path.isdir(path):
+            return not os.access(path, os.R_OK)
+        with os.scandir(path) as entries:
+            return next(entries, None) is None
+    except OSError:
+        return True
+
+
+def beneath(top: str, name: str) -> str:
+    return name if top == "." and name else os.path.join(top, name) if name else top
+
+
+def walk(top: str, names: Names, skipped: Container[str]) -> Iterator[tuple[str, os.stat_result]]:
+    """All that is in the folder `top`, by relative name, sorted, each folder before its content.
+
+    A folder is entered after it is yielded, unless it is in `skipped` by then.
+    """
+    stack, count = [("", names.take(top))], 0
+    while stack:
+        folder, left = stack[-1]
+        if not left:
+            stack.pop()
+            continue
+        name = os.path.join(folder, names.give_back(left.pop()))
+        path = beneath(top, name)
+        count += 1
+        if count > records.MAX_ENTRIES:
+            raise OSError(errno.E2BIG, records.TOO_MANY, top)
+        if len(stack) > records.MAX_DEPTH:
+            raise OSError(errno.ENAMETOOLONG, records.TOO_DEEP, path)
+        try:
+            found = os.lstat(path)
+            yield name, found
+            if stat.S_ISDIR(found.st_mode) and name not in skipped:
+                stack.append((name, names.take(path)))
+        except FileNotFoundError:
+            pass  # The sandbox goes on running meanwhile.
+
+
+def unlock(path: str, found: os.stat_result, bits: int) -> bool:
+    """Give the owner `bits`. True if that changed the mode."""
+    if found.st_mode & bits == bits:
+        return False
+    try:
+        os.chmod(path, found.st_mode & 0o777 | bits)
+    except OSError:
+        return False
+    return True
+
+
+def remove(top: str, names: Names, mounts: Mounts | None = None) -> None:
+    """Remove a file, link or tree. With `mounts`, relative to the cwd, leave those in place."""
+    stack: list[tuple[str, list[bytes]]] = []
+    path = top
+    while True:
+        names.step()
+        if not (mounts and path in mounts.foreign):
+            found = os.lstat(path)
+            if stat.S_ISDIR(found.st_mode):
+                unlock(path, found, 0o700)
+                stack.append((path, names.take(path)))
+            else:
+                os.unlink(path)
+        while stack and not stack[-1][1]:
+            folder, _ = stack.pop()
+            if not (mounts and folder in mounts.held):
+                os.rmdir(folder)
+        if not stack:
+            return
+        path = os.path.join(stack[-1][0], names.give_back(stack[-1][1].pop()))

@@ -1,0 +1,1 @@
+"""A sandbox's files, from the caller's side: transfer, snapshots and review."""

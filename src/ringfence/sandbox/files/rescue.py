@@ -1,0 +1,124 @@
+"""Saves files that a program moved from a directly written folder into scratch space.
+
+The host's file is gone by then, so this is the only copy. It goes into a tar archive in the state
+folder, where no program of the user's obeys it. An archive stays until the user deletes it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tarfile
+import time
+from collections.abc import Iterable
+
+from ringfence import state
+from ringfence.errors import RingfenceError, SandboxError
+from ringfence.paths import nearest
+from ringfence.policy import format_size
+from ringfence.result import Denial
+from ringfence.safefs.durable import sync_folder
+from ringfence.safefs.tree import Vanished
+from ringfence.sandbox.files import strays
+from ringfence.sandbox.files.lost_writes import MAX_REPORTED
+from ringfence.workspace.dependents import Stray
+
+MAX_BYTES = 256 << 20  # of one archive
+MAX_TOTAL_BYTES, MAX_ARCHIVES = 1 << 30, 1000
+MAX_FILES = 100_000  # in a sandbox's life
+_OVERHEAD = 4096  # for a file's headers, besides its name
+
+_MOVED = "it was moved into the sandbox's scratch space, which is lost when the sandbox ends; "
+
+
+class Rescue:
+    """For one thread at a time, which may block."""
+
+    def __init__(self) -> None:
+        self._seen: set[tuple[int, int, int]] = set()
+
+    def save(self, tops: dict[str, int], moved: set[str]) -> list[Denial]:
+        """Save the new files at and beneath `moved`, and name them. Closes `tops`."""
+        problems: dict[str, str] = {}  # by moved path; empty if all of it is saved
+        with contextlib.closing(_Archive()) as archive:
+            try:
+                for stray in self._new(strays.search(tops, sorted(moved))):
+                    path = nearest(stray.path, moved)
+                    problems[path] = archive.add(stray) or problems.get(path, "")
+                archive.sync()
+            except (OSError, RingfenceError) as error:
+                problems = dict.fromkeys(problems or moved, str(error))
+        denials = [
+            Denial("write", path, _MOVED + _outcome(archive.path, problem))
+            for path, problem in sorted(problems.items(), key=lambda item: (not item[1], item[0]))
+        ]
+        return denials[:MAX_REPORTED]
+
+    def _new(self, found: Iterable[Stray]) -> Iterable[Stray]:
+        for stray in found:
+            stamp = hash(stray.path), stray.status.st_ctime_ns, stray.status.st_size
+            if stamp not in self._seen:
+                if len(self._seen) >= MAX_FILES:
+                    raise SandboxError(f"over {MAX_FILES:,} files were moved")
+                self._seen.add(stamp)
+                yield stray
+
+
+def _outcome(archive: str, problem: str) -> str:
+    if not problem:
+        return f"a copy is in {archive}"
+    return f"it could not all be saved: {problem}" + f"; the rest is in {archive}" * bool(archive)
+
+
+class _Archive:
+    """Its file is made when the first member is added."""
+
+    def __init__(self) -> None:
+        self.path = ""
+        self._tar: tarfile.TarFile | None = None
+        self._room: int | None = None
+        self._stack = contextlib.ExitStack()
+
+    def add(self, stray: Stray) -> str:
+        """Returns why the file is not added, if it isn't."""
+        if self._room is None:
+            self._room = _room(state.state_folder("moved"))
+        member = tarfile.TarInfo(stray.path.lstrip("/"))
+        with contextlib.suppress(Vanished), stray.tree.file(stray.name) as (fd, entry):
+            cost = entry.size + _OVERHEAD + len(os.fsencode(member.name))
+            if cost > self._room:
+                return (
+                    f"{state.state_folder('moved')} takes {format_size(MAX_BYTES)} at a time, and "
+                    f"holds {MAX_ARCHIVES} archives or {format_size(MAX_TOTAL_BYTES)}"
+                )
+            self._room -= cost
+            member.size, member.mode = entry.size, entry.mode
+            member.mtime = entry.mtime_ns // 10**9
+            with open(fd, "rb", closefd=False) as source:
+                (self._tar or self._create()).addfile(member, source)
+        return ""
+
+    def sync(self) -> None:
+        if self._tar:
+            self._tar.close()
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            sync_folder(os.path.dirname(self.path))
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # It has been reported.
+            self._stack.close()
+
+    def _create(self) -> tarfile.TarFile:
+        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}.tar"
+        path = f"{state.state_folder('moved')}/{name}"
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        self._file = self._stack.enter_context(open(fd, "wb"))  # noqa: SIM115
+        self.path, self._tar = path, tarfile.TarFile(fileobj=self._file, mode="w")
+        return self._tar
+
+
+def _room(folder: str) -> int:
+    with os.scandir(folder) as entries:
+        sizes = [entry.stat(follow_symlinks=False).st_size for entry in entries]
+    return min(MAX_BYTES, MAX_TOTAL_BYTES - sum(sizes)) if len(sizes) < MAX_ARCHIVES else 0

@@ -1,0 +1,93 @@
+"""Notices files that the host will execute, when they appear in a folder written directly.
+
+This is for the back ends with no private layer, where mounts keep those that existed read-only. One
+that didn't exist can't be mounted over without leaving a placeholder in the user's folder, so it is
+reported.
+"""
+
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Iterator, Mapping
+
+from ringfence.backends.base import Blueprint
+from ringfence.plan import protected
+from ringfence.platform import portable
+from ringfence.result import Denial
+
+MAX_SEARCHED = 20_000  # entries, on close
+_FIX = "the host may execute this: read it before you go on, and name it in `write` if it is wanted"
+_FIRST_NAMES = {name.partition("/")[0] for name in protected.NAMES} | {".git"}
+
+
+class Tripwire:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._roots = blueprint.written_folders
+        self._known = {path: _changed_at(path) for path in blueprint.watched}
+        self._since = time.time_ns()
+        self._left = MAX_SEARCHED
+        self._reported: set[str] = set()
+
+    def after_run(self) -> list[Denial]:
+        absent = (path for path, when in self._known.items() if when is None)
+        return self._report(filter(portable.is_there, absent))
+
+    def on_close(self) -> list[Denial]:
+        """Also those that changed, since a mount falls off a file that the host replaces."""
+        changed = [path for path, when in self._known.items() if _changed_at(path) != when]
+        return self._report(iter([*changed, *self._deeper()]))
+
+    def _deeper(self) -> Iterator[str]:
+        pending = list(self._roots)
+        for folder in pending:
+            holds_some = False
+            for entry in self._scan(folder):
+                if entry.name in _FIRST_NAMES and folder not in self._roots:
+                    holds_some = True
+                elif entry.name != ".git" and portable.is_folder(entry):
+                    pending.append(portable.slashed(entry.path))
+            if holds_some:
+                yield from self._new_in(folder)
+
+    def _new_in(self, folder: str) -> Iterator[str]:
+        pending = [path for path in protected.places(folder) if path not in self._known]
+        for path in pending:
+            if (_changed_at(path) or 0) >= self._since:
+                yield path
+            elif not os.path.islink(path):
+                # Writing to a file in place leaves its folder's time as it was.
+                pending += (entry.path for entry in self._scan(path))
+
+    def _scan(self, folder: str) -> list[os.DirEntry[str]]:
+        """As many of its entries as the budget has room for."""
+        entries = []
+        if self._left:
+            with contextlib.suppress(OSError), os.scandir(folder) as scan:
+                entries = list(itertools.islice(scan, self._left))
+        self._left -= len(entries)
+        return entries
+
+    def _report(self, paths: Iterator[str]) -> list[Denial]:
+        new = [path for path in dict.fromkeys(paths) if path not in self._reported]
+        self._reported.update(new)
+        return [Denial("protected", path, _FIX) for path in new]
+
+
+def replaced(files: Mapping[str, tuple[int, int]]) -> str | None:
+    """One of `files` that the host has saved anew, so that the mount on it has fallen off."""
+    for path, identity in files.items():
+        try:
+            found = os.lstat(path)
+        except OSError:
+            return path
+        if (found.st_dev, found.st_ino) != identity:
+            return path
+    return None
+
+
+def _changed_at(path: str) -> int | None:
+    try:
+        return portable.changed_at(os.lstat(path))
+    except OSError:
+        return None

@@ -1,0 +1,114 @@
+"""One session with its shell and its interpreters: where a sandbox's calls go."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shlex
+from typing import TYPE_CHECKING
+
+from ringfence.errors import PolicyError
+from ringfence.policy import RunLimits
+from ringfence.policy.wording import quote
+from ringfence.result import Result
+from ringfence.sandbox.admission import Call
+from ringfence.sandbox.capture import Capture
+from ringfence.sandbox.interpreter import Interpreter
+from ringfence.sandbox.process import AsyncProcess
+from ringfence.sandbox.repl import Place
+from ringfence.sandbox.runtime import loop
+from ringfence.sandbox.session import OnOutput, Session
+from ringfence.sandbox.shell import Shell
+
+if TYPE_CHECKING:
+    from ringfence.sandbox.javascript import ScriptInterpreter
+
+SPAWN_KEEPS = 4 << 20  # of output that has no limit, from its start and its end, in a Result
+_SHELL_STATE = r"""(printf '%s\0' "$PWD"; declare -p; declare -f)"""
+_STATE_LIMITS = RunLimits(10, None, 1 << 20, "kill")
+
+
+class Repls:
+    def __init__(self, session: Session, place: Place = Place()) -> None:  # noqa: B008
+        self.session, self._place = session, place
+        self._shell = Shell(session, place)
+        self._interpreter = Interpreter(session, place)
+        self._deno: ScriptInterpreter | None = None
+        self._functions: set[str] = set()
+
+    async def run(self, call: Call, on_output: OnOutput | None) -> Result:
+        await call.admit(self.session)
+        return await call.execute(self.session, on_output)
+
+    async def shell(self, call: Call, on_output: OnOutput | None) -> Result:
+        session, line = self.session, call.details["command"]
+        if self._shell.job is None:
+            self._functions.clear()
+        await call.admit(session, self._functions)
+        if call.approved and session.policy.allow_commands is not None:
+            return await self._run_beside_shell(call, on_output)
+        if env := self._variables(call):
+            line = _with_variables(line, env)
+        return await call.recorded(session, self._shell.run(line, call.limits, on_output))
+
+    async def _run_beside_shell(self, call: Call, on_output: OnOutput | None) -> Result:
+        """The kernel holds the shell to `allow_commands` for good, so this needs a new process."""
+        state = await self._shell.run(_SHELL_STATE, _STATE_LIMITS, None)
+        folder, _, definitions = state.stdout_bytes.partition(b"\0")
+        restore = shlex.quote(os.fsdecode(definitions.replace(b"\0", b"")))
+        call.cwd = os.fsdecode(folder) or None
+        call.spec["source"] = b"eval %s 2>/dev/null; exec 2>&1\n%s" % (
+            os.fsencode(restore),
+            call.spec["source"],
+        )
+        result = await call.execute(self.session, on_output)
+        note = " It ran in a copy of the shell, so changes to the folder and variables are lost."
+        return dataclasses.replace(result, message=result.message + note)
+
+    async def cell(self, call: Call, on_output: OnOutput | None) -> Result:
+        await call.admit(self.session)
+        code, language = call.details["code"], call.details["language"]
+        env = self._variables(call)
+        if language == "python":
+            running = self._interpreter.run(code, call.limits, on_output, env)
+        else:
+            running = self._script_interpreter().run_in(language, code, call.limits, on_output, env)
+        return await call.recorded(self.session, running)
+
+    def _script_interpreter(self) -> ScriptInterpreter:
+        from ringfence.sandbox.javascript import ScriptInterpreter
+
+        self._deno = self._deno or ScriptInterpreter(self.session, self._place)
+        return self._deno
+
+    def _variables(self, call: Call) -> dict[str, str]:
+        """Those of the call that its program didn't start with. They hold for this call alone."""
+        lasting = self._place.env or {}
+        return {name: text for name, text in (call.env or {}).items() if lasting.get(name) != text}
+
+    async def spawn(
+        self, call: Call, size: tuple[int, int] | None, keeps_all: bool
+    ) -> AsyncProcess:
+        session = self.session
+        if size:
+            call.spec["terminal"] = size
+        await call.admit(session)
+        spec = call.completed(session)
+        if size:
+            call.details["pty"] = True
+            spec["env"].setdefault("TERM", "xterm-256color")
+        with call.starting(session), loop.lock:
+            run = session.begin(spec, call.limits, streamed=True)
+            run.in_background, run.paced = True, False
+            if not keeps_all:
+                run.capture = Capture(SPAWN_KEEPS, keep_tail=True)
+            call.record_when_done(session, run)
+        return AsyncProcess(session, run, size is not None)
+
+
+def _with_variables(line: str, env: dict[str, str]) -> str:
+    for name in env:
+        if not (name.isascii() and name.isidentifier()):
+            raise PolicyError(f"env: bash can't set {quote(name)}; use letters, digits and _")
+    settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in env.items())
+    return f"{settings} eval -- {shlex.quote(line)}"

@@ -1,0 +1,1 @@
+"""The event loop, waiting and threads that every sandbox shares."""

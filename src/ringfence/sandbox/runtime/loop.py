@@ -1,0 +1,152 @@
+"""The one background thread that reads every sandbox's channel and keeps every deadline.
+
+All sandbox state is guarded by `lock`, which is held while a callback runs. Chores run without it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import itertools
+import selectors
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from ringfence.platform import portable
+from ringfence.sandbox.runtime.threads import ThreadPool, guarded
+
+_LONGEST_SLEEP = 3600.0
+# Waking the thread costs a short run a tenth of its time. So for a while after each run it looks
+# by itself, often enough that setting the next run's timers needn't wake it.
+_DOZE, _DOZING_TIME = 0.01, 1.0
+
+lock = threading.RLock()
+
+
+class Timer:
+    __slots__ = ("callback",)
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self.callback: Callable[[], None] | None = callback
+
+    def cancel(self) -> None:
+        self.callback = None
+
+
+class _Loop:
+    def __init__(self) -> None:
+        self.selector = portable.Selector()
+        self.timers: list[tuple[float, int, Timer]] = []
+        self.ready: deque[Callable[[], None]] = deque()
+        self.serial = itertools.count()
+        self.wakes_at = 0.0  # when the thread will next look without being woken
+        self.dozes_until = 0.0
+        self.compact_at = 1024
+        self.alarm, self.button = portable.socket_pair()
+        self.button.setblocking(False)
+        self.selector.register(self.alarm, selectors.EVENT_READ, self._silence)
+        self.thread = threading.Thread(target=self._run, name="ringfence", daemon=True)
+        self.thread.start()
+
+    def wake_by(self, when: float) -> None:
+        if when < self.wakes_at:
+            self.wakes_at = 0.0
+            with contextlib.suppress(BlockingIOError):
+                self.button.send(b"!")
+
+    def _silence(self, events: int) -> None:
+        self.alarm.recv(4096)
+
+    def _run(self) -> None:
+        selector, timers = self.selector, self.timers
+        while True:
+            with lock:
+                while timers and timers[0][2].callback is None:
+                    heapq.heappop(timers)
+                now = time.monotonic()
+                wait = _DOZE if now < self.dozes_until else _LONGEST_SLEEP
+                wait = min(timers[0][0] - now, wait) if timers else wait
+                wait = 0.0 if self.ready else max(0.0, wait)
+                self.wakes_at = now + wait
+            ready = selector.select(wait)
+            with lock:
+                self.wakes_at = 0.0
+                watched = selector.get_map()
+                for key, events in ready:
+                    if watched.get(key.fd) is key:
+                        guarded(key.data, events)
+                now = time.monotonic()
+                while timers and timers[0][0] <= now:
+                    if callback := heapq.heappop(timers)[2].callback:
+                        guarded(callback)
+            if self.ready:
+                guarded(self.ready.popleft())
+
+
+_loop: _Loop | None = None
+
+
+def _current() -> _Loop:
+    global _loop
+    _loop = _loop or _Loop()
+    return _loop
+
+
+def watch(
+    fd: int, callback: Callable[[int], None], *, read: bool = True, write: bool = False
+) -> None:
+    """Call `callback` whenever `fd` can be read or written, as asked. Hold the lock."""
+    selector = _current().selector
+    events = selectors.EVENT_READ * read | selectors.EVENT_WRITE * write
+    if not events:
+        return unwatch(fd)
+    (selector.modify if fd in selector.get_map() else selector.register)(fd, events, callback)
+
+
+def unwatch(fd: int) -> None:
+    with contextlib.suppress(KeyError):
+        _current().selector.unregister(fd)
+
+
+def later(seconds: float, callback: Callable[[], None], *, lax: bool = False) -> Timer:
+    """Hold the lock. A `lax` timer may be a few milliseconds late."""
+    loop, timer, when = _current(), Timer(callback), time.monotonic() + seconds
+    if len(loop.timers) > loop.compact_at:
+        loop.timers[:] = sorted(entry for entry in loop.timers if entry[2].callback)
+        loop.compact_at = 1024 + 2 * len(loop.timers)
+    heapq.heappush(loop.timers, (when, next(loop.serial), timer))
+    loop.wake_by(when + _DOZE * lax)
+    return timer
+
+
+def doze() -> None:
+    """Another run may come soon."""
+    _current().dozes_until = time.monotonic() + _DOZING_TIME
+
+
+def call_soon(callback: Callable[[], None]) -> None:
+    """Do something brief on the loop's thread, without the lock."""
+    with lock:
+        loop = _current()
+        loop.ready.append(callback)
+        loop.wake_by(-1.0)
+
+
+in_background = ThreadPool("ringfence-helper", most=32).submit
+"""Do something slow on one of a few threads."""
+
+
+def _forget_in_child() -> None:
+    global _loop
+    lock._at_fork_reinit()  # type: ignore[attr-defined]
+    if _loop:
+        # Closing our copy leaves the parent's registrations alone; unregistering would not.
+        _loop.selector.close()
+        _loop.alarm.close()
+        _loop.button.close()
+    _loop = None
+
+
+portable.after_fork(_forget_in_child)

@@ -1,0 +1,260 @@
+"""Withholds the edits that would lose data if they were applied without a file that is left out.
+
+A deletion may be half of a rename, a ref is useless without its objects, and `git stash` reverts a
+file that it has saved among those. Work in scratch space is as good as left out.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import hashlib
+import itertools
+import os
+import re
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from ringfence.errors import SandboxError
+from ringfence.safefs.tree import Tree, Vanished
+from ringfence.workspace import staged
+from ringfence.workspace.edits import FILE, GIT, Edit, Entry, hold, is_folder, join, parents
+
+_HEAD = 4096  # the bytes by which two files are taken for twins
+_MAX_VISITS, _MAX_SAMPLES = 1_000_000, 10_000
+_MAX_HASHED = 64 << 20
+# gzip, zip, xz, zstd, bzip2, 7z and lz4
+_ARCHIVES = (b"\x1f\x8b", b"PK\3\4", b"\xfd7zXZ", b"(\xb5/\xfd", b"BZh", b"7z\xbc\xaf", b'\4"M\x18')
+_TAR_MAGIC = slice(257, 262)
+# A git folder, and the parts of it that are of no use without each other.
+_GIT_STATE = re.compile(
+    r"(.*?\.git)/(?:HEAD|index|shallow|refs|packed-refs|reftable|logs|objects|lfs|worktrees|modules)"
+    r"(?:/|\Z)|((?:.*/)?\.git)\Z",
+    re.DOTALL,
+)
+_BY_NAME = "so it is committed only by name"
+
+
+class Stray(NamedTuple):
+    """A regular file in scratch space."""
+
+    path: str  # inside the sandbox
+    status: os.stat_result
+    tree: Tree
+    name: str  # in the tree
+
+
+Strays = Callable[[], Iterable[Stray]]  # those that are reported as lost work
+
+
+class Missing:
+    """Samples of the files that are left out, by which their old copies on the host are known."""
+
+    def __init__(self) -> None:
+        self.heads: set[bytes] = set()
+        self.sizes: set[int] = set()
+        self.names: set[str] = set()
+        self.may_hold_anything = False  # One is an archive, or could not be sampled.
+
+    def add(self, path: str, size: int, head: bytes) -> None:
+        self.heads.add(head[:_HEAD])
+        self.sizes.add(size)
+        self.names.add(os.path.basename(path))
+        self.may_hold_anything |= head.startswith(_ARCHIVES) or head[_TAR_MAGIC] == b"ustar"
+
+    def sample(self, layer: Tree, paths: Iterable[str], inodes: set[int]) -> None:
+        """Add the layer's files at and beneath `paths`, but for those with one of `inodes`."""
+        try:
+            for count, (path, found) in enumerate(_walk(layer, paths)):
+                if stat.S_ISREG(found.st_mode) and found.st_size and found.st_ino not in inodes:
+                    inodes.add(found.st_ino)
+                    self.add(path, found.st_size, layer.read(path, _HEAD))
+                if count > _MAX_VISITS or len(self.heads) > _MAX_SAMPLES:
+                    self.may_hold_anything = True
+                    break
+        except SandboxError:
+            self.may_hold_anything = True
+
+
+def withhold(
+    edits: list[Edit], left_out: dict[str, str], layer: Tree | None, host: Tree | None
+) -> list[Edit]:
+    """`edits` without the paths in `left_out`, and without or protecting what depends on those.
+
+    Each edit that is withheld gets its reason in `left_out`.
+    """
+    if not left_out:
+        return edits
+    broken = {found[1] or found[2] for path in left_out if (found := _GIT_STATE.match(path))}
+    kept = [
+        edit
+        for edit in edits
+        if (edit.path not in left_out or is_folder(edit.new))
+        and not (broken and not broken.isdisjoint((edit.path, *parents(edit.path))))
+    ]
+    losses = [e for e in kept if e.old and e.old.kind == FILE and e.old.size and not e.protected]
+    reasons: dict[str, str] = {}
+    if host and losses:
+        for edit in _twins(losses, host, _sample(edits, kept, left_out, layer)):
+            reasons[edit.path] = f"its old contents may be in a file that was left out, {_BY_NAME}"
+        for edit in _saved_by_git(losses, edits, broken, host):
+            reasons[edit.path] = f"git's copy of its old contents was left out, {_BY_NAME}"
+    for folder in broken:
+        left_out.setdefault(folder, "git needs a file in it that was left out")
+    hold(kept, reasons)
+    left_out.update(reasons)
+    return kept
+
+
+def withhold_moved_out(
+    edits: list[Edit], strays: Strays, layer: Tree, host: Tree
+) -> dict[str, str]:
+    """Protect the edits whose old contents may be only in scratch space, and give the reasons.
+
+    What the host's git has staged or committed is safe there, since a commit removes no object.
+    """
+    gone = {edit.path for edit in edits if edit.old and not edit.new}
+    losses = [
+        edit
+        for edit in edits
+        if edit.old and edit.old.kind == FILE and edit.old.size and not edit.protected
+        # Git rewrites its own files all the time, and a clone has their twins.
+        if not (state := _GIT_STATE.match(edit.path)) or (state[1] or state[2]) in gone
+    ]
+    work = _sample_strays(strays() if losses else ())
+    if not (work.heads or work.may_hold_anything):
+        return {}
+    ids = staged.ids(host.root, [edit.path for edit in losses])
+    unsaved = [e for e in losses if not (ids.get(e.path) and ids[e.path] in _blob_ids(e, host))]
+    twins = _twins(unsaved, host, work)
+    reason = f"its old contents may be in scratch space, which is lost, {_BY_NAME}"
+    reasons = {edit.path: reason for edit in _without_renames(twins, edits, layer, host)}
+    hold(edits, reasons)
+    return reasons
+
+
+def _sample_strays(strays: Iterable[Stray]) -> Missing:
+    work = Missing()
+    try:
+        for stray in strays:
+            if stray.status.st_size:
+                is_full = len(work.heads) > _MAX_SAMPLES
+                with contextlib.suppress(Vanished):
+                    head = b"" if is_full else stray.tree.read(stray.name, _HEAD)
+                    work.add(stray.path, stray.status.st_size, head)
+    except SandboxError:
+        work.may_hold_anything = True
+    work.may_hold_anything |= len(work.heads) > _MAX_SAMPLES
+    return work
+
+
+def _without_renames(losses: list[Edit], edits: list[Edit], layer: Tree, host: Tree) -> list[Edit]:
+    """Those of `losses` whose old contents no other edit brings back."""
+
+    def contents(tree: Tree, path: str, entry: Entry) -> str | None:
+        with contextlib.suppress(SandboxError):
+            return tree.identify(path, entry).content if entry.size <= _MAX_HASHED else None
+        return None
+
+    sizes = {edit.old.size for edit in losses if edit.old}
+    brought = {
+        (e.new.size, contents(layer, e.path, e.new) or "")
+        for e in edits
+        if e.new and e.new.kind == FILE and e.new.size in sizes and not e.protected
+    }
+    sizes = {size for size, _ in brought}
+    return [
+        e
+        for e in losses
+        if e.old
+        and not (e.old.size in sizes and (e.old.size, contents(host, e.path, e.old)) in brought)
+    ]
+
+
+def _sample(
+    edits: list[Edit], kept: list[Edit], left_out: Iterable[str], layer: Tree | None
+) -> Missing:
+    missing, paths = Missing(), {path for path in left_out if not _GIT_STATE.match(path)}
+    for edit in edits:
+        if edit.path in paths and edit.data is not None:
+            missing.add(edit.path, len(edit.data), edit.data)
+    if layer:
+        # Another name of a file that is kept has nothing of its own.
+        missing.sample(layer, paths, {edit.new.inode for edit in kept if edit.new})
+    return missing
+
+
+def _walk(layer: Tree, paths: Iterable[str]) -> Iterator[tuple[str, os.stat_result]]:
+    statuses = ((path, layer.status(path)) for path in paths)
+    pending = [("" if path == "." else path, s[1]) for path, s in statuses if s]
+    while pending:
+        path, found = pending.pop()
+        yield path, found
+        if stat.S_ISDIR(found.st_mode):
+            below = itertools.islice(layer.statuses(path), _MAX_VISITS + 1)
+            pending += [(join(path, name), status) for name, status in below]
+
+
+def _twins(losses: list[Edit], host: Tree, missing: Missing) -> list[Edit]:
+    """The edits that drop a file which the sandbox may have moved or copied to a missing one."""
+    twins, is_joined, heads = [], False, sorted(missing.heads)
+    for edit in losses:
+        assert edit.old
+        is_renamed = not edit.new and os.path.basename(edit.path) in missing.names
+        if (
+            _begins_alike(edit, host, heads)
+            or is_renamed
+            or (edit.old.size >= _HEAD and edit.old.size in missing.sizes)
+        ):
+            twins.append(edit)
+            # As after `cat a b > c`, others may follow it there.
+            is_joined |= not edit.new and edit.old.size not in missing.sizes
+    if is_joined or missing.may_hold_anything:
+        twins += (edit for edit in losses if not edit.new)
+    return twins
+
+
+def _begins_alike(edit: Edit, host: Tree, heads: list[bytes]) -> bool:
+    """Whether one of the sorted `heads` may start with the host's file."""
+    try:
+        at = bisect.bisect_left(heads, head := host.read(edit.path, _HEAD))
+    except SandboxError:
+        return True
+    return at < len(heads) and heads[at].startswith(head)
+
+
+def _saved_by_git(
+    losses: list[Edit], edits: list[Edit], broken: set[str], host: Tree
+) -> list[Edit]:
+    """The edits that drop contents which git may have put into one of the `broken` folders."""
+    saved: list[Edit] = []
+    for folder in (each for each in broken if os.path.basename(each) == GIT):
+        top, start = folder.removesuffix(GIT), len(folder) + 1
+        new = {e.path[start:] for e in edits if e.new and e.path.startswith(f"{folder}/")}
+        is_unknown = not new or "refs/stash" in new or any(n.endswith(".pack") for n in new)
+        saved += (
+            edit
+            for edit in losses
+            if edit.path.startswith(top) and (is_unknown or _is_among(new, edit, host))
+        )
+    return saved
+
+
+def _is_among(objects: set[str], edit: Edit, host: Tree) -> bool:
+    """Whether one of the loose `objects` may be the host's file at the edit's path."""
+    ids = _blob_ids(edit, host)
+    return not ids or any(f"objects/{each[:2]}/{each[2:]}" in objects for each in ids)
+
+
+def _blob_ids(edit: Edit, host: Tree) -> list[str]:
+    """Git's two possible ids for the host's file at the edit's path, if it can be read."""
+    assert edit.old
+    if edit.old.size > _MAX_HASHED:
+        return []
+    try:
+        data = host.read(edit.path, edit.old.size)
+    except SandboxError:
+        return []
+    blob = b"blob %d\0%s" % (len(data), data)
+    return [hashlib.new(n, blob, usedforsecurity=False).hexdigest() for n in ("sha1", "sha256")]

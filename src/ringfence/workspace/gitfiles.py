@@ -1,0 +1,315 @@
+"""Decides which edits to git's own files come through, and undoes what the sandbox was shown.
+
+`plan/protected.py` protects by name. This goes by contents, in both directions: it releases
+what `init`, `clone` and `submodule` write when that is harmless, and holds what makes the host's
+git run a command from a file of another name. What is judged is read once, and it is those bytes
+that are committed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+from ringfence.git import config, index, steps
+from ringfence.git.shown import CONFIG, CONFIG_NAMES, INDEX, ShownFile, as_shown, unmasked_log
+from ringfence.safefs.tree import Tree, Unreadable, rewrite
+from ringfence.workspace import gitconfig, selection
+from ringfence.workspace.baseline import Baseline
+from ringfence.workspace.edits import (
+    FILE,
+    GIT,
+    LINK,
+    Edit,
+    Entry,
+    Settings,
+    is_folder,
+    join,
+    parents,
+)
+
+_MAX_SMALL = 1 << 20
+_LIVE = ("hooks", "commondir", *CONFIG_NAMES)
+_MARKS = ("HEAD", "objects", "refs", "commondir")
+# The names within a git folder that matter, each with all that is beneath it.
+_NAMES = re.compile(
+    r"(?:\A|/)(HEAD|objects(?:/info/alternates)?(?=\Z)|refs(?=\Z)|hooks|commondir|config|"
+    r"config\.worktree|rebase-merge|rebase-apply|sequencer|remotes|branches)(?=/|\Z)",
+    re.IGNORECASE,
+)
+
+
+class GitFiles:
+    """Lives as long as a transaction. `shown` are the files that stood in for the host's."""
+
+    def __init__(self, shown: Iterable[ShownFile]) -> None:
+        self._shown = {file.path: file for file in shown}
+        self._bases: dict[str, bytes] = {}  # the configs as far as they have been committed
+
+    def judge(
+        self,
+        edits: list[Edit],
+        layer: Tree,
+        host: Tree,
+        baseline: Baseline,
+        protected: Callable[[str], bool],
+    ) -> tuple[list[Edit], list[str]]:
+        """Mark the protected edits. Returns those that are changes, and `protect`'s folders."""
+        judge = _Judge(edits, layer, host, protected)
+        dropped = set()
+        for edit in edits:
+            shown = self._shown.get(host.real(edit.path)) if self._shown else None
+            try:
+                if not self._reveal(edit, shown, judge, baseline):
+                    dropped.add(edit.path)
+            except Unreadable:
+                judge.verdicts[edit.path] = True
+        edits = [edit for edit in edits if edit.path not in dropped]
+        for edit in edits:
+            try:
+                judge.decide(edit)
+            except Unreadable:
+                judge.verdicts[edit.path] = True
+        verdicts = judge.verdicts
+        folders = selection.protect(edits, lambda p: verdicts[p] if p in verdicts else protected(p))
+        judge.finish()
+        return edits, folders
+
+    def committed(self, edit: Edit) -> None:
+        if edit.settings:
+            self._bases[edit.path] = edit.settings.base if edit.is_part else edit.settings.theirs
+        elif edit.path.endswith(CONFIG_NAMES):
+            self._bases[edit.path] = b""
+
+    def _reveal(
+        self, edit: Edit, shown: ShownFile | None, judge: _Judge, baseline: Baseline
+    ) -> bool:
+        """Put the host's tokens and index bits back. Returns whether a change is left."""
+        if not edit.new or edit.new.kind != FILE:
+            return True
+        if shown and shown.kind != CONFIG:
+            return _restore(edit, shown, judge, baseline)
+        if not (shown or judge.is_config(edit.path)):
+            return True
+        path, host = edit.path, judge.host
+        try:
+            theirs = gitconfig.read(judge.layer, path, edit.new)
+            if shown and theirs == shown.data and path not in self._bases:
+                return False
+            rewrite(edit, theirs)
+            edit.written = edit.new
+            base = self._base(edit, shown, host, baseline)
+            settings = Settings(base, theirs, judge.may_pass(path))
+            is_change = gitconfig.merge(edit, settings, host)
+        except ValueError:
+            judge.verdicts[path] = True
+            edit.conflict |= bool(shown and config.MASK in shown.data)  # Or the tokens would go.
+            return True
+        judge.verdicts[path] = edit.protected
+        return is_change
+
+    def _base(self, edit: Edit, shown: ShownFile | None, host: Tree, baseline: Baseline) -> bytes:
+        """The config from which the sandbox made its own. Raises ValueError if that is unknown."""
+        if edit.path in self._bases:
+            return self._bases[edit.path]
+        # Files from a snapshot may be older than what this sandbox was shown.
+        if shown and shown.ctime_ns <= baseline.since_ns:
+            return shown.data
+        now = config.mask(gitconfig.read(host, edit.path, edit.old))
+        if not edit.conflict or _is_agreed(edit.path, hashlib.sha256(now).hexdigest(), baseline):
+            return now
+        return b""  # Each key then has to be new to the host, or as the host has it.
+
+
+def _restore(edit: Edit, shown: ShownFile, judge: _Judge, baseline: Baseline) -> bool:
+    """For an index or a log."""
+    path, old = edit.path, edit.old
+    assert edit.new
+    if edit.new.size > index.MAX_SIZE or (old and (old.kind != FILE or old.size > index.MAX_SIZE)):
+        judge.verdicts[path] = True
+        return True
+    theirs = judge.layer.read(path, edit.new.size)
+    now = judge.host.read(path, old.size) if old else b""
+    rewrite(edit, theirs)
+    edit.written = written = edit.new
+    is_index = shown.kind == INDEX and index.is_index(path)
+    digest = index.digest if is_index else lambda data: hashlib.sha256(data).hexdigest()
+    now_shown = digest(as_shown(shown.kind, now, shown.skipped))
+    if written.content == now_shown:
+        baseline.agree(path, written)
+        return False
+    if _is_agreed(path, now_shown, baseline):
+        edit.conflict = False
+    elif edit.conflict and written.content == digest(shown.data):
+        return False
+    try:
+        if shown.kind == INDEX:
+            rewrite(edit, index.unskip(theirs, shown.skipped, now, shown.mtime_ns))
+        else:
+            rewrite(edit, unmasked_log(theirs, now))
+    except ValueError:
+        judge.verdicts[path] = True
+    return True
+
+
+def _is_agreed(path: str, digest: str, baseline: Baseline) -> bool:
+    folder, _, name = path.rpartition("/")
+    last = baseline.agreed.get(folder, {}).get(name)
+    return last is not None and last.content == digest
+
+
+class _Judge:
+    """One look at the edits. `verdicts` overrule `protected`."""
+
+    def __init__(
+        self, edits: list[Edit], layer: Tree, host: Tree, protected: Callable[[str], bool]
+    ) -> None:
+        self.layer, self.host, self._protected = layer, host, protected
+        self.verdicts: dict[str, bool] = {}
+        self._edits = {edit.path: edit for edit in edits}
+        self._is_git: dict[tuple[str, bool], bool] = {}
+        self._new_hooks: list[Edit] = []
+
+    def is_config(self, path: str) -> bool:
+        folder, _, name = path.rpartition("/")
+        return name in CONFIG_NAMES and self._is_git_folder(folder)
+
+    def may_pass(self, path: str) -> bool:
+        """Whether nothing but git reads it, as far as we know."""
+        folder = next(parents(path))
+        if not self.is_config(path) or self._protected(join(folder, "*/*")):
+            return False
+        is_by_name = GIT in folder.split("/")
+        return is_by_name or not self._protected(path) or self._is_git_folder(folder, after=False)
+
+    def decide(self, edit: Edit) -> None:
+        path = edit.path
+        if path in self.verdicts:
+            return
+        if path.endswith(f"/{GIT}") and self._is_harmless_pointer(edit):
+            self.verdicts[path] = False
+            return
+        for folder, inner in _splits(path):
+            verdict = self._verdict(edit, folder, inner) if self._is_git_folder(folder) else None
+            if verdict is not None and not self.verdicts.get(path):
+                self.verdicts[path] = verdict
+
+    def finish(self) -> None:
+        """Call it once the edits are marked."""
+        for edit in self._new_hooks:
+            edit.protected = False
+        for edit in self._edits.values():
+            if not edit.settings:
+                continue
+            above = (self._edits[path] for path in parents(edit.path) if path in self._edits)
+            if any(each.protected for each in above):
+                edit.settings, edit.harmless = edit.settings._replace(may_pass=False), None
+                edit.protected = True
+
+    def _verdict(self, edit: Edit, folder: str, inner: str) -> bool | None:
+        name, new = inner.lower().partition("/")[0], edit.new
+        if name == "hooks" and not self._protected(join(folder, "*/*")):
+            is_fresh = self.host.look(join(folder, "hooks")) is None
+            if inner == "hooks" and is_fresh and is_folder(new):
+                self._new_hooks.append(edit)
+                return None
+            # A hook of the host's could run the files beside it, so only a new folder gets them.
+            is_sample = re.fullmatch(r"hooks/[\w-]+\.sample", inner)
+            if is_sample and (new is None or (is_fresh and new.kind == FILE)):
+                return False
+        if inner.lower() in steps.HARMLESS_LINES and not is_folder(new):
+            data = self._pin(edit) if new else b""
+            is_harmless = data is not None and steps.runs_nothing(inner.lower(), data)
+            return not is_harmless or self._protected(join(folder, "*/*"))
+        if new is None:
+            return None
+        if inner in _MARKS and self._wakes(folder):
+            return True
+        if is_folder(new):
+            return None
+        if name in (*_LIVE, "remotes", "branches") or new.kind == LINK:
+            return True
+        if inner.lower() == "objects/info/alternates":  # It opens other repositories to a push.
+            return self._is_git_folder(folder, after=False) or None
+        return None
+
+    def _wakes(self, folder: str) -> bool:
+        """Whether the edits make a repository of hooks or settings that nothing has checked."""
+        if folder.rpartition("/")[2] == GIT or self._is_git_folder(folder, after=False):
+            return False
+        return any(self.host.look(join(folder, name)) for name in _LIVE)
+
+    def _is_harmless_pointer(self, edit: Edit) -> bool:
+        """Whether a `.git` file is removed, or names the submodule whose checkout it is in."""
+        top = next(parents(edit.path))
+        if (edit.old and edit.old.kind != FILE) or self._protected(f"{top}/*/*"):
+            return False
+        if edit.new is None:
+            return not self._is_git_folder(top)
+        found = re.fullmatch(rb"gitdir: ([^\0\n]+)\n", self._pin(edit) or b"")
+        if not found or GIT in top.lower().split("/"):
+            return False
+        folder = self._follow(top, os.fsdecode(found[1]))
+        if folder is None or not re.search(r"(?:\A|/)\.git/(?:worktrees/[^/]+/)?modules/", folder):
+            return False
+        with contextlib.suppress(ValueError, Unreadable):
+            settings = dict(config.parse(self._settings_to_be(f"{folder}/config")))
+            worktree = os.fsdecode(settings.get(b"core.worktree") or b"")
+            return self._is_git_folder(folder) and self._follow(folder, worktree) == top
+        return False
+
+    def _settings_to_be(self, path: str) -> bytes:
+        """The config that a commit leaves, if it names nothing."""
+        edit = self._edits.get(path)
+        if edit and edit.settings and (part := edit.harmless if edit.protected else edit):
+            return part.data or b""
+        return gitconfig.read(self.host, path, self.host.look(path))
+
+    def _follow(self, start: str, text: str) -> str | None:
+        """The path in the tree that `text` leads to from `start`, if it passes through no link."""
+        host = self.host
+        if re.search(r"(?:\A|/)(?!\.\./)[^/]+/+\.\.(?:/|\Z)", text):
+            return None
+        real = os.path.normpath(os.path.join(host.real(start), text))
+        for top, name in ((host.git_folder, GIT), (host.root, "")):
+            if top and real.startswith(f"{top}/"):
+                path = join(name, real[len(top) + 1 :])
+                steps = (step for step in (path, *parents(path)) if step)
+                sides = (side for step in steps for side in (host.look(step), self._after(step)))
+                return None if any(side and side.kind == LINK for side in sides) else path
+        return None
+
+    def _pin(self, edit: Edit) -> bytes | None:
+        """A small new file's contents, which are from now on the ones to commit."""
+        if not edit.new or edit.new.kind != FILE or edit.new.size > _MAX_SMALL:
+            return None
+        with contextlib.suppress(Unreadable):
+            rewrite(edit, self.layer.read(edit.path, edit.new.size))
+            edit.written = edit.new
+        return edit.data
+
+    def _after(self, path: str) -> Entry | None:
+        """What may be at `path` after a commit, which need not include a deletion."""
+        edit = self._edits.get(path)
+        with contextlib.suppress(Unreadable):
+            return (edit and edit.new) or self.host.look(path)
+        return None
+
+    def _is_git_folder(self, folder: str, *, after: bool = True) -> bool:
+        """Whether git would take it for one: after any of the edits, or else on the host now."""
+        if after and folder.rpartition("/")[2].lower() == GIT:
+            return True
+        if (folder, after) not in self._is_git:
+            look = self._after if after else self.host.look
+            head, objects, refs, common = (look(join(folder, name)) for name in _MARKS)
+            self._is_git[folder, after] = bool(head and (common or (objects and refs)))
+        return self._is_git[folder, after]
+
+
+def _splits(path: str) -> Iterator[tuple[str, str]]:
+    """Each way to read `path` as a folder and a path that would matter in a git folder."""
+    for found in _NAMES.finditer(path):
+        yield path[: found.start()], path[found.start(1) :]

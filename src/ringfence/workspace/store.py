@@ -1,0 +1,179 @@
+"""The pending sets of every workspace. `quota` bounds them."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import glob
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+
+from ringfence import state
+from ringfence.errors import SandboxError
+from ringfence.safefs.durable import sync_folder
+from ringfence.safefs.tree import identity
+from ringfence.workspace import (
+    checkouts,
+    history,
+    ignored,
+    links,
+    packing,
+    pending,
+    report,
+    worktrees,
+)
+from ringfence.workspace.baseline import Baseline
+from ringfence.workspace.pending import MANIFEST, PendingSet, Summary
+
+
+@contextlib.contextmanager
+def locked(root: str, *, wait: bool = True) -> Iterator[str]:
+    """Give the folder of `root`'s sets, which nobody else may change or commit meanwhile."""
+    with _locked_shelf(_shelf(root), wait) as shelf:
+        yield shelf
+
+
+def summaries(root: str | None = None, *, strict: bool = True) -> list[Summary]:
+    """The sets of one workspace or of all, newest first. Unless `strict`, the legible ones."""
+    found = _by_folder(root, strict).values()
+    return sorted(found, key=lambda summary: summary.created, reverse=True)
+
+
+def follow(roots: Iterable[str]) -> None:
+    """Give each of these folders the sets that were made for it at a path that it has left."""
+    sets = _by_folder(None, strict=False)
+    # Reversed, so that the first wins where one folder is mounted at two of the paths.
+    places = {identity(root): root for root in reversed(list(roots))} if sets else {}
+    for folder, summary in sets.items():
+        root = places.get(summary.identity) if summary.identity else None
+        if root and identity(summary.workspace) != summary.identity:
+            _move(folder, root)
+        elif folder != _folder(summary):  # Its move was cut short.
+            _move(folder, summary.workspace)
+
+
+def load(summary: Summary) -> PendingSet:
+    try:
+        kept = PendingSet.load(_folder(summary))
+    except FileNotFoundError:
+        raise SandboxError(f"the changes {summary.id} were just committed or discarded") from None
+    # The folder may have changed since, and an earlier release's sets had neither check.
+    with contextlib.suppress(SandboxError), kept.open_host() as host:
+        links.hold_back(kept.edits, host.root, lambda path: False)
+        kept.edits = history.spare(kept.edits, host, kept.read, rewrites=False)
+        if kept.has_copies and not kept.journal:
+            kept.edits = packing.reconcile(kept.edits, host, kept.read)
+        if kept.heads is None:
+            since = Baseline(int(summary.created * 1e9), {})
+            kept.heads = checkouts.known(kept.edits, host, kept.read, since)
+    return kept
+
+
+@contextlib.contextmanager
+def sides(kept: PendingSet) -> Iterator[report.Sides]:
+    """The set beside its workspace as that is now."""
+    with kept.open_host() as host:
+        yield report.Sides(kept.edits, kept.protected_folders, kept.left_out, host, kept.read)
+
+
+def discard(summary: Summary) -> None:
+    """The caller holds the lock."""
+    pending.remove(_folder(summary))
+
+
+def discard_if_ignored(summary: Summary) -> bool:
+    """Drop the set if the host's git ignores every file in it, and say whether it did."""
+    with locked(summary.workspace, wait=False):
+        kept = load(summary)
+        files = [edit for edit in kept.edits if edit.kind]
+        found = ignored.find(kept.edits, files, summary.workspace, kept.read)
+        if kept.journal or len(found) < len(files):
+            return False
+        discard(summary)
+    return True
+
+
+def drop_repeats(kept: PendingSet) -> None:
+    """Running one command again and again leaves one set. The caller holds the lock.
+
+    `kept` must be there to stay: a set that its owner may yet replace stands in for no other.
+    """
+
+    def outcome(changes: PendingSet) -> list[object]:
+        return [(e.path, e.new and e.new[:4], e.conflict, e.protected) for e in changes.edits]
+
+    for other in summaries(kept.summary.workspace, strict=False):
+        if other.id != kept.summary.id and other.changes == kept.summary.changes:
+            with contextlib.suppress(SandboxError):
+                if not other.interrupted and outcome(load(other)) == outcome(kept):
+                    discard(other)
+
+
+def sweep() -> None:
+    """Remove what killed processes had staged for any workspace, and never saved."""
+    for shelf in glob.glob(f"{glob.escape(state.state_folder('changes'))}/*"):
+        with contextlib.suppress(BlockingIOError), _locked_shelf(shelf, wait=False):
+            pass  # Taking the lock sweeps.
+
+
+def _by_folder(root: str | None, strict: bool) -> dict[str, Summary]:
+    top = glob.escape(_shelf(root)) if root else f"{glob.escape(state.state_folder('changes'))}/*"
+    found = {}
+    for folder in map(os.path.dirname, glob.glob(f"{top}/*/{MANIFEST}")):
+        with contextlib.suppress(FileNotFoundError, *([] if strict else [SandboxError])):
+            found[folder] = Summary.read(folder)
+    return found
+
+
+def _move(folder: str, root: str) -> None:
+    old, name = os.path.split(folder)
+    with contextlib.ExitStack() as locks:
+        for shelf in sorted({old, new := _shelf(root)}):  # In one order, so none can deadlock.
+            locks.enter_context(_locked_shelf(shelf, wait=True))
+        if os.path.exists(f"{folder}/{MANIFEST}"):
+            pending.retarget(folder, root, worktrees.shared_folder(root))
+            os.rename(folder, f"{new}/{name}")
+            for changed in (os.path.dirname(new), new, old):
+                sync_folder(changed)
+
+
+@contextlib.contextmanager
+def _locked_shelf(shelf: str, wait: bool) -> Iterator[str]:
+    while True:
+        try:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(shelf, 0o700)
+            fd = os.open(shelf, os.O_RDONLY | os.O_DIRECTORY)
+        except FileNotFoundError:
+            state.state_folder("changes")
+            continue
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            if not os.fstat(fd).st_nlink:  # The last holder removed it.
+                continue
+            try:
+                yield shelf
+            finally:
+                _sweep(shelf)
+            return
+        finally:
+            fcntl.flock(fd, fcntl.LOCK_UN)  # A fork of ours may share the descriptor.
+            os.close(fd)
+
+
+def _sweep(shelf: str) -> None:
+    """Remove the sets that were never saved, and the shelf if that empties it."""
+    for name in os.listdir(shelf):
+        if not os.path.exists(f"{shelf}/{name}/{MANIFEST}"):
+            pending.remove(f"{shelf}/{name}")
+    with contextlib.suppress(OSError):
+        os.rmdir(shelf)
+
+
+def _shelf(root: str) -> str:
+    return f"{state.state_folder('changes')}/{hashlib.sha256(os.fsencode(root)).hexdigest()[:16]}"
+
+
+def _folder(summary: Summary) -> str:
+    return f"{_shelf(summary.workspace)}/{summary.id}"
