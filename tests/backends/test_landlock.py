@@ -34,7 +34,7 @@ def attempt(action, *arguments):
 @pytest.fixture(params=[2, 6, None], ids=["ABI 2", "ABI 6", "newest"])
 def abi(request, monkeypatch):
     """The real kernel, asked for no more than an older one has."""
-    from ringfence.backends import load
+    from ringfence.backends.registry import load
     from ringfence.backends.plan_cache import PlanCache
     from ringfence.linux import landlock
 
@@ -373,7 +373,7 @@ def test_folders_that_pass_to_another_sandbox_hold_no_trace(change):
 
 
 def test_a_kernel_that_is_too_old_is_refused(monkeypatch):
-    from ringfence.backends import load
+    from ringfence.backends.registry import load
     from ringfence.linux import landlock
 
     policy = ringfence.Policy(read=["/usr"])

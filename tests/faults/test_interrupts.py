@@ -13,9 +13,9 @@ import ringfence
 
 
 @pytest.mark.parametrize(
-    ("wall", "how", "rounds"),
+    ("isolation", "how", "rounds"),
     [("landlock", "ctrl-c", 5), ("native", "ctrl-c-step", 15)],
-    indirect=["wall"],
+    indirect=["isolation"],
 )
 def test_it_is_raised_and_leaves_nothing_and_no_half_commit(caller, isolation, how, rounds):
     assert set(caller("struck", isolation, how, rounds).splitlines()) == {"KeyboardInterrupt:"}

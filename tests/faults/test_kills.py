@@ -25,7 +25,7 @@ def test_a_call_gives_the_right_answer_or_says_that_the_sandbox_died(caller, iso
     assert outcomes or victim == "fork_server"
 
 
-@pytest.mark.parametrize("wall", ["native"], indirect=True)
+@pytest.mark.parametrize("isolation", ["native"], indirect=True)
 def test_a_killed_proxy_costs_only_the_connections_that_were_open(caller, isolation):
     outcomes = caller("struck", isolation, "proxy", 5).splitlines()
     assert outcomes and all(outcome.startswith(("ok", "Cut:")) for outcome in outcomes)

@@ -32,7 +32,7 @@ def test_a_full_state_folder_is_named(cramped, isolation, tmp_path):
     assert all(re.search("No space left|no room", error) for error in errors), errors
 
 
-@pytest.mark.parametrize("wall", ["native"], indirect=True)
+@pytest.mark.parametrize("isolation", ["native"], indirect=True)
 @pytest.mark.parametrize(
     ("place", "message"),
     [

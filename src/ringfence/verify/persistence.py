@@ -45,17 +45,17 @@ def _daemon(heartbeat: Path) -> str:
     """A program that leaves a detached child, which grows `heartbeat` while that file exists."""
     return textwrap.dedent(f"""
         import os, time
-        activity check = os.open({str(heartbeat)!r}, os.O_WRONLY | os.O_CREAT)
+        heartbeat = os.open({str(heartbeat)!r}, os.O_WRONLY | os.O_CREAT)
         if os.fork() == 0:
             os.setsid()
             os.closerange(0, 3)
             for _ in range(500):
-                if os.fstat(activity check).st_nlink == 0:
+                if os.fstat(heartbeat).st_nlink == 0:
                     break
-                os.write(activity check, b".")
+                os.write(heartbeat, b".")
                 time.sleep(0.02)
             os._exit(0)
-        while os.fstat(activity check).st_size == 0:
+        while os.fstat(heartbeat).st_size == 0:
             time.sleep(0.01)
     """)
 
