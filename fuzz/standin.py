@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 from ringfence import Policy
-from ringfence.backends import registry
+from ringfence.backends import selection
 from ringfence.backends.base import NO_NEEDS, Backend, Blueprint, Box, Finding, Needs, Sample
 from ringfence.guest import wire
 
@@ -123,5 +123,5 @@ class _StandIn(Backend, Blueprint):
 def standing_in(behave: Callable[[Guest], object]) -> Iterator[Policy]:
     """A policy whose every guest is `behave`. The channel ends when that returns."""
     backend = _StandIn(behave)
-    with mock.patch.object(registry, "load", lambda name: backend):
+    with mock.patch.object(selection, "load", lambda name: backend):
         yield Policy(backend=backend.name)

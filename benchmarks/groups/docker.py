@@ -16,7 +16,7 @@ from unittest import mock
 import ringfence
 from benchmarks.peers import SYSTEM, bare
 from benchmarks.timing import Row, Skipped, Timing, paced
-from ringfence.backends import registry
+from ringfence.backends import selection
 from ringfence.sandbox import pool
 
 VARIABLES = {"docker": "DOCKER_HOST", "podman": "CONTAINER_HOST"}
@@ -43,7 +43,7 @@ def clients() -> dict[str, list[str]]:
 
 def run_options(name: str) -> list[str]:
     """What gives the client the back end's own programs, in the same empty image."""
-    [image] = registry.load(name).describe(ringfence.Policy(backend=name))["image"]
+    [image] = selection.load(name).describe(ringfence.Policy(backend=name))["image"]
     options = [f"--volume={path}:{path}:ro" for path in SYSTEM if not os.path.islink(path)]
     options += [f"--cgroup-parent={os.environ.get('RINGFENCE_CGROUP_PARENT', '')}"]
     return [option for option in options if "/etc" not in option] + ["--network=none", image]

@@ -34,8 +34,8 @@ def attempt(action, *arguments):
 @pytest.fixture(params=[2, 6, None], ids=["ABI 2", "ABI 6", "newest"])
 def abi(request, monkeypatch):
     """The real kernel, asked for no more than an older one has."""
-    from ringfence.backends.registry import load
     from ringfence.backends.plan_cache import PlanCache
+    from ringfence.backends.selection import load
     from ringfence.linux import landlock
 
     version = min(request.param or 99, landlock.abi())
@@ -282,9 +282,9 @@ def test_system_v_objects_are_refused():
 
 
 def test_the_supervisor_counts_processes_where_no_cgroup_does(monkeypatch):
-    from ringfence.linux import cgroup
+    from ringfence.linux import cgroup_host
 
-    monkeypatch.setattr(cgroup, "find", lambda: cgroup.Cgroups(None, {}))
+    monkeypatch.setattr(cgroup_host, "find", lambda: cgroup_host.Cgroups(None, {}))
     code = """
         made = []
         def fork():
@@ -373,7 +373,7 @@ def test_folders_that_pass_to_another_sandbox_hold_no_trace(change):
 
 
 def test_a_kernel_that_is_too_old_is_refused(monkeypatch):
-    from ringfence.backends.registry import load
+    from ringfence.backends.selection import load
     from ringfence.linux import landlock
 
     policy = ringfence.Policy(read=["/usr"])

@@ -11,7 +11,7 @@ from refusals import HIDDEN, READ_ONLY, UNSEEN, refused
 
 import ringfence
 from ringfence import PolicyError, Sandbox, Unavailable
-from ringfence.backends import registry
+from ringfence.backends import selection
 from ringfence.backends.wrapped import backend as wrapped
 from ringfence.linux import landlock
 
@@ -21,9 +21,9 @@ pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.only("bubblewrap",
 @pytest.fixture
 def afresh(backend):
     """Makes the back end forget its blueprints, before and after a test that changes the host."""
-    registry.load(backend).plan_cache.forget()
+    selection.load(backend).plan_cache.forget()
     yield
-    registry.load(backend).plan_cache.forget()
+    selection.load(backend).plan_cache.forget()
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def test_a_missing_program_is_named_with_its_package(afresh, backend, monkeypatc
     monkeypatch.setattr(wrapped, "FOLDERS", [])
     with pytest.raises(Unavailable, match=f"^backend: .*apt install {backend}"):
         ringfence.run("true")
-    [finding] = registry.load(backend).diagnose()
+    [finding] = selection.load(backend).diagnose()
     assert not finding.ok and f"apt install {backend}" in finding.fix
 
 

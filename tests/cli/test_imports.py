@@ -20,7 +20,7 @@ with ringfence.Sandbox(workspace=".", workspace_mode="write", backend=sys.argv[1
     box.run_code(sys.argv[2]).check()
 long = "x = 1\\n" * 4000 + "print(6 * 7)"  # It is checked in another process.
 print(ringfence.run_code(long, restricted=True, audit="default", backend=sys.argv[1]).stdout, end="")
-ringfence.backends.registry.names()  # It reads the entry points.
+ringfence.backends.selection.names()  # It reads the entry points.
 import mine
 """
 

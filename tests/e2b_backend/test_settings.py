@@ -7,7 +7,7 @@ import serving
 
 import ringfence
 from ringfence import Policy, Unavailable
-from ringfence.backends import registry, selection
+from ringfence.backends import selection
 from ringfence.backends.e2b import service
 
 NOWHERE = "http://127.0.0.1:9"
@@ -27,7 +27,7 @@ def variables(monkeypatch):
 
 
 def assess(**fields):
-    return registry.load("e2b").assess(Policy(backend="e2b", **fields))
+    return selection.load("e2b").assess(Policy(backend="e2b", **fields))
 
 
 def test_a_missing_key_is_named():
@@ -100,4 +100,4 @@ def test_a_field_that_nothing_would_hold_is_refused_by_name(variables, fields):
 def test_choosing_it_rents_nothing_and_auto_never_takes_it(variables):
     variables(API_KEY="key", API_URL=NOWHERE, SANDBOX_URL=NOWHERE)
     assert selection.choose(Policy(backend="e2b")).level == "vm"
-    assert "e2b" not in registry.AUTOMATIC + registry.VIRTUAL
+    assert "e2b" not in selection.AUTOMATIC + selection.VIRTUAL

@@ -15,7 +15,7 @@ import pytest
 import tree_sitter
 import tree_sitter_bash
 
-from ringfence.backends import registry
+from ringfence.backends import selection
 from ringfence.cli.entry import group
 
 DOCS = manual.ROOT / "docs"
@@ -138,4 +138,4 @@ def variables(text):
 
 def test_the_threat_model_has_a_row_for_every_back_end():
     rows = re.findall(r"(?m)^\| (.+?) \|", (DOCS / "threat-model.md").read_text())
-    assert set(registry.names()) <= set(re.findall(r"`(\w+)`", " ".join(rows)))
+    assert set(selection.names()) <= set(re.findall(r"`(\w+)`", " ".join(rows)))

@@ -2,7 +2,8 @@
 
     sudo python tests/hostile/protections.py [WORD...]      all, or those with a WORD in their name
 
-`protections.toml` has each one's edit, and the test or `ringfence verify` probe that sees it. The
+`removals/*.toml` has each one's edit, and the test or `ringfence verify` probe that sees it. That
+must aim only at canaries of its own. The
 edits go to a copy of the source, which covers the real one inside namespaces of this program's own.
 There the root file system is read-only and the only network is loopback.
 """
@@ -44,14 +45,14 @@ class Protection(NamedTuple):
         for name, old, new in self.edits:
             text = texts.get(package / name) or (package / name).read_text()
             if (count := text.count(old)) != 1:
-                raise LookupError(f"{name} has {old!r} {count} times; update protections.toml")
+                raise LookupError(f"{name} has {old!r} {count} times; update its row in removals/")
             texts[package / name] = text.replace(old, new)
         return texts
 
 
 def table() -> list[Protection]:
-    rows = tomllib.loads((HERE / "protections.toml").read_text())
-    return [Protection(name, **row) for name, row in rows.items()]
+    tables = [tomllib.loads(path.read_text()) for path in sorted(HERE.glob("removals/*.toml"))]
+    return [Protection(name, **row) for rows in tables for name, row in rows.items()]
 
 
 def look(seen_by: str) -> tuple[str, str]:

@@ -6,7 +6,8 @@ those that a container gets by default, it also allows chroot.
 
 import pytest
 
-from ringfence.linux.seccomp import bpf, rules
+from ringfence.linux import seccomp
+from ringfence.linux.seccomp import bpf
 from ringfence.linux.seccomp.numbers import MACHINES, numbers
 
 ONLY_OURS = {
@@ -54,14 +55,16 @@ SHARED = {"x86_64": 298, "aarch64": 259}
 
 
 def decided(machine):
-    decisions = rules.decisions(machine, allowlist=True, noexec=False)
+    decisions = seccomp.decisions(machine, allowlist=True, noexec=False)
     return {name: decisions[number] for name, number in numbers(machine).items()}
 
 
 @pytest.mark.parametrize("machine", MACHINES)
 def test_it_differs_from_dockers_only_for_a_reason(machine):
     ours = {
-        name for name, how in decided(machine).items() if how not in (rules.REFUSE, rules.ABSENT)
+        name
+        for name, how in decided(machine).items()
+        if how not in (seccomp.REFUSE, seccomp.ABSENT)
     }
     known = numbers(machine).keys()
     dockers = known - ONLY_OURS.keys() - set(NEITHER)

@@ -19,7 +19,7 @@ from fuzz.targets.guest import CALLS
 from ringfence import RingfenceError, Sandbox, SandboxError, Unavailable
 from ringfence.guest import wire
 from ringfence.guest.files import records
-from ringfence.sandbox import capture, connection, interpreter, repl, run
+from ringfence.sandbox import connection, interpreter, repl, run
 from ringfence.sandbox.files import transfer
 from ringfence.sandbox.runtime import waiting
 
@@ -45,7 +45,7 @@ def piled_up(monkeypatch):
     counts = queue.SimpleQueue()
     monkeypatch.setattr("fuzz.standin._Box.hear", lambda *_: counts.put(sys.getallocatedblocks()))
     monkeypatch.setattr(wire, "WINDOW", WINDOW)
-    monkeypatch.setattr(capture, "MAX_BACKLOG", WINDOW)
+    monkeypatch.setattr(run, "MAX_BACKLOG", WINDOW)
     return functools.cache(lambda: -counts.get(timeout=20) + counts.get(timeout=20))
 
 

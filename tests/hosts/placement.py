@@ -1,4 +1,4 @@
-"""Run in the guest: print as JSON what `cgroup.find()` gets here, and where it leaves us."""
+"""Run in the guest: print as JSON what `cgroup_host.find()` gets here, and where it leaves us."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ringfence.linux import cgroup
+from ringfence.linux import cgroup_host
 
 
 def group_of(pid):
@@ -23,7 +23,7 @@ def joins(found):
 
 with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
     before = group_of("self")
-    found = cgroup.find()
+    found = cgroup_host.find()
     report = {
         "before": before,
         "after": group_of("self"),

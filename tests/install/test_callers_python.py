@@ -8,7 +8,7 @@ import pytest
 from ringfence import Policy
 from ringfence.backends import fork_server
 from ringfence.plan.access import resolve_access
-from ringfence.plan.callers_python import callers_python
+from ringfence.plan.system import callers_python
 
 find = callers_python.__wrapped__
 

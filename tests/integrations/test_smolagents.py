@@ -204,4 +204,4 @@ def test_a_variable_that_cant_cross_is_named(make):
 def test_a_missing_framework_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "smolagents.agent_types", None)
     with pytest.raises(ImportError, match=r"pip install .*smolagents"):
-        runpy.run_path(str(Path(steps.__file__).parents[1] / "integrations/smolagents.py"))
+        runpy.run_path(str(Path(steps.__file__).parents[2] / "integrations/smolagents.py"))

@@ -10,19 +10,18 @@ from pathlib import Path
 
 import pytest
 
-from ringfence.linux import cgroup
-from ringfence.linux.cgroup import layout
+from ringfence.linux import cgroup_host
 
 MIB = 2**20
 ALL = {"memory", "pids", "cpuacct", "cpu"}
-FIND = "import os, sys; from ringfence.linux import cgroup; found = cgroup.find()\n"
+FIND = "import os, sys; from ringfence.linux import cgroup_host; found = cgroup_host.find()\n"
 CREATE = "group = found.create(memory=2**26, processes=9, cpus=1)\n"
 WHERE = "print(*(os.readlink(f'/proc/self/fd/{fd}') for fd in group.open_entries()), flush=True)\n"
 
 
 @pytest.fixture
 def found():
-    found = cgroup.find()
+    found = cgroup_host.find()
     if found.controllers != ALL:
         # Root can have cgroups on every machine that CI uses.
         required = os.environ.get("CI") and os.geteuid() == 0
@@ -213,7 +212,7 @@ def test_an_idle_group_holds_no_descriptor(create):
 
 def test_threads_share_one_finding_and_get_groups_of_their_own(create, found):
     with ThreadPoolExecutor(8) as pool:
-        assert set(pool.map(lambda _: cgroup.find(), range(32))) == {found}
+        assert set(pool.map(lambda _: cgroup_host.find(), range(32))) == {found}
         assert len(set(pool.map(lambda _: folders(create())[0], range(32)))) == 32
 
 
@@ -241,7 +240,7 @@ def test_a_forked_child_gets_its_own_place_and_leaves_its_parents_alone(found):
     code = """
 if os.fork() == 0:
     group.remove()
-    again = cgroup.find()
+    again = cgroup_host.find()
     print(again is not found, again.controllers == found.controllers)
     sys.exit()
 os.wait()
@@ -278,10 +277,10 @@ def test_the_layout_follows_shared_and_partial_mounts():
         "2 0 0:2 /boxes /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory\n"
         "3 0 0:3 / /my\\040groups rw - cgroup2 none rw,nsdelegate\n"
     )
-    found = layout.parse(mountinfo, "2:cpu,cpuacct:/box/a\n1:memory:/box\n0::/a:b\n")
+    found = cgroup_host.parse(mountinfo, "2:cpu,cpuacct:/box/a\n1:memory:/box\n0::/a:b\n")
     assert {name: each.folder(each.own) for name, each in found.items()} == {
         "cpu": "/sys/fs/cgroup/cpu,cpuacct/a",
         "cpuacct": "/sys/fs/cgroup/cpu,cpuacct/a",
-        layout.UNIFIED: "/my groups/a:b",
+        cgroup_host.UNIFIED: "/my groups/a:b",
     }
-    assert layout.parse(mountinfo, "0::/../outside\n") == {}
+    assert cgroup_host.parse(mountinfo, "0::/../outside\n") == {}

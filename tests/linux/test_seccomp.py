@@ -13,8 +13,8 @@ from errno import EACCES, ENOSYS, EPERM
 import pytest
 
 from ringfence.errors import PolicyError, Unavailable
-from ringfence.linux.seccomp import bpf, programs, rules
-from ringfence.linux.seccomp.allowlist import ALLOWED
+from ringfence.linux import seccomp
+from ringfence.linux.seccomp import ALLOWED, bpf, programs
 from ringfence.linux.seccomp.numbers import MACHINES, numbers
 
 MACHINE = os.uname().machine
@@ -260,13 +260,13 @@ def decide(program, arch, number):
 
 @pytest.mark.parametrize("machine", MACHINES)
 def test_the_default_decides_every_number_as_listed_and_stays_small(machine):
-    program = rules.program(machine, allowlist=True, noexec=False)
+    program = seccomp.program(machine, allowlist=True, noexec=False)
     inspected = {*MODE_CALLS, "fchmodat2", "clone", "unshare", "setrlimit", "prlimit64", "ioctl"}
     inspected |= {"socket", "socketpair", "personality"}
-    expected = dict.fromkeys(range(600), rules.ABSENT)
+    expected = dict.fromkeys(range(600), seccomp.ABSENT)
     for name, number in numbers(machine).items():
-        if name not in rules.absent_calls(noexec=False):
-            listed = bpf.ALLOW if name in ALLOWED else rules.REFUSE
+        if name not in seccomp.absent_calls(noexec=False):
+            listed = bpf.ALLOW if name in ALLOWED else seccomp.REFUSE
             expected[number] = None if name in inspected else listed
     assert {n: decide(program, MACHINES[machine][0], n) for n in expected} == expected
     assert decide(program, 0x40000003, 0) == decide(program, 0x40000028, 0) == bpf.KILL_PROCESS
@@ -381,6 +381,6 @@ def test_a_file_that_is_no_profile_is_named(tmp_path, text, cause):
 
 def test_only_a_profile_of_ones_own_needs_libseccomp(profile, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyseccomp", None)
-    assert rules.program(MACHINE, allowlist=True, noexec=False)
+    assert seccomp.program(MACHINE, allowlist=True, noexec=False)
     with pytest.raises(Unavailable, match=r"install.*libseccomp"):
         programs(profile(), noexec=False)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ringfence import Policy
 from ringfence.policy.fields import FIELDS
-from ringfence.policy.presets import PRESETS
+from ringfence.policy.model import PRESETS
 
 PAGE = Path(__file__).parents[2] / "docs/reference/policy.md"
 GENERATED = re.compile(r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end generated -->)")

@@ -45,7 +45,7 @@ if sys.platform != "win32":
     portable.user_id = lambda: uid  # There, every file is owned by 0.
     # Workers are this host's own processes, so only the caller's side is tried.
     windows.nameless_files, sys.platform = lambda pid: (), real
-    from ringfence.backends.wasm.backend import processes
+    from ringfence.backends.wasm import processes
     from ringfence.backends.wasm.runtime import build
     with contextlib.suppress(build.BuildError):
         build.key()

@@ -10,10 +10,10 @@ from pathlib import Path
 import click
 
 import ringfence
-from ringfence.backends import registry
+from ringfence.backends import selection
 from ringfence.cli.entry import group
 from ringfence.policy.fields import FIELDS
-from ringfence.policy.presets import PRESETS
+from ringfence.policy.model import PRESETS
 
 LISTING = Path(__file__).with_name("surface.txt")
 PACKAGE = Path(ringfence.__file__).parent
@@ -105,8 +105,8 @@ def policy():
 
 
 def back_ends():
-    yield from (f"back end {name}" for name in registry.names())
-    yield f"entry points in {registry.GROUP}"
+    yield from (f"back end {name}" for name in selection.names())
+    yield f"entry points in {selection.GROUP}"
     yield from names_in("ringfence.backends.base")
 
 

@@ -7,7 +7,7 @@ import leftovers
 import pytest
 
 from ringfence import Sandbox
-from ringfence.sandbox import idle_watcher, monitor
+from ringfence.sandbox import monitor
 
 # It waits for a signal, and then a process that the monitor has never seen takes the memory.
 SLEEPER = """
@@ -23,7 +23,7 @@ os.wait()
 
 
 def resting():
-    return sum(map(len, list(idle_watcher._rounds.values())))
+    return sum(map(len, list(monitor._rounds.values())))
 
 
 @pytest.fixture

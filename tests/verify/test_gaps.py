@@ -8,7 +8,7 @@ import runpy
 from itertools import groupby
 from pathlib import Path
 
-from ringfence.backends import registry
+from ringfence.backends import selection
 from ringfence.verify import admission
 from ringfence.verify.table import PROBES
 
@@ -63,16 +63,21 @@ def table(names, rows):
 
 
 def when_chosen(backend):
-    if backend in registry.AUTOMATIC:
-        return f"By `auto`, as choice {registry.AUTOMATIC.index(backend) + 1}"
-    if backend in registry.VIRTUAL:
-        return f'By `isolation="vm"`, as choice {registry.VIRTUAL.index(backend) + 1}'
+    if backend in selection.AUTOMATIC:
+        return f"By `auto`, as choice {selection.AUTOMATIC.index(backend) + 1}"
+    if backend in selection.VIRTUAL:
+        return f'By `isolation="vm"`, as choice {selection.VIRTUAL.index(backend) + 1}'
     return 'By `isolation="wasm"`' if backend == "wasm" else "Only by name"
 
 
 def overview():
     rows = [
-        (f"[`{name}`](backends-{page})", f"`{registry.load(name).level}`", when_chosen(name), needs)
+        (
+            f"[`{name}`](backends-{page})",
+            f"`{selection.load(name).level}`",
+            when_chosen(name),
+            needs,
+        )
         for name, (page, needs) in ABOUT.items()
     ]
     return "\n".join([*table(("Back end", "Level", "Chosen", "Needs"), rows), ""])
@@ -155,7 +160,7 @@ def test_the_page_is_current():
 
 
 def test_the_page_has_every_back_end():
-    assert set(ABOUT) == set(registry.names())
+    assert set(ABOUT) == set(selection.names())
 
 
 def test_the_lists_name_what_exists():

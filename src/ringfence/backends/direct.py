@@ -20,13 +20,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from ringfence.backends import interpreter, launching, scratch
 from ringfence.backends.base import Blueprint, Box
+from ringfence.backends.box import EXIT_TIME, Meter, MeteredBox, require_count, starting
 from ringfence.backends.directories import Directories
-from ringfence.backends.disk_usage import DiskUsage
-from ringfence.backends.handles import EXIT_TIME, require_count
-from ringfence.backends.metered import Meter, MeteredBox
+from ringfence.backends.meter import DiskUsage
 from ringfence.backends.plan_cache import REMEMBERED
 from ringfence.backends.replica import Replica
-from ringfence.backends.starting import starting
 from ringfence.guest import wire
 from ringfence.plan import network_config
 from ringfence.plan.access import Access, resolve_access
@@ -150,7 +148,7 @@ class DirectBox(MeteredBox):
             mac = MacMeter(limits, gauge, guest_pid, self.mark)
             self._kill_strays = mac.kill_all
             return mac
-        from ringfence.linux.cgroup import Cgroups
+        from ringfence.linux.cgroup_host import Cgroups
 
         no_group = Cgroups(None, {}).create(memory=None, processes=None, cpus=None)
         self.fds.append(proc := os.open("/proc", os.O_RDONLY))

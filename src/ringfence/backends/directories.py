@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping
 
 from ringfence import guest
 from ringfence.backends import scratch
-from ringfence.backends.disk_usage import DiskUsage
+from ringfence.backends.meter import DiskUsage
 from ringfence.backends.replica import OTHER_WAYS, Copier, Manifest, Replica
 from ringfence.errors import SandboxError
 from ringfence.git.shown import ShownFile
 from ringfence.paths import nearest, within
-from ringfence.plan import environment, gitsettings, packages, protected, repository, system, trust
+from ringfence.plan import gitsettings, network_config, packages, protected, system
 from ringfence.plan.access import Access, home_folder
 from ringfence.plan.network_config import NetworkConfig
 from ringfence.policy import Policy
@@ -98,7 +98,7 @@ class Directories:
         # folder's, so git would take all the other files of that repository for deleted.
         above = [os.path.dirname(self.cwd)] if self.copies else []
         env["GIT_CEILING_DIRECTORIES"] = ":".join([self._shared, *above])
-        env |= environment.for_pip(interpreter.packages)
+        env |= system.for_pip(interpreter.packages)
         search = [os.path.dirname(python), *system.PATH]
         if not (self._beside or policy.read_only):
             self._has_packages = True
@@ -123,11 +123,11 @@ class Directories:
             module = f"{modules}/ringfence_tools.py"
             with open(os.path.join(os.path.dirname(guest.__file__), "tools.py")) as source:
                 files[module] = source.read()
-            files[f"{programs}/ringfence-tool"] = environment.runner(python, "-I", "-S", module)
+            files[f"{programs}/ringfence-tool"] = system.runner(python, "-I", "-S", module)
             env["RINGFENCE_TOOLS"] = self.tools
         if network.mode != "none" and (trusted := network.certificates + network.authority):
             files[bundle := f"{self.root}/certificates.pem"] = trusted
-            env |= trust.variables(bundle)
+            env |= network_config.variables(bundle)
         self._write(files, links)
         env |= {"PYTHONPATH": modules} if tools or self._has_packages else {}
         search = [programs] * bool(tools or links) + search
@@ -137,10 +137,8 @@ class Directories:
         is_granted = any(within(home, grant.path) for grant in self._access.grants)
         home = (home if self._redirects else self.inside(home)) if is_granted else self.home
         if self._access.dot_entries_of:
-            env |= environment.caches(self.temp)
-        return env | environment.variables(
-            policy, user=user, home=home, temp=self.temp, path=search
-        )
+            env |= system.caches(self.temp)
+        return env | system.variables(policy, user=user, home=home, temp=self.temp, path=search)
 
     def gauge(self, written: list[str]) -> DiskUsage:
         """Measures what is added here and in the host's `written` paths."""
@@ -198,7 +196,7 @@ class Directories:
         for root, manifest in self._manifests.items():
             for folder in (folder for folder, names in manifest.items() if ".git" in names):
                 top = f"{root}/{folder}".rstrip("/")
-                own = os.path.realpath(repository.own_git_folder(top))
+                own = os.path.realpath(protected.own_git_folder(top))
                 holder = nearest(own, self._manifests)
                 stamps = self._manifests.get(holder, {}).get(own[len(holder) + 1 :], {})
                 if stamps.get("index"):

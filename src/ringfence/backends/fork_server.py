@@ -14,14 +14,15 @@ import sys
 import threading
 from typing import Any, NamedTuple
 
-from ringfence import apart, guest
+from ringfence import guest
 from ringfence.backends import host, scratch
 from ringfence.errors import PolicyError, SandboxError, Unavailable
 from ringfence.guest import wire
 from ringfence.paths import within
-from ringfence.plan import environment, system
+from ringfence.plan import system
 from ringfence.plan.access import home_folder
-from ringfence.plan.callers_python import callers_python
+from ringfence.plan.system import callers_python
+from ringfence.platform import portable
 from ringfence.policy import Policy
 
 START_TIME = 120  # seconds, most of which only heavy preloads need
@@ -160,7 +161,7 @@ def _launch(python: str, env: Variables, control: int, output: int) -> int:
     actions = [(os.POSIX_SPAWN_DUP2, *pair) for pair in ((control, 0), (output, 1), (output, 2))]
     try:
         # Symbols are bound once, and not again in every fork.
-        return apart.spawn([python, _BOOT], dict(env, LD_BIND_NOW="1"), actions)
+        return portable.spawn([python, _BOOT], dict(env, LD_BIND_NOW="1"), actions)
     except (FileNotFoundError, PermissionError) as error:
         raise PolicyError(f"python: can't run {python}: {error.strerror}") from None
 
@@ -172,7 +173,7 @@ _starting = threading.Lock()
 
 
 def _variables() -> dict[str, str]:
-    return {**environment.PYTHON, "HOME": home_folder(), "PATH": ":".join(system.PATH)}
+    return {**system.PYTHON, "HOME": home_folder(), "PATH": ":".join(system.PATH)}
 
 
 def start_ahead() -> None:
@@ -194,7 +195,7 @@ def obtain(policy: Policy, kind: str = NATIVE) -> ForkServer:
     host.require_kernel()
     env = _variables()
     if policy.preload:
-        env |= environment.thread_counts(policy)
+        env |= system.thread_counts(policy)
     python = policy.python or callers_python()
     key = Key(python, policy.preload, policy.stack, tuple(env.items()), os.geteuid(), kind)
     with _starting:

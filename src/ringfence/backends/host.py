@@ -1,15 +1,89 @@
-"""What this kernel and this user can do, and who the sandbox's user will be."""
+"""What this kernel and this user can do, and who the sandbox's user will be.
 
+Why this host refuses namespaces, as far as its settings tell, and what to do about it.
+
+Finds out whether a back end works on this host, by having it build an empty box.
+"""
+
+import errno
 import functools
 import os
 import pwd
 import re
+import sys
+import time
+import zlib
 from typing import NamedTuple
 
-from ringfence.backends.advice import namespace_fix as namespace_fix
-from ringfence.backends.base import Finding
-from ringfence.errors import Unavailable
-from ringfence.linux import calls, cgroup, landlock, privilege
+from ringfence.backends.base import Backend, Box, Finding
+from ringfence.errors import SandboxError, Unavailable
+from ringfence.guest import wire
+from ringfence.linux import calls, cgroup_host, landlock, privilege
+from ringfence.policy import Policy
+
+_KINDS = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
+_APPARMOR = "kernel.apparmor_restrict_unprivileged_userns"
+_CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv", "/run/secrets/kubernetes.io")
+
+
+def namespace_limits() -> dict[str, int]:
+    names = (f"user.max_{kind}_namespaces" for kind in _KINDS)
+    return {name: int(value) for name in names if (value := _sysctl(name))}
+
+
+def namespace_fix(*, in_full: bool = False) -> str:
+    """One sentence; `in_full`, it may be followed by lines to paste into a shell."""
+    off = [f"{name}=15000" for name, limit in namespace_limits().items() if not limit]
+    if _sysctl("kernel.unprivileged_userns_clone") == "0":
+        off.append("kernel.unprivileged_userns_clone=1")
+    if off:
+        return f"namespaces are switched off: run `sudo sysctl {' '.join(off)}`"
+    if any(map(os.path.exists, _CONTAINER_MARKS)):
+        return (
+            "containers refuse namespaces, which the landlock back end doesn't need; to allow them "
+            "at the cost of a weaker container, start it with a --user other than root and "
+            "--security-opt seccomp=unconfined --security-opt apparmor=unconfined "
+            "--security-opt systempaths=unconfined"
+        )
+    if _sysctl(_APPARMOR) != "1":
+        return (
+            "the host must allow user namespaces and mounts in them; look for a seccomp filter, "
+            "such as a systemd unit's RestrictNamespaces= or SystemCallFilter="
+        )
+    if not in_full:
+        return "AppArmor restricts user namespaces: `ringfence doctor` prints a profile to load"
+    return (
+        "AppArmor restricts user namespaces. This profile allows them to all that this Python runs "
+        "(a venv made with --copies has a Python of its own):\n" + apparmor_commands(sys.executable)
+    )
+
+
+def apparmor_commands(program: str) -> str:
+    """Shell commands that write and load a profile, which lets `program` use namespaces."""
+    # A profile attaches to the file that is executed, and a venv's Python is a link to it.
+    path = os.fsencode(os.path.realpath(program))
+    name = f"ringfence-{zlib.crc32(path):08x}"
+    # The attachment is a pattern, so all but plain characters are given by number.
+    pattern = re.sub(rb"[^\w/.+-]", lambda found: b"\\x%02x" % found[0][0], path).decode()
+    file = f"/etc/apparmor.d/{name}"
+    return f"""\
+sudo tee {file} >/dev/null <<'END'
+abi <abi/4.0>,
+include <tunables/global>
+profile {name} "{pattern}" flags=(unconfined) {{
+  userns,
+}}
+END
+sudo apparmor_parser -r {file}"""
+
+
+def _sysctl(name: str) -> str:
+    try:
+        with open(f"/proc/sys/{name.replace('.', '/')}") as file:
+            return file.read().strip()
+    except OSError:
+        return ""
+
 
 OLDEST_KERNEL = (5, 12)  # for mount_setattr
 # No distribution hands this id to a user or a container, so the sandbox shares it with nobody.
@@ -66,7 +140,7 @@ def identity(non_root: bool) -> Identity:
 
 
 def diagnose() -> list[Finding]:
-    version, groups = landlock.abi(), cgroup.find()
+    version, groups = landlock.abi(), cgroup_host.find()
     have = ", ".join(sorted(groups.controllers))
     return [
         Finding("kernel", kernel() >= OLDEST_KERNEL, os.uname().release, "Upgrade to Linux 5.12."),
@@ -90,10 +164,10 @@ def diagnose() -> list[Finding]:
 
 def _try_namespaces() -> Finding:
     """A whole wall is built, since some hosts allow a namespace and refuse the mounts in it."""
-    from ringfence.backends import registry, trial
+    from ringfence.backends import selection
     from ringfence.policy import Policy
 
-    if problem := trial.attempt(registry.load("native"), Policy()):
+    if problem := attempt(selection.load("native"), Policy()):
         return Finding("namespaces", False, problem.partition("; ")[0], namespace_fix(in_full=True))
     return Finding("namespaces", True, "as root" if is_privileged() else "as an ordinary user")
 
@@ -116,3 +190,73 @@ def _id_map(kind: str) -> list[tuple[int, ...]]:
 
 
 os.register_at_fork(after_in_child=_id_map.cache_clear)
+
+
+START_TIME = 60.0
+_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT)
+_NO_LIMIT = 2**31 - 1
+
+
+def attempt(backend: Backend, like: Policy) -> str:
+    """Why the host refuses `backend`, or "" if it doesn't. A shortage raises `SandboxError`.
+
+    Of `like`, only what a host's permission depends on is used: the interpreter and the user.
+    So no path of the user's, and nothing that a sandbox wrote, has a say.
+    """
+    policy = Policy(backend=backend.name)
+    if like.python:
+        policy = policy.replace(python=like.python)
+    if not like.non_root:
+        policy = policy.replace(non_root=False, processes=None)
+    try:
+        box = backend.prepare(policy).start("")
+        try:
+            problem = _await_wall(box)
+        finally:
+            box.release()
+    except TimeoutError:
+        raise SandboxError(f"{backend.name} did not start in time; try again") from None
+    except (Unavailable, SandboxError, OSError, wire.ProtocolError) as error:
+        problem = str(error)
+    raise_if_shortage(backend, problem)
+    return problem
+
+
+def raise_if_shortage(backend: Backend, problem: str) -> None:
+    """Problems cross from other processes and programs as text, so that is what tells."""
+    for number in _SHORTAGES:
+        if os.strerror(number) in problem:
+            if number == errno.ENOSPC and "unshare" in problem and not _namespaces_are_rationed():
+                continue
+            raise SandboxError(
+                f"{backend.name} could not start: the host is short of something "
+                f"({problem.partition('; ')[0]}); try again"
+            )
+
+
+def _namespaces_are_rationed() -> bool:
+    """ENOSPC means both "used up" and "off", here or in a namespace above that we can't see."""
+    if sys.platform != "linux":
+        return False
+
+    limits = namespace_limits().values()
+    return 0 < min(limits, default=0) < _NO_LIMIT
+
+
+def _await_wall(box: Box) -> str:
+    decoder, deadline = wire.Decoder(wire.MAX_REPLY), time.monotonic() + START_TIME
+    while (left := deadline - time.monotonic()) > 0:
+        box.channel.settimeout(left)
+        # With no room for them, the kernel closes the descriptors that come with READY.
+        if not (data := box.channel.recv(4096)):
+            return _failure(box.last_words() or b"its first process died")
+        for kind, _, payload in decoder.feed(data):
+            if kind == wire.READY:
+                return ""
+            if kind == wire.FAILED:
+                return _failure(payload)
+    raise TimeoutError
+
+
+def _failure(said: bytes) -> str:
+    return f"could not build the sandbox: {said[-1000:].decode(errors='replace').strip()}"

@@ -8,9 +8,9 @@ import subprocess
 
 from ringfence.backends import launching, scratch
 from ringfence.errors import PolicyError, SandboxError
-from ringfence.plan import environment, system
+from ringfence.plan import system
 from ringfence.plan.access import home_folder
-from ringfence.plan.callers_python import callers_python
+from ringfence.plan.system import callers_python
 from ringfence.policy import Policy
 
 START_TIME = 120  # seconds, most of which only heavy preloads need
@@ -21,8 +21,8 @@ _known: dict[object, tuple[system.Interpreter, object]] = {}
 
 def variables(policy: Policy) -> dict[str, str]:
     """What the guest's interpreter starts with. `HOME` leads it to the user's own packages."""
-    env = {**environment.PYTHON, "HOME": home_folder(), "PATH": ":".join(system.PATH)}
-    return env | environment.thread_counts(policy) if policy.preload else env
+    env = {**system.PYTHON, "HOME": home_folder(), "PATH": ":".join(system.PATH)}
+    return env | system.thread_counts(policy) if policy.preload else env
 
 
 def describe(policy: Policy) -> system.Interpreter:

@@ -11,10 +11,10 @@ from ringfence.backends import host
 from ringfence.backends.meter import Limits
 from ringfence.backends.plan_cache import CachedBlueprint, is_plain
 from ringfence.errors import Unavailable
-from ringfence.linux import cgroup, landlock, seccomp
+from ringfence.linux import cgroup_host, landlock, seccomp
 from ringfence.linux.mounts import STAGE, Mount
 from ringfence.paths import nearest, within
-from ringfence.plan import base_mounts, layout
+from ringfence.plan import layout, mount_tree
 from ringfence.plan.network_config import NetworkConfig
 from ringfence.plan.protected import covers
 from ringfence.policy import Policy
@@ -86,10 +86,10 @@ class IsolatedBlueprint(CachedBlueprint):
         self._watched = [
             (s.source, s.identity) for s in isolation.layout.mounts if s.source in changing
         ]
-        self._watched += [(disk, base_mounts.identity(disk))] if disk else []
+        self._watched += [(disk, mount_tree.identity(disk))] if disk else []
 
-    def find_groups(self) -> cgroup.Cgroups:
-        return cgroup.find()
+    def find_groups(self) -> cgroup_host.Cgroups:
+        return cgroup_host.find()
 
     def explain(self, note: bytes) -> Denial | None:
         from ringfence.backends.explanation import explain
@@ -189,7 +189,7 @@ class IsolatedBlueprint(CachedBlueprint):
             "cwd": isolation.layout.cwd,
             "network": isolation.network_config.mode,
             "ports": (isolation.network_config.ports, isolation.network_config.local_ports),
-            "observed": seccomp.rules.path_calls(os.uname().machine) if policy.explain else None,
+            "observed": seccomp.path_calls(os.uname().machine) if policy.explain else None,
             "supervisor": self._supervisor,
             "tools": isolation.layout.tools,
             "seed": isolation.layout.seed,

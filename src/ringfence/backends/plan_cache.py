@@ -1,16 +1,21 @@
-"""Remembers blueprints, so that equal walls share one pool, and most needn't be planned again."""
+"""Remembers blueprints, so that equal walls share one pool, and most needn't be planned again.
+
+What the back ends that need Linux share. Each imports the rest of itself only there.
+"""
 
 from __future__ import annotations
 
 import operator
 import os
+import sys
 import threading
 from abc import abstractmethod
 from collections.abc import Callable
 
-from ringfence.backends.base import Blueprint
+from ringfence.backends.base import Backend, Blueprint, Finding
+from ringfence.errors import Unavailable
 from ringfence.plan import network_config
-from ringfence.plan.network_config import Needs
+from ringfence.plan.network_config import NO_NEEDS, Needs
 from ringfence.platform import portable
 from ringfence.policy import Policy
 
@@ -74,3 +79,29 @@ class PlanCache:
 def _plain_key(policy: Policy, needs: Needs) -> object:
     user = os.geteuid(), os.environ.get("HOME"), "non_root" in policy.named
     return shape(policy), user, network_config.plan(policy, needs), needs
+
+
+class LinuxBackend(Backend):
+    def __init__(self) -> None:
+        self.plan_cache = PlanCache()
+
+    @abstractmethod
+    def draw(self, policy: Policy, needs: Needs) -> Blueprint:
+        """`prepare`, on Linux."""
+
+    @abstractmethod
+    def examine(self) -> list[Finding]:
+        """`diagnose`, on Linux."""
+
+    def prepare(self, policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:
+        if sys.platform != "linux":
+            raise Unavailable(f"it needs Linux, and this is {sys.platform}; use a Linux VM")
+        return self.draw(policy, needs)
+
+    def prepared(self, policy: Policy, needs: Needs) -> Blueprint | None:
+        return self.plan_cache.recall(policy, needs)
+
+    def diagnose(self) -> list[Finding]:
+        if sys.platform != "linux":
+            return [Finding("Linux", False, f"this is {sys.platform}", "Use a Linux VM.")]
+        return self.examine()

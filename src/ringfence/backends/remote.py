@@ -17,13 +17,13 @@ from ringfence.backends.base import Box, Sample
 from ringfence.backends.launching import PACKAGE
 from ringfence.errors import SandboxError, Unavailable
 from ringfence.guest import wire
-from ringfence.plan import environment, gitsettings, trust
+from ringfence.plan import gitsettings, network_config, system
 from ringfence.plan.network_config import EXPLICIT_ADDRESS, NetworkConfig, proxy_variables
 from ringfence.policy import Policy
 
 _SENT = (
-    "errors guest/* guest/files/* guest/python/* linux/* linux/cgroup/* safefs/__init__ "
-    "safefs/folders platform/__init__ platform/sockets backends/__init__ backends/e2b/__init__ "
+    "errors guest/* guest/files/* guest/python/* linux/* safefs/__init__ "
+    "safefs/folders platform/__init__ backends/__init__ backends/e2b/__init__ "
     "backends/e2b/guest backends/e2b/shim backends/docker/__init__ backends/docker/counters "
     "backends/docker/remote_guest backends/wrapped/__init__ backends/wrapped/inspection"
 )
@@ -47,12 +47,12 @@ def base_files(
     texts, env = gitsettings.defaults(top)
     if network.mode == "proxy":
         texts[bundle := f"{top}/certificates.pem"] = network.certificates + network.authority
-        env |= trust.variables(bundle)
+        env |= network_config.variables(bundle)
         env |= {"RINGFENCE_PROXY": EXPLICIT_ADDRESS, **proxy_variables()}
     if tools:
         module = f"{top}/python/ringfence_tools.py"
         texts[module] = _sources()["ringfence.guest.tools"]
-        texts[f"{top}/bin/ringfence-tool"] = environment.runner("python", "-I", "-S", module)
+        texts[f"{top}/bin/ringfence-tool"] = system.runner("python", "-I", "-S", module)
         env["PYTHONPATH"] = os.path.dirname(module)
     return texts, env
 

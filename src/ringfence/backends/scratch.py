@@ -1,15 +1,23 @@
-"""Scratch folders on the host's disk."""
+"""Scratch folders on the host's disk.
+
+The mount points that a second box makes in folders that it shares, and must take away again.
+"""
 
 import atexit
 import contextlib
 import errno
 import itertools
 import os
+import stat
 import threading
 import time
+from collections.abc import Iterable
 
 from ringfence import state
+from ringfence.linux import calls
 from ringfence.linux.lease import Lease, abandoned
+from ringfence.linux.mounts import Mount
+from ringfence.paths import within
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _EXIT_TRIES = 50
@@ -133,3 +141,38 @@ def _forget_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_in_child)
+
+
+class MountPoints:
+    def __init__(self, scratch: int, shared: dict[str, str], mounts: Iterable[Mount]) -> None:
+        """Notes which of them aren't there yet. `shared` gives each target's name in `scratch`."""
+        self._scratch = os.dup(scratch)
+        self._paths: set[str] = set()
+        for step in mounts:
+            for target, name in shared.items():
+                if step.ours and within(step.target, target):
+                    path = name + step.target[len(target) :]
+                    while path != name and not os.access(
+                        path, os.F_OK, dir_fd=scratch, follow_symlinks=False
+                    ):
+                        self._paths.add(path)
+                        path = os.path.dirname(path)
+
+    def erase(self) -> None:
+        """What a program has put in or beside them stays. The folders are hostile."""
+        scratch, self._scratch = self._scratch, -1
+        if scratch < 0:
+            return
+        for path in sorted(self._paths, reverse=True):
+            with contextlib.suppress(OSError):
+                above, name = os.path.split(path)
+                folder = calls.locate(scratch, above)
+                try:
+                    found = os.lstat(name, dir_fd=folder)
+                    if stat.S_ISDIR(found.st_mode):
+                        os.rmdir(name, dir_fd=folder)
+                    elif stat.S_ISLNK(found.st_mode) or not found.st_size:
+                        os.unlink(name, dir_fd=folder)
+                finally:
+                    os.close(folder)
+        os.close(scratch)

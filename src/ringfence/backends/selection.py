@@ -4,19 +4,111 @@
 refuses it even an empty box. Any other failure is an error, so that neither a shortage nor a file
 that a sandbox left can bring about a weaker wall. For the same reason, what is learnt stays in
 this process's memory.
+
+The back ends by name: ours, and those that other distributions register.
 """
 
+from __future__ import annotations
+
+import functools
 import time
 from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
-from ringfence.backends import registry
 from ringfence.backends.base import LEVELS, Backend, Blueprint
-from ringfence.errors import Unavailable
+from ringfence.errors import PolicyError, Unavailable
 from ringfence.plan.network_config import NO_NEEDS, Needs
 from ringfence.platform import portable
 from ringfence.policy import Policy
 from ringfence.policy.fields import FIELDS
-from ringfence.policy.wording import quote
+from ringfence.policy.values import quote, suggest
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+
+GROUP = "ringfence.backends"
+AUTOMATIC = (
+    "native",
+    "bubblewrap",
+    "landlock",
+    "seatbelt",
+    "firejail",
+    "docker",
+    "podman",
+    "gvisor",
+)
+"""In the order that "auto" tries them."""
+VIRTUAL = ("qemu", "firecracker")
+"""Like wasm, tried only if `isolation` asks. Every other back end runs only when it is named."""
+
+_OURS = {
+    "native": "native:Native",
+    "bubblewrap": "bubblewrap:Bubblewrap",
+    "landlock": "landlock:Landlock",
+    "seatbelt": "seatbelt:Seatbelt",
+    "firejail": "firejail:Firejail",
+    "docker": "docker.docker:Docker",
+    "podman": "docker.podman:Podman",
+    "gvisor": "gvisor.backend:Gvisor",
+    "qemu": "vm.qemu.backend:Qemu",
+    "firecracker": "vm.firecracker.backend:Firecracker",
+    "wasm": "wasm.backend:Wasm",
+    "basic": "basic:Basic",
+    "e2b": "e2b.backend:E2B",
+    "none": "none:Unconfined",
+}
+
+
+def names() -> list[str]:
+    """Ours, then the registered ones, whether or not they work here."""
+    return [*_OURS, *sorted({entry.name for entry in _entries()})]
+
+
+@functools.cache
+def load(name: str) -> Backend:
+    if name not in _OURS:
+        return _load_registered(name)
+    path, _, kind = _OURS[name].partition(":")
+    module = __import__(f"ringfence.backends.{path}", fromlist=[kind])
+    backend: Backend = getattr(module, kind)()
+    return backend
+
+
+def _entries() -> list[EntryPoint]:
+    # The import alone takes longer than starting a sandbox, so our own names never get here.
+    from importlib.metadata import entry_points
+
+    taken = {"auto", *_OURS}
+    return [entry for entry in entry_points(group=GROUP) if entry.name not in taken]
+
+
+def _load_registered(name: str) -> Backend:
+    entries = [entry for entry in _entries() if entry.name == name]
+    if not entries:
+        raise PolicyError(f"backend: unknown {quote(name)}; {suggest(name, ['auto', *names()])}")
+    owners = " and ".join(sorted(e.dist.name if e.dist else e.value for e in entries))
+    if len(entries) > 1:
+        raise Unavailable(f"backend: {quote(name)} is registered by {owners}; uninstall one")
+    try:
+        return _instantiate(entries[0])
+    except (Exception, SystemExit) as error:
+        raise Unavailable(
+            f"backend: {quote(name)} from {owners} is broken ({type(error).__name__}: {error}); "
+            f"upgrade or uninstall {owners}"
+        ) from error
+
+
+def _instantiate(entry: EntryPoint) -> Backend:
+    kind = entry.load()
+    if not (isinstance(kind, type) and issubclass(kind, Backend)):
+        raise TypeError(f"{entry.value} is not a subclass of ringfence.backends.base.Backend")
+    if kind.name != entry.name:
+        raise ValueError(f"its class is named {quote(kind.name)}")
+    if kind.level not in (*LEVELS, "wasm"):
+        raise ValueError(f"its level is {quote(kind.level)}, not one of {', '.join(LEVELS)}, wasm")
+    return kind()
+
 
 RETRY_AFTER = 300.0  # seconds until a back end that was passed over gets another try
 REMEMBERED = 256
@@ -54,7 +146,7 @@ def prepared(policy: Policy, needs: Needs) -> Blueprint | None:
         return _named(policy).prepared(policy, needs)
     for name in _candidates(policy):
         if not _known_refusal(name, policy, needs):
-            backend = registry.load(name)
+            backend = load(name)
             if _reaches(backend.level, policy.isolation) and not _unknown_field(backend, policy):
                 return backend.prepared(policy, needs)
     return None
@@ -77,7 +169,7 @@ def confirm(name: str, policy: Policy) -> None:
 
 def rules_out(name: str, policy: Policy) -> bool:
     """A box has failed to start. Whether the host is why, and `prepare` now has another answer."""
-    return _name(policy) == "auto" and bool(_examine(registry.load(name), policy))
+    return _name(policy) == "auto" and bool(_examine(load(name), policy))
 
 
 def _select(policy: Policy, needs: Needs) -> tuple[Backend, Blueprint]:
@@ -91,7 +183,7 @@ def _select(policy: Policy, needs: Needs) -> tuple[Backend, Blueprint]:
     reasons, weaker = [], []
     for name in _candidates(policy):
         if not (reason := _known_refusal(name, policy, needs)):
-            backend = registry.load(name)
+            backend = load(name)
             if not _reaches(backend.level, policy.isolation):
                 weaker.append(f"{name}: its level is {quote(backend.level)}")
                 continue
@@ -111,7 +203,7 @@ def _select(policy: Policy, needs: Needs) -> tuple[Backend, Blueprint]:
 
 
 def _candidates(policy: Policy) -> tuple[str, ...]:
-    return registry.VIRTUAL if policy.isolation == "vm" else registry.AUTOMATIC
+    return VIRTUAL if policy.isolation == "vm" else AUTOMATIC
 
 
 def _name(policy: Policy) -> str:
@@ -121,7 +213,7 @@ def _name(policy: Policy) -> str:
 
 
 def _named(policy: Policy) -> Backend:
-    backend = registry.load(_name(policy))
+    backend = load(_name(policy))
     waived = backend.name in ("none", "wasm") and "isolation" not in policy.named
     if not (waived or _reaches(backend.level, policy.isolation)):
         raise Unavailable(
@@ -143,9 +235,9 @@ def _unknown_field(backend: Backend, policy: Policy) -> str:
 def _pass_over(backend: Backend, policy: Policy, needs: Needs, reason: str) -> str:
     """Take note of what `backend.prepare` said, or raise if that is no ground to go on."""
     if _may_be_the_host(reason):
-        from ringfence.backends import trial
+        from ringfence.backends import host
 
-        trial.raise_if_shortage(backend, reason)
+        host.raise_if_shortage(backend, reason)
         key = _circumstances(backend.name, policy)
         # A trial would double what one run loses, so only a second policy pays for it.
         if key in _suspects:
@@ -161,9 +253,9 @@ def _examine(backend: Backend, policy: Policy) -> str:
     key = _circumstances(backend.name, policy)
     if key in _working:
         return ""
-    from ringfence.backends import trial
+    from ringfence.backends import host
 
-    problem = trial.attempt(backend, policy)
+    problem = host.attempt(backend, policy)
     if not problem:
         _working.add(key)
     if key in _working or not _may_be_the_host(problem):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ringfence.backends import direct
 from ringfence.backends.direct import DirectBlueprint, Isolation
 from ringfence.errors import Unavailable
-from ringfence.plan import trust
+from ringfence.plan import network_config
 from ringfence.plan.network_config import Needs, NetworkConfig
 from ringfence.policy import Policy
 
@@ -26,7 +26,7 @@ class _Unwalled(DirectBlueprint):
 
     def __init__(self, isolation: Isolation) -> None:
         super().__init__(
-            isolation._replace(network=NetworkConfig("host", certificates=trust.bundle()))
+            isolation._replace(network=NetworkConfig("host", certificates=network_config.bundle()))
         )
         able = direct.LIMITS | {"no_new_privileges": "prctl"}
         self.enforced = {

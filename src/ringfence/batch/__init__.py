@@ -10,10 +10,10 @@ from typing import Any
 from ringfence.batch.engine import Engine
 from ringfence.errors import PolicyError
 from ringfence.policy import Policy, resolve
-from ringfence.policy.wording import quote, suggest
+from ringfence.policy.values import quote, suggest
 from ringfence.result import Result
 from ringfence.sandbox.runtime import loop, waiting
-from ringfence.sandbox.runtime.sync_wrappers import iterate
+from ringfence.sandbox.runtime.waiting import iterate
 
 # For each worker, how many jobs may be started beyond the oldest result not yet taken. It is
 # what a slow job can be overtaken by, and so how many results can wait in memory.

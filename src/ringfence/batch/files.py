@@ -11,7 +11,7 @@ from ringfence.batch import results
 from ringfence.batch.jobs_file import Line, read_lines
 from ringfence.batch.results_file import open_results
 from ringfence.policy import Policy
-from ringfence.sandbox.runtime.sync_wrappers import iterate
+from ringfence.sandbox.runtime.waiting import iterate
 
 
 @dataclass

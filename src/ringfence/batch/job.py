@@ -8,7 +8,7 @@ from typing import Any
 from ringfence.errors import Denied, PolicyError, RingfenceError
 from ringfence.policy import Policy, resolve
 from ringfence.policy.fields import FIELDS
-from ringfence.policy.wording import quote, suggest
+from ringfence.policy.values import quote, suggest
 from ringfence.result import Result
 from ringfence.sandbox.one_shot import run_job
 

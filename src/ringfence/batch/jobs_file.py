@@ -14,7 +14,7 @@ from typing import Any
 from ringfence.errors import PolicyError
 from ringfence.policy.file import refuse_joined_paths
 from ringfence.policy.text import detect_encoding
-from ringfence.policy.wording import quote, spell
+from ringfence.policy.values import quote, spell
 
 MAX_LINE = 16 << 20  # Characters. It bounds memory, whatever the file holds.
 

@@ -13,7 +13,7 @@ from ringfence.audit import chain, reader
 from ringfence.cli.audit_log import audit_option, log_to_read
 from ringfence.cli.messages import print_json, printable, say
 from ringfence.errors import PolicyError
-from ringfence.policy.units import parse_time
+from ringfence.policy.values import parse_time
 
 _WIDEST = 200  # Characters of a summary.
 

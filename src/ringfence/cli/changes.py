@@ -13,7 +13,7 @@ import click
 
 from ringfence.cli.messages import say
 from ringfence.errors import PolicyError, RingfenceError, SandboxError
-from ringfence.policy.units import format_size
+from ringfence.policy.values import format_size
 from ringfence.result import Change
 from ringfence.workspace import report, store
 from ringfence.workspace.edits import listed, parents

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import click
 from click.shell_completion import CompletionItem
 
-from ringfence.policy.presets import PRESETS
+from ringfence.policy.model import PRESETS
 
 _PATHS = {"FILE", "PATH", "GLOB", "PROGRAM", "DEVICE", "IMAGE"}
 _PATH_ARGUMENTS = {"argv", "file", "path", "words"}
@@ -33,7 +33,7 @@ def _values(parameter: click.Parameter, ctx: click.Context, typed: str) -> list[
     if name == "preset":
         return offered(list(PRESETS), typed)
     if name == "backend":
-        from ringfence.backends.registry import names
+        from ringfence.backends.selection import names
 
         return offered(["auto", *names()], typed)
     if name == "argv" and typed and "/" not in typed and not ctx.params.get("argv"):

@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from ringfence import __version__
-from ringfence.backends import registry, selection
-from ringfence.backends.registry import AUTOMATIC
+from ringfence.backends import selection
+from ringfence.backends.selection import AUTOMATIC
 from ringfence.cli.messages import print_json, printable
 from ringfence.errors import RingfenceError
 from ringfence.policy import Policy
@@ -37,7 +37,7 @@ def command(as_json: bool) -> int:
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "uid": os.geteuid(),
         "auto": trial["backend"],
-        "backends": [_examine(name) for name in registry.names()],
+        "backends": [_examine(name) for name in selection.names()],
         "trial": trial,
     }
     if as_json:
@@ -59,7 +59,7 @@ def _examine(name: str) -> dict[str, Any]:
     entry: dict[str, Any] = {"name": name, "level": None, "automatic": name in AUTOMATIC}
     entry |= {"available": False, "problem": None, "enforced": {}, "findings": []}
     try:
-        backend = registry.load(name)
+        backend = selection.load(name)
         entry["level"] = backend.level
         entry["findings"] = [found._asdict() for found in backend.diagnose()]
         # One that is weaker than the default would count as missing.

@@ -58,7 +58,7 @@ class _LazyGroup(click.Group):
             return command
         if ctx.resilient_parsing:  # Shell completion asks about half-typed names.
             return None
-        from ringfence.policy.wording import quote, suggest
+        from ringfence.policy.values import quote, suggest
 
         ctx.fail(f"unknown command {quote(cmd_name)}; {suggest(cmd_name, COMMANDS)}")
 

@@ -10,9 +10,9 @@ _FIRST_COLLECTION = 100_000  # new objects; the imports make fewer, and next to 
 def begin() -> None:
     if sys.platform == "linux" and sys.argv[1:2] in _SANDBOXING:
         gc.set_threshold(_FIRST_COLLECTION)
-        from ringfence.sandbox.runtime import interrupts
+        from ringfence.sandbox.runtime import waiting
 
-        interrupts.spare_imports()
+        waiting.spare_imports()
         from ringfence.backends import fork_server
 
         fork_server.start_ahead()

@@ -42,7 +42,7 @@ def command(policy: Policy, commit: bool, ask: bool, expose: list[Port]) -> int:
 
 
 def _shell(policy: Policy) -> str:
-    from ringfence.plan.environment import shell
+    from ringfence.plan.system import shell
 
     if not policy.image:
         return shell()

@@ -11,7 +11,7 @@ from ringfence.gate.call import Call, Report, offered, target
 from ringfence.gate.grants import Grant
 from ringfence.gate.refusal import Refusal, describe
 from ringfence.gate.running import Blocking, running_loop
-from ringfence.policy.wording import quote, suggest
+from ringfence.policy.values import quote, suggest
 
 MAX_REQUEST = payload.MAX_SIZE
 

@@ -16,8 +16,7 @@ from ringfence.events import Request
 from ringfence.gate import payload
 from ringfence.gate.refusal import Refusal, describe, presentable
 from ringfence.gate.running import Outcome, Runner
-from ringfence.policy.units import format_size, format_time
-from ringfence.policy.wording import quote
+from ringfence.policy.values import format_size, format_time, quote
 
 if TYPE_CHECKING:
     from ringfence.gate.grants import Grant

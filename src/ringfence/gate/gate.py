@@ -19,7 +19,7 @@ from ringfence.gate.rates import Rate
 from ringfence.gate.refusal import Refusal
 from ringfence.gate.running import Awaiting, Blocking, Outcome, Runner
 from ringfence.gate.tool import FORMATS, Check, Tool
-from ringfence.policy.wording import quote, suggest
+from ringfence.policy.values import quote, suggest
 
 F = TypeVar("F", bound=Callable[..., Any])
 

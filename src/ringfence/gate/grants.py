@@ -12,8 +12,7 @@ from ringfence.errors import Busy, Denied, PolicyError
 from ringfence.gate import settings, tokens
 from ringfence.gate.rates import Rate
 from ringfence.gate.refusal import Refusal
-from ringfence.policy.units import format_time
-from ringfence.policy.wording import quote, suggest
+from ringfence.policy.values import format_time, quote, suggest
 
 if TYPE_CHECKING:
     from ringfence.gate.gate import Gate

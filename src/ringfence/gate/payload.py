@@ -6,7 +6,7 @@ from typing import Any
 
 from ringfence.gate import tokens
 from ringfence.gate.refusal import Refusal
-from ringfence.policy.units import MIB, format_size
+from ringfence.policy.values import MIB, format_size
 
 MAX_SIZE = MIB
 MAX_DEPTH = 32

@@ -5,8 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from ringfence.errors import PolicyError
-from ringfence.policy.units import parse_time
-from ringfence.policy.wording import quote
+from ringfence.policy.values import parse_time, quote
 
 SLICES = 64
 

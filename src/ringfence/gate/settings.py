@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable
 
 from ringfence.errors import PolicyError
-from ringfence.policy.units import parse_size, parse_time
-from ringfence.policy.wording import quote
+from ringfence.policy.values import parse_size, parse_time, quote
 
 
 def seconds(name: str, value: float | str | None) -> float:

@@ -13,7 +13,7 @@ import struct
 from typing import Callable  # noqa: UP035
 
 from ringfence.guest import wire
-from ringfence.platform.sockets import NO_SIGNAL
+from ringfence.platform import NO_SIGNAL
 
 MAX_CROSSINGS = 320
 WINDOW = 256 << 10  # bytes of one connection that may be unacknowledged

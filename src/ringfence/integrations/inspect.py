@@ -14,7 +14,7 @@ from pydantic import BaseModel, PrivateAttr
 from ringfence.errors import Denied, PolicyError, SandboxError
 from ringfence.integrations import _needs, _reports
 from ringfence.policy import Policy, format_size, resolve
-from ringfence.policy.wording import quote
+from ringfence.policy.values import quote
 from ringfence.sandbox import pool
 from ringfence.sandbox.files.api import READ_LIMIT
 from ringfence.sandbox.sandbox import AsyncSandbox

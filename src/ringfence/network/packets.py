@@ -9,7 +9,7 @@ import struct
 import sys
 from typing import Any
 
-from ringfence.platform.sockets import NO_SIGNAL
+from ringfence.platform import NO_SIGNAL
 
 _LENGTH = struct.Struct("=I")
 _BUFFER = 1 << 18  # macOS starts with 8 KiB.

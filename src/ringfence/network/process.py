@@ -11,9 +11,10 @@ import threading
 from typing import Any, BinaryIO
 
 import ringfence
-from ringfence import apart, imports
+from ringfence import imports
 from ringfence.linux import calls
 from ringfence.network import packets
+from ringfence.platform import portable
 
 _BOOT = "import sys; sys.path.append({!r}); from ringfence.network.proxy import main; main()"
 _PASSED = ("HOME", "LD_LIBRARY_PATH", "RES_OPTIONS", "LOCALDOMAIN")
@@ -43,7 +44,7 @@ def ensure() -> socket.socket:
                 (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
             ]
             argv = [sys.executable, "-P", "-c", boot, str(os.getpid())]
-            _pid = apart.spawn(argv, env, actions)
+            _pid = portable.spawn(argv, env, actions)
         _control, _generation = ours, _generation + 1
         return ours
 

@@ -13,8 +13,8 @@ from ringfence.errors import PolicyError
 from ringfence.git.shown import INDEX, ShownFile
 from ringfence.guest.files import globs
 from ringfence.paths import nearest, within
-from ringfence.plan import protected, repository
-from ringfence.plan.callers_python import tools_own
+from ringfence.plan import protected
+from ringfence.plan.system import tools_own
 from ringfence.policy import Policy, source_file
 
 MAX_HIDDEN = 4096
@@ -179,7 +179,7 @@ def _named_paths(policy: Policy) -> tuple[list[str], dict[str, str], dict[str, s
 def _repository(policy: Policy, workspace: str, home: str) -> tuple[str | None, str | None]:
     """The checkout's top and its git folder, each only if it is to be opened with `workspace`."""
     whole = policy.whole_repository
-    found = repository.around(workspace, home) if whole else repository.at(workspace)
+    found = protected.around(workspace, home) if whole else protected.at(workspace)
     if not found or within(found.git_folder, workspace):
         return None, None
     stores = [f"{home}/{name}" for name in IN_HOME] + [state.state_root()]
@@ -223,7 +223,7 @@ def _dot_entries(
 
 def _in_tools(policy: Policy, modes: dict[str, str], withheld: list[str]) -> list[str]:
     """The user's own files in the tools that a preset found, unless another grant opens them."""
-    from ringfence.policy.toolchains import private_files
+    from ringfence.plan.toolchains import private_files
 
     tools = {os.path.realpath(path) for path in policy._found.intersection(policy.read)}
     others = modes.keys() - tools

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ringfence import credential_names, state
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.paths import nearest, within
-from ringfence.plan import repository
+from ringfence.plan import protected
 from ringfence.platform import portable
 from ringfence.safefs import listing
 
@@ -167,7 +167,7 @@ def _is_barred(path: str) -> bool:
 def _untracked(paths: Collection[str], named: Collection[str]) -> list[str]:
     by_checkout: dict[str | None, list[str]] = {}
     for path in paths:
-        by_checkout.setdefault(repository.nearest_top(os.path.dirname(path)), []).append(path)
+        by_checkout.setdefault(protected.nearest_top(os.path.dirname(path)), []).append(path)
     shown = set(named)
     for top, inside in by_checkout.items():
         staged = _staged(top, inside) if top else {}
@@ -195,7 +195,7 @@ def _folders_above(path: str) -> Iterator[str]:
 def _staged(top: str, paths: list[str]) -> dict[str, Staged]:
     """The checkout's index entries at or beneath `paths`. One that can't be read has none."""
     names = tuple(sorted(os.fsencode(path[len(top) + 1 :]) for path in paths))
-    folder = repository.own_git_folder(top)
+    folder = protected.own_git_folder(top)
     found, shared = _read_index(f"{folder}/index", names)
     if shared:
         # The newer half may have dropped or replaced any of these, so only their hashes count.
@@ -218,7 +218,7 @@ def _parse_index(
 ) -> tuple[dict[bytes, Staged], str | None]:
     from ringfence.git import index
 
-    return index.staged(repository.read_file(path, index.MAX_SIZE), names)
+    return index.staged(protected.read_file(path, index.MAX_SIZE), names)
 
 
 def _is_tracked(path: str, entry: Staged) -> bool:
@@ -227,7 +227,7 @@ def _is_tracked(path: str, entry: Staged) -> bool:
     with contextlib.suppress(OSError, ValueError):
         if stat.S_ISLNK(os.lstat(path).st_mode):
             return True
-        data = repository.read_file(path, _MAX_HASHED)
+        data = protected.read_file(path, _MAX_HASHED)
         kind = "sha1" if len(entry.id) == 20 else "sha256"
         for text in (data, data.replace(b"\r\n", b"\n")):
             if hashlib.new(kind, b"blob %d\0%s" % (len(text), text)).digest() == entry.id:

@@ -11,10 +11,9 @@ from ringfence.git.shown import ShownFile
 from ringfence.linux import landlock
 from ringfence.linux.mounts import STAGE, Mount
 from ringfence.paths import nearest, within
-from ringfence.plan import base_mounts, environment, gitsettings, python_files, system, trust
+from ringfence.plan import gitsettings, mount_tree, network_config, python_files, system
 from ringfence.plan.access import Access, home_folder, trace
-from ringfence.plan.base_mounts import OUR_MODULES, OUR_PROGRAMS, TRUSTED, identity
-from ringfence.plan.mount_tree import Tree
+from ringfence.plan.mount_tree import OUR_MODULES, OUR_PROGRAMS, TRUSTED, Tree, identity
 from ringfence.plan.network_config import EXPLICIT_ADDRESS, NetworkConfig
 from ringfence.policy import Policy
 from ringfence.policy.model import wanted_home
@@ -106,7 +105,7 @@ def plan(
             tree.pin_ancestors(path)
             if path not in layered and any(within(each, path) for each in edited):
                 tree.add(tree.mounts[path]._replace(kind="overlay"))
-    for step in base_mounts.network_files(network):
+    for step in mount_tree.network_files(network):
         if not tree.shows(step.target):
             tree.add(step)
         elif network.mode == "proxy":
@@ -116,10 +115,10 @@ def plan(
                 tree.add(step._replace(kind="cover", target=real))
     executable = runtime.python.executable
     if inside:
-        programs = base_mounts.images_programs(inside, user, home)
+        programs = mount_tree.images_programs(inside, user, home)
     else:
-        programs = base_mounts.hosts_programs(user, users_home, executable)
-    for step in (*programs, *base_mounts.kernel_files(policy, user)):
+        programs = mount_tree.hosts_programs(user, users_home, executable)
+    for step in (*programs, *mount_tree.kernel_files(policy, user)):
         if not tree.around(step.target, granted) and step.target not in tree.mounts:
             tree.add(step)
     for path in access.protected:
@@ -136,9 +135,9 @@ def plan(
         taken = link in tree.mounts or (inside and inside.has_folder(link))
         if not (tree.shows(link) or taken) and (link in python_links or not nearest(link, hidden)):
             tree.add(Mount("link", link, text))
-    for step in base_mounts.tool_files(inside.python if inside else (executable,)) if tools else ():
+    for step in mount_tree.tool_files(inside.python if inside else (executable,)) if tools else ():
         tree.add(step)
-    git_files, git_variables = gitsettings.plan(base_mounts.OURS, policy, access)
+    git_files, git_variables = gitsettings.plan(mount_tree.OURS, policy, access)
     for path, text in git_files.items():
         tree.add(Mount("text", path, text, folder=False))
     if var_temp and not inside and tree.is_free(_VAR_TEMP):
@@ -157,16 +156,16 @@ def plan(
     usual = inside.search if inside else [os.path.dirname(executable), *system.PATH]
     search = [*ours, *usual]
     search += [f"{home}/.local/bin"] if user_site else []
-    env = environment.variables(policy, user=user.name, home=users_home, temp=temp, path=search)
-    env |= git_variables | environment.for_pip(files.interpreter.packages)
+    env = system.variables(policy, user=user.name, home=users_home, temp=temp, path=search)
+    env |= git_variables | system.for_pip(files.interpreter.packages)
     if access.dot_entries_of:
-        env |= environment.caches(temp)
+        env |= system.caches(temp)
     if own_home and user_site:  # Python was started with the caller's home, and looks there.
         env["PYTHONUSERBASE"] = f"{home}/.local"
     if inside:
         env |= {"SHELL": inside.shell, **inside.image.env, "PATH": env["PATH"]}
     if network.mode != "none":
-        env |= trust.variables(TRUSTED)
+        env |= network_config.variables(TRUSTED)
     if network.mode == "proxy":
         env["RINGFENCE_PROXY"] = EXPLICIT_ADDRESS
     if tools:

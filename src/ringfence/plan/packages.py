@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 
 from ringfence.paths import within
-from ringfence.plan import environment
+from ringfence.plan import system
 from ringfence.plan.system import Interpreter
 
 # The host's own commands, such as pytest, name its interpreter, and must see the layer as well.
@@ -49,7 +49,7 @@ def files(top: str, python: Interpreter, inside: Callable[[str], str]) -> dict[s
         **({f"{site}/~copied.pth": f"import sys; sys.path += {copied!a}\n"} if copied else {}),
         # These are read in order of name, and what was installed inside comes first.
         f"{site}/~host.pth": f"import site{seen}\n",
-        f"{top}/bin/pip": environment.runner(f"{top}/bin/python", "-m", "pip"),
+        f"{top}/bin/pip": system.runner(f"{top}/bin/python", "-m", "pip"),
     }
 
 

@@ -20,7 +20,7 @@ from ringfence.linux import landlock, seccomp
 from ringfence.linux.mounts import STAGE, WHITEOUT, Mount
 from ringfence.linux.seccomp import supervised
 from ringfence.paths import nearest, within
-from ringfence.plan import endpoints, hiding, supervision
+from ringfence.plan import supervision
 from ringfence.plan.access import Access
 from ringfence.plan.layout import Layout
 from ringfence.policy import Policy
@@ -56,7 +56,7 @@ class Supervision:
         """What is left for the mounts to hold."""
         access = self._access
         if self._guard.shows_endpoints and not self._opens_all:
-            return endpoints.masked(access)
+            return supervision.masked(access)
         return access._replace(protected=self._guard.read_only()) if self.guards else access
 
     def added_to(self, isolation: Isolation) -> Isolation:
@@ -119,7 +119,7 @@ class Supervision:
         }
         return {
             **supervision.calls([*self.calls, *table.FOR_SIGNALS]),
-            **hiding.plan(self._access),
+            **supervision.plan(self._access),
             "view": vars(self._view(layout)),
             "guards": self.guards,
             "grants": supervision.encoded(path for path, _ in self._access.grants),
@@ -132,7 +132,7 @@ class Supervision:
             "new credentials": guard.new_credentials(),
             "listings": os.fsencode(f"{PRIVATE_LAYER}/listings"),
             "explain": explain,
-            "observed": seccomp.rules.path_calls(seccomp.machine()) if explain else {},
+            "observed": seccomp.path_calls(seccomp.machine()) if explain else {},
             "landlock": landlock.abi(),
             # Namespaces see to the rest of what a supervisor can do.
             "network": "host",

@@ -1,16 +1,23 @@
-"""Plans the supervisor's guard over the host's folders, for `native` and `landlock`."""
+"""Plans the supervisor's guard over the host's folders, for `native` and `landlock`.
+
+The part of a supervisor's plan that keeps hidden paths in place, and unchanged for git.
+
+Finds the host's FIFOs and unix sockets in granted folders, for walls that have no supervisor.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import re
+import stat
 from collections.abc import Iterable
 from typing import Any
 
 from ringfence.git.shown import CONFIG, INDEX, LOG
 from ringfence.guest.supervisor import table
-from ringfence.linux import seccomp
+from ringfence.linux import landlock, seccomp
 from ringfence.linux.seccomp.numbers import numbers
 from ringfence.paths import nearest
 from ringfence.plan import protected
@@ -189,3 +196,57 @@ def _has_program(top: str) -> bool:
     return len(paths) > _MOST_SEARCHED or any(
         os.path.isfile(path) and os.access(path, os.X_OK) for path in paths
     )
+
+
+def plan(access: Access) -> dict[str, Any]:
+    """The arguments of the supervisor's `Immovable` and `Indexes`."""
+    modes = dict[str, str](access.grants)
+
+    def around(path: str) -> str | None:
+        return modes.get(nearest(os.path.dirname(path), modes))
+
+    hidden = {*access.hidden, *access.withheld} - modes.keys()
+    return {
+        "immovable": {
+            os.fsencode(path): (path in hidden, mode == "overlay")
+            for path in sorted({*hidden, *modes})
+            if (mode := around(path)) in ("overlay", "write")
+        },
+        "indexes": {
+            os.fsencode(file.path): (file.skipped, around(file.path) == "overlay")
+            for file in access.git_files
+            if file.kind == INDEX
+        },
+    }
+
+
+MAX_SEARCHED = 100_000  # names, the shallowest first
+MAX_MASKED = 256
+
+
+def masked(access: Access) -> Access:
+    """`access`, with those withheld that are there now and that the policy doesn't name."""
+    kinds = [stat.S_IFIFO, *[stat.S_IFSOCK] * (landlock.abi() < landlock.FIRST_WITH_CONNECT)]
+    skipped = {*access.hidden, *access.withheld, *(path for path, _ in access.grants)}
+    folders = [path for path, mode in access.grants if mode != "overlay" and path != "/sys"]
+    found, left = [], MAX_SEARCHED
+    for folder in folders:
+        with contextlib.suppress(OSError), os.scandir(folder) as scan:
+            for entry in itertools.islice(scan, left):
+                left -= 1
+                if entry.is_file(follow_symlinks=False) or entry.path in skipped:
+                    continue
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+                elif not entry.is_symlink() and _kind(entry) in kinds:
+                    found.append(entry.path)
+        if not left:
+            break
+    return access._replace(withheld=[*access.withheld, *found[:MAX_MASKED]])
+
+
+def _kind(entry: os.DirEntry[str]) -> int:
+    try:
+        return stat.S_IFMT(entry.stat(follow_symlinks=False).st_mode)
+    except OSError:
+        return 0

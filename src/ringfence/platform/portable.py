@@ -1,13 +1,17 @@
 """All that the host's side does in one way on Windows and in another elsewhere.
 
 Only `wasm` runs on Windows, so the other back ends call the system directly.
+
+Starting a process of our own, out of the reach of the caller's terminal and signal settings.
 """
 
 import contextlib
 import os
+import signal
 import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from ringfence.errors import Unavailable
 
@@ -136,3 +140,18 @@ def system_variables() -> dict[str, str]:
     """Those that no program of ours starts without."""
     names = ("SYSTEMROOT", "PROCESSOR_ARCHITECTURE") if WINDOWS else ()
     return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def spawn(argv: Sequence[str], env: Mapping[str, str], actions: Sequence[tuple[Any, ...]]) -> int:
+    """Returns its pid. `actions` are those of `os.posix_spawn`."""
+    common: dict[str, Any] = {
+        "file_actions": actions,
+        "setsigmask": (),
+        "setsigdef": signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
+    }
+    try:
+        return os.posix_spawn(argv[0], list(argv), env, setsid=True, **common)
+    except NotImplementedError:
+        # Conda's Pythons, uv's and some on macOS can't. A group is enough to miss Ctrl-C, and each
+        # job starts a session of its own.
+        return os.posix_spawn(argv[0], list(argv), env, setpgroup=0, **common)

@@ -18,7 +18,7 @@ from collections.abc import Container, Iterable, Iterator
 from typing import BinaryIO
 
 from ringfence import state
-from ringfence.backends.disk_usage import ENTRY_COST, DiskUsage
+from ringfence.backends.meter import ENTRY_COST, DiskUsage
 from ringfence.errors import SandboxError
 from ringfence.paths import within
 from ringfence.plan.access import Access

@@ -10,9 +10,9 @@ from typing import Any
 from ringfence.errors import PolicyError
 from ringfence.policy.fields import FIELDS, parse_fields
 from ringfence.policy.kinds import items
-from ringfence.policy.presets import check_preset
+from ringfence.policy.model import check_preset
 from ringfence.policy.text import decode
-from ringfence.policy.wording import quote, spell, suggest
+from ringfence.policy.values import quote, spell, suggest
 
 VERSION = 1
 _LARGEST = 16 * 2**20

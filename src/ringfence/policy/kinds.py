@@ -7,9 +7,16 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ringfence.errors import PolicyError
-from ringfence.policy.units import format_size, format_time, parse_size, parse_time
-from ringfence.policy.variables import Variables
-from ringfence.policy.wording import quote, spell, suggest
+from ringfence.policy.values import (
+    Variables,
+    format_size,
+    format_time,
+    parse_size,
+    parse_time,
+    quote,
+    spell,
+    suggest,
+)
 
 # A parser gets a value, and the folder that relative paths start from ("" for the current one).
 Parser = Callable[[object, str], Any]

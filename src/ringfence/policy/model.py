@@ -1,4 +1,9 @@
-"""The `Policy` value, and the rules for changing one."""
+"""The `Policy` value, and the rules for changing one.
+
+Fields that are each fine, and can't hold together.
+
+Ready-made policies.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +13,112 @@ from operator import itemgetter
 from typing import Any, NamedTuple, NoReturn
 
 from ringfence.errors import PolicyError
-from ringfence.policy.contradictions import ENTANGLED, refuse_contradictions
-from ringfence.policy.fields import FIELDS, PER_RUN, Fields, parse_fields, suggest_field
-from ringfence.policy.network import Secret
-from ringfence.policy.presets import check_preset, preset_fields
-from ringfence.policy.wording import quote
+from ringfence.policy.fields import FIELDS, PER_RUN, Fields, Secret, parse_fields, suggest_field
+from ringfence.policy.values import quote, spell, suggest
+
+# A change that touches none of these needs no second look.
+_PROXIED = ("allow_hosts", "deny_hosts", "pin_hosts", "secrets", "bandwidth")
+ENTANGLED = frozenset(
+    {"workspace", "workspace_mode", "read", "write", "hide", "read_only", "host_network", *_PROXIED}
+)
+
+
+def refuse_contradictions(policy: Fields) -> None:
+    """Raise `PolicyError` for the first pair of fields that disagree."""
+    for name in _PROXIED if policy.host_network else ():
+        if getattr(policy, name):
+            raise PolicyError(
+                f"host_network contradicts {name}, since the host's network isn't filtered; "
+                'use allow_hosts=["*"] in its place'
+            )
+    if policy.read_only and policy.write:
+        raise PolicyError(
+            f"read_only contradicts write, which names {quote(policy.write[0])}; "
+            "move the path to read, or turn read_only off"
+        )
+    if policy.read_only and policy.workspace_mode == "write":
+        raise PolicyError(
+            'read_only contradicts workspace_mode="write"; '
+            'use workspace_mode="read", or turn read_only off'
+        )
+    if both := set(policy.read).intersection(policy.write):
+        raise PolicyError(
+            f"{quote(min(both))} is in both read and write; keep it in one (write allows reading)"
+        )
+    if policy.workspace is None:
+        return
+    if policy.workspace_mode == "read" and policy.workspace in policy.write:
+        raise PolicyError(
+            f'write names the workspace {quote(policy.workspace)}, yet workspace_mode is "read"; '
+            "take it out of write, or change workspace_mode"
+        )
+    for entry in policy.hide:
+        if _covers(entry, policy.workspace):
+            raise PolicyError(
+                f"hide: {quote(entry)} would hide the workspace {quote(policy.workspace)}; "
+                "hide something narrower, or choose another workspace"
+            )
+
+
+def _covers(entry: str, workspace: str) -> bool:
+    """Whether an entry of `hide` matches the workspace or a folder above it."""
+    from fnmatch import fnmatchcase
+
+    pattern = os.path.normpath(os.path.join(workspace, entry)).rstrip("/").split("/")
+    parts = workspace.rstrip("/").split("/")
+    return len(pattern) <= len(parts) and all(
+        part == glob or fnmatchcase(part, glob) for part, glob in zip(parts, pattern, strict=False)
+    )
+
+
+_UNHURRIED = {"timeout": None, "cpu_time": None, "output": None}
+
+PRESETS: dict[str, dict[str, object]] = {
+    "default": {},
+    "strict": {
+        "isolation": "container",
+        "read_only": True,
+        "noexec": True,
+        "redact": True,
+        "timeout": 10,
+        "cpu_time": 5,
+        "memory": "64MiB",
+        "processes": 1,
+    },
+    "dev": {
+        "workspace_mode": "write",
+        "whole_repository": True,
+        **_UNHURRIED,
+        "memory": "4GiB",
+        "disk": "20GiB",
+        "processes": 1024,
+        "git_settings": True,
+    },
+    "service": {"workspace": None, **_UNHURRIED, "memory": "1GiB"},
+    "trust-low": {"workspace": None, "read_only": True, "tools": "read_only"},
+    "trust-medium": {"write": ("~",), "tools": "approved"},
+    # Measuring what was written would mean walking every disk.
+    "trust-high": {"write": ("/",), "host_network": True, "tools": "all", "disk": None},
+}
+
+
+def check_preset(name: object) -> str:
+    """A preset's name as the table spells it."""
+    if isinstance(name, str) and (spelt := spell(name).replace("_", "-")) in PRESETS:
+        return spelt
+    raise PolicyError(f"unknown preset {quote(name)}; {suggest(name, PRESETS)}")
+
+
+def preset_fields(name: str) -> dict[str, object]:
+    """The fields that a preset sets. Those of "dev" depend on the caller's tools."""
+    name = check_preset(name)
+    if name != "dev":
+        return PRESETS[name]
+    from ringfence.plan.toolchains import PASSED_VARIABLES, tool_folders
+
+    found = {"read": tool_folders(), "pass_env": PASSED_VARIABLES}
+    return PRESETS[name] | found
+
 
 _COLLECTIONS = {name: row.kind.combine for name, row in FIELDS.items() if row.kind.combine}
 _PROTECTIONS = {name: add for name, add in _COLLECTIONS.items() if FIELDS[name].protects}

@@ -20,8 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from ringfence.backends.base import Blueprint, Box
 from ringfence.errors import PolicyError, SandboxError, printable
 from ringfence.guest import wire
-from ringfence.platform import portable
-from ringfence.platform.sockets import CLOSE_ON_EXEC, NO_SIGNAL
+from ringfence.platform import CLOSE_ON_EXEC, NO_SIGNAL, portable
 from ringfence.policy import format_size
 from ringfence.sandbox.runtime import loop
 from ringfence.sandbox.runtime.waiting import Condition

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any
 
 from ringfence.errors import PolicyError
 from ringfence.events import Request
-from ringfence.plan import network_config, trust
+from ringfence.plan import network_config
 from ringfence.plan.network_config import Needs
-from ringfence.platform.sockets import NO_SIGNAL
+from ringfence.platform import NO_SIGNAL
 from ringfence.policy import Policy
-from ringfence.policy.network import check_secret
+from ringfence.policy.fields import check_secret
 from ringfence.result import Denial
 from ringfence.sandbox.runtime import loop, waiting
 
@@ -101,7 +101,7 @@ class Egress:
             ],
             "bandwidth": policy.bandwidth,
             "authority": _authority() if ends_tls(policy) else ("", ""),
-            "trust": trust.bundle(),
+            "trust": network_config.bundle(),
             "proxies": {name: get(name) or get(name.upper(), "") for name in _PROXY_VARIABLES},
             "asks": session.approver is not None,
             "reports_connections": session.reporter.is_heard,

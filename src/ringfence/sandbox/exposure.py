@@ -10,7 +10,7 @@ import socket
 
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import wire
-from ringfence.platform.sockets import NO_SIGNAL
+from ringfence.platform import NO_SIGNAL
 from ringfence.sandbox.connection import Connection, Ending
 from ringfence.sandbox.runtime import loop
 

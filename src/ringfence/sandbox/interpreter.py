@@ -15,8 +15,8 @@ from ringfence.policy import RunLimits, format_size
 from ringfence.result import CellError, Denial, Result
 from ringfence.sandbox import job_specs
 from ringfence.sandbox.job_specs import JobSpec
-from ringfence.sandbox.masking import mask_cell
 from ringfence.sandbox.repl import ReplProcess
+from ringfence.sandbox.reporter import mask_cell
 from ringfence.sandbox.session import OnOutput
 
 MAX_DISPLAYS = 16 << 20  # bytes for one cell

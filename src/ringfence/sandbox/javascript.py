@@ -17,11 +17,12 @@ from ringfence.paths import within
 from ringfence.plan import access, system
 from ringfence.policy import Policy, RunLimits
 from ringfence.result import Denial, Result
-from ringfence.sandbox import job_specs, masking
+from ringfence.sandbox import job_specs
 from ringfence.sandbox.connection import Ending
 from ringfence.sandbox.interpreter import MAX_DISPLAYS, Interpreter
 from ringfence.sandbox.job_specs import JobSpec
 from ringfence.sandbox.repl import Turn
+from ringfence.sandbox.reporter import mask_denial
 from ringfence.sandbox.run import MAX_DENIALS, Run
 from ringfence.sandbox.runtime import loop, waiting
 from ringfence.sandbox.session import OnOutput, Session, check_callback
@@ -128,7 +129,7 @@ class Witness:
     def _deny(self, denial: Denial | None) -> None:
         reporter = self._session.reporter
         if denial and reporter.redactor:
-            denial = masking.mask_denial(denial, reporter.redactor)
+            denial = mask_denial(denial, reporter.redactor)
         if denial and denial not in self._run.denials:
             reporter.emit("denial", **denial.to_dict(), allow=denial.allow)
             self._run.deny(denial)

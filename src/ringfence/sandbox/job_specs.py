@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from ringfence.errors import PolicyError
 from ringfence.policy import Policy
-from ringfence.policy.wording import quote, suggest
+from ringfence.policy.values import quote, suggest
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Command: TypeAlias = str | Sequence[StrPath]

@@ -1,6 +1,12 @@
 """Watches one sandbox from outside, and stops the runs that pass a limit.
 
 Everything here is called with the loop's lock held.
+
+Keeps watch over the sandboxes in which nothing runs, with one timer for all of them.
+
+Everything here is called with the loop's lock held.
+
+Holds a sandbox to `disk_rate`, and to `cpus` where no cgroup does, by pausing it.
 """
 
 from __future__ import annotations
@@ -8,20 +14,96 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ringfence.backends.base import Sample
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
+from ringfence.platform import portable
 from ringfence.policy import Policy, RunLimits
-from ringfence.sandbox import idle_watcher
 from ringfence.sandbox.connection import Connection
 from ringfence.sandbox.reporter import Reporter
 from ringfence.sandbox.runtime import loop
-from ringfence.sandbox.throttle import Throttle
+from ringfence.sandbox.runtime.loop import guarded
 
 if TYPE_CHECKING:
     from ringfence.sandbox.run import Run
+
+
+Wake = Callable[[], None]
+
+_rounds: dict[float, dict[Wake, Callable[[], bool]]] = {}  # by the seconds between them
+
+
+def keep(interval: float, has_moved: Callable[[], bool], wake: Wake) -> None:
+    """Ask `has_moved` so often, and call `wake` the first time that it says yes."""
+    if interval not in _rounds:
+        _rounds[interval] = {}
+        loop.later(interval, partial(_go_round, interval))
+    _rounds[interval][wake] = has_moved
+
+
+def drop(wake: Wake) -> None:
+    for watched in _rounds.values():
+        watched.pop(wake, None)
+
+
+def _go_round(interval: float) -> None:
+    watched = _rounds[interval]
+    for wake in [wake for wake, has_moved in watched.items() if has_moved()]:
+        if watched.pop(wake, None):
+            guarded(wake)
+    if watched:
+        loop.later(interval, partial(_go_round, interval))
+    else:
+        del _rounds[interval]
+
+
+portable.after_fork(_rounds.clear)
+
+
+_BURST = 0.1  # seconds' worth that may be saved up
+
+
+class Throttle:
+    def __init__(self, connection: Connection, policy: Policy) -> None:
+        self.paused = False
+        self._connection = connection
+        self._cpus = policy.cpus if connection.blueprint.enforced.get("cpus") == "monitor" else None
+        self._rate = policy.disk_rate
+        self._cpu_time = 0.0
+        self._written = self._written_by_ended = 0
+        self._cpu_paid_at = self._disk_paid_at = 0.0
+
+    @property
+    def disk_debt(self) -> float:
+        """Seconds until what was written is within the rate."""
+        return max(0.0, self._disk_paid_at - time.monotonic())
+
+    def charge(self, sample: Sample, written_by_ended: int = 0) -> None:
+        floor = time.monotonic() - _BURST
+        if self._cpus:
+            cost = (sample.cpu_time - self._cpu_time) / self._cpus
+            self._cpu_time = sample.cpu_time
+            self._cpu_paid_at = max(self._cpu_paid_at, floor) + cost
+        if self._rate:
+            self._written_by_ended = max(self._written_by_ended, written_by_ended)
+            written = max(self._written, sample.written + self._written_by_ended)
+            cost = (written - self._written) / self._rate
+            self._written = written
+            self._disk_paid_at = max(self._disk_paid_at, floor) + cost
+
+    def apply(self, sample: Sample) -> None:
+        if not (self._cpus or self._rate):
+            return
+        self.charge(sample)
+        in_debt = max(self._cpu_paid_at, self._disk_paid_at) > time.monotonic()
+        # Pausing is repeated, for processes that have started or been continued since.
+        if in_debt or self.paused:
+            self._connection.send(wire.PAUSE if in_debt else wire.RESUME)
+        self.paused = in_debt
+
 
 WARNING_SHARE = 0.8
 # A tree that is at its process limit for this long, and keeps forking, is a fork bomb.
@@ -173,7 +255,7 @@ class Monitor:
     def _stir(self) -> None:
         if self._resting:
             self._resting, self._has_moved = False, None
-            idle_watcher.drop(self._look)
+            drop(self._look)
 
     def _rest_if_still(self, interval: float, started: float) -> None:
         """A sample can't change while no process runs, so the idle watcher then takes over."""
@@ -181,7 +263,7 @@ class Monitor:
             return
         if self._has_moved and not self._has_moved():
             self._resting = True
-            return idle_watcher.keep(interval, self._has_moved, self._look)
+            return keep(interval, self._has_moved, self._look)
         self._has_moved = self.connection.box.activity_check(self.sample.tasks)
         self._still_at = time.monotonic() + _STILL_TIME + 20 * self._longest_look
 

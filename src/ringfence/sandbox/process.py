@@ -13,8 +13,7 @@ from ringfence.errors import PolicyError
 from ringfence.guest import wire
 from ringfence.result import Result
 from ringfence.sandbox import job_specs
-from ringfence.sandbox.capture import TextStreams
-from ringfence.sandbox.run import Run
+from ringfence.sandbox.run import Run, TextStreams
 from ringfence.sandbox.runtime import loop, waiting
 from ringfence.sandbox.session import Session
 

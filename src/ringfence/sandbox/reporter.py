@@ -1,18 +1,23 @@
 """Hands a sandbox's events to the audit log, `logging` and the user's callback.
 
 They go in order, and never on the loop's thread.
+
+Takes secrets out of all that a sandbox says.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ringfence.errors import RingfenceError
 from ringfence.events import Event
+from ringfence.policy import Policy
+from ringfence.result import CellError, Denial, Result
 from ringfence.sandbox.runtime import loop
 from ringfence.sandbox.runtime.waiting import Condition
 
@@ -21,6 +26,33 @@ if TYPE_CHECKING:
 
     from ringfence.audit import Recorder
     from ringfence.redaction import Redactor
+
+
+def redactor_for(policy: Policy, secrets: Mapping[str, str]) -> Redactor | None:
+    if not (secrets or policy.redact):
+        return None
+    from ringfence.redaction import Redactor
+
+    return Redactor(secrets, patterns=policy.redact)
+
+
+def mask_denial(denial: Denial, redactor: Redactor) -> Denial:
+    target, fix = redactor.text(denial.target), redactor.text(denial.fix)
+    return Denial(denial.kind, target, fix, denial.allow if fix == denial.fix else None)
+
+
+def mask_cell(result: Result, redactor: Redactor) -> Result:
+    error = result.error and CellError(*map(redactor.text, dataclasses.astuple(result.error)))
+    displays = [
+        {
+            kind: data if isinstance(data, bytes) else redactor.value(data)
+            for kind, data in shown.items()
+        }
+        for shown in result.displays
+    ]
+    value, message = result.value and redactor.text(result.value), redactor.text(result.message)
+    return dataclasses.replace(result, value=value, error=error, displays=displays, message=message)
+
 
 MAX_WAITING = 10_000  # Past this, the oldest are dropped; or, with an audit log, the sandbox ends.
 

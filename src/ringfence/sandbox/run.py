@@ -1,26 +1,161 @@
 """One run: its limits, its output, and why it ended.
 
 The methods that aren't coroutines are called with the loop's lock held.
+
+The sentence that goes with each reason for a run's end.
+
+A run's output: kept within the limit that its two streams share, queued, and decoded.
 """
 
 from __future__ import annotations
 
+import codecs
 import math
 import os
+import signal
 import time
+from collections import deque
 from typing import Any
 
 from ringfence.backends.base import Sample
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.platform import portable
-from ringfence.policy import RunLimits
+from ringfence.policy import Policy, RunLimits, format_size, format_time
 from ringfence.result import Denial, Result, Usage
-from ringfence.sandbox import reasons
-from ringfence.sandbox.capture import Backlog, Capture
 from ringfence.sandbox.connection import Ending, Job
 from ringfence.sandbox.monitor import WARNING_SHARE, Monitor
 from ringfence.sandbox.runtime import loop, waiting
+
+
+def explain(
+    reason: str, exit_code: int | None, number: int | None, policy: Policy, limits: RunLimits
+) -> str:
+    match reason:
+        case "exited":
+            return f"The program exited with status {exit_code}."
+        case "signaled":
+            hint = ""
+            if number == signal.SIGSEGV and policy.stack:
+                hint = f"; if it recursed deeply, raise `stack` from {format_size(policy.stack)}"
+            return f"The program was ended by {portable.signal_name(number or 0)}{hint}."
+        case "timeout":
+            return _over(f"ran for more than {format_time(limits.timeout or 0)}", "timeout")
+        case "cpu":
+            return _over(f"used more than {format_time(limits.cpu_time or 0)} of CPU", "cpu_time")
+        case "memory" if policy.memory is None:
+            return "The host ran out of memory and killed the program; free some, or set `memory`."
+        case "memory":
+            return _over(f"needed more than {format_size(policy.memory or 0)} of memory", "memory")
+        case "processes":
+            return _over(f"needed more than {policy.processes} processes and threads", "processes")
+        case "disk":
+            return _over(f"needed more than {format_size(policy.disk or 0)} of disk space", "disk")
+        case "output":
+            return (
+                f"The program wrote more than {format_size(limits.output or 0)} of output; "
+                'raise `output`, or set overflow="truncate" to keep the start and the end.'
+            )
+        case "lifetime":
+            lifetime = format_time(policy.lifetime or 0)
+            return f"The sandbox reached its lifetime of {lifetime}; raise `lifetime` for longer."
+    return "The run was cancelled."
+
+
+def _over(what: str, field: str) -> str:
+    return f"The program {what}; raise `{field}` to allow more."
+
+
+MAX_BACKLOG = 16 << 20
+_CHUNK_COST = 100
+STREAMS = ("stdout", "stderr")
+
+
+class Capture:
+    """With `keep_tail`, half of the limit goes to the start and half to the end."""
+
+    def __init__(self, limit: int | None, keep_tail: bool) -> None:
+        self.total = 0
+        self.truncated = False
+        self._tail_room = limit // 2 if limit is not None and keep_tail else 0
+        self._head_room = None if limit is None else limit - self._tail_room
+        self._heads = {name: bytearray() for name in STREAMS}
+        self._tails = {name: bytearray() for name in STREAMS}
+
+    def add(self, stream: str, data: bytes) -> bytes:
+        """Return the part of `data` that belongs to the start."""
+        self.total += len(data)
+        if self._head_room is not None:
+            data, rest = data[: self._head_room], data[self._head_room :]
+            self._head_room -= len(data)
+            if rest:
+                self._add_to_tail(stream, rest)
+        self._heads[stream] += data
+        return data
+
+    def tail(self) -> list[tuple[str, bytes]]:
+        return [(name, bytes(data)) for name, data in self._tails.items() if data]
+
+    def content(self, stream: str) -> bytes:
+        return b"".join((self._heads[stream], self._tails[stream]))
+
+    def _add_to_tail(self, stream: str, data: bytes) -> None:
+        self._tails[stream] += data
+        short, long = sorted(self._tails.values(), key=len)
+        if len(short) + len(long) > self._tail_room:
+            self.truncated = True
+            # A flood on one stream mustn't push out the other's last words.
+            del short[: max(0, len(short) - self._tail_room // 2)]
+            del long[: max(0, len(long) + len(short) - self._tail_room)]
+
+
+class Backlog:
+    """Output that waits to be read. If the program isn't held up for it, the oldest is dropped."""
+
+    _JOINED = 1 << 16
+
+    def __init__(self) -> None:
+        self._chunks: deque[tuple[str, bytes | bytearray]] = deque()
+        self.size = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._chunks)
+
+    def add(self, stream: str, data: bytes, *, keep_all: bool) -> None:
+        chunks = self._chunks
+        # Past the limit, the order between the streams gives way, or each byte could be a chunk.
+        at = -2 if self.size > MAX_BACKLOG and len(chunks) > 1 and chunks[-1][0] != stream else -1
+        # Every chunk has a cost of its own, or a byte at a time would slip under the limit.
+        if chunks and chunks[at][0] == stream and len(chunks[at][1]) + len(data) < self._JOINED:
+            if not isinstance(last := chunks[at][1], bytearray):
+                chunks[at] = stream, (last := bytearray(last))
+            last += data
+            self.size += len(data)
+        else:
+            chunks.append((stream, data))
+            self.size += len(data) + _CHUNK_COST
+        while not keep_all and self.size > MAX_BACKLOG:
+            self.size -= len(chunks.popleft()[1]) + _CHUNK_COST
+
+    def take(self) -> tuple[str, bytes]:
+        stream, data = self._chunks.popleft()
+        self.size -= len(data) + _CHUNK_COST
+        return stream, bytes(data)
+
+
+class TextStreams:
+    """Decodes each stream on its own, so that a character split between chunks stays whole."""
+
+    def __init__(self) -> None:
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._decoders = {name: decoder("replace") for name in STREAMS}
+
+    def decode(self, stream: str, data: bytes) -> tuple[str, str]:
+        return stream, self._decoders[stream].decode(data)
+
+    def finish(self) -> list[tuple[str, str]]:
+        return [(name, decoder.decode(b"", True)) for name, decoder in self._decoders.items()]
+
 
 KILL_TIME = 5.0  # seconds that the guest has to end a run, before the whole box is ended
 _NAMES = {wire.STDOUT: "stdout", wire.STDERR: "stderr"}
@@ -294,7 +429,7 @@ class Run:
             if self._last.peak_memory
             else max(self._peak_memory, ending.peak_memory)
         )
-        message = reasons.explain(reason, exit_code, number, policy, self.limits)
+        message = explain(reason, exit_code, number, policy, self.limits)
         if reason == "lifetime" and self._monitor.is_elevated:
             message = "The elevation ran out of time; ask for more `seconds`."
         return Result(

@@ -15,15 +15,14 @@ from ringfence.events import Event
 from ringfence.platform import portable
 from ringfence.policy import Policy, RunLimits, format_time
 from ringfence.result import Denial, Result, Usage
-from ringfence.sandbox import egress, job_specs, masking, overlap, pool
+from ringfence.sandbox import egress, job_specs, overlap, pool, reporter
 from ringfence.sandbox.approver import Approve, Approver
-from ringfence.sandbox.capture import TextStreams
 from ringfence.sandbox.connection import Connection
 from ringfence.sandbox.files.tripwire import Tripwire, replaced
 from ringfence.sandbox.job_specs import JobSpec, StrPath
 from ringfence.sandbox.monitor import WARNING_SHARE, Monitor
 from ringfence.sandbox.reporter import Reporter
-from ringfence.sandbox.run import Run
+from ringfence.sandbox.run import Run, TextStreams
 from ringfence.sandbox.runtime import loop, waiting
 
 if TYPE_CHECKING:
@@ -80,7 +79,7 @@ class Session:
         """The elevated session on its files, which ends no later than it does."""
         self._hooks = hooks
         redactor, recorder = (
-            masking.redactor_for(policy, secrets),
+            reporter.redactor_for(policy, secrets),
             _recorder(name, policy, connection, secrets),
         )
         self.reporter = Reporter(hooks.on_event, redactor, recorder, connection.fail)
@@ -247,7 +246,7 @@ class Session:
     def deny(self, denial: Denial) -> None:
         """Tell of a refusal. Nothing says whose it was, so each run that is going on gets it."""
         if redactor := self.reporter.redactor:
-            denial = masking.mask_denial(denial, redactor)
+            denial = reporter.mask_denial(denial, redactor)
         self.reporter.emit("denial", **denial.to_dict(), allow=denial.allow)
         for run in (*self.monitor.runs, *self._followed):
             run.deny(denial)

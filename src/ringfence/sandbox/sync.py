@@ -9,15 +9,15 @@ from ringfence.sandbox import one_shot
 from ringfence.sandbox.approver import Approve
 from ringfence.sandbox.job_specs import StrPath
 from ringfence.sandbox.process import AsyncProcess
-from ringfence.sandbox.runtime.sync_wrappers import (
+from ringfence.sandbox.runtime.waiting import (
     attribute,
+    block,
     converted,
     enter,
     function,
     iterate,
     method,
 )
-from ringfence.sandbox.runtime.waiting import block
 from ringfence.sandbox.sandbox import AsyncSandbox
 from ringfence.sandbox.session import OnEvent
 

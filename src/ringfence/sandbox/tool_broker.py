@@ -12,7 +12,7 @@ from ringfence.errors import RingfenceError
 from ringfence.gate import MAX_REQUEST, Binding, Grant
 from ringfence.result import Denial
 from ringfence.sandbox.runtime import loop, waiting
-from ringfence.sandbox.runtime.threads import ThreadPool
+from ringfence.sandbox.runtime.loop import ThreadPool
 
 if TYPE_CHECKING:
     from ringfence.sandbox.session import Session

@@ -15,7 +15,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ringfence.policy import Policy, format_size
-from ringfence.policy.wording import quote
+from ringfence.policy.values import quote
 from ringfence.server import queries, shapes, views
 from ringfence.server.access import fleet_of, key_for
 from ringfence.server.accounts import Entry

@@ -16,7 +16,7 @@ from ringfence import state
 from ringfence.errors import PolicyError
 from ringfence.policy.kinds import SWITCH
 from ringfence.policy.text import decode
-from ringfence.policy.units import parse_size, parse_time
+from ringfence.policy.values import parse_size, parse_time
 
 VARIABLE = "RINGFENCE_API_KEY"
 VERSION = 1

@@ -8,7 +8,7 @@ from typing import TypeVar
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ringfence.policy.wording import quote
+from ringfence.policy.values import quote
 from ringfence.server.errors import HttpError
 from ringfence.server.routes import answer
 from ringfence.server.store import Record

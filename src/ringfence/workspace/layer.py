@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from ringfence.errors import SandboxError
-from ringfence.policy.units import format_size
+from ringfence.policy.values import format_size
 from ringfence.safefs.opener import COPIED_UP, OPAQUE
 from ringfence.safefs.tree import Tree, Unreadable, Vanished
 from ringfence.workspace.edits import FILE, FOLDER, SPECIAL, Entry, join

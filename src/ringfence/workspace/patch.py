@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ringfence.errors import SandboxError
 from ringfence.git.shown import CONFIG, CONFIG_NAMES, as_shown
-from ringfence.policy.units import format_size
+from ringfence.policy.values import format_size
 from ringfence.safefs.tree import Tree
 from ringfence.workspace.edits import FILE, LINK, Edit, Entry
 from ringfence.workspace.hunks import hunks

@@ -21,14 +21,14 @@ class Bubblewrap(Wrapper):
         return BubblewrapBlueprint
 
     def advice(self, path: str, problem: str) -> str:
-        from ringfence.backends import advice
+        from ringfence.backends import host
 
         if "Unknown option" in problem:
             return "Upgrade bubblewrap to 0.5 or later."
-        if not (fix := advice.namespace_fix()).startswith("AppArmor"):
+        if not (fix := host.namespace_fix()).startswith("AppArmor"):
             return fix
         intro = "AppArmor restricts user namespaces. This profile allows them to bwrap:"
-        return f"{intro}\n{advice.apparmor_commands(path)}"
+        return f"{intro}\n{host.apparmor_commands(path)}"
 
     def findings(self, path: str) -> list[Finding]:
         from ringfence.backends.bubblewrap import blueprint

@@ -46,9 +46,9 @@ class EngineBackend(Backend):
         found = [Finding("engine", True, engine.describe())]
         if not engine.is_local:
             return found  # A trial would pull an image.
-        from ringfence.backends import trial
+        from ringfence.backends import host
 
-        problem, have = trial.attempt(self, Policy()), ", ".join(sorted(engine.controllers))
+        problem, have = host.attempt(self, Policy()), ", ".join(sorted(engine.controllers))
         delegate = "Give the engine cgroup v2, with the controllers delegated if it is rootless."
         return [
             *found,

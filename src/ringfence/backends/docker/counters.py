@@ -7,7 +7,7 @@ import os
 import struct
 from typing import TYPE_CHECKING, NamedTuple, cast
 
-from ringfence.linux.cgroup.group import Cgroup, CgroupV1, CgroupV2
+from ringfence.linux.cgroup import Cgroup, CgroupV1, CgroupV2
 
 if TYPE_CHECKING:
     from ringfence.linux.lease import Lease

@@ -18,7 +18,7 @@ from ringfence.linux.mounts import Mount
 from ringfence.paths import within
 from ringfence.plan import layout, system
 from ringfence.plan.access import Access
-from ringfence.plan.environment import runner
+from ringfence.plan.system import runner
 from ringfence.policy import Policy
 
 OURS = "/.ringfence"

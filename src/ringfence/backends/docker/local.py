@@ -19,7 +19,7 @@ from ringfence.backends.wrapped.box import WrappedBox
 from ringfence.backends.wrapped.mounted import MountedBlueprint
 from ringfence.errors import Unavailable
 from ringfence.linux import seccomp
-from ringfence.linux.cgroup import Cgroups
+from ringfence.linux.cgroup_host import Cgroups
 from ringfence.paths import within
 from ringfence.plan import layout, network_config
 from ringfence.plan.access import Access, resolve_access

@@ -6,18 +6,18 @@ from typing import Any
 
 from ringfence.backends import remote
 from ringfence.backends.base import Blueprint, Box, Sample
+from ringfence.backends.box import starting
 from ringfence.backends.docker import imaged, roots, settings
 from ringfence.backends.docker.client import Engine
 from ringfence.backends.docker.container import Container
 from ringfence.backends.docker.counters import REPORT
 from ringfence.backends.docker.imaged import OURS
 from ringfence.backends.plan_cache import REMEMBERED, shape
-from ringfence.backends.starting import starting
 from ringfence.errors import Unavailable
+from ringfence.linux import seccomp
 from ringfence.linux.listeners import RESOLVER
 from ringfence.linux.mounts import STAGE
-from ringfence.linux.seccomp import rules
-from ringfence.plan import environment, network_config, system
+from ringfence.plan import network_config, system
 from ringfence.plan.mount_tree import SCRATCH_WORKSPACE
 from ringfence.plan.network_config import Needs
 from ringfence.policy import Policy
@@ -75,8 +75,8 @@ class RemoteBlueprint(Blueprint):
     def _request(self) -> dict[str, Any]:
         engine, policy, root = self.engine, self._policy, self.root
         command = [root.python, "-c", remote.boot()]
-        env = {**environment.PYTHON, **root.env, "HOME": _HOME}
-        env |= environment.thread_counts(policy) if policy.preload else {}
+        env = {**system.PYTHON, **root.env, "HOME": _HOME}
+        env |= system.thread_counts(policy) if policy.preload else {}
         host = {
             "Tmpfs": dict.fromkeys(self._tmpfs, settings.tmpfs(engine, policy, _NOBODY))
             | settings.sealed_volumes(engine, root, self._tmpfs),
@@ -88,7 +88,7 @@ class RemoteBlueprint(Blueprint):
 
     def _plan(self, expected: str) -> dict[str, Any]:
         policy, network, root = self._policy, self._network, self.root
-        env = environment.variables(
+        env = system.variables(
             policy, user="nobody", home=_HOME, temp="/tmp", path=list(system.PATH)
         )
         texts, more = remote.base_files(OURS, network, self._tools)
@@ -106,7 +106,7 @@ class RemoteBlueprint(Blueprint):
             "tools": f"{STAGE}/tools" * self._tools,
             "ports": (network.ports, network.local_ports),
             "limits": remote.rlimits(policy),
-            "seccomp": [rules.program(machine, allowlist=allowlist, noexec=policy.noexec)],
+            "seccomp": [seccomp.program(machine, allowlist=allowlist, noexec=policy.noexec)],
             "preload": list(policy.preload),
             "expected": expected,
             "terms": dict.fromkeys((*self._tmpfs, "/dev/mqueue", "/dev/pts"), (True, policy.noexec))

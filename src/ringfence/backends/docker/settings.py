@@ -23,9 +23,11 @@ def cgroup_parent() -> str:
     named = os.environ.get("RINGFENCE_CGROUP_PARENT", "")
     if not named.startswith("/sys/fs/cgroup/"):
         return named
-    from ringfence.linux.cgroup import layout
+    from ringfence.linux import cgroup_host
 
-    return next(filter(None, (each.group(named) for each in layout.hierarchies().values())), named)
+    return next(
+        filter(None, (each.group(named) for each in cgroup_host.hierarchies().values())), named
+    )
 
 
 def labels(engine: Engine, policy: Policy) -> dict[str, str]:

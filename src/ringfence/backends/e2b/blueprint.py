@@ -9,6 +9,7 @@ from typing import Any
 
 from ringfence.backends import remote, scratch
 from ringfence.backends.base import Blueprint, Box
+from ringfence.backends.box import starting
 from ringfence.backends.direct import PER_RUN
 from ringfence.backends.directories import Directories
 from ringfence.backends.e2b.box import OURS, WORKSPACE, E2BBox
@@ -16,11 +17,10 @@ from ringfence.backends.e2b.guest import TAG_LIMIT
 from ringfence.backends.e2b.lease import Lease
 from ringfence.backends.e2b.service import Service
 from ringfence.backends.replica import COPY_LESS
-from ringfence.backends.starting import starting
 from ringfence.errors import Unavailable
-from ringfence.linux.seccomp import rules
+from ringfence.linux import seccomp
 from ringfence.linux.seccomp.numbers import MACHINES
-from ringfence.plan import environment, network_config, system
+from ringfence.plan import network_config, system
 from ringfence.plan.access import Access, Grant, resolve_access
 from ringfence.plan.network_config import Needs
 from ringfence.policy import Policy
@@ -95,10 +95,10 @@ class E2BBlueprint(Blueprint):
         fixed |= {"PATH": f"{OURS}/bin"} | ({"RINGFENCE_TOOLS": tools} if tools else {})
         return {
             "guest": "ringfence.backends.e2b.guest",
-            "env": environment.variables(
+            "env": system.variables(
                 policy, user="user", home="/home/user", temp="/tmp", path=list(system.PATH)
             ),
-            "fixed": fixed | environment.thread_counts(policy),
+            "fixed": fixed | system.thread_counts(policy),
             "cwd": WORKSPACE,
             "interpreter": self.python,
             "texts": texts,
@@ -121,8 +121,8 @@ class E2BBlueprint(Blueprint):
 @functools.cache
 def _filters(allowlist: bool) -> dict[str, bytes]:
     """By machine, since only the guest knows which it is on."""
-    decide = functools.partial(rules.decisions, allowlist=allowlist, noexec=False)
-    return {name: rules.assemble(name, decide(name, tag_limit=TAG_LIMIT)) for name in MACHINES}
+    decide = functools.partial(seccomp.decisions, allowlist=allowlist, noexec=False)
+    return {name: seccomp.assemble(name, decide(name, tag_limit=TAG_LIMIT)) for name in MACHINES}
 
 
 @functools.lru_cache(maxsize=32)

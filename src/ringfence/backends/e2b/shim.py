@@ -10,8 +10,7 @@ import threading
 from typing import NoReturn
 
 from ringfence.guest.streams import write_all
-from ringfence.linux.processes import ProcessTable
-from ringfence.linux.usage import ProcessUsage
+from ringfence.linux.proc import ProcessTable, ProcessUsage
 
 TASKS = 2  # of its own
 # A login shell may print first. After this line, each is a piece of the frames in base64.

@@ -14,8 +14,8 @@ from ringfence.backends.wrapped.box import WrappedBox
 from ringfence.backends.wrapped.guest import OWN_PID
 from ringfence.errors import Unavailable
 from ringfence.guest import HOSTNAME
-from ringfence.linux import landlock
-from ringfence.linux.seccomp import bpf, rules
+from ringfence.linux import landlock, seccomp
+from ringfence.linux.seccomp import bpf
 from ringfence.linux.seccomp.numbers import numbers
 from ringfence.plan.access import Access
 from ringfence.policy import Policy
@@ -127,7 +127,7 @@ def _shield() -> bytes:
     ours = (1, OWN_PID, *(number & 0xFFFFFFFF for number in (-1, -OWN_PID)))
     decisions: list[bpf.Decision] = [bpf.ALLOW] * (max(table.values()) + 2)
     dropped = bpf.one_of(bpf.low(0), ours, bpf.ERRNO, bpf.ALLOW)
-    refused = bpf.one_of(bpf.low(0), ours, rules.REFUSE, bpf.ALLOW)
+    refused = bpf.one_of(bpf.low(0), ours, seccomp.REFUSE, bpf.ALLOW)
     for name in _SIGNALLING:
         decisions[table[name]] = dropped
     for name in ("pidfd_open", "prlimit64"):

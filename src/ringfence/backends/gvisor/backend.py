@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from ringfence.backends.base import Blueprint, Finding
-from ringfence.backends.linux_only import LinuxBackend
+from ringfence.backends.plan_cache import LinuxBackend
 from ringfence.backends.wrapped.backend import FOLDERS
 from ringfence.errors import Unavailable
 from ringfence.plan.network_config import Needs
@@ -32,14 +32,14 @@ class Gvisor(LinuxBackend):
     def examine(self) -> list[Finding]:
         if not (program := _find()):
             return [Finding("runsc", False, "not installed", _INSTALL)]
-        from ringfence.backends import trial
+        from ringfence.backends import host
         from ringfence.backends.gvisor import runsc
-        from ringfence.linux import cgroup
+        from ringfence.linux import cgroup_host
 
         found = Finding("runsc", True, program)
-        if problem := trial.attempt(self, Policy()):
+        if problem := host.attempt(self, Policy()):
             return [found, Finding("sandbox", False, problem, runsc.advice(problem))]
-        groups = cgroup.find()
+        groups = cgroup_host.find()
         detail = f"{groups.problem} The monitor stands in." if groups.problem else "writable"
         return [
             found,

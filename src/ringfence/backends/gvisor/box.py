@@ -13,7 +13,7 @@ from ringfence.backends.gvisor.agent import REPORT, REQUEST
 from ringfence.backends.meter import Limits
 from ringfence.backends.native.box import NativeBox, Source
 from ringfence.errors import SandboxError
-from ringfence.linux.processes import ProcessTable
+from ringfence.linux.proc import ProcessTable
 
 _RECLAIM_TIME = 0.1  # seconds that gVisor may take to hand back a dead process's memory
 _KILL_TIME = 5.0

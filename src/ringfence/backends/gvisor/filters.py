@@ -4,7 +4,6 @@ import functools
 import resource
 
 from ringfence.linux import seccomp
-from ringfence.linux.seccomp import rules
 from ringfence.linux.seccomp.bpf import ALLOW, EQUALS, ERRNO, Decision, Test, high, low
 from ringfence.linux.seccomp.numbers import numbers
 
@@ -16,7 +15,7 @@ _WITH_MODES = "chmod fchmod fchmodat fchmodat2 creat mknod mknodat open openat o
 def no_set_id() -> bytes:
     """For gVisor itself: through an id-mapped mount, a set-id bit would be the caller's own."""
     machine = seccomp.machine()
-    table, guards = numbers(machine), rules.decisions(machine, allowlist=False, noexec=False)
+    table, guards = numbers(machine), seccomp.decisions(machine, allowlist=False, noexec=False)
     return _only({name: guards[table[name]] for name in _WITH_MODES if name in table})
 
 
@@ -24,14 +23,14 @@ def no_set_id() -> bytes:
 def for_jobs() -> bytes:
     """Among other things, it freezes the limit in which `guest.sentry` keeps a job's number."""
     done = ERRNO | 0
-    by_pid = Test(low(1), EQUALS, resource.RLIMIT_RSS, rules.REFUSE, ALLOW)
+    by_pid = Test(low(1), EQUALS, resource.RLIMIT_RSS, seccomp.REFUSE, ALLOW)
     return _only(
         {
             # Linux drops the signals that pid 1 doesn't handle, and gVisor doesn't.
             **dict.fromkeys(_SIGNALLING, Test(low(0), EQUALS, 1, done, ALLOW)),
             # On its terminals, a write of nothing never returns, and Python's tracebacks have one.
             "write": Test(low(2), EQUALS, 0, Test(high(2), EQUALS, 0, done, ALLOW), ALLOW),
-            "setrlimit": Test(low(0), EQUALS, resource.RLIMIT_RSS, rules.REFUSE, ALLOW),
+            "setrlimit": Test(low(0), EQUALS, resource.RLIMIT_RSS, seccomp.REFUSE, ALLOW),
             "prlimit64": Test(low(2), EQUALS, 0, Test(high(2), EQUALS, 0, ALLOW, by_pid), by_pid),
         }
     )
@@ -43,4 +42,4 @@ def _only(special: dict[str, Decision]) -> bytes:
     found: list[Decision] = [ALLOW] * (max(table.values()) + 1)
     for name, decision in special.items():
         found[table[name]] = decision
-    return rules.assemble(machine, [*found, rules.ABSENT])
+    return seccomp.assemble(machine, [*found, seccomp.ABSENT])

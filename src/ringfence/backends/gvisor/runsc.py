@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from ringfence.backends import advice as namespaces
+from ringfence.backends import host
 from ringfence.backends.gvisor.shim import ROOT, SEED
 from ringfence.errors import Unavailable
 from ringfence.guest import HOSTNAME
@@ -128,4 +128,4 @@ def advice(problem: str) -> str:
         return "gVisor traces its own children; allow that:\nsudo sysctl kernel.yama.ptrace_scope=1"
     if "runsc: " in problem and "not permitted" not in problem:
         return "Install a static runsc, of December 2022 or later:\nsudo apt install runsc"
-    return namespaces.namespace_fix(in_full=True)
+    return host.namespace_fix(in_full=True)

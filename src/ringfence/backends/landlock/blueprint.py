@@ -17,7 +17,7 @@ from ringfence.backends.landlock.plots import Vacancies
 from ringfence.backends.meter import Limits
 from ringfence.backends.plan_cache import CachedBlueprint, PlanCache
 from ringfence.guest.supervisor import table, view
-from ringfence.linux import cgroup, seccomp
+from ringfence.linux import cgroup_host, seccomp
 from ringfence.linux.seccomp import supervised
 from ringfence.plan import python_files, supervision
 from ringfence.plan.network_config import Needs
@@ -40,7 +40,7 @@ class LandlockBlueprint(direct.DirectBlueprint, CachedBlueprint):
         self, isolation: direct.Isolation, parent: fork_server.ForkServer, python: PythonFiles
     ) -> None:
         super().__init__(isolation)
-        policy, version, groups = isolation.policy, host.require_landlock(), cgroup.find()
+        policy, version, groups = isolation.policy, host.require_landlock(), cgroup_host.find()
         other = host.other_user(policy, isolation.access, python.paths)
         ids = other or (os.geteuid(), os.getegid())
         self._user = Identity("sandbox" if other else direct.user_name(), ids, other, not ids[0])
@@ -170,7 +170,7 @@ def _identity(path: str) -> tuple[int, int] | None:
 
 def draw(policy: Policy, needs: Needs, plan_cache: PlanCache) -> Blueprint:
     host.require_landlock()
-    cgroup.find()  # On v2 this may move us, which is simplest before we have children.
+    cgroup_host.find()  # On v2 this may move us, which is simplest before we have children.
     scratch.parent()  # It has to exist to be withheld.
     parent = fork_server.obtain(policy, fork_server.LANDLOCK)
     profile = seccomp.programs(policy.seccomp, noexec=policy.noexec)

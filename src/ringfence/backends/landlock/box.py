@@ -13,21 +13,19 @@ from typing import Any, NamedTuple
 
 from ringfence.backends import scratch
 from ringfence.backends.base import Sample
+from ringfence.backends.box import EXIT_TIME, MeteredBox, close_all, require_count, starting
 from ringfence.backends.direct import Isolation
 from ringfence.backends.directories import Directories
 from ringfence.backends.fork_server import ForkServer
-from ringfence.backends.handles import EXIT_TIME, close_all, require_count
 from ringfence.backends.host import Identity
 from ringfence.backends.landlock import host
 from ringfence.backends.landlock.path_rules import PathRules
 from ringfence.backends.landlock.plots import Plot, Vacancies
 from ringfence.backends.meter import Limits, Meter
-from ringfence.backends.metered import MeteredBox
 from ringfence.backends.replica import Replica
-from ringfence.backends.starting import starting
 from ringfence.guest import wire
-from ringfence.linux import activity, calls
-from ringfence.linux.cgroup import Cgroups
+from ringfence.linux import calls, proc
+from ringfence.linux.cgroup_host import Cgroups
 from ringfence.plan.access import home_folder
 from ringfence.plan.network_config import EXPLICIT_ADDRESS
 
@@ -91,8 +89,8 @@ class LandlockBox(MeteredBox):
             fds.remove(ruleset)
             self._plot.fds.append(ruleset)
         gauge = self.directories.gauge(source.written) if source.limits.disk else None
-        fds.append(proc := os.open("/proc", os.O_RDONLY))
-        self._meter = Meter(source.limits, self._group, proc, None, gauge, int(names[0]))
+        fds.append(procfs := os.open("/proc", os.O_RDONLY))
+        self._meter = Meter(source.limits, self._group, procfs, None, gauge, int(names[0]))
 
     def sample(self) -> Sample:
         sample = super().sample()
@@ -102,7 +100,7 @@ class LandlockBox(MeteredBox):
         return sample
 
     def activity_check(self, tasks: int) -> Callable[[], bool] | None:
-        taken = activity.take(self._fds[0], tasks) if self._fds else None
+        taken = proc.take(self._fds[0], tasks) if self._fds else None
         return taken.has_moved if taken else None
 
     def open_layer(self) -> Replica | None:

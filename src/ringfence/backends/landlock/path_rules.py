@@ -11,7 +11,7 @@ from ringfence.backends.landlock.host import is_public
 from ringfence.guest.supervisor.view import DEVICE, READ, RUN, WRITE, View
 from ringfence.linux.listeners import RESOLVER
 from ringfence.paths import nearest, within
-from ringfence.plan import base_mounts, hiding, supervision, system
+from ringfence.plan import mount_tree, supervision, system
 from ringfence.plan.access import Access, home_folder, trace
 from ringfence.plan.mount_tree import SCRATCH_WORKSPACE
 from ringfence.plan.python_files import PythonFiles
@@ -36,7 +36,7 @@ class PathRules:
         self._home, home_links = trace(home_folder())
         self._links = {*home_links, *python.links, *access.links, "/proc/self"}
         self._links.update(f"/dev/{name}" for name in ("fd", "stdin", "stdout", "stderr", "ptmx"))
-        self._texts = base_mounts.accounts(user, home_folder())
+        self._texts = mount_tree.accounts(user, home_folder())
         self._texts["/etc/resolv.conf"] = f"nameserver {RESOLVER}\noptions use-vc\n"
         self._texts["/etc/hosts"] = f"127.0.0.1 localhost {os.uname().nodename}\n"
         self._texts["/etc/hostname"] = f"{os.uname().nodename}\n"
@@ -48,7 +48,7 @@ class PathRules:
         self._add_system([*system.PROGRAMS, *system.settings(), *shared], python)
         self._withhold(user.is_root and policy.non_root)
         self.sockets = [path for path, _ in access.grants if not os.path.isdir(path)]
-        self._hiding = hiding.plan(access)
+        self._hiding = supervision.plan(access)
         self._encoded = {os.fsencode(path): rights for path, rights in self.rights.items()}
 
     def _around(self, path: str) -> int:

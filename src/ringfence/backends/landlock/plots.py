@@ -13,8 +13,8 @@ import threading
 import time
 
 from ringfence.backends import scratch
+from ringfence.backends.box import close_all
 from ringfence.backends.directories import Directories
-from ringfence.backends.handles import close_all
 
 MAX_AGE = 30.0  # seconds; rules are on inodes, which an upgrade of the host replaces
 MAX_VACANT = 16

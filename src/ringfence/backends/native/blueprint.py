@@ -11,7 +11,7 @@ from ringfence.backends.isolated import IsolatedBlueprint, Isolation
 from ringfence.backends.native.box import NativeBox, Source
 from ringfence.backends.plan_cache import PlanCache, shape
 from ringfence.guest import wire
-from ringfence.linux import cgroup, seccomp
+from ringfence.linux import cgroup_host, seccomp
 from ringfence.plan import layout, network_config
 from ringfence.plan.access import Access, resolve_access
 from ringfence.plan.network_config import Needs
@@ -115,7 +115,7 @@ def plan_isolation(
     disk = None if _fits_in_memory(policy) else scratch.parent()
     programs = seccomp.programs(policy.seccomp, noexec=policy.noexec, explain=policy.explain)
     network = network_config.plan(policy, needs)
-    cgroup.find()  # On v2 this may move us, which is simplest before we have children.
+    cgroup_host.find()  # On v2 this may move us, which is simplest before we have children.
     source = fork_server.obtain(policy)
     inside = None
     if policy.image:

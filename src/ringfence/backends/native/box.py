@@ -13,16 +13,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ringfence.backends import scratch
-from ringfence.backends.disk_usage import DiskUsage
+from ringfence.backends.box import EXIT_TIME, MeteredBox, close_all, require_count, starting
 from ringfence.backends.fork_server import ForkServer
-from ringfence.backends.handles import EXIT_TIME, close_all, require_count
-from ringfence.backends.meter import Limits, Meter
-from ringfence.backends.metered import MeteredBox
-from ringfence.backends.mount_points import MountPoints
-from ringfence.backends.starting import starting
+from ringfence.backends.meter import DiskUsage, Limits, Meter
+from ringfence.backends.scratch import MountPoints
 from ringfence.guest import wire
-from ringfence.linux import activity, calls
-from ringfence.linux.cgroup import Cgroups
+from ringfence.linux import calls, proc
+from ringfence.linux.cgroup_host import Cgroups
 from ringfence.linux.mounts import Mount
 
 _STAND_INS = ("home", "tmp", "shm")
@@ -150,7 +147,7 @@ class NativeBox(MeteredBox):
         self._meter = Meter(source.limits, self._group, named["proc"], tmpfs, gauge)
 
     def activity_check(self, tasks: int) -> Callable[[], bool] | None:
-        taken = activity.take(self._fds[0], tasks) if self._fds else None
+        taken = proc.take(self._fds[0], tasks) if self._fds else None
         return taken.has_moved if taken else None
 
     def open_layer(self) -> int | None:

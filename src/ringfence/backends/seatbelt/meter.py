@@ -6,8 +6,7 @@ import signal
 import threading
 
 from ringfence.backends.base import Sample
-from ringfence.backends.disk_usage import DiskUsage
-from ringfence.backends.meter import Limits
+from ringfence.backends.meter import DiskUsage, Limits
 from ringfence.platform import darwin
 from ringfence.platform.darwin_processes import Family
 

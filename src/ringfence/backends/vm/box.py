@@ -11,13 +11,13 @@ import time
 from typing import TYPE_CHECKING
 
 from ringfence.backends.base import Sample
-from ringfence.backends.disk_usage import DiskUsage
+from ringfence.backends.meter import DiskUsage
 from ringfence.backends.vm import reports
 from ringfence.backends.wrapped.box import WrappedBox
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.linux import calls
-from ringfence.linux.processes import ProcessTable
+from ringfence.linux.proc import ProcessTable
 from ringfence.plan import network_config
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ from ringfence.guest.python import preload, script
 from ringfence.guest.signals import signal
 from ringfence.guest.streams import write_all
 from ringfence.guest.worker import Become
-from ringfence.linux import calls, cgroup, passing
+from ringfence.linux import calls, cgroup_host, passing
 
 PORT = "ringfence"
 """The name of the virtio-serial port that is the channel."""
@@ -43,7 +43,7 @@ def warm_up() -> None:
 def main() -> Callable[[], NoReturn]:
     """Returns only in a worker, with the job that it is to run."""
     warm_up()
-    groups = cgroup.find()
+    groups = cgroup_host.find()
     if missing := {"memory", "pids", "cpu"} - groups.controllers:
         sys.exit(f"this kernel's cgroups have no {', '.join(missing)}")
     guest.prepare()

@@ -6,8 +6,7 @@ import os
 import struct
 import time
 
-from ringfence.linux.cgroup import Cgroup
-from ringfence.linux.cgroup.charge import Charge
+from ringfence.linux.cgroup import Cgroup, Charge
 
 # Requests. The guest itself asks with no letter, ahead of each job's end.
 SAMPLE, BEGIN_RUN, SET_CLOCK = b"s", b"b", b"c"

@@ -7,12 +7,12 @@ import socket
 from typing import TYPE_CHECKING
 
 from ringfence.backends.base import Box, Sample
-from ringfence.backends.starting import starting
+from ringfence.backends.box import starting
 from ringfence.backends.wasm import workers
 from ringfence.backends.wasm.messages import Plan
 from ringfence.backends.wasm.preopens import TEMP, Plot
 from ringfence.backends.wasm.relay import Relay
-from ringfence.plan import environment
+from ringfence.plan import system
 from ringfence.platform.portable import socket_pair
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class WasmBox(Box):
             self._plot: Plot = Plot(policy, blueprint.access, blueprint.places, shared)
             undo.callback(self._plot.remove)
             self.cwd = cwd = self._plot.cwd
-            env = {"HOME": self._plot.home, "TMPDIR": TEMP, **environment.PYTHON}
+            env = {"HOME": self._plot.home, "TMPDIR": TEMP, **system.PYTHON}
             env |= dict.fromkeys(("USER", "LOGNAME"), "sandbox")
             limits = policy.memory, policy.disk, policy.open_files, policy.noexec
             plan = Plan(self._plot.mounts, cwd, env, *limits)

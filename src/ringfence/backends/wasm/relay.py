@@ -19,8 +19,8 @@ from ringfence.backends.wasm.messages import SIGKILL, VITALS, Plan
 from ringfence.backends.wasm.workers import Stock, Worker
 from ringfence.errors import RingfenceError
 from ringfence.guest import wire
+from ringfence.platform import NO_SIGNAL
 from ringfence.platform.portable import signal_name
-from ringfence.platform.sockets import NO_SIGNAL
 
 _HARMLESS = ("CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG", "WINCH")
 _END_TIME = 15.0

@@ -21,8 +21,8 @@ from ringfence.backends.wasm.runtime import build
 from ringfence.backends.wasm.runtime.terms import BuildError
 from ringfence.errors import SandboxError, Unavailable
 from ringfence.guest import wire
+from ringfence.platform import NO_SIGNAL
 from ringfence.platform.portable import after_fork
-from ringfence.platform.sockets import NO_SIGNAL
 
 MAX_IDLE = 16
 START_TIME = 50.0

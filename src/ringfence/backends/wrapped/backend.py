@@ -7,7 +7,7 @@ from abc import abstractmethod
 from typing import TYPE_CHECKING, ClassVar
 
 from ringfence.backends.base import Blueprint, Finding
-from ringfence.backends.linux_only import LinuxBackend
+from ringfence.backends.plan_cache import LinuxBackend
 from ringfence.errors import Unavailable
 from ringfence.plan.network_config import Needs
 from ringfence.policy import Policy
@@ -51,10 +51,10 @@ class Wrapper(LinuxBackend):
     def examine(self) -> list[Finding]:
         if not (path := self._find()):
             return [Finding(self.program, False, "not installed", self._install())]
-        from ringfence.backends import trial
+        from ringfence.backends import host
 
         found = Finding(self.program, True, path)
-        if problem := trial.attempt(self, Policy()):
+        if problem := host.attempt(self, Policy()):
             return [found, Finding("sandbox", False, problem, self.advice(path, problem))]
         return [found, Finding("sandbox", True, "it built an empty one"), *self.findings(path)]
 

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
-from ringfence.backends import advice, host, interpreter, launching, scratch
+from ringfence.backends import host, interpreter, launching, scratch
 from ringfence.backends.base import Blueprint, Box
 from ringfence.backends.directories import Directories
 from ringfence.backends.isolated import IsolatedBlueprint, Isolation
@@ -15,10 +15,10 @@ from ringfence.backends.plan_cache import PlanCache, shape
 from ringfence.backends.wrapped import guest, shim  # noqa: F401  # Their bytecode gets cached.
 from ringfence.backends.wrapped.box import WrappedBox
 from ringfence.errors import Unavailable
-from ringfence.linux import cgroup, seccomp
+from ringfence.linux import cgroup_host, seccomp
 from ringfence.linux.listeners import FIRST_FREE_PORT
 from ringfence.linux.mounts import Mount
-from ringfence.plan import endpoints, layout, network_config, system
+from ringfence.plan import layout, network_config, supervision, system
 from ringfence.plan.access import Access, resolve_access
 from ringfence.plan.network_config import EXPLICIT_ADDRESS, Needs
 from ringfence.plan.supervised import Supervision
@@ -71,7 +71,7 @@ class WrappedBlueprint(IsolatedBlueprint):
         # the programs' open files from the monitor, so there the guest makes one.
         self._by_rlimit = self.enforced.get("processes") == "rlimit"
         self._makes_user_namespace = self._by_rlimit and not self.reaches_in
-        if self._makes_user_namespace and advice.namespace_fix().startswith(_REFUSED):
+        if self._makes_user_namespace and host.namespace_fix().startswith(_REFUSED):
             raise Unavailable(
                 f"processes: {self.backend} needs a cgroup or a user namespace to count them; use "
                 f"the landlock back end. {self.groups.fix}"
@@ -172,12 +172,12 @@ def draw(
     access = resolve_access(policy)
     programs = seccomp.programs(policy.seccomp, noexec=policy.noexec, explain=policy.explain)
     network = network_config.plan(policy, needs)
-    cgroup.find()  # On v2 this may move us, which is simplest before we have children.
+    cgroup_host.find()  # On v2 this may move us, which is simplest before we have children.
     runtime = Runtime(interpreter.describe(policy))
-    supervision = Supervision(policy, access) if kind.can_supervise else None
-    mounted = supervision.mounted() if supervision else endpoints.masked(access)
+    supervised = Supervision(policy, access) if kind.can_supervise else None
+    mounted = supervised.mounted() if supervised else supervision.masked(access)
     planned = layout.plan(policy, mounted, user, runtime, None, network, needs.tools)
     isolation = Isolation(shape(policy), planned, user, programs, runtime, network, needs.lends)
-    isolation = supervision.added_to(isolation) if supervision else isolation
+    isolation = supervised.added_to(isolation) if supervised else isolation
     key = isolation._replace(runtime=None), program, scratch.parent()  # type: ignore[arg-type]
     return plan_cache.obtain(policy, needs, key, lambda: kind(program, policy, isolation, access))

@@ -9,20 +9,25 @@ import signal
 import socket
 from typing import TYPE_CHECKING, Any
 
-from ringfence import apart
 from ringfence.backends import scratch
 from ringfence.backends.base import Sample
+from ringfence.backends.box import (
+    EXIT_TIME,
+    MeteredBox,
+    close_all,
+    has_ended,
+    require_count,
+    starting,
+)
 from ringfence.backends.directories import Directories
-from ringfence.backends.handles import EXIT_TIME, close_all, has_ended, require_count
 from ringfence.backends.meter import Meter
-from ringfence.backends.metered import MeteredBox
 from ringfence.backends.replica import Replica
-from ringfence.backends.starting import starting
 from ringfence.guest import wire
 from ringfence.linux import calls, passing
+from ringfence.platform import portable
 
 if TYPE_CHECKING:
-    from ringfence.backends.mount_points import MountPoints
+    from ringfence.backends.scratch import MountPoints
     from ringfence.backends.wrapped.blueprint import WrappedBlueprint
 
 
@@ -77,7 +82,7 @@ class WrappedBox(MeteredBox):
             argv = self.blueprint.shim_command()
             silent = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
             actions = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), *silent]
-            return apart.spawn(argv, {"LANG": plan["boot_env"]["LANG"]}, actions)
+            return portable.spawn(argv, {"LANG": plan["boot_env"]["LANG"]}, actions)
 
     def adopt(self, names: list[str], fds: list[int]) -> None:
         self._fds = fds

@@ -8,7 +8,7 @@ from ringfence.backends import host
 from ringfence.backends.directories import Directories
 from ringfence.backends.isolated import Isolation
 from ringfence.backends.launching import MOUNTED_PACKAGE, PACKAGE
-from ringfence.backends.mount_points import MountPoints
+from ringfence.backends.scratch import MountPoints
 from ringfence.backends.wrapped.blueprint import WrappedBlueprint
 from ringfence.backends.wrapped.box import WrappedBox
 from ringfence.backends.wrapped.translation import OWN, own_folder
@@ -18,7 +18,7 @@ from ringfence.linux.mounts import STAGE, Mount
 from ringfence.paths import within
 from ringfence.plan import layout, packages
 from ringfence.plan.access import Access, Grant
-from ringfence.plan.base_mounts import OUR_MODULES
+from ringfence.plan.mount_tree import OUR_MODULES
 from ringfence.policy import Policy
 
 _PIP_LAYER = "/.ringfence/packages"

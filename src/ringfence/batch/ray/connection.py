@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from ringfence.errors import Unavailable
 from ringfence.extras import install_command
-from ringfence.policy.wording import quote
+from ringfence.policy.values import quote
 
 CONNECT_TIME = 5.0
 

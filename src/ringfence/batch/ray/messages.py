@@ -8,7 +8,7 @@ from typing import Any
 from ringfence.errors import PolicyError
 from ringfence.policy import Policy, Secret, format_size
 from ringfence.policy.hosts import parse_rule
-from ringfence.policy.wording import quote
+from ringfence.policy.values import quote
 from ringfence.result import Denial, Result, Usage
 from ringfence.sandbox import egress, job_specs
 from ringfence.sandbox.files import transfer

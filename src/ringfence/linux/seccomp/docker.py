@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from ringfence.errors import PolicyError, Unavailable
-from ringfence.linux import calls
-from ringfence.linux.seccomp import bpf, rules
+from ringfence.linux import calls, seccomp
+from ringfence.linux.seccomp import bpf
 from ringfence.linux.seccomp.numbers import numbers
 
 _ACTIONS = {
@@ -91,7 +91,7 @@ def _compile(profile: _Profile, machine: str, noexec: bool) -> bytes:
     table = numbers(machine)
     default = _action(profile.default_action, profile.default_errno_ret)
     compiler = library.SyscallFilter(default)
-    absent = {table[name] for name in rules.absent_calls(noexec)}
+    absent = {table[name] for name in seccomp.absent_calls(noexec)}
     newest = -1
     for rule in profile.syscalls or ():
         action = _action(rule.action, rule.errno_ret)
@@ -183,7 +183,7 @@ def _preamble(absent: set[int], end: int) -> bytes:
     """
     tests = [*((bpf.EQUALS, number) for number in sorted(absent)), (bpf.AT_LEAST, end)]
     pack = bpf.INSTRUCTION.pack
-    answer = pack(bpf.RETURN, 0, 0, rules.ABSENT)
+    answer = pack(bpf.RETURN, 0, 0, seccomp.ABSENT)
     jumps = (pack(operator, 0, 1, number) + answer for operator, number in tests)
     return pack(bpf.LOAD, 0, 0, bpf.NUMBER) + b"".join(jumps)
 

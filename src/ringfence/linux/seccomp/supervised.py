@@ -7,9 +7,9 @@ judge goes to the supervisor. A user's profile can only narrow these.
 import errno
 from typing import NamedTuple
 
-from ringfence.linux import privilege, ptrace
+from ringfence.linux import privilege, ptrace, seccomp
 from ringfence.linux.notify import ENROLLING
-from ringfence.linux.seccomp import bpf, rules
+from ringfence.linux.seccomp import ABSENT, NOTIFY, REFUSE, bpf, handed_over
 from ringfence.linux.seccomp.bpf import (
     ALLOW,
     AT_LEAST,
@@ -22,7 +22,6 @@ from ringfence.linux.seccomp.bpf import (
     one_of,
 )
 from ringfence.linux.seccomp.numbers import numbers
-from ringfence.linux.seccomp.rules import ABSENT, NOTIFY, REFUSE, handed_over
 
 ON_FILES = """
     open openat creat stat lstat newfstatat statx access faccessat faccessat2 readlink readlinkat
@@ -74,7 +73,7 @@ class Host(NamedTuple):
 
 def program(machine: str, host: Host) -> bytes:
     table = numbers(machine)
-    decisions = rules.decisions(machine, allowlist=True, noexec=host.noexec)
+    decisions = seccomp.decisions(machine, allowlist=True, noexec=host.noexec)
     usual = {name: decisions[number] for name, number in table.items()}
     special = _supervised(machine, usual, (*ON_FILES, *_ON_THE_HOST, *host.others))
     for name in _ON_A_PROCESS.split():
@@ -88,7 +87,7 @@ def program(machine: str, host: Host) -> bytes:
         special |= dict.fromkeys(_HOST_WIDE.split(), NOTIFY)
     for name in special.keys() & table.keys():
         decisions[table[name]] = special[name]
-    return rules.assemble(machine, decisions)
+    return seccomp.assemble(machine, decisions)
 
 
 def beside_mounts(
@@ -96,7 +95,7 @@ def beside_mounts(
 ) -> bytes:
     """The usual program of a sandbox with namespaces, with the calls in `names` handed over."""
     table = numbers(machine)
-    decisions = rules.decisions(machine, allowlist=allowlist, noexec=noexec)
+    decisions = seccomp.decisions(machine, allowlist=allowlist, noexec=noexec)
     usual = {name: decisions[number] for name, number in table.items()}
     special = _supervised(machine, usual, names)
     no_data = _PATH_ONLY | _DIRECTORY[machine]
@@ -106,10 +105,10 @@ def beside_mounts(
                 special[name] = Test(low(flags), HAS_BITS, no_data, usual[name], special[name])
     if "sendmsg" in names:
         special |= _addressing(usual["clone"])
-    decisions = rules.explained(machine, decisions) if explain else decisions
+    decisions = seccomp.explained(machine, decisions) if explain else decisions
     for name in special.keys() & table.keys():
         decisions[table[name]] = special[name]
-    return rules.assemble(machine, decisions)
+    return seccomp.assemble(machine, decisions)
 
 
 def _addressing(clone: Decision) -> dict[str, Decision]:
@@ -127,7 +126,7 @@ def after_enrolling(machine: str) -> bytes:
     table = numbers(machine)
     decisions: list[Decision] = [ALLOW] * (max(table.values()) + 2)
     decisions[table["sendmsg"]] = Test(low(2), EQUALS, ENROLLING, REFUSE, ALLOW)
-    return rules.assemble(machine, decisions)
+    return seccomp.assemble(machine, decisions)
 
 
 def _supervised(
@@ -212,4 +211,4 @@ def _ioctl(devices: bool) -> Decision:
         terminals = Test(None, AT_LEAST, 0x5500, above, ALLOW)
         rest = Test(low(1), AT_LEAST, 0x5400, terminals, unknown)
     allowed = one_of(low(1), _HARMLESS + _HARMLESS_ON_FILES, ALLOW, rest)
-    return one_of(low(1), rules.TERMINAL_INJECTION + _SOCKET_OWNER, REFUSE, allowed)
+    return one_of(low(1), seccomp.TERMINAL_INJECTION + _SOCKET_OWNER, REFUSE, allowed)

@@ -15,14 +15,13 @@ from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import wire
 from ringfence.guest.files import records
 from ringfence.platform import portable
-from ringfence.policy.wording import quote
+from ringfence.policy.values import quote
 from ringfence.sandbox import job_specs
 from ringfence.sandbox.files import quota, transfer, trees
 from ringfence.sandbox.files.transfer import Operation
 from ringfence.sandbox.job_specs import StrPath
 from ringfence.sandbox.runtime import loop
-from ringfence.sandbox.runtime.sync_wrappers import method
-from ringfence.sandbox.runtime.waiting import offload
+from ringfence.sandbox.runtime.waiting import method, offload
 from ringfence.sandbox.session import Session
 
 READ_LIMIT = 256 << 20
@@ -156,11 +155,11 @@ class AsyncFiles:
         await self._put(pieces, None if is_folder else found.st_size, from_disk=True)
 
     async def download(
-        self, path: StrPath, host_path: StrPath, *, connections: Iterable[StrPath] | StrPath = ()
+        self, path: StrPath, host_path: StrPath, *, links: Iterable[StrPath] | StrPath = ()
     ) -> builtins.list[str]:
         """Copy a file or folder to `host_path`, whole or not at all. A folder is merged.
 
-        Links that lead out of it are held back and returned, but for those named in `connections`.
+        Links that lead out of it are held back and returned, but for those named in `links`.
         """
         portable.refuse_on_windows("download", "take each file with `read`")
         from ringfence.sandbox.files.staging import Staging, held_back_denial
@@ -169,9 +168,7 @@ class AsyncFiles:
         limit = trees.size_limit(session.policy)
         tops = session.connection.cwd, session.connection.blueprint.cwd
         sources = [os.path.normpath(os.path.join(top, name)) for top in tops if top]
-        named = map(
-            _name, [connections] if isinstance(connections, str | os.PathLike) else connections
-        )
+        named = map(_name, [links] if isinstance(links, str | os.PathLike) else links)
         staging = Staging(_name(host_path), sources, set(map(os.path.normpath, named)))
         tree = trees.Tree(limit, name)
 

@@ -20,7 +20,7 @@ from ringfence.guest.files.records import Entry
 from ringfence.plan.access import resolve_access
 from ringfence.platform import portable
 from ringfence.policy import Policy, format_size
-from ringfence.policy.wording import quote
+from ringfence.policy.values import quote
 from ringfence.sandbox.files import archive, quota, transfer, trees
 from ringfence.sandbox.files.origin import Origin
 from ringfence.sandbox.files.transfer import Operation

@@ -18,7 +18,7 @@ from ringfence.guest import wire
 from ringfence.guest.files import records
 from ringfence.guest.files.records import Entry
 from ringfence.platform import portable
-from ringfence.policy.wording import quote
+from ringfence.policy.values import quote
 from ringfence.sandbox import job_specs
 from ringfence.sandbox.connection import Connection, Ending
 from ringfence.sandbox.runtime import loop

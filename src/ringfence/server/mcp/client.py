@@ -13,7 +13,7 @@ from ringfence.errors import SandboxError
 from ringfence.events import Request
 from ringfence.sandbox.egress import secret_values
 from ringfence.sandbox.files.review import is_overlay
-from ringfence.sandbox.masking import redactor_for
+from ringfence.sandbox.reporter import redactor_for
 from ringfence.server.mcp.calls import Call
 from ringfence.server.mcp.keeping import Keeper, admit
 from ringfence.server.mcp.settings import Settings

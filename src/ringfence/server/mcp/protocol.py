@@ -8,7 +8,7 @@ from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 
 from ringfence import __version__
-from ringfence.policy.wording import quote, suggest
+from ringfence.policy.values import quote, suggest
 from ringfence.server.mcp.client import Client
 from ringfence.server.mcp.settings import Settings
 from ringfence.server.mcp.tools import TOOLS, perform

@@ -1,9 +1,41 @@
-"""Sizes and times, to and from the way people write them."""
+"""What people write: its usual spelling, and the pieces of a message about a wrong policy.
+
+Sizes and times, to and from the way people write them.
+
+Environment variables as a value.
+"""
+
+from __future__ import annotations
 
 import re
+from collections.abc import ItemsView, Iterable, Iterator, Mapping
 
-from ringfence.errors import PolicyError
-from ringfence.policy.wording import quote
+from ringfence.errors import PolicyError, printable
+
+
+def spell(word: str) -> str:
+    """A key or a choice as our tables spell it, whatever its case and dashes."""
+    return word.strip().lower().replace("-", "_")
+
+
+def quote(value: object) -> str:
+    """Show what the user wrote: short, on one line, and safe for a terminal."""
+    if isinstance(value, int) and value.bit_length() > 256:
+        return "a huge number"  # Python refuses to print the very largest.
+    text = f'"{value}"' if isinstance(value, str) else repr(value)
+    if len(text) > 300:
+        text = f"{text[:200]}…{text[-80:]}"
+    return printable(text)
+
+
+def suggest(wrong: object, known: Iterable[str]) -> str:
+    """The nearest of the known words as a question, or all of them if none is near."""
+    from difflib import get_close_matches
+
+    words = list(known)
+    near = get_close_matches(wrong.lower(), words, 1, 0.66) if isinstance(wrong, str) else []
+    return f'did you mean "{near[0]}"?' if near else f"use one of: {', '.join(words)}"
+
 
 KIB, MIB, GIB, TIB = (1024**power for power in range(1, 5))
 
@@ -77,3 +109,36 @@ def format_time(seconds: float) -> str:
 
 def _decimal(number: float, places: int) -> str:
     return f"{number:.{places}f}".rstrip("0").rstrip(".")
+
+
+class Variables(Mapping[str, str]):
+    """A mapping that can't change, so that a policy holding it can be hashed."""
+
+    __slots__ = ("_values",)
+
+    def __init__(self, values: Mapping[str, str]) -> None:
+        self._values = dict(values)
+
+    def __getitem__(self, name: str) -> str:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def items(self) -> ItemsView[str, str]:
+        return self._values.items()
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._values.items()))
+
+    def __or__(self, other: Mapping[str, str]) -> Variables:
+        return Variables({**self._values, **other})
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Variables, (self._values,)
+
+    def __repr__(self) -> str:
+        return repr(self._values)

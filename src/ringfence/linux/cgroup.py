@@ -1,14 +1,94 @@
-"""One sandbox's cgroup: its limits and its counters, on v1 and on v2."""
+"""One sandbox's cgroup: its limits and its counters, on v1 and on v2.
+
+Reading, writing and removing in a cgroup file system, with as few system calls as it takes.
+
+Tells the memory of a cgroup's programs from that of their files.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import os
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 
-from ringfence.linux.cgroup import files
 from ringfence.linux.lease import Lease
+
+_CHUNK = 16384
+_SIGKILL = 9  # Importing `signal` costs more than making a cgroup.
+
+
+def read(path: str, dir_fd: int | None = None) -> str:
+    """The whole of a file that may hold many records."""
+    fd = os.open(path, os.O_RDONLY, dir_fd=dir_fd)
+    try:
+        return os.fsdecode(b"".join(iter(lambda: os.read(fd, _CHUNK), b"")))
+    finally:
+        os.close(fd)
+
+
+def read_record(path: str, dir_fd: int) -> bytes:
+    """A counter's file, which the kernel hands over in one read."""
+    fd = os.open(path, os.O_RDONLY, dir_fd=dir_fd)
+    try:
+        return os.read(fd, _CHUNK)
+    finally:
+        os.close(fd)
+
+
+def write(path: str, value: object, dir_fd: int | None = None) -> None:
+    fd = os.open(path, os.O_WRONLY, dir_fd=dir_fd)
+    try:
+        os.write(fd, str(value).encode())
+    finally:
+        os.close(fd)
+
+
+def attempts(patience: float) -> Iterator[None]:
+    """Yield at once, then ever more slowly for `patience` seconds: v1 has nothing to wait on."""
+    deadline = time.monotonic() + patience
+    pause = 0.0002
+    yield
+    while time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(pause * 2, 0.02)
+        yield
+
+
+def remove(path: str, patience: float) -> None:
+    """Remove a sandbox's group, ending what is left in it. One that stays is for a later sweep."""
+    for _ in attempts(patience):
+        try:
+            os.rmdir(path)
+            return
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                return
+        _kill_members(path)
+
+
+def _kill_members(path: str) -> None:
+    with contextlib.suppress(OSError):
+        write(f"{path}/cgroup.kill", 1)
+        return
+    with contextlib.suppress(OSError):
+        for pid in map(int, read(f"{path}/cgroup.procs").split()):
+            if pid:  # Zero stands for a process in a pid namespace that we can't see.
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, _SIGKILL)
+
+
+def clear(folder: str, patience: float) -> None:
+    """Remove a leased folder with all the sandboxes' groups in it."""
+    with contextlib.suppress(OSError):
+        with os.scandir(folder) as entries:
+            groups = [entry.path for entry in entries if entry.is_dir()]
+        for group in groups:
+            remove(group, patience)
+        os.rmdir(folder)
+
 
 _PERIOD = 100_000  # Microseconds; the kernel's default, so it is never written.
 _LEAST_QUOTA = 1000
@@ -112,7 +192,7 @@ class Cgroup(ABC):
         made, self._made, self._homes = self._made, [], {}
         for home in made:
             if home.fd >= 0:  # In a forked child, the group is still the parent's.
-                files.remove(f"{home.path}/{self._name}", _PATIENCE)
+                remove(f"{home.path}/{self._name}", _PATIENCE)
 
     @abstractmethod
     def _move_limit(self, limit: int) -> bool: ...
@@ -125,7 +205,7 @@ class Cgroup(ABC):
         if home is None:
             return b""
         try:
-            return files.read_record(f"{self._name}/{file}", home.fd)
+            return read_record(f"{self._name}/{file}", home.fd)
         except OSError as error:
             # An older kernel lacks the file, or another thread has just removed the group.
             if error.errno in (errno.ENOENT, errno.ENODEV) or home.fd < 0:
@@ -133,7 +213,7 @@ class Cgroup(ABC):
             raise
 
     def _write(self, controller: str, file: str, value: object) -> None:
-        files.write(f"{self._name}/{file}", value, self._homes[controller].fd)
+        write(f"{self._name}/{file}", value, self._homes[controller].fd)
 
 
 class CgroupV1(Cgroup):
@@ -239,3 +319,42 @@ def _field(text: bytes, key: bytes) -> int:
     """The number on the line "key number", or 0."""
     rest = (b"\n" + text).partition(b"\n" + key + b" ")[2]
     return int(rest.partition(b"\n")[0] or 0)
+
+
+# Below this, telling file cache from the program's own memory isn't worth a read.
+_SMALL = 4 << 20
+
+
+class Charge:
+    def __init__(self, group: Cgroup, limit: int | None, tmpfs: int | None) -> None:
+        self._group, self._limit, self._tmpfs = group, limit, tmpfs
+        self.in_tmpfs = self.peak_with_files = 0
+        self._cache = self._refund = 0
+        self._has_peak = True
+
+    def reset_peak(self) -> None:
+        self._has_peak, self._cache = self._group.reset_peak(), 0
+
+    def read_tmpfs(self) -> bool:
+        """Update `in_tmpfs`, and return whether it is full."""
+        if self._tmpfs is None:
+            return False
+        space = os.fstatvfs(self._tmpfs)
+        self.in_tmpfs = (space.f_blocks - space.f_bfree) * space.f_frsize
+        return space.f_bfree <= space.f_blocks // 100 or not space.f_ffree
+
+    def read_memory(self) -> tuple[int, int]:
+        """The program's memory now and at its peak: the cgroup's charge, less its files."""
+        group = self._group
+        memory, peak = group.memory(), (self._has_peak and group.peak()) or 0
+        self.peak_with_files = peak
+        if max(memory, peak) > _SMALL or self._refund:
+            cache, shared = group.memory_detail()
+            refund = min(shared, self.in_tmpfs)
+            if self._limit is not None and refund != self._refund:
+                # Files on tmpfs are charged as memory, but they have their own limit.
+                group.set_memory(self._limit + refund)
+            self._refund = refund
+            self._cache = max(self._cache, cache + refund)
+            memory, peak = memory - cache - refund, peak - self._cache
+        return max(0, memory), max(0, peak)
