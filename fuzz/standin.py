@@ -10,7 +10,9 @@ from unittest import mock
 
 from ringfence import Policy
 from ringfence.backends import selection
-from ringfence.backends.base import NO_NEEDS, Backend, Blueprint, Box, Finding, Needs, Sample
+from ringfence.backends.base import NO_NEEDS, Backend, Finding, Needs, Sample
+from ringfence.backends.blueprint import Blueprint
+from ringfence.backends.box import Box
 from ringfence.guest import wire
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import ringfence
 from ringfence import Sandbox
-from ringfence.backends.plan_cache import PlanCache
+from ringfence.backends.blueprint import PlanCache
 from ringfence.backends.selection import load
 from ringfence.linux import landlock
 

@@ -34,7 +34,7 @@ def attempt(action, *arguments):
 @pytest.fixture(params=[2, 6, None], ids=["ABI 2", "ABI 6", "newest"])
 def abi(request, monkeypatch):
     """The real kernel, asked for no more than an older one has."""
-    from ringfence.backends.plan_cache import PlanCache
+    from ringfence.backends.blueprint import PlanCache
     from ringfence.backends.selection import load
     from ringfence.linux import landlock
 

@@ -11,7 +11,8 @@ WORKING = """
 import os
 from ringfence import Unavailable
 from ringfence.backends import selection
-from ringfence.backends.base import NO_NEEDS, Backend, Blueprint, Finding
+from ringfence.backends.blueprint import Blueprint
+from ringfence.backends.base import NO_NEEDS, Backend, Finding
 
 class Borrowed(Blueprint):
     backend = "tiny"

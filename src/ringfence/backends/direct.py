@@ -19,11 +19,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from ringfence.backends import interpreter, launching, scratch
-from ringfence.backends.base import Blueprint, Box
-from ringfence.backends.box import EXIT_TIME, Meter, MeteredBox, require_count, starting
+from ringfence.backends.blueprint import REMEMBERED, Blueprint
+from ringfence.backends.box import EXIT_TIME, Box, Meter, MeteredBox, require_count, starting
 from ringfence.backends.directories import Directories
 from ringfence.backends.meter import DiskUsage
-from ringfence.backends.plan_cache import REMEMBERED
 from ringfence.backends.replica import Replica
 from ringfence.guest import wire
 from ringfence.plan import network_config

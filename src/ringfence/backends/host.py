@@ -15,7 +15,8 @@ import time
 import zlib
 from typing import NamedTuple
 
-from ringfence.backends.base import Backend, Box, Finding
+from ringfence.backends.base import Backend, Finding
+from ringfence.backends.box import Box
 from ringfence.errors import SandboxError, Unavailable
 from ringfence.guest import wire
 from ringfence.linux import calls, cgroup_host, landlock, privilege

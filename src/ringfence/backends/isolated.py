@@ -8,8 +8,8 @@ import resource
 from typing import Any, NamedTuple
 
 from ringfence.backends import host
+from ringfence.backends.blueprint import CachedBlueprint, is_plain
 from ringfence.backends.meter import Limits
-from ringfence.backends.plan_cache import CachedBlueprint, is_plain
 from ringfence.errors import Unavailable
 from ringfence.linux import cgroup_host, landlock, seccomp
 from ringfence.linux.mounts import STAGE, Mount

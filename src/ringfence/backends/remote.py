@@ -13,7 +13,8 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
-from ringfence.backends.base import Box, Sample
+from ringfence.backends.base import Sample
+from ringfence.backends.box import Box
 from ringfence.backends.launching import PACKAGE
 from ringfence.errors import SandboxError, Unavailable
 from ringfence.guest import wire

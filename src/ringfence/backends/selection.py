@@ -15,7 +15,8 @@ import time
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
-from ringfence.backends.base import LEVELS, Backend, Blueprint
+from ringfence.backends.base import LEVELS, Backend
+from ringfence.backends.blueprint import Blueprint
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.plan.network_config import NO_NEEDS, Needs
 from ringfence.platform import portable

@@ -17,7 +17,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from ringfence.backends.base import Blueprint, Box
+from ringfence.backends.blueprint import Blueprint
+from ringfence.backends.box import Box
 from ringfence.errors import PolicyError, SandboxError, printable
 from ringfence.guest import wire
 from ringfence.platform import CLOSE_ON_EXEC, NO_SIGNAL, portable

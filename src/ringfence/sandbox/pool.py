@@ -13,7 +13,7 @@ from functools import partial
 
 from ringfence import state
 from ringfence.backends import selection
-from ringfence.backends.base import Blueprint
+from ringfence.backends.blueprint import Blueprint
 from ringfence.errors import Busy, PolicyError, RingfenceError, SandboxError, Unavailable
 from ringfence.plan.network_config import Needs
 from ringfence.platform import portable

@@ -7,7 +7,8 @@ from abc import abstractmethod
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, ClassVar
 
-from ringfence.backends.base import Backend, Blueprint, Finding
+from ringfence.backends.base import Backend, Finding
+from ringfence.backends.blueprint import Blueprint
 from ringfence.errors import Unavailable
 from ringfence.extras import install_command
 from ringfence.plan.network_config import NO_NEEDS, Needs

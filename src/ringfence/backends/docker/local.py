@@ -6,14 +6,14 @@ import os
 from typing import Any
 
 from ringfence.backends import host, interpreter, launching, scratch
-from ringfence.backends.base import Blueprint, Box
+from ringfence.backends.blueprint import Blueprint, PlanCache, shape
+from ringfence.backends.box import Box
 from ringfence.backends.directories import Directories
 from ringfence.backends.docker import guest, imaged, roots, settings, shim  # noqa: F401  # Their bytecode gets cached.
 from ringfence.backends.docker.box import LocalBox
 from ringfence.backends.docker.client import Engine
 from ringfence.backends.docker.mounts import Mounts
 from ringfence.backends.isolated import Isolation
-from ringfence.backends.plan_cache import PlanCache, shape
 from ringfence.backends.wrapped.blueprint import JobSpecs, Runtime
 from ringfence.backends.wrapped.box import WrappedBox
 from ringfence.backends.wrapped.mounted import MountedBlueprint

@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from ringfence.backends import remote
-from ringfence.backends.base import Blueprint, Box, Sample
-from ringfence.backends.box import starting
+from ringfence.backends.base import Sample
+from ringfence.backends.blueprint import REMEMBERED, Blueprint, shape
+from ringfence.backends.box import Box, starting
 from ringfence.backends.docker import imaged, roots, settings
 from ringfence.backends.docker.client import Engine
 from ringfence.backends.docker.container import Container
 from ringfence.backends.docker.counters import REPORT
 from ringfence.backends.docker.imaged import OURS
-from ringfence.backends.plan_cache import REMEMBERED, shape
 from ringfence.errors import Unavailable
 from ringfence.linux import seccomp
 from ringfence.linux.listeners import RESOLVER

@@ -8,8 +8,8 @@ import shlex
 from typing import Any
 
 from ringfence.backends import remote, scratch
-from ringfence.backends.base import Blueprint, Box
-from ringfence.backends.box import starting
+from ringfence.backends.blueprint import Blueprint
+from ringfence.backends.box import Box, starting
 from ringfence.backends.direct import PER_RUN
 from ringfence.backends.directories import Directories
 from ringfence.backends.e2b.box import OURS, WORKSPACE, E2BBox

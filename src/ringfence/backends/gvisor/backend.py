@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from ringfence.backends.base import Blueprint, Finding
-from ringfence.backends.plan_cache import LinuxBackend
+from ringfence.backends.base import Finding
+from ringfence.backends.blueprint import Blueprint, LinuxBackend
 from ringfence.backends.wrapped.backend import FOLDERS
 from ringfence.errors import Unavailable
 from ringfence.plan.network_config import Needs

@@ -8,14 +8,14 @@ import resource
 from typing import Any
 
 from ringfence.backends import fork_server, host, interpreter
-from ringfence.backends.base import Blueprint, Box
+from ringfence.backends.blueprint import Blueprint, PlanCache
+from ringfence.backends.box import Box
 from ringfence.backends.gvisor import filters, runsc, statx
 from ringfence.backends.gvisor.box import GvisorBox
 from ringfence.backends.isolated import Isolation
 from ringfence.backends.launching import MOUNTED_PACKAGE, PACKAGE
 from ringfence.backends.meter import Limits
 from ringfence.backends.native.blueprint import NativeBlueprint, plan_isolation
-from ringfence.backends.plan_cache import PlanCache
 from ringfence.errors import Unavailable
 from ringfence.guest import wire
 from ringfence.linux.mounts import Mount

@@ -8,14 +8,14 @@ import resource
 from typing import Any
 
 from ringfence.backends import direct, fork_server, scratch
-from ringfence.backends.base import Blueprint, Box
+from ringfence.backends.blueprint import Blueprint, CachedBlueprint, PlanCache
+from ringfence.backends.box import Box
 from ringfence.backends.host import Identity
 from ringfence.backends.landlock import host
 from ringfence.backends.landlock.box import LandlockBox, Source
 from ringfence.backends.landlock.path_rules import PathRules
 from ringfence.backends.landlock.plots import Vacancies
 from ringfence.backends.meter import Limits
-from ringfence.backends.plan_cache import CachedBlueprint, PlanCache
 from ringfence.guest.supervisor import table, view
 from ringfence.linux import cgroup_host, seccomp
 from ringfence.linux.seccomp import supervised

@@ -6,10 +6,10 @@ import marshal
 from typing import Any
 
 from ringfence.backends import fork_server, host, scratch
-from ringfence.backends.base import Blueprint, Box
+from ringfence.backends.blueprint import Blueprint, PlanCache, shape
+from ringfence.backends.box import Box
 from ringfence.backends.isolated import IsolatedBlueprint, Isolation
 from ringfence.backends.native.box import NativeBox, Source
-from ringfence.backends.plan_cache import PlanCache, shape
 from ringfence.guest import wire
 from ringfence.linux import cgroup_host, seccomp
 from ringfence.plan import layout, network_config

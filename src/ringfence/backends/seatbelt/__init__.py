@@ -2,7 +2,8 @@
 
 import sys
 
-from ringfence.backends.base import Backend, Blueprint, Finding
+from ringfence.backends.base import Backend, Finding
+from ringfence.backends.blueprint import Blueprint
 from ringfence.errors import Unavailable
 from ringfence.plan.network_config import NO_NEEDS, Needs
 from ringfence.policy import Policy

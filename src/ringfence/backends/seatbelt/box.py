@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from ringfence.backends import direct
-from ringfence.backends.base import Blueprint
+from ringfence.backends.blueprint import Blueprint
 from ringfence.backends.direct import DirectBlueprint, DirectBox, Isolation
 from ringfence.backends.seatbelt import admission, path_rules, profile
 from ringfence.backends.seatbelt.profile import Place, Profile

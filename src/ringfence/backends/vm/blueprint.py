@@ -11,7 +11,7 @@ from abc import abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
 from ringfence.backends import host, interpreter, launching
-from ringfence.backends.base import Box
+from ringfence.backends.box import Box
 from ringfence.backends.directories import Directories
 from ringfence.backends.isolated import Isolation
 from ringfence.backends.vm import (

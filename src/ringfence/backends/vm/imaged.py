@@ -6,8 +6,7 @@ import os
 from collections.abc import Iterator
 
 from ringfence.backends import scratch
-from ringfence.backends.base import Blueprint
-from ringfence.backends.plan_cache import PlanCache, shape
+from ringfence.backends.blueprint import Blueprint, PlanCache, shape
 from ringfence.backends.vm.blueprint import MachineBlueprint
 from ringfence.linux.mounts import Mount
 from ringfence.plan import layout

@@ -1,6 +1,7 @@
 """The `wasm` back end: Python and WASI commands in wasmtime, with no help from the kernel."""
 
-from ringfence.backends.base import Backend, Blueprint, Finding
+from ringfence.backends.base import Backend, Finding
+from ringfence.backends.blueprint import Blueprint
 from ringfence.plan.network_config import NO_NEEDS, Needs
 from ringfence.policy import Policy
 

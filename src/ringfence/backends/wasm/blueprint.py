@@ -7,7 +7,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ringfence.backends.base import Blueprint, Box
+from ringfence.backends.blueprint import Blueprint
+from ringfence.backends.box import Box
 from ringfence.backends.portable_directories import resolve_access, sweep
 from ringfence.backends.wasm import installation, path_rules, workers
 from ringfence.backends.wasm.box import WasmBox

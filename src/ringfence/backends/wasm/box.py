@@ -6,8 +6,8 @@ import contextlib
 import socket
 from typing import TYPE_CHECKING
 
-from ringfence.backends.base import Box, Sample
-from ringfence.backends.box import starting
+from ringfence.backends.base import Sample
+from ringfence.backends.box import Box, starting
 from ringfence.backends.wasm import workers
 from ringfence.backends.wasm.messages import Plan
 from ringfence.backends.wasm.preopens import TEMP, Plot

@@ -6,8 +6,8 @@ import os
 from abc import abstractmethod
 from typing import TYPE_CHECKING, ClassVar
 
-from ringfence.backends.base import Blueprint, Finding
-from ringfence.backends.plan_cache import LinuxBackend
+from ringfence.backends.base import Finding
+from ringfence.backends.blueprint import Blueprint, LinuxBackend
 from ringfence.errors import Unavailable
 from ringfence.plan.network_config import Needs
 from ringfence.policy import Policy

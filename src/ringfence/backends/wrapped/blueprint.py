@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ringfence.backends import host, interpreter, launching, scratch
-from ringfence.backends.base import Blueprint, Box
+from ringfence.backends.blueprint import Blueprint, PlanCache, shape
+from ringfence.backends.box import Box
 from ringfence.backends.directories import Directories
 from ringfence.backends.isolated import IsolatedBlueprint, Isolation
-from ringfence.backends.plan_cache import PlanCache, shape
 from ringfence.backends.wrapped import guest, shim  # noqa: F401  # Their bytecode gets cached.
 from ringfence.backends.wrapped.box import WrappedBox
 from ringfence.errors import Unavailable

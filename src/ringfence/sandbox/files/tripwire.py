@@ -11,7 +11,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 
-from ringfence.backends.base import Blueprint
+from ringfence.backends.blueprint import Blueprint
 from ringfence.plan import protected
 from ringfence.platform import portable
 from ringfence.result import Denial

@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from ringfence.backends import launching, scratch
-from ringfence.backends.base import Box
+from ringfence.backends.box import Box
 from ringfence.backends.directories import Directories
 from ringfence.backends.host import spare_id
 from ringfence.backends.isolated import Isolation

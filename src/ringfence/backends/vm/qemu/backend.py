@@ -7,7 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ringfence.backends.base import NO_NEEDS, Blueprint, Finding, Needs
+from ringfence.backends.base import NO_NEEDS, Finding, Needs
+from ringfence.backends.blueprint import Blueprint
 from ringfence.backends.wrapped.backend import Wrapper
 from ringfence.errors import RingfenceError, Unavailable
 from ringfence.policy import Policy

@@ -9,10 +9,12 @@ import operator
 import os
 import sys
 import threading
-from abc import abstractmethod
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
-from ringfence.backends.base import Backend, Blueprint, Finding
+from ringfence.backends.base import Backend, Finding
 from ringfence.errors import Unavailable
 from ringfence.plan import network_config
 from ringfence.plan.network_config import NO_NEEDS, Needs
@@ -26,6 +28,86 @@ _SHAPING = (
     *("disk_rate", "python", "preload", "explain", "image", "apparmor", "selinux", "_home"),
 )
 shape = operator.attrgetter(*_SHAPING)
+
+if TYPE_CHECKING:
+    from ringfence.backends.box import Box
+    from ringfence.git.shown import ShownFile
+    from ringfence.result import Denial
+
+
+class Blueprint(ABC):
+    """All that shapes a wall. Boxes from one blueprint are alike, so they can be made early."""
+
+    backend: str
+    enforced: dict[str, str]
+    cwd: str
+    """The workspace's real path on the host, if any; also its path inside, but for `Box.cwd`."""
+    python: str
+    """The interpreter's path inside."""
+
+    has_host_paths: bool = False
+    starts_slowly: bool = False
+    """`start` may block for more than a few milliseconds, so it gets a thread of its own."""
+    copies_files: bool = False
+    """`start` copies the host's files: it may block, and a box made early would be out of date."""
+    is_billed: bool = False
+    """Each box costs money, so none is made early unless the operator asks for that."""
+    ends_terminal_input: bool = True
+    """Ctrl-D on its terminals reads as the end of a file. If not, shell lines get no input."""
+    confines_programs: bool = False
+    """The kernel holds a job to the `programs` in its order."""
+    written_folders: Sequence[str] = ()
+    """The host's paths that a box writes directly."""
+    watched: Sequence[str] = ()
+    """The places in those from which the host may execute something."""
+    mounted_over: Mapping[str, tuple[int, int]] = MappingProxyType({})
+    """The host's files that only a mount hides or protects, each with its device and inode."""
+    holds_back: bool = False
+    """Changes to such places go to a private layer, so they needn't be watched."""
+    held_checkout: str | None = None
+    """The checkout around the workspace, if git's changes to its other files go there too."""
+    git_folder: str | None = None
+    """The real path of the workspace's git folder, if that is outside it and granted with it."""
+    git_files: Sequence[ShownFile] = ()
+    """What stands in for git's files in an overlay. A copy has them in its `Replica`."""
+    protected_paths: Sequence[str] = ()
+    """The host's existing paths that it may execute, in all that a box can change."""
+
+    def explain(self, note: bytes) -> Denial | None:
+        """What a NOTE frame means, if the policy asks to be told."""
+        return None
+
+    def vet(self, spec: Mapping[str, Any]) -> Callable[[], None] | None:
+        """Raise `Unavailable` for an order that its boxes can't run.
+
+        What it returns must be called first, may take long, and counts toward no run's limits.
+        """
+        return None
+
+    def protected(self, path: str) -> bool:
+        """Whether the host may later execute the workspace's `path`, which is relative."""
+        return False
+
+    @abstractmethod
+    def start(self, expected: str) -> Box:
+        """Begin to start a box, without waiting for it.
+
+        `expected` is the kind of order that it may warm up for, if there is time to spare.
+        """
+
+    @abstractmethod
+    def start_beside(self, other: Box) -> Box:
+        """Begin to start a box that shares the files of `other`, which has `Needs.lends`."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, list[str]]:
+        """The plan, as printable lines under headings."""
+
+    def retain(self) -> None:  # noqa: B027
+        """The pool is going to start boxes from this, until it calls `retire`."""
+
+    def retire(self) -> None:  # noqa: B027
+        """Let go of what makes the next start quick."""
 
 
 def is_plain(policy: Policy) -> bool:
