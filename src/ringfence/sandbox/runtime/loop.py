@@ -168,6 +168,13 @@ def later(seconds: float, callback: Callable[[], None], *, lax: bool = False) ->
     return timer
 
 
+def can_block() -> bool:
+    """Whether the loop can run while this thread waits for it."""
+    holds_lock: bool = lock._is_owned()  # type: ignore[attr-defined]
+    is_loop = _loop is not None and threading.current_thread() is _loop.thread
+    return not (sys.is_finalizing() or holds_lock or is_loop)
+
+
 def doze() -> None:
     """Another run may come soon."""
     _current().dozes_until = time.monotonic() + _DOZING_TIME
