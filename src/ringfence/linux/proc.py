@@ -1,242 +1,191 @@
-"""Watches a sandbox's processes from outside, through a descriptor of the /proc that it sees.
+"""Reads /proc. It runs on the host and in guests, so it imports only `os`, on any platform.
 
-Tells whether any process of a sandbox has run, for a hundredth of the cost of a sample.
+A process can end, or close its files to the reader, at any moment. What is read of a process is
+therefore empty, or None, in that case. Only the mount table raises, since checks rely on it.
 
-Processes that haven't run can't have forked, so their own clocks are all there is to read.
-
-What a cgroup would count and enforce, worked out from /proc.
+`proc` is a descriptor of a /proc, such as the one that a sandbox sees. None means the reader's.
 """
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import os
-import signal
-import time
-from collections.abc import Iterator
-from time import clock_gettime_ns
-from typing import NamedTuple
 
-from ringfence.linux import calls
-
-_TICKS = os.sysconf("SC_CLK_TCK")
-_PAGE = os.sysconf("SC_PAGE_SIZE")
+_CHUNK = 4096
+_FULL_CHUNK = 4000  # The kernel returns whole lines, so a read can fall short of the chunk.
 
 
-class Process(NamedTuple):
-    pid: str
-    threads: int
-    resident: int  # bytes, with all that it shares
+def fd_path(fd: int) -> str:
+    """A path that leads to the caller's own open file, whatever has become of its name."""
+    return f"/proc/self/fd/{fd}"
 
 
-class ProcessTable:
-    """Every process but the guest, which is ours: all in `proc` for pid 1, else its descendants."""
-
-    def __init__(self, proc: int, guest_pid: int = 1) -> None:
-        self._proc = proc
-        self._guest = str(guest_pid)
-
-    def scan(self) -> tuple[list[Process], float, float]:
-        """The processes; their CPU seconds, with those of the reaped; and the kernel's part."""
-        found, user, kernel = [], 0, 0
-        for pid in self._pids():
-            fields = self._read(f"{pid}/stat").rpartition(b")")[2].split()
-            if not fields:
-                continue
-            user, kernel = user + int(fields[13]), kernel + int(fields[14])
-            if pid != self._guest:
-                user, kernel = user + int(fields[11]), kernel + int(fields[12])
-                threads, resident = int(fields[17]), int(fields[21]) * _PAGE
-                if fields[0] == b"Z" and threads > 1:
-                    pid = self._living_thread(pid)
-                    resident = _kilobytes(self._read(f"{pid}/status"), b"VmRSS:")
-                found.append(Process(pid, threads, resident))
-        return found, (user + kernel) / _TICKS, kernel / _TICKS
-
-    def memory(self, process: Process) -> int:
-        """Its share of the memory that no file backs, so that shared pages count once."""
-        if text := self._read(f"{process.pid}/smaps_rollup"):
-            return _kilobytes(text, b"Pss_Anon:", b"Pss_Shmem:", b"SwapPss:")
-        # A process can close that file to us, and is then charged for all that it maps.
-        return _kilobytes(
-            self._read(f"{process.pid}/status"), b"RssAnon:", b"RssShmem:", b"VmSwap:"
-        )
-
-    def nameless_files(self) -> Iterator[os.stat_result]:
-        """Files that are held but in no folder: deleted ones, memfds and shared memory.
-
-        Only root may look at those that are mapped and no longer open.
-        """
-        seen = set()
-        for pid in self._pids():
-            for name in self._held_files(pid) if pid != self._guest else ():
-                try:
-                    found = os.stat(name, dir_fd=self._proc)
-                except OSError:
-                    continue
-                if not found.st_nlink and (found.st_dev, found.st_ino) not in seen:
-                    seen.add((found.st_dev, found.st_ino))
-                    yield found
-
-    def _held_files(self, pid: str) -> list[str]:
-        folders = (f"{pid}/fd", f"{pid}/map_files") if os.geteuid() == 0 else (f"{pid}/fd",)
-        return [f"{folder}/{name}" for folder in folders for name in self._list(folder)]
-
-    def written(self) -> int:
-        """Bytes sent to disk by the processes that exist, and the children they waited for."""
-        total = 0
-        for pid in self._pids():
-            text = self._read(f"{pid}/io") if pid != self._guest else b""
-            total += int(text.partition(b"\nwrite_bytes:")[2].partition(b"\n")[0] or 0)
-        return total
-
-    def kill(self, process: Process) -> None:
-        with contextlib.suppress(OSError):
-            fd = os.open(process.pid.partition("/")[0], os.O_RDONLY, dir_fd=self._proc)
-            try:
-                calls.pidfd_send_signal(fd, signal.SIGKILL)
-            finally:
-                os.close(fd)
-
-    def _living_thread(self, pid: str) -> str:
-        others = [thread for thread in self._list(f"{pid}/task") if thread != pid]
-        return f"{pid}/task/{others[0]}" if others else pid
-
-    def _pids(self) -> list[str]:
-        if self._guest == "1":
-            return [name for name in self._list(".") if name.isdigit()]
-        found = [self._guest]
-        for pid in found:
-            for thread in self._list(f"{pid}/task"):
-                found += self._read(f"{pid}/task/{thread}/children").decode().split()
-        return list(dict.fromkeys(found))  # An orphan may move while we look.
-
-    def _list(self, folder: str) -> list[str]:
-        try:
-            fd = os.open(folder, os.O_RDONLY, dir_fd=self._proc)
-        except (FileNotFoundError, PermissionError, ProcessLookupError):
-            return []
-        try:
-            return os.listdir(fd)
-        except OSError:
-            return []
-        finally:
-            os.close(fd)
-
-    def _read(self, name: str) -> bytes:
-        try:
-            fd = os.open(name, os.O_RDONLY, dir_fd=self._proc)
-        except (FileNotFoundError, PermissionError, ProcessLookupError):
-            return b""
-        try:
-            text = part = os.read(fd, 4096)
-            while len(part) > 4000:
-                text += (part := os.read(fd, 4096))
-            return text
-        except OSError:
-            return b""
-        finally:
-            os.close(fd)
-
-
-def _kilobytes(text: bytes, *keys: bytes) -> int:
-    values = (text.partition(b"\n" + key)[2].split(None, 1) for key in keys)
-    return sum(int(value[0]) for value in values if value) * 1024
-
-
-_SCHEDULER_CLOCK = 2  # the kind that `clock_getcpuclockid` gives
-
-
-class ActivityCheck:
-    def __init__(self, pids: list[int]) -> None:
-        self._clocks = [~pid << 3 | _SCHEDULER_CLOCK for pid in pids]
-        self._times = [*map(clock_gettime_ns, self._clocks)]
-
-    def has_moved(self) -> bool:
-        try:
-            return [*map(clock_gettime_ns, self._clocks)] != self._times
-        except OSError:  # One has ended.
-            return True
-
-
-def take(guest: int, tasks: int) -> ActivityCheck | None:
-    """Of the process behind the pidfd `guest`, and its descendants, which have `tasks` threads.
-
-    None if they are changing, or if this /proc doesn't show them all.
-    """
+def read(name: str, proc: int | None = None) -> bytes:
+    """A small file, named from the top of /proc, as in "12/cmdline" or "loadavg"."""
     try:
-        proc = os.open("/proc", os.O_RDONLY)
-        try:
-            return _take(proc, guest, tasks)
-        finally:
-            os.close(proc)
-    except (OSError, ValueError):
-        return None
-
-
-def _take(proc: int, guest: int, tasks: int) -> ActivityCheck | None:
-    if os.readlink("self", dir_fd=proc) != str(os.getpid()):
-        return None  # Its numbers are another namespace's.
-    with open(f"/proc/self/fdinfo/{guest}", "rb") as file:
-        pid = int(file.read().partition(b"\nPid:")[2].partition(b"\n")[0])
-    if pid <= 1:
-        return None
-    table = ProcessTable(proc, pid)
-    found = table.scan()[0]
-    activity_check = ActivityCheck(
-        [pid, *(int(process.pid.partition("/")[0]) for process in found)]
-    )
-    # A fork before a clock was read is in the second scan, and one after it moves that clock.
-    is_whole = table.scan()[0] == found and sum(process.threads for process in found) >= tasks
-    return activity_check if is_whole else None
-
-
-_SLOW_SCAN_EVERY = 0.1
-
-
-class ProcessUsage:
-    def __init__(self, table: ProcessTable) -> None:
-        self._table = table
-        self.cpu_time = self.kernel_time = 0.0
-        self.kills = self._nameless = 0
-        self._lost = self._last_scanned_cpu = self._next_slow_scan = 0.0
-        self._victims: set[str] = set()
-
-    def scan(self) -> list[Process]:
-        processes, cpu, self.kernel_time = self._table.scan()
-        # The sum falls when a process ends that nobody waits for, but what it used stays used.
-        # A fall that lasts for one scan is only a child that was reaped in the middle of it.
-        self._lost += max(0.0, self.cpu_time - self._lost - max(cpu, self._last_scanned_cpu))
-        self.cpu_time = max(self.cpu_time, cpu + self._lost)
-        self._last_scanned_cpu = cpu
-        return processes
-
-    def police_memory(self, processes: list[Process], limit: int | None) -> int:
-        """Do what the kernel does in a cgroup: while there is too much, kill the largest."""
-        if (now := time.monotonic()) >= self._next_slow_scan and processes:
-            files = self._table.nameless_files()
-            self._nameless = sum(f.st_blocks * 512 for f in files if f.st_dev == _memfd_device())
-            self._next_slow_scan = now + max(_SLOW_SCAN_EVERY, 10 * (time.monotonic() - now))
-        self._victims &= {process.pid for process in processes}
-        living = [process for process in processes if process.pid not in self._victims]
-        shares = sorted((self._table.memory(process), process) for process in living)
-        # A mapped memfd is in both figures, so only the larger of the two can be relied on.
-        total = used = max(sum(size for size, _ in shares), self._nameless if living else 0)
-        while limit is not None and used > limit and shares:
-            size, process = shares.pop()
-            self._table.kill(process)
-            self._victims.add(process.pid)
-            self.kills += 1
-            used -= size
-            self._nameless = 0
-        return total
-
-
-@functools.cache
-def _memfd_device() -> int:
-    probe = calls.memfd_create("probe")
+        fd = _open(name, proc)
+    except (FileNotFoundError, PermissionError, ProcessLookupError):
+        return b""
     try:
-        return os.fstat(probe).st_dev
+        text = part = os.read(fd, _CHUNK)
+        while len(part) > _FULL_CHUNK:
+            text += (part := os.read(fd, _CHUNK))
+        return text
+    except OSError:
+        return b""
     finally:
-        os.close(probe)
+        os.close(fd)
+
+
+def listdir(name: str, proc: int | None = None) -> list[str]:
+    """The names in a folder, which is named as for `read`."""
+    try:
+        fd = _open(name, proc)
+    except (FileNotFoundError, PermissionError, ProcessLookupError):
+        return []
+    try:
+        return os.listdir(fd)
+    except OSError:
+        return []
+    finally:
+        os.close(fd)
+
+
+def _open(name: str, proc: int | None) -> int:
+    return os.open(f"/proc/{name}" if proc is None else name, os.O_RDONLY, dir_fd=proc)
+
+
+def field(text: bytes, key: bytes) -> bytes:
+    """The first word after "key:" in a file such as status, fdinfo or io, or b"" if it has none.
+
+    The file's first line is never matched: in status, that holds a name that the program chose.
+    """
+    words = text.partition(b"\n%s:" % key)[2].partition(b"\n")[0].split(None, 1)
+    return words[0] if words else b""
+
+
+def pids(proc: int | None = None) -> list[int]:
+    return [int(name) for name in listdir(".", proc) if name.isdigit()]
+
+
+def threads(pid: int, proc: int | None = None) -> list[int]:
+    return [int(name) for name in listdir(f"{pid}/task", proc)]
+
+
+def children(pid: int, proc: int | None = None) -> list[int]:
+    """The children of all its threads. A kernel without CONFIG_PROC_CHILDREN shows none."""
+    return [
+        int(child)
+        for thread in listdir(f"{pid}/task", proc)
+        for child in read(f"{pid}/task/{thread}/children", proc).split()
+    ]
+
+
+class Stat:
+    """The fields of /proc/PID/stat. Times are in clock ticks: see `seconds`."""
+
+    __slots__ = ("_fields",)
+
+    def __init__(self, fields: list[bytes]) -> None:
+        self._fields = fields  # those after the command's name
+
+    @property
+    def is_zombie(self) -> bool:
+        """Whether its first thread has ended. Others may still run."""
+        return self._fields[0] == b"Z"
+
+    @property
+    def is_running(self) -> bool:
+        """Whether any of its threads is alive."""
+        return not self.is_zombie or self.threads > 1
+
+    @property
+    def parent(self) -> int:
+        return int(self._fields[1])
+
+    @property
+    def terminal(self) -> int:
+        """The device number of its controlling terminal, or 0."""
+        return int(self._fields[4])
+
+    @property
+    def own_ticks(self) -> tuple[int, int]:
+        """Its time in user mode, and in the kernel."""
+        return int(self._fields[11]), int(self._fields[12])
+
+    @property
+    def reaped_ticks(self) -> tuple[int, int]:
+        """The same of the children that it has waited for."""
+        return int(self._fields[13]), int(self._fields[14])
+
+    @property
+    def cpu_time(self) -> float:
+        """Its CPU seconds, with those of the children that it has waited for."""
+        return seconds(sum(map(int, self._fields[11:15])))
+
+    @property
+    def threads(self) -> int:
+        return int(self._fields[17])
+
+    @property
+    def resident_pages(self) -> int:
+        return int(self._fields[21])
+
+
+def stat(pid: int, proc: int | None = None) -> Stat | None:
+    # The command's name may hold spaces and brackets, so the fields start after the last ")".
+    fields = read(f"{pid}/stat", proc).rpartition(b")")[2].split()
+    return Stat(fields) if fields else None
+
+
+def seconds(ticks: int) -> float:
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+class MountInfo:
+    """One line of mountinfo. Paths are unescaped."""
+
+    __slots__ = ("device", "filesystem", "point", "read_only", "root", "super_options")
+
+    def __init__(self, line: bytes) -> None:
+        fields = line.split(b" ")
+        self.device = fields[2]
+        """As b"major:minor"."""
+        self.root = _unescape(fields[3])
+        """The folder of the file system that is mounted."""
+        self.point = _unescape(fields[4])
+        self.read_only = fields[5].startswith(b"ro")
+        self.filesystem = os.fsdecode(fields[fields.index(b"-") + 1])
+        self.super_options = os.fsdecode(fields[-1]).split(",")
+
+
+def mountinfo(own: int | None = None) -> bytes:
+    """The text of the caller's mount table. `own` is a descriptor of its folder /proc/self."""
+    name = "/proc/self/mountinfo" if own is None else "mountinfo"
+    with open(os.open(name, os.O_RDONLY, dir_fd=own), "rb") as file:
+        return file.read()
+
+
+def mounts(text: bytes) -> list[MountInfo]:
+    """Parse the text of a mount table. A later mount at a point covers an earlier one."""
+    return [MountInfo(line) for line in text.split(b"\n") if line]
+
+
+def _unescape(escaped: bytes) -> str:
+    first, *rest = escaped.split(b"\\")
+    return os.fsdecode(first + b"".join(bytes([int(part[:3], 8)]) + part[3:] for part in rest))
+
+
+# TEMPORARY, until every importer has moved to linux.usage.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ringfence.linux.usage import ProcessTable as ProcessTable
+    from ringfence.linux.usage import ProcessUsage as ProcessUsage
+    from ringfence.linux.usage import take as take
+else:
+
+    def __getattr__(name):
+        if name not in ("ProcessTable", "ProcessUsage", "take"):
+            raise AttributeError(name)
+        from ringfence.linux import usage
+
+        return getattr(usage, name)

@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import marshal
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ringfence.backends.isolated import Isolation
 from ringfence.guest.supervisor import table
@@ -24,6 +24,9 @@ from ringfence.plan import supervision
 from ringfence.plan.access import Access
 from ringfence.plan.layout import Layout
 from ringfence.policy import Policy
+
+if TYPE_CHECKING:
+    from ringfence.guest.supervisor.spec import SupervisorPlan
 
 PRIVATE_LAYER = f"{STAGE}/private"
 _EVERYTHING = READ | WRITE | RUN  # The mounts decide.
@@ -63,11 +66,17 @@ class Supervision:
         """`isolation`, which was planned from `mounted`, with the supervisor if it needs one."""
         if not self.calls:
             return isolation
-        layout = self._adjust(isolation.layout)
+        layout, plan = self.supervised(isolation.layout)
+        return isolation._replace(layout=layout, seccomp=self.programs(), supervisor=plan)
+
+    def supervised(self, layout: Layout) -> tuple[Layout, bytes]:
+        """Adjust a layout that was planned from `mounted`, and add the marshalled plan, if any."""
+        if not self.calls:
+            return layout, b""
+        layout = self._adjust(layout)
         layout = layout._replace(mounts=tuple(map(self._without_later_files, layout.mounts)))
         # Version 2 has no references between objects, so equal plans give equal bytes.
-        plan = marshal.dumps(self.plan(layout), 2)
-        return isolation._replace(layout=layout, seccomp=self.programs(), supervisor=plan)
+        return layout, marshal.dumps(dict(self.plan(layout)), 2)
 
     def _without_later_files(self, step: Mount) -> Mount:
         """An overlay shows what the host makes later, as `.env` or an editor's copy of it."""
@@ -110,7 +119,7 @@ class Supervision:
         second = [_second_program(seccomp.machine())] if "sendmsg" in self.calls else []
         return first, *second, *usual[1:]
 
-    def plan(self, layout: Layout) -> dict[str, Any]:
+    def plan(self, layout: Layout) -> SupervisorPlan:
         guard, explain = self._guard, self._policy.explain
         private = {
             os.fsencode(step.target): step.kind != "bind"
@@ -123,25 +132,27 @@ class Supervision:
             "view": vars(self._view(layout)),
             "guards": self.guards,
             "grants": supervision.encoded(path for path, _ in self._access.grants),
-            "opens all": self._opens_all,
+            "opens_all": self._opens_all,
             "ownership": (guard.named, {b"": True, **private}),
             "private": guard.private_layer(PRIVATE_LAYER)
             if self.guards or self._opens_all
             else None,
             "hidden": supervision.encoded(guard.hidden),
-            "new credentials": guard.new_credentials(),
+            "new_credentials": guard.new_credentials(),
             "listings": os.fsencode(f"{PRIVATE_LAYER}/listings"),
             "explain": explain,
             "observed": seccomp.path_calls(seccomp.machine()) if explain else {},
             "landlock": landlock.abi(),
             # Namespaces see to the rest of what a supervisor can do.
             "network": "host",
+            "ports": ((), ()),
+            "seed": {},
             "processes": None,
             "sockets": [],
             "scripts": STAGE,
             "texts": {},
             "own": (),
-            "far links": False,
+            "far_links": False,
         }
 
     def _view(self, layout: Layout) -> View:

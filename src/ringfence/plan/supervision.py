@@ -13,7 +13,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ringfence.git.shown import CONFIG, INDEX, LOG
 from ringfence.guest.supervisor import table
@@ -23,6 +23,9 @@ from ringfence.paths import nearest
 from ringfence.plan import protected
 from ringfence.plan.access import Access
 from ringfence.policy import Policy
+
+if TYPE_CHECKING:
+    from ringfence.guest.supervisor.spec import CallNumbers, HidingPlan, PrivateLayerPlan
 
 FOR_PRIVATE_LAYER = ("getcwd", "getdents64")
 """The calls that a supervisor gets only if some file has two paths."""
@@ -134,7 +137,7 @@ class Guard:
         overlay = os.fsencode(access.workspace) if is_overlay else None
         return os.fsencode(project), overlay, encoded(access.shown_credentials)
 
-    def private_layer(self, folder: str) -> dict[str, Any] | None:
+    def private_layer(self, folder: str) -> PrivateLayerPlan | None:
         """The plan of a private layer in `folder`, if there is to be one."""
         if not self.has_layer:
             return None
@@ -166,7 +169,7 @@ class Guard:
         }
 
 
-def calls(names: Iterable[str]) -> dict[str, Any]:
+def calls(names: Iterable[str]) -> CallNumbers:
     """The part of a supervisor's plan that says which call has which number."""
     known, names = numbers(seccomp.machine()), set(names)
     return {
@@ -174,7 +177,7 @@ def calls(names: Iterable[str]) -> dict[str, Any]:
             name: known[name] for name in (*table.OUR_CALLS, *table.FORKS) if name in known
         },
         "names": {known[name]: name for name in names if name in known},
-        "usually plain": {
+        "usually_plain": {
             known[name]: row for name, row in table.USUALLY_PLAIN.items() if name in known
         },
     }
@@ -198,7 +201,7 @@ def _has_program(top: str) -> bool:
     )
 
 
-def plan(access: Access) -> dict[str, Any]:
+def plan(access: Access) -> HidingPlan:
     """The arguments of the supervisor's `Immovable` and `Indexes`."""
     modes = dict[str, str](access.grants)
 

@@ -41,6 +41,15 @@ _SYSTEM_TOPS = ("/var", "/run", "/var/lib", "/var/log")
 _USERS_OWN = ("/usr/src", "/usr/local/src")
 
 
+class Identity(NamedTuple):
+    """The sandbox's user."""
+
+    name: str
+    inside: tuple[int, int]
+    switch: tuple[int, int] | None  # the real ids that a root caller gives up root for
+    is_root: bool  # the kernel still sees root
+
+
 class Interpreter(NamedTuple):
     """A Python, as it describes itself when started with a clean environment."""
 

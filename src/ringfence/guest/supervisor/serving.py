@@ -54,23 +54,23 @@ class Supervisor:
         self, plan: dict[str, Any], view: View, tally: int = -1, proxy: int | None = None
     ) -> None:
         """On `native`, namespaces hold the network and the processes, and `view` has a root."""
-        self._plan = plan
+        self._plan = plan = {k.replace(" ", "_"): v for k, v in plan.items()}  # TEMPORARY
         self._inbox, self.outbox = notify.mailbox()
         self._poll: select.poll | None = None
         self.watched: dict[int, Callable[[int], None] | None] = {}  # None for a listener
         self._watch(self._inbox, self._enrol)
         numbers, self._guards = plan["numbers"], plan["guards"]
         self._has_mounts = b"" in view.path_rules
-        self._opens_all = self._guards or plan["opens all"]
+        self._opens_all = self._guards or plan["opens_all"]
         self._terminals = Terminals()
         self._private = _private_layer(plan, view)
         hidden = frozenset(plan["hidden"])
         self._hidden_names = {os.path.basename(path) for path in hidden}
         self._finder = finder = Finder(view, plan["texts"], plan["listings"], hidden, self._private)
-        finder.has_wandered, finder.has_far_links = view.has_holes, plan["far links"]
+        finder.has_wandered, finder.has_far_links = view.has_holes, plan["far_links"]
         finder.ownership = Ownership(*plan["ownership"])
-        if plan["new credentials"]:
-            view.credentials = NewCredentials(*plan["new credentials"])
+        if plan["new_credentials"]:
+            view.credentials = NewCredentials(*plan["new_credentials"])
         self.lookups = self.loopback = None
         if plan["network"] != "host":
             self.lookups = Lookups(own_address(), self._watch)
@@ -104,7 +104,7 @@ class Supervisor:
         self._seeders: dict[int, table.Desks] = {}
         self._explains = plan["explain"]
         self._observed: dict[int, tuple[str, int, int]] = plan["observed"]
-        self._plain = {} if self._explains else plan["usually plain"]
+        self._plain = {} if self._explains else plan["usually_plain"]
         self._system = SystemFiles(view, plan["grants"])
         rows = self._plain.items() if self._opens_all else ()
         self._opens = {number: places[0] for number, (kind, places) in rows if kind == table.OPENS}
