@@ -13,13 +13,12 @@ import threading
 import time
 from collections.abc import Iterable
 
-from ringfence import state
+from ringfence import safefs, state
 from ringfence.linux import calls
 from ringfence.linux.lease import Lease, abandoned
 from ringfence.linux.mounts import Mount
 from ringfence.paths import within
 
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _EXIT_TRIES = 50
 
 _exiting = False
@@ -52,7 +51,7 @@ def open_each(paths: dict[str, str], folder: int | None = None) -> dict[str, int
     opened = {}
     for key, path in paths.items():
         with contextlib.suppress(OSError):
-            opened[key] = os.open(path, _FOLDER, dir_fd=folder)
+            opened[key] = safefs.open_folder(path, folder)
     return opened
 
 
@@ -61,7 +60,7 @@ def sweep() -> None:
     for root in (state.state_root(), state.fallback_root()):
         for folder in abandoned(f"{root}/scratch"):
             with contextlib.suppress(OSError):
-                remove(folder)
+                safefs.remove(folder)
 
 
 def discard(path: str) -> None:
@@ -70,47 +69,13 @@ def discard(path: str) -> None:
     with contextlib.suppress(IndexError):
         while path := _overdue.pop():
             try:
-                remove(path)
+                safefs.remove(path)
             except OSError as error:
                 if error.errno in (errno.EMFILE, errno.ENFILE):  # The next call tries again.
                     return _overdue.append(path)
 
 
-def remove(path: str) -> None:
-    """Remove a tree that a sandbox made: of any depth, with any modes, following no link."""
-    top = os.open(path, _FOLDER)
-    try:
-        # Folders are moved up to the top before they are emptied, so depth costs nothing.
-        names = (f".{os.getpid()}.{number}" for number in _serial)
-        pending = ["."]
-        while pending:
-            name = pending.pop()
-            folder = os.open(name, _FOLDER, dir_fd=top)
-            try:
-                for entry in list(os.scandir(folder)):
-                    if not entry.is_dir(follow_symlinks=False):
-                        os.unlink(entry.name, dir_fd=folder)
-                    elif not _remove_if_empty(entry.name, folder):
-                        os.chmod(entry.name, 0o700, dir_fd=folder)
-                        pending.append(next(names))
-                        os.rename(entry.name, pending[-1], src_dir_fd=folder, dst_dir_fd=top)
-            finally:
-                os.close(folder)
-            if name != ".":
-                os.rmdir(name, dir_fd=top)
-    finally:
-        os.close(top)
-    os.rmdir(path)
-
-
-def _remove_if_empty(name: str, folder: int) -> bool:
-    try:
-        os.rmdir(name, dir_fd=folder)
-    except OSError as error:
-        if error.errno != errno.ENOTEMPTY:
-            raise
-        return False
-    return True
+remove = safefs.remove  # until its users call safefs
 
 
 def remove_at_exit(lease: Lease) -> None:
@@ -121,7 +86,7 @@ def remove_at_exit(lease: Lease) -> None:
     _exiting = True
     for _ in range(_EXIT_TRIES):
         with contextlib.suppress(OSError):
-            remove(lease.path)
+            safefs.remove(lease.path)
         if not os.path.exists(lease.path):
             break
         time.sleep(0.005)

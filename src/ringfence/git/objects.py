@@ -6,6 +6,7 @@ alternate, a partial clone's server) raises ValueError.
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import os
 import struct
@@ -19,6 +20,13 @@ _CHUNK = 1 << 13
 _FOLDER = 0o40000
 _OFFSET_DELTA, _ID_DELTA = 6, 7
 _PACK_INDEX = struct.Struct(">8s256I")
+
+
+def blob_id(data: bytes, algorithm: str = "sha1") -> bytes:
+    """The id that git gives a file with these contents. `algorithm` is "sha1" or "sha256"."""
+    summed = hashlib.new(algorithm, b"blob %d\0" % len(data), usedforsecurity=False)
+    summed.update(data)
+    return summed.digest()
 
 
 class Objects:
