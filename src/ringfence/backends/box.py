@@ -13,9 +13,8 @@ import select
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from ringfence.backends.base import Sample
 from ringfence.errors import SandboxError
 
 
@@ -38,6 +37,22 @@ EXIT_TIME = 10  # seconds; only a process that is stuck in the kernel takes long
 
 if TYPE_CHECKING:
     from ringfence.backends.replica import Replica
+
+
+class Sample(NamedTuple):
+    """A box's counters, for all its processes but ours. They never come from the guest."""
+
+    cpu_time: float = 0.0
+    memory: int = 0
+    peak_memory: int = 0  # since `Box.begin_run`; 0 if only samples can tell
+    memory_kills: int = 0
+    tasks: int = 0
+    refused_tasks: int | None = 0  # None where the kernel doesn't count them
+    disk: int = 0
+    disk_full: bool = False  # the kernel is refusing space
+    peak_charge: int = 0  # `peak_memory` with file cache and tmpfs counted in
+    kernel_time: float = 0.0  # part of `cpu_time`, where refused tasks aren't counted
+    written: int = 0  # bytes sent to disk, if `disk_rate` is set
 
 
 class Box(ABC):

@@ -1,24 +1,18 @@
-"""What this kernel and this user can do, and who the sandbox's user will be.
+"""What this Linux host allows: its kernel, its namespaces, and the user a sandbox can run as.
 
-Why this host refuses namespaces, as far as its settings tell, and what to do about it.
-
-Finds out whether a back end works on this host, by having it build an empty box.
+Where the host refuses namespaces, `namespace_fix` reads its settings and says what to change.
 """
 
-import errno
 import functools
 import os
 import pwd
 import re
 import sys
-import time
 import zlib
 from typing import NamedTuple
 
-from ringfence.backends.base import Backend, Finding
-from ringfence.backends.box import Box
-from ringfence.errors import SandboxError, Unavailable
-from ringfence.guest import wire
+from ringfence.backends.driver import Driver, Finding
+from ringfence.errors import Unavailable
 from ringfence.linux import calls, cgroup_host, landlock, privilege
 from ringfence.policy import Policy
 
@@ -193,71 +187,8 @@ def _id_map(kind: str) -> list[tuple[int, ...]]:
 os.register_at_fork(after_in_child=_id_map.cache_clear)
 
 
-START_TIME = 60.0
-_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT)
-_NO_LIMIT = 2**31 - 1
+def attempt(backend: Driver, like: Policy) -> str:
+    """TRANSITIONAL: call `trial.attempt`."""
+    from ringfence.backends import trial
 
-
-def attempt(backend: Backend, like: Policy) -> str:
-    """Why the host refuses `backend`, or "" if it doesn't. A shortage raises `SandboxError`.
-
-    Of `like`, only what a host's permission depends on is used: the interpreter and the user.
-    So no path of the user's, and nothing that a sandbox wrote, has a say.
-    """
-    policy = Policy(backend=backend.name)
-    if like.python:
-        policy = policy.replace(python=like.python)
-    if not like.non_root:
-        policy = policy.replace(non_root=False, processes=None)
-    try:
-        box = backend.prepare(policy).start("")
-        try:
-            problem = _await_wall(box)
-        finally:
-            box.release()
-    except TimeoutError:
-        raise SandboxError(f"{backend.name} did not start in time; try again") from None
-    except (Unavailable, SandboxError, OSError, wire.ProtocolError) as error:
-        problem = str(error)
-    raise_if_shortage(backend, problem)
-    return problem
-
-
-def raise_if_shortage(backend: Backend, problem: str) -> None:
-    """Problems cross from other processes and programs as text, so that is what tells."""
-    for number in _SHORTAGES:
-        if os.strerror(number) in problem:
-            if number == errno.ENOSPC and "unshare" in problem and not _namespaces_are_rationed():
-                continue
-            raise SandboxError(
-                f"{backend.name} could not start: the host is short of something "
-                f"({problem.partition('; ')[0]}); try again"
-            )
-
-
-def _namespaces_are_rationed() -> bool:
-    """ENOSPC means both "used up" and "off", here or in a namespace above that we can't see."""
-    if sys.platform != "linux":
-        return False
-
-    limits = namespace_limits().values()
-    return 0 < min(limits, default=0) < _NO_LIMIT
-
-
-def _await_wall(box: Box) -> str:
-    decoder, deadline = wire.Decoder(wire.MAX_REPLY), time.monotonic() + START_TIME
-    while (left := deadline - time.monotonic()) > 0:
-        box.channel.settimeout(left)
-        # With no room for them, the kernel closes the descriptors that come with READY.
-        if not (data := box.channel.recv(4096)):
-            return _failure(box.last_words() or b"its first process died")
-        for kind, _, payload in decoder.feed(data):
-            if kind == wire.READY:
-                return ""
-            if kind == wire.FAILED:
-                return _failure(payload)
-    raise TimeoutError
-
-
-def _failure(said: bytes) -> str:
-    return f"could not build the sandbox: {said[-1000:].decode(errors='replace').strip()}"
+    return trial.attempt(backend, like)

@@ -3,18 +3,21 @@
 Measures what a sandbox has written to the host's disks.
 """
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import os
 import stat
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ringfence.backends.base import Sample
-from ringfence.linux.cgroup import Cgroup, Charge
-from ringfence.linux.cgroup_host import Cgroups
-from ringfence.linux.proc import ProcessTable, ProcessUsage
+from ringfence.backends.box import Sample
+
+if TYPE_CHECKING:
+    from ringfence.linux.cgroup import Cgroup
+    from ringfence.linux.cgroup_host import Cgroups
 
 _MAX_DEPTH = 128
 ENTRY_COST = 256  # An empty file isn't free.
@@ -41,7 +44,7 @@ class DiskUsage:
         self.used = 0
         """As of the last walk."""
 
-    def follow(self, other: "DiskUsage") -> None:
+    def follow(self, other: DiskUsage) -> None:
         """Go on from the count of a box whose files we share."""
         other.begin()
         self.begin()
@@ -174,6 +177,10 @@ class Meter:
         gauge: DiskUsage | None,
         guest_pid: int = 1,
     ) -> None:
+        # Windows and macOS use the rest of this module.
+        from ringfence.linux.cgroup import Charge
+        from ringfence.linux.proc import ProcessTable, ProcessUsage
+
         self._limits = limits
         self._group = group
         self._table = ProcessTable(proc, guest_pid)

@@ -15,8 +15,8 @@ import time
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
-from ringfence.backends.base import LEVELS, Backend
 from ringfence.backends.blueprint import Blueprint
+from ringfence.backends.driver import LEVELS, Driver
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.plan.network_config import NO_NEEDS, Needs
 from ringfence.platform import portable
@@ -67,12 +67,12 @@ def names() -> list[str]:
 
 
 @functools.cache
-def load(name: str) -> Backend:
+def load(name: str) -> Driver:
     if name not in _OURS:
         return _load_registered(name)
     path, _, kind = _OURS[name].partition(":")
     module = __import__(f"ringfence.backends.{path}", fromlist=[kind])
-    backend: Backend = getattr(module, kind)()
+    backend: Driver = getattr(module, kind)()
     return backend
 
 
@@ -84,7 +84,7 @@ def _entries() -> list[EntryPoint]:
     return [entry for entry in entry_points(group=GROUP) if entry.name not in taken]
 
 
-def _load_registered(name: str) -> Backend:
+def _load_registered(name: str) -> Driver:
     entries = [entry for entry in _entries() if entry.name == name]
     if not entries:
         raise PolicyError(f"backend: unknown {quote(name)}; {suggest(name, ['auto', *names()])}")
@@ -100,9 +100,9 @@ def _load_registered(name: str) -> Backend:
         ) from error
 
 
-def _instantiate(entry: EntryPoint) -> Backend:
+def _instantiate(entry: EntryPoint) -> Driver:
     kind = entry.load()
-    if not (isinstance(kind, type) and issubclass(kind, Backend)):
+    if not (isinstance(kind, type) and issubclass(kind, Driver)):
         raise TypeError(f"{entry.value} is not a subclass of ringfence.backends.base.Backend")
     if kind.name != entry.name:
         raise ValueError(f"its class is named {quote(kind.name)}")
@@ -153,7 +153,7 @@ def prepared(policy: Policy, needs: Needs) -> Blueprint | None:
     return None
 
 
-def choose(policy: Policy) -> Backend:
+def choose(policy: Policy) -> Driver:
     """The back end that a run would get. It has built a box here, unless that costs money."""
     while True:
         backend, blueprint = _select(policy, NO_NEEDS)
@@ -173,7 +173,7 @@ def rules_out(name: str, policy: Policy) -> bool:
     return _name(policy) == "auto" and bool(_examine(load(name), policy))
 
 
-def _select(policy: Policy, needs: Needs) -> tuple[Backend, Blueprint]:
+def _select(policy: Policy, needs: Needs) -> tuple[Driver, Blueprint]:
     portable.require_backend(policy.backend, policy.isolation)
     if _name(policy) != "auto":
         backend = _named(policy)
@@ -213,7 +213,7 @@ def _name(policy: Policy) -> str:
     return "wasm" if is_implied else policy.backend
 
 
-def _named(policy: Policy) -> Backend:
+def _named(policy: Policy) -> Driver:
     backend = load(_name(policy))
     waived = backend.name in ("none", "wasm") and "isolation" not in policy.named
     if not (waived or _reaches(backend.level, policy.isolation)):
@@ -226,19 +226,19 @@ def _named(policy: Policy) -> Backend:
     return backend
 
 
-def _unknown_field(backend: Backend, policy: Policy) -> str:
+def _unknown_field(backend: Driver, policy: Policy) -> str:
     for field in ("image", "apparmor", "selinux"):
         if getattr(policy, field) and field not in backend.applies:
             return f"{field}: {backend.name} can't apply it; use auto, or remove {field}"
     return ""
 
 
-def _pass_over(backend: Backend, policy: Policy, needs: Needs, reason: str) -> str:
+def _pass_over(backend: Driver, policy: Policy, needs: Needs, reason: str) -> str:
     """Take note of what `backend.prepare` said, or raise if that is no ground to go on."""
     if _may_be_the_host(reason):
-        from ringfence.backends import host
+        from ringfence.backends import trial
 
-        host.raise_if_shortage(backend, reason)
+        trial.raise_if_shortage(backend, reason)
         key = _circumstances(backend.name, policy)
         # A trial would double what one run loses, so only a second policy pays for it.
         if key in _suspects:
@@ -249,14 +249,14 @@ def _pass_over(backend: Backend, policy: Policy, needs: Needs, reason: str) -> s
     return _by_policy.note((backend.name, policy, policy.named, needs), reason)
 
 
-def _examine(backend: Backend, policy: Policy) -> str:
+def _examine(backend: Driver, policy: Policy) -> str:
     """Why the host refuses `backend` whatever the policy, or ""."""
     key = _circumstances(backend.name, policy)
     if key in _working:
         return ""
-    from ringfence.backends import host
+    from ringfence.backends import trial
 
-    problem = host.attempt(backend, policy)
+    problem = trial.attempt(backend, policy)
     if not problem:
         _working.add(key)
     if key in _working or not _may_be_the_host(problem):

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterable
 
 from ringfence.backends import fork_server, scratch
-from ringfence.backends.base import Finding
+from ringfence.backends.driver import Finding
 from ringfence.backends.host import spare_id
 from ringfence.errors import Unavailable
 from ringfence.linux import landlock, privilege

@@ -2,13 +2,13 @@
 
 import sys
 
-from ringfence.backends.base import Backend, Finding
 from ringfence.backends.blueprint import Blueprint
+from ringfence.backends.driver import Driver, Finding
 from ringfence.plan.network_config import NO_NEEDS, Needs
 from ringfence.policy import Policy
 
 
-class Unconfined(Backend):
+class Unconfined(Driver):
     name = "none"
     level = "none"
 

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 
-from ringfence.backends.base import Sample
+from ringfence.backends.box import Sample
 from ringfence.backends.meter import DiskUsage, Limits
 from ringfence.platform import darwin
 from ringfence.platform.darwin_processes import Family

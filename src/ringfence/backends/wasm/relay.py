@@ -14,7 +14,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 
-from ringfence.backends.base import Sample
+from ringfence.backends.box import Sample
 from ringfence.backends.wasm.messages import SIGKILL, VITALS, Plan
 from ringfence.backends.wasm.workers import Stock, Worker
 from ringfence.errors import RingfenceError
