@@ -54,6 +54,7 @@ def move_in(plan: dict[str, Any], sockets: list[int]) -> Setup:
     for name in os.environ.keys() - plan["env"].keys():
         del os.environ[name]
     plan["rlimits"] = [(getattr(resource, f"RLIMIT_{k}"), v) for k, v in plan["limits"].items()]
+    plan |= {"drop_capabilities": True, "no_new_privileges": True, "landlock": 0, "observed": 0}
     return container.setup(plan, os.open(plan["cwd"], os.O_PATH), io)._replace(tunnel=tunnel)
 
 
