@@ -23,7 +23,7 @@ IN_HOME = (
         ".config/uv .config/pypoetry .config/conda .local/share/uv/credentials Library/Keychains"
     ).split(),
 )
-"""Stores that stay hidden even where the rest of the home folder's dot entries don't."""
+"""Credential stores that stay hidden even when the home folder's other dot entries are shown."""
 
 _IN_PROJECT = (
     *_ANYWHERE,
@@ -55,12 +55,12 @@ def is_variables_file(name: str) -> bool:
 
 
 def candidates(names: Iterable[str]) -> list[str]:
-    """A quick first choice among one folder's names, for `is_credential` to decide on."""
+    """A cheap filter on one folder's names. `is_credential` makes the decision."""
     return [name for name in names if ".env" in (lower := name.lower()) or lower in _BY_NAME]
 
 
 def is_credential(path: str) -> bool:
-    """Whether a project's relative path is named as one, and is no installed package's file."""
+    """Whether a project's file has a credential's name and is outside installed packages."""
     *folders, name = path.split("/")
     # In .git, a branch may well be called prod.env.
     if ".git" in folders or any(folder in _PACKAGES for folder in folders[:-1]):

@@ -56,7 +56,7 @@ class RunFailed(RingfenceError):
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Text that a sandbox may have made, unable to move the cursor or fake a line of ours."""
+    """Escape a sandbox's text so that it can't move the cursor or fake a line of ringfence's."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)

@@ -23,7 +23,7 @@ class Request:
     details: dict[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        """All of it, with nothing that a terminal would act on or hide."""
+        """The whole request, with nothing that a terminal would act on or hide."""
         lines = [f"{self.kind}: {self.target}"]
         lines += [f"  {name}: {value}" for name, value in self.details.items()]
         return "\n".join("".join(map(_visible, line)) for line in lines)

@@ -28,7 +28,7 @@ _last_guarded: object = None
 
 
 class _GuardedFinder(machinery.FileFinder):
-    """The finder of one entry of `sys.path`. It finds nothing for an import that we caused."""
+    """The finder of one entry of `sys.path`. It finds nothing for imports by ringfence."""
 
     def find_spec(
         self, fullname: str, target: "ModuleType | None" = None
@@ -54,7 +54,7 @@ def guard(folders: "Iterable[str]") -> None:
 
 
 def guard_working_folder() -> None:
-    """For the command, whose default workspace that is. An earlier run may have written there."""
+    """Guard the command's default workspace, where an earlier run may have left modules."""
     here = _working_folder()
     # The home folder, and those above it, hold installations of every shape.
     home = os.path.join(os.path.realpath(os.path.expanduser("~")), "")

@@ -1,4 +1,4 @@
-"""Word of a long wait. The library prints nothing, so only the command line listens."""
+"""Progress messages for long waits. Only the command line prints them."""
 
 from collections.abc import Callable
 

@@ -11,7 +11,7 @@ def within(path: str, folder: str) -> bool:
 
 
 def nearest(path: str, among: Container[str]) -> str:
-    """The deepest of `among` that `path` is or lies beneath, or "". The root is never it."""
+    """The deepest path of `among` that contains `path`, or "". The root never counts."""
     while path and path not in among:
         path = path.rpartition("/")[0]
     return path

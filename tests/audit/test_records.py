@@ -12,7 +12,7 @@ from ringfence import Policy, Result, Secret
 from ringfence.audit.chain import LONGEST
 from ringfence.audit.records import CODE_SIZE, PLAIN
 from ringfence.policy import run_limits
-from ringfence.redaction.formats import FORMATS
+from ringfence.redaction.tokens import FORMATS
 
 DONE = Result(reason="exited", message="", exit_code=3, stdout_bytes=b"out", stderr_bytes=b"e")
 TOKEN = "ghp_" + "a1" * 18

@@ -12,7 +12,7 @@ SAMPLE_HEAD = "a85dba5f80024891832f37208a8f06b55115427c9a9a3cfd2b23bc10a8a5766c"
 
 
 def rehashed(lines):
-    return chain.seal('"kind":"tool"', chain.checked(lines[1].rstrip()))[0]
+    return chain.append_to('"kind":"tool"', chain.checked(lines[1].rstrip()))[0]
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,7 @@ from itertools import groupby
 from pathlib import Path
 
 from ringfence import Policy
-from ringfence.policy.fields import FIELDS
-from ringfence.policy.model import PRESETS
+from ringfence.policy.fields import FIELDS, PRESETS
 
 PAGE = Path(__file__).parents[2] / "docs/reference/policy.md"
 GENERATED = re.compile(r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end generated -->)")

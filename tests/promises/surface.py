@@ -12,8 +12,7 @@ import click
 import ringfence
 from ringfence.backends import selection
 from ringfence.cli.entry import group
-from ringfence.policy.fields import FIELDS
-from ringfence.policy.model import PRESETS
+from ringfence.policy.fields import FIELDS, PRESETS
 
 LISTING = Path(__file__).with_name("surface.txt")
 PACKAGE = Path(ringfence.__file__).parent

@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ringfence.redaction import Redactor
-from ringfence.redaction.formats import FORMATS
-from ringfence.redaction.private_keys import LONGEST
+from ringfence.redaction.tokens import FORMATS, LONGEST
 
 VALUE = b"open-sesame-open"
 HEADER, FOOTER = (b"-----%b PRIVATE" % word + b" KEY-----" for word in (b"BEGIN", b"END"))

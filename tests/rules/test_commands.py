@@ -301,7 +301,7 @@ def test_size_and_depth_are_bounded():
 
 
 def test_a_line_that_stalls_the_parser_is_refused(monkeypatch):
-    monkeypatch.setattr("ringfence.rules.limits._CPU_TIME", 0.05)
+    monkeypatch.setattr("ringfence.rules.refusal._CPU_TIME", 0.05)
     assert "too long" in judge_command(")" * 2**18, LISTED).fix
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import ringfence
 from ringfence.backends.wasm.runtime import build
-from ringfence.backends.wasm.runtime.cache import Shelf
+from ringfence.backends.wasm.runtime.cache import Cache
 from ringfence.backends.wasm.runtime.terms import BuildError
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="it needs owners, modes or links")
@@ -19,7 +19,7 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="it needs owners, mod
 
 @pytest.fixture
 def shelf(tmp_path):
-    return Shelf(str(tmp_path / "cache"), "kind", room=2500)
+    return Cache(str(tmp_path / "cache"), "kind", max_size=2500)
 
 
 def fill(folder):

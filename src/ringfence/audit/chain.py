@@ -31,8 +31,8 @@ class Link(NamedTuple):
 ORIGIN = Link(0, "0" * 64)
 
 
-def seal(members: str, last: Link) -> tuple[bytes, Link]:
-    """The line that puts these members of a JSON object after `last`, and its place."""
+def append_to(members: str, last: Link) -> tuple[bytes, Link]:
+    """Append a record's JSON members to the chain after `last`. Returns the line and its link."""
     number = last.number + 1
     seconds, micro = divmod(time.time_ns() // 1000, 10**6)
     body = (
@@ -49,12 +49,12 @@ def _second(seconds: int) -> str:
 
 
 def claimed(line: bytes) -> Link | None:
-    """The place that a line, without its newline, says it has."""
+    """The link that a line states, unverified. The line has no newline."""
     start, end = _START.match(line), _END.fullmatch(line[-_END_SIZE:])
     return Link(int(start[1]), end[2].decode(), end[1].decode()) if start and end else None
 
 
 def checked(line: bytes) -> Link | None:
-    """The place of a line that matches its own hash."""
+    """The link of a line, if the line matches its own hash."""
     link = claimed(line)
     return link if link and sha256(line[:-_UNHASHED]).hexdigest() == link.hash else None

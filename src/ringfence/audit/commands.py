@@ -102,7 +102,7 @@ class _Word(NamedTuple):
 
 
 def may_hold_secrets(text: str) -> bool:
-    """A quick look, which spares most text the splitting."""
+    """A cheap test that lets most text skip the splitting."""
     words = _WORD.findall(text.replace("\\n", " "))
     return not _WORDS_OF_NOTE.isdisjoint(words) or bool(_OPTION_OR_HEADER.search(text.lower()))
 
@@ -112,7 +112,7 @@ def mask_text(text: str, *, code: bool) -> str:
     if not may_hold_secrets(text):
         return text
     spans = [*_in_text(text, code, 0)]
-    if "\n" in text:  # An apostrophe in a comment or a here-document turns all later quotes round.
+    if "\n" in text:  # An apostrophe in a comment or a here-document inverts every later quote.
         for line in re.finditer(r"(?:\\\n|.)+", text):
             at = line.start()
             spans += [(at + start, at + end) for start, end in _in_text(line[0], code, 0)]
@@ -120,7 +120,7 @@ def mask_text(text: str, *, code: bool) -> str:
 
 
 def mask_arguments(arguments: Sequence[str]) -> dict[int, str]:
-    """The masked form of each argument that is secret by those around it, by its index."""
+    """By index, the masked form of each argument that its neighbours show to be a secret."""
     if not may_hold_secrets(" ".join(arguments)):
         return {}
     words = [_Word(each, range(len(each))) for each in arguments]

@@ -1,4 +1,4 @@
-"""Tells secrets by what they are called, for those that nobody declared."""
+"""Recognises undeclared secrets by the names of their variables, flags and keys."""
 
 import re
 from functools import cache
@@ -33,7 +33,7 @@ _IN_TEXT = rf"{_LITERALS}|(?:{_ENDING}|{_SHORT_NAME})={_BARE}"
 
 @cache
 def compiled(pattern: str) -> re.Pattern[str]:
-    """On first use, since most runs need none of them."""
+    """Compile a pattern on first use, since most runs need none."""
     return re.compile(pattern)
 
 
@@ -42,7 +42,9 @@ def is_secret_name(name: str) -> bool:
 
 
 def is_secret_variable(name: str, value: str) -> bool:
-    """Variables are where keys are usually kept, so less is enough to suspect one."""
+    """Whether a variable's name suggests a secret. Keys usually live in variables, so the test is
+    broad.
+    """
     return name != "PWD" and bool(
         is_secret_name(name)
         or compiled(_VARIABLE).search(name)

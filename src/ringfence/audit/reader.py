@@ -11,8 +11,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 from ringfence.audit.chain import LONGEST
-from ringfence.audit.locking import lock
-from ringfence.audit.place import generations
+from ringfence.audit.place import generations, lock
 from ringfence.errors import PolicyError
 
 _POLL = 0.1
@@ -64,7 +63,7 @@ class _File:
             return False
 
     def lines(self, end: int | None, *, unfinished: bool) -> Iterator[Line]:
-        """Those that weren't read before, and start before `end`."""
+        """The unread lines that start before the offset `end`."""
         if os.fstat(self.descriptor).st_size < self._offset:  # Somebody emptied it.
             self._offset = self._row = 0
         with open(self.descriptor, "rb", closefd=False) as file:
@@ -88,7 +87,7 @@ def _next_line(file: BinaryIO) -> tuple[bytes, bool]:
 
 
 def _open_all(path: str, stack: ExitStack) -> list[_File]:
-    """The log's files as they all were at one moment, oldest first."""
+    """Open a consistent set of the log's files, oldest first."""
     while True:
         newest, files = None, []
         with suppress(FileNotFoundError):
@@ -135,7 +134,8 @@ def follow(path: str) -> Iterator[Line]:
                     for file in files:
                         yield from file.lines(None, unfinished=False)
                     if files:
-                        # It stays open, or a new file could get its inode and pass for it.
+                        # The file stays open, or a new file could reuse its inode and be mistaken
+                        # for it.
                         held.close()
                         held.push(opened.pop_all())
                         current = files[-1]
@@ -146,6 +146,6 @@ def _after(current: _File, files: list[_File]) -> list[_File]:
     for index, file in enumerate(files):
         if os.path.samestat(file.status, current.status):
             return files[index + 1 :]
-    # It was removed, or rotated out. What was written before it has been shown.
+    # The file was removed or rotated out, and all earlier lines have been shown.
     last_written = os.fstat(current.descriptor).st_mtime_ns
     return [f for f in files if f is files[-1] or f.status.st_mtime_ns >= last_written]

@@ -1,4 +1,4 @@
-"""What a sandbox holds to write its records."""
+"""A sandbox's handle on the audit log."""
 
 import errno
 import os
@@ -73,7 +73,7 @@ class Recorder:
             raise Unavailable(self._explain(error)) from None
 
     def run(self, call: Mapping[str, Any], result: Result | None, problem: str = "") -> None:
-        """Record a run. There is a `problem` in place of a result if the sandbox broke."""
+        """Record a run's end. If the sandbox broke, `problem` replaces the result."""
         self._append(records.run(call, result, problem, self._origin, self._policy, self._secrets))
 
     def _append(self, members: str) -> None:

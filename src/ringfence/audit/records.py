@@ -30,7 +30,7 @@ _GUESSED = range(
 )  # Lengths of undeclared secrets to look for; shorter ones occur by chance.
 _MOST_GUESSED = 32
 
-# A short line with nothing that could start a token or give a value needs no closer look.
+# A short line that can hold neither a token nor an assignment needs no scrubbing.
 PLAIN = re.compile(r"""[a-z0-9AC-HL-Z \n()\[\]{}+*/,;&|<>$'"]{0,1024}""")
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -52,7 +52,7 @@ class Start(NamedTuple):
 
 
 def with_guesses(secrets: Secrets, guesses: Mapping[str, str]) -> Secrets:
-    """Declared secrets, and values that only look like secrets."""
+    """A redactor for the declared secrets, and for values that merely look like secrets."""
     if not guesses:
         return secrets
     likely = (pair for pair in guesses.items() if len(pair[1]) in _GUESSED)
@@ -69,7 +69,7 @@ def _redactor(secrets: Secrets) -> Redactor:
 
 
 def event(kind: str, data: Mapping[str, Any], origin: str, secrets: Secrets) -> str:
-    """The data has a key of its own, since it may have a `kind` too."""
+    """An event's record. The data is nested, since it may have a `kind` key of its own."""
     scrubber = Scrubber(_redactor(secrets))
     kept = _event_data(scrubber, data)
     if (more := with_guesses(secrets, scrubber.found)) != secrets:
@@ -81,7 +81,7 @@ def event(kind: str, data: Mapping[str, Any], origin: str, secrets: Secrets) -> 
 
 
 def _event_data(scrubber: Scrubber, data: Mapping[str, Any]) -> dict[str, object]:
-    # Each value has its own room, so that huge arguments can't crowd out the outcome.
+    # Each value has its own size limit, so that huge arguments can't crowd out the outcome.
     kept: dict[str, object] = {}
     for key, value in islice(data.items(), _MOST_VALUES):
         name = str(scrubber.field("data", key, _WORD_SIZE))
@@ -94,7 +94,7 @@ def _event_data(scrubber: Scrubber, data: Mapping[str, Any]) -> dict[str, object
 
 
 def start(call: Kept, origin: str, policy: Policy | None, secrets: Secrets) -> str:
-    """A call that is about to run. Of the policy, it has the fields that aren't the default."""
+    """The record of a call that is about to run, with the policy's non-default fields."""
     return f'"kind":"start",{origin},{_joined(call, _policy(policy, secrets, whole=False))}'
 
 
@@ -106,7 +106,7 @@ def run(
     policy: Policy | None,
     secrets: Secrets,
 ) -> str:
-    """A call that has ended. `call["start"]` is its `Start`, if it has one."""
+    """The record of a call that has ended. `call["start"]` is its `Start`, if it has one."""
     message = problem or (result.message if result and not result.ok else "")
     began: Start | None = call.get("start")
     kept = began.call if began and not message else scrubbed(call, secrets, message)

@@ -33,7 +33,7 @@ _TYPES: dict[str, type | tuple[type, ...]] = {
 
 @dataclass(frozen=True)
 class Replay:
-    """A call to make again. `missing` is what the first had and this one won't."""
+    """A recorded call to run again. `missing` lists what the record could not preserve."""
 
     record: dict[str, Any]
     how: str
@@ -55,13 +55,15 @@ class Replay:
 
     @property
     def compares_output(self) -> bool:
-        """Not if it went through a terminal, or if timing decided how much of it there was."""
+        """False if the output went through a terminal, or if timing decided its length."""
         found = self.record.get
         return found("reason") == "exited" and not (found("truncated") or found("pty"))
 
 
 def find_run(path: str, number: int | None) -> dict[str, Any]:
-    """The run with that number or start, or the last. Of an unfinished run, its start."""
+    """The record of the run with that number, or of the last run. An unfinished run has only a
+    start record.
+    """
     wanted = None
     for line in read(path):
         link = chain.claimed(line.data)
@@ -128,7 +130,7 @@ def _check(record: dict[str, Any]) -> None:
     wrong += ["command"] * (record.get("command") is None and record.get("code") is None)
     if wrong:
         raise PolicyError(f"that record can't be replayed: its `{wrong[0]}` is missing or wrong")
-    # Half a command is another command, and half a list of hidden paths another policy.
+    # A truncated command or list of hidden paths would mean something else, so it is refused.
     for name in map(str, record.get("capped") or ()):
         if name in ("code", "command", "env", "cwd") or name.startswith("policy"):
             raise PolicyError(

@@ -97,7 +97,7 @@ class Scrubber:
         return kept
 
     def mask(self, field: str, name: str, value: object) -> object:
-        """What stands for a value that is secret by its name."""
+        """The replacement for a value whose name marks it as secret."""
         if value is None or isinstance(value, bool) or value is passwords.MARKER:
             return value
         if isinstance(value, str):
@@ -117,7 +117,8 @@ class Scrubber:
         if whole:
             masked = self.redactor.text(text)
         else:
-            # A stream that is never ended holds back whatever could be the start of a secret.
+            # The stream is left unflushed, so it holds back whatever could be the start of a
+            # secret.
             text = text[: room + _LOOKAHEAD]
             safe = self.redactor.stream().feed(text.encode(errors="replace"))
             masked = safe.decode(errors="replace")

@@ -19,7 +19,7 @@ class Fault:
 
 @dataclass
 class Verdict:
-    """All but `fault` is about the records before it."""
+    """The result of a check. Every field but `fault` describes the records before the fault."""
 
     records: int = 0
     first: int | None = None
@@ -31,7 +31,7 @@ class Verdict:
 
 
 def verify(path: str, head: str | None = None) -> Verdict:
-    """Follow the chain through all the log's files. `head` is one that it had at some time."""
+    """Follow the chain through all the log's files. `head` is a hash saved earlier."""
     verdict, last, lines = Verdict(), ORIGIN, read(path)
     for line in lines:
         link = chain.checked(line.data)
@@ -67,7 +67,7 @@ def _diagnose(line: Line, link: Link | None, last: Link, rest: Iterator[Line]) -
         if isinstance(version, int) and version > chain.VERSION:
             what += ", or is of a later format as it says; upgrade ringfence and verify again"
     elif link.number == due:
-        # Each matches its own hash, so whoever edited one hashed it again.
+        # Both records match their own hashes, so whoever edited one rehashed it.
         due = max(last.number, 1)
         kind, what = "edited", f"record {due} was edited, or the next: they aren't linked"
     elif link.number < due:

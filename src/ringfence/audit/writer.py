@@ -1,4 +1,7 @@
-"""Appends to a log, in turn with other threads and processes. Every failure is an `OSError`."""
+"""Appends to the audit log and rotates it, under a lock shared with other threads and processes.
+
+Every failure is an `OSError`.
+"""
 
 import errno
 import fcntl
@@ -11,11 +14,43 @@ from contextlib import suppress
 from itertools import pairwise
 
 from ringfence.audit import chain
-from ringfence.audit.locking import PATIENCE, lock
-from ringfence.audit.place import generations
-from ringfence.audit.tail import last_in, read_tail
+from ringfence.audit.chain import LONGEST, OPENING, ORIGIN, Link, claimed
+from ringfence.audit.place import PATIENCE, generations, lock
 from ringfence.errors import PolicyError
 from ringfence.policy import kinds
+
+_WINDOWS = (4096, 4 * LONGEST)
+
+
+def read_tail(descriptor: int, size: int) -> tuple[Link | None, bytes]:
+    """The last record that has its newline, and the unfinished line at the end."""
+    for window in _WINDOWS:
+        start = max(0, size - window)
+        *lines, unfinished = os.pread(descriptor, size - start, start).split(b"\n")
+        for line in reversed(lines[1:] if start else lines):
+            if link := claimed(line):
+                return link, unfinished
+        if not start:
+            break
+    # A mistyped path must not cost the user a file. After a power cut, data can read as zeros.
+    if not OPENING.startswith(os.pread(descriptor, len(OPENING), 0).rstrip(b"\0")) or (
+        start and not lines
+    ):
+        raise OSError(errno.EINVAL, "it holds something other than an audit log")
+    return None, unfinished
+
+
+def last_in(path: str) -> Link:
+    """The last link in a rotated file, or the chain's origin if there is no such file."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except FileNotFoundError:
+        return ORIGIN
+    try:
+        return read_tail(descriptor, os.fstat(descriptor).st_size)[0] or ORIGIN
+    finally:
+        os.close(descriptor)
+
 
 FILE_SIZE = 32 * 2**20
 _MOST_OPEN = 16
@@ -52,13 +87,13 @@ class Writer:
             return self._locked(members)
 
     def retire(self) -> None:
-        """Keep the file open no longer."""
+        """Close the file."""
         with self._turn:
             self._retired = True
             self._close()
 
     def _locked(self, members: str | None) -> int:
-        """Write a record, or with none, find out whether one would fit."""
+        """Write a record under the lock. With no record, only test whether one would fit."""
         try:
             self._acquire()
             while self._end[0] >= self._limit and self._rotate(required=members is None):
@@ -112,13 +147,13 @@ class Writer:
         )
 
     def _reserve(self, size: int) -> None:
-        """Take blocks ahead, or a run that fills the disk would end its sandbox, unreviewed."""
+        """Preallocate blocks, or a run that fills the disk would end its sandbox, unreviewed."""
         if sys.platform == "linux" and self._descriptor >= 0 and self._reserved < size + _LOW:
             import ctypes
 
             from ringfence.linux.calls import libc
 
-            # If it fails there is just no reserve, which `ready` finds out by writing.
+            # After a failure there is no reserve, which `ready` detects by writing.
             start, length = ctypes.c_int64(size), ctypes.c_int64(_RESERVE)
             libc.fallocate(self._descriptor, _KEEP_SIZE, start, length)
             self._reserved = size + _RESERVE
@@ -180,12 +215,12 @@ class Writer:
 
     def _write(self, members: str) -> None:
         size, last = self._end
-        line, link = chain.seal(members, last)
+        line, link = chain.append_to(members, last)
         self._put(line)
         self._end = size + len(line), link
 
     def _put(self, data: bytes) -> None:
-        """Write all of it, or none."""
+        """Write all of the data, or none of it."""
         try:
             while data:
                 data = data[os.write(self._descriptor, data) :]

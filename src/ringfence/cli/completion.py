@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import click
 from click.shell_completion import CompletionItem
 
-from ringfence.policy.model import PRESETS
+from ringfence.policy.fields import PRESETS
 
 _PATHS = {"FILE", "PATH", "GLOB", "PROGRAM", "DEVICE", "IMAGE"}
 _PATH_ARGUMENTS = {"argv", "file", "path", "words"}

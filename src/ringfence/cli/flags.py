@@ -10,8 +10,8 @@ import click
 from ringfence.errors import PolicyError
 from ringfence.platform import portable
 from ringfence.policy import Policy, kinds
-from ringfence.policy.fields import FIELDS, Field
-from ringfence.policy.model import PRESETS, load_over_preset
+from ringfence.policy.fields import FIELDS, PRESETS, Field
+from ringfence.policy.model import load_over_preset
 
 
 def policy_options(callback: Callable[..., Any]) -> Callable[..., Any]:

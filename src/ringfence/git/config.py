@@ -270,7 +270,9 @@ def _mask_comment(text: bytes) -> bytes:
 def _merge_values(
     slot: tuple[bytes, bytes], old: list[Value], new: list[Value], now: list[Value]
 ) -> list[Value]:
-    """For a key with many values that both sides changed: the host's, less and plus the edits."""
+    """Merge a multi-valued key that both sides changed: apply the sandbox's edits to the host's
+    values.
+    """
     removed = set(_mask_values(slot, list(set(old) - set(new))))
     kept = [value for value in now if _mask_value(*slot, value) not in removed]
     present = {*old, *kept, *_mask_values(slot, kept)}
@@ -325,7 +327,7 @@ class _File:
                 url = self._with_login(found, logins) if takes_url(_key(*slot)) else value
                 result.append(url.replace(MASK + b"@", b""))
             elif _mask_value(*slot, value) != _mask_value(*slot, value.replace(MASK, b"x")):
-                result.append(value)  # These stars stand for no credential.
+                result.append(value)  # The user typed these stars; they mask no credential.
         return result
 
     def _with_login(self, url: re.Match[bytes], preferred: list[re.Match[bytes]]) -> bytes:
@@ -447,7 +449,7 @@ def _is_plain(before: _File, after: _File) -> bool:
 
 
 class _Judge:
-    """Decides whether an edit is harmless, given the host's file and where it lies."""
+    """Decides whether an edit is harmless, given the host's config and its location."""
 
     def __init__(self, real: _File, folder: str, tree: str, checked: Callable[[str], bool]) -> None:
         self._real, self._folder, self._tree, self._checked = real, folder, tree, checked

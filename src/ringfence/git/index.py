@@ -190,7 +190,7 @@ def restat(
 ) -> bytes:
     """The index for a copy of its checkout. `look` gives the status of a file and of its copy.
 
-    An entry that vouches for the file is made to vouch for the copy, which has the same mtime.
+    An entry that matches the file is updated to match the copy, which has the same mtime.
     """
     index = _Index(data)
     result = bytearray(data[: -index.id_size])

@@ -16,7 +16,7 @@ class ShownFile(NamedTuple):
     skipped: tuple[bytes, ...]  # for an index, the hidden paths from the top of its checkout
 
     def __repr__(self) -> str:
-        """It is part of a blueprint's key, and an index may be large."""
+        """Kept short, since it is part of a blueprint's cache key and an index may be large."""
         return f"ShownFile{self.path, hash(self.data), *self[3:]}"
 
 

@@ -1,7 +1,4 @@
-"""All that differs on Windows and macOS.
-
-Socket flags that not every system has.
-"""
+"""All that differs on Windows and macOS. Here: the socket flags that not every system has."""
 
 import _socket
 

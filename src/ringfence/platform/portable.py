@@ -1,8 +1,6 @@
-"""All that the host's side does in one way on Windows and in another elsewhere.
+"""The caller's system calls that differ between Windows, macOS and Linux.
 
 Only `wasm` runs on Windows, so the other back ends call the system directly.
-
-Starting a process of our own, out of the reach of the caller's terminal and signal settings.
 """
 
 import contextlib
@@ -37,7 +35,7 @@ if sys.platform == "win32":
     from ringfence.platform.windows import socket_pair as socket_pair
 
     def after_fork(callback: Callable[[], object]) -> None:
-        """There is no fork."""
+        """Windows has no fork."""
 
     def user_id() -> int:
         return 0  # as in every `st_uid`
@@ -55,7 +53,7 @@ else:
         return os.geteuid()
 
     def open_unfollowed(path: str) -> int:
-        """Open for reading, unless it is a link."""
+        """Open a file for reading, and fail if it is a link."""
         return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 
@@ -104,17 +102,17 @@ def slashed(path: str) -> str:
 
 
 def is_plain(name: str) -> bool:
-    """Whether the host would find nothing but names and slashes in it: no drive or stream."""
+    """Whether a path has only names and slashes in it: no Windows drive or stream."""
     return not WINDOWS or not ("\\" in name or ":" in name)
 
 
 def is_link(found: os.stat_result) -> bool:
-    """Also for a junction, which `lstat` shows as a folder."""
+    """Whether the status is that of a link or a junction. `lstat` shows a junction as a folder."""
     return stat.S_ISLNK(found.st_mode) or bool(getattr(found, "st_reparse_tag", 0) & LINK_TAG)
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:
-    """And no link to one."""
+    """Whether the status is that of a real folder, not of a link to one."""
     is_junction = WINDOWS and is_link(entry.stat(follow_symlinks=False))
     return entry.is_dir(follow_symlinks=False) and not is_junction
 
@@ -137,13 +135,16 @@ def inner_path(path: str) -> str:
 
 
 def system_variables() -> dict[str, str]:
-    """Those that no program of ours starts without."""
+    """The environment variables without which no process starts on this system."""
     names = ("SYSTEMROOT", "PROCESSOR_ARCHITECTURE") if WINDOWS else ()
     return {name: os.environ[name] for name in names if name in os.environ}
 
 
 def spawn(argv: Sequence[str], env: Mapping[str, str], actions: Sequence[tuple[Any, ...]]) -> int:
-    """Returns its pid. `actions` are those of `os.posix_spawn`."""
+    """Start a helper process out of reach of the caller's terminal and signal settings.
+
+    Returns the pid. `actions` are those of `os.posix_spawn`.
+    """
     common: dict[str, Any] = {
         "file_actions": actions,
         "setsigmask": (),
@@ -152,6 +153,6 @@ def spawn(argv: Sequence[str], env: Mapping[str, str], actions: Sequence[tuple[A
     try:
         return os.posix_spawn(argv[0], list(argv), env, setsid=True, **common)
     except NotImplementedError:
-        # Conda's Pythons, uv's and some on macOS can't. A group is enough to miss Ctrl-C, and each
-        # job starts a session of its own.
+        # Conda's Pythons, uv's and some on macOS lack `setsid` here. A new process group also
+        # escapes Ctrl-C, and each job starts a session of its own.
         return os.posix_spawn(argv[0], list(argv), env, setpgroup=0, **common)

@@ -1,4 +1,4 @@
-"""Windows's own ways to wait, connect, open and measure. `portable` says where they stand in."""
+"""Windows versions of waiting, connecting, opening and measuring, selected by `portable`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _HANDLES_AT_ONCE = 256
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
-    """Two ends of a TCP connection on loopback, which any local program could have raced for."""
+    """A TCP connection on loopback, checked because any local program could connect first."""
     one, other = socket.socketpair()
     try:
         if (one.getsockname(), one.getpeername()) != (other.getpeername(), other.getsockname()):
@@ -85,7 +85,9 @@ class Selector(selectors.SelectSelector):
 
 
 def open_unfollowed(path: str) -> int:
-    """Open for reading, unless it is a link. There is no flag for that, so look afterwards."""
+    """Open a file for reading, and fail if it is a link. Windows has no flag for that, so this
+    checks afterwards.
+    """
     fd = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
     try:
         if not os.path.samestat(os.fstat(fd), os.lstat(path)):
@@ -100,7 +102,7 @@ if sys.platform == "win32":
 
     @functools.cache
     def kernel32() -> Any:
-        """Our own copy, so that these types are set for nobody else."""
+        """A private handle on kernel32, so that these argument types affect no other code."""
         import ctypes
 
         library = ctypes.WinDLL("kernel32", use_last_error=True)
@@ -125,7 +127,9 @@ if sys.platform == "win32":
                 os.close(fd)
 
     def _copied_handles(pid: int) -> Iterator[Any]:
-        """They are multiples of four, so each is tried until as many were seen as there are."""
+        """Copies of a process's handles. Handles are multiples of four, so each is tried until all
+        are found.
+        """
         from ctypes import byref, c_uint32, c_void_p, get_last_error
 
         calls, copying_and_counting, same_access, no_such_handle = kernel32(), 0x1040, 2, 6

@@ -1,6 +1,6 @@
-"""`access` for Windows, where a path has many spellings.
+"""`plan.access` for Windows, where a path has many spellings.
 
-Each is brought to its final one, with slashes, so that comparing text compares places.
+Each path is resolved to its final form, with slashes, so that equal text means the same file.
 """
 
 import os
@@ -32,7 +32,7 @@ _EXECUTED = (
 
 
 def final(path: str) -> str:
-    """With no link, junction or short name in it, and in the case that the disk has."""
+    """The path with no link, junction or short name in it, in the case that the disk has."""
     return portable.slashed(os.path.realpath(path))
 
 

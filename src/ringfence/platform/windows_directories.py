@@ -40,7 +40,7 @@ def parent() -> str:
     with _guard:
         if _lease is None:
             name = f"{portable.slashed(state.state_folder('scratch'))}/{os.urandom(6).hex()}"
-            # Nobody can delete a file that is open, which tells `sweep` that we live.
+            # Windows can't delete an open file, which tells `sweep` that this process is alive.
             _lease = open(f"{name}.lease", "xb")  # noqa: SIM115
             atexit.register(_leave, _lease, name)
         os.makedirs(folder := _lease.name.removesuffix(".lease"), exist_ok=True)
@@ -104,7 +104,7 @@ class Directories:
 
 
 class _Gauge(DiskUsage):
-    """A file's times can be forged here, so what counts is the growth of the total."""
+    """Measures disk use as the growth of the total, since a file's times can be forged here."""
 
     def __init__(self, folders: list[str]) -> None:
         super().__init__(folders, [])
@@ -127,7 +127,7 @@ class _Gauge(DiskUsage):
 
 
 def _verbatim(path: str) -> str:
-    """The spelling that reaches any name at any depth, such as "nul" or one that ends in a dot."""
+    """The extended-length path, which reaches any name at any depth, such as "nul" or "a."."""
     return f"\\\\?\\{os.path.abspath(path)}" if path[1:2] == ":" else path
 
 

@@ -1,6 +1,6 @@
-"""The one table of policy fields. Validation, flags and the reference page all come from it.
+"""The one table of policy fields, and the presets.
 
-The values of the network's fields.
+Validation, flags and the reference page all come from the table.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from ringfence.errors import PolicyError
 from ringfence.policy import kinds
 from ringfence.policy.kinds import Kind
-from ringfence.policy.values import Variables, quote, suggest
+from ringfence.policy.values import Variables, quote, spell, suggest
 
 
 class Secret:
@@ -99,7 +99,7 @@ def _secrets(value: object, base: str) -> Variables:
             try:
                 given = Secret(given)
             except PolicyError:
-                # It may well be the value itself, so it isn't quoted.
+                # The entry may be the secret's value, so the error doesn't quote it.
                 raise PolicyError(
                     f"{quote(name)} needs the hosts that it is for; write "
                     'Secret(["api.example.com"], value), or NAME=api.example.com'
@@ -324,7 +324,45 @@ def parse_fields(given: Mapping[str, object], base: str = "") -> dict[str, Any]:
 
 
 def suggest_field(wrong: object) -> str:
-    """What to write in place of a name that is no field."""
+    """The advice to give for an unknown field name."""
     if wrong == "preset":
         return "pass Policy.preset(name) as the policy"
     return suggest(wrong, FIELDS)
+
+
+_UNLIMITED_RUNS = {"timeout": None, "cpu_time": None, "output": None}
+
+PRESETS: dict[str, dict[str, object]] = {
+    "default": {},
+    "strict": {
+        "isolation": "container",
+        "read_only": True,
+        "noexec": True,
+        "redact": True,
+        "timeout": 10,
+        "cpu_time": 5,
+        "memory": "64MiB",
+        "processes": 1,
+    },
+    "dev": {
+        "workspace_mode": "write",
+        "whole_repository": True,
+        **_UNLIMITED_RUNS,
+        "memory": "4GiB",
+        "disk": "20GiB",
+        "processes": 1024,
+        "git_settings": True,
+    },
+    "service": {"workspace": None, **_UNLIMITED_RUNS, "memory": "1GiB"},
+    "trust-low": {"workspace": None, "read_only": True, "tools": "read_only"},
+    "trust-medium": {"write": ("~",), "tools": "approved"},
+    # Measuring what was written would mean walking every disk.
+    "trust-high": {"write": ("/",), "host_network": True, "tools": "all", "disk": None},
+}
+
+
+def check_preset(name: object) -> str:
+    """Return the preset's name as `PRESETS` spells it, or raise `PolicyError`."""
+    if isinstance(name, str) and (spelt := spell(name).replace("_", "-")) in PRESETS:
+        return spelt
+    raise PolicyError(f"unknown preset {quote(name)}; {suggest(name, PRESETS)}")

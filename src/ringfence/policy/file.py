@@ -8,9 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ringfence.errors import PolicyError
-from ringfence.policy.fields import FIELDS, parse_fields
+from ringfence.policy.fields import FIELDS, check_preset, parse_fields
 from ringfence.policy.kinds import items
-from ringfence.policy.model import check_preset
 from ringfence.policy.text import decode
 from ringfence.policy.values import quote, spell, suggest
 
@@ -26,7 +25,7 @@ _KEY_AND_GAPS = r"(?m)^[ \t\xa0]*(?:[\w-]+[ \t\xa0]*=[ \t\xa0]*)?"
 
 
 class _Repeated(Exception):
-    """Holds a key that one JSON object has twice."""
+    """Raised with a key that appears twice in one JSON object."""
 
 
 def read_policy_file(path: str | os.PathLike[str]) -> tuple[str, str | None, dict[str, Any]]:
@@ -149,7 +148,7 @@ def _refuse_swallowed_fields(name: str, value: object) -> None:
 
 
 def refuse_joined_paths(written: Mapping[str, object], folder: str) -> None:
-    """Read as one path, `hide = "a, b"` would hide neither. One that matches is meant as it is."""
+    """Refuse `hide = "a, b"`, which would hide neither path, unless a file has that very name."""
     hide = written.get("hide")
     if not (isinstance(hide, str) and "," in re.sub(r"\[[^\]/]{1,256}\]", "", hide)):
         return
@@ -168,7 +167,7 @@ def refuse_joined_paths(written: Mapping[str, object], folder: str) -> None:
 
 
 def _anchor(entries: tuple[str, ...], folder: str) -> tuple[str, ...]:
-    """Have each relative entry match beside the file too: hiding more is the safe side."""
+    """Make each relative entry also match beside the policy file, since hiding more is safer."""
     from glob import escape
 
     beside = (os.path.normpath(os.path.join(escape(folder), entry)) for entry in entries)

@@ -1,4 +1,4 @@
-"""Host rules: what people write in `allow_hosts`, parsed into one spelling."""
+"""Parses the host rules of `allow_hosts` into a canonical form."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ def parse_rule(text: str) -> Rule:
 
 
 def parse_host(text: str) -> str | Address | None:
-    """A name or an address in its one spelling, or None if it is neither."""
+    """The canonical form of a host name or an address, or None if the text is neither."""
     return _parse_host(text) if len(text) < 1024 else None
 
 
@@ -115,7 +115,7 @@ def _parse_host(text: str) -> str | Address | None:
 
 
 def _legacy_address(labels: list[str]) -> Address | None:
-    """Resolvers take 127.1, 0x7f000001 and 0177.0.0.1 for addresses, so they are no names."""
+    """Parse 127.1, 0x7f000001 or 0177.0.0.1, which resolvers treat as addresses, not as names."""
     if len(labels) > 4 or not all(map(_NUMBER.fullmatch, labels)):
         return None
     try:
@@ -158,5 +158,5 @@ def _port(written: str | None, text: str) -> int | None:
 
 @functools.lru_cache(maxsize=1024)
 def is_localhost(host: str | Network | Address) -> bool:
-    """Whether it is what programs mean by "localhost"."""
+    """Whether the host is one of the names or addresses of loopback."""
     return str(host) in ("localhost", "127.0.0.1", "::1", "127.0.0.1/32", "::1/128")

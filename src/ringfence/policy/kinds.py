@@ -167,7 +167,9 @@ def _label(value: object, base: str) -> str | None:
 
 
 def _image(value: object, base: str) -> str | None:
-    """A path is made absolute. It has to look like one, or a file could stand in for a name."""
+    """Make an image's path absolute. Only text that looks like a path counts as one, or a local
+    file could replace a named image.
+    """
     if _is_none(value):
         return None
     text = value if isinstance(value, str) else "/"
@@ -300,7 +302,7 @@ def _log(value: object, base: str) -> str | None:
 
 
 def _or_any(kind: Kind) -> Kind:
-    """An allowlist, where none allows everything. Adding to none starts a list."""
+    """An allowlist in which `none` allows everything. Adding to `none` starts a list."""
 
     def parse(value: object, base: str) -> tuple[str, ...] | None:
         lifted = _is_none(value) or value in (("none",), ["none"])

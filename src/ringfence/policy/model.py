@@ -1,9 +1,4 @@
-"""The `Policy` value, and the rules for changing one.
-
-Fields that are each fine, and can't hold together.
-
-Ready-made policies.
-"""
+"""The `Policy` value: how one is made, changed and checked for contradictions."""
 
 from __future__ import annotations
 
@@ -13,10 +8,19 @@ from operator import itemgetter
 from typing import Any, NamedTuple, NoReturn
 
 from ringfence.errors import PolicyError
-from ringfence.policy.fields import FIELDS, PER_RUN, Fields, Secret, parse_fields, suggest_field
-from ringfence.policy.values import quote, spell, suggest
+from ringfence.policy.fields import (
+    FIELDS,
+    PER_RUN,
+    PRESETS,
+    Fields,
+    Secret,
+    check_preset,
+    parse_fields,
+    suggest_field,
+)
+from ringfence.policy.values import quote
 
-# A change that touches none of these needs no second look.
+# Only a change to one of these fields can cause a contradiction.
 _PROXIED = ("allow_hosts", "deny_hosts", "pin_hosts", "secrets", "bandwidth")
 ENTANGLED = frozenset(
     {"workspace", "workspace_mode", "read", "write", "hide", "read_only", "host_network", *_PROXIED}
@@ -69,44 +73,6 @@ def _covers(entry: str, workspace: str) -> bool:
     return len(pattern) <= len(parts) and all(
         part == glob or fnmatchcase(part, glob) for part, glob in zip(parts, pattern, strict=False)
     )
-
-
-_UNHURRIED = {"timeout": None, "cpu_time": None, "output": None}
-
-PRESETS: dict[str, dict[str, object]] = {
-    "default": {},
-    "strict": {
-        "isolation": "container",
-        "read_only": True,
-        "noexec": True,
-        "redact": True,
-        "timeout": 10,
-        "cpu_time": 5,
-        "memory": "64MiB",
-        "processes": 1,
-    },
-    "dev": {
-        "workspace_mode": "write",
-        "whole_repository": True,
-        **_UNHURRIED,
-        "memory": "4GiB",
-        "disk": "20GiB",
-        "processes": 1024,
-        "git_settings": True,
-    },
-    "service": {"workspace": None, **_UNHURRIED, "memory": "1GiB"},
-    "trust-low": {"workspace": None, "read_only": True, "tools": "read_only"},
-    "trust-medium": {"write": ("~",), "tools": "approved"},
-    # Measuring what was written would mean walking every disk.
-    "trust-high": {"write": ("/",), "host_network": True, "tools": "all", "disk": None},
-}
-
-
-def check_preset(name: object) -> str:
-    """A preset's name as the table spells it."""
-    if isinstance(name, str) and (spelt := spell(name).replace("_", "-")) in PRESETS:
-        return spelt
-    raise PolicyError(f"unknown preset {quote(name)}; {suggest(name, PRESETS)}")
 
 
 def preset_fields(name: str) -> dict[str, object]:
@@ -260,7 +226,7 @@ def source_file(policy: Policy) -> str | None:
 
 
 def working_at_home(policy: Policy, path: str) -> Policy:
-    """A policy whose scratch workspace is at `path` and is `HOME`, where that can be had."""
+    """Ask for the scratch workspace to be at `path` and be `HOME`, if the back end can do that."""
     return _restore({**vars(policy), "_home": path})
 
 

@@ -1,9 +1,4 @@
-"""What people write: its usual spelling, and the pieces of a message about a wrong policy.
-
-Sizes and times, to and from the way people write them.
-
-Environment variables as a value.
-"""
+"""Values as users write them: spellings, sizes, times and environment variables."""
 
 from __future__ import annotations
 
@@ -14,7 +9,7 @@ from ringfence.errors import PolicyError, printable
 
 
 def spell(word: str) -> str:
-    """A key or a choice as our tables spell it, whatever its case and dashes."""
+    """Normalise the case and dashes of a key or a choice."""
     return word.strip().lower().replace("-", "_")
 
 
@@ -29,7 +24,7 @@ def quote(value: object) -> str:
 
 
 def suggest(wrong: object, known: Iterable[str]) -> str:
-    """The nearest of the known words as a question, or all of them if none is near."""
+    """ "Did you mean" with the nearest known word, or a list of all the words if none is near."""
     from difflib import get_close_matches
 
     words = list(known)

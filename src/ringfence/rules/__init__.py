@@ -1,4 +1,4 @@
-"""Early, clear refusals of commands and imports. The wall is the boundary; these are not."""
+"""Early, clear refusals of commands and imports. These rules are not a security boundary."""
 
 from ringfence.rules.commands import judge_command
 from ringfence.rules.imports import IMPORT_GUARD, judge_imports

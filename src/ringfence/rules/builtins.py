@@ -7,7 +7,7 @@ from ringfence.rules.refusal import Refusal, unknowable
 from ringfence.rules.words import Word
 from ringfence.rules.wrappers import show
 
-# None of these starts anything that isn't judged in its turn.
+# These builtins start nothing that isn't judged separately.
 HARMLESS = frozenset(
     ": [ alias bg break builtin caller cd command continue declare dirs disown echo eval exec exit "
     "export false fg getopts hash help jobs kill let local logout mapfile popd printf pushd pwd "

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 
 from ringfence.result import Denial
 from ringfence.rules import builtins
-from ringfence.rules.limits import Budget
-from ringfence.rules.refusal import Refusal, unknowable, unreadable
+from ringfence.rules.refusal import Budget, Refusal, unknowable, unreadable
 from ringfence.rules.words import Word
 from ringfence.rules.wrappers import Line, Start, show, started_by
 
@@ -33,7 +32,8 @@ def judge_command(
 ) -> Denial | None:
     """Why the policy refuses a bash line or an argv, or None if it doesn't.
 
-    `functions` holds those that a persistent shell has. A line that passes adds its own.
+    `functions` has the names of a persistent shell's functions. A line that passes adds those that
+    it defines.
     """
     if policy.allow_commands is None and not policy.deny_patterns:
         return None
@@ -66,12 +66,13 @@ class _Judge:
         self._unset: list[str] = []
 
     def whole_line(self, line: str, functions: frozenset[str]) -> frozenset[str]:
-        lasting = self._line(line, functions, True)
+        defined_after = self._line(line, functions, True)
         for name in self._unset:
-            # Calls to it were let through, and would now reach the program of that name.
+            # Earlier calls to the function were allowed, and would now reach the program of that
+            # name.
             if (name in self._defined or name in functions) and not self._is_listed(name):
                 raise Refusal(f"unset {name}", "a function can't be unset; define it anew instead")
-        return lasting
+        return defined_after
 
     def command(
         self,
@@ -116,7 +117,7 @@ class _Judge:
             raise unreadable(line)
         script = parse_line(line, functions, self._budget, bash)
         self._script(script, bash)
-        return script.lasting
+        return script.defined_after
 
     def _script(self, script: Script, bash: bool) -> None:
         self._defined |= script.defined

@@ -1,4 +1,4 @@
-"""Holds the user's code to `allow_imports` as it runs.
+"""Enforces `allow_imports` while the user's code runs.
 
 This file's text runs in the sandbox, so it stands alone and keeps to Python 3.9.
 """

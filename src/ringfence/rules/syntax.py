@@ -18,8 +18,7 @@ from tree_sitter import Language, Node, Parser
 
 from ringfence.rules import words
 from ringfence.rules.builtins import KEYWORDS
-from ringfence.rules.limits import Budget
-from ringfence.rules.refusal import unknowable, unreadable
+from ringfence.rules.refusal import Budget, unknowable, unreadable
 from ringfence.rules.words import Word
 
 _SIMPLE = {"command", "declaration_command", "unset_command", "variable_assignments"}
@@ -47,7 +46,7 @@ _CLOSERS = {"$(": ")", "${": "}", "$[": "]"}
 
 @dataclass(slots=True)
 class Command:
-    """`functions` are those that are certain to be defined when it runs."""
+    """A simple command. `functions` are the shell functions certain to be defined when it runs."""
 
     functions: frozenset[str]
     words: list[Word] = field(default_factory=list)
@@ -56,7 +55,7 @@ class Command:
 
 @dataclass(slots=True)
 class Script:
-    """All that a line holds, however deep."""
+    """Everything found in a line, at any depth of nesting."""
 
     commands: list[Command] = field(default_factory=list)
     pipelines: list[list[Command]] = field(default_factory=list)
@@ -64,13 +63,13 @@ class Script:
     values: list[str] = field(default_factory=list)
     """Text that goes into variables."""
     defined: set[str] = field(default_factory=set)
-    lasting: frozenset[str] = frozenset()
+    defined_after: frozenset[str] = frozenset()
     """The functions that are certain to be defined afterwards."""
 
 
 def parse_line(line: str, functions: frozenset[str], budget: Budget, bash: bool) -> Script:
     script = Script()
-    script.lasting = _Reader(line, script, functions, budget, bash).read()
+    script.defined_after = _Reader(line, script, functions, budget, bash).read()
     return script
 
 
@@ -87,7 +86,7 @@ def _language() -> Language:
 
 
 def _parse(source: bytes, budget: Budget) -> Node:
-    """Recovering from errors takes quadratic time, so the input ends when the time does."""
+    """tree-sitter's error recovery takes quadratic time, so the input ends at the deadline."""
 
     def read(at: int, _: object) -> bytes:
         return b"" if budget.is_late() else source[at : at + _CHUNK]
@@ -292,7 +291,9 @@ class _Reader:
         return [words.joined(group) for group in groups]
 
     def _redirect(self, node: Node, command: Command) -> list[Node]:
-        """Record it, and return the command's arguments that tree-sitter took for part of it."""
+        """Record a redirection, and return the arguments that tree-sitter wrongly took as part of
+        it.
+        """
         if node.type == "heredoc_redirect":
             return self._heredoc(node, command)
         children = self._children(node, one_line=True)
@@ -452,7 +453,9 @@ class _Reader:
 
 
 def _runs(statements: Sequence[Node], index: int) -> bool:
-    """Whether this is anything but a separator, a comment, or a definition in this very shell."""
+    """Whether the node is anything but a separator, a comment, or a definition in the current
+    shell.
+    """
     if statements[index].type == "function_definition":
         return index + 1 < len(statements) and statements[index + 1].type == "&"
     return statements[index].type not in (";", "comment")

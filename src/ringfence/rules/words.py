@@ -13,9 +13,11 @@ _C_LETTERS = dict(zip("abeEfnrtv\\'\"?", "\a\b\x1b\x1b\f\n\r\t\v\\'\"?", strict=
 
 
 class Word(NamedTuple):
-    """`text` keeps expansions as written; `bare` has "_" for all that is quoted or expanded.
+    """A shell word. `text` keeps expansions as written; `bare` has "_" for what is quoted or
+    expanded.
 
-    One that is not `known` depends on the moment; one that `splits` may become any words at all.
+    A word that is not `known` has its value only at run time. A word that `splits` may expand to
+    any number of words.
     """
 
     text: str

@@ -1,4 +1,4 @@
-"""What a command starts in its turn: env's program, bash's -c, find's -exec."""
+"""Finds the commands that another command starts: env's program, bash's -c, find's -exec."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ _ASSIGNMENT = re.compile(r"([^=$`]+?)\+?=")
 
 
 def started_by(name: str, words: Sequence[Word], builtin: bool) -> Iterator[Start | Line | Setting]:
-    """`name` is that of the first word, with no folder."""
+    """What a command starts. `name` is the base name of its first word."""
     arguments = words[1:]
     if name in _SHELLS:
         yield from _shell(name, words)

@@ -59,7 +59,7 @@ class WasmBlueprint(Blueprint):
     backend = "wasm"
     python = "python"
 
-    def __init__(self, policy: Policy, access: Access, opened: path_rules.Places) -> None:
+    def __init__(self, policy: Policy, access: Access, opened: path_rules.GrantedPaths) -> None:
         # A blueprint outlives the call, so it keeps no variable and no secret.
         self.policy = policy.replace(env={}, pass_env=())
         self.access, self.places = access, opened
@@ -124,7 +124,7 @@ _drawn: dict[object, WasmBlueprint] = {}
 
 
 def draw(policy: Policy, needs: Needs) -> WasmBlueprint:
-    """The same object while the policy's wall and the host are the same."""
+    """The cached blueprint, for as long as the policy's isolation and the host stay the same."""
     installation.require()
     _sweep_once()
     for name, reason in _REFUSED.items():

@@ -35,7 +35,7 @@ def cache() -> str:
 
 
 def command(role: str, folder: str) -> list[str]:
-    """Starts `launcher.wasm.boot`, which imports from nowhere but Python's and the extra's."""
+    """Starts a worker, which imports only from Python's folders and the extra's."""
     return [sys.executable, "-I", "-S", _BOOT, os.pathsep.join(require()), role, folder]
 
 

@@ -19,25 +19,25 @@ from ringfence.policy import Policy
 _OVERLAY = 'make it the workspace with workspace_mode="overlay"'
 
 
-class Place(NamedTuple):
+class GrantedPath(NamedTuple):
     host: str
     inside: str
     mode: str  # as in a Grant
     identity: tuple[int, int]  # its device and inode
 
 
-class Places(NamedTuple):
-    folders: tuple[Place, ...]
-    files: tuple[Place, ...]  # WASI opens only folders, so each of these is copied into one
+class GrantedPaths(NamedTuple):
+    folders: tuple[GrantedPath, ...]
+    files: tuple[GrantedPath, ...]  # WASI opens only folders, so each of these is copied into one
 
 
-def plan(policy: Policy, access: Access) -> Places:
+def plan(policy: Policy, access: Access) -> GrantedPaths:
     grants = [
         Grant(path, "read" if policy.read_only and mode == "write" else mode)
         for path, mode in access.grants
     ]
-    folders: list[Place] = []
-    files: list[Place] = []
+    folders: list[GrantedPath] = []
+    files: list[GrantedPath] = []
     for grant in grants:
         field = "workspace" if grant.path == access.workspace else grant.mode
         field = "workspace" if field == "overlay" else field
@@ -56,9 +56,13 @@ def plan(policy: Policy, access: Access) -> Places:
         if os.path.isdir(grant.path):
             if grant.mode != "overlay":
                 _check_beneath(field, grant, access)
-            folders += [Place(grant.path, n, grant.mode, identity) for n in _names(grant, access)]
+            folders += [
+                GrantedPath(grant.path, n, grant.mode, identity) for n in _names(grant, access)
+            ]
         elif grant.mode == "read" and not outer and os.path.isfile(grant.path):
-            files += [Place(grant.path, name, "read", identity) for name in _names(grant, access)]
+            files += [
+                GrantedPath(grant.path, name, "read", identity) for name in _names(grant, access)
+            ]
         else:
             raise Unavailable(
                 f"{field}: wasm opens whole folders, and {grant.path!r} is not one; name its "
@@ -66,7 +70,7 @@ def plan(policy: Policy, access: Access) -> Places:
             )
     # A name inside a granted folder is a link of the host's, and the copy must not replace it.
     files = [file for file in files if not any(within(file.inside, f.inside) for f in folders)]
-    return Places(tuple(folders), tuple(files))
+    return GrantedPaths(tuple(folders), tuple(files))
 
 
 def _names(grant: Grant, access: Access) -> list[str]:

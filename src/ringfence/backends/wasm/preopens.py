@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ringfence.backends import portable_directories
 from ringfence.backends.wasm.messages import Mount
-from ringfence.backends.wasm.path_rules import Place, Places
+from ringfence.backends.wasm.path_rules import GrantedPath, GrantedPaths
 from ringfence.errors import PolicyError
 from ringfence.plan.access import Access, home_folder
 from ringfence.platform.portable import inner_path
@@ -27,9 +27,13 @@ _SOURCE = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0
 
 
 class Plot:
-    """Making one may block, to copy. With `beside`, it shares that box's files."""
+    """One box's preopened folders. Making them may block, to copy. With `beside`, they are that
+    box's.
+    """
 
-    def __init__(self, policy: Policy, access: Access, opened: Places, beside: Plot | None) -> None:
+    def __init__(
+        self, policy: Policy, access: Access, opened: GrantedPaths, beside: Plot | None
+    ) -> None:
         self._directories: portable_directories.Directories = portable_directories.Directories(
             policy, access, portable_directories.parent(), beside._directories if beside else None
         )
@@ -57,7 +61,7 @@ class Plot:
             raise
         self.mounts = list(mounts.values())
 
-    def _copy_in(self, place: Place, mounts: dict[str, Mount], *, is_shared: bool) -> None:
+    def _copy_in(self, place: GrantedPath, mounts: dict[str, Mount], *, is_shared: bool) -> None:
         parent, name = posixpath.split(place.inside)
         if parent not in mounts:
             # Beside the box's folders, where it doesn't count toward `disk`.

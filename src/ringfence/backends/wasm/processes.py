@@ -1,4 +1,4 @@
-"""Starting and ending a worker's process: all about it that differs between systems."""
+"""Starts and ends a worker's process, on Windows and elsewhere."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ Process = subprocess.Popen[bytes]
 
 
 def start(command: list[str], env: dict[str, str]) -> tuple[socket.socket, Process]:
-    """The channel's number is added to `command`. Ctrl-C at the caller doesn't reach it."""
+    """Start a worker out of reach of Ctrl-C. The channel's descriptor is appended to `command`."""
     ours, theirs = portable.socket_pair()
     with theirs, contextlib.ExitStack() as undo:
         undo.callback(ours.close)
@@ -25,7 +25,7 @@ def start(command: list[str], env: dict[str, str]) -> tuple[socket.socket, Proce
 if sys.platform == "win32":
 
     def _launch(command: list[str], env: dict[str, str], channel: socket.socket) -> Process:
-        """A socket is shared with one process, by a message, which goes on its standard input."""
+        """Windows shares a socket through a message, which the worker reads from standard input."""
         process = subprocess.Popen(
             # A virtual environment's python.exe would start the real one as a second process.
             [getattr(sys, "_base_executable", command[0]), *command[1:], "-1"],
@@ -37,7 +37,7 @@ if sys.platform == "win32":
             creationflags=subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP,
         )
         assert process.stdin
-        with process.stdin:  # Given nothing, it leaves.
+        with process.stdin:  # A worker exits on empty input.
             process.stdin.write(channel.share(process.pid))
         return process
 
@@ -69,7 +69,7 @@ def forget(process: Process) -> None:
 
 
 def nameless_files(pid: int) -> Iterator[os.stat_result]:
-    """The deleted files that it holds open, which still take space."""
+    """The deleted files that the worker holds open, which still take space."""
     if sys.platform == "darwin":
         from ringfence.platform import darwin
 

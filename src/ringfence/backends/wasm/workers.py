@@ -190,7 +190,7 @@ class Stock:
     def _launch(self, role: str) -> Worker:
         folder = installation.cache()
         try:
-            self._python = build.shelf(folder).find(build.key()) or ""
+            self._python = build.cache(folder).find(build.key()) or ""
         except BuildError as error:
             raise Unavailable(f"isolation: {error}") from None
         command = installation.command(role + "+python" * self.has_python, folder)

@@ -1,4 +1,4 @@
-"""Words a checked tree and its runtime as an ordinary script or cell."""
+"""Wraps a checked syntax tree and its runtime as an ordinary script or cell."""
 
 import functools
 import marshal

@@ -64,7 +64,7 @@ def check(code: str, modules: tuple[str, ...], earlier: list[str] | None) -> Che
 
 
 def answer(request: tuple[str, tuple[str, ...], list[str] | None]) -> None:
-    """The child's side of `check`."""
+    """Does the work of `check` in the child process."""
     found = _check(*request)
     if isinstance(found, Denial):
         marshal.dump((False, (found.kind, found.target, found.fix, found.allow)), sys.stdout.buffer)

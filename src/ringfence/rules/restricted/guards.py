@@ -1,4 +1,4 @@
-"""Guards what only running can tell: the ways to an attribute or a module.
+"""Run-time guards on every route to an attribute or a module.
 
 This file's text runs in the sandbox, ahead of `runtime`'s, so it stands alone, keeps to Python 3.9,
 and imports only what is built in.
@@ -93,7 +93,9 @@ class Guards:
         suspect = (_Module, _Frame, _Code)
 
         def read(thing: Any, name: str) -> Any:
-            """`thing.name`, for a name that has been checked. Every dot comes through here."""
+            """Guarded `thing.name`, for a name that has been checked. Every attribute access calls
+            this.
+            """
             kind = type(thing)
             if type(kind) is type and kind in plain:  # Another metaclass could feign equality.
                 return getattr(thing, name)
@@ -118,7 +120,7 @@ class Guards:
         return self.getattr(thing, name, self) is not self
 
     def vars(self, *things: object) -> dict[str, Any]:
-        """A copy, with only what a dot would reach."""
+        """Guarded `vars`: a copy with only what attribute access would reach."""
         if not things:
             raise PermissionError("restricted code can't use vars without an argument")
         return self.reachable(things[0], list(vars(*things)))
@@ -139,7 +141,7 @@ class Guards:
         return self.write(thing)
 
     def require_plain(self, thing: object, name: str) -> None:
-        """Refuse an attribute for which a dot would give something else."""
+        """Refuse an attribute whose guarded value differs from its real one."""
         value = getattr(thing, name, None)
         if value is not None and self.vet(value) is not value:
             raise AttributeError(f"restricted code can use this {name!r} only after a dot")
@@ -170,7 +172,7 @@ class Guards:
         return known[1]
 
     def vet(self, value: Any) -> Any:
-        """`value`, or what restricted code gets in its place."""
+        """Return `value`, or the guarded replacement that restricted code gets for it."""
         kind = type(value)
         if issubclass(kind, _Module):
             if not _any_name(value, self.leads_to_listed):
@@ -269,7 +271,8 @@ class Guards:
     ) -> Any:
         """`__import__`, which the code can't name."""
         if wanted is not None and not wanted:
-            # No statement asks so. It is C code, such as time.strptime, which ignores the result.
+            # No import statement calls this way. C code does, such as time.strptime, and ignores
+            # the result.
             __import__(name)
             return None
         for each in [f"{name}.{member}" for member in wanted or ()] or [name]:

@@ -10,12 +10,12 @@ import sys
 from typing import Any
 
 from ringfence import guest, imports
-from ringfence.backends.wasm.runtime.cache import Shelf
+from ringfence.backends.wasm.runtime.cache import Cache
 from ringfence.backends.wasm.runtime.terms import BuildError
 from ringfence.extras import install_command
 
 CODE, LIBRARY = "code.cwasm", "lib"  # in an entry
-_ROOM = 400 << 20  # a few versions
+_MAX_SIZE = 400 << 20  # a few versions
 _LONGEST_BUILD = 1800
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _GUEST = os.path.dirname(os.path.abspath(guest.__file__))
@@ -31,12 +31,12 @@ _BUILDER = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as b; b.m
 
 
 def is_built(folder: str) -> bool:
-    return shelf(folder).find(key()) is not None
+    return cache(folder).find(key()) is not None
 
 
 def build(folder: str) -> str:
     """The folder that holds compiled Python and its library, made now if need be."""
-    return shelf(folder).get(key(), _make_apart)
+    return cache(folder).get(key(), _make_apart)
 
 
 def load(kind: Any, engine: object, entry: str) -> Any:
@@ -48,8 +48,8 @@ def load(kind: Any, engine: object, entry: str) -> Any:
         return kind.deserialize(engine, file.read())
 
 
-def shelf(folder: str) -> Shelf:
-    return Shelf(folder, "python", _ROOM)
+def cache(folder: str) -> Cache:
+    return Cache(folder, "python", _MAX_SIZE)
 
 
 @functools.cache
@@ -77,7 +77,7 @@ def _key(package: str, *paths: str) -> str:
 
 
 def _make_apart(entry: str) -> None:
-    """In a process of its own, as it takes much memory and leaves threads behind."""
+    """Build in a separate process, since building takes much memory and leaves threads behind."""
     work = os.path.join(entry, "work")
     os.mkdir(work)
     names = ("SYSTEMROOT", "PROCESSOR_ARCHITECTURE", "LD_LIBRARY_PATH")

@@ -17,11 +17,11 @@ _SEAL = "seal-1.json"
 _PARTIAL = "partial-"
 
 
-class Shelf:
-    """The entries of one kind. Beyond `room` bytes, those used longest ago are dropped."""
+class Cache:
+    """The cache entries of one kind. Past the size limit, the least recently used are dropped."""
 
-    def __init__(self, folder: str, kind: str, room: int) -> None:
-        self._parent, self._folder, self._room = folder, os.path.join(folder, kind), room
+    def __init__(self, folder: str, kind: str, max_size: int) -> None:
+        self._parent, self._folder, self._max_size = folder, os.path.join(folder, kind), max_size
 
     def find(self, key: str) -> str | None:
         """The entry's folder, if it is whole and this user's."""
@@ -93,11 +93,12 @@ class Shelf:
         used = 0
         for each in sorted(entries, key=lambda each: -each.stat().st_mtime_ns):
             with contextlib.suppress(OSError):
-                if each.name.startswith(_PARTIAL):  # Its maker died: we hold the lock.
+                # A partial entry whose maker died, since this process holds the lock.
+                if each.name.startswith(_PARTIAL):
                     shutil.rmtree(each.path)
                     continue
                 used += sum(found.st_size for _, found in _files(each.path))
-                if used > self._room and each.path != newest:
+                if used > self._max_size and each.path != newest:
                     self.drop(each.name)
 
 

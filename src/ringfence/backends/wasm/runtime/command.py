@@ -9,7 +9,7 @@ import wasmtime
 from wasmtime import component
 
 from ringfence.backends.wasm.runtime import build, wasi
-from ringfence.backends.wasm.runtime.cache import Shelf
+from ringfence.backends.wasm.runtime.cache import Cache
 from ringfence.backends.wasm.runtime.job import Job
 from ringfence.backends.wasm.runtime.terms import Launch, Limits, Outcome, Preopen
 from ringfence.backends.wasm.runtime.wasi import Unusable
@@ -26,7 +26,7 @@ Code = wasmtime.Module | component.Component
 class CommandJob(Job):
     def __init__(self, engine: wasmtime.Engine, folder: str, module: bytes, limits: Limits) -> None:
         self._engine, self._module = engine, module
-        self._shelf = Shelf(folder, "modules", CACHE_ROOM)
+        self._cache = Cache(folder, "modules", CACHE_ROOM)
         super().__init__(limits)
 
     def _prepare(self) -> wasmtime.Store:
@@ -44,12 +44,12 @@ class CommandJob(Job):
         if len(module) < _WORTH_KEEPING:
             return kind(self._engine, module)
         key = f"{build.compiler_key()}-{hashlib.sha256(module).hexdigest()}"
-        if entry := self._shelf.find(key):
+        if entry := self._cache.find(key):
             try:
                 kept: wasmtime.Module | component.Component = build.load(kind, self._engine, entry)
                 return kept
             except wasmtime.WasmtimeError:  # It is for another processor, or has just been dropped.
-                self._shelf.drop(key)
+                self._cache.drop(key)
         code = kind(self._engine, module)  # Outside the lock, which a slow module could hog.
         compiled = code.serialize()
 
@@ -58,7 +58,7 @@ class CommandJob(Job):
                 file.write(compiled)
 
         if len(compiled) <= CACHE_ROOM // 2:
-            self._shelf.get(key, keep)
+            self._cache.get(key, keep)
         return code
 
     def _execute(self, store: wasmtime.Store, launch: Launch) -> Outcome:

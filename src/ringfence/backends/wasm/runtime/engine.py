@@ -49,7 +49,7 @@ class Engine:
         try:
             return Image(engine, build.build(self._folder))
         except wasmtime.WasmtimeError:  # It was compiled for another processor.
-            build.shelf(self._folder).drop(build.key())
+            build.cache(self._folder).drop(build.key())
         try:
             return Image(engine, build.build(self._folder))
         except wasmtime.WasmtimeError as error:

@@ -1,4 +1,4 @@
-"""One instance, from its making to its outcome, on a thread whose stack it can't overflow."""
+"""One wasm instance, from creation to outcome, on a thread whose stack it can't overflow."""
 
 import queue
 import threading
@@ -68,10 +68,10 @@ class Job(ABC):
 
     def _new_store(self, engine: wasmtime.Engine, each_memory: int | None = None) -> wasmtime.Store:
         self._store = wasmtime.Store(engine)
-        room = self._for_tables
+        max_size = self._for_tables
         self._store.set_limits(
             memory_size=-1 if each_memory is None else each_memory,
-            table_elements=-1 if room is None else room // MAX_TABLES // _ELEMENT,
+            table_elements=-1 if max_size is None else max_size // MAX_TABLES // _ELEMENT,
             instances=MAX_INSTANCES,
             tables=MAX_TABLES,
             memories=MAX_MEMORIES if each_memory is None else 1,

@@ -87,7 +87,8 @@ class PythonJob(Job):
             "tools": launch.tools is not None,
             "cells": self._cells,
         }
-        bare = dataclasses.replace(launch, argv=["python"], env={})  # The order has them.
+        # The job spec carries the arguments.
+        bare = dataclasses.replace(launch, argv=["python"], env={})
         with wasi.granted(store, bare, [*launch.preopens, self._library]):
             self._started = True
             status = self._run(store, marshal.dumps(spec, wire.MARSHAL_VERSION).decode("latin-1"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 _NAMES = ("python", "python3")
-_IGNORED = ("-u", "-B")  # It is so already.
+_IGNORED = ("-u", "-B")  # Python already behaves so here.
 _MODULE = "import runpy; runpy.run_module({!r}, run_name='__main__', alter_sys=True)"
 _SCRIPT = """import os, runpy, sys
 if not os.path.exists(sys.argv[0]):

@@ -1,7 +1,7 @@
-"""File jobs. They are the guest's own, given a `View` in place of the `os` module.
+"""Runs the guest's file jobs in a wasm worker, with a `View` in place of the `os` module.
 
-WASI has no file modes, so done in wasm they would lose them. The stand-in lists each call that it
-has: one that it lacks fails, and can't reach the host's files by mistake.
+They run outside wasm because WASI has no file modes. The replacement for `os` lists each call that
+it supports, so any other call fails and can't reach the host's files by mistake.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ def _escaped(path: str) -> bytes:
 
 
 class _System:
-    """Descriptors 0 and 1 are the job's streams."""
+    """The replacement for `os`. Descriptors 0 and 1 are the job's streams."""
 
     def __init__(self, view: View, streams: Streams) -> None:
         self._view, self._streams = view, streams

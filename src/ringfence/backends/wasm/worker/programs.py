@@ -1,4 +1,4 @@
-"""Turns an order for a program into what the runtime takes."""
+"""Turns a job spec into the `Launch` that the runtime takes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""What a process that `boot.py` began does. Each leaves when its channel closes."""
+"""The main functions of wasm's processes: a worker, and the fork server of workers.
+
+Each exits when its channel closes.
+"""
 
 import contextlib
 import gc

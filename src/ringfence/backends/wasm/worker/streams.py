@@ -1,4 +1,4 @@
-"""One job's input, output and tool calls, as calls that wait, over its worker's channel."""
+"""One job's input, output and tool calls, as blocking calls over its worker's channel."""
 
 import threading
 from collections import deque

@@ -126,7 +126,7 @@ class View:
 
     @staticmethod
     def _pin(fd: int) -> str:
-        """A path that a link put on the way meanwhile can't lead elsewhere."""
+        """A path to the open folder that a link planted later can't redirect."""
         if sys.platform == "win32":
             return os.path_of(fd)
         if sys.platform == "darwin":

@@ -38,7 +38,7 @@ def f(a: int, *b):
     return [str(c) for c in range(a) if c != 1.5]
 assert f(2) == ["0", "1"], "text"
 """
-_ballast = [bytes(1 << 20)]  # Let go of, it leaves room to report a MemoryError.
+_ballast = [bytes(1 << 20)]  # Freed on a MemoryError, to leave memory for reporting it.
 _stdout: dict[bool, io.TextIOWrapper] = {}  # by whether it is buffered
 _in_snapshot: set[str] = {"ringfence_tools"}
 _hidden: list[object] = []  # A module's globals must outlive its entry in sys.modules.
@@ -133,7 +133,7 @@ def _restart_process_clock() -> None:
 
 
 def _give_way(entries: list[str]) -> None:
-    """Forget each preloaded module that the working folder has its own of."""
+    """Drop each preloaded module that a module in the working folder shadows."""
     for entry in entries:
         name = entry.removesuffix(".py")
         spec = getattr(sys.modules.get(name), "__spec__", None)
