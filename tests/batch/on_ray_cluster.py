@@ -172,7 +172,7 @@ def test_work_is_bounded_and_closing_ends_it(node, monkeypatch):
         stuck = asyncio.create_task(anext(results))
         while repr(taken) != f"count({1 + 2 * window})":
             await asyncio.sleep(0.05)
-        await asyncio.sleep(2 * scheduling.ROUND)
+        await asyncio.sleep(2 * scheduling.POLL_INTERVAL)
         assert next(taken) == 1 + 2 * window and sleeping(node)
         stuck.cancel()
         await asyncio.wait([stuck])

@@ -6,8 +6,8 @@ import json
 import pytest
 
 from ringfence import Policy, PolicyError, Result
-from ringfence.batch.job import result_of
-from ringfence.batch.jobs_file import MAX_LINE, read_lines
+from ringfence.batch.engine import result_of
+from ringfence.batch.files import MAX_LINE, read_lines
 
 CLEAN = '{"id": "é\u2028", "code": "print(1)"}\n{"command": "date"}\n'
 

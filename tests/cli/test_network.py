@@ -13,7 +13,7 @@ import leftovers
 import pytest
 from servers import Web
 
-from ringfence.cli.denials import Denials
+from ringfence.cli.foreground import Denials
 from ringfence.result import Denial
 
 RUN = [sys.executable, "-m", "ringfence", "run", "--workspace", "none"]

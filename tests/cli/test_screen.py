@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ringfence.cli.terminal_screen import Screen
+from ringfence.cli.terminal import Screen
 
 
 def after(*chunks):

@@ -136,7 +136,7 @@ def variables():
 
 
 def routes():
-    from ringfence.server.app import ROUTES
+    from ringfence.server.e2b.app import ROUTES
 
     for route in ROUTES:
         yield f"{route.method} {route.path} -> {route.status}, auth: {route.auth}"

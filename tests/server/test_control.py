@@ -211,7 +211,7 @@ def test_the_paths_of_older_sdks_answer(server):
 def test_openapi_describes_each_route_and_its_answers(server, sandbox):
     import jsonschema
 
-    from ringfence.server.app import ROUTES
+    from ringfence.server.e2b.app import ROUTES
 
     with httpx.Client(base_url=server.url) as client:
         described = client.get("/openapi.json").json()

@@ -7,7 +7,7 @@ from ringfence.guest import wire
 from ringfence.guest.files import records
 
 serving.require("starlette", "python_multipart")
-from ringfence.server.envd import framing  # noqa: E402
+from ringfence.server.e2b.envd import framing  # noqa: E402
 
 quickly = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 

@@ -15,7 +15,8 @@ from leftovers import eventually
 serving.require("e2b", "starlette", "python_multipart")
 import e2b  # noqa: E402
 
-from ringfence.server.envd import allowances, framing  # noqa: E402
+from ringfence.server.e2b.envd import framing
+from ringfence.server.e2b import instance  # noqa: E402
 
 SERVER_FLAGS = ("--disk", "8MiB", "--processes", "12", "--output", "none")
 UNARY, STREAM = {"Content-Type": "application/json"}, {"Content-Type": "application/connect+json"}
@@ -125,7 +126,7 @@ def test_what_does_not_fit_replaces_nothing(ask, sandbox, server):
 
 def test_an_upload_whose_client_vanishes_replaces_nothing_and_frees_its_turn(ask, sandbox, server):
     sandbox.files.write("kept", "old")
-    for _ in range(allowances.MAX_TRANSFERS + 1):
+    for _ in range(instance.MAX_TRANSFERS + 1):
         ask(FILE, b"new", {"Content-Length": "100"}).close()
     assert sandbox.files.read("kept") == "old"
     assert "Traceback" not in server.log.read_text()
@@ -176,7 +177,7 @@ def test_too_many_commands_are_refused_until_one_ends(sandbox):
 def test_too_many_streams_are_refused_until_one_client_vanishes(ask, sandbox):
     handle = sandbox.commands.run("sleep 20", background=True)
     request = "/process.Process/Connect", framed({"process": {"pid": handle.pid}}), STREAM
-    others = [ask(*request) for _ in range(allowances.MAX_STREAMS - 1)]
+    others = [ask(*request) for _ in range(instance.MAX_STREAMS - 1)]
     responses = [each.getresponse() for each in others]
     assert {response.status for response in responses} == {200}
     refused = ask(*request).getresponse()
@@ -192,7 +193,7 @@ def test_too_many_watches_are_refused_until_one_ends(ask, sandbox):
     running = sandbox.commands.run("sleep 20", background=True)
     streaming = ask("/filesystem.Filesystem/WatchDir", framed({"path": "."}), STREAM)
     assert message(streaming.getresponse()) == {"start": {}}
-    for _ in range(allowances.MAX_WATCHES - 1):
+    for _ in range(instance.MAX_WATCHES - 1):
         sandbox.files.watch_dir(".")
     with pytest.raises(e2b.RateLimitException, match="watches"):
         sandbox.files.watch_dir(".")

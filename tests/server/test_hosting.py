@@ -22,9 +22,12 @@ from e2b import Sandbox  # noqa: E402
 
 from ringfence import Policy, PolicyError  # noqa: E402
 from ringfence.network.rules import Refused, Rules  # noqa: E402
-from ringfence.server import bodies, connections, listener, templates  # noqa: E402
-from ringfence.server.errors import HttpError  # noqa: E402
-from ringfence.server.shapes import Network  # noqa: E402
+from ringfence.server import listener
+from ringfence.server.e2b import templates
+from ringfence.server import listener
+from ringfence.server import http  # noqa: E402
+from ringfence.server.http import HttpError  # noqa: E402
+from ringfence.server.e2b.schemas import Network  # noqa: E402
 
 
 def template(at="127.0.0.1", port=3000, **fields):
@@ -162,14 +165,14 @@ def test_slow_and_silent_clients_are_cut_off(monkeypatch):
 
     async def app(scope, receive, send):
         try:
-            await bodies.read(Request(scope, receive))
+            await http.read(Request(scope, receive))
             response = Response(bytes(int(scope["path"][1:])))
         except HttpError as error:
             response = Response(status_code=error.status)
         await response(scope, receive, send)
 
     async def check(bound):
-        config = uvicorn.Config(app, http=connections.Connection, lifespan="off", log_config=None)
+        config = uvicorn.Config(app, http=listener.Connection, lifespan="off", log_config=None)
         server = uvicorn.Server(config)
         serving_task = asyncio.create_task(server.serve([bound]))
 
@@ -186,8 +189,8 @@ def test_slow_and_silent_clients_are_cut_off(monkeypatch):
         assert await cut_off(head % 0) == b""
         assert await cut_off(head % 0 + b"Content-Length: 9\r\n\r\n") == b"HTTP/1.1 408"
         assert await cut_off(head % (32 << 20) + b"\r\n") == b"HTTP/1.1 200"
-        monkeypatch.setattr(connections, "HEAD_TIME", 60)
-        monkeypatch.setattr(connections, "MAX_CONNECTIONS", 2)
+        monkeypatch.setattr(listener, "HEAD_TIME", 60)
+        monkeypatch.setattr(listener, "MAX_CONNECTIONS", 2)
         clients = [await asyncio.open_connection(*bound.getsockname()) for _ in range(3)]
         clients[2][1].write(head % 0 + b"\r\n")
         assert (await clients[2][0].read()).startswith(b"HTTP/1.1 200")
@@ -197,8 +200,8 @@ def test_slow_and_silent_clients_are_cut_off(monkeypatch):
         server.should_exit = True
         await serving_task
 
-    monkeypatch.setattr(connections, "HEAD_TIME", 0.3)
-    monkeypatch.setattr(connections, "UNREAD_TIME", 0.1)
-    monkeypatch.setattr(bodies, "PATIENCE", 0.1)
+    monkeypatch.setattr(listener, "HEAD_TIME", 0.3)
+    monkeypatch.setattr(listener, "UNREAD_TIME", 0.1)
+    monkeypatch.setattr(http, "BODY_TIMEOUT", 0.1)
     with listener.listen("127.0.0.1", 0) as bound:
         asyncio.run(asyncio.wait_for(check(bound), 30))

@@ -5,7 +5,7 @@ from ringfence import PolicyError
 
 serving.require("starlette")
 
-from ringfence.server.contexts.magics import translate  # noqa: E402
+from ringfence.server.e2b.contexts.magics import translate  # noqa: E402
 
 
 @pytest.mark.parametrize(

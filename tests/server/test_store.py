@@ -1,6 +1,6 @@
 import os
 
-from ringfence.server.store import Record, Store
+from ringfence.server.e2b.store import Record, Store
 
 
 def test_a_record_is_synced_and_then_its_folder(tmp_path, monkeypatch):

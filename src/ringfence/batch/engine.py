@@ -1,12 +1,24 @@
-"""Where a batch's jobs run."""
+"""Where a batch's jobs run.
+
+One job: checked, run, and turned into a result whatever happens to it.
+"""
 
 import os
-
 from ringfence.backends import selection
-from ringfence.batch.job import result_of
 from ringfence.policy import Policy
 from ringfence.result import Result
 from ringfence.sandbox.runtime import waiting
+import os
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+from typing import Any
+from ringfence.errors import Denied, PolicyError, RingfenceError
+from ringfence.policy import Policy, resolve
+from ringfence.policy.fields import FIELDS
+from ringfence.policy.values import quote, suggest
+from ringfence.result import Result
+from ringfence.sandbox.one_shot import run_job
+
 
 
 class Engine:
@@ -43,3 +55,105 @@ class Engine:
 def cores() -> int:
     """How many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+
+_KEYS = ("id", "code", "language", "command", "stdin", "files", "collect", "snapshot", "policy")
+
+
+async def result_of(
+    job: object, policy: Policy, run: Callable[..., Awaitable[Result]] = run_job
+) -> Result:
+    """Run a job. A `PolicyError` in its place stands for a job that couldn't be read."""
+    try:
+        given = _checked(job)
+        given.pop("id", None)
+        result = await run(_policy_for(given.pop("policy", {}), policy), **given)
+    except (PolicyError, Denied) as error:
+        result = Result(reason="invalid", message=str(error))
+    except RingfenceError as error:
+        result = Result(reason="error", message=str(error))
+    except Exception as error:  # Even a bug of ours costs one job, not the rest of the batch.
+        result = Result(reason="error", message=f"ringfence failed: {error!r}")
+    return replace(result, id=job.get("id")) if isinstance(job, Mapping) else result
+
+
+def _policy_for(own: object, overall: Policy) -> Policy:
+    if not isinstance(own, Mapping | Policy):
+        raise _wrong("policy", own, 'fields to override, like {"timeout": 5}')
+    policy = own if isinstance(own, Policy) else resolve(overall, own)
+    # No job can leave the batch's log.
+    return policy if overall.audit in (None, policy.audit) else policy.replace(audit=overall.audit)
+
+
+def _checked(job: object) -> dict[str, Any]:
+    """The job's keys that have a value. Tables export an empty cell as null."""
+    if isinstance(job, PolicyError):
+        raise job
+    if not isinstance(job, Mapping):
+        raise PolicyError(f'{quote(job)} is not a job; write it like {{"code": "print(1)"}}')
+    for key in job:
+        if key in FIELDS:
+            raise PolicyError(f'{quote(key)} is a policy field; put it under the job\'s "policy"')
+        if key not in _KEYS:
+            raise PolicyError(f"unknown key {quote(key)} in a job; {suggest(key, _KEYS)}")
+    given = {key: value for key, value in job.items() if value is not None}
+    if ("code" in given) == ("command" in given):
+        raise PolicyError('a job needs exactly one of "code" and "command"')
+    if "language" in given and "command" in given:
+        raise PolicyError('"language" goes with "code", and this job has "command"')
+    if isinstance(given.get("collect"), str):
+        given["collect"] = [given["collect"]]
+    for key, (fits, expected) in _VALUE_CHECKS.items():
+        if key in given and not fits(given[key]):
+            raise _wrong(key, given[key], expected)
+    return given
+
+
+def _wrong(key: str, value: object, expected: str) -> PolicyError:
+    return PolicyError(f"{key}: expected {expected}, got {quote(value)}")
+
+
+def _is_text(value: object) -> bool:
+    """JSON can spell half of a surrogate pair, which is no text and has no UTF-8."""
+    if not isinstance(value, str):
+        return False
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _is_data(value: object) -> bool:
+    return isinstance(value, bytes | bytearray) or _is_text(value)
+
+
+def _is_word(value: object) -> bool:
+    return isinstance(value, os.PathLike) or (_is_text(value) and "\0" not in str(value))
+
+
+def _is_words(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(map(_is_word, value))
+
+
+def _is_command(value: object) -> bool:
+    return _is_word(value) if isinstance(value, str) else _is_words(value) and bool(value)
+
+
+def _is_files(value: object) -> bool:
+    return isinstance(value, Mapping) and all(
+        _is_word(name) and (_is_data(content) or isinstance(content, os.PathLike))
+        for name, content in value.items()
+    )
+
+
+_VALUE_CHECKS = {
+    "code": (_is_text, "text"),
+    "language": (_is_text, "a language's name"),
+    "command": (_is_command, "a line for the shell or a list of arguments"),
+    "stdin": (_is_data, "text or bytes"),
+    "files": (_is_files, 'names with their contents, like {"a.txt": "hello"}'),
+    "collect": (_is_words, "a list of globs"),
+    "snapshot": (_is_word, "the path of a snapshot"),
+}

@@ -1,4 +1,12 @@
-"""A batch from a jobs file to a results file."""
+"""A batch from a jobs file to a results file.
+
+Reading a jobs file, one line at a time, however it was saved.
+
+The results file, which is also all the state that resuming needs.
+
+Results are appended in the jobs' order, each with a digest of its job. So the file always
+answers the first so many jobs, and resuming rests on neither ids nor memory.
+"""
 
 import io
 from collections import Counter, deque
@@ -6,12 +14,33 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
-
 from ringfence.batch import results
-from ringfence.batch.jobs_file import Line, read_lines
-from ringfence.batch.results_file import open_results
 from ringfence.policy import Policy
 from ringfence.sandbox.runtime.waiting import iterate
+import gzip
+import hashlib
+import io
+import json
+import math
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from ringfence.errors import PolicyError
+from ringfence.policy.file import refuse_joined_paths
+from ringfence.policy.text import detect_encoding
+from ringfence.policy.values import quote, spell
+import fcntl
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from ringfence.errors import PolicyError
+from ringfence.result import Result
+
 
 
 @dataclass
@@ -59,3 +88,184 @@ def run_file(
                 summary.add(file.append(unanswered.popleft(), result))
                 on_progress(summary)
     return summary
+
+
+
+MAX_LINE = 16 << 20  # Characters. It bounds memory, whatever the file holds.
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    """A line that isn't blank. Of one that is too long, `text` is the start."""
+
+    number: int
+    text: str
+    too_long: bool = False
+
+    def digest(self) -> str:
+        """What tells this job from others, whatever the file's encoding and line ends."""
+        data = self.text.encode(errors="surrogatepass")
+        return hashlib.blake2b(data, digest_size=8).hexdigest()
+
+    def job(self) -> object:
+        """The job, or the `PolicyError` that says why this line isn't one."""
+        if self.too_long:
+            return PolicyError(f"longer than {MAX_LINE:,} characters; give big inputs with read")
+        try:
+            self.text.encode()
+            return _normalised(_DECODER.decode(self.text))
+        except UnicodeEncodeError:
+            return PolicyError("this is not UTF-8 text; save the file as UTF-8")
+        except json.JSONDecodeError as error:
+            return PolicyError(
+                f"not JSON ({error.msg}, column {error.colno}); write one job on each line"
+            )
+        except RecursionError:
+            return PolicyError("nested too deeply to be a job")
+        except ValueError as error:
+            return PolicyError(str(error))
+
+
+def read_lines(file: io.BufferedReader, name: str) -> Iterator[Line]:
+    """The lines of an open jobs file, which may be a pipe and may be gzipped."""
+    number = 0
+    try:
+        with _as_text(file) as text:
+            while line := text.readline(MAX_LINE + 1):
+                number += 1
+                rest = line
+                while len(rest) > MAX_LINE and not rest.endswith("\n"):
+                    rest = text.readline(MAX_LINE + 1)
+                # Files that were joined have a byte-order mark at each seam.
+                if (kept := line.lstrip("\ufeff").strip()) or rest is not line:
+                    yield Line(number, kept, too_long=rest is not line)
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise PolicyError(f"{name} can't be read past line {number}: {error}") from None
+
+
+def _as_text(file: io.BufferedReader) -> io.TextIOWrapper:
+    stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    encoding, _ = detect_encoding(stream.peek(4)[:4])
+    # Bad bytes become lone surrogates, so that they spoil their own line only.
+    errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+    return io.TextIOWrapper(stream, encoding, errors)
+
+
+def _normalised(job: object) -> object:
+    """A job's keys, and its policy's, are read as a policy file's are."""
+    if not isinstance(job, dict):
+        return job
+    job = _object((spell(key), value) for key, value in job.items())
+    if isinstance(fields := job.get("policy"), dict):
+        job["policy"] = _object((spell(key), value) for key, value in fields.items())
+        refuse_joined_paths(job["policy"], ".")
+    if isinstance(path := job.get("snapshot"), str):
+        job["snapshot"] = os.path.expanduser(path)
+    return job
+
+
+def _object(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    found = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {quote(key)} is there twice; keep one")
+        found[key] = value
+    return found
+
+
+def _finite(text: str) -> float:
+    """An id comes back in the results, which must stay JSON."""
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{quote(text)} is not a number that JSON has; write null for none")
+    return number
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)
+
+
+
+VERSION = 1
+
+_OPENING = b'{"version":'
+
+
+class ResultsFile:
+    """An open results file that no other batch can write."""
+
+    def __init__(self, descriptor: int, name: str, resumable: bool) -> None:
+        self._descriptor = descriptor
+        self._name = name
+        self._resumable = resumable
+
+    def resume(self, lines: Iterator[Line]) -> Iterator[dict[str, Any]]:
+        """Yield the results already there, taking the job of each from `lines`."""
+        if not self._resumable:
+            return
+        with open(self._descriptor, "rb", closefd=False) as file:
+            for number, text in enumerate(file, 1):
+                if not text.endswith(b"\n") and _OPENING.startswith(text[: len(_OPENING)]):
+                    # Torn by a kill. Its job is the next in `lines`, and runs again.
+                    os.ftruncate(self._descriptor, file.tell() - len(text))
+                    return
+                record = self._parse(number, text)
+                line = next(lines, None)
+                if line is None:
+                    raise self._refusal(number, "is a result beyond the last job")
+                if line.digest() != record["job"]:
+                    raise self._refusal(
+                        number, f"is the result of another job than the one on line {line.number}"
+                    )
+                yield record
+
+    def append(self, line: Line, result: Result) -> dict[str, Any]:
+        """Write one result, unbuffered, and return it as written."""
+        record = {"version": VERSION, "line": line.number, "job": line.digest(), **result.to_dict()}
+        if result.reason == "invalid":
+            record["message"] = f"line {line.number}: {result.message}"
+        # All ASCII, so that `cat` can't put a sandbox's control codes on a terminal.
+        data = memoryview(json.dumps(record, separators=(",", ":")).encode() + b"\n")
+        try:
+            while data:
+                data = data[os.write(self._descriptor, data) :]
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self._name) from None
+        return record
+
+    def _parse(self, number: int, text: bytes) -> dict[str, Any]:
+        try:
+            record = json.loads(text)
+        except (ValueError, RecursionError):
+            record = None
+        if isinstance(record, dict) and text.endswith(b"\n"):
+            if record.get("version", VERSION) != VERSION:
+                raise self._refusal(number, f"is not in format {VERSION}, which this release has")
+            if all(isinstance(record.get(key), str) for key in ("job", "reason", "message")):
+                return record
+        raise self._refusal(number, "is not a result of ringfence batch")
+
+    def _refusal(self, number: int, problem: str) -> PolicyError:
+        return PolicyError(
+            f"can't resume: line {number} of {self._name} {problem}; "
+            "name another results file, or delete this one to start again"
+        )
+
+
+@contextmanager
+def open_results(path: str) -> Iterator[ResultsFile]:
+    """Open or make the file, and hold it until the block ends or this process dies."""
+    resumable = not os.path.exists(path) or stat.S_ISREG(os.stat(path).st_mode)
+    flags = os.O_RDWR | os.O_CREAT | os.O_APPEND if resumable else os.O_WRONLY
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        if resumable:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise PolicyError(
+                    f"another batch is writing {path}; wait for it, or name another results file"
+                ) from None
+        yield ResultsFile(descriptor, path, resumable)
+        if resumable:
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

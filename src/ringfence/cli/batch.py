@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ringfence.cli.audit_log import audited
+from ringfence.cli.flags import audited
 from ringfence.cli.flags import PolicyCommand, policy_options
 from ringfence.cli.messages import print_json, printable, say
 from ringfence.errors import PolicyError
@@ -98,7 +98,7 @@ def _progress(jobs: io.BufferedReader) -> Iterator[Callable[[Summary], None]]:
 
 def _count(jobs: io.BufferedReader) -> int | None:
     """How many jobs there are, if the file can be read twice."""
-    from ringfence.batch.jobs_file import read_lines
+    from ringfence.batch.files import read_lines
 
     if os.path.isfile(jobs.name):
         # A damaged file is reported when the batch gets that far.

@@ -4,7 +4,7 @@ import click
 
 from ringfence.audit import Recorder
 from ringfence.cli import changes
-from ringfence.cli.audit_log import audit_option, chosen_log
+from ringfence.cli.flags import audit_option, chosen_log
 from ringfence.cli.messages import print_json
 from ringfence.workspace import apply, dependents, readonly, refs, report, selection, store
 from ringfence.workspace.edits import Edit, listed

@@ -19,13 +19,13 @@ def offered(words: Mapping[str, str] | Iterable[str], typed: str) -> list[Comple
     return [CompletionItem(w, help=helps[w] or None) for w in helps if w.startswith(typed)]
 
 
-def teach(command: click.Command) -> None:
+def add_completions(command: click.Command) -> None:
     """Give values to the parameters that take plain text, which are most."""
     for parameter in command.params:
         if parameter.type is click.STRING:
             vars(parameter)["shell_complete"] = functools.partial(_values, parameter)
     for inner in command.commands.values() if isinstance(command, click.Group) else ():
-        teach(inner)
+        add_completions(inner)
 
 
 def _values(parameter: click.Parameter, ctx: click.Context, typed: str) -> list[CompletionItem]:

@@ -52,9 +52,9 @@ class _LazyGroup(click.Group):
         if cmd_name in COMMANDS:
             command: click.Command = import_module(f"ringfence.cli.{cmd_name}").command
             if ctx.resilient_parsing:
-                from ringfence.cli.completion import teach
+                from ringfence.cli.completion import add_completions
 
-                teach(command)
+                add_completions(command)
             return command
         if ctx.resilient_parsing:  # Shell completion asks about half-typed names.
             return None

@@ -1,12 +1,16 @@
-"""The flags that build a policy, made from the table of fields."""
+"""The flags that build a policy, made from the table of fields.
 
+Which audit log the commands write and read.
+
+The flags for HTTPS, which `serve` and `mcp` share.
+"""
+
+from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable
 from typing import Any
-
 import click
-
 from ringfence.errors import PolicyError
 from ringfence.platform import portable
 from ringfence.policy import Policy, kinds
@@ -90,3 +94,57 @@ def in_current_folder(policy: Policy) -> Policy:
     if portable.WINDOWS and "workspace_mode" not in policy.named:
         policy = policy.replace(workspace_mode="read")  # Changes can't be kept aside there.
     return policy.replace(workspace=folder)
+
+
+
+audit_option = click.option(
+    "--audit",
+    metavar=FIELDS["audit"].kind.metavar,
+    help="The audit log. [default: that of $RINGFENCE_POLICY, or the one in the state folder]",
+)
+
+
+def audited(policy: Policy) -> Policy:
+    """The policy with the default log, unless it names one or none. Windows has no log."""
+    if portable.WINDOWS:
+        return policy
+    return policy if "audit" in policy.named else policy.replace(audit="default")
+
+
+def chosen_log(given: str | None) -> str | None:
+    """The `audit` value for a command that takes no policy: what `run` would use."""
+    if given is not None:
+        return Policy(audit=given).audit
+    file = os.environ.get("RINGFENCE_POLICY")
+    return audited(Policy.load(file) if file else Policy()).audit
+
+
+def log_to_read(file: str | None, flag: str | None) -> str:
+    from ringfence.audit import locate
+
+    if file is not None and flag is not None:
+        raise click.UsageError("name the log once, as FILE or with --audit")
+    where = chosen_log(flag if file is None else file)
+    if where is None:
+        raise PolicyError("`audit` is none, so there is no log to read; name the file")
+    return locate(where)
+
+
+
+_TLS_FLAGS = {
+    "--tls-cert": "Serve HTTPS with this certificate chain, in PEM.",
+    "--tls-key": "Its key, unless that is in the same file.",
+    "--tls-client-ca": "Require client certificates from this CA.",
+}
+_FILE = click.Path(exists=True, dir_okay=False)
+
+
+def tls_options(callback: Callable[..., Any]) -> Callable[..., Any]:
+    for flag, text in reversed(_TLS_FLAGS.items()):
+        callback = click.option(flag, type=_FILE, help=text)(callback)
+    return callback
+
+
+def check_tls(given: Mapping[str, object]) -> None:
+    if (given["tls_key"] or given["tls_client_ca"]) and not given["tls_cert"]:
+        raise click.UsageError("--tls-key and --tls-client-ca need --tls-cert")

@@ -1,7 +1,12 @@
-"""One program in a fresh sandbox, on our own streams: what `run` and `shell` share."""
+"""One program in a fresh sandbox, on our own streams: what `run` and `shell` share.
+
+`--expose`: ports inside, on the host's loopback.
+
+What a run was refused, and what would allow it.
+"""
 
 from __future__ import annotations
-
+from __future__ import annotations
 import dataclasses
 import os
 import signal
@@ -10,21 +15,32 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
-
 import click
-
 from ringfence import state
 from ringfence.cli import head_start
-from ringfence.cli.audit_log import audited
-from ringfence.cli.denials import Denials
+from ringfence.cli.flags import audited
 from ringfence.cli.messages import print_json, say
-from ringfence.cli.ports import Port, expose_all
 from ringfence.errors import Denied, PolicyError, SandboxError, Unavailable
 from ringfence.platform import portable
 from ringfence.policy import Policy, run_limits
 from ringfence.policy.fields import FIELDS
 from ringfence.result import Denial, Result
 from ringfence.status import NOT_FOUND, OWN_ERROR, exit_status
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, TypeAlias
+import click
+from ringfence.cli.messages import say
+import json
+import shlex
+from collections.abc import Iterable
+from ringfence.cli.messages import say
+from ringfence.policy.fields import FIELDS
+from ringfence.result import Denial
+
+if TYPE_CHECKING:
+    from ringfence.sandbox.sync import Sandbox
+
 
 if sys.platform == "win32":
     from ringfence.cli import console as terminal
@@ -45,7 +61,7 @@ ask_option = click.option(
 )
 
 
-def attend(
+def run_in_foreground(
     policy: Policy,
     argv: Sequence[str],
     *,
@@ -68,7 +84,7 @@ def attend(
         portable.refuse_on_windows(what, "pass --workspace-mode write or read")
     if commit and not is_overlay(policy):
         raise PolicyError(f"--commit: {_why_no_commit(policy)}")
-    dropped = _admit(policy, commit=commit, quiet=as_json) if is_overlay(policy) else []
+    dropped = _reserve_store_space(policy, commit=commit, quiet=as_json) if is_overlay(policy) else []
     limits = run_limits(policy, {})._asdict()
     if limits["output"] is None and not as_json:
         del limits["output"]  # Or the result would keep all that is streamed.
@@ -78,16 +94,16 @@ def attend(
     details, is_all_lost = {}, False
     asker = None
     if ask and sys.platform != "win32":
-        from ringfence.cli.asking import Asker
+        from ringfence.cli.relay import Asker
 
         asker = Asker(console)
     heard = Denials()  # Some are found only as the sandbox closes, so no result has them.
     with (
         _reporting(heard, quiet=as_json, explain=policy.explain),
-        Sandbox(audited(policy), on_event=partial(_hear, console, heard), approve=asker) as box,
+        Sandbox(audited(policy), on_event=partial(_on_event, console, heard), approve=asker) as box,
     ):
         head_start.end()
-        expose_all(box, expose)
+        _expose_all(box, expose)
         with (
             _keeping_on_failure(box),
             connected(
@@ -136,7 +152,7 @@ def _keeping_on_failure(box: Sandbox) -> Iterator[None]:
         raise
 
 
-def _admit(policy: Policy, *, commit: bool, quiet: bool) -> list[dict[str, Any]]:
+def _reserve_store_space(policy: Policy, *, commit: bool, quiet: bool) -> list[dict[str, Any]]:
     """Make sure that the run's changes can be kept, and return the sets that made way."""
     dropped = []
     with suppress(Unavailable):  # With no state folder, there are no sets.
@@ -173,7 +189,7 @@ def _reporting(denials: Denials, *, quiet: bool, explain: bool) -> Iterator[None
             denials.report(explain=explain)
 
 
-def _hear(console: terminal.Terminal, denials: Denials, event: Event) -> None:
+def _on_event(console: terminal.Terminal, denials: Denials, event: Event) -> None:
     if event.kind == "denial":
         data, allow = event.data, event.data.get("allow")
         denials.add([Denial(data["kind"], data["target"], data["fix"], allow and tuple(allow))])
@@ -192,3 +208,109 @@ def _explain(result: Result, policy: Policy, argv: Sequence[str]) -> None:
         say("the middle of the output was left out; --output raises the limit")
     if result.exit_code == NOT_FOUND and len(argv) == 1 and " " in argv[0]:
         say("a shell line needs a shell: ringfence run -- sh -c 'LINE'")
+
+
+
+Port: TypeAlias = tuple[int, int | None]
+"""A port inside, and the host's port for it if one was chosen."""
+
+
+def _parse_ports(ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> list[Port]:
+    ports = []
+    for text in dict.fromkeys(given):
+        found = re.fullmatch(r"([0-9]{1,5})(?::([0-9]{1,5}))?", text)
+        if not found or not all(0 < int(port) < 2**16 for port in found.groups() if port):
+            raise click.BadParameter(
+                f"{text!r} is not a port from 1 to 65535; write it like 8000, or like 8000:9000 "
+                "to use the host's port 9000"
+            )
+        ports.append((int(found[1]), int(found[2]) if found[2] else None))
+    return ports
+
+
+expose_option = click.option(
+    "--expose",
+    metavar="PORT[:HOST_PORT]",
+    multiple=True,
+    callback=_parse_ports,
+    help="Make a port inside reachable on the host's loopback. [repeatable]",
+)
+
+
+def _expose_all(box: Sandbox, ports: Iterable[Port]) -> None:
+    for port, host_port in ports:
+        host, host_port = box.expose(port, host_port)
+        say(f"port {port} is at {host}:{host_port}")
+
+
+
+_KEPT = 1000
+_SHOWN, _EXPLAINED = 10, 50
+_WIDEST = 400  # Characters of a target or a fix.
+
+
+class Denials:
+    """Each denial once, in the order in which they came."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Denial, Denial] = {}
+
+    def add(self, denials: Iterable[Denial]) -> None:
+        for denial in denials:
+            # Those that are no mere refusal, such as a new git hook, can't be crowded out.
+            has_room = len(self._seen) < _KEPT * (2 if denial.kind == "protected" else 1)
+            if denial.allow if denial in self._seen else has_room:
+                self._seen[denial] = denial
+
+    def all(self) -> list[Denial]:
+        return list(self._seen.values())
+
+    def report(self, *, explain: bool) -> None:
+        kinds: dict[str, list[Denial]] = {}
+        for denial in self.all():
+            kinds.setdefault(denial.kind, []).append(denial)
+        most, shown = _EXPLAINED if explain else _SHOWN, []
+        for kind, denials in kinds.items():
+            shown += denials[:most]
+            for denial in denials[:most]:
+                say(f"{kind}: {_cut(denial.target)}; {_cut(denial.fix)}")
+            if len(denials) > most:
+                say(f"{kind}: and {len(denials) - most} more; --json lists them")
+        if explain:
+            _suggest(shown)
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _WIDEST else f"{text[:_WIDEST]}…"
+
+
+def _suggest(denials: list[Denial]) -> None:
+    wanted: dict[str, list[str]] = {}
+    for name, value in dict.fromkeys(denial.allow for denial in denials if denial.allow):
+        if _is_faithful(name, value):
+            wanted.setdefault(name, []).append(value)
+    if not wanted:
+        return
+    flags = (
+        f"--{name.replace('_', '-')} {shlex.quote(value)}"
+        for name, values in wanted.items()
+        for value in values
+    )
+    say("if you trust the program with these, add the flags:", details=[" ".join(flags)])
+    say("or add to a policy file:", details=[_toml(*item) for item in wanted.items()])
+
+
+def _is_faithful(name: str, value: str) -> bool:
+    """Whether the value, which the program chose, reads as it looks and as a single item."""
+    splits = "," in value and FIELDS[name].kind.metavar == "HOST"
+    return value.isprintable() and len(value) <= _WIDEST and not splits
+
+
+def _toml(name: str, values: list[str]) -> str:
+    def quoted(text: str) -> str:
+        return json.dumps(text, ensure_ascii=False)
+
+    if "=" not in FIELDS[name].kind.metavar:
+        return f"{name} = [{', '.join(map(quoted, values))}]"
+    table = dict(value.partition("=")[::2] for value in values)
+    return f"{name} = {{ {', '.join(f'{quoted(k)} = {quoted(v)}' for k, v in table.items())} }}"

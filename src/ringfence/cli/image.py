@@ -1,19 +1,26 @@
-"""`ringfence image`: keep the store of images."""
+"""`ringfence image`: keep the store of images.
+
+`ringfence image vm`: prepare the kernel and the first root of the virtual machines.
+"""
 
 import contextlib
 import os
 import sys
 from collections.abc import Iterator
 from typing import Any
-
 import click
-
 from ringfence import images
-from ringfence.cli import image_vm
 from ringfence.cli.messages import print_json, printable, say
 from ringfence.errors import PolicyError
 from ringfence.images import folders, limits, sources, store
 from ringfence.policy import Policy
+import os
+import sys
+import click
+from ringfence.cli.messages import print_json, printable, say
+from ringfence.errors import Unavailable
+from ringfence.policy import Policy
+
 
 _SHORT = slice(len("sha256:"), len("sha256:") + 12)
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
@@ -34,7 +41,6 @@ def command(ctx: click.Context) -> None:
         click.echo(ctx.get_help())
 
 
-command.add_command(image_vm.command)
 
 
 @command.command("import")
@@ -154,3 +160,37 @@ def _bars() -> Iterator[limits.Progress]:
             bars.update(tasks[step], completed=done)
 
         yield show
+
+
+
+
+@command.command("vm")
+@click.argument("folder", required=False)
+@click.option("--no-boot", is_flag=True, help="Don't boot it, nor save a snapshot.")
+@_json_option
+def vm(folder: str | None, no_boot: bool, as_json: bool) -> None:
+    """Prepare the guest of the virtual machines, from the distribution's kernel.
+
+    That is the newest one installed, or the one whose package is unpacked in FOLDER.
+
+    \b
+    Examples:
+      ringfence image vm
+      dpkg -x linux-image-*.deb kernel && ringfence image vm kernel
+    """
+    if sys.platform != "linux":
+        raise Unavailable(f"backend: the virtual machines need Linux, and this is {sys.platform}")
+    from ringfence.backends.vm import kernels
+    from ringfence.sandbox.sync import run
+
+    named = os.environ.get(kernels.SETTING)
+    if folder and named:
+        say(f"{kernels.SETTING} is set, and sandboxes use that kernel until it isn't")
+    kernel = kernels.prepare(folder or named or "/")
+    if not no_boot:
+        say("booting it, to save a snapshot")
+        run(["true"], Policy(isolation="vm")).check()
+    if as_json:
+        print_json({"kernel": kernel.release, "folder": kernel.folder})
+    else:
+        click.echo(f"Linux {printable(kernel.release)} is ready, in {printable(kernel.folder)}")

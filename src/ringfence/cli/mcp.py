@@ -6,10 +6,10 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from ringfence.cli import tls
-from ringfence.cli.audit_log import audited
+from ringfence.cli.flags import audited
 from ringfence.cli.flags import PolicyCommand, in_current_folder, policy_options
 from ringfence.cli.messages import say
+from ringfence.cli.flags import check_tls, tls_options
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.extras import install_command
 from ringfence.policy import Policy
@@ -45,7 +45,7 @@ def _duration(text: str) -> float:
 )
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--keys", "keys_file", metavar="FILE", help="The keys, as for `ringfence serve`.")
-@tls.options
+@tls_options
 @click.option(
     "--server-name", multiple=True, metavar="NAME", help="Another Host to answer to. [repeatable]"
 )
@@ -84,14 +84,15 @@ def command(policy: Policy, ask: bool, reply_size: int, **http: Any) -> None:
     """
     if not (over_http := http["port"] is not None):
         _refuse_flags(http)
-    tls.check(http)
+    check_tls(http)
     if not (find_spec("mcp") and find_spec("mcp_types")):  # Only version 2 has the second.
         raise Unavailable(f"this needs version 2 of the MCP SDK; run: {install_command('mcp')}")
     import asyncio
 
     from ringfence.backends import selection
     from ringfence.sandbox.egress import secret_values
-    from ringfence.server.mcp import listening, stdio
+    from ringfence.server.mcp import stdio
+    from ringfence.server.mcp import http
     from ringfence.server.mcp.settings import Settings
 
     policy = audited(in_current_folder(policy))
@@ -102,7 +103,7 @@ def command(policy: Policy, ask: bool, reply_size: int, **http: Any) -> None:
     pictures = _PICTURES_OVER_HTTP if over_http else _PICTURES_ON_STDIO
     settings = Settings(policy, ask, reply_size, pictures, say)
     if over_http:
-        asyncio.run(listening.serve(settings, listening.Options(**http)))
+        asyncio.run(http.serve(settings, http.Options(**http)))
     else:
         asyncio.run(stdio.serve(settings))
 

@@ -1,7 +1,10 @@
-"""Joins a sandboxed process to our own streams and signals."""
+"""Joins a sandboxed process to our own streams and signals.
+
+`--ask`: puts a sandbox's requests to the user, while the program is kept off the terminal.
+"""
 
 from __future__ import annotations
-
+from __future__ import annotations
 import errno
 import os
 import re
@@ -12,21 +15,32 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING
-
 from ringfence.cli.terminal import Terminal, in_foreground, size
 from ringfence.errors import RingfenceError, SandboxError
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+from ringfence.approval.terminal import ask_on_terminal
+from ringfence.cli.terminal import Terminal, size
+from ringfence.errors import RingfenceError
 
 if TYPE_CHECKING:
     from ringfence.result import Result
     from ringfence.sandbox.sync import Process
+    from ringfence.events import Request
+    from ringfence.sandbox.sync import Process
+
 
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 # SIGTSTP is caught only so that we don't stop with the terminal raw.
 _ON_A_TERMINAL = ("SIGWINCH", "SIGCONT", "SIGTSTP")
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 _CHUNK = 2**16
-_IMPATIENCE = 2.0  # Seconds within which a third Ctrl-C, or Ctrl-] on a terminal, kills.
-_LAST_WORDS = 1.0  # Seconds for which a program may go on writing to a reader that left.
+_TRIPLE_PRESS_TIME = 2.0  # Seconds within which a third Ctrl-C, or Ctrl-] on a terminal, kills.
+_WRITE_GRACE = 1.0  # Seconds for which a program may go on writing to a reader that left.
 _GRACE = 3.0  # Seconds that a program on a terminal gets to obey SIGHUP or SIGTERM.
 # Ctrl-], also as it is sent once a program has asked for kitty's or xterm's extended keys.
 _ESCAPE_KEY = re.compile(rb"\x1d|\x1b\[93;5u|\x1b\[27;5;93~")
@@ -96,7 +110,7 @@ class _Presses:
 
     def is_third(self, count: int = 1) -> bool:
         now = time.monotonic()
-        self.times = [then for then in self.times if now - then < _IMPATIENCE] + [now] * count
+        self.times = [then for then in self.times if now - then < _TRIPLE_PRESS_TIME] + [now] * count
         return len(self.times) >= 3
 
 
@@ -175,7 +189,7 @@ def stream_output(process: Process, terminal: Terminal) -> Result:
     for stream, data in _without_clipboard(process.chunks()):
         if stream in left:
             # The program's own pipe never breaks, so one that ignores SIGPIPE would run on.
-            if time.monotonic() - left[stream] > _LAST_WORDS:
+            if time.monotonic() - left[stream] > _WRITE_GRACE:
                 process.kill()
                 raise BrokenPipeError
             continue
@@ -217,3 +231,62 @@ def _write(stream: str, data: bytes, terminal: Terminal) -> bool:
                 break  # It hung up, which the program hears of by SIGHUP.
             raise SandboxError(f"can't write the program's {stream}: {error.strerror}") from None
     return True
+
+
+
+
+class Asker:
+    """An `approve` that asks only until the program has ended."""
+
+    def __init__(self, console: Terminal) -> None:
+        self._console = console
+        self._lock = threading.Lock()
+        self._running: tuple[Process, int] | None = None
+        self._started = threading.Event()
+
+    def __call__(self, request: Request) -> bool:
+        if request.kind == "command" and not self._started.is_set():
+            # The program waits for this answer to start, so it has yet to touch the terminal.
+            with self._lock:
+                return ask_on_terminal(request)
+        self._started.wait()  # A quick program asks before we have been handed its process.
+        with self._lock:
+            if not self._running:
+                return False
+            process, ended = self._running
+            with self._console.borrowed() as covered:
+                yes = ask_on_terminal(request, withdrawn=ended)
+            if covered and self._console.raw:
+                _redraw(process)
+            return yes
+
+    @contextmanager
+    def during(self, process: Process) -> Iterator[None]:
+        ended, end = os.pipe()
+        self._running = process, ended
+        self._started.set()
+
+        def withdraw() -> None:
+            # The main thread can't see the end while a question holds up the last output.
+            with open(end, "wb"), suppress(RingfenceError):
+                process.wait()
+
+        threading.Thread(target=withdraw, daemon=True).start()
+        try:
+            yield
+        except BaseException:
+            process.kill()
+            raise
+        finally:
+            with self._lock:
+                self._running = None
+                os.close(ended)
+
+
+def _redraw(process: Process) -> None:
+    """Nothing but a change of size makes every full-screen program draw itself again."""
+    rows, columns = size()
+    with suppress(OSError, RingfenceError):
+        process.resize(rows + 1, columns)
+        time.sleep(0.1)  # Time to notice; some compare the size with the one they last saw.
+        process.resize(rows, columns)

@@ -3,8 +3,8 @@
 import click
 
 from ringfence.cli.flags import PolicyCommand, in_current_folder, policy_options
-from ringfence.cli.foreground import ask_option, attend, commit_option
-from ringfence.cli.ports import Port, expose_option
+from ringfence.cli.foreground import ask_option, run_in_foreground, commit_option
+from ringfence.cli.foreground import Port, expose_option
 from ringfence.policy import Policy
 
 
@@ -53,6 +53,6 @@ def command(
     """
     if not argv:
         raise click.UsageError("name a command to run, as in: ringfence run -- ls -l")
-    return attend(
+    return run_in_foreground(
         in_current_folder(policy), argv, commit=commit, ask=ask, expose=expose, as_json=as_json
     )

@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from ringfence.cli import tls
-from ringfence.cli.audit_log import audited
+from ringfence.cli.flags import audited
 from ringfence.cli.flags import PolicyCommand, policy_options
 from ringfence.cli.messages import say
+from ringfence.cli.flags import check_tls, tls_options
 from ringfence.errors import Unavailable
 from ringfence.extras import install_command
 from ringfence.policy import Policy
@@ -35,7 +35,7 @@ _NEEDED = ("starlette", "uvicorn", "prometheus_client", "opentelemetry", "python
 @click.option(
     "--grace", type=parse_time, default="5s", metavar="TIME", help="For requests to end at a stop."
 )
-@tls.options
+@tls_options
 @policy_options
 def command(policy: Policy, templates: tuple[str, ...], **options: Any) -> None:
     """Host sandboxes for the e2b and e2b-code-interpreter SDKs.
@@ -53,16 +53,16 @@ def command(policy: Policy, templates: tuple[str, ...], **options: Any) -> None:
     """
     if not re.fullmatch("[a-z0-9]{1,20}", options["name"]):
         raise click.UsageError("--name takes up to 20 small letters and digits")
-    tls.check(options)
+    check_tls(options)
     if not all(map(find_spec, _NEEDED)):
         raise Unavailable(f"serve needs more packages; run: {install_command('server')}")
-    from ringfence.server import hosting
-    from ringfence.server.templates import BUILT_IN
+    from ringfence.server.e2b import app
+    from ringfence.server.e2b.templates import BUILT_IN
 
     policy = audited(policy)
     policies = dict.fromkeys(BUILT_IN, policy) | dict(_template(t, policy) for t in templates)
     logging.basicConfig(format="ringfence: %(message)s")
-    hosting.serve(hosting.Settings(policies=policies, **options), say)
+    app.serve(app.Settings(policies=policies, **options), say)
 
 
 def _template(text: str, usual: Policy) -> tuple[str, Policy]:

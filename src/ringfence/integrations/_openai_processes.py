@@ -7,7 +7,7 @@ import contextlib
 import io
 import weakref
 
-from ringfence.integrations import _needs, _reports
+from ringfence.integrations import _explained, _needs
 from ringfence.sandbox.process import AsyncProcess
 from ringfence.status import exit_status
 
@@ -75,7 +75,7 @@ class Processes:
         if ended:
             self.running.pop(number, None)
             result = await process.wait()
-            output, status = _reports.explained(output, result), exit_status(result)
+            output, status = _explained(output, result), exit_status(result)
         shown, count = pty_types.truncate_text_by_tokens(output, tokens)
         return PtyExecUpdate(None if ended else number, shown.encode(), status, count)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 
 from ringfence.errors import Denied, PolicyError
-from ringfence.integrations import _needs, _reports
+from ringfence.integrations import _explained, _needs
 from ringfence.sandbox.runtime.waiting import block
 from ringfence.sandbox.sandbox import AsyncSandbox
 from ringfence.sandbox.sync import Sandbox
@@ -61,7 +61,7 @@ class RingfenceSandbox(BaseSandbox):
             result = await self._box.run(command, timeout=seconds, overflow=overflow)
         except (Denied, PolicyError) as error:
             return ExecuteResponse(f"ringfence: {error}\n", NOT_STARTED)
-        output = _reports.explained(result.stdout + result.stderr, result)
+        output = _explained(result.stdout + result.stderr, result)
         return ExecuteResponse(output, exit_status(result), result.truncated)
 
     async def aupload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:

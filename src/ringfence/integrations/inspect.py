@@ -12,7 +12,7 @@ from typing import Any, Literal, overload
 from pydantic import BaseModel, PrivateAttr
 
 from ringfence.errors import Denied, PolicyError, SandboxError
-from ringfence.integrations import _needs, _reports
+from ringfence.integrations import _explained, _needs
 from ringfence.policy import Policy, format_size, resolve
 from ringfence.policy.values import quote
 from ringfence.sandbox import pool
@@ -124,7 +124,7 @@ class RingfenceSandboxEnvironment(util.SandboxEnvironment):
             async with turn if concurrency else contextlib.nullcontext():
                 result = await self.box.run(cmd, stdin=input, env=env, cwd=cwd, **limits)
 
-        stderr = _reports.explained(result.stderr, result)
+        stderr = _explained(result.stderr, result)
         if result.reason == "timeout":
             raise util.SandboxTimeoutError(result.message, result.stdout + stderr, reason="command")
         longest = max(len(result.stdout_bytes), len(result.stderr_bytes))

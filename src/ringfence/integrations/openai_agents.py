@@ -13,7 +13,9 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, Literal, cast
 
 from ringfence.errors import Denied, PolicyError, SandboxError
-from ringfence.integrations import _ephemeral, _hidden, _needs, _reports
+from ringfence.integrations import _explained, _needs
+from ringfence.integrations._openai_files import snapshot_without
+from ringfence.integrations._openai_files import HiddenFiles, hidden_files
 from ringfence.integrations._openai_processes import Processes
 from ringfence.policy import Policy, resolve
 from ringfence.sandbox.approver import Approve
@@ -124,7 +126,7 @@ class _Session(BaseSandboxSession):
         self._on_host = bool(policy.workspace) and policy.workspace_mode != "overlay"
         self._box: AsyncSandbox | None = None
         self._env: dict[str, str] = {}
-        self._hidden: _hidden.Files = {}
+        self._hidden: HiddenFiles = {}
         self._endpoints: dict[int, ExposedPortEndpoint] = {}
         self._processes = Processes()
 
@@ -191,7 +193,7 @@ class _Session(BaseSandboxSession):
             sources = [".", *(grant.path for grant in manifest.extra_path_grants)]
             for _, entry in manifest.iter_entries():
                 sources += [str(entry.src)] if isinstance(entry, LocalDir) and entry.src else []
-            self._hidden = await asyncio.to_thread(_hidden.files, self._policy, sources)
+            self._hidden = await asyncio.to_thread(hidden_files, self._policy, sources)
 
     def _refuse_hidden(self, data: io.IOBase) -> None:
         """By the open file, since a skill that the model loads is in no manifest."""
@@ -241,7 +243,7 @@ class _Session(BaseSandboxSession):
             return ExecResult(stdout=b"", stderr=str(error).encode(), exit_code=NOT_STARTED)
         if result.reason == "timeout":
             raise errors.ExecTimeoutError(command=command, timeout_s=limit)
-        stderr = _reports.explained(result.stderr_bytes.decode(errors="surrogateescape"), result)
+        stderr = _explained(result.stderr_bytes.decode(errors="surrogateescape"), result)
         return ExecResult(
             stdout=result.stdout_bytes,
             stderr=stderr.encode(errors="surrogateescape"),
@@ -353,7 +355,7 @@ class _Session(BaseSandboxSession):
         with tempfile.TemporaryDirectory() as folder:
             whole = await self.box.snapshot(Path(folder, "snapshot"))
             kept = (
-                await asyncio.to_thread(_ephemeral.without, whole, skipped)
+                await asyncio.to_thread(snapshot_without, whole, skipped)
                 if skipped
                 else whole.open("rb")
             )

@@ -11,7 +11,7 @@ from typing import Any
 from ringfence.errors import PolicyError
 from ringfence.gate import Gate
 from ringfence.guest.python import steps
-from ringfence.integrations import _needs, _reports
+from ringfence.integrations import _explained, _needs
 from ringfence.policy import Policy, resolve
 from ringfence.result import Result
 from ringfence.sandbox.approver import Approve
@@ -174,4 +174,4 @@ def _inward(value: object, label: str) -> Any:
 def _failure(result: Result) -> str:
     ending = result.error.traceback if result.error else result.message
     text = truncate_content(ending) if result.reason == "exited" else ""
-    return _reports.explained(text, result) + (_RESTARTED if result.restarted else "")
+    return _explained(text, result) + (_RESTARTED if result.restarted else "")

@@ -7,9 +7,10 @@ import ssl
 import time
 from typing import TYPE_CHECKING
 
-from ringfence.network import replies, requests, sniff
+from ringfence.network import sniff
+from ringfence.network import http
 from ringfence.network.dialer import Upstream
-from ringfence.network.requests import Head
+from ringfence.network.http import Head
 from ringfence.network.rules import Host, Refused, refusal, spell
 from ringfence.network.secrets import Swapper
 from ringfence.network.sniff import Malformed
@@ -18,10 +19,10 @@ from ringfence.policy.hosts import WEB_PORTS, parse_host
 from ringfence.result import Denial
 
 if TYPE_CHECKING:
-    from ringfence.network.gateway import Gateway
+    from ringfence.network.proxy import Gateway
 
 # Seconds that a client gets to speak first, before the server is dialled and given its turn.
-_PATIENCE, _WEB_PATIENCE = 0.03, 0.5
+_FIRST_BYTE_TIME, _WEB_FIRST_BYTE_TIME = 0.03, 0.5
 _OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
 _REWRITES = (b"x-original-url", b"x-rewrite-url", b"x-forwarded-host")
 
@@ -77,10 +78,10 @@ class Connection:
 
     async def _sniff(self) -> str:
         client, data = self._client, b""
-        patience = _WEB_PATIENCE if self._port in WEB_PORTS else _PATIENCE
+        timeout = _WEB_FIRST_BYTE_TIME if self._port in WEB_PORTS else _FIRST_BYTE_TIME
         try:
             async with asyncio.timeout(
-                requests.HEAD_TIME if self._by_request else patience
+                http.HEAD_TIME if self._by_request else timeout
             ) as wait:
                 while more := await client.receive():
                     data += more
@@ -90,7 +91,7 @@ class Connection:
                     if not (undecided and sniff.may_become_request(data)):
                         break
                     if data == more and not self._by_request:
-                        wait.reschedule(asyncio.get_running_loop().time() + _WEB_PATIENCE)
+                        wait.reschedule(asyncio.get_running_loop().time() + _WEB_FIRST_BYTE_TIME)
         except TimeoutError:
             pass
         client.held = data + client.held
@@ -100,13 +101,13 @@ class Connection:
         """Secrets must not depend on a client's speed, so wait to see which side speaks first."""
         server = (await self._dial()).stream
         if not (self._client.held or server.held):
-            turns = [asyncio.ensure_future(s.ready(write=False)) for s in (self._client, server)]
+            waits = [asyncio.ensure_future(s.ready(write=False)) for s in (self._client, server)]
             try:
-                await asyncio.wait(turns, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             finally:
-                for turn in turns:
-                    turn.cancel()
-                await asyncio.wait(turns)
+                for wait in waits:
+                    wait.cancel()
+                await asyncio.wait(waits)
         if (kind := await self._sniff()) in (sniff.TLS, sniff.HTTP):
             self._hang_up()
         return kind
@@ -130,7 +131,7 @@ class Connection:
             if self._secrets and kind != sniff.OTHER:
                 raise Malformed("a request that started too slowly to be checked")
             if kind == sniff.HTTP:
-                head = await requests.read_head(client)
+                head = await http.read_head(client)
                 return await self._pump_requests(head, server, seen[:sent].lstrip(b"\r\n"))
             if kind == sniff.TLS:
                 await self._check_hello()
@@ -141,13 +142,13 @@ class Connection:
     async def _check_hello(self) -> None:
         client, data = self._client, b""
         try:
-            async with asyncio.timeout(requests.HEAD_TIME):
+            async with asyncio.timeout(http.HEAD_TIME):
                 while (name := sniff.server_name(data)) is None:
                     if not (more := await client.receive()):
                         raise Malformed("half a TLS hello")
                     data += more
         except TimeoutError:
-            raise Malformed(f"a TLS hello that took over {requests.HEAD_TIME:g} s") from None
+            raise Malformed(f"a TLS hello that took over {http.HEAD_TIME:g} s") from None
         client.held = data
         if name:
             if (host := parse_host(name)) is None:
@@ -168,13 +169,13 @@ class Connection:
             self._gateway.authority, str(self._host), int(time.time() // 86400)
         )
         client = TlsStream(self._client, context, None)
-        async with asyncio.timeout(requests.HEAD_TIME):
+        async with asyncio.timeout(http.HEAD_TIME):
             await client.handshake()
         await self._serve_http(client)
 
     async def _serve_http(self, client: Stream) -> None:
         try:
-            if not (head := await requests.read_head(client)):
+            if not (head := await http.read_head(client)):
                 return
             if self._inspected or b"upgrade" in head.names:
                 return await self._exchange(head, client)
@@ -188,12 +189,12 @@ class Connection:
                 raise
             self._gateway.report(self._target, error)
             if isinstance(error, OSError):
-                await requests.refuse(
+                await http.refuse(
                     client, "502 Bad Gateway", f"ringfence: {self._target}: {error}"
                 )
             else:
                 status = "403 Forbidden" if isinstance(error, Refused) else "400 Bad Request"
-                await requests.refuse(client, status, str(error))
+                await http.refuse(client, status, str(error))
 
     async def _pump_requests(self, head: Head | None, server: Stream, sent: bytes = b"") -> None:
         try:
@@ -202,7 +203,7 @@ class Connection:
                     raise _Upgrade(head)
                 self._check(head)
                 await self._send(head, self._client, server, sent)
-                head, sent = await requests.read_head(self._client), b""
+                head, sent = await http.read_head(self._client), b""
         except (Refused, Malformed) as error:
             self._gateway.report(self._target, error)  # Replies that are on their way still pass.
         await server.finish()
@@ -216,14 +217,14 @@ class Connection:
             server = await self._server_for(client)
             self._fill(head, swapper, is_safe=isinstance(server, TlsStream))
             sending = asyncio.ensure_future(self._send(head, client, server))
-            replying = asyncio.ensure_future(replies.relay(head, server, client, swapper))
+            replying = asyncio.ensure_future(http.relay_reply(head, server, client, swapper))
             self._unanswered = False
             try:
                 await asyncio.wait([sending, replying], return_when=asyncio.FIRST_COMPLETED)
                 if sending.done() and isinstance(error := sending.exception(), Malformed):
                     raise error
                 outcome = await replying
-            except replies.Unreadable:
+            except http.Unreadable:
                 self._unanswered = True
                 raise
             finally:
@@ -231,16 +232,16 @@ class Connection:
                 sending.cancel()
                 replying.cancel()
                 await asyncio.wait([sending, replying])
-            if outcome == replies.SWITCHED:
+            if outcome == http.SWITCHED:
                 if head.names[b"upgrade"].lower().startswith(b"h2"):
                     raise Malformed("HTTP/2 without TLS, whose host can't be checked")
                 return await both(
-                    pump(client, server), replies.pump_switched(server, client, swapper)
+                    pump(client, server), http.pump_switched(server, client, swapper)
                 )
-            if outcome == replies.CLOSED or not sent_all:
+            if outcome == http.CLOSED or not sent_all:
                 break
             self._unanswered = True
-            head = await requests.read_head(client)
+            head = await http.read_head(client)
         await client.finish()
 
     async def _server_for(self, client: Stream) -> Stream:

@@ -17,7 +17,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from ringfence.errors import PolicyError
 from ringfence.network.rules import Host, Refused, Rules, reach, spell
-from ringfence.network.streams import Allowance, Stream, TlsStream
+from ringfence.network.streams import TokenBucket, Stream, TlsStream
 from ringfence.policy.hosts import Address, parse_rule
 
 CONNECT_TIME = 30.0
@@ -29,13 +29,13 @@ _LOCALHOST = [ipaddress.ip_address("127.0.0.1"), ipaddress.ip_address("::1")]
 
 class Dialer:
     def __init__(
-        self, rules: Rules, settings: Mapping[str, str], trust: str, allowance: Allowance | None
+        self, rules: Rules, settings: Mapping[str, str], trust: str, bucket: TokenBucket | None
     ) -> None:
         """`settings` are the caller's proxy variables, in lower case."""
         self._rules = rules
         self._settings = settings
         self._trust = trust
-        self._allowance = allowance
+        self._bucket = bucket
         self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
         self._known: dict[str, tuple[float, list[Address]]] = {}
 
@@ -103,7 +103,7 @@ class Dialer:
 
     async def _open(self, address: Address, port: int) -> Stream:
         family = socket.AF_INET if address.version == 4 else socket.AF_INET6
-        stream = Stream(socket.socket(family), self._allowance)
+        stream = Stream(socket.socket(family), self._bucket)
         try:
             problem = stream.socket.connect_ex((str(address), port))
             if problem == errno.EINPROGRESS:

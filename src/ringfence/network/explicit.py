@@ -4,7 +4,7 @@ import base64
 import hmac
 import ipaddress
 
-from ringfence.network import requests
+from ringfence.network import http
 from ringfence.network.rules import Host, Refused
 from ringfence.network.sniff import Malformed
 from ringfence.network.streams import Stream
@@ -34,7 +34,7 @@ class Greeting:
         if self._protocol == "socks":
             await self._socks_reply(_SOCKS_REFUSED)
         else:
-            await requests.refuse(self._client, "403 Forbidden", str(refused))
+            await http.refuse(self._client, "403 Forbidden", str(refused))
 
     async def _socks_reply(self, code: int) -> None:
         await self._client.send(bytes([5, code, 0, 1]) + bytes(6))
@@ -50,7 +50,7 @@ async def greet(client: Stream, login: str = "") -> Greeting:
         await _socks_login(client, login)
         return await _socks(client)
     client.held = first + client.held
-    head = await (_head_with(client, login) if login else requests.read_head(client))
+    head = await (_head_with(client, login) if login else http.read_head(client))
     if head is None or not head.hosts:
         raise Malformed("a proxy request for no host")
     rest = head.parser.trailing_data[0]
@@ -65,9 +65,9 @@ async def greet(client: Stream, login: str = "") -> Greeting:
     return Greeting(client, head.hosts[0], head.port or 80, "plain")
 
 
-async def _head_with(client: Stream, login: str) -> requests.Head:
+async def _head_with(client: Stream, login: str) -> http.Head:
     try:
-        head = await requests.read_head(client)
+        head = await http.read_head(client)
     except Malformed:
         head = None
     if head:
@@ -76,7 +76,7 @@ async def _head_with(client: Stream, login: str) -> requests.Head:
         if scheme.lower() == b"basic" and hmac.compare_digest(given.strip(), wanted):
             return head
     advice = "ringfence: use the login in the variable https_proxy"
-    await requests.refuse(client, "407 Proxy Authentication Required", advice, _CHALLENGE)
+    await http.refuse(client, "407 Proxy Authentication Required", advice, _CHALLENGE)
     raise PermissionError("no login")
 
 

@@ -81,22 +81,22 @@ class Swapper:
         if not self._swaps:
             return data
         data, parts, done = self._held + data, [], 0
-        doubtful = self._doubtful(data, 0)
+        partial_start = self._partial_match_start(data, 0)
         for found in self._pattern.finditer(data):
-            if found.start() >= doubtful:
+            if found.start() >= partial_start:
                 break
             parts += [data[done : found.start()], self._swap(found)]
             done = found.end()
-            if done > doubtful:
-                doubtful = self._doubtful(data, done)
-        self._held = data[doubtful:]
-        return b"".join([*parts, data[done:doubtful]])
+            if done > partial_start:
+                partial_start = self._partial_match_start(data, done)
+        self._held = data[partial_start:]
+        return b"".join([*parts, data[done:partial_start]])
 
     def flush(self) -> bytes:
         held, self._held = self._held, b""
         return self.whole(held)
 
-    def _doubtful(self, data: bytes, start: int) -> int:
+    def _partial_match_start(self, data: bytes, start: int) -> int:
         """Where the longest tail begins that is the start of a value, and not all of it."""
         earliest = len(data)
         for form in self._swaps:
@@ -107,8 +107,8 @@ class Swapper:
         return earliest
 
     def _swap(self, found: re.Match[bytes]) -> bytes:
-        stand_in, size = self._swaps[found[0]], len(found[0])
-        return stand_in[:size].ljust(size, b"*") if self.same_size else stand_in
+        placeholder, size = self._swaps[found[0]], len(found[0])
+        return placeholder[:size].ljust(size, b"*") if self.same_size else placeholder
 
     def _compile(self) -> None:
         longest_first = sorted(self._swaps, key=len, reverse=True)

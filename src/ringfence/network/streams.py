@@ -22,7 +22,7 @@ _big_pipes: set[int] = set()
 _RESET = struct.pack("ii", 1, 0)
 
 
-class Allowance:
+class TokenBucket:
     """A rate with a burst. Whoever overdraws it waits."""
 
     def __init__(self, rate: float, burst: float) -> None:
@@ -38,15 +38,15 @@ class Allowance:
 
 
 class Stream:
-    def __init__(self, sock: socket.socket, allowance: Allowance | None = None) -> None:
+    def __init__(self, sock: socket.socket, bucket: TokenBucket | None = None) -> None:
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = sock
-        self.allowance = allowance
+        self.bucket = bucket
         self._sends = 0
         self.held = b""
         """What was read and put back."""
-        self._chunk = int(min(CHUNK, max(512, allowance.rate / 20))) if allowance else CHUNK
+        self._chunk = int(min(CHUNK, max(512, bucket.rate / 20))) if bucket else CHUNK
 
     async def receive(self) -> bytes:
         if self.held:
@@ -61,10 +61,10 @@ class Stream:
             except BlockingIOError:
                 await self.ready(write=False)
                 continue
-            if self.allowance or len(data) == CHUNK:
+            if self.bucket or len(data) == CHUNK:
                 self.held = data  # A timeout that ends the wait must not lose it.
                 # A busy stream also gives the others their turn here.
-                await asyncio.sleep(self.allowance.spend(len(data)) if self.allowance else 0)
+                await asyncio.sleep(self.bucket.spend(len(data)) if self.bucket else 0)
                 self.held = b""
             return data
 
@@ -120,7 +120,7 @@ def _resolve(future: asyncio.Future[None]) -> None:
 class TlsStream(Stream):
     def __init__(self, under: Stream, context: ssl.SSLContext, name: str | None) -> None:
         """With a `name` it is a client, and without one a server."""
-        self.socket, self.allowance, self.held = under.socket, None, b""
+        self.socket, self.bucket, self.held = under.socket, None, b""
         self._under = under
         self._in, self._out = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._in, self._out, name is None, name)
@@ -167,7 +167,7 @@ class TlsStream(Stream):
 
 async def pump(source: Stream, sink: Stream) -> None:
     """Copy until the source ends, and pass that end on."""
-    plain = type(source) is type(sink) is Stream and not source.allowance and hasattr(os, "splice")
+    plain = type(source) is type(sink) is Stream and not source.bucket and hasattr(os, "splice")
     while data := await source.receive():
         await sink.send(data)
         if plain and len(data) == CHUNK:

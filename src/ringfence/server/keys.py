@@ -69,7 +69,7 @@ def load(path: str | None, announce: Callable[[str], object]) -> Keys:
     path = path and os.path.expanduser(path)
     found = _parse(path) if path is not None else {}
     if (given := os.environ.get(VARIABLE)) is not None:
-        found.setdefault(_checked(given.strip(), VARIABLE), _holder_of_variable(found))
+        found.setdefault(_checked(given.strip(), VARIABLE), _key_of_variable(found))
     if not found:
         path = os.path.join(state.state_folder("server"), "keys")
         if made := _make(path):
@@ -78,7 +78,7 @@ def load(path: str | None, announce: Callable[[str], object]) -> Keys:
     return Keys(found, path and os.path.realpath(path))
 
 
-def _holder_of_variable(found: Mapping[str, Key]) -> Key:
+def _key_of_variable(found: Mapping[str, Key]) -> Key:
     named = (key for key in found.values() if key.name == "default")
     return next(named, Key("default", metrics=True))
 

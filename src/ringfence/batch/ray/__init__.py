@@ -1,17 +1,30 @@
-"""The engine that runs jobs on a Ray cluster. Ray itself is imported at the first step."""
+"""The engine that runs jobs on a Ray cluster. Ray itself is imported at the first step.
+
+The caller's audit log of what ran on other machines.
+"""
 
 import contextlib
 from typing import Any
-
 from ringfence.batch.engine import Engine
-from ringfence.batch.job import result_of
-from ringfence.batch.ray import connection, messages
-from ringfence.batch.ray.cluster import ROUND, Cluster, Lost
-from ringfence.batch.ray.trail import Trail
+from ringfence.batch.engine import result_of
+from ringfence.batch.ray import messages
+from ringfence.batch.ray.cluster import POLL_INTERVAL, Cluster, Lost
+from ringfence.batch.ray.cluster import check_cluster, connect
 from ringfence.errors import RingfenceError, SandboxError
 from ringfence.policy import Policy
 from ringfence.result import Result
 from ringfence.sandbox.runtime import waiting
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+from ringfence.audit import Recorder
+from ringfence.batch.ray.worker import Events
+from ringfence.policy import Policy, run_limits
+from ringfence.result import Result
+from ringfence.sandbox import egress, job_specs
+from ringfence.sandbox.admission import Call
+
 
 ATTEMPTS = 3
 
@@ -20,13 +33,13 @@ class RayEngine(Engine):
     def __init__(self, policy: Policy, workers: int | None) -> None:
         super().__init__(policy, workers)
         self._cluster = Cluster(messages.policy_for_nodes(policy), workers)
-        self._round: waiting.Task[None] | None = None
+        self._poll: waiting.Task[None] | None = None
 
     def check(self) -> None:
-        connection.check()
+        check_cluster()
 
     async def open(self) -> None:
-        await waiting.offload(connection.connect)
+        await waiting.offload(connect)
         await self._cluster.open()
 
     @property
@@ -41,9 +54,9 @@ class RayEngine(Engine):
         return result
 
     async def progress(self, running: list[waiting.Task[Result]]) -> None:
-        if not self._round or self._round.done:  # A node may have joined by then.
-            self._round = waiting.start(waiting.sleep(ROUND))
-        await waiting.first([*running, self._round])
+        if not self._poll or self._poll.done:  # A node may have joined by then.
+            self._poll = waiting.start(waiting.sleep(POLL_INTERVAL))
+        await waiting.first([*running, self._poll])
 
     def close(self) -> list[waiting.Task[None]]:
         return self._cluster.close()
@@ -52,20 +65,62 @@ class RayEngine(Engine):
         sent = messages.policy_for_nodes(policy)
         packed = await messages.pack(job)
         for _ in range(ATTEMPTS):
-            trail = Trail(policy, job)
-            async with self._cluster.place() as node:
-                fenced = messages.shut_out(sent, self._cluster.addresses)
+            log = AttemptLog(policy, job)
+            async with self._cluster.slot() as node:
+                denying = messages.shut_out(sent, self._cluster.addresses)
                 try:
-                    answer, events = await node.call("run", fenced, packed, bool(policy.audit))
+                    answer, events = await node.call("run", denying, packed, bool(policy.audit))
                 except Lost as lost:
-                    trail.broken(problem := str(lost))
+                    log.broken(problem := str(lost))
                     continue
                 except BaseException as error:
                     # The first failure is the one to tell.
                     with contextlib.suppress(RingfenceError):
-                        trail.broken(str(error) or "the caller was interrupted")
+                        log.broken(str(error) or "the caller was interrupted")
                     raise
             result = messages.unpack_result(answer)
-            trail.ended(result, events)
+            log.ended(result, events)
             return result
         raise SandboxError(f"the job was lost {ATTEMPTS} times, lastly as {problem}; run it again")
+
+
+
+
+class AttemptLog:
+    """Records one attempt at a job, if its policy has a log. Make it before the job is sent."""
+
+    def __init__(self, policy: Policy, job: Mapping[str, Any]) -> None:
+        self._recorder = None
+        if not policy.audit:
+            return
+        self._recorder = partial(
+            Recorder,
+            policy.audit,
+            sandbox=os.urandom(8).hex(),
+            policy=policy,
+            secrets=egress.secret_values(policy),
+        )
+        self._recorder().ready()
+        call = Call(
+            "run_code" if "code" in job else "run",
+            run_limits(policy, {}),
+            stdin=job_specs.input_bytes(job.get("stdin")),
+            **{key: job[key] for key in ("command", "code", "language") if key in job},
+        )
+        self._details = call.details | {
+            "files": list(map(os.fspath, job.get("files", ()))),
+            "snapshot": os.fspath(job.get("snapshot", "")),
+        }
+        self._details["start"] = self._recorder().start(self._details)
+
+    def ended(self, result: Result, events: Events) -> None:
+        if not self._recorder:
+            return
+        recorder = self._recorder(backend=result.backend)
+        for kind, data in events:
+            recorder.event(kind, data)
+        recorder.run(self._details, result)
+
+    def broken(self, problem: str) -> None:
+        if self._recorder:
+            self._recorder().run(self._details, None, problem)

@@ -1,5 +1,19 @@
-"""A worker on each node of a cluster, as nodes come and go. The loop's lock guards all state."""
+"""A worker on each node of a cluster, as nodes come and go. The loop's lock guards all state.
 
+Joining a cluster that exists. Left to itself, Ray would start one.
+"""
+
+import logging
+import os
+import socket
+import sys
+import threading
+from importlib.util import find_spec
+from types import ModuleType
+from urllib.parse import urlsplit
+from ringfence.errors import Unavailable
+from ringfence.extras import install_command
+from ringfence.policy.values import quote
 import contextlib
 import math
 from collections import Counter
@@ -7,15 +21,74 @@ from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
-
 from ringfence import __version__, notices
-from ringfence.batch.ray.connection import connected
 from ringfence.batch.ray.worker import Worker
 from ringfence.errors import Unavailable
 from ringfence.policy import Policy
 from ringfence.sandbox.runtime import loop, waiting
 
-ROUND = 0.5  # seconds between looks at the cluster
+
+CONNECT_TIME = 5.0
+
+_connecting = threading.Lock()
+
+
+def check_cluster() -> None:
+    """Raise if there is plainly no cluster to join."""
+    if not find_spec("ray"):
+        raise Unavailable(f"engine: Ray is not installed; run: {install_command('ray')}")
+    if not _is_connected() and _address() in ("", "local"):
+        raise Unavailable(
+            "engine: there is no Ray cluster, and ringfence starts none; set RAY_ADDRESS to the "
+            'head\'s HOST:PORT (or "auto" on a node), or call ray.init() first'
+        )
+
+
+def connect() -> None:
+    """The connection lasts as long as the process, since other batches may share it."""
+    with _connecting:
+        check_cluster()
+        if _is_connected():
+            return
+        address = _address()
+        try:
+            if address != "auto":
+                _probe(address)
+            import ray
+
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        except Exception as error:
+            raise Unavailable(
+                f"engine: can't join the Ray cluster at {quote(address)} ({error}); "
+                "check RAY_ADDRESS, and that the cluster is up"
+            ) from error
+
+
+def connected() -> ModuleType:
+    """Ray, for one call. After `ray.shutdown()`, most of its calls would start a new cluster."""
+    if not _is_connected():
+        raise ConnectionError("Ray was shut down")
+    return sys.modules["ray"]
+
+
+def _is_connected() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def _address() -> str:
+    return os.environ.get("RAY_ADDRESS", "").strip()
+
+
+def _probe(address: str) -> None:
+    """Ray would go on trying a dead address for minutes."""
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    if not parts.hostname or not parts.port:
+        raise ValueError("it is not HOST:PORT")
+    socket.create_connection((parts.hostname, parts.port), CONNECT_TIME).close()
+
+
+
+POLL_INTERVAL = 0.5  # seconds between looks at the cluster
 # These are counted in rounds, so that a caller that was suspended blames no node.
 SILENCE_TIME = 120.0  # until a worker that doesn't answer is given up
 GRACE_TIME = 30.0  # to wait for a node when there is none
@@ -61,7 +134,7 @@ class Node:
 
             if isinstance(error, RayTaskError):  # The worker lives, and this call failed.
                 raise error.cause
-            self.lose(f"its worker died ({_gist(error)})")
+            self.lose(f"its worker died ({_cause(error)})")
         raise Lost(f"node {self.name} was lost: {self.problem}")
 
     def lose(self, problem: str) -> None:
@@ -89,10 +162,10 @@ class Node:
             future = getattr(self._actor, method).remote(*arguments).future()
         except ConnectionError as error:
             self.lose(str(error))
-        future.add_done_callback(self._ring)
+        future.add_done_callback(self._notify)
         return future
 
-    def _ring(self, _: object) -> None:
+    def _notify(self, _: object) -> None:
         with loop.lock:
             self._condition.notify_all()
 
@@ -125,7 +198,7 @@ class Cluster:
             return self._workers or sum(node.cpus for node in self._ready()) or 1
 
     @contextlib.asynccontextmanager
-    async def place(self) -> AsyncIterator[Node]:
+    async def slot(self) -> AsyncIterator[Node]:
         """Room for one job, on the node that has the most."""
         taken: list[Node] = []
 
@@ -165,10 +238,10 @@ class Cluster:
                 with loop.lock:
                     self._update({row["NodeID"]: row for row in rows if row["Alive"]})
                     has_worked = has_worked or bool(self._ready())
-                    vacancy = 0.0 if self._nodes else vacancy + ROUND
+                    vacancy = 0.0 if self._nodes else vacancy + POLL_INTERVAL
                     if self._refusals and not (self._nodes or has_worked):
                         break
-                await waiting.sleep(ROUND)
+                await waiting.sleep(POLL_INTERVAL)
             reasons = list(self._refusals.values())[:5]
             failure = "\n".join(["no node of the Ray cluster can take jobs.", *reasons])
             if not reasons:
@@ -176,7 +249,7 @@ class Cluster:
                     f"the Ray cluster has had no node with a CPU for {GRACE_TIME:g} s; add one"
                 )
         except Exception as error:
-            failure = f"the Ray cluster was lost ({_gist(error)}); connect, and run the rest again"
+            failure = f"the Ray cluster was lost ({_cause(error)}); connect, and run the rest again"
         with loop.lock:
             self._failure = f"engine: {failure}"
             for node in self._nodes.values():
@@ -186,7 +259,7 @@ class Cluster:
     def _update(self, alive: dict[str, dict[str, Any]]) -> None:
         self.addresses = frozenset(row["NodeManagerAddress"] for row in alive.values())
         for key, node in self._nodes.items():
-            node.silence += ROUND
+            node.silence += POLL_INTERVAL
             if key not in alive:
                 node.lose("it left the cluster")
             elif node.silence > SILENCE_TIME:
@@ -196,10 +269,10 @@ class Cluster:
             is_new = key not in self._nodes and key not in self._refusals
             if is_new and row["Resources"].get("CPU") and not self._is_closed:
                 self._nodes[key] = Node(row)
-                self._tasks.append(waiting.start(self._keep(key, self._nodes[key])))
+                self._tasks.append(waiting.start(self._supervise(key, self._nodes[key])))
         self._condition.notify_all()
 
-    async def _keep(self, key: str, node: Node) -> None:
+    async def _supervise(self, key: str, node: Node) -> None:
         """A worker's whole life. If its node is still there afterwards, the node gets another."""
         try:
             await waiting.offload(node.create, finish=True)
@@ -210,10 +283,10 @@ class Cluster:
                 del self._failed_starts[key]
                 self._condition.notify_all()
             while True:
-                await waiting.sleep(ROUND)
+                await waiting.sleep(POLL_INTERVAL)
                 await node.call("version")
         except Exception as error:
-            node.lose(_gist(error))
+            node.lose(_cause(error))
             self._failed_starts[key] += not node.is_ready
             if self._failed_starts[key] >= STARTS:
                 fix = f"check that ringfence {__version__} is installed there"
@@ -236,6 +309,6 @@ class Cluster:
         notices.announce(f"passing over the Ray node {reason}")
 
 
-def _gist(error: BaseException | None) -> str:
+def _cause(error: BaseException | None) -> str:
     """Ray's messages are long, and end with the cause."""
     return str(error).strip().rpartition("\n")[2][:300] or type(error).__name__

@@ -23,7 +23,7 @@ _LOOPBACK = ("localhost", "127.0.0.0/8", "::1")
 def policy_for_nodes(policy: Policy) -> Policy:
     """The policy with nothing left that a node would read differently. Raises if it can't be."""
     _refuse_paths(policy)
-    _refuse_ways_to_ray(policy)
+    _refuse_routes_to_ray(policy)
     fields: dict[str, object] = {}
     if policy.secrets:
         fields["secrets"] = {
@@ -60,7 +60,7 @@ def _refuse_paths(policy: Policy) -> None:
                 )
 
 
-def _refuse_ways_to_ray(policy: Policy) -> None:
+def _refuse_routes_to_ray(policy: Policy) -> None:
     danger = "could reach Ray's own ports, which run any code that they are sent"
     if policy.host_network:
         raise PolicyError(f"host_network: a sandbox {danger}; use allow_hosts")

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from ringfence import __version__
 from ringfence.backends import selection
-from ringfence.batch.job import result_of
+from ringfence.batch.engine import result_of
 from ringfence.errors import RingfenceError, Unavailable
 from ringfence.events import Event
 from ringfence.policy import Policy

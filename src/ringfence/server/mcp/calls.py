@@ -19,7 +19,7 @@ from pydantic import ValidationError
 
 from ringfence.server.mcp.replies import visible
 
-_PATIENCE = 280.0  # Seconds; under a sandbox's own wait, so that no dead question stays open.
+_ANSWER_TIMEOUT = 280.0  # Seconds; under a sandbox's own wait, so that no dead question stays open.
 _HEARTBEAT = 10.0  # Seconds between reports of progress, which hold off a client's timeout.
 _FIELD = "approve"
 # Some clients accept a form with no fields without showing it.
@@ -47,11 +47,11 @@ class Call:
         self.ticket: str | None = None
         """While the client is away with a question: what it must come back with."""
         self._questions: list[_Question] = []
-        self._news = asyncio.Event()
+        self._wakeup = asyncio.Event()
         self._expiry: asyncio.TimerHandle | None = None
         self._began = asyncio.get_running_loop().time()
         self.task = asyncio.create_task(work(self))
-        self.task.add_done_callback(lambda _: self._news.set())
+        self.task.add_done_callback(lambda _: self._wakeup.set())
         self.over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """Done once nobody can come for the result."""
 
@@ -61,10 +61,10 @@ class Call:
             return False
         asked = _Question(_message(question, quoted), asyncio.get_running_loop().create_future())
         self._questions.append(asked)
-        self._news.set()
+        self._wakeup.set()
         try:
             ends: list[asyncio.Future[Any]] = [asked.answer, self.task]
-            await asyncio.wait(ends, timeout=_PATIENCE, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(ends, timeout=_ANSWER_TIMEOUT, return_when=asyncio.FIRST_COMPLETED)
         finally:
             _settle(asked, None)
         return asked.answer.result()
@@ -76,7 +76,7 @@ class Call:
         self.ticket = None
         _settle(self._questions.pop(0), (params.input_responses or {}).get(_FIELD))
 
-    async def attend(
+    async def serve_request(
         self, context: ServerRequestContext[Any]
     ) -> types.CallToolResult | types.InputRequiredResult:
         """Serve one request. If that is cancelled, so is the work."""
@@ -87,7 +87,7 @@ class Call:
                 elif self._questions[0].answer.done():
                     del self._questions[0]
                 elif context.protocol_version in MODERN_PROTOCOL_VERSIONS:
-                    return self._send_away(self._questions[0])
+                    return self._input_required(self._questions[0])
                 else:
                     await _elicit(context, self._questions.pop(0))
             if self.task.cancelled():
@@ -106,15 +106,15 @@ class Call:
                 self._expiry.cancel()
 
     async def _wait(self, context: ServerRequestContext[Any]) -> None:
-        self._news.clear()
+        self._wakeup.clear()
         try:
-            await asyncio.wait_for(self._news.wait(), _HEARTBEAT)
+            await asyncio.wait_for(self._wakeup.wait(), _HEARTBEAT)
         except TimeoutError:
             await context.session.report_progress(asyncio.get_running_loop().time() - self._began)
 
-    def _send_away(self, question: _Question) -> types.InputRequiredResult:
+    def _input_required(self, question: _Question) -> types.InputRequiredResult:
         self.ticket = secrets.token_urlsafe(24)
-        self._expiry = asyncio.get_running_loop().call_later(_PATIENCE, self.end)
+        self._expiry = asyncio.get_running_loop().call_later(_ANSWER_TIMEOUT, self.end)
         form = types.ElicitRequestFormParams(message=question.message, requested_schema=_FORM)
         return types.InputRequiredResult(
             input_requests={_FIELD: types.ElicitRequest(params=form)}, request_state=self.ticket

@@ -1,13 +1,28 @@
-"""One client: its sandbox, made when it is first needed, and its calls."""
+"""One client: its sandbox, made when it is first needed, and its calls.
 
+Keeps a sandbox's uncommitted changes in the store, where `ringfence diff` finds them.
+
+They are saved as the work goes on, not only at its end: a sandbox may die, and a client gives its
+server only a moment to leave before it kills it.
+"""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from ringfence.aio import AsyncSandbox
+from ringfence.errors import RingfenceError
+from ringfence.sandbox.runtime.waiting import offload
+from ringfence.workspace import Transaction, quota, store
+from ringfence.workspace.pending import Summary
+from ringfence.workspace.report import Report
 import asyncio
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any
-
 from mcp import MCPError, types
 from mcp.server import ServerRequestContext
-
 from ringfence.aio import AsyncSandbox
 from ringfence.errors import SandboxError
 from ringfence.events import Request
@@ -15,8 +30,85 @@ from ringfence.sandbox.egress import secret_values
 from ringfence.sandbox.files.review import is_overlay
 from ringfence.sandbox.reporter import redactor_for
 from ringfence.server.mcp.calls import Call
-from ringfence.server.mcp.keeping import Keeper, admit
 from ringfence.server.mcp.settings import Settings
+
+
+_MOST_LISTED = 20  # of the paths that were left out
+_PAUSE_FACTOR = 9  # times as long as a save took, so that saving takes a tenth of the time at most
+
+
+async def admit(root: str, say: Callable[[str], None]) -> None:
+    """Refuse a new sandbox if the store has no room for its changes."""
+    for old in await offload(lambda: quota.admit(os.path.realpath(root))):
+        say(f"to make room, dropped the pending set {old.id} of only git-ignored files")
+
+
+def _settle(kept: Summary) -> None:
+    """Only a set that no later save will replace may stand in for its equals."""
+    with contextlib.suppress(RingfenceError, OSError), store.locked(kept.workspace):
+        store.drop_repeats(store.load(kept))
+    store.sweep()
+
+
+class Autosaver:
+    def __init__(self, box: AsyncSandbox, say: Callable[[str], None]) -> None:
+        self._box, self._say = box, say
+        self._kept: Summary | None = None
+        self._left_out: dict[str, str] = {}
+        self._stale = asyncio.Event()
+        self._saving = asyncio.create_task(self._save_when_stale())
+
+    def touch(self) -> None:
+        self._stale.set()
+
+    async def finish(self) -> str | None:
+        """Save once more, if its files are still there. Returns a sentence on what is kept."""
+        await self._stop()
+        try:
+            if self._box._session.has_files:
+                await self._box._review.use(self._save)
+        except (RingfenceError, OSError) as error:
+            self._say(f"the latest changes could not be kept: {error}")
+        for line in Report(left_out=self._left_out).left_out_lines()[:_MOST_LISTED]:
+            self._say(f"left out {line}")
+        if not (kept := self._kept):
+            return None
+        await offload(lambda: _settle(kept))
+        return (
+            f"uncommitted changes ({kept.changes}) are kept as {kept.id}: "
+            f"ringfence diff {kept.id}, then ringfence commit {kept.id}"
+        )
+
+    async def discard(self) -> None:
+        await self._stop()
+        await offload(lambda: self._replace(None), finish=True)
+
+    async def _stop(self) -> None:
+        self._saving.cancel()
+        await asyncio.wait([self._saving])
+
+    async def _save_when_stale(self) -> None:
+        while await self._stale.wait():
+            self._stale.clear()
+            began = time.monotonic()
+            with contextlib.suppress(RingfenceError, OSError):  # `finish` tells what lasts.
+                await self._box._review.use(self._save)
+            await asyncio.sleep(_PAUSE_FACTOR * (time.monotonic() - began))
+
+    def _save(self, transaction: Transaction) -> None:
+        kept = transaction.keep(interim=True)
+        self._left_out = transaction.left_out
+        self._replace(kept.summary if kept else None)
+
+    def _replace(self, kept: Summary | None) -> None:
+        earlier, self._kept = self._kept, kept
+        if earlier:
+            with store.locked(earlier.workspace):
+                now = {each.id: each for each in store.summaries(earlier.workspace, strict=False)}
+                if earlier.id in now and not now[earlier.id].interrupted:
+                    store.discard(earlier)
+
+
 
 MAX_CALLS = 32
 _LONGEST_QUESTION = 20_000  # characters; nobody can vet more, and a part would mislead
@@ -30,7 +122,7 @@ _QUESTIONS = {
 class Client:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.news: list[str] = []
+        self.notices: list[str] = []
         """What the next reply must mention."""
         self.runs: dict[Call, str] = {}
         """The calls that are running code, with that code."""
@@ -39,8 +131,8 @@ class Client:
         self._calls: set[Call] = set()
         self._last_used = time.monotonic()
         self._box: AsyncSandbox | None = None
-        self._keeper: Keeper | None = None
-        self._turn = asyncio.Lock()
+        self._autosaver: Autosaver | None = None
+        self._lock = asyncio.Lock()
         self._endings: set[asyncio.Task[str | None]] = set()
         self._closed = False
 
@@ -77,31 +169,31 @@ class Client:
         self._last_used = time.monotonic()
 
     async def sandbox(self, call: Call) -> AsyncSandbox:
-        async with self._turn:
+        async with self._lock:
             if self._closed:
                 raise SandboxError("the sandbox is closed")
             if self._box and (problem := self._box._session.connection.problem):
-                self.news.append(f"The last sandbox ended ({problem}), and this is a new one.")
+                self.notices.append(f"The last sandbox ended ({problem}), and this is a new one.")
                 if kept := await self._end(keep=True):
-                    self.news.append(f"For the user, its {kept}.")
+                    self.notices.append(f"For the user, its {kept}.")
             if self._box is None:
                 policy, asks = self.settings.policy, self.settings.ask and call.can_ask
                 if policy.workspace and is_overlay(policy):
-                    await admit(policy.workspace, self.settings.tell)
+                    await admit(policy.workspace, self.settings.say)
                 self._box = await AsyncSandbox.open(policy, approve=self._approve if asks else None)
                 if is_overlay(policy):
-                    self._keeper = Keeper(self._box, self.settings.tell)
+                    self._autosaver = Autosaver(self._box, self.settings.say)
             return self._box
 
     def note_changes(self) -> None:
-        if self._keeper:
-            self._keeper.touch()
+        if self._autosaver:
+            self._autosaver.touch()
 
     def mask(self, text: str) -> str:
         return self._redactor.text(text) if self._redactor else text
 
     async def reset(self) -> None:
-        async with self._turn:
+        async with self._lock:
             await self._end(keep=False)
 
     async def close(self) -> None:
@@ -110,27 +202,27 @@ class Client:
         for call in calls:
             call.end()
         # A run can take seconds to stop, which the changes mustn't wait for.
-        async with self._turn:
+        async with self._lock:
             await self._end(keep=True)
         await asyncio.gather(*(call.task for call in calls), *self._endings, return_exceptions=True)
 
     async def _end(self, *, keep: bool) -> str | None:
         """It goes on if the call that began it is cancelled."""
-        ending = asyncio.create_task(self._wind_up(self._box, self._keeper, keep))
-        self._box = self._keeper = None
+        ending = asyncio.create_task(self._close_sandbox(self._box, self._autosaver, keep))
+        self._box = self._autosaver = None
         self._endings.add(ending)
         ending.add_done_callback(self._endings.discard)
         return await asyncio.shield(ending)
 
-    async def _wind_up(
-        self, box: AsyncSandbox | None, keeper: Keeper | None, keep: bool
+    async def _close_sandbox(
+        self, box: AsyncSandbox | None, autosaver: Autosaver | None, keep: bool
     ) -> str | None:
         kept = None
         try:
-            if keeper and not keep:
-                await keeper.discard()
-            elif keeper and (kept := await keeper.finish()):
-                self.settings.tell(kept)
+            if autosaver and not keep:
+                await autosaver.discard()
+            elif autosaver and (kept := await autosaver.finish()):
+                self.settings.say(kept)
         finally:
             if box:
                 await box.close()
@@ -142,6 +234,6 @@ class Client:
         if not (calls := own or list(self.runs)):
             return False
         if len(shown := str(request)) > _LONGEST_QUESTION:
-            self.news.append(f"Nobody is asked about more than {_LONGEST_QUESTION:,} characters.")
+            self.notices.append(f"Nobody is asked about more than {_LONGEST_QUESTION:,} characters.")
             return False
         return await calls[-1].ask(_QUESTIONS[request.kind], self.mask(shown))

@@ -1,10 +1,28 @@
-"""MCP over streamable HTTP. Nothing reaches the SDK without a key, or beyond the limits."""
+"""MCP over streamable HTTP. Nothing reaches the SDK without a key, or beyond the limits.
 
+The clients of the HTTP transport, each known by its key and by what tells it from the others.
+
+That is its session where the protocol has them. From 2026-07-28 it has none, so a client is named
+in its URL, or failing that by its key and program.
+
+Puts the HTTP transport on a port that no sandbox can reach.
+"""
+
+import asyncio
+from collections import deque
+from typing import Any, NamedTuple
+from mcp import MCPError, types
+from mcp.server import ServerRequestContext
+from mcp.server.context import CallNext, HandlerResult
+from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS, MODERN_PROTOCOL_VERSIONS
+from starlette.requests import Request
+from ringfence.server.keys import Key
+from ringfence.server.mcp.client import Client
+from ringfence.server.mcp.settings import Settings
 import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Iterable
-
 from mcp import types
 from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
 from mcp.server.auth.provider import AccessToken
@@ -14,13 +32,107 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
-
-from ringfence.server import bodies
-from ringfence.server.errors import RETRY_AFTER, HttpError
+from ringfence.server.http import read_body
+from ringfence.server.http import RETRY_AFTER, HttpError
 from ringfence.server.keys import Keys
-from ringfence.server.mcp.protocol import make_server
-from ringfence.server.mcp.roster import KEY, Roster
+from ringfence.server.mcp.tools import make_server
 from ringfence.server.mcp.settings import MAX_MESSAGE, Settings
+import dataclasses
+import ipaddress
+import os
+import socket
+from typing import NamedTuple
+import uvicorn
+from ringfence.aio import AsyncSandbox
+from ringfence.server import keys, listener, isolation
+from ringfence.server.mcp.settings import Settings
+
+
+KEY = "ringfence.key"  # where a request's scope holds the key that it came with
+
+
+class _Identity(NamedTuple):
+    key: str
+    session: str | None = None
+    name: tuple[str, str] | None = None
+
+
+class Clients:
+    def __init__(self, settings: Settings, most: int, idle_time: float) -> None:
+        self._settings, self._most, self._idle_time = settings, most, idle_time
+        self._clients: dict[_Identity, Client] = {}
+        self._timed_out = deque[_Identity](maxlen=1024)
+        self._closing: set[asyncio.Task[None]] = set()
+
+    def no_room_for(self, key: Key) -> str | None:
+        most = min(self._most, key.sandboxes)
+        if sum(identity.key == key.name for identity in self._clients) < most:
+            return None
+        return f"this key has {most} clients, which is its limit; close one, or raise --max-clients"
+
+    def client_of(self, context: ServerRequestContext[Any]) -> Client:
+        key: Key = _request(context).scope[KEY]
+        if context.protocol_version in MODERN_PROTOCOL_VERSIONS:
+            declared, given = context.session.client_params, _name_in_url(context)
+            program = declared.client_info.name[:256] if declared else ""
+            identity = _Identity(key.name, name=("url", given) if given else ("program", program))
+        else:
+            identity = _Identity(key.name, session=context.session._connection.session_id)
+        if identity not in self._clients:
+            if problem := self.no_room_for(key):
+                raise MCPError(types.INVALID_REQUEST, problem)
+            self._clients[identity] = client = Client(self._settings)
+            if identity in self._timed_out:
+                client.notices.append("The last sandbox was idle for too long, and this is a new one.")
+            if identity.session:
+                context.session._connection.exit_stack.callback(self._close_client, identity)
+        return self._clients[identity]
+
+    async def require_identity(self, ctx: ServerRequestContext[Any], call_next: CallNext) -> HandlerResult:
+        """Middleware. It steers a client to a session, which tells who it is and when it goes."""
+        if ctx.method == "initialize":
+            self.client_of(ctx)
+        elif ctx.method == "server/discover" and not _name_in_url(ctx):
+            raise MCPError(
+                types.UNSUPPORTED_PROTOCOL_VERSION,
+                "each client gets a sandbox of its own: initialize a session, "
+                "or add ?client=NAME to the URL",
+                {
+                    "supported": list(HANDSHAKE_PROTOCOL_VERSIONS),
+                    "requested": ctx.protocol_version,
+                },
+            )
+        return await call_next(ctx)
+
+    async def close_idle(self) -> None:
+        """For ever. Sessions are timed by the SDK, which knows whether one holds a stream open."""
+        while True:
+            await asyncio.sleep(min(self._idle_time / 4, 10))
+            for identity, client in list(self._clients.items()):
+                if not identity.session and client.idle_time > self._idle_time:
+                    self._timed_out.append(identity)
+                    self._close_client(identity)
+
+    async def close(self) -> None:
+        for identity in list(self._clients):
+            self._close_client(identity)
+        await asyncio.gather(*self._closing, return_exceptions=True)
+
+    def _close_client(self, identity: _Identity) -> None:
+        if client := self._clients.pop(identity, None):
+            self._closing.add(task := asyncio.create_task(client.close()))
+            task.add_done_callback(self._closing.discard)
+
+
+def _name_in_url(context: ServerRequestContext[Any]) -> str | None:
+    return _request(context).query_params.get("client")
+
+
+def _request(context: ServerRequestContext[Any]) -> Request:
+    assert isinstance(context.request, Request)
+    return context.request
+
+
 
 PATH = "/mcp"
 
@@ -44,9 +156,9 @@ class App:
         idle_time: float,
     ) -> None:
         self._keys = keys
-        self.roster = Roster(settings, max_clients, idle_time)
-        server = make_server(settings, self.roster.client_of)
-        server.middleware.append(self.roster.greet)
+        self.clients = Clients(settings, max_clients, idle_time)
+        server = make_server(settings, self.clients.client_of)
+        server.middleware.append(self.clients.require_identity)
         self._sessions = StreamableHTTPSessionManager(
             server,
             session_idle_timeout=idle_time,
@@ -64,19 +176,19 @@ class App:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        sweeping = asyncio.create_task(self.roster.dismiss_the_idle())
+        sweeping = asyncio.create_task(self.clients.close_idle())
         try:
             async with self._sessions.run():
                 yield
         finally:
             sweeping.cancel()
-            await self.roster.close()
+            await self.clients.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
             await self._admit(request)
-            body = await bodies.read(request, MAX_MESSAGE)
+            body = await read_body(request, MAX_MESSAGE)
         except ClientDisconnect:
             return
         except HttpError as error:
@@ -103,8 +215,63 @@ class App:
             raise HttpError(404, f"MCP is served at {PATH}")
         is_modern = headers.get("mcp-protocol-version") in MODERN_PROTOCOL_VERSIONS
         opens_session = not is_modern and "mcp-session-id" not in headers
-        if opens_session and (full := self.roster.no_room_for(key)):
+        if opens_session and (full := self.clients.no_room_for(key)):
             raise HttpError(429, full, RETRY_AFTER)
         # The SDK lets a session be used only by the user who opened it.
         user = AuthenticatedUser(AccessToken(token="", client_id=key.name, scopes=[]))
         request.scope.update({KEY: key, "user": user})
+
+
+
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+class Options(NamedTuple):
+    host: str
+    port: int
+    keys_file: str | None
+    tls_cert: str | None
+    tls_key: str | None
+    tls_client_ca: str | None
+    server_name: tuple[str, ...]
+    origin: tuple[str, ...]
+    max_clients: int
+    idle: float
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, clients: Clients) -> None:
+        super().__init__(config)
+        self._roster = clients
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """The changes are kept first, and the calls that end with that let the requests drain."""
+        await self._roster.close()
+        await super().shutdown(sockets)
+
+
+async def serve(settings: Settings, options: Options) -> None:
+    with listener.listen(options.host, options.port) as bound:
+        host, port = bound.getsockname()[:2]
+        address = ipaddress.ip_address(host), port
+        policy = isolation.deny_server(settings.policy, address, asks=settings.ask)
+        known = keys.load(options.keys_file, settings.say)
+        private = [
+            os.path.realpath(p) for p in (known.path, options.tls_key or options.tls_cert) if p
+        ]
+        # Not by `hide`, whose mask falls off a file that is saved again.
+        async with AsyncSandbox(policy) as box:
+            await isolation.require_isolation(box, private)
+        app = App(
+            dataclasses.replace(settings, policy=policy),
+            known,
+            names=(*_LOOPBACK, options.host, host, *options.server_name),
+            origins=options.origin,
+            max_clients=options.max_clients,
+            idle_time=options.idle,
+        )
+        config = listener.configure(
+            app, 0, options.tls_cert, options.tls_key, options.tls_client_ca
+        )
+        async with app.running():
+            await listener.run(_Server(config, app.clients), bound, settings.say, PATH)

@@ -27,7 +27,7 @@ class Settings:
     """Characters of text in one reply."""
     picture_size: int
     """Bytes of pictures in one reply."""
-    tell: Callable[[str], None]
+    say: Callable[[str], None]
     """Says a line to the operator."""
 
     def instructions(self) -> str:

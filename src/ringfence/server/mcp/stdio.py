@@ -17,7 +17,7 @@ from mcp.shared.message import SessionMessage
 
 from ringfence.policy import format_size
 from ringfence.server.mcp.client import Client
-from ringfence.server.mcp.protocol import make_server
+from ringfence.server.mcp.tools import make_server
 from ringfence.server.mcp.settings import MAX_MESSAGE, Settings
 
 _EDGE = 256  # bytes at each end of an oversized message, where clients put its id

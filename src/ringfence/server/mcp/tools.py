@@ -1,14 +1,15 @@
-"""The tools. A class's docstring is its description, and its fields are its schema."""
+"""The tools. A class's docstring is its description, and its fields are its schema.
+
+The SDK's server, with our tools. A transport says which client a request is from.
+"""
 
 import asyncio
 import contextlib
 import inspect
 from abc import abstractmethod
 from typing import Any, ClassVar
-
 from mcp import types
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-
 from ringfence.aio import AsyncSandbox
 from ringfence.errors import Denied, PolicyError, RingfenceError, SandboxError
 from ringfence.policy import Policy, format_size
@@ -22,6 +23,16 @@ from ringfence.server.mcp.client import Client
 from ringfence.server.mcp.replies import Reply
 from ringfence.workspace import patch, report
 from ringfence.workspace.transaction import Proposal
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from mcp import MCPError, types
+from mcp.server import Server, ServerRequestContext
+from ringfence import __version__
+from ringfence.policy.values import quote, suggest
+from ringfence.server.mcp.client import Client
+from ringfence.server.mcp.settings import Settings
+
 
 MAX_FILE = 16 << 20
 _MOST_OUTPUT = 1 << 20  # bytes that are held of a run whose policy has no limit
@@ -356,5 +367,38 @@ async def perform(client: Client, call: Call) -> types.CallToolResult:
         if not tool.read_only:
             client.note_changes()
     reply.text = client.mask(reply.text)
-    reply.notes[:0], client.news = client.news, []
+    reply.notes[:0], client.notices = client.notices, []
     return reply.render(client.settings.reply_size, client.settings.picture_size)
+
+
+
+
+
+def make_server(
+    settings: Settings, client_of: Callable[[ServerRequestContext[Any]], Client]
+) -> Server[Any]:
+    described = [tool.describe(settings.policy, settings.ask) for tool in TOOLS.values()]
+
+    async def list_tools(context: object, params: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=described)
+
+    async def call_tool(
+        context: ServerRequestContext[Any], params: types.CallToolRequestParams
+    ) -> types.CallToolResult | types.InputRequiredResult:
+        if params.name not in TOOLS:
+            message = f"unknown tool {quote(params.name)}; {suggest(params.name, TOOLS)}"
+            raise MCPError(types.INVALID_PARAMS, message)
+        client = client_of(context)
+        if params.request_state is None:
+            call = client.begin(context, params, partial(perform, client))
+        else:
+            call = client.resume(params)
+        return await call.serve_request(context)
+
+    return Server(
+        "ringfence",
+        version=__version__,
+        instructions=settings.instructions(),
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+    )

@@ -1,0 +1,65 @@
+"""Holds a framework to `hide` when it opens files on the host, to copy them in.
+
+Keeps the paths that a framework calls ephemeral out of a stored snapshot.
+"""
+
+from __future__ import annotations
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from ringfence.paths import within
+from ringfence.plan.access import match_hidden
+from ringfence.policy import Policy
+import contextlib
+import tempfile
+from pathlib import Path, PurePosixPath
+from typing import IO, cast
+from ringfence.guest.files.records import Entry
+from ringfence.sandbox.files import archive
+from ringfence.sandbox.files.origin import Origin
+
+
+HiddenFiles = dict[tuple[int, int], str]  # paths, by device and inode
+
+
+def hidden_files(policy: Policy, sources: Iterable[str]) -> HiddenFiles:
+    """The hidden files in these folders, where relative entries hold as in a workspace."""
+    roots = set(map(os.path.realpath, sources))
+    workspace = policy.workspace and os.path.realpath(policy.workspace)
+    hidden = {path for top in {workspace, *roots} for path in match_hidden(policy, top)}
+    tops = {path for path in hidden if any(within(path, root) for root in roots)}
+    tops |= {root for root in roots if any(within(root, path) for path in hidden)}
+    found: HiddenFiles = {}
+    for path in (path for top in tops for path in _tree(top)):
+        with contextlib.suppress(OSError):  # It went meanwhile.
+            info = os.lstat(path)
+            found[info.st_dev, info.st_ino] = path
+    return found
+
+
+def _tree(top: str) -> Iterator[str]:
+    yield top
+    for folder, _, names in os.walk(top):
+        yield from (os.path.join(folder, name) for name in names)
+
+
+
+
+def snapshot_without(snapshot: Path, skipped: set[PurePosixPath]) -> IO[bytes]:
+    """A copy of a snapshot that lacks all at and beneath `skipped`."""
+    copy = tempfile.TemporaryFile()  # noqa: SIM115
+    origins: list[Origin] = []
+    with snapshot.open("rb") as file:
+        items = archive.read(file, origins.append)
+        top = cast(Entry, next(items))
+        with contextlib.closing(archive.Writer(copy, origins[0] if origins else None)) as writer:
+            writer.add(top)
+            keep = True
+            for item in items:
+                if isinstance(item, Entry):
+                    keep = not any(map(PurePosixPath(item.name).is_relative_to, skipped))
+                if keep:
+                    writer.add(item if isinstance(item, Entry) else memoryview(item))
+            writer.finish()
+    copy.seek(0)
+    return copy

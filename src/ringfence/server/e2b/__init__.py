@@ -1,0 +1,1 @@
+"""`ringfence serve`: the HTTP API of E2B, served from ringfence sandboxes."""
