@@ -15,8 +15,8 @@ from leftovers import eventually
 serving.require("e2b", "starlette", "python_multipart")
 import e2b  # noqa: E402
 
-from ringfence.server.e2b.envd import framing
 from ringfence.server.e2b import instance  # noqa: E402
+from ringfence.server.e2b.envd import framing  # noqa: E402
 
 SERVER_FLAGS = ("--disk", "8MiB", "--processes", "12", "--output", "none")
 UNARY, STREAM = {"Content-Type": "application/json"}, {"Content-Type": "application/connect+json"}

@@ -22,12 +22,10 @@ from e2b import Sandbox  # noqa: E402
 
 from ringfence import Policy, PolicyError  # noqa: E402
 from ringfence.network.rules import Refused, Rules  # noqa: E402
-from ringfence.server import listener
-from ringfence.server.e2b import templates
-from ringfence.server import listener
-from ringfence.server import http  # noqa: E402
-from ringfence.server.http import HttpError  # noqa: E402
+from ringfence.server import http, listener  # noqa: E402
+from ringfence.server.e2b import templates  # noqa: E402
 from ringfence.server.e2b.schemas import Network  # noqa: E402
+from ringfence.server.http import HttpError  # noqa: E402
 
 
 def template(at="127.0.0.1", port=3000, **fields):
@@ -165,7 +163,7 @@ def test_slow_and_silent_clients_are_cut_off(monkeypatch):
 
     async def app(scope, receive, send):
         try:
-            await http.read(Request(scope, receive))
+            await http.read_body(Request(scope, receive))
             response = Response(bytes(int(scope["path"][1:])))
         except HttpError as error:
             response = Response(status_code=error.status)

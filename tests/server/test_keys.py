@@ -28,14 +28,13 @@ def load(tmp_path, monkeypatch):
         FILE,
         FILE.replace("\n", "\r\n").encode("utf-8-sig"),
         FILE.encode("utf-16"),
-        FILE.encode("cp1252"),
         FILE.replace("ë", "e\u0308"),
         FILE.replace(" ", "\t").replace("=", " = ").replace(ONE, f'"{ONE}"'),
         FILE.encode("utf-16-le"),
         FILE.replace("=3", '="3"').replace("2GiB", "'2 GiB'").replace("1h", "59m60s"),
         "version = 1\n" + FILE.replace("sandboxes", "Metrics=Off Sandboxes"),
     ],
-    ids="plain notepad powershell cp1252 decomposed spaced unmarked quoted capitals".split(),
+    ids="plain notepad powershell decomposed spaced unmarked quoted capitals".split(),
 )
 def test_a_file_is_read_as_people_write_it(load, data):
     found = load(data)
@@ -55,6 +54,7 @@ def test_a_file_is_read_as_people_write_it(load, data):
         (f"a {ONE} sandboxes=-1", "write quotas like"),
         (f"a {ONE} sandboxes=1 sandboxes=9", "once each"),
         (f"a {ONE} sandboxes=1\na {TWO} sandboxes=2", "other quotas"),
+        (FILE.encode("cp1252"), "line 2: .*save the file as UTF-8"),
         ("# nobody", "holds no key"),
     ],
 )

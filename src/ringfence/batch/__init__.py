@@ -1,8 +1,6 @@
 """Many jobs, each in a sandbox of its own."""
 
 import os
-import sys
-import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping
 from typing import Any
@@ -95,13 +93,7 @@ async def _in_order(jobs: Iterator[object], engine: Engine) -> AsyncGenerator[Re
             task.cancel()
         if os.getpid() == pid:
             ending: list[waiting.Task[Any]] = [*running, *engine.close()]
-            for task in ending if _can_wait() else ():
+            for task in ending if loop.can_block() else ():
                 await waiting.first([task])
     if failure:
         raise failure
-
-
-def _can_wait() -> bool:
-    """The garbage collector may close an iterator where the loop can't run meanwhile."""
-    holds_lock: bool = loop.lock._is_owned()  # type: ignore[attr-defined]
-    return not (sys.is_finalizing() or holds_lock or threading.current_thread().name == "ringfence")

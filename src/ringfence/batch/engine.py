@@ -4,21 +4,18 @@ One job: checked, run, and turned into a result whatever happens to it.
 """
 
 import os
-from ringfence.backends import selection
-from ringfence.policy import Policy
-from ringfence.result import Result
-from ringfence.sandbox.runtime import waiting
-import os
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Any
+
+from ringfence.backends import selection
 from ringfence.errors import Denied, PolicyError, RingfenceError
 from ringfence.policy import Policy, resolve
 from ringfence.policy.fields import FIELDS
 from ringfence.policy.values import quote, suggest
 from ringfence.result import Result
 from ringfence.sandbox.one_shot import run_job
-
+from ringfence.sandbox.runtime import waiting
 
 
 class Engine:
@@ -55,7 +52,6 @@ class Engine:
 def cores() -> int:
     """How many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
 
 
 _KEYS = ("id", "code", "language", "command", "stdin", "files", "collect", "snapshot", "policy")

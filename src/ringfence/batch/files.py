@@ -8,39 +8,28 @@ Results are appended in the jobs' order, each with a digest of its job. So the f
 answers the first so many jobs, and resuming rests on neither ids nor memory.
 """
 
-import io
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from dataclasses import dataclass, field
-from typing import Any
-from ringfence.batch import results
-from ringfence.policy import Policy
-from ringfence.sandbox.runtime.waiting import iterate
+import fcntl
 import gzip
 import hashlib
 import io
 import json
 import math
 import os
-import zlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
-from ringfence.errors import PolicyError
-from ringfence.policy.file import refuse_joined_paths
-from ringfence.policy.text import detect_encoding
-from ringfence.policy.values import quote, spell
-import fcntl
-import json
-import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
-from ringfence.errors import PolicyError
-from ringfence.result import Result
 
+from ringfence.batch import results
+from ringfence.errors import PolicyError
+from ringfence.policy import Policy
+from ringfence.policy.file import refuse_joined_paths
+from ringfence.policy.values import quote, spell
+from ringfence.result import Result
+from ringfence.sandbox.runtime.waiting import iterate
 
 
 @dataclass
@@ -88,7 +77,6 @@ def run_file(
                 summary.add(file.append(unanswered.popleft(), result))
                 on_progress(summary)
     return summary
-
 
 
 MAX_LINE = 16 << 20  # Characters. It bounds memory, whatever the file holds.
@@ -145,9 +133,9 @@ def read_lines(file: io.BufferedReader, name: str) -> Iterator[Line]:
 
 def _as_text(file: io.BufferedReader) -> io.TextIOWrapper:
     stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-    encoding, _ = detect_encoding(stream.peek(4)[:4])
+    encoding = json.detect_encoding(stream.peek(4)[:4])
     # Bad bytes become lone surrogates, so that they spoil their own line only.
-    errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
     return io.TextIOWrapper(stream, encoding, errors)
 
 
@@ -181,7 +169,6 @@ def _finite(text: str) -> float:
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)
-
 
 
 VERSION = 1

@@ -5,7 +5,9 @@ import os
 import sys
 
 from ringfence import imports
-from ringfence.cli import head_start
+
+_SANDBOX_COMMANDS = (["run"], ["shell"])
+_FIRST_COLLECTION = 100_000  # new objects; the imports make fewer, and almost no garbage
 
 
 def main() -> None:
@@ -13,7 +15,7 @@ def main() -> None:
     try:
         imports.guard_working_folder()
         _fill_standard_streams()
-        head_start.begin()
+        _prestart_fork_server()
         from ringfence.cli.entry import dispatch
 
         status = dispatch()
@@ -31,3 +33,18 @@ def _fill_standard_streams() -> None:
         if getattr(sys, name) is None:
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)  # The lowest free number.
             setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r", closefd=False))
+
+
+def _prestart_fork_server() -> None:
+    """Let the fork server start while click is imported and the flags are parsed.
+
+    `foreground` ends the fork server again if the chosen back end has no use for it.
+    """
+    if sys.platform == "linux" and sys.argv[1:2] in _SANDBOX_COMMANDS:
+        gc.set_threshold(_FIRST_COLLECTION)
+        from ringfence.sandbox.runtime import waiting
+
+        waiting.spare_imports()
+        from ringfence.backends import fork_server
+
+        fork_server.start_ahead()

@@ -8,38 +8,30 @@
 """
 
 from __future__ import annotations
-import click
+
 import json
+import re
 import shlex
 import sys
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
-from typing import Any
-import click
-from ringfence.audit import chain, reader
-from ringfence.cli.flags import audit_option, log_to_read
-from ringfence.cli.messages import print_json, printable, say
-from ringfence.errors import PolicyError
-from ringfence.policy.values import parse_time
-import re
 from dataclasses import asdict
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, Any
+
 import click
+
+from ringfence.audit import chain, reader, replay
 from ringfence.audit.verification import Verdict, verify
-from ringfence.cli.flags import audit_option, log_to_read
 from ringfence.cli.changes import count
-from ringfence.cli.messages import print_json, printable
-from typing import TYPE_CHECKING
-import click
-from ringfence.audit import replay
 from ringfence.cli.flags import audit_option, audited, log_to_read
 from ringfence.cli.messages import print_json, printable, say
-from ringfence.errors import Denied
+from ringfence.errors import Denied, PolicyError
 from ringfence.events import Request
 from ringfence.policy.fields import FIELDS
+from ringfence.policy.values import parse_time
 
 if TYPE_CHECKING:
     from ringfence.result import Result
-
 
 
 @click.group("audit", invoke_without_command=True, subcommand_metavar="COMMAND [ARGS]...")
@@ -55,9 +47,6 @@ def command(ctx: click.Context) -> None:
     """
     if ctx.invoked_subcommand is None:
         click.echo(ctx.get_help())
-
-
-
 
 
 _WIDEST = 200  # Characters of a summary.
@@ -186,8 +175,6 @@ def _program(record: dict[str, Any]) -> str:
     return shlex.join(map(str, given)) if isinstance(given, list) else str(given)
 
 
-
-
 def _parse_head(ctx: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
     if text is not None and not re.fullmatch(r"[0-9a-fA-F]{64}", text):
         raise click.BadParameter(f"{text!r} is not a head; give all 64 digits that verify printed")
@@ -197,7 +184,9 @@ def _parse_head(ctx: click.Context, parameter: click.Parameter, text: str | None
 @command.command("verify")
 @click.argument("file", required=False)
 @audit_option
-@click.option("--head", metavar="HASH", callback=_parse_head, help="A head that was printed earlier.")
+@click.option(
+    "--head", metavar="HASH", callback=_parse_head, help="A head that was printed earlier."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the verdict as JSON.")
 def verify_log(file: str | None, audit: str | None, head: str | None, as_json: bool) -> int:
     """Find the first record that was edited, removed or reordered, and print the head hash.
@@ -241,7 +230,6 @@ def _verdict_lines(verdict: Verdict) -> list[str]:
     else:
         lines.append("That is the head that you gave.")
     return lines
-
 
 
 _LAST_LINES = 20

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ringfence.cli.flags import audited
-from ringfence.cli.flags import PolicyCommand, policy_options
+from ringfence.cli.flags import PolicyCommand, audited, policy_options
 from ringfence.cli.messages import print_json, printable, say
 from ringfence.errors import PolicyError
 from ringfence.policy import Policy

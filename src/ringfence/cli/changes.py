@@ -58,16 +58,18 @@ def settle(box: Sandbox, *, commit: bool, quiet: bool) -> dict[str, Any]:
 
 
 def _use(box: Sandbox, work: Callable[[Transaction], T]) -> T:
+    from ringfence.sandbox import internal
     from ringfence.sandbox.runtime.waiting import block
 
-    return block(box._twin._review.use(work))
+    return block(internal.with_transaction(internal.unwrap(box), work))
 
 
 def _keep(box: Sandbox, quiet: bool, denied: dict[str, str]) -> tuple[Summary | None, Report]:
     """The paths in `denied` are reported as the run's denials, and so not here."""
+    from ringfence.sandbox import internal
     from ringfence.sandbox.runtime.waiting import block
 
-    kept, left_out = block(box._twin._keep_last())
+    kept, left_out = block(internal.keep_changes(internal.unwrap(box)))
     found = Report(listed(kept.edits) if kept else [])
     if kept:
         # The set is safe by now. If it can't be described, a plain list will do.

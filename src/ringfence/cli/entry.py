@@ -10,7 +10,7 @@ import click
 from ringfence import __version__, notices
 from ringfence.cli.messages import say
 from ringfence.errors import RingfenceError
-from ringfence.platform import portable
+from ringfence.platform import command_line
 from ringfence.status import OWN_ERROR, signal_status
 
 if TYPE_CHECKING:
@@ -33,8 +33,6 @@ COMMANDS = {
     "doctor": "Show what this host can enforce, and how to fix the rest.",
     "verify": "Try to break out of a sandbox on this host.",
 }
-_ON_WINDOWS = ("run", "policy")
-_WHAT_WORKS = "`ringfence run --isolation wasm` works here"
 
 
 class _LazyGroup(click.Group):
@@ -42,12 +40,12 @@ class _LazyGroup(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name in COMMANDS and portable.WINDOWS and cmd_name not in _ON_WINDOWS:
+        if cmd_name in COMMANDS and not command_line.has_command(cmd_name):
             return click.Command(
                 cmd_name,
                 context_settings={"ignore_unknown_options": True, "allow_extra_args": True},
-                callback=lambda: portable.refuse_on_windows(cmd_name, _WHAT_WORKS),
-                help=f"{COMMANDS[cmd_name]} On Windows, it works only inside WSL 2.",
+                callback=lambda: command_line.refuse_command(cmd_name),
+                help=f"{COMMANDS[cmd_name]} {command_line.MISSING_COMMAND_NOTE}",
             )
         if cmd_name in COMMANDS:
             command: click.Command = import_module(f"ringfence.cli.{cmd_name}").command

@@ -6,13 +6,16 @@ The flags for HTTPS, which `serve` and `mcp` share.
 """
 
 from __future__ import annotations
+
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
+
 import click
+
 from ringfence.errors import PolicyError
-from ringfence.platform import portable
+from ringfence.platform import command_line
 from ringfence.policy import Policy, kinds
 from ringfence.policy.fields import FIELDS, PRESETS, Field
 from ringfence.policy.model import load_over_preset
@@ -91,10 +94,9 @@ def in_current_folder(policy: Policy) -> Policy:
             f"the current folder, {folder}, {what}, and the sandbox would see all of it; "
             f"{fix} (or --workspace . if you mean it)"
         )
-    if portable.WINDOWS and "workspace_mode" not in policy.named:
-        policy = policy.replace(workspace_mode="read")  # Changes can't be kept aside there.
+    if not command_line.HAS_OVERLAY and "workspace_mode" not in policy.named:
+        policy = policy.replace(workspace_mode="read")
     return policy.replace(workspace=folder)
-
 
 
 audit_option = click.option(
@@ -106,7 +108,7 @@ audit_option = click.option(
 
 def audited(policy: Policy) -> Policy:
     """The policy with the default log, unless it names one or none. Windows has no log."""
-    if portable.WINDOWS:
+    if not command_line.HAS_AUDIT_LOG:
         return policy
     return policy if "audit" in policy.named else policy.replace(audit="default")
 
@@ -128,7 +130,6 @@ def log_to_read(file: str | None, flag: str | None) -> str:
     if where is None:
         raise PolicyError("`audit` is none, so there is no log to read; name the file")
     return locate(where)
-
 
 
 _TLS_FLAGS = {

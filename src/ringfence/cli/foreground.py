@@ -6,18 +6,23 @@ What a run was refused, and what would allow it.
 """
 
 from __future__ import annotations
-from __future__ import annotations
+
 import dataclasses
+import json
 import os
+import re
+import shlex
 import signal
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
+
 import click
+
 from ringfence import state
-from ringfence.cli import head_start
+from ringfence.cli import messages
 from ringfence.cli.flags import audited
 from ringfence.cli.messages import print_json, say
 from ringfence.errors import Denied, PolicyError, SandboxError, Unavailable
@@ -26,25 +31,14 @@ from ringfence.policy import Policy, run_limits
 from ringfence.policy.fields import FIELDS
 from ringfence.result import Denial, Result
 from ringfence.status import NOT_FOUND, OWN_ERROR, exit_status
-import re
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, TypeAlias
-import click
-from ringfence.cli.messages import say
-import json
-import shlex
-from collections.abc import Iterable
-from ringfence.cli.messages import say
-from ringfence.policy.fields import FIELDS
-from ringfence.result import Denial
 
 if TYPE_CHECKING:
     from ringfence.sandbox.sync import Sandbox
 
 
 if sys.platform == "win32":
-    from ringfence.cli import console as terminal
-    from ringfence.cli.console import connected, stream_output
+    from ringfence.platform import windows_console as terminal
+    from ringfence.platform.windows_console import connected, stream_output
 else:
     from ringfence.cli import terminal
     from ringfence.cli.relay import connected, stream_output
@@ -73,6 +67,7 @@ def run_in_foreground(
 ) -> int:
     """Run the program to its end, report on it, and return our exit status."""
     # Imported late, so that --help and a bad policy answer at once.
+    from ringfence.sandbox import internal
     from ringfence.sandbox.files.review import is_overlay
     from ringfence.sandbox.sync import Sandbox
 
@@ -84,11 +79,13 @@ def run_in_foreground(
         portable.refuse_on_windows(what, "pass --workspace-mode write or read")
     if commit and not is_overlay(policy):
         raise PolicyError(f"--commit: {_why_no_commit(policy)}")
-    dropped = _reserve_store_space(policy, commit=commit, quiet=as_json) if is_overlay(policy) else []
+    dropped = (
+        _reserve_store_space(policy, commit=commit, quiet=as_json) if is_overlay(policy) else []
+    )
     limits = run_limits(policy, {})._asdict()
     if limits["output"] is None and not as_json:
         del limits["output"]  # Or the result would keep all that is streamed.
-    console = terminal.Terminal(raw=terminal.is_interactive() and not as_json)
+    console = terminal.Terminal(messages.stderr, raw=terminal.is_interactive() and not as_json)
     ours = {**(terminal.variables() if console.raw else {}), **(env or {})}
     ours = {name: value for name, value in ours.items() if name not in policy.env}
     details, is_all_lost = {}, False
@@ -102,10 +99,10 @@ def run_in_foreground(
         _reporting(heard, quiet=as_json, explain=policy.explain),
         Sandbox(audited(policy), on_event=partial(_on_event, console, heard), approve=asker) as box,
     ):
-        head_start.end()
+        _drop_unused_fork_server()
         _expose_all(box, expose)
         with (
-            _keeping_on_failure(box),
+            _keep_changes_on_failure(box),
             connected(
                 lambda: box.spawn(
                     list(argv), pty=console.raw and terminal.size(), env=ours, **limits
@@ -119,7 +116,9 @@ def run_in_foreground(
         if not as_json:
             _explain(result, policy, argv)
         # Most commands change nothing, and the means to compare are slow to import.
-        if is_overlay(policy) and (commit or as_json or box._twin._review.may_have_changes()):
+        if is_overlay(policy) and (
+            commit or as_json or internal.may_have_changes(internal.unwrap(box))
+        ):
             from ringfence.cli.changes import settle
 
             outcome = settle(box, commit=commit and result.ok, quiet=as_json)
@@ -133,16 +132,25 @@ def run_in_foreground(
     return exit_status(result) or OWN_ERROR * is_all_lost
 
 
+def _drop_unused_fork_server() -> None:
+    """End the fork server that `main` started early, unless the sandbox took it."""
+    if sys.platform == "linux":
+        from ringfence.backends import fork_server
+
+        fork_server.drop_ahead()
+
+
 @contextmanager
-def _keeping_on_failure(box: Sandbox) -> Iterator[None]:
+def _keep_changes_on_failure(box: Sandbox) -> Iterator[None]:
     """A sandbox that dies, or a reader that leaves, doesn't take the work along."""
+    from ringfence.sandbox import internal
     from ringfence.sandbox.files.review import is_overlay
 
     try:
         yield
     except (SandboxError, OSError, KeyboardInterrupt):
-        session = box._twin._session
-        if is_overlay(box.policy) and session.connection.has_run and session.has_files:
+        inner = internal.unwrap(box)
+        if is_overlay(box.policy) and internal.has_run(inner) and internal.has_files(inner):
             from ringfence.cli.changes import settle
 
             try:
@@ -210,12 +218,13 @@ def _explain(result: Result, policy: Policy, argv: Sequence[str]) -> None:
         say("a shell line needs a shell: ringfence run -- sh -c 'LINE'")
 
 
-
 Port: TypeAlias = tuple[int, int | None]
 """A port inside, and the host's port for it if one was chosen."""
 
 
-def _parse_ports(ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> list[Port]:
+def _parse_ports(
+    ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...]
+) -> list[Port]:
     ports = []
     for text in dict.fromkeys(given):
         found = re.fullmatch(r"([0-9]{1,5})(?::([0-9]{1,5}))?", text)
@@ -241,7 +250,6 @@ def _expose_all(box: Sandbox, ports: Iterable[Port]) -> None:
     for port, host_port in ports:
         host, host_port = box.expose(port, host_port)
         say(f"port {port} is at {host}:{host_port}")
-
 
 
 _KEPT = 1000

@@ -8,19 +8,14 @@ import os
 import sys
 from collections.abc import Iterator
 from typing import Any
+
 import click
+
 from ringfence import images
 from ringfence.cli.messages import print_json, printable, say
-from ringfence.errors import PolicyError
+from ringfence.errors import PolicyError, Unavailable
 from ringfence.images import folders, limits, sources, store
 from ringfence.policy import Policy
-import os
-import sys
-import click
-from ringfence.cli.messages import print_json, printable, say
-from ringfence.errors import Unavailable
-from ringfence.policy import Policy
-
 
 _SHORT = slice(len("sha256:"), len("sha256:") + 12)
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
@@ -39,8 +34,6 @@ def command(ctx: click.Context) -> None:
     """
     if ctx.invoked_subcommand is None:
         click.echo(ctx.get_help())
-
-
 
 
 @command.command("import")
@@ -160,8 +153,6 @@ def _bars() -> Iterator[limits.Progress]:
             bars.update(tasks[step], completed=done)
 
         yield show
-
-
 
 
 @command.command("vm")

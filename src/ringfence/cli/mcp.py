@@ -6,10 +6,15 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from ringfence.cli.flags import audited
-from ringfence.cli.flags import PolicyCommand, in_current_folder, policy_options
+from ringfence.cli.flags import (
+    PolicyCommand,
+    audited,
+    check_tls,
+    in_current_folder,
+    policy_options,
+    tls_options,
+)
 from ringfence.cli.messages import say
-from ringfence.cli.flags import check_tls, tls_options
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.extras import install_command
 from ringfence.policy import Policy
@@ -67,7 +72,7 @@ def _duration(text: str) -> float:
     help="End the sandbox of a client that is away for this long.",
 )
 @policy_options
-def command(policy: Policy, ask: bool, reply_size: int, **http: Any) -> None:
+def command(policy: Policy, ask: bool, reply_size: int, **http_flags: Any) -> None:
     """Offer sandboxes to a model's client, over the Model Context Protocol.
 
     Each client gets a sandbox with this policy, which no tool changes. The current folder is the
@@ -82,17 +87,16 @@ def command(policy: Policy, ask: bool, reply_size: int, **http: Any) -> None:
       ringfence mcp --allow-hosts example.com --memory 1GiB
       ringfence mcp --port 8000 --workspace none --no-ask
     """
-    if not (over_http := http["port"] is not None):
-        _refuse_flags(http)
-    check_tls(http)
+    if not (over_http := http_flags["port"] is not None):
+        _refuse_flags(http_flags)
+    check_tls(http_flags)
     if not (find_spec("mcp") and find_spec("mcp_types")):  # Only version 2 has the second.
         raise Unavailable(f"this needs version 2 of the MCP SDK; run: {install_command('mcp')}")
     import asyncio
 
     from ringfence.backends import selection
     from ringfence.sandbox.egress import secret_values
-    from ringfence.server.mcp import stdio
-    from ringfence.server.mcp import http
+    from ringfence.server.mcp import http, stdio
     from ringfence.server.mcp.settings import Settings
 
     policy = audited(in_current_folder(policy))
@@ -103,14 +107,14 @@ def command(policy: Policy, ask: bool, reply_size: int, **http: Any) -> None:
     pictures = _PICTURES_OVER_HTTP if over_http else _PICTURES_ON_STDIO
     settings = Settings(policy, ask, reply_size, pictures, say)
     if over_http:
-        asyncio.run(http.serve(settings, http.Options(**http)))
+        asyncio.run(http.serve(settings, http.Options(**http_flags)))
     else:
         asyncio.run(stdio.serve(settings))
 
 
-def _refuse_flags(http: dict[str, Any]) -> None:
+def _refuse_flags(http_flags: dict[str, Any]) -> None:
     context = click.get_current_context()
     for flag in context.command.params:
         source = context.get_parameter_source(flag.name or "")
-        if flag.name in http and source is ParameterSource.COMMANDLINE:
+        if flag.name in http_flags and source is ParameterSource.COMMANDLINE:
             raise click.UsageError(f"{flag.opts[0]} is for HTTP; add --port")

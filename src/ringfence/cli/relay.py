@@ -4,7 +4,7 @@
 """
 
 from __future__ import annotations
-from __future__ import annotations
+
 import errno
 import os
 import re
@@ -15,22 +15,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING
+
 from ringfence.cli.terminal import Terminal, in_foreground, size
 from ringfence.errors import RingfenceError, SandboxError
-import os
-import threading
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
-from ringfence.approval.terminal import ask_on_terminal
-from ringfence.cli.terminal import Terminal, size
-from ringfence.errors import RingfenceError
 
 if TYPE_CHECKING:
-    from ringfence.result import Result
-    from ringfence.sandbox.sync import Process
     from ringfence.events import Request
+    from ringfence.result import Result
     from ringfence.sandbox.sync import Process
 
 
@@ -110,7 +101,9 @@ class _Presses:
 
     def is_third(self, count: int = 1) -> bool:
         now = time.monotonic()
-        self.times = [then for then in self.times if now - then < _TRIPLE_PRESS_TIME] + [now] * count
+        self.times = [then for then in self.times if now - then < _TRIPLE_PRESS_TIME] + [
+            now
+        ] * count
         return len(self.times) >= 3
 
 
@@ -233,8 +226,6 @@ def _write(stream: str, data: bytes, terminal: Terminal) -> bool:
     return True
 
 
-
-
 class Asker:
     """An `approve` that asks only until the program has ended."""
 
@@ -245,6 +236,8 @@ class Asker:
         self._started = threading.Event()
 
     def __call__(self, request: Request) -> bool:
+        from ringfence.approval.terminal import ask_on_terminal
+
         if request.kind == "command" and not self._started.is_set():
             # The program waits for this answer to start, so it has yet to touch the terminal.
             with self._lock:

@@ -3,8 +3,13 @@
 import click
 
 from ringfence.cli.flags import PolicyCommand, in_current_folder, policy_options
-from ringfence.cli.foreground import ask_option, run_in_foreground, commit_option
-from ringfence.cli.foreground import Port, expose_option
+from ringfence.cli.foreground import (
+    Port,
+    ask_option,
+    commit_option,
+    expose_option,
+    run_in_foreground,
+)
 from ringfence.policy import Policy
 
 

@@ -7,10 +7,8 @@ from typing import Any
 
 import click
 
-from ringfence.cli.flags import audited
-from ringfence.cli.flags import PolicyCommand, policy_options
+from ringfence.cli.flags import PolicyCommand, audited, check_tls, policy_options, tls_options
 from ringfence.cli.messages import say
-from ringfence.cli.flags import check_tls, tls_options
 from ringfence.errors import Unavailable
 from ringfence.extras import install_command
 from ringfence.policy import Policy

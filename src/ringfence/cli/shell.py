@@ -3,8 +3,13 @@
 import click
 
 from ringfence.cli.flags import PolicyCommand, in_current_folder, policy_options
-from ringfence.cli.foreground import ask_option, run_in_foreground, commit_option
-from ringfence.cli.foreground import Port, expose_option
+from ringfence.cli.foreground import (
+    Port,
+    ask_option,
+    commit_option,
+    expose_option,
+    run_in_foreground,
+)
 from ringfence.policy import Policy
 
 _PER_RUN = ("timeout", "cpu_time", "output")
@@ -38,7 +43,9 @@ def command(policy: Policy, commit: bool, ask: bool, expose: list[Port]) -> int:
     """
     unlimited = {name: None for name in _PER_RUN if name not in policy.named}
     policy = in_current_folder(policy).replace(**unlimited)
-    return run_in_foreground(policy, [_shell(policy)], commit=commit, ask=ask, expose=expose, env=_PROMPT)
+    return run_in_foreground(
+        policy, [_shell(policy)], commit=commit, ask=ask, expose=expose, env=_PROMPT
+    )
 
 
 def _shell(policy: Policy) -> str:

@@ -4,6 +4,7 @@ What a program's output has done to the screen, and the bytes that undo it. No I
 """
 
 from __future__ import annotations
+
 import os
 import re
 import select
@@ -14,10 +15,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
-from ringfence.cli import messages
-import re
 
-
+from ringfence.cli.messages import Stderr
 
 _SYSTEM_TERMINFO = ("/etc/terminfo", "/lib/terminfo", "/usr/share/terminfo")
 _STATUS, _POSITION = b"\x1b[5n", b"\x1b[6n"
@@ -66,7 +65,8 @@ class Terminal:
     With `raw`, each key goes to the program as it is pressed.
     """
 
-    def __init__(self, *, raw: bool) -> None:
+    def __init__(self, stderr: Stderr, *, raw: bool) -> None:
+        self._stderr = stderr
         self.raw = raw
         self.keys = threading.Lock()
         """Held to read what the user types."""
@@ -93,7 +93,7 @@ class Terminal:
                 if found and in_foreground(0):
                     termios.tcsetattr(0, termios.TCSANOW, found)
         for text in self._postponed:
-            messages.say(text)
+            self._stderr.say(text)
 
     def resume(self) -> None:
         """Take the keys again, as the user's shell puts its own modes back when we are stopped."""
@@ -108,7 +108,7 @@ class Terminal:
             if descriptor in self._outputs:
                 with self._lock:
                     self._screen.feed(data)
-                    messages.cursor.mid_line = self._screen.mid_line and 2 in self._outputs
+                    self._stderr.mid_line = self._screen.mid_line and 2 in self._outputs
                 yield
                 return
         yield  # A pipe may stay full for good, and that must not keep us from asking.
@@ -138,13 +138,13 @@ class Terminal:
             if self._screen.taken_over:
                 self._postponed.append(text)
             else:
-                messages.say(text, newline="\r\n" if self._found else "\n")
+                self._stderr.say(text, newline="\r\n" if self._found else "\n")
 
     def _clean_up(self) -> None:
         if not (undo := self._screen.undo()):
             return
         output = self._outputs[0]
-        messages.cursor.mid_line = self._screen.mid_line and 2 in self._outputs
+        self._stderr.mid_line = self._screen.mid_line and 2 in self._outputs
         _send(output, undo)
         if self._screen.may_reply and in_foreground(output):
             with _keyboard(output) as keyboard:
@@ -215,7 +215,6 @@ def _send(output: int, data: bytes) -> None:
             data = data[os.write(output, data) :]
         except BlockingIOError:
             select.select([], [output], [])
-
 
 
 # Whatever can start a command to a terminal: ESC, ENQ, shift-out, and the C1 set in UTF-8.

@@ -5,9 +5,9 @@ Words a `Result` for frameworks that know only text.
 
 import contextlib
 from collections.abc import Iterator
+
 from ringfence.extras import upgrade_command
 from ringfence.result import Result
-
 
 
 @contextlib.contextmanager
@@ -20,8 +20,6 @@ def _needs(package: str) -> Iterator[None]:
             f"this adapter needs {package} ({error}); run: {upgrade_command(package)}",
             name=error.name,
         ) from error
-
-
 
 
 def _explained(text: str, result: Result) -> str:

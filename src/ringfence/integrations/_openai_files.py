@@ -4,20 +4,20 @@ Keeps the paths that a framework calls ephemeral out of a stored snapshot.
 """
 
 from __future__ import annotations
+
 import contextlib
 import os
+import tempfile
 from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO, cast
+
+from ringfence.guest.files.records import Entry
 from ringfence.paths import within
 from ringfence.plan.access import match_hidden
 from ringfence.policy import Policy
-import contextlib
-import tempfile
-from pathlib import Path, PurePosixPath
-from typing import IO, cast
-from ringfence.guest.files.records import Entry
 from ringfence.sandbox.files import archive
 from ringfence.sandbox.files.origin import Origin
-
 
 HiddenFiles = dict[tuple[int, int], str]  # paths, by device and inode
 
@@ -41,8 +41,6 @@ def _tree(top: str) -> Iterator[str]:
     yield top
     for folder, _, names in os.walk(top):
         yield from (os.path.join(folder, name) for name in names)
-
-
 
 
 def snapshot_without(snapshot: Path, skipped: set[PurePosixPath]) -> IO[bytes]:

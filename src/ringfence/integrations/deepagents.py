@@ -6,6 +6,7 @@ import errno
 
 from ringfence.errors import Denied, PolicyError
 from ringfence.integrations import _explained, _needs
+from ringfence.sandbox import internal
 from ringfence.sandbox.runtime.waiting import block
 from ringfence.sandbox.sandbox import AsyncSandbox
 from ringfence.sandbox.sync import Sandbox
@@ -37,7 +38,7 @@ class RingfenceSandbox(BaseSandbox):
             raise PolicyError(
                 f"sandbox: give a Sandbox or an AsyncSandbox, not {type(sandbox).__name__}"
             )
-        self._box = sandbox._twin if isinstance(sandbox, Sandbox) else sandbox
+        self._box = internal.unwrap(sandbox)
 
     @property
     def id(self) -> str:

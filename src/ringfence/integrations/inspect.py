@@ -15,7 +15,7 @@ from ringfence.errors import Denied, PolicyError, SandboxError
 from ringfence.integrations import _explained, _needs
 from ringfence.policy import Policy, format_size, resolve
 from ringfence.policy.values import quote
-from ringfence.sandbox import pool
+from ringfence.sandbox import internal, pool
 from ringfence.sandbox.files.api import READ_LIMIT
 from ringfence.sandbox.sandbox import AsyncSandbox
 from ringfence.status import NOT_STARTED, exit_status
@@ -172,7 +172,7 @@ class RingfenceSandboxEnvironment(util.SandboxEnvironment):
             most, shown = limits.MAX_READ_FILE_SIZE, limits.MAX_READ_FILE_SIZE_STR
         with _as_inspect_errors():
             await self._require(user)
-            data = await self.box.files._read_within(file, most)
+            data = await internal.read_within(self.box, file, most)
         if data is None:
             raise util.OutputLimitExceededError(shown, None)
         return data.decode() if text else data

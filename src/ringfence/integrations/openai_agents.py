@@ -14,10 +14,10 @@ from typing import IO, Any, Literal, cast
 
 from ringfence.errors import Denied, PolicyError, SandboxError
 from ringfence.integrations import _explained, _needs
-from ringfence.integrations._openai_files import snapshot_without
-from ringfence.integrations._openai_files import HiddenFiles, hidden_files
+from ringfence.integrations._openai_files import HiddenFiles, hidden_files, snapshot_without
 from ringfence.integrations._openai_processes import Processes
 from ringfence.policy import Policy, resolve
+from ringfence.sandbox import internal
 from ringfence.sandbox.approver import Approve
 from ringfence.sandbox.sandbox import AsyncSandbox
 from ringfence.sandbox.session import OnEvent
@@ -137,7 +137,7 @@ class _Session(BaseSandboxSession):
         return self._box
 
     async def running(self) -> bool:
-        return self._box is not None and not self._box._session.connection.problem
+        return self._box is not None and not internal.problem(self._box)
 
     async def start(self) -> None:
         attached = await self.running()

@@ -7,8 +7,7 @@ import ssl
 import time
 from typing import TYPE_CHECKING
 
-from ringfence.network import sniff
-from ringfence.network import http
+from ringfence.network import http, sniff
 from ringfence.network.dialer import Upstream
 from ringfence.network.http import Head
 from ringfence.network.rules import Host, Refused, refusal, spell
@@ -80,9 +79,7 @@ class Connection:
         client, data = self._client, b""
         timeout = _WEB_FIRST_BYTE_TIME if self._port in WEB_PORTS else _FIRST_BYTE_TIME
         try:
-            async with asyncio.timeout(
-                http.HEAD_TIME if self._by_request else timeout
-            ) as wait:
+            async with asyncio.timeout(http.HEAD_TIME if self._by_request else timeout) as wait:
                 while more := await client.receive():
                     data += more
                     undecided = (
@@ -189,9 +186,7 @@ class Connection:
                 raise
             self._gateway.report(self._target, error)
             if isinstance(error, OSError):
-                await http.refuse(
-                    client, "502 Bad Gateway", f"ringfence: {self._target}: {error}"
-                )
+                await http.refuse(client, "502 Bad Gateway", f"ringfence: {self._target}: {error}")
             else:
                 status = "403 Forbidden" if isinstance(error, Refused) else "400 Bad Request"
                 await http.refuse(client, status, str(error))
@@ -235,9 +230,7 @@ class Connection:
             if outcome == http.SWITCHED:
                 if head.names[b"upgrade"].lower().startswith(b"h2"):
                     raise Malformed("HTTP/2 without TLS, whose host can't be checked")
-                return await both(
-                    pump(client, server), http.pump_switched(server, client, swapper)
-                )
+                return await both(pump(client, server), http.pump_switched(server, client, swapper))
             if outcome == http.CLOSED or not sent_all:
                 break
             self._unanswered = True

@@ -17,7 +17,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from ringfence.errors import PolicyError
 from ringfence.network.rules import Host, Refused, Rules, reach, spell
-from ringfence.network.streams import TokenBucket, Stream, TlsStream
+from ringfence.network.streams import Stream, TlsStream, TokenBucket
 from ringfence.policy.hosts import Address, parse_rule
 
 CONNECT_TIME = 30.0

@@ -4,23 +4,20 @@ Passes a server's replies to the sandbox with every secret taken out, as they co
 """
 
 from __future__ import annotations
-from __future__ import annotations
-import asyncio
-from collections.abc import AsyncIterator
-from typing import Any
-from urllib.parse import urlsplit
-import h11
-from ringfence.network.rules import Host
-from ringfence.network.sniff import Malformed
-from ringfence.network.streams import Stream
-from ringfence.policy.hosts import parse_host
+
 import asyncio
 import zlib
-from collections.abc import Iterator
-import h11
-from ringfence.network.secrets import Swapper
-from ringfence.network.streams import CHUNK, Stream
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+from urllib.parse import urlsplit
 
+import h11
+
+from ringfence.network.rules import Host
+from ringfence.network.secrets import Swapper
+from ringfence.network.sniff import Malformed
+from ringfence.network.streams import CHUNK, Stream
+from ringfence.policy.hosts import parse_host
 
 MAX_HEAD = 1 << 16
 HEAD_TIME = 10.0  # seconds from a head's first byte to its last
@@ -134,7 +131,6 @@ async def refuse(client: Stream, status: str, text: str, headers: str = "") -> N
                 pass
     except TimeoutError:
         pass
-
 
 
 SWITCHED, CLOSED, OPEN = "switched", "closed", "open"

@@ -7,38 +7,34 @@ One sandbox's share of the proxy: its listeners, its names, and its limits.
 """
 
 from __future__ import annotations
+
 import asyncio
+import contextlib
+import ipaddress
 import marshal
 import os
 import resource
 import signal
 import socket
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from ringfence.guest.descriptors import close_from
-from ringfence.linux import calls
-from ringfence.network import packets
-import asyncio
-import contextlib
-import ipaddress
-import marshal
-import socket
 import struct
+import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
-from ringfence.network import dns, explicit
+
+from ringfence.guest.descriptors import close_from
+from ringfence.linux import calls
+from ringfence.network import dns, explicit, packets
 from ringfence.network.connection import Connection
 from ringfence.network.dialer import Dialer
 from ringfence.network.http import HEAD_TIME
 from ringfence.network.rules import Host, Refused, Rules, Unlisted, spell
 from ringfence.network.secrets import Secret
 from ringfence.network.sniff import Malformed
-from ringfence.network.streams import TokenBucket, Stream
+from ringfence.network.streams import Stream, TokenBucket
 from ringfence.policy.hosts import Address, is_localhost, parse_host
 from ringfence.result import Denial
-
-
 
 _LOOKUP_THREADS = 64
 _MAX_DESCRIPTORS = 253  # in one message, by the kernel
@@ -80,7 +76,6 @@ def _adopt(control: socket.socket) -> None:
     with open(fds[1], "rb") as file:
         settings = marshal.load(file)
     Gateway(packets.adopt(fds[0]), [socket.socket(fileno=fd) for fd in fds[2:]], settings)
-
 
 
 MAX_CONNECTIONS = 256

@@ -4,19 +4,19 @@ Reads a request's body, within limits on its size and its pace.
 """
 
 from __future__ import annotations
-from __future__ import annotations
+
+import asyncio
 import errno
 import logging
-from collections.abc import Mapping
-from ringfence.errors import Busy, Denied, PolicyError, RingfenceError, Unavailable
-import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import TypeVar
+
 import msgspec
 from starlette.requests import Request
-from ringfence.policy import format_size
 
+from ringfence.errors import Busy, Denied, PolicyError, RingfenceError, Unavailable
+from ringfence.policy import format_size
 
 RETRY_AFTER = {"Retry-After": "1"}
 
@@ -53,8 +53,6 @@ def as_http(error: BaseException) -> HttpError:
     if isinstance(error, PolicyError | Unavailable):
         return HttpError(400, str(error))
     return HttpError(403 if isinstance(error, Denied) else 500, str(error))
-
-
 
 
 MAX_JSON = 1 << 20

@@ -174,16 +174,8 @@ def _lines(path: str) -> Iterator[tuple[str, list[str]]]:
         raise PolicyError(f"{path} is over 1 MiB, too large for a file of keys")
     if mode & (stat.S_IROTH | stat.S_IWOTH):
         raise PolicyError(f"{path} is open to every user of this host; run `chmod o= {path}`")
-    for number, line in enumerate(_decoded(data, path).split("\n"), 1):
+    text = unicodedata.normalize("NFC", decode(data, path))
+    for number, line in enumerate(text.split("\n"), 1):
         line = " ".join(re.sub(r"(^|\s)#.*", "", line).split()).replace(" = ", "=")
         if words := [word.strip("\"'") for word in _WORD.findall(line)]:
             yield f"{path}, line {number}", words
-
-
-def _decoded(data: bytes, path: str) -> str:
-    try:
-        text = decode(data, path)
-    except PolicyError:
-        # Keys are ASCII, so a wrong guess can only misspell a name.
-        text = decode(data.decode("cp1252", "replace").encode(), path)
-    return unicodedata.normalize("NFC", text)

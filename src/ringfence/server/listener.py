@@ -4,10 +4,8 @@ What uvicorn leaves unlimited: how many connections there are, and how slow each
 """
 
 from __future__ import annotations
-from __future__ import annotations
+
 import asyncio
-import resource
-from uvicorn.protocols.http.h11_impl import H11Protocol
 import contextlib
 import ipaddress
 import resource
@@ -15,11 +13,13 @@ import signal
 import socket
 import ssl
 from collections.abc import Callable
+
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.network.rules import spell
-
 
 MAX_HEAD = 32 << 10
 HEAD_TIME = 10.0
@@ -78,8 +78,6 @@ class Connection(H11Protocol):
 
     def _expect_head(self) -> None:
         self._head_timer = self._head_timer or self.loop.call_later(HEAD_TIME, self.transport.abort)
-
-
 
 
 _BACKLOG = 2048

@@ -4,27 +4,22 @@ The caller's audit log of what ran on other machines.
 """
 
 import contextlib
-from typing import Any
-from ringfence.batch.engine import Engine
-from ringfence.batch.engine import result_of
-from ringfence.batch.ray import messages
-from ringfence.batch.ray.cluster import POLL_INTERVAL, Cluster, Lost
-from ringfence.batch.ray.cluster import check_cluster, connect
-from ringfence.errors import RingfenceError, SandboxError
-from ringfence.policy import Policy
-from ringfence.result import Result
-from ringfence.sandbox.runtime import waiting
 import os
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
+
 from ringfence.audit import Recorder
+from ringfence.batch.engine import Engine, result_of
+from ringfence.batch.ray import messages
+from ringfence.batch.ray.cluster import POLL_INTERVAL, Cluster, Lost, check_cluster, connect
 from ringfence.batch.ray.worker import Events
+from ringfence.errors import RingfenceError, SandboxError
 from ringfence.policy import Policy, run_limits
 from ringfence.result import Result
 from ringfence.sandbox import egress, job_specs
 from ringfence.sandbox.admission import Call
-
+from ringfence.sandbox.runtime import waiting
 
 ATTEMPTS = 3
 
@@ -82,8 +77,6 @@ class RayEngine(Engine):
             log.ended(result, events)
             return result
         raise SandboxError(f"the job was lost {ATTEMPTS} times, lastly as {problem}; run it again")
-
-
 
 
 class AttemptLog:

@@ -3,30 +3,29 @@
 Joining a cluster that exists. Left to itself, Ray would start one.
 """
 
+import contextlib
 import logging
+import math
 import os
 import socket
 import sys
 import threading
-from importlib.util import find_spec
-from types import ModuleType
-from urllib.parse import urlsplit
-from ringfence.errors import Unavailable
-from ringfence.extras import install_command
-from ringfence.policy.values import quote
-import contextlib
-import math
 from collections import Counter
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from functools import partial
+from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
+from urllib.parse import urlsplit
+
 from ringfence import __version__, notices
 from ringfence.batch.ray.worker import Worker
 from ringfence.errors import Unavailable
+from ringfence.extras import install_command
 from ringfence.policy import Policy
+from ringfence.policy.values import quote
 from ringfence.sandbox.runtime import loop, waiting
-
 
 CONNECT_TIME = 5.0
 
@@ -85,7 +84,6 @@ def _probe(address: str) -> None:
     if not parts.hostname or not parts.port:
         raise ValueError("it is not HOST:PORT")
     socket.create_connection((parts.hostname, parts.port), CONNECT_TIME).close()
-
 
 
 POLL_INTERVAL = 0.5  # seconds between looks at the cluster

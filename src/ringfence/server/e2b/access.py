@@ -8,10 +8,9 @@ from collections.abc import Callable
 from opentelemetry import trace
 from starlette.requests import Request
 
-from ringfence.server.e2b.registry import RegisteredSandbox
-from ringfence.server.http import HttpError
-from ringfence.server.e2b.registry import Registry
 from ringfence.server.e2b.instance import Instance, not_found
+from ringfence.server.e2b.registry import RegisteredSandbox, Registry
+from ringfence.server.http import HttpError
 from ringfence.server.keys import Key
 
 

@@ -4,34 +4,31 @@ Runs the server: its socket, the checks before the first request, and a graceful
 """
 
 from __future__ import annotations
-from __future__ import annotations
+
+import asyncio
 import functools
-from collections.abc import Awaitable, Callable
+import ipaddress
+import os
+import socket
+from collections.abc import Awaitable, Callable, Mapping
+from typing import NamedTuple
+
+import uvicorn
 from starlette import routing
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
-from ringfence.server.e2b import access, contexts, control, envd
-from ringfence.server.listener import MAX_HEAD
-from ringfence.server.http import RETRY_AFTER, HttpError, as_http
-from ringfence.server.e2b.registry import Registry
-from ringfence.server.e2b.routes import describe_openapi
-from ringfence.server.e2b.routes import Route, answer
-from ringfence.server.e2b.schemas import Error
-from ringfence.server.e2b.telemetry import Telemetry
-import asyncio
-import ipaddress
-import os
-import socket
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
-import uvicorn
+
 from ringfence.policy import Policy
 from ringfence.server import keys, listener
-from ringfence.server.e2b import templates
+from ringfence.server.e2b import access, contexts, control, envd, templates
 from ringfence.server.e2b.registry import Registry
-
+from ringfence.server.e2b.routes import Route, answer, describe_openapi
+from ringfence.server.e2b.schemas import Error
+from ringfence.server.e2b.telemetry import Telemetry
+from ringfence.server.http import RETRY_AFTER, HttpError, as_http
+from ringfence.server.listener import MAX_HEAD
 
 
 async def _health(request: Request) -> Response:
@@ -106,8 +103,6 @@ def build(registry: Registry, max_upload: int) -> Starlette:
     return app
 
 
-
-
 class Settings(NamedTuple):
     host: str
     port: int
@@ -154,7 +149,9 @@ async def _serve(settings: Settings, bound: socket.socket, say: Callable[[str], 
     tls = settings.tls_cert, settings.tls_key, settings.tls_client_ca
     config = listener.configure(build(registry, settings.max_upload), settings.grace, *tls)
     private = [registry.keys.path, settings.tls_key or settings.tls_cert, str(registry.store.lock)]
-    for remark in await templates.check_templates(offered, [os.path.realpath(p) for p in private if p]):
+    for remark in await templates.check_templates(
+        offered, [os.path.realpath(p) for p in private if p]
+    ):
         say(remark)
     monitoring = asyncio.create_task(registry.monitor())
     try:

@@ -4,40 +4,35 @@ Reads a request's query: its values, and the page of a list that it asks for.
 """
 
 from __future__ import annotations
-from __future__ import annotations
+
 import asyncio
 import hashlib
 import math
+from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from datetime import datetime
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 from urllib.parse import parse_qsl, unquote
+
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
+
 from ringfence.policy import Policy, format_size
 from ringfence.policy.values import quote
 from ringfence.server.e2b import schemas, views
-from ringfence.server.e2b.access import registry_of, key_for
-from ringfence.server.e2b.registry import RegisteredSandbox
-from ringfence.server.http import read_json
-from ringfence.server.http import HttpError, refuse_fields, unsupported
-from ringfence.server.e2b.registry import Registry
-from ringfence.server.keys import Key
+from ringfence.server.e2b.access import key_for, registry_of
+from ringfence.server.e2b.registry import RegisteredSandbox, Registry
 from ringfence.server.e2b.routes import Route, answer
 from ringfence.server.e2b.store import Record
-from collections.abc import Callable, Iterable
-from typing import TypeVar
-from starlette.requests import Request
-from starlette.responses import Response
-from ringfence.policy.values import quote
-from ringfence.server.http import HttpError
-from ringfence.server.e2b.routes import answer
-from ringfence.server.e2b.store import Record
-
+from ringfence.server.http import HttpError, read_json, refuse_fields, unsupported
+from ringfence.server.keys import Key
 
 MAX_METADATA = 16 << 10
 MAX_VARIABLES = 128 << 10
+MAX_PAGE = 100
+
+T = TypeVar("T")
 
 _FILES_ONLY = 'only files are kept, so leave the mode out or give mode="filesystem"'
 _UNSUPPORTED = {
@@ -190,7 +185,9 @@ async def take_snapshot(request: Request) -> Response:
     key, asked = key_for(request), await read_json(request, schemas.TakeSnapshot)
     refuse_fields(asked, {"memory": _FILES_ONLY})
     async with _held(request) as entry:
-        return answer(views.snapshot(await registry_of(request).snapshot(key, entry, asked.name)), 201)
+        return answer(
+            views.snapshot(await registry_of(request).snapshot(key, entry, asked.name)), 201
+        )
 
 
 async def list_snapshots(request: Request) -> Response:
@@ -251,11 +248,45 @@ def _made_before(registry: Registry, key: Key, idempotency: tuple[str, str]) -> 
     return None
 
 
+def _query_value(request: Request, name: str, parse: Callable[[str], T]) -> T | None:
+    if (text := request.query_params.get(name)) is None:
+        return None
+    try:
+        return parse(text)
+    except (ValueError, OverflowError):
+        raise HttpError(400, f"{name}: {quote(text)} is not a valid value") from None
+
+
+def _page(
+    request: Request, records: Iterable[Record], show: Callable[[Record], object]
+) -> Response:
+    """The token is a position in the order, so pages hold while sandboxes come and go."""
+    limit, order = _query_value(request, "limit", int), request.query_params.get("order", "desc")
+    if order not in ("asc", "desc") or (limit is not None and limit < 1):
+        raise HttpError(400, "give a limit of 1 or more, and the order asc or desc")
+    limit, sign = min(limit or MAX_PAGE, MAX_PAGE), 1 if order == "asc" else -1
+    positions = {(sign * record.created, record.id): record for record in records}
+    last = _query_value(request, "nextToken", _position)
+    rest = sorted(position for position in positions if last is None or position > last)
+    response = answer([show(positions[position]) for position in rest[:limit]])
+    if len(rest) > limit:
+        response.headers["X-Next-Token"] = "{!r}_{}".format(*rest[limit - 1])
+    return response
+
+
+def _position(token: str) -> tuple[float, str]:
+    when, record_id = token.split("_")
+    return float(when), record_id
+
+
 _ONE = "/sandboxes/{id}"
+_PAGED = ("order", "limit", "nextToken")
 _FILTERS = ("metadata", "state", "startedAfter", "template", *_PAGED)
 _CONNECT = "Connect to a sandbox; 201 if that resumed it"
 _OLD_AND_NEW = [
-    Route("POST", "/sandboxes", create, "Create a sandbox", schemas.Create, schemas.Connection, 201),
+    Route(
+        "POST", "/sandboxes", create, "Create a sandbox", schemas.Create, schemas.Connection, 201
+    ),
     Route("GET", "/sandboxes", list_sandboxes, "List", None, list[schemas.Info], query=_FILTERS),
     Route("POST", f"{_ONE}/connect", connect, _CONNECT, schemas.Connect, schemas.Connection),
 ]
@@ -305,39 +336,3 @@ _ALL = [
     Route("DELETE", "/templates/{id:path}", delete_snapshot, "Delete a snapshot", status=204),
 ]
 ROUTES = [route._replace(auth="key") for route in _ALL]
-
-
-
-MAX_PAGE = 100
-_PAGED = ("order", "limit", "nextToken")
-
-T = TypeVar("T")
-
-
-def _query_value(request: Request, name: str, parse: Callable[[str], T]) -> T | None:
-    if (text := request.query_params.get(name)) is None:
-        return None
-    try:
-        return parse(text)
-    except (ValueError, OverflowError):
-        raise HttpError(400, f"{name}: {quote(text)} is not a valid value") from None
-
-
-def _page(request: Request, records: Iterable[Record], show: Callable[[Record], object]) -> Response:
-    """The token is a position in the order, so pages hold while sandboxes come and go."""
-    limit, order = _query_value(request, "limit", int), request.query_params.get("order", "desc")
-    if order not in ("asc", "desc") or (limit is not None and limit < 1):
-        raise HttpError(400, "give a limit of 1 or more, and the order asc or desc")
-    limit, sign = min(limit or MAX_PAGE, MAX_PAGE), 1 if order == "asc" else -1
-    positions = {(sign * record.created, record.id): record for record in records}
-    last = _query_value(request, "nextToken", _position)
-    rest = sorted(position for position in positions if last is None or position > last)
-    response = answer([show(positions[position]) for position in rest[:limit]])
-    if len(rest) > limit:
-        response.headers["X-Next-Token"] = "{!r}_{}".format(*rest[limit - 1])
-    return response
-
-
-def _position(token: str) -> tuple[float, str]:
-    when, record_id = token.split("_")
-    return float(when), record_id

@@ -4,21 +4,18 @@ How much of the server the clients of one sandbox may hold at once.
 """
 
 from __future__ import annotations
-from __future__ import annotations
-import asyncio
-import time
-from collections import deque
-from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
-from ringfence.sandbox.runtime import loop
-from ringfence.sandbox.sandbox import AsyncSandbox
-from ringfence.server.http import HttpError
+
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator
-from ringfence.policy import format_size
-from ringfence.server.http import RETRY_AFTER, HttpError
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+from ringfence.policy import format_size
+from ringfence.sandbox import internal
+from ringfence.sandbox.sandbox import AsyncSandbox
+from ringfence.server.http import RETRY_AFTER, HttpError
 
 HOME = "/home/user"
 _MAX_SAMPLES = 120
@@ -66,12 +63,11 @@ class Instance:
 
     @property
     def is_broken(self) -> bool:
-        return bool(self.box._session.connection.problem)
+        return bool(internal.problem(self.box))
 
     def sample(self) -> None:
         """Add a reading. Within one second, it takes the place of the last."""
-        with loop.lock:
-            sample = self.box._session.monitor.refresh()
+        sample = internal.sample(self.box)
         now, (before, cpu_time) = time.monotonic(), self._last
         cores = (sample.cpu_time - cpu_time) / max(now - before, 1e-3)
         if self.samples and now - before < 1:
@@ -81,7 +77,7 @@ class Instance:
         self.samples.append(UsageSample(time.time(), cores, sample.memory, sample.disk))
 
     async def narrow(self, only: tuple[str, ...], deny: tuple[str, ...]) -> None:
-        await self.box._session._egress.narrow(only, deny)
+        await internal.narrow_network(self.box, only, deny)
 
     async def end(self) -> None:
         self.ended.set()
@@ -91,8 +87,6 @@ class Instance:
             while self._attached:
                 if (closing := self._attached.popitem()[1].close()) is not None:
                     await closing
-
-
 
 
 MAX_STREAMS = 128

@@ -4,12 +4,7 @@ What each key has: its sandboxes, running or paused, and its snapshots.
 """
 
 from __future__ import annotations
-from __future__ import annotations
-import asyncio
-from collections.abc import Iterator
-from ringfence.server.http import HttpError
-from ringfence.server.e2b.instance import Instance
-from ringfence.server.e2b.store import Record
+
 import asyncio
 import contextlib
 import logging
@@ -17,23 +12,24 @@ import math
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Coroutine, Mapping
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
 from msgspec import structs
+
 from ringfence.audit import Recorder
 from ringfence.errors import RingfenceError
 from ringfence.policy import format_size, format_time
 from ringfence.policy.values import quote, suggest
 from ringfence.sandbox.sandbox import AsyncSandbox
 from ringfence.server.e2b import saving
-from ringfence.server.http import RETRY_AFTER, HttpError
 from ringfence.server.e2b.instance import Instance
-from ringfence.server.keys import Key, Keys
 from ringfence.server.e2b.schemas import Network
 from ringfence.server.e2b.store import Record, Store
 from ringfence.server.e2b.templates import Template
-
+from ringfence.server.http import RETRY_AFTER, HttpError
+from ringfence.server.keys import Key, Keys
 
 
 class RegisteredSandbox:
@@ -66,7 +62,6 @@ class Account:
 
     def snapshot(self, name: str) -> Record | None:
         return next((each for each in self.snapshots() if name in (each.id, each.name)), None)
-
 
 
 DEFAULT_TIMEOUT = 300
@@ -226,7 +221,12 @@ class Registry:
             await asyncio.wait(self._tasks)
 
     async def _start(
-        self, key: Key, entry: RegisteredSandbox, timeout: int | None, files: Path | None, action: str
+        self,
+        key: Key,
+        entry: RegisteredSandbox,
+        timeout: int | None,
+        files: Path | None,
+        action: str,
     ) -> None:
         record, account = entry.record, self.accounts[key.name]
         template = self.template(record.template)

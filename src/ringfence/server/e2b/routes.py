@@ -6,27 +6,22 @@ Describes the routes in OpenAPI 3.1, from the table that they are served from.
 """
 
 from __future__ import annotations
-from __future__ import annotations
-from __future__ import annotations
-from collections.abc import Awaitable, Callable
-from typing import Literal, NamedTuple
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from http import HTTPStatus
+from typing import Any, Literal, NamedTuple
+
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
-import asyncio
-import contextlib
-from collections.abc import AsyncGenerator, Mapping
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
-from ringfence.server.http import HttpError
-import re
-from collections.abc import Sequence
-from http import HTTPStatus
-from typing import Any
-import msgspec
+
 from ringfence import __version__
 from ringfence.server.e2b.schemas import Error
-
+from ringfence.server.http import HttpError
 
 
 class Route(NamedTuple):
@@ -46,8 +41,6 @@ class Route(NamedTuple):
 
 def answer(document: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(document), status, media_type="application/json")
-
-
 
 
 class StreamedResponse(Response):
@@ -93,7 +86,6 @@ def _piece(data: bytes) -> dict[str, object]:
 async def _disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
 
 
 _HEADERS = {"key": "X-API-Key", "token": "X-Access-Token", "sandbox": "E2b-Sandbox-Id"}

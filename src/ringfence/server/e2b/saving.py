@@ -9,11 +9,11 @@ from pathlib import Path
 
 from ringfence.errors import RingfenceError
 from ringfence.policy import Policy
-from ringfence.sandbox.files import snapshots
+from ringfence.sandbox import internal
 from ringfence.sandbox.sandbox import AsyncSandbox
 from ringfence.server.e2b import installs
-from ringfence.server.http import HttpError, unsupported
 from ringfence.server.e2b.instance import Instance
+from ringfence.server.http import HttpError, unsupported
 
 _TIME = 120
 _PACE = 2 << 20  # A save has one more second for each so many bytes of `disk`.
@@ -50,7 +50,7 @@ async def save(instance: Instance, path: Path, since: float) -> None:
 
 async def restore(box: AsyncSandbox, path: Path) -> None:
     # Unlike `Sandbox(snapshot=...)`, this keeps no second copy for a rollback.
-    await snapshots.restore(box._session, path)
+    await internal.restore_snapshot(box, path)
     with contextlib.suppress(FileNotFoundError):
         await box.files.stat(installs.ARCHIVE)
         await _run_installs(box, "unpack", 0)
@@ -61,9 +61,9 @@ async def _run_installs(box: AsyncSandbox, action: str, since: float) -> None:
     if policy.read_only or policy.restricted or policy.allow_imports is not None:
         return
     # The clock that stamps files runs up to a tick behind.
-    order = f"{action}\0{box.cwd}/{installs.ARCHIVE}\0{int((since - 0.02) * 1e9)}"
+    arguments = f"{action}\0{box.cwd}/{installs.ARCHIVE}\0{int((since - 0.02) * 1e9)}"
     result = await box.run_code(
-        _program(), stdin=order, cwd="/", timeout=_TIME, cpu_time=None, output="64KiB"
+        _program(), stdin=arguments, cwd="/", timeout=_TIME, cpu_time=None, output="64KiB"
     )
     if not result.ok:
         cause = result.stderr.strip().rpartition("\n")[2][:200] or result.message

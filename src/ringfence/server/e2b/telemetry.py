@@ -19,19 +19,19 @@ _CLIENT_CLOSED = 499  # What nginx calls a client that left before its answer.
 
 class Telemetry:
     def __init__(self, registry: Registry) -> None:
-        self._registry = registry = prometheus.CollectorRegistry()
-        prometheus.ProcessCollector(registry=registry)
+        self._collectors = collectors = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=collectors)
         self._requests = prometheus.Counter(
-            "ringfence_requests", "Requests answered", ["route", "status"], registry=registry
+            "ringfence_requests", "Requests answered", ["route", "status"], registry=collectors
         )
         self._times = prometheus.Histogram(
-            "ringfence_request_seconds", "Time to a response's end", ["route"], registry=registry
+            "ringfence_request_seconds", "Time to a response's end", ["route"], registry=collectors
         )
         self._tracer = trace.get_tracer("ringfence", __version__)
         accounts = registry.accounts.values()
 
         def gauge(name: str, text: str, read: Callable[[], float]) -> None:
-            prometheus.Gauge(f"ringfence_{name}", text, registry=registry).set_function(read)
+            prometheus.Gauge(f"ringfence_{name}", text, registry=collectors).set_function(read)
 
         def stored(kind: str) -> int:
             return sum(each.kind == kind for one in accounts for each in one.stored.values())
@@ -46,7 +46,7 @@ class Telemetry:
         )
 
     def exposition(self) -> bytes:
-        return prometheus.generate_latest(self._registry)
+        return prometheus.generate_latest(self._collectors)
 
     async def observe(
         self, route: str, app: ASGIApp, scope: Scope, receive: Receive, send: Send

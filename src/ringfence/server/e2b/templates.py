@@ -13,10 +13,10 @@ from ringfence.policy import Policy
 from ringfence.policy.hosts import Address, parse_rule
 from ringfence.policy.model import working_at_home
 from ringfence.sandbox.sandbox import AsyncSandbox
-from ringfence.server.http import HttpError, refuse_fields
 from ringfence.server.e2b.instance import HOME
-from ringfence.server.isolation import require_isolation, deny_server
 from ringfence.server.e2b.schemas import Network
+from ringfence.server.http import HttpError, refuse_fields
+from ringfence.server.isolation import deny_server, require_isolation
 
 BUILT_IN = ("base", "code-interpreter-v1")  # What the two SDKs ask for by default.
 

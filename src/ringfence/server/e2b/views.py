@@ -5,10 +5,9 @@ from __future__ import annotations
 from datetime import UTC, datetime
 
 from ringfence.server.e2b import schemas
-from ringfence.server.e2b.registry import RegisteredSandbox
-from ringfence.server.http import as_http
-from ringfence.server.e2b.registry import Registry
+from ringfence.server.e2b.registry import RegisteredSandbox, Registry
 from ringfence.server.e2b.store import Record
+from ringfence.server.http import as_http
 
 
 def connection(registry: Registry, entry: RegisteredSandbox) -> schemas.Connection:

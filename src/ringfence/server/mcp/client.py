@@ -10,28 +10,25 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Callable
-from ringfence.aio import AsyncSandbox
-from ringfence.errors import RingfenceError
-from ringfence.sandbox.runtime.waiting import offload
-from ringfence.workspace import Transaction, quota, store
-from ringfence.workspace.pending import Summary
-from ringfence.workspace.report import Report
-import asyncio
-import time
 from collections.abc import Callable, Coroutine
 from typing import Any
+
 from mcp import MCPError, types
 from mcp.server import ServerRequestContext
+
 from ringfence.aio import AsyncSandbox
-from ringfence.errors import SandboxError
+from ringfence.errors import RingfenceError, SandboxError
 from ringfence.events import Request
+from ringfence.sandbox import internal
 from ringfence.sandbox.egress import secret_values
 from ringfence.sandbox.files.review import is_overlay
 from ringfence.sandbox.reporter import redactor_for
+from ringfence.sandbox.runtime.waiting import offload
 from ringfence.server.mcp.calls import Call
 from ringfence.server.mcp.settings import Settings
-
+from ringfence.workspace import Transaction, quota, store
+from ringfence.workspace.pending import Summary
+from ringfence.workspace.report import Report
 
 _MOST_LISTED = 20  # of the paths that were left out
 _PAUSE_FACTOR = 9  # times as long as a save took, so that saving takes a tenth of the time at most
@@ -65,8 +62,8 @@ class Autosaver:
         """Save once more, if its files are still there. Returns a sentence on what is kept."""
         await self._stop()
         try:
-            if self._box._session.has_files:
-                await self._box._review.use(self._save)
+            if internal.has_files(self._box):
+                await internal.with_transaction(self._box, self._save)
         except (RingfenceError, OSError) as error:
             self._say(f"the latest changes could not be kept: {error}")
         for line in Report(left_out=self._left_out).left_out_lines()[:_MOST_LISTED]:
@@ -92,7 +89,7 @@ class Autosaver:
             self._stale.clear()
             began = time.monotonic()
             with contextlib.suppress(RingfenceError, OSError):  # `finish` tells what lasts.
-                await self._box._review.use(self._save)
+                await internal.with_transaction(self._box, self._save)
             await asyncio.sleep(_PAUSE_FACTOR * (time.monotonic() - began))
 
     def _save(self, transaction: Transaction) -> None:
@@ -107,7 +104,6 @@ class Autosaver:
                 now = {each.id: each for each in store.summaries(earlier.workspace, strict=False)}
                 if earlier.id in now and not now[earlier.id].interrupted:
                     store.discard(earlier)
-
 
 
 MAX_CALLS = 32
@@ -172,7 +168,7 @@ class Client:
         async with self._lock:
             if self._closed:
                 raise SandboxError("the sandbox is closed")
-            if self._box and (problem := self._box._session.connection.problem):
+            if self._box and (problem := internal.problem(self._box)):
                 self.notices.append(f"The last sandbox ended ({problem}), and this is a new one.")
                 if kept := await self._end(keep=True):
                     self.notices.append(f"For the user, its {kept}.")
@@ -234,6 +230,8 @@ class Client:
         if not (calls := own or list(self.runs)):
             return False
         if len(shown := str(request)) > _LONGEST_QUESTION:
-            self.notices.append(f"Nobody is asked about more than {_LONGEST_QUESTION:,} characters.")
+            self.notices.append(
+                f"Nobody is asked about more than {_LONGEST_QUESTION:,} characters."
+            )
             return False
         return await calls[-1].ask(_QUESTIONS[request.kind], self.mask(shown))

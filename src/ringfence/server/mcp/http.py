@@ -9,44 +9,36 @@ Puts the HTTP transport on a port that no sandbox can reach.
 """
 
 import asyncio
+import contextlib
+import dataclasses
+import ipaddress
+import logging
+import os
+import socket
 from collections import deque
+from collections.abc import AsyncIterator, Iterable
 from typing import Any, NamedTuple
+
+import uvicorn
 from mcp import MCPError, types
 from mcp.server import ServerRequestContext
-from mcp.server.context import CallNext, HandlerResult
-from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS, MODERN_PROTOCOL_VERSIONS
-from starlette.requests import Request
-from ringfence.server.keys import Key
-from ringfence.server.mcp.client import Client
-from ringfence.server.mcp.settings import Settings
-import asyncio
-import contextlib
-import logging
-from collections.abc import AsyncIterator, Iterable
-from mcp import types
 from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
 from mcp.server.auth.provider import AccessToken
+from mcp.server.context import CallNext, HandlerResult
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp.server.transport_security import TransportSecurityMiddleware, TransportSecuritySettings
-from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS, MODERN_PROTOCOL_VERSIONS
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
-from ringfence.server.http import read_body
-from ringfence.server.http import RETRY_AFTER, HttpError
-from ringfence.server.keys import Keys
-from ringfence.server.mcp.tools import make_server
-from ringfence.server.mcp.settings import MAX_MESSAGE, Settings
-import dataclasses
-import ipaddress
-import os
-import socket
-from typing import NamedTuple
-import uvicorn
-from ringfence.aio import AsyncSandbox
-from ringfence.server import keys, listener, isolation
-from ringfence.server.mcp.settings import Settings
 
+from ringfence.aio import AsyncSandbox
+from ringfence.server import isolation, keys, listener
+from ringfence.server.http import RETRY_AFTER, HttpError, read_body
+from ringfence.server.keys import Key, Keys
+from ringfence.server.mcp.client import Client
+from ringfence.server.mcp.settings import MAX_MESSAGE, Settings
+from ringfence.server.mcp.tools import make_server
 
 KEY = "ringfence.key"  # where a request's scope holds the key that it came with
 
@@ -83,12 +75,16 @@ class Clients:
                 raise MCPError(types.INVALID_REQUEST, problem)
             self._clients[identity] = client = Client(self._settings)
             if identity in self._timed_out:
-                client.notices.append("The last sandbox was idle for too long, and this is a new one.")
+                client.notices.append(
+                    "The last sandbox was idle for too long, and this is a new one."
+                )
             if identity.session:
                 context.session._connection.exit_stack.callback(self._close_client, identity)
         return self._clients[identity]
 
-    async def require_identity(self, ctx: ServerRequestContext[Any], call_next: CallNext) -> HandlerResult:
+    async def require_identity(
+        self, ctx: ServerRequestContext[Any], call_next: CallNext
+    ) -> HandlerResult:
         """Middleware. It steers a client to a session, which tells who it is and when it goes."""
         if ctx.method == "initialize":
             self.client_of(ctx)
@@ -131,7 +127,6 @@ def _name_in_url(context: ServerRequestContext[Any]) -> str | None:
 def _request(context: ServerRequestContext[Any]) -> Request:
     assert isinstance(context.request, Request)
     return context.request
-
 
 
 PATH = "/mcp"
@@ -220,7 +215,6 @@ class App:
         # The SDK lets a session be used only by the user who opened it.
         user = AuthenticatedUser(AccessToken(token="", client_id=key.name, scopes=[]))
         request.scope.update({KEY: key, "user": user})
-
 
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")

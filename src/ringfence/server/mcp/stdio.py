@@ -17,8 +17,8 @@ from mcp.shared.message import SessionMessage
 
 from ringfence.policy import format_size
 from ringfence.server.mcp.client import Client
-from ringfence.server.mcp.tools import make_server
 from ringfence.server.mcp.settings import MAX_MESSAGE, Settings
+from ringfence.server.mcp.tools import make_server
 
 _EDGE = 256  # bytes at each end of an oversized message, where clients put its id
 _ID = re.compile(rb'[{,]\s*"id"\s*:\s*(0|[1-9]\d{0,17}|"[\w.:-]*")\s*[,}]')

@@ -7,32 +7,30 @@ import asyncio
 import contextlib
 import inspect
 from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
-from mcp import types
+
+from mcp import MCPError, types
+from mcp.server import Server, ServerRequestContext
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ringfence import __version__
 from ringfence.aio import AsyncSandbox
 from ringfence.errors import Denied, PolicyError, RingfenceError, SandboxError
 from ringfence.policy import Policy, format_size
+from ringfence.policy.values import quote, suggest
 from ringfence.safefs.tree import Vanished
+from ringfence.sandbox import internal
 from ringfence.sandbox.files.review import is_overlay
 from ringfence.sandbox.job_specs import LANGUAGES
-from ringfence.sandbox.runtime import loop
 from ringfence.server.mcp import replies
 from ringfence.server.mcp.calls import Call
 from ringfence.server.mcp.client import Client
 from ringfence.server.mcp.replies import Reply
+from ringfence.server.mcp.settings import Settings
 from ringfence.workspace import patch, report
 from ringfence.workspace.transaction import Proposal
-from collections.abc import Callable
-from functools import partial
-from typing import Any
-from mcp import MCPError, types
-from mcp.server import Server, ServerRequestContext
-from ringfence import __version__
-from ringfence.policy.values import quote, suggest
-from ringfence.server.mcp.client import Client
-from ringfence.server.mcp.settings import Settings
-
 
 MAX_FILE = 16 << 20
 _MOST_OUTPUT = 1 << 20  # bytes that are held of a run whose policy has no limit
@@ -150,7 +148,7 @@ class ReadFile(Tool):
 
 
 async def _read(box: AsyncSandbox, path: str) -> bytes:
-    if (data := await box.files._read_within(path, MAX_FILE)) is None:
+    if (data := await internal.read_within(box, path, MAX_FILE)) is None:
         raise PolicyError(f"{path!r} is over {format_size(MAX_FILE)}; use `shell` or `run_cell`")
     return data
 
@@ -233,7 +231,7 @@ class ShowChanges(Tool):
 
     async def use(self, client: Client, call: Call) -> Reply:
         box = await client.sandbox(call)
-        reply = await box._review.use(lambda changed: changed.inspect(_review))
+        reply = await internal.with_transaction(box, lambda changed: changed.inspect(_review))
         return reply or Reply("No changes.")
 
 
@@ -278,22 +276,17 @@ class Commit(Tool):
                 "`ringfence diff`, then `ringfence commit`, in the folder"
             )
         box = await client.sandbox(call)
-        proposal = await box._review.use(lambda changed: changed.propose(self.paths, box.cwd))
+        proposal = await internal.with_transaction(
+            box, lambda changed: changed.propose(self.paths, box.cwd)
+        )
         if proposal is None:
             return Reply("Nothing to commit. A protected path is taken only if `paths` names it.")
         yes = await call.ask(*_question(client, proposal))
-        with loop.lock:
-            box._session.reporter.emit(
-                "approval",
-                kind="commit",
-                target=box.policy.workspace,
-                details={"count": len(proposal.changes), "digest": proposal.seal},
-                approved=yes,
-            )
+        internal.record_commit_approval(box, len(proposal.changes), proposal.seal, approved=yes)
         if not yes:
             return Reply("The user did not approve, so nothing was committed.", failed=True)
         # A cancelled call must not leave it applied and unrecorded.
-        applied = await asyncio.shield(box._commit(self.paths, proposal.seal))
+        applied = await asyncio.shield(internal.commit_approved(box, self.paths, proposal.seal))
         return Reply(f"Committed:\n{replies.listing(proposal.report, applied)}")
 
 
@@ -369,9 +362,6 @@ async def perform(client: Client, call: Call) -> types.CallToolResult:
     reply.text = client.mask(reply.text)
     reply.notes[:0], client.notices = client.notices, []
     return reply.render(client.settings.reply_size, client.settings.picture_size)
-
-
-
 
 
 def make_server(

@@ -12,16 +12,13 @@ from starlette.responses import JSONResponse, Response
 from ringfence.errors import PolicyError
 from ringfence.sandbox import job_specs
 from ringfence.server.e2b import access
-from ringfence.server import http
-from ringfence.server.http import read_json
 from ringfence.server.e2b.contexts import cells
 from ringfence.server.e2b.contexts.cells import CellContext, Contexts
 from ringfence.server.e2b.envd import rpc
 from ringfence.server.e2b.envd.file_jobs import FileJobs
-from ringfence.server.e2b.routes import StreamedResponse
-from ringfence.server.http import HttpError, unsupported
 from ringfence.server.e2b.instance import Instance
-from ringfence.server.e2b.routes import Route
+from ringfence.server.e2b.routes import Route, StreamedResponse
+from ringfence.server.http import HttpError, read_json, unsupported
 
 MAX_CODE = 4 << 20
 _LINES = "application/x-ndjson"

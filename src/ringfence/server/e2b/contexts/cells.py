@@ -6,31 +6,25 @@ What came of a cell, as the events that E2B's clients read.
 """
 
 from __future__ import annotations
-from __future__ import annotations
-from __future__ import annotations
+
 import asyncio
+import base64
+import itertools
+import json
+import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from ringfence.errors import RingfenceError
+from ringfence.guest.python import extracts
 from ringfence.policy import run_limits
 from ringfence.result import Result
 from ringfence.sandbox.context import Context
 from ringfence.sandbox.session import OnOutput
 from ringfence.server.e2b.contexts import magics
-from ringfence.server.e2b.instance import Quota
+from ringfence.server.e2b.instance import Instance, Quota
 from ringfence.server.http import HttpError
-from ringfence.server.e2b.instance import Instance
-import asyncio
-import itertools
-import json
-from collections.abc import AsyncGenerator, Iterable, Mapping
-from ringfence.errors import RingfenceError
-import base64
-import time
-from collections.abc import Iterator
-from typing import Any, TypeAlias
-from ringfence.guest.python import extracts
-from ringfence.result import Result
-
 
 MAX_CONTEXTS = 16  # besides each language's default one
 MAX_CELLS = 32
@@ -110,16 +104,14 @@ class Contexts:
         self._defaults.clear()
 
 
-
-
-
-
 # `print` writes its words and its newline apart, and clients expect them in one event.
 _GATHER_TIME = 0.02
 _HELD_PIECES = 16  # With these unsent, the cell waits for its client.
 
 
-async def lines(entry: CellContext, code: str, env: Mapping[str, str]) -> AsyncGenerator[bytes, None]:
+async def lines(
+    entry: CellContext, code: str, env: Mapping[str, str]
+) -> AsyncGenerator[bytes, None]:
     """Closing this interrupts the cell. The clients' own `timeout` is no more than hanging up."""
     held: asyncio.Queue[tuple[str, str] | None] = asyncio.Queue(_HELD_PIECES)
 
@@ -166,7 +158,6 @@ def _line(event: Event) -> str:
         return json.dumps(event, allow_nan=False)
     except (ValueError, RecursionError):
         return _line(error("ValueError", "a display is nested too deeply or holds NaN"))
-
 
 
 Event: TypeAlias = dict[str, Any]

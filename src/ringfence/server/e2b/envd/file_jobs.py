@@ -12,12 +12,11 @@ from collections.abc import AsyncGenerator, Iterator
 from ringfence.guest import wire
 from ringfence.guest.files import records
 from ringfence.guest.files.records import Detail
-from ringfence.sandbox.files import quota
+from ringfence.sandbox import internal
 from ringfence.sandbox.files.transfer import Operation
-from ringfence.server.e2b.instance import Quotas
 from ringfence.server.e2b.envd.rpc import Message
+from ringfence.server.e2b.instance import Instance, Quotas
 from ringfence.server.http import HttpError
-from ringfence.server.e2b.instance import Instance
 
 MAX_LISTED = 100_000
 MAX_LISTING = 32 << 20  # bytes, with each entry's whole path
@@ -75,10 +74,12 @@ class FileJobs:
             path = f".{path[1:]}"
         if "\0" in path or len(path.encode()) > records.MAX_NAME:
             raise HttpError(400, f"a path has at most {records.MAX_NAME} bytes, and no NUL")
-        return self._box._session.inside(posixpath.normpath(posixpath.join(self._box.cwd, path)))
+        return internal.path_inside(
+            self._box, posixpath.normpath(posixpath.join(self._box.cwd, path))
+        )
 
     def job(self, operation: str, *arguments: object) -> Operation:
-        return Operation(self._box._session.connection, operation, *arguments)
+        return internal.file_job(self._box, operation, *arguments)
 
     async def describe(self, path: str) -> EntryInfo:
         async with self.slot():
@@ -133,6 +134,6 @@ class FileJobs:
         self, paths: list[str], pieces: Iterator[bytes], size: int, metadata: dict[str, str]
     ) -> None:
         """`pieces` are the records of the files at `paths`."""
-        async with self.slot(), quota.reserve(self._box._session, size) as space:
+        async with self.slot(), internal.reserve_disk(self._box, size) as space:
             with self.job("store", paths, space, METADATA, metadata) as job:
                 await job.send(pieces, from_disk=size > records.CHUNK)

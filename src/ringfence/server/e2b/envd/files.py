@@ -6,41 +6,37 @@ All of this may block, so it is for a thread.
 """
 
 from __future__ import annotations
-from __future__ import annotations
-import tempfile
-import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-from python_multipart.exceptions import FormParserError
-from python_multipart.multipart import MultipartParser, parse_options_header
-from ringfence.guest.files import records
-from ringfence.policy import format_size
-from ringfence.server.http import HttpError
+
 import base64
 import contextlib
 import hashlib
 import hmac
 import posixpath
 import re
+import tempfile
 import time
 import urllib.parse
-from collections.abc import AsyncGenerator
+import zlib
+from collections.abc import AsyncGenerator, Iterator
+from dataclasses import dataclass
 from functools import partial
+
 import msgspec
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 from starlette.responses import Response
+
+from ringfence.guest.files import records
+from ringfence.policy import format_size
 from ringfence.sandbox.files import transfer
 from ringfence.sandbox.runtime import waiting
 from ringfence.server.e2b import access
-from ringfence.server.http import body_chunks
 from ringfence.server.e2b.envd import rpc
-from ringfence.server.e2b.instance import Quotas
 from ringfence.server.e2b.envd.file_jobs import FileJobs
-from ringfence.server.e2b.routes import StreamedResponse
-from ringfence.server.http import HttpError
-from ringfence.server.e2b.instance import Instance
-from ringfence.server.e2b.routes import Route, answer
-
+from ringfence.server.e2b.instance import Instance, Quotas
+from ringfence.server.e2b.routes import Route, StreamedResponse, answer
+from ringfence.server.http import HttpError, body_chunks
 
 MAX_PARTS = 4096
 MAX_PART_HEADERS = 16 << 10
@@ -166,7 +162,6 @@ class Upload:
         self._whole = True
 
 
-
 MAX_METADATA = 2048  # bytes of keys and values; ext4 has one block for a file's attributes
 _METADATA_HEADER = "x-metadata-"
 _BYTES = "application/octet-stream"
@@ -236,7 +231,9 @@ async def upload(request: Request) -> Response:
     spooled.limit = max(spooled.limit, limit)
     form = headers.get("content-type", ""), headers.get("content-encoding", "identity").lower()
     async with quotas.transfers.slot(), contextlib.AsyncExitStack() as held:
-        taken = held.enter_context(contextlib.closing(Upload(*form, limit, instance.box.policy.disk)))
+        taken = held.enter_context(
+            contextlib.closing(Upload(*form, limit, instance.box.policy.disk))
+        )
         count = held.enter_context(spooled.varying())
         async for chunk in body_chunks(request, limit):
             steps = taken.feed(chunk)

@@ -4,27 +4,20 @@ Watches on a sandbox's folders.
 """
 
 from __future__ import annotations
-from __future__ import annotations
+
 import asyncio
 import contextlib
 import secrets
-import msgspec
-from ringfence.guest.files import records
-from ringfence.server.e2b.instance import Quotas
-from ringfence.server.e2b.envd.file_jobs import EntryInfo, FileJobs, entry_info
-from ringfence.server.e2b.envd.rpc import Message
-from ringfence.server.http import HttpError, unsupported
-from ringfence.server.e2b.instance import Instance
-import contextlib
 from typing import Annotated
+
 import msgspec
+
 from ringfence.guest.files import records
 from ringfence.server.e2b.envd import rpc
-from ringfence.server.e2b.envd.file_jobs import EntryInfo, FileJobs
+from ringfence.server.e2b.envd.file_jobs import EntryInfo, FileJobs, entry_info
 from ringfence.server.e2b.envd.rpc import Message
-from ringfence.server.http import HttpError
-from ringfence.server.e2b.instance import Instance
-
+from ringfence.server.e2b.instance import Instance, Quotas
+from ringfence.server.http import HttpError, unsupported
 
 MAX_BATCH = 1 << 20  # bytes of changes in one answer; the rest wait for the next
 
@@ -124,8 +117,6 @@ class Watchers:
             self._by_id.popitem()[1].close()
 
 
-
-
 class At(Message):
     path: str = ""
 
@@ -195,7 +186,9 @@ async def remove(instance: Instance, asked: At) -> Message:
     return Message()
 
 
-async def watch_folder(instance: Instance, asked: WatchFolder, timeout: float | None) -> rpc.Messages:
+async def watch_folder(
+    instance: Instance, asked: WatchFolder, timeout: float | None
+) -> rpc.Messages:
     """Stream the changes in a folder."""
     with contextlib.closing(Watch(instance, asked)) as watch:
         await watch.begun()

@@ -4,33 +4,25 @@ The commands that run in one sandbox, and the clients that listen to each.
 """
 
 from __future__ import annotations
-from __future__ import annotations
+
 import asyncio
 import contextlib
 import itertools
 import signal
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Annotated, Literal
+
+import msgspec
+
 from ringfence.policy import run_limits
 from ringfence.result import Result
-from ringfence.sandbox.admission import Call
+from ringfence.sandbox import internal
 from ringfence.sandbox.process import AsyncProcess
 from ringfence.server.e2b.envd import rpc
-from ringfence.server.e2b.envd import rpc
-from ringfence.server.e2b.instance import Quota, Quotas
 from ringfence.server.e2b.envd.file_jobs import FileJobs
-from ringfence.server.http import HttpError
-from ringfence.server.e2b.instance import Instance, not_found
-import contextlib
-import signal
-from collections.abc import AsyncIterator
-from typing import Annotated, Literal
-import msgspec
-from ringfence.server.e2b.envd import rpc
-from ringfence.server.e2b.instance import Quotas
 from ringfence.server.e2b.envd.rpc import Message
+from ringfence.server.e2b.instance import Instance, Quota, Quotas, not_found
 from ringfence.server.http import HttpError
-from ringfence.server.e2b.instance import Instance
-
 
 _PIECE = 1 << 17  # of output, in one message
 _WRITE_COST = 1 << 16  # A call that waits isn't free, however little it carries.
@@ -137,7 +129,9 @@ class Commands:
         self._spare_pids = itertools.count(_BEYOND_PIDS + 1)
 
     def running(self) -> list[Command]:
-        return [command for command in self._by_pid.values() if not command.process._ended]
+        return [
+            command for command in self._by_pid.values() if not internal.has_ended(command.process)
+        ]
 
     def start(self, command: Command, timeout: float | None) -> None:
         """In a task of its own, since it outlives the request."""
@@ -160,7 +154,7 @@ class Commands:
             with rpc.translated(instance), instance.attached(Quotas).processes.hold():
                 command.process = await self._spawn(command, timeout or allowed)
                 # The guest of `wasm` has no pids to tell.
-                pid = instance.box.backend != "wasm" and await command.process._claim()
+                pid = instance.box.backend != "wasm" and await internal.attach(command.process)
                 if not pid or pid >= _BEYOND_PIDS or pid in self._by_pid:
                     pid = next(self._spare_pids)
                 command.pid, self._by_pid[pid] = pid, command
@@ -180,14 +174,17 @@ class Commands:
         box, config = self._instance.box, command.config
         cwd = await FileJobs(self._instance).folder(config.cwd) if config.cwd else None
         line = _login_line(config)
-        limits = run_limits(box.policy, {"timeout": timeout})
-        asked = [config.cmd, *config.args] if line is None else line
-        call = Call("spawn", limits, command=asked, env=self._instance.env | config.envs, cwd=cwd)
-        # The rules and the audit log get the line as it was written.
-        if line is not None and box.policy.allow_commands is None:
-            call.spec["source"] = _LOG_IN.encode() + call.spec["source"]
-        call.spec |= {"no_input": not command.takes_input, "tell_pid": True}
-        return await box._bench.spawn(call, command.size, keeps_all=limits.output is not None)
+        logs_in = line is not None and box.policy.allow_commands is None
+        return await internal.spawn_attached(
+            box,
+            [config.cmd, *config.args] if line is None else line,
+            run_limits(box.policy, {"timeout": timeout}),
+            env=self._instance.env | config.envs,
+            cwd=cwd,
+            terminal=command.size,
+            takes_input=command.takes_input,
+            preamble=_LOG_IN if logs_in else "",
+        )
 
 
 def _login_line(config: Config) -> str | None:
@@ -213,7 +210,6 @@ def _ending(result: Result) -> dict[str, object]:
         notes = [f"Denied {each.kind} {each.target}; {each.fix}." for each in result.denials[:3]]
         ending["error"] = " ".join([result.message, *notes]).encode(errors="replace").decode()
     return ending
-
 
 
 MAX_COMMAND = 1 << 20  # characters, with its arguments and variables

@@ -7,32 +7,25 @@ Words what goes wrong in a sandbox as the status that E2B's SDKs expect for it.
 """
 
 from __future__ import annotations
-from __future__ import annotations
+
 import asyncio
-import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
-from typing import TypeAlias, TypeVar
-import msgspec
-from starlette.requests import Request
-from starlette.responses import Response
-from ringfence.server.e2b import access
-from ringfence.server.http import body_chunks
-from ringfence.server.e2b.envd import framing
-from ringfence.server.e2b.instance import Quotas
-from ringfence.server.e2b.routes import StreamedResponse
-from ringfence.server.http import HttpError
-from ringfence.server.e2b.instance import Instance, not_found
-from ringfence.server.e2b.routes import Route, answer
 import base64
 import contextlib
 import errno
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
+from typing import TypeAlias, TypeVar
+
+import msgspec
 from starlette.requests import Request
+from starlette.responses import Response
+
 from ringfence.errors import RingfenceError
 from ringfence.guest.wire import ProtocolError
-from ringfence.server.http import HttpError, as_http
-from ringfence.server.e2b.instance import Instance, not_found
-
+from ringfence.server.e2b import access
+from ringfence.server.e2b.envd import framing
+from ringfence.server.e2b.instance import Instance, Quotas, not_found
+from ringfence.server.e2b.routes import Route, StreamedResponse, answer
+from ringfence.server.http import HttpError, as_http, body_chunks
 
 STREAM_TYPE = "application/connect+json"
 _KEEP_ALIVE = 50  # seconds, unless the client asks for another pause
@@ -241,7 +234,6 @@ def _frame(message: object, flags: int = 0) -> bytes:
 
 def _end(error: HttpError | None = None) -> bytes:
     return _frame({"error": _error_body(error)} if error else {}, framing.END_OF_STREAM)
-
 
 
 _USERS = ("", "user", "sandbox")  # E2B's name for the one user, and ours

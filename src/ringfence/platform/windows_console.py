@@ -9,26 +9,44 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import Protocol, TypeVar
 
-from ringfence.cli import messages
-from ringfence.errors import RingfenceError
-
-if TYPE_CHECKING:
-    from ringfence.result import Result
-    from ringfence.sandbox.sync import Process
+from ringfence.errors import RingfenceError, printable
 
 _CHUNK = 2**16
 # A console obeys these, and types some of its answers as keys, which the user's shell would get.
 _COMMANDS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
+R = TypeVar("R", covariant=True)
+
+
+class Process(Protocol[R]):
+    """The part of `ringfence.Process` that is used here. `R` is its result."""
+
+    def write(self, data: bytes, /) -> object: ...
+    def close_stdin(self) -> object: ...
+    def chunks(self) -> Iterator[tuple[str, bytes]]: ...
+    def wait(self) -> R: ...
+
+
+class Stderr(Protocol):
+    """The command line's writer of ringfence's own messages."""
+
+    mid_line: bool
+
+    def say(self, text: str) -> None: ...
+
+
+P = TypeVar("P", bound=Process[object])
+
+
 class Terminal:
-    def __init__(self, *, raw: bool) -> None:
-        self.raw = raw
+    def __init__(self, stderr: Stderr, *, raw: bool) -> None:
+        self.stderr, self.raw = stderr, raw
 
     def say(self, text: str) -> None:
-        messages.say(text)
+        self.stderr.say(text)
 
 
 def is_interactive() -> bool:
@@ -36,14 +54,14 @@ def is_interactive() -> bool:
 
 
 @contextmanager
-def connected(start: Callable[[], Process], terminal: Terminal) -> Iterator[Process]:
+def connected(start: Callable[[], P], terminal: Terminal) -> Iterator[P]:
     """Start a process, and forward stdin to it. Ctrl-C closes its sandbox."""
     process = start()
     threading.Thread(target=_forward_stdin, args=[process], daemon=True).start()
     yield process
 
 
-def _forward_stdin(process: Process) -> None:
+def _forward_stdin(process: Process[object]) -> None:
     # These mean that stdin or the process has ended.
     with suppress(OSError, RingfenceError), open(0, "rb", buffering=0, closefd=False) as stdin:
         is_typed = stdin.isatty()
@@ -52,15 +70,15 @@ def _forward_stdin(process: Process) -> None:
     process.close_stdin()
 
 
-def stream_output(process: Process, terminal: Terminal) -> Result:
+def stream_output(process: Process[R], terminal: Terminal) -> R:
     """Copy the process's output to ours: byte for byte, but to a console as plain text."""
     decoder = codecs.getincrementaldecoder("utf-8")
     decoders = {"stdout": decoder("replace"), "stderr": decoder("replace")}
     for stream, data in process.chunks():
         ours = getattr(sys, stream)
         if ours.isatty() and (text := decoders[stream].decode(data)):
-            data = _COMMANDS.sub(lambda found: messages.printable(found[0]), text).encode()
-            messages.cursor.mid_line = not text.endswith("\n")
+            data = _COMMANDS.sub(lambda found: printable(found[0]), text).encode()
+            terminal.stderr.mid_line = not text.endswith("\n")
         elif ours.isatty():
             continue
         try:
