@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from ringfence import Conflict, Policy, PolicyError, Sandbox
-from ringfence.backends import replica
 from ringfence.backends.directories import Directories
 from ringfence.plan.access import resolve_access
+from ringfence.safefs import copying
 from ringfence.workspace import Transaction
 from ringfence.workspace.baseline import Baseline
 
@@ -88,8 +88,8 @@ def test_a_hidden_file_is_never_copied_shown_or_deleted(project, listing, tmp_pa
 
 @pytest.mark.parametrize("limit", ["MAX_FILES", "MAX_DEPTH", "MAX_BYTES"])
 def test_too_large_a_workspace_is_refused_with_the_way_out(project, monkeypatch, limit):
-    monkeypatch.setattr(replica, limit, 1)
-    monkeypatch.setattr(replica, "_FICLONE", 0)
+    monkeypatch.setattr(copying, limit, 1)
+    monkeypatch.setattr(copying, "_FICLONE", 0)
     with pytest.raises(PolicyError, match=r'^workspace: .* more than 1.*workspace_mode="write"'):
         project.open()
 

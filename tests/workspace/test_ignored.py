@@ -7,8 +7,9 @@ import sys
 import pytest
 
 from ringfence.cli.changes import settle
+from ringfence.safefs.tree import FILE, FileState
 from ringfence.workspace import ignored, store
-from ringfence.workspace.edits import FILE, Edit, Entry
+from ringfence.workspace.edits import Edit
 
 PATTERNS = [
     *"*.log !keep.log build/ /top a/b a/**/c **/b/c a/** !a/ !a !*/ * /* a/* !a/b */".split(),
@@ -27,7 +28,7 @@ def own_settings(tmp_path, monkeypatch):
 
 
 def ours(root, paths):
-    edits = [Edit(path, None, Entry(FILE)) for path in paths]
+    edits = [Edit(path, None, FileState(FILE)) for path in paths]
     return set(ignored.find(edits, edits, str(root), lambda *_: b""))
 
 

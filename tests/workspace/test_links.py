@@ -10,14 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ringfence import Sandbox
+from ringfence.safefs.tree import LINK, FileState
 from ringfence.workspace import links
-from ringfence.workspace.edits import LINK, Edit, Entry
+from ringfence.workspace.edits import Edit
 
 PYTHON = os.path.realpath(sys.executable)
 
 
 def held_back(root, new, protected=lambda path: False):
-    edits = [Edit(path, None, Entry(LINK, content=str(text))) for path, text in new.items()]
+    edits = [Edit(path, None, FileState(LINK, content=str(text))) for path, text in new.items()]
     links.hold_back(edits, str(root), protected)
     return {edit.path for edit in edits if edit.protected}
 

@@ -5,11 +5,12 @@ import os
 import pytest
 
 from ringfence.safefs.listing import listings
-from ringfence.safefs.tree import Tree, Unreadable
+from ringfence.safefs.tree import Unreadable
 from ringfence.workspace import layer
 from ringfence.workspace.baseline import Baseline
 from ringfence.workspace.compare import Comparison
 from ringfence.workspace.replica import Survey
+from ringfence.workspace.tree import Tree
 
 WORK = "open('b.txt', 'w').write('x'); open('src/deep/zz', 'w').write('x'); os.remove('blob')"
 KEPT = {"b.txt": "modified", "blob": "deleted", "src/deep/zz": "added"}

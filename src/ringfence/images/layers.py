@@ -14,6 +14,7 @@ import stat
 import tarfile
 from typing import IO
 
+from ringfence import safefs
 from ringfence.images.limits import MAX_DEPTH, BadImage, Budget
 from ringfence.images.paths import follow
 from ringfence.images.streams import CHUNK, entries
@@ -24,7 +25,7 @@ _OPAQUE = ".wh..wh..opq"
 _USUAL_DEVICES = {
     f"dev/{name}" for name in "console full null ptmx random tty urandom zero".split()
 }
-_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _LAST_TIME = 1 << 33
 _OUR_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE)
 
@@ -102,7 +103,7 @@ class Root:
         if not member.isreg():
             raise BadImage("it is no file, folder or link")
         self._budget.spend(member.size)
-        with open(os.open(path, _NEW_FILE, 0o600), "wb") as file:
+        with open(safefs.open_file(path, flags=_NEW_FILE), "wb") as file:
             _copy(archive, member, file)
             file.flush()
             os.fchmod(file.fileno(), member.mode & 0o777 | 0o400)
@@ -163,7 +164,5 @@ def _is_folder(path: str) -> bool:
 
 
 def _remove(path: str) -> None:
-    if _is_folder(path):
-        return shutil.rmtree(path)
     with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
+        safefs.remove(path)

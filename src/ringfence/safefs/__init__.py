@@ -23,19 +23,20 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
-# The limits on one operation, and the messages for passing them.
+# The limits on one operation, and the messages of its errors.
 MAX_DEPTH = 128
 MAX_ENTRIES = 1_000_000
 MAX_LISTING = 64 << 20  # bytes of names held at once
+NOT_REGULAR = "Not a regular file"
 TOO_DEEP = f"Folders are nested more than {MAX_DEPTH} deep"
 TOO_MANY = "Too many files for one operation"
 
-_NO_LINK = getattr(os, "O_NOFOLLOW", 0)
-FOLDER = os.O_RDONLY | getattr(os, "O_DIRECTORY", 0) | _NO_LINK
+NO_LINK = getattr(os, "O_NOFOLLOW", 0)
+FOLDER = os.O_RDONLY | getattr(os, "O_DIRECTORY", 0) | NO_LINK
 """Flags that open a folder for listing."""
-LOCATE = getattr(os, "O_PATH", os.O_RDONLY) | _NO_LINK
+LOCATE = getattr(os, "O_PATH", os.O_RDONLY) | NO_LINK
 """Flags that pin a name. On Linux they need no permission to read, and open a link itself."""
-FILE = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOCTTY", 0) | _NO_LINK
+FILE = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOCTTY", 0) | NO_LINK
 """Flags for a file. Without O_NONBLOCK, a FIFO put in its place would hold the caller for good."""
 
 

@@ -7,7 +7,8 @@ import os
 import stat
 from collections.abc import Container, Iterator
 
-from ringfence.guest.files import records
+from ringfence import safefs
+from ringfence.linux import proc
 
 _NAME_COST = 64  # what Python spends on a name besides its letters
 _SIGN_OF_LIFE_EVERY = 2000  # entries
@@ -30,8 +31,8 @@ class Names:
         with os.scandir(os.fsencode(folder)) as entries:
             for entry in entries:
                 self._held += len(entry.name) + _NAME_COST
-                if self._held > records.MAX_LISTING:
-                    raise OSError(errno.E2BIG, records.TOO_MANY, folder)
+                if self._held > safefs.MAX_LISTING:
+                    raise OSError(errno.E2BIG, safefs.TOO_MANY, folder)
                 names.append(entry.name)
         names.sort(reverse=True)
         return names
@@ -80,23 +81,20 @@ class Mounts:
 
 
 def _mount_table() -> dict[str, tuple[bytes, str, bool, str]]:
-    """Each mount point's device, its root on that, whether it is read-only, and its type."""
-    table = {}
+    """By mount point: device, root, whether read-only, and type. The path "/" is written ""."""
     try:
-        with open("/proc/self/mountinfo", "rb") as file:
-            for line in mountinfo.split(b"\n")[:-1] or file:
-                fields = line.split(b" ")
-                kind = os.fsdecode(fields[fields.index(b"-") + 1])
-                read_only = fields[5].startswith(b"ro")
-                table[_unescape(fields[4])] = (fields[2], _unescape(fields[3]), read_only, kind)
+        mounts = proc.mounts(mountinfo or proc.mountinfo())
     except OSError:
-        pass  # A back end with no mounts has no table of them.
-    return table
-
-
-def _unescape(field: bytes) -> str:
-    first, *rest = field.rstrip(b"/").split(b"\\")
-    return os.fsdecode(first + b"".join(bytes([int(part[:3], 8)]) + part[3:] for part in rest))
+        return {}  # A back end with no mounts has no table of them.
+    return {
+        each.point.rstrip("/"): (
+            each.device,
+            each.root.rstrip("/"),
+            each.read_only,
+            each.filesystem,
+        )
+        for each in mounts
+    }
 
 
 def _shows_nothing(path: str) -> bool:
@@ -107,6 +105,24 @@ def _shows_nothing(path: str) -> bool:
             return next(entries, None) is None
     except OSError:
         return True
+
+
+def open_regular(name: str, flags: int, *, follow: bool = True) -> int:
+    """Open a regular file, and refuse anything else without blocking."""
+    flags |= os.O_NONBLOCK | os.O_NOCTTY | (0 if follow else os.O_NOFOLLOW)
+    try:
+        fd = os.open(name, flags, 0o666)
+    except OSError as error:
+        if error.errno == errno.ENXIO:  # What a socket, or a FIFO with no reader, answers.
+            raise OSError(errno.EINVAL, safefs.NOT_REGULAR, name) from None
+        raise
+    mode = os.fstat(fd).st_mode
+    if stat.S_ISREG(mode):
+        return fd
+    os.close(fd)
+    if stat.S_ISDIR(mode):
+        raise OSError(errno.EISDIR, "", name)
+    raise OSError(errno.EINVAL, safefs.NOT_REGULAR, name)
 
 
 def beneath(top: str, name: str) -> str:
@@ -127,10 +143,10 @@ def walk(top: str, names: Names, skipped: Container[str]) -> Iterator[tuple[str,
         name = os.path.join(folder, names.give_back(left.pop()))
         path = beneath(top, name)
         count += 1
-        if count > records.MAX_ENTRIES:
-            raise OSError(errno.E2BIG, records.TOO_MANY, top)
-        if len(stack) > records.MAX_DEPTH:
-            raise OSError(errno.ENAMETOOLONG, records.TOO_DEEP, path)
+        if count > safefs.MAX_ENTRIES:
+            raise OSError(errno.E2BIG, safefs.TOO_MANY, top)
+        if len(stack) > safefs.MAX_DEPTH:
+            raise OSError(errno.ENAMETOOLONG, safefs.TOO_DEEP, path)
         try:
             found = os.lstat(path)
             yield name, found

@@ -12,8 +12,8 @@ import os
 import time
 from typing import NamedTuple
 
-STAND_IN_NS = 315_791_234 * 10**9
-"""In a copy of a tree, the mtime that tells a hidden path's stand-in wherever it is moved."""
+from ringfence import safefs
+
 MAX_NAMES = 1_000_000  # in one tree, and in the whole cache
 MAX_FOLDERS = 200_000
 _MAX_TREES = 32
@@ -21,7 +21,6 @@ _MAX_VERSIONS = 8  # of one tree, for `after_ns`
 
 # A second change within one tick of a file system's clock leaves the ctime as it was.
 _TICK_NS, _SLOW_TICK_NS = 20_000_000, 2_020_000_000
-_FOLDER = os.O_RDONLY | getattr(os, "O_DIRECTORY", 0) | getattr(os, "O_NOFOLLOW", 0)
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
@@ -106,7 +105,7 @@ def _walk(root: str, last: _Walk) -> _Walk:
     started, found, recent, room = time.time_ns(), Listings(), set[str](), MAX_NAMES
     known, unlisted, queue = last.listings, [], [""]
     try:
-        top = os.open(root, _FOLDER)
+        top = safefs.open_folder(root)
     except OSError as error:
         _raise_shortage(error)
         found.unlisted = ("",)
@@ -150,7 +149,7 @@ def _has_changed(top: int, path: str, listing: Listing) -> bool:
 
 def _read(top: int, path: str, parent: Listing | None, room: int, last: Listing | None) -> Listing:
     """List one folder, up to a name more than `room`. Return `last` if that is still right."""
-    fd = os.open(path or ".", _FOLDER, dir_fd=top)
+    fd = safefs.open_folder(path or ".", top)
     try:
         # O_NOFOLLOW guards only the last name, and a link may have replaced a folder above.
         if parent and "/" in path and os.stat("..", dir_fd=fd).st_ino != parent.inode:

@@ -14,27 +14,19 @@ import stat
 import time
 from collections.abc import Iterator
 
+from ringfence import safefs
 from ringfence.errors import Conflict, SandboxError
 from ringfence.safefs.durable import Batch
-from ringfence.safefs.tree import Tree, Vanished, copy, digest
+from ringfence.safefs.tree import FILE, FOLDER, LINK, FileState, Vanished, copy, join
 from ringfence.workspace import checkouts, readonly, store, worktrees
-from ringfence.workspace.edits import (
-    FILE,
-    FOLDER,
-    GIT,
-    LINK,
-    Edit,
-    Entry,
-    is_folder,
-    is_in_git,
-    join,
-    naming,
-    parents,
-)
+from ringfence.workspace.edits import GIT, Edit, is_folder, is_in_git, naming, parents
 from ringfence.workspace.pending import FULL, PendingSet
 from ringfence.workspace.repositories import Read
+from ringfence.workspace.tree import Tree, digest
 
-_Due = list[tuple[Edit, Entry | None]]  # each edit that is still to do, and what the host has there
+_Due = list[
+    tuple[Edit, FileState | None]
+]  # each edit that is still to do, and what the host has there
 
 
 def lacked_room(error: Exception) -> bool:
@@ -185,13 +177,13 @@ def _examine(host: Tree, edits: list[Edit], *, resuming: bool) -> tuple[_Due, li
     return [pair for pair in due if not (is_folder(pair[1]) and pair[0].path in above)], clashes
 
 
-def _is_as_it_was(host: Tree, edit: Edit, found: Entry | None) -> bool:
+def _is_as_it_was(host: Tree, edit: Edit, found: FileState | None) -> bool:
     if found and edit.old and edit.old.size and not edit.old.content:
         return found.stamp == edit.old.stamp
     return host.holds(edit.path, found, edit.old)
 
 
-def _has_changed(host: Tree, path: str, found: Entry | None) -> bool:
+def _has_changed(host: Tree, path: str, found: FileState | None) -> bool:
     now = host.look(path)
     if now is None or found is None or is_folder(found):
         return (now and now.kind) != (found and found.kind)
@@ -245,7 +237,7 @@ def _make(
     if entry.kind == FOLDER:
         os.mkdir(name, 0o700, dir_fd=folder)
     flags = os.O_DIRECTORY if entry.kind == FOLDER else os.O_RDWR | os.O_CREAT | os.O_EXCL
-    fd = os.open(name, flags | os.O_NOFOLLOW, 0o600, dir_fd=folder)
+    fd = safefs.open_file(name, folder, flags)
     try:
         os.fchown(fd, *owner)
         if entry.kind == FOLDER:
@@ -261,7 +253,7 @@ def _make(
         os.close(fd)
 
 
-def _fill(fd: int, changes: PendingSet, edit: Edit, entry: Entry, layer: Tree | None) -> None:
+def _fill(fd: int, changes: PendingSet, edit: Edit, entry: FileState, layer: Tree | None) -> None:
     if edit.data is not None:
         with open(fd, "wb", closefd=False) as file:
             file.write(edit.data)
@@ -290,7 +282,7 @@ def _find_prepared(host: Tree, changes: PendingSet, edits: list[Edit]) -> dict[s
     return places
 
 
-def _is_file(entry: Entry | None) -> bool:
+def _is_file(entry: FileState | None) -> bool:
     return entry is not None and entry.kind == FILE
 
 
@@ -328,7 +320,7 @@ def _sync_folders(host: Tree, paths: set[str]) -> None:
                 batch.add_folder(".", host.folder(path))
 
 
-def _remove(folder: int, name: str, found: Entry) -> None:
+def _remove(folder: int, name: str, found: FileState) -> None:
     try:
         (os.rmdir if found.kind == FOLDER else os.unlink)(name, dir_fd=folder)
     except OSError as error:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from ringfence.safefs.listing import Listing
-from ringfence.workspace.edits import Edit, Entry, join, parents
+from ringfence.safefs.tree import FileState, join
+from ringfence.workspace.edits import Edit, parents
 
 NO_FOLDER = Listing(-1, 0, frozenset())
 """Stands for the listing of a path at which the host had no folder."""
@@ -29,7 +30,7 @@ class Baseline:
         # Folders that `listings` lacks, read later while their ctime still vouched for them.
         self.learned: dict[str, Listing] = {}
         # By folder and name, what both sides last had. This outranks the times of files.
-        self.agreed: dict[str, dict[str, Entry | None]] = {}
+        self.agreed: dict[str, dict[str, FileState | None]] = {}
         self.seen: set[str] = set()  # paths that the host has had
         # Folders that the sandbox removed and the host has caught up with. The sandbox never sees
         # into them again, so what appears there later is the user's, and no deletion.
@@ -55,9 +56,9 @@ class Baseline:
         """The layer has come to decide what is at `path`."""
         if path in self._inherited:
             row = self._inherited.pop(path)
-            self.agree(path, Entry(*row) if row else None)
+            self.agree(path, FileState(*row) if row else None)
 
-    def agree(self, path: str, entry: Entry | None) -> None:
+    def agree(self, path: str, entry: FileState | None) -> None:
         folder, _, name = path.rpartition("/")
         self.agreed.setdefault(folder, {})[name] = entry
 

@@ -11,11 +11,12 @@ import os
 from collections.abc import Iterator
 
 from ringfence.errors import Conflict
-from ringfence.safefs.tree import Tree, Unreadable
+from ringfence.safefs.tree import FileState, Unreadable, join
 from ringfence.workspace import refs
 from ringfence.workspace.baseline import Baseline
-from ringfence.workspace.edits import Edit, Entry, is_folder, join, naming, parents
+from ringfence.workspace.edits import Edit, is_folder, naming, parents
 from ringfence.workspace.repositories import Read, Repositories, contents
+from ringfence.workspace.tree import Tree
 
 _BRANCHES = "refs/heads/"
 # The files that name a worktree's branch. During a rebase or a bisect, `HEAD` is detached.
@@ -31,9 +32,9 @@ def known(edits: list[Edit], host: Tree, read_new: Read, baseline: Baseline) -> 
         return found
     by_path, agreed = {edit.path: edit for edit in edits}, baseline.agreements()
 
-    def is_unchanged(path: str, now: Entry) -> bool:
+    def is_unchanged(path: str, now: FileState) -> bool:
         if path in agreed:
-            return host.holds(path, now, Entry(*row) if (row := agreed[path]) else None)
+            return host.holds(path, now, FileState(*row) if (row := agreed[path]) else None)
         # A folder that is written directly has no starting time: both sides share its `HEAD`.
         return not baseline.since_ns or now.ctime_ns <= baseline.since_ns
 
@@ -78,7 +79,7 @@ def _heads(folder: str, host: Tree) -> Iterator[str]:
         yield from (join(own, name) for name in _HEADS)
 
 
-def _branch(path: str, entry: Entry | None, read: Read) -> str:
+def _branch(path: str, entry: FileState | None, read: Read) -> str:
     """The ref that one of `_HEADS` names, or "" for none."""
     text = os.fsdecode(contents(path, entry, read, _MAX_HEAD) or b"").removeprefix("ref:").strip()
     name = _BRANCHES + text if path.endswith("BISECT_START") else text

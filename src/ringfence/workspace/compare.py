@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from ringfence.git import index as gitindex
 from ringfence.safefs.listing import MAX_NAMES, Listing
-from ringfence.safefs.tree import Tree, Unreadable, describe, may_match
+from ringfence.safefs.tree import FileState, Unreadable, describe, join
 from ringfence.workspace.baseline import NO_FOLDER, Baseline
-from ringfence.workspace.edits import Edit, Entry, is_folder, join, parents
+from ringfence.workspace.edits import Edit, is_folder, parents
 from ringfence.workspace.layer import MAX_ENTRIES, UNREADABLE, Node, extent_problem, too_many
+from ringfence.workspace.tree import Tree, may_match
 
 _ABSENT = Node(None)
 _IN_THE_WAY = "it replaces a folder that holds a path that was left out"
@@ -138,7 +139,7 @@ class Comparison:
             if edit.new:
                 self.left_out[path] = _IN_THE_WAY
 
-    def _enter(self, path: str, old: Entry | None, node: Node, place: _Place) -> _Place:
+    def _enter(self, path: str, old: FileState | None, node: Node, place: _Place) -> _Place:
         baseline = self._baseline
         hidden, sealed = place.hidden or node.opaque, place.sealed or path in baseline.sealed
         listing = baseline.listing(path, place.listing)
@@ -158,7 +159,7 @@ class Comparison:
             listing = self._learn(path, old)
         return _Place(listing, True, hidden, sealed, swapped, stirred)
 
-    def _learn(self, path: str, folder: Entry) -> Listing | None:
+    def _learn(self, path: str, folder: FileState) -> Listing | None:
         """List a folder that nothing has changed yet, before a commit does."""
         assert self._host
         names = tuple(itertools.islice(self._host.names(path), MAX_NAMES + 1))
@@ -169,7 +170,7 @@ class Comparison:
         self._baseline.learned[path] = listing
         return listing
 
-    def _is_same(self, path: str, old: Entry | None, new: Entry | None) -> bool:
+    def _is_same(self, path: str, old: FileState | None, new: FileState | None) -> bool:
         if old and new and self._host and may_match(path, old, new):
             new = self._layer.identify(path, new)
             if not self._host.holds(path, old, new):
@@ -179,7 +180,7 @@ class Comparison:
         self._baseline.agree(path, new)
         return True
 
-    def _is_the_users(self, path: str, old: Entry, place: _Place) -> bool:
+    def _is_the_users(self, path: str, old: FileState, place: _Place) -> bool:
         """Whether the user may have put `old` there. A folder's files are judged one by one."""
         is_newer = old.ctime_ns > self._baseline.since_ns
         if not is_folder(old):

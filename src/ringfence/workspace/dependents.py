@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import hashlib
 import itertools
 import os
 import re
@@ -17,9 +16,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ringfence.errors import SandboxError
-from ringfence.safefs.tree import Tree, Vanished
+from ringfence.git.objects import blob_id
+from ringfence.safefs.tree import FILE, FileState, Vanished, join
 from ringfence.workspace import staged
-from ringfence.workspace.edits import FILE, GIT, Edit, Entry, hold, is_folder, join, parents
+from ringfence.workspace.edits import GIT, Edit, hold, is_folder, parents
+from ringfence.workspace.tree import Tree
 
 _HEAD = 4096  # the bytes by which two files are taken for twins
 _MAX_VISITS, _MAX_SAMPLES = 1_000_000, 10_000
@@ -152,7 +153,7 @@ def _sample_strays(strays: Iterable[Stray]) -> Missing:
 def _without_renames(losses: list[Edit], edits: list[Edit], layer: Tree, host: Tree) -> list[Edit]:
     """Those of `losses` whose old contents no other edit brings back."""
 
-    def contents(tree: Tree, path: str, entry: Entry) -> str | None:
+    def contents(tree: Tree, path: str, entry: FileState) -> str | None:
         with contextlib.suppress(SandboxError):
             return tree.identify(path, entry).content if entry.size <= _MAX_HASHED else None
         return None
@@ -256,5 +257,4 @@ def _blob_ids(edit: Edit, host: Tree) -> list[str]:
         data = host.read(edit.path, edit.old.size)
     except SandboxError:
         return []
-    blob = b"blob %d\0%s" % (len(data), data)
-    return [hashlib.new(n, blob, usedforsecurity=False).hexdigest() for n in ("sha1", "sha256")]
+    return [blob_id(data, algorithm).hex() for algorithm in ("sha1", "sha256")]

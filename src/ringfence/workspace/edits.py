@@ -7,23 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ringfence.result import Change
+from ringfence.safefs.tree import FOLDER, FileState
 
-FILE, LINK, FOLDER, SPECIAL = "file", "link", "folder", "special"
 GIT = ".git"
-
-
-class Entry(NamedTuple):
-    kind: str
-    mode: int = 0  # without the setuid, setgid and sticky bits
-    size: int = 0
-    content: str = ""  # a link's target; a file's digest, once that has been taken
-    mtime_ns: int = 0
-    ctime_ns: int = 0
-    inode: int = 0
-
-    @property
-    def stamp(self) -> tuple[int, int, int]:
-        return self.inode, self.ctime_ns, self.size
 
 
 class Settings(NamedTuple):
@@ -39,13 +25,13 @@ class Edit:
     """`old` is on the host, and `new` is to take its place. Folders have edits too."""
 
     path: str
-    old: Entry | None
-    new: Entry | None
+    old: FileState | None
+    new: FileState | None
     conflict: bool = False
     protected: bool = False
     implied: bool = False  # one side is a folder that comes or goes with the edits beneath it
     data: bytes | None = None  # the new file's contents, if they aren't to be read from the layer
-    written: Entry | None = None  # what the layer has, if `new` was made from that
+    written: FileState | None = None  # what the layer has, if `new` was made from that
     settings: Settings | None = None  # for a git config, what `data` is merged from
     harmless: Edit | None = None  # the part of a protected git config that needn't be named
     is_part: bool = False  # It is another's `harmless`, and the rest stays pending.
@@ -59,7 +45,7 @@ class Edit:
         return "modified" if old and new else "deleted" if old else "added" if new else None
 
 
-def is_folder(entry: Entry | None) -> bool:
+def is_folder(entry: FileState | None) -> bool:
     return entry is not None and entry.kind == FOLDER
 
 
@@ -83,10 +69,6 @@ def hold(edits: list[Edit], paths: Container[str]) -> None:
 def is_in_git(path: str) -> bool:
     """Whether `path` is the workspace's own `.git`, or beneath it."""
     return path.partition("/")[0] == GIT
-
-
-def join(folder: str, name: str) -> str:
-    return f"{folder}/{name}" if folder else name
 
 
 def parents(path: str) -> Iterator[str]:

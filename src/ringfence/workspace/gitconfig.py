@@ -12,11 +12,12 @@ from collections.abc import Iterable
 
 from ringfence.errors import SandboxError
 from ringfence.git import config
-from ringfence.safefs.tree import Tree, rewrite
-from ringfence.workspace.edits import FILE, Edit, Entry, Settings, is_in_git, parents
+from ringfence.safefs.tree import FILE, FileState
+from ringfence.workspace.edits import Edit, Settings, is_in_git, parents
+from ringfence.workspace.tree import Tree, rewrite
 
 
-def read(tree: Tree, path: str, entry: Entry | None) -> bytes:
+def read(tree: Tree, path: str, entry: FileState | None) -> bytes:
     """Raises ValueError for what can't be a config file."""
     if entry and (entry.kind != FILE or entry.size > config.MAX_SIZE):
         raise ValueError(path)

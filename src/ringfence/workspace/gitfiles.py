@@ -16,20 +16,11 @@ from collections.abc import Callable, Iterable, Iterator
 
 from ringfence.git import config, index, steps
 from ringfence.git.shown import CONFIG, CONFIG_NAMES, INDEX, ShownFile, as_shown, unmasked_log
-from ringfence.safefs.tree import Tree, Unreadable, rewrite
+from ringfence.safefs.tree import FILE, LINK, FileState, Unreadable, join
 from ringfence.workspace import gitconfig, selection
 from ringfence.workspace.baseline import Baseline
-from ringfence.workspace.edits import (
-    FILE,
-    GIT,
-    LINK,
-    Edit,
-    Entry,
-    Settings,
-    is_folder,
-    join,
-    parents,
-)
+from ringfence.workspace.edits import GIT, Edit, Settings, is_folder, parents
+from ringfence.workspace.tree import Tree, rewrite
 
 _MAX_SMALL = 1 << 20
 _LIVE = ("hooks", "commondir", *CONFIG_NAMES)
@@ -291,7 +282,7 @@ class _Judge:
             edit.written = edit.new
         return edit.data
 
-    def _after(self, path: str) -> Entry | None:
+    def _after(self, path: str) -> FileState | None:
         """What may be at `path` after a commit, which need not include a deletion."""
         edit = self._edits.get(path)
         with contextlib.suppress(Unreadable):

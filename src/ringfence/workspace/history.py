@@ -10,9 +10,10 @@ import os
 import re
 import tempfile
 
-from ringfence.safefs.tree import Tree, rewrite
-from ringfence.workspace.edits import FILE, LINK, Edit, hold, is_folder, join, parents
+from ringfence.safefs.tree import FILE, LINK, join
+from ringfence.workspace.edits import Edit, hold, is_folder, parents
 from ringfence.workspace.repositories import Read, Repositories, ask_git, contents
+from ringfence.workspace.tree import Tree, rewrite
 
 _STORES = re.compile(r"(?:lfs/|annex/)?objects(?:/|\Z)")
 # Caches that git trusts over the objects. The host's still hold, since all their objects stay.

@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 from ringfence.git import index
 from ringfence.paths import within
-from ringfence.workspace.edits import Edit, is_folder, join, parents
+from ringfence.safefs.tree import join
+from ringfence.workspace.edits import Edit, is_folder, parents
 from ringfence.workspace.repositories import Read, ask_git, contents, git_folders, read_file
 
 MAX_RULES = 1 << 20  # bytes in one file of rules

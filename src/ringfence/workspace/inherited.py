@@ -12,12 +12,14 @@ import marshal
 import os
 from collections.abc import Collection, Iterable, Iterator
 
+from ringfence import safefs
 from ringfence.errors import SandboxError
 from ringfence.paths import nearest
-from ringfence.safefs.tree import Tree, Vanished
+from ringfence.safefs.tree import FILE, FOLDER, FileState, Vanished
 from ringfence.workspace import staged, store
-from ringfence.workspace.edits import FILE, FOLDER, Edit, Entry, is_folder, parents
+from ringfence.workspace.edits import Edit, is_folder, parents
 from ringfence.workspace.pending import PendingSet, Summary
+from ringfence.workspace.tree import Tree
 
 MAX_FILE = 64 << 20  # as the private layer copies up
 _MOST_LISTED = 64 << 20  # bytes of `adopted`
@@ -42,8 +44,8 @@ class Inheritance:
 
     def offer(self, fd: int) -> None:
         with Tree(fd) as layer:
-            flags = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-            with open(os.open("offered", flags, dir_fd=layer.top), "wb") as file:
+            offered = safefs.open_file("offered", layer.top, os.O_WRONLY)
+            with open(offered, "wb") as file:
                 for summary in self._sets:
                     for row in self._rows(summary):
                         marshal.dump(row, file, 2)
@@ -147,7 +149,7 @@ def _drop(kept: PendingSet, taken: Collection[tuple[str, object]]) -> None:
             store.drop_repeats(kept)
 
 
-def _is_based_on(host: Tree, edit: Edit, found: Entry | None) -> bool:
+def _is_based_on(host: Tree, edit: Edit, found: FileState | None) -> bool:
     old, new = edit.old, edit.new
     # Where only the mode differs, the index can't tell that git has put the old one back.
     if found and old and old.kind == FILE and old.content in ("", new and new.content):
@@ -155,13 +157,13 @@ def _is_based_on(host: Tree, edit: Edit, found: Entry | None) -> bool:
     return host.holds(edit.path, found, old)
 
 
-def _stamp(entry: Entry | None) -> _Stamp:
+def _stamp(entry: FileState | None) -> _Stamp:
     return entry and (FOLDER if is_folder(entry) else (entry.inode, entry.ctime_ns))
 
 
-def _outcome(entry: Entry | None) -> object:
+def _outcome(entry: FileState | None) -> object:
     return entry and (FOLDER if is_folder(entry) else entry[:4])
 
 
-def _as_written(entry: Entry | None) -> object:
+def _as_written(entry: FileState | None) -> object:
     return _outcome(entry), entry and entry.kind == FILE and entry.mtime_ns

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from ringfence.errors import SandboxError
 from ringfence.policy.values import format_size
 from ringfence.safefs.opener import COPIED_UP, OPAQUE
-from ringfence.safefs.tree import Tree, Unreadable, Vanished
-from ringfence.workspace.edits import FILE, FOLDER, SPECIAL, Entry, join
+from ringfence.safefs.tree import FILE, FOLDER, SPECIAL, FileState, Unreadable, Vanished, join
+from ringfence.workspace.tree import Tree
 
 MAX_DEPTH = 128
 MAX_PATH = 4095  # bytes
@@ -30,7 +30,7 @@ Status = tuple[str, os.stat_result]  # a name in a folder, and its `lstat`
 
 @dataclass(slots=True)
 class Node:
-    entry: Entry | None  # None: deleted, or something that never comes out, such as a FIFO
+    entry: FileState | None  # None: deleted, or something that never comes out, such as a FIFO
     opaque: bool = False  # It hides all that the host has beneath its path.
     copied_up: bool = False  # It began as a folder of the host's.
     children: dict[str, Node] = field(default_factory=dict)
@@ -100,7 +100,7 @@ class LayerSurvey:
     """
 
     def __init__(self, layer: Tree, allowance: Allowance) -> None:
-        self.top = Node(Entry(FOLDER))
+        self.top = Node(FileState(FOLDER))
         self._layer, self._allowance = layer, allowance
         self._room = MAX_ENTRIES
         self._files: list[tuple[str, Node, int, bool]] = []  # with the inode, and if it has holes
@@ -163,7 +163,7 @@ class LayerSurvey:
             self._files.append((path, node, found.st_ino, entry.size > found.st_blocks * 512))
         return node
 
-    def _node(self, path: str, entry: Entry) -> Node:
+    def _node(self, path: str, entry: FileState) -> Node:
         if entry.kind != FOLDER:
             return Node(None if entry.kind == SPECIAL else entry, opaque=True)
         marks = self._layer.marks(path)

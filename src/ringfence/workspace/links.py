@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from ringfence.credential_names import is_credential
 from ringfence.paths import within
-from ringfence.workspace.edits import LINK, Edit, join, parents
+from ringfence.safefs.tree import LINK, join
+from ringfence.workspace.edits import Edit, parents
 
 MAX_STEPS = 4096  # names looked up for one link; past that it counts as leaving
 

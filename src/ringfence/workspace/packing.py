@@ -10,10 +10,11 @@ import contextlib
 import hashlib
 import re
 
-from ringfence.safefs.tree import Tree, Unreadable
+from ringfence.safefs.tree import FILE, FOLDER, FileState, Unreadable, join
 from ringfence.workspace import refs
-from ringfence.workspace.edits import FILE, FOLDER, Edit, Entry, join, parents
+from ringfence.workspace.edits import Edit, parents
 from ringfence.workspace.repositories import Read, Repositories, contents
+from ringfence.workspace.tree import Tree
 
 _MAX_LOG = 64 << 20
 _OBJECT = re.compile(r"objects/(?:[0-9a-f]{2}/[0-9a-f]{38,62}|pack/pack-[0-9a-f]+\.\w+)")
@@ -32,7 +33,7 @@ def reconcile(edits: list[Edit], host: Tree, read_new: Read) -> list[Edit]:
                     repository.update(name, edit)
                 if edit.new and not edit.conflict and not edit.protected:
                     for path in repository.pruned_above(name, paths):
-                        remade[path] = Edit(path, None, Entry(FOLDER, 0o755), implied=True)
+                        remade[path] = Edit(path, None, FileState(FOLDER, 0o755), implied=True)
     # A folder comes before what is in it.
     return sorted([*edits, *remade.values()], key=lambda e: e.path.split("/")) if remade else edits
 

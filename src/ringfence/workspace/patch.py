@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import hashlib
 import os
 import string
 import zlib
@@ -11,11 +10,13 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ringfence.errors import SandboxError
+from ringfence.git.objects import blob_id
 from ringfence.git.shown import CONFIG, CONFIG_NAMES, as_shown
 from ringfence.policy.values import format_size
-from ringfence.safefs.tree import Tree
-from ringfence.workspace.edits import FILE, LINK, Edit, Entry
+from ringfence.safefs.tree import FILE, LINK, FileState
+from ringfence.workspace.edits import Edit
 from ringfence.workspace.hunks import hunks
+from ringfence.workspace.tree import Tree
 
 MAX_BYTES = 256 << 20  # of both sides of all files; a patch is held in memory
 _MAX_TEXT = 16 << 20
@@ -118,7 +119,7 @@ def _masked(blob: _Blob | None) -> _Blob | None:
     return blob and blob._replace(data=as_shown(CONFIG, blob.data))
 
 
-def _blob(path: str, entry: Entry | None, read: Callable[[str, int], bytes]) -> _Blob | None:
+def _blob(path: str, entry: FileState | None, read: Callable[[str, int], bytes]) -> _Blob | None:
     if entry and entry.kind == LINK:
         return _Blob(_LINK_MODE, os.fsencode(entry.content))
     if entry and entry.kind == FILE:
@@ -162,11 +163,7 @@ def _text(data: bytes) -> str | None:
 
 
 def _id(blob: _Blob | None) -> str:
-    if blob is None:
-        return "0" * 40
-    summed = hashlib.sha1(b"blob %d\0" % len(blob.data), usedforsecurity=False)
-    summed.update(blob.data)
-    return summed.hexdigest()
+    return blob_id(blob.data).hex() if blob else "0" * 40
 
 
 def _literal(data: bytes) -> Iterator[str]:

@@ -21,9 +21,10 @@ from typing import Any
 from ringfence.errors import SandboxError
 from ringfence.git.shown import CONFIG_NAMES
 from ringfence.safefs.durable import Batch, sync_folder
-from ringfence.safefs.tree import Moved, Tree, identity
+from ringfence.safefs.tree import FileState
 from ringfence.workspace import gitconfig
-from ringfence.workspace.edits import Edit, Entry, listed
+from ringfence.workspace.edits import Edit, listed
+from ringfence.workspace.tree import Moved, Tree, identity
 
 VERSION = 1
 MANIFEST = "manifest"  # two lines of JSON: a summary, then the edits
@@ -250,5 +251,5 @@ def _edit(path: str, old: list[Any] | None, new: list[Any] | None, *flags: bool)
     if not {"", ".", ".."}.isdisjoint(path.split("/")):
         raise ValueError(path)
     conflict, protected, implied = flags
-    sides = Entry(*old) if old else None, Entry(*new) if new else None
+    sides = FileState(*old) if old else None, FileState(*new) if new else None
     return Edit(path, *sides, conflict, protected, implied)

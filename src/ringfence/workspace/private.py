@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ringfence.git.shown import CONFIG, CONFIG_NAMES, ShownFile
 from ringfence.paths import nearest
-from ringfence.safefs.tree import Tree, Vanished
+from ringfence.safefs.tree import FileState, Vanished, join
 from ringfence.workspace import gitconfig, worktrees
 from ringfence.workspace.baseline import Baseline
-from ringfence.workspace.edits import Entry, is_folder, join, parents
+from ringfence.workspace.edits import is_folder, parents
 from ringfence.workspace.layer import Allowance, LayerSurvey, Node, Status
 from ringfence.workspace.transaction import Transaction
+from ringfence.workspace.tree import Tree
 
 _MOST_LISTED = 64 << 20  # bytes of `roots`
 
@@ -116,7 +117,7 @@ class PrivateChanges:
         unchanged = {root for root in roots if root in stamped and stamps[root] == stamped[root]}
         for path, row in earlier.agreements().items():
             if not unchanged.isdisjoint((path, *parents(path))):
-                baseline.agree(path, Entry(*row) if row else None)
+                baseline.agree(path, FileState(*row) if row else None)
         for root in stamps.keys() - unchanged:
             for path, entry in _walk(layer, top + root):
                 baseline.agree(path.removeprefix(top), layer.identify(path, entry))
@@ -155,7 +156,7 @@ def _configs(layer: Tree, folder: str, roots: list[str]) -> Iterator[ShownFile]:
                 yield ShownFile(f"{folder}/{root}", CONFIG, data, entry.mode, 0, 0, ())
 
 
-def _walk(layer: Tree, top: str) -> Iterator[tuple[str, Entry]]:
+def _walk(layer: Tree, top: str) -> Iterator[tuple[str, FileState]]:
     pending = [top]
     while pending:
         if entry := layer.look(path := pending.pop()):

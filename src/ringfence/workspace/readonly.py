@@ -11,8 +11,9 @@ import stat
 from collections.abc import Iterator
 
 from ringfence.safefs.durable import Batch
-from ringfence.safefs.tree import Tree, Vanished
+from ringfence.safefs.tree import Vanished
 from ringfence.workspace.edits import Edit, is_folder, parents
+from ringfence.workspace.tree import Tree
 
 REASON = "its folder is read-only, and you can't change that"
 _STICKY = "it is another user's, in a sticky folder"

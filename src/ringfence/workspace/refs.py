@@ -10,9 +10,10 @@ import re
 from dataclasses import dataclass
 
 from ringfence.errors import printable
-from ringfence.safefs.tree import Tree
-from ringfence.workspace.edits import Edit, join
+from ringfence.safefs.tree import join
+from ringfence.workspace.edits import Edit
 from ringfence.workspace.repositories import Read, Repositories, contents
+from ringfence.workspace.tree import Tree
 
 _MAX_REF = 4096
 _MAX_LIST = 64 << 20  # `packed-refs`, or the stash's reflog

@@ -6,11 +6,12 @@ import os
 import stat
 from collections.abc import Container, Iterator, Mapping
 
-from ringfence.safefs.listing import STAND_IN_NS
-from ringfence.safefs.tree import Tree, Unreadable
+from ringfence.safefs.copying import STAND_IN_NS
+from ringfence.safefs.tree import FOLDER, SPECIAL, FileState, Unreadable, join
 from ringfence.workspace.baseline import Baseline
-from ringfence.workspace.edits import FOLDER, SPECIAL, Entry, is_folder, is_in_git, join, parents
+from ringfence.workspace.edits import is_folder, is_in_git, parents
 from ringfence.workspace.layer import Allowance, LayerSurvey, Node, Status
+from ringfence.workspace.tree import Tree
 
 # By folder and name, the inode and ctime of each copy. None marks a path that is never a change.
 Manifest = Mapping[str, Mapping[str, tuple[int, int] | None]]
@@ -97,7 +98,7 @@ class Survey(LayerSurvey):
             parent.children[name] = Node(None, left_out=_MOVED)
         return not has_work
 
-    def _node(self, path: str, entry: Entry) -> Node:
+    def _node(self, path: str, entry: FileState) -> Node:
         if entry.kind == SPECIAL:
             return self._gone(path)
         if is_folder(entry):
@@ -112,7 +113,7 @@ class Survey(LayerSurvey):
 
     def _gone(self, path: str) -> Node:
         if path in self._kept:
-            return Node(Entry(FOLDER), copied_up=True, children=self._removed(path, but=()))
+            return Node(FileState(FOLDER), copied_up=True, children=self._removed(path, but=()))
         return Node(None, opaque=True)
 
     def _removed(self, folder: str, but: Container[str]) -> dict[str, Node]:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from ringfence.errors import printable
 from ringfence.result import Change
-from ringfence.safefs.tree import Tree
+from ringfence.safefs.tree import LINK, join
 from ringfence.workspace import history, ignored, patch, refs, selection
-from ringfence.workspace.edits import LINK, Edit, is_folder, join, listed, parents
+from ringfence.workspace.edits import Edit, is_folder, listed, parents
 from ringfence.workspace.refs import RefChange
 from ringfence.workspace.repositories import Read, Repositories
+from ringfence.workspace.tree import Tree
 
 # What everyday git commands write. Its other files, such as `info/exclude`, are listed by name.
 _ROUTINE = re.compile(

@@ -9,10 +9,12 @@ import stat
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 
+from ringfence import safefs
 from ringfence.errors import SandboxError
 from ringfence.paths import within
-from ringfence.safefs.tree import Tree, Vanished
-from ringfence.workspace.edits import FILE, Edit, Entry, is_folder, join
+from ringfence.safefs.tree import FILE, FileState, Vanished, join
+from ringfence.workspace.edits import Edit, is_folder
+from ringfence.workspace.tree import Tree
 
 Read = Callable[[str, int], bytes]  # a file's bytes, by its path and size
 
@@ -57,7 +59,7 @@ class Repositories:
         return self._known[folder]
 
 
-def contents(path: str, entry: Entry | None, read: Read, most: int) -> bytes | None:
+def contents(path: str, entry: FileState | None, read: Read, most: int) -> bytes | None:
     """Empty where there is no file. None for a link, or a file unreadable or over `most` bytes."""
     if entry is None or is_folder(entry):
         return b""
@@ -72,7 +74,7 @@ def contents(path: str, entry: Entry | None, read: Read, most: int) -> bytes | N
 def read_file(path: str, most: int, *, follow: bool = False) -> bytes | None:
     """As `contents`, by a path on the host. An earlier sandbox may have left anything there."""
     try:
-        fd = os.open(path, os.O_NONBLOCK | os.O_NOCTTY | (0 if follow else os.O_NOFOLLOW))
+        fd = os.open(path, safefs.FILE & ~safefs.NO_LINK if follow else safefs.FILE)
     except OSError as error:
         return b"" if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP) else None
     try:

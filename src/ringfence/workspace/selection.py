@@ -6,7 +6,8 @@ import os
 from collections.abc import Callable, Iterable
 
 from ringfence.errors import PolicyError
-from ringfence.workspace.edits import LINK, Edit, is_folder, naming, parents
+from ringfence.safefs.tree import LINK
+from ringfence.workspace.edits import Edit, is_folder, naming, parents
 
 Paths = Iterable[str | os.PathLike[str]] | str | os.PathLike[str] | None
 

@@ -12,11 +12,12 @@ from collections.abc import Iterable
 
 from ringfence.errors import SandboxError
 from ringfence.safefs.durable import Batch
-from ringfence.safefs.tree import Tree, Unreadable, Vanished, copy, digest
+from ringfence.safefs.tree import FILE, Unreadable, Vanished, copy
 from ringfence.workspace import dependents
-from ringfence.workspace.edits import FILE, GIT, Edit
+from ringfence.workspace.edits import GIT, Edit
 from ringfence.workspace.layer import UNREADABLE, Allowance
 from ringfence.workspace.pending import FULL, PendingSet
+from ringfence.workspace.tree import Tree, digest
 
 NO_ROOM = "the state folder has no room for it"
 _BLOCK, _SMALL = 4096, 1 << 20

@@ -12,7 +12,6 @@ from collections.abc import Iterable, Iterator
 from ringfence import state
 from ringfence.errors import SandboxError
 from ringfence.safefs.durable import sync_folder
-from ringfence.safefs.tree import identity
 from ringfence.workspace import (
     checkouts,
     history,
@@ -25,6 +24,7 @@ from ringfence.workspace import (
 )
 from ringfence.workspace.baseline import Baseline
 from ringfence.workspace.pending import MANIFEST, PendingSet, Summary
+from ringfence.workspace.tree import identity
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from ringfence.errors import Conflict, PolicyError, SandboxError, Unavailable
 from ringfence.git.shown import ShownFile
 from ringfence.paths import within
 from ringfence.result import Change
-from ringfence.safefs.tree import Tree, Vanished, rewrite
+from ringfence.safefs.tree import LINK, Vanished
 from ringfence.workspace import (
     apply,
     checkouts,
@@ -31,12 +31,13 @@ from ringfence.workspace import (
 )
 from ringfence.workspace.baseline import Baseline
 from ringfence.workspace.compare import Comparison
-from ringfence.workspace.edits import GIT, LINK, Edit, is_in_git, listed, parents
+from ringfence.workspace.edits import GIT, Edit, is_in_git, listed, parents
 from ringfence.workspace.gitfiles import GitFiles
 from ringfence.workspace.layer import Allowance, Node, survey
 from ringfence.workspace.pending import FULL, PendingSet
 from ringfence.workspace.replica import Manifest, Survey
 from ringfence.workspace.staging import NO_ROOM, Stager, by_priority, has_file
+from ringfence.workspace.tree import Tree, rewrite
 
 T = TypeVar("T")
 
@@ -320,7 +321,7 @@ class Transaction:
                 host = stack.enter_context(Tree.of_workspace(self._root, git and git.folder))
             layer = stack.enter_context(Tree(os.dup(fd), unlocks=is_copy))
             if git:
-                layer.graft(git.layer)
+                layer.attach(GIT, git.layer)
             view = _View(layer, host, Allowance(self._limit, of_copy=is_copy), last_try)
             if manifest is None:
                 top = self._survey(layer, view.allowance)

@@ -14,8 +14,9 @@ from collections.abc import Callable, Container
 from ringfence.errors import Conflict
 from ringfence.paths import nearest
 from ringfence.platform import portable
-from ringfence.safefs.tree import Tree, rewrite
-from ringfence.workspace.edits import FILE, GIT, Edit, hold, is_in_git, parents
+from ringfence.safefs.tree import FILE
+from ringfence.workspace.edits import GIT, Edit, hold, is_in_git, parents
+from ringfence.workspace.tree import Tree, rewrite
 
 MAX_POINTER = 8192
 _HOOKS_PATH = re.compile(r"hookspath\s*=(.*)", re.IGNORECASE)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ringfence.guest.files import records, replacing
-from ringfence.guest.files.outbound import attribute_names, open_regular
+from ringfence.guest.files.outbound import attribute_names
 from ringfence.guest.files.records import Entry
 from ringfence.guest.streams import write_all
 from ringfence.safefs import folders
@@ -131,7 +131,7 @@ def store(names: list[str], space: Any, prefix: str, attributes: dict[str, str])
 
 
 def _touch_content(name: str) -> None:
-    with _writing(open_regular(name, os.O_WRONLY), name) as fd:
+    with _writing(folders.open_regular(name, os.O_WRONLY), name) as fd:
         if os.fstat(fd).st_size:
             os.posix_fallocate(fd, 0, 1)  # It changes nothing, and counts as a write.
 
@@ -219,7 +219,7 @@ def _copy(source: str, copy: str, found: os.stat_result, room: Room) -> None:
     if stat.S_ISFIFO(found.st_mode):
         os.mkfifo(copy)
     else:
-        old = open_regular(source, os.O_RDONLY | os.O_NOFOLLOW)
+        old = folders.open_regular(source, os.O_RDONLY, follow=False)
         with _writing(os.open(copy, _NEW, 0o600), copy) as fd:
             _copy_start(old, fd, found.st_size)
         os.close(old)
@@ -297,7 +297,7 @@ class Mirror:
         name, old, alike, differing = entry.name, -1, 0, memoryview(b"")
         if found and stat.S_ISREG(found.st_mode) and found.st_size == entry.size:
             with contextlib.suppress(PermissionError):
-                old = open_regular(name, os.O_RDONLY | os.O_NOFOLLOW)
+                old = folders.open_regular(name, os.O_RDONLY, follow=False)
         if old >= 0:
             for differing in content:
                 if not os.pread(old, len(differing), alike).startswith(differing):

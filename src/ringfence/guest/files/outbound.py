@@ -22,24 +22,8 @@ kernel_tells_holes = True
 """On gVisor, every file seems to have none."""
 
 
-def open_regular(name: str, flags: int) -> int:
-    try:
-        fd = os.open(name, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
-    except OSError as error:
-        if error.errno == errno.ENXIO:  # What a socket, or a FIFO with no reader, answers.
-            raise OSError(errno.EINVAL, records.NOT_REGULAR, name) from None
-        raise
-    mode = os.fstat(fd).st_mode
-    if stat.S_ISREG(mode):
-        return fd
-    os.close(fd)
-    if stat.S_ISDIR(mode):
-        raise OSError(errno.EISDIR, "", name)
-    raise OSError(errno.EINVAL, records.NOT_REGULAR, name)
-
-
 def read(path: str, limit: int) -> None:
-    fd = open_regular(path, os.O_RDONLY)
+    fd = folders.open_regular(path, os.O_RDONLY)
     if os.fstat(fd).st_size > limit:
         raise OSError(errno.EFBIG, records.TOO_BIG_TO_READ, path)
     while data := os.read(fd, records.CHUNK):
@@ -81,7 +65,7 @@ class Details:
 def _accounts(path: str) -> dict[str, str]:
     """Names by number. The C library's look-up would load the sandbox's code into this job."""
     try:
-        fd = open_regular(path, os.O_RDONLY)
+        fd = folders.open_regular(path, os.O_RDONLY)
     except OSError:
         return {}
     lines = [os.fsdecode(line).split(":") for line in os.read(fd, records.CHUNK).splitlines()]
@@ -140,7 +124,7 @@ def collect(patterns: list[str], budget: int) -> None:
                 continue
             seen.add(name)
             try:
-                fd = open_regular(name, os.O_RDONLY | os.O_NOFOLLOW)
+                fd = folders.open_regular(name, os.O_RDONLY, follow=False)
             except OSError:
                 continue
             found = os.fstat(fd)
@@ -201,7 +185,7 @@ class Sender:
         top = self._top
         found = os.stat(top)
         if not stat.S_ISDIR(found.st_mode):
-            return self._send_file(open_regular(top, os.O_RDONLY), "", top)
+            return self._send_file(folders.open_regular(top, os.O_RDONLY), "", top)
         write_all(1, Entry(records.FOLDER, "", found.st_mode).pack())
         mounts = folders.Mounts(top)
         unseen = mounts.hidden
@@ -232,7 +216,7 @@ class Sender:
         if self._insist and folders.unlock(path, found, 0o500 if is_folder else 0o400):
             self._unlocked.append((path, found.st_mode & 0o777))
         if not is_folder:
-            fd = open_regular(path, os.O_RDONLY | os.O_NOFOLLOW)
+            fd = folders.open_regular(path, os.O_RDONLY, follow=False)
             self._lock_again(path)
             return self._send_file(fd, name, path)
         if not os.access(path, os.R_OK | os.X_OK):

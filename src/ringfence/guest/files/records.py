@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ringfence import safefs
 from ringfence.guest.wire import NUMBER, ProtocolError
 
 FILE, FOLDER, LINK = b"f", b"d", b"l"
@@ -17,22 +18,22 @@ CHANGES = CREATE, WRITE, REMOVE, RENAME, CHMOD = "create", "write", "remove", "r
 MARK = "mark"  # in place of a change: all before it has been told
 
 MAX_NAME = 4096
-MAX_DEPTH = 128
-MAX_ENTRIES = 1_000_000
-MAX_LISTING = 64 << 20  # bytes of names held at once
+MAX_DEPTH = safefs.MAX_DEPTH
+MAX_ENTRIES = safefs.MAX_ENTRIES
+MAX_LISTING = safefs.MAX_LISTING
 MAX_WATCHED = 8192  # folders, in one watch
 MAX_DETAIL = 1 << 16
 CHUNK = 1 << 20
 STAT = struct.Struct("<?IQd")  # whether it is a link, mode, size, mtime
 
 # The guest's words reach people, so the host repeats only these.
-NOT_REGULAR = "Not a regular file"
+NOT_REGULAR = safefs.NOT_REGULAR
 NO_ROOM = "It does not fit in the sandbox; raise `disk`"
 TOO_BIG = "Too much to copy out at once; take less, or raise `disk`"
 TOO_BIG_TO_READ = "Larger than the 256 MiB that `read` holds in memory; use `download`"
 TOO_SPARSE = "Sparse files with over 2 GiB of holes; pack them inside with `tar --sparse`"
-TOO_DEEP = f"Folders are nested more than {MAX_DEPTH} deep"
-TOO_MANY = "Too many files for one operation"
+TOO_DEEP = safefs.TOO_DEEP
+TOO_MANY = safefs.TOO_MANY
 SHRANK = "It shrank while it was read"
 MOUNTED = "It is or holds a hidden, protected or granted path"
 CHANGES_LOST = "Changes came faster than they were read, and some were lost; watch again"

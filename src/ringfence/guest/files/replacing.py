@@ -14,8 +14,9 @@ import stat
 from collections.abc import Iterable, Iterator
 
 from ringfence.guest.files import records
-from ringfence.guest.files.outbound import open_regular
 from ringfence.guest.streams import write_all
+from ringfence.linux import proc
+from ringfence.safefs import folders
 
 DRAFT = ".ringfence-draft-"
 FULL = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
@@ -37,7 +38,7 @@ def write(name: str, size: int, content: Pieces, mode: int | None, has_room: boo
             fd = _created(draft := _draft_name(folder), first_mode, stack)
         if fd is None:
             if old is None:  # Fail now, and with the file's own error.
-                os.close(open_regular(name, os.O_WRONLY | os.O_CREAT))
+                os.close(folders.open_regular(name, os.O_WRONLY | os.O_CREAT))
                 os.unlink(path)
             return _overwrite(name, size, list(content), mode)
         stack.callback(os.close, fd)
@@ -63,7 +64,7 @@ def _writable(name: str) -> os.stat_result | None:
     # An overlay copies a file that is opened so, and a large one may not fit.
     if found.st_size > records.CHUNK and stat.S_ISREG(found.st_mode) and os.access(name, os.W_OK):
         return found
-    os.close(open_regular(name, os.O_WRONLY))
+    os.close(folders.open_regular(name, os.O_WRONLY))
     return os.stat(name)
 
 
@@ -133,7 +134,7 @@ def _publish(
 
 def _link(fd: int, path: str) -> None:
     # Only with a descriptor, which an absolute path leaves unused, does Python call `linkat`.
-    os.link(f"/proc/self/fd/{fd}", path, src_dir_fd=fd, follow_symlinks=True)
+    os.link(proc.fd_path(fd), path, src_dir_fd=fd, follow_symlinks=True)
 
 
 def _read_back(fd: int, size: int) -> Iterator[bytes]:
@@ -145,7 +146,7 @@ def _read_back(fd: int, size: int) -> Iterator[bytes]:
 
 def _overwrite(name: str, size: int, content: Pieces, mode: int | None) -> None:
     can_reserve = hasattr(os, "posix_fallocate")
-    fd = open_regular(name, os.O_WRONLY | os.O_CREAT | (0 if can_reserve else os.O_TRUNC))
+    fd = folders.open_regular(name, os.O_WRONLY | os.O_CREAT | (0 if can_reserve else os.O_TRUNC))
     try:
         if mode is not None:
             os.fchmod(fd, mode)

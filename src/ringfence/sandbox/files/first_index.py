@@ -30,8 +30,8 @@ class FirstIndex:
 
     def agreements(self) -> dict[str, tuple[str, int, int, str]]:
         """What it stages, as `Baseline` takes that. Empty if it was overwritten in place."""
-        from ringfence.safefs.tree import digest
-        from ringfence.workspace.edits import FILE
+        from ringfence.safefs.tree import FILE
+        from ringfence.workspace.tree import digest
 
         if self._fd < 0:
             return {}

@@ -12,12 +12,13 @@ from collections.abc import Iterator
 
 from ringfence.guest.files import records
 from ringfence.guest.files.records import Entry
-from ringfence.safefs.tree import Tree, Vanished
+from ringfence.safefs.tree import FILE, LINK, Vanished
 from ringfence.sandbox.files import quota, transfer
 from ringfence.sandbox.files.snapshots import Records, Seed
 from ringfence.sandbox.files.transfer import Operation
 from ringfence.sandbox.session import Session
-from ringfence.workspace.edits import FILE, GIT, LINK, Edit, is_folder, is_in_git, parents
+from ringfence.workspace.edits import GIT, Edit, is_folder, is_in_git, parents
+from ringfence.workspace.tree import Tree
 
 
 class GitSeed(Seed):

@@ -236,6 +236,6 @@ def _is_near(theirs: str, known_as: str | None, folders: set[str]) -> bool:
         return True
     if not known_as or os.path.isdir(theirs):
         return False
-    from ringfence.safefs.tree import identity
+    from ringfence.workspace.tree import identity
 
     return known_as in map(identity, folders)  # The project was moved.

@@ -17,6 +17,7 @@ import shutil
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ringfence import safefs
 from ringfence.errors import SandboxError
 from ringfence.paths import nearest, within
 from ringfence.plan.access import home_folder
@@ -170,7 +171,7 @@ class LostWrites:
             with contextlib.suppress(OSError, SandboxError):
                 if paths and (place := open_place()) is not None:
                     fd = place if isinstance(place, int) else place.fd
-                    with _closing({"": fd}):
+                    with safefs.Closing(fd):
                         yield from ((real, fd, path) for real, path in paths.items())
 
     def _moved(self, tops: dict[str, int]) -> set[str]:
@@ -181,7 +182,7 @@ class LostWrites:
                 connection.blueprint.holds_back
                 and (fd := connection.box.open_private_layer()) is not None
             ):
-                with _closing({"": fd}):
+                with safefs.Closing(fd):
                     listed = _read(fd, "moved", _MAX_MOVES)
         found = {
             path
@@ -262,24 +263,18 @@ def _closing(fds: dict[str, int]) -> Iterator[dict[str, int]]:
 def _read(folder: int, path: str, most: int) -> str:
     """Empty if it can't be read."""
     above, name = os.path.split(path)
-    with contextlib.suppress(OSError), _opened(folder, above) as fd:
-        # Without O_NONBLOCK, a FIFO would hold us for good.
-        file = os.open(name, os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=fd)
-        with _closing({"": file}):
-            return os.fsdecode(os.read(file, min(most, os.fstat(file).st_size)))
+    with (
+        contextlib.suppress(OSError),
+        _opened(folder, above) as fd,
+        safefs.Closing(safefs.open_file(name, fd)) as file,
+    ):
+        return os.fsdecode(os.read(file, min(most, os.fstat(file).st_size)))
     return ""
 
 
-@contextlib.contextmanager
-def _opened(top: int, path: str) -> Iterator[int]:
-    fd = os.dup(top)
-    try:
-        for name in (*filter(None, path.split("/")), "."):
-            above, fd = fd, os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=fd)
-            os.close(above)
-        yield fd
-    finally:
-        os.close(fd)
+def _opened(top: int, path: str) -> safefs.Closing:
+    """The final "." opens the folder anew, so that it can be listed even if `path` is empty."""
+    return safefs.folder_at(top, f"{path}/.")
 
 
 def _list(fd: int) -> list[os.DirEntry[str]]:

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import stat
 
+from ringfence import safefs
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.guest.files import records
@@ -127,7 +127,7 @@ class StandIn:
         before, self._file = self._file, -1
         if before >= 0:
             os.close(before)
-        self._file = os.open(name, flags | os.O_NOFOLLOW, 0o600, dir_fd=self._top)
+        self._file = safefs.open_file(name, self._top, flags)
         return self._file
 
     def _open_up(self, folder: str) -> None:
@@ -141,7 +141,5 @@ class StandIn:
             return 0
 
     def _remove(self, name: str) -> None:
-        if (there := self._kind(name)) == stat.S_IFDIR:
-            shutil.rmtree(name, dir_fd=self._top)
-        elif there:
-            os.unlink(name, dir_fd=self._top)
+        if self._kind(name):
+            safefs.remove(name, self._top)

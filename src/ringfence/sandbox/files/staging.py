@@ -13,13 +13,13 @@ import os
 import stat
 from collections.abc import Collection, Iterator, Sequence
 
+from ringfence import safefs
 from ringfence.guest.files import records
 from ringfence.guest.files.records import Entry
 from ringfence.guest.streams import write_all
 from ringfence.paths import within
 from ringfence.result import Denial
 
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _ZEROS = bytes(records.CHUNK)
 _LEAST_HOLE = 4096
 MAX_LINK_BYTES = 64 << 20  # in the paths and texts of all links
@@ -70,7 +70,7 @@ class Staging:
     def close(self) -> None:
         try:
             if self._stage >= 0:
-                _remove(self._name, self._anchor)
+                safefs.remove(self._name, self._anchor)
         finally:
             for fd in (self._file, self._stage, self._anchor, *(fd for fd, _ in self._folders)):
                 if fd >= 0:
@@ -98,9 +98,11 @@ class Staging:
             path, name = os.path.split(path)
             missing.append(name)
         self._anchor_path = path
-        self._anchor = os.open(path, _FOLDER & ~os.O_NOFOLLOW if missing else _FOLDER)
+        # The caller may name a link above the destination, but not the destination itself.
+        flags = safefs.FOLDER & ~safefs.NO_LINK if missing else safefs.FOLDER
+        self._anchor = os.open(path, flags)
         os.mkdir(self._name, 0o700, dir_fd=self._anchor)
-        self._stage = os.open(self._name, _FOLDER, dir_fd=self._anchor)
+        self._stage = safefs.open_folder(self._name, self._anchor)
         self._enter("new", self._stage, None)
         for name in reversed(missing[1:]):
             self._enter(name, self._folders[-1][0], None)
@@ -164,8 +166,8 @@ class Staging:
         held = Resolver(root, lookup).leaving(self._links, is_protected, is_venv)
         self.held_back = sorted(held.difference(self._named))
         for path in self.held_back:
-            *above, name = path.split("/")
-            with _opened(top, above) as folder:
+            above, name = os.path.split(path)
+            with safefs.folder_at(top, above) as folder:
                 mode = stat.S_IMODE(os.fstat(folder).st_mode)
                 os.fchmod(folder, 0o700)
                 os.unlink(name, dir_fd=folder)
@@ -173,7 +175,7 @@ class Staging:
 
     def _enter(self, name: str, parent: int, mode: int | None) -> None:
         os.mkdir(name, dir_fd=parent)
-        self._folders.append((os.open(name, _FOLDER, dir_fd=parent), mode))
+        self._folders.append((safefs.open_folder(name, parent), mode))
 
     def _leave(self, depth: int) -> None:
         while len(self._folders) > depth:
@@ -201,7 +203,10 @@ class Staging:
             except FileNotFoundError:
                 there = 0
             if is_folder and there == stat.S_IFDIR:
-                with _opened(new, [name]) as inner_new, _opened(old, [name]) as inner_old:
+                with (
+                    safefs.folder_at(new, name) as inner_new,
+                    safefs.folder_at(old, name) as inner_old,
+                ):
                     self._merge(inner_new, inner_old, parts)
                 continue
             try:
@@ -228,10 +233,13 @@ class Staging:
 
     def _undo(self) -> None:
         for (*above, name), kept in reversed(self._moved):
-            with contextlib.suppress(OSError), _opened(self._anchor, above) as folder:
+            with (
+                contextlib.suppress(OSError),
+                safefs.folder_at(self._anchor, "/".join(above)) as folder,
+            ):
                 with contextlib.suppress(FileNotFoundError):
                     if kept is None or stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
-                        _remove(name, folder)
+                        safefs.remove(name, folder)
                 if kept is not None:
                     os.rename(kept, name, src_dir_fd=self._stage, dst_dir_fd=folder)
 
@@ -243,33 +251,11 @@ def held_back_denial(paths: list[str]) -> Denial:
     return Denial("link", paths[0] if len(paths) == 1 else naming(paths), fix)
 
 
-@contextlib.contextmanager
-def _opened(top: int, parts: Sequence[str]) -> Iterator[int]:
-    fd = os.dup(top)
-    try:
-        for name in parts:
-            fd, outer = os.open(name, _FOLDER, dir_fd=fd), fd
-            os.close(outer)
-        yield fd
-    finally:
-        os.close(fd)
-
-
 def _move(name: str, source: int, target: int) -> None:
     mode = os.lstat(name, dir_fd=source).st_mode
     if not stat.S_ISDIR(mode) or mode & 0o200:
         return os.rename(name, name, src_dir_fd=source, dst_dir_fd=target)
-    with _opened(source, [name]) as folder:
+    with safefs.folder_at(source, name) as folder:
         os.fchmod(folder, 0o700)  # Moving a folder rewrites its `..`.
         os.rename(name, name, src_dir_fd=source, dst_dir_fd=target)
         os.fchmod(folder, mode & 0o777)
-
-
-def _remove(name: str, parent: int) -> None:
-    if not stat.S_ISDIR(os.lstat(name, dir_fd=parent).st_mode):
-        return os.unlink(name, dir_fd=parent)
-    with _opened(parent, [name]) as folder:
-        os.fchmod(folder, 0o700)
-        for inner in os.listdir(folder):
-            _remove(inner, folder)
-    os.rmdir(name, dir_fd=parent)

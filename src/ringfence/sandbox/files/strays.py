@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator
 
 from ringfence.errors import SandboxError
 from ringfence.paths import nearest
-from ringfence.safefs.tree import Tree, Vanished
+from ringfence.safefs.tree import Vanished, join
 from ringfence.workspace.dependents import Stray
-from ringfence.workspace.edits import join
+from ringfence.workspace.tree import Tree
 
 MAX_VISITS = 500_000  # names, in one search
 MAX_DEPTH = 128
