@@ -154,7 +154,7 @@ def test_an_image_gives_its_root_environment_and_folder(name):
     ids=lambda fields: next(iter(fields)),
 )
 def test_what_it_cannot_do_is_refused_by_name(fields):
-    selection.prepare(Policy())  # A wall that is remembered must not stand in.
+    selection.prepare(Policy())  # A cached blueprint must not stand in.
     with pytest.raises(Unavailable, match=f"^{next(iter(fields))}: "):
         ringfence.run("true", **fields)
 
@@ -163,6 +163,15 @@ def test_doctor_says_how_to_install_it(monkeypatch):
     monkeypatch.setattr(backend, "FOLDERS", [])
     [finding] = backend.Gvisor().diagnose()
     assert not finding.ok and finding.fix.endswith("\nsudo apt install runsc")
+
+
+def test_a_runsc_that_is_too_old_is_refused_with_the_fix(monkeypatch, tmp_path):
+    (tmp_path / "runsc").write_text("#!/bin/sh\necho runsc version 0.0~20221219.0\n")
+    (tmp_path / "runsc").chmod(0o755)
+    monkeypatch.setattr(backend, "FOLDERS", [str(tmp_path)])
+    with pytest.raises(Unavailable, match=r"^backend: .* 20221219, .*install release 20230227"):
+        backend.Gvisor().prepare(Policy())
+    assert "20230227 or later" in backend.Gvisor().diagnose()[-1].fix
 
 
 def test_humaneval_passes():

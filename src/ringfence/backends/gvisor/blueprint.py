@@ -10,7 +10,7 @@ from typing import Any
 from ringfence.backends import fork_server, host, interpreter
 from ringfence.backends.blueprint import Blueprint, PlanCache
 from ringfence.backends.box import Box
-from ringfence.backends.gvisor import filters, runsc, statx
+from ringfence.backends.gvisor import filters, runsc
 from ringfence.backends.gvisor.box import GvisorBox
 from ringfence.backends.isolated import Isolation
 from ringfence.backends.launching import MOUNTED_PACKAGE, PACKAGE
@@ -25,7 +25,6 @@ from ringfence.plan.access import resolve_access
 from ringfence.plan.network_config import Needs
 from ringfence.policy import Policy, format_size
 
-_STATX = "/.ringfence/lib/statx.so"
 # Only this package becomes importable, and not the working folder.
 _START = f"""import sys
 sys.path[:] = filter(None, sys.path)
@@ -76,7 +75,7 @@ class GvisorBlueprint(NativeBlueprint):
     def describe(self) -> dict[str, list[str]]:
         most = self._source.limits.memory
         return {
-            "runsc": [" ".join([self._program, *runsc.command(self._program)[1:]])],
+            "runsc": [" ".join([self._program, *self._launch(is_second=False)["argv"][1:]])],
             "memory, with gVisor's own": [format_size(most)] if most else [],
             **super().describe(),
         }
@@ -123,14 +122,18 @@ class GvisorBlueprint(NativeBlueprint):
             "preload": [] if is_second else list(policy.preload),
         }
         read_only = not any(step.kind == "root" and step.writable for step in planned.mounts)
+        mounts = list(runsc.own_mounts(planned.mounts, changing))
         return {
-            "argv": runsc.command(self._program, shares_root=bool(shared) and not read_only),
+            "argv": runsc.command(
+                self._program,
+                shares_root=bool(shared) and not read_only,
+                shares_mounts=any(step.target in changing for step in mounts),
+            ),
             "config": runsc.config(
                 [*python, "-c", _START],
                 interpreter.variables(policy),
                 policy.stack,
-                planned.mounts,
-                changing,
+                mounts,
                 read_only=read_only,
                 seeds=seeds,
             ),
@@ -150,9 +153,10 @@ def refuse_the_impossible(policy: Policy) -> None:
 
 
 def draw(program: str, policy: Policy, needs: Needs, plan_cache: PlanCache) -> Blueprint:
+    runsc.require_release(program)
     user, access = _identity(policy), resolve_access(policy)
     isolation, disk, source = plan_isolation(policy, needs, user, access)
-    isolation = isolation._replace(layout=_adapt(isolation.layout, user, program))
+    isolation = isolation._replace(layout=_adapt(isolation.layout, user))
     granted = frozenset(grant.path for grant in access.grants)
     return plan_cache.obtain(
         policy,
@@ -169,25 +173,20 @@ def _identity(policy: Policy) -> host.Identity:
     return host.identity(True)._replace(name="root", inside=(0, 0))
 
 
-def _adapt(planned: layout.Layout, user: host.Identity, program: str) -> layout.Layout:
+def _adapt(planned: layout.Layout, user: host.Identity) -> layout.Layout:
     """With our own code, and without the host's devices."""
     found = os.stat(PACKAGE)
     owner = (found.st_uid, found.st_gid) if user.switch else None
     root = [step for step in planned.mounts if step.kind == "root"]
     ours = [Mount("bind", MOUNTED_PACKAGE, PACKAGE, owner=owner)]
     ours += [Mount("carry", MOUNTED_PACKAGE, fresh=True)] * len(root)
-    texts, env = {f"{runsc.SEED_POINT}/.keep": ""}, planned.env
-    if os.uname().machine == "x86_64" and 0 < (runsc.released(program) or 0) < statx.FIXED_IN:
-        texts |= {_STATX: os.fsdecode(statx.library()), "/etc/ld.so.preload": f"{_STATX}\n"}
-        if any(step.target == "/etc" for step in planned.mounts):
-            env += (("LD_PRELOAD", _STATX),)
-    ours += [Mount("text", path, text, folder=False) for path, text in texts.items()]
+    ours.append(Mount("text", f"{runsc.SEED_POINT}/.keep", "", folder=False))
     rest = [
         step
         for step in planned.mounts
         if step.kind != "root" and (step.target == "/dev/shm" or not within(step.target, "/dev"))
     ]
-    return planned._replace(mounts=(*root, *ours, *rest), env=env)
+    return planned._replace(mounts=(*root, *ours, *rest))
 
 
 def _with_gvisors_own(limits: Limits) -> Limits:

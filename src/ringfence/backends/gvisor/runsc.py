@@ -16,10 +16,16 @@ from ringfence.guest import HOSTNAME
 from ringfence.linux.mounts import STAGE, Mount
 from ringfence.paths import within
 
+OLDEST_RELEASE = 20230227
+"""Before it, gVisor's `statx` refuses AT_NO_AUTOMOUNT, which coreutils 9.1 passes."""
 SEED_POINT = "/.ringfence/seed"
 # The guest's, on gVisor's kernel, until it has set the sandbox up.
 _CAPABILITIES = "SYS_ADMIN NET_ADMIN NET_BIND_SERVICE SETPCAP CHOWN FOWNER"
 _STORAGE = ("scratch", "overlay", "workdir", "bind")
+_UPGRADE = (
+    f"Install a static runsc, of release {OLDEST_RELEASE} or later: Debian 13's, or gVisor's own "
+    "from https://gvisor.dev/docs/user_guide/install/"
+)
 _MOST_FILES = 1 << 20
 _UNLIMITED = 2**64 - 1
 
@@ -33,17 +39,26 @@ def _ask(program: str, question: str) -> bytes:
     return said.stdout + said.stderr
 
 
-def released(program: str) -> int | None:
-    """Its date, as in 20221219, if it has one."""
+def require_release(program: str) -> None:
+    """Raise `Unavailable` if runsc is too old. A build whose version has no date is accepted."""
     found = re.search(rb"20\d{6}", _ask(program, "--version"))
-    return int(found[0]) if found else None
+    if found and int(found[0]) < OLDEST_RELEASE:
+        raise Unavailable(
+            f"backend: {program} is release {int(found[0])}, on which `ls -l` and `stat` fail; "
+            f"install release {OLDEST_RELEASE} or later, such as Debian 13's or gVisor's own"
+        )
 
 
 def platform(program: str) -> str:
     return "systrap" if b"systrap" in _ask(program, "flags") else "ptrace"
 
 
-def command(program: str, *, shares_root: bool = False) -> list[str]:
+def command(program: str, *, shares_root: bool, shares_mounts: bool) -> list[str]:
+    """The flags say whether something outside may write the root, or any of the other mounts.
+
+    gVisor caches only what is not shared. Its per-mount hints can't say which mounts those are:
+    from release 20230517 a hint also puts an overlay on the mount, which keeps writes inside.
+    """
     known = _ask(program, "flags")
     # Newer ones would put an overlay of their own on the root, and give the kernel its files.
     newer = {"overlay2": "none", "directfs": "false"}
@@ -56,6 +71,7 @@ def command(program: str, *, shares_root: bool = False) -> list[str]:
         "--ignore-cgroups",  # It is in ours from its first instruction.
         *(f"--{name}={to}" for name, to in newer.items() if f"-{name}".encode() in known),
         *["--file-access=shared"] * shares_root,
+        f"--file-access-mounts={'shared' if shares_mounts else 'exclusive'}",
         *("run", "--bundle=/", "sandbox"),
     ]
 
@@ -65,18 +81,10 @@ def config(
     env: dict[str, str],
     stack: int | None,
     mounts: Iterable[Mount],
-    changing: Collection[str],
     *,
     read_only: bool,
     seeds: bool,
 ) -> bytes:
-    """`changing` are the targets that something else may write, so gVisor mustn't cache them."""
-    own = list(_own_mounts(mounts, changing))
-    hints: dict[str, str] = {}
-    for number, step in enumerate(own):
-        if step.target not in changing:
-            hint = {"source": ROOT + step.target, "type": "bind", "share": "container"}
-            hints |= {f"dev.gvisor.spec.mount.m{number}.{key}": hint[key] for key in hint}
     size = max(stack, 1 << 20) if stack else _UNLIMITED
     held = [f"CAP_{name}" for name in _CAPABILITIES.split()]
     spec = {
@@ -96,16 +104,15 @@ def config(
             ],
         },
         "mounts": [
-            *(_bind(ROOT + s.target, s.target, s.writable, s.noexec) for s in own),
+            *(_bind(ROOT + s.target, s.target, s.writable, s.noexec) for s in mounts),
             *[_bind(SEED, SEED_POINT, True, True)] * seeds,
         ],
-        "annotations": hints,
         "linux": {},
     }
     return json.dumps(spec, ensure_ascii=False).encode(errors="surrogateescape")
 
 
-def _own_mounts(mounts: Iterable[Mount], changing: Collection[str]) -> Iterator[Mount]:
+def own_mounts(mounts: Iterable[Mount], changing: Collection[str]) -> Iterator[Mount]:
     """Those that gVisor must know of. To it the rest are plain folders, which the host guards."""
     known: list[str] = []
     for step in mounts:
@@ -126,6 +133,6 @@ def advice(problem: str) -> str:
     """The fix, when runsc can't start an empty sandbox."""
     if "ptrace" in problem:
         return "gVisor traces its own children; allow that:\nsudo sysctl kernel.yama.ptrace_scope=1"
-    if "runsc: " in problem and "not permitted" not in problem:
-        return "Install a static runsc, of December 2022 or later:\nsudo apt install runsc"
+    if "is release" in problem or ("runsc: " in problem and "not permitted" not in problem):
+        return _UPGRADE
     return host.namespace_fix(in_full=True)
