@@ -9,9 +9,16 @@ import tempfile
 
 import leftovers
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+# Nothing that Hypothesis decides may depend on the clock, since the machine may be busy.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("seeded")
 
 # A shell's background jobs ignore SIGINT, and the programs that the tests start would inherit that.

@@ -13,6 +13,11 @@ from pathlib import Path
 import pytest
 
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
+_SERVERS = ("guest.fork_server", "boot.py", "ringfence.network")  # in their command lines
+# Firejail makes these on its first run after a boot, whoever starts it, and keeps them.
+_FIREJAILS_OWN = {
+    f"/run/firejail/{name}" for name in ("dbus", "firejail.ro.dir", "firejail.ro.file")
+}
 
 
 def require(*needs):
@@ -97,7 +102,7 @@ def _is_sandboxed(pid):
 def _serves_all_sandboxes(pid, caller):
     """Whether it is the proxy or a fork server, which stay for as long as the caller does."""
     own, its, line = _status("self"), _status(pid), _command_line(pid)
-    if not its or _is_sandboxed(pid) or not ("boot.py" in line or "ringfence.network" in line):
+    if not its or _is_sandboxed(pid) or not any(word in line for word in _SERVERS):
         return False
     return its["PPid"] == [str(caller)] or len(its["NSpid"]) == len(own["NSpid"]) + 1
 
@@ -123,9 +128,8 @@ def snapshot(pid, state_home):
         for child in descendants(pid)
         if not _serves_all_sandboxes(child, pid) and is_running(child)
     }
-    found |= {
-        f"mount {line.split()[4]}" for line in Path("/proc/self/mountinfo").read_text().splitlines()
-    }
+    mounts = {line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()}
+    found |= {f"mount {path}" for path in mounts - _FIREJAILS_OWN}
     found |= {f"scratch {path}" for path in Path(state_home).glob("ringfence/scratch/*/*")}
     for fd in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(OSError):

@@ -2,15 +2,16 @@
 
     pytest --backend landlock tests/sandbox     one back end; the option can be repeated
     pytest --backend all -m shared              every back end, and no test that needs none
+    pytest --backend docker -m shared --share 8  the essential tests, and one in 8 of the others
 
 `basic` and `none` confine nothing, so they get only the tests marked `harmless`. So does `seatbelt`,
 as the others lean on Linux. Most lean on a shell too, so `wasm` gets only those in `cases/wasm.toml`,
 and only when it is named.
+
+RINGFENCE_TEST_ROTATION, a number, picks the share. N numbers in a row give every test its turn.
 """
 
-import collections
 import functools
-import itertools
 import os
 import re
 import shutil
@@ -27,20 +28,20 @@ from ringfence.policy import model
 CONFINING = ("native", "landlock", "bubblewrap", "firejail")
 UNCONFINED = ("basic", "none")
 LINUX = CONFINING + UNCONFINED
-ENGINES = ("docker", "podman", "gvisor", "qemu")  # `.ci/test-NAME` starts each, and names it.
+ENGINES = ("docker", "podman", "gvisor", "qemu")
 SERVED = ("e2b",)  # `conftest.py` starts a `ringfence serve` for it.
-_ESSENTIAL = ("test_verify.py", "test_ordinary.py", "test_privilege.py")
+_ROTATING = LINUX[1:] + ENGINES + SERVED  # The others get all of their tests, whatever the share.
 _WASM_CACHE = os.path.join(state.state_root(), "wasm")  # before the tests get a state folder
-_GAP_FILES = sorted(Path(__file__).parent.glob("cases/gaps*.toml"), key=lambda path: path.stem)
-GAPS = [gap for path in _GAP_FILES for gap in tomllib.loads(path.read_text()).get("gap", [])]
-ON_WASM = set(tomllib.loads((Path(__file__).parent / "cases/wasm.toml").read_text())["tests"])
+_CASES = Path(__file__).parent / "cases"
+ON_WASM = set(tomllib.loads((_CASES / "wasm.toml").read_text())["tests"])
+ESSENTIAL = tomllib.loads((_CASES / "essential.toml").read_text())["essential"]
 
 
 def pytest_addoption(parser):
     help = "run the shared tests on this back end, or on `all` (default: the one that auto picks)"
     parser.addoption("--backend", action="append", default=[], metavar="NAME", help=help)
-    help = "beyond native, run one in N of the shared tests that aren't essential"
-    parser.addoption("--thin", type=int, default=1, metavar="N", help=help)
+    help = "beyond native and wasm, run one in N of the shared tests that aren't essential"
+    parser.addoption("--share", type=int, default=1, metavar="N", help=help)
 
 
 def pytest_configure(config):
@@ -48,7 +49,6 @@ def pytest_configure(config):
         "shared: runs on each back end (set on every test that uses the `backend` fixture)",
         "harmless: can do no harm with no confinement, so it runs on basic and none too",
         "once: needs a sandbox, but of any back end, so it isn't shared",
-        "sampled: its cases vary only the caller's side, so slow back ends get one in four",
         "only(*backends): is about a mechanism that only these back ends have",
     ):
         config.addinivalue_line("markers", line)
@@ -93,56 +93,54 @@ def applies(item, backend):
     return True
 
 
-def is_sampled(item):
-    return item.get_closest_marker("sampled") and backend_of(item) not in (
-        None,
-        "native",
-        "landlock",
-        "wasm",
+def is_essential(item, backend):
+    """Whether the test is in every share."""
+    if item.get_closest_marker("only"):
+        return True
+    if backend not in LINUX and "needs" in item.callspec.params.get("case", ()):
+        return False  # A big program, such as the JVM, takes long on an engine.
+    names = names_of(item) | {item.nodeid.removeprefix("tests/").partition("::")[0]}
+    return any(
+        backend in entry["backends"] and not names.isdisjoint(entry["tests"]) for entry in ESSENTIAL
     )
 
 
-def survives_thinning(item, share):
-    """Each back end gets another part, so that between them they get all."""
-    backend = backend_of(item)
-    if backend not in LINUX[1:] or item.get_closest_marker("only") or item.path.name in _ESSENTIAL:
+def is_in_share(item, backend, share):
+    """Each back end gets another part, so that one run covers many tests between them."""
+    if backend not in _ROTATING or is_essential(item, backend):
         return True
-    if backend == "landlock" and item.path.name == "test_limits.py":
-        return True
-    return (zlib.crc32(item.originalname.encode()) + LINUX.index(backend)) % share == 0
+    rotation = int(os.environ.get("RINGFENCE_TEST_ROTATION", 0))
+    name = max(names_of(item), key=len)
+    return (zlib.crc32(name.encode()) + _ROTATING.index(backend) + rotation) % share == 0
 
 
 def names_of(item):
-    """How `gaps.toml` may name a test: as a whole, or with its parameters."""
+    """How the files in `cases/` may name a test: as a whole, or with its parameters."""
     whole = item.nodeid.removeprefix("tests/").partition("[")[0]
     case = re.sub(f"@{backend_of(item)}-?", "", item.callspec.id).rstrip("-")
     return {whole, f"{whole}[{case}]"}
 
 
-def gap_for(backend, kind, names):
-    """The gap of this back end, for this user, that has one of `names` among its tests or probes."""
-    caller = "root" if os.geteuid() == 0 else "user"
-    for gap in GAPS:
-        is_ours = backend in gap["backends"] and gap.get("caller", caller) == caller
-        if is_ours and not names.isdisjoint(gap.get(kind, ())):
-            return gap
-    return None
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    items[:] = [item for item in items if not (name := backend_of(item)) or applies(item, name)]
-    items[:] = [item for item in items if survives_thinning(item, config.getoption("thin"))]
-    turns = collections.defaultdict(itertools.count)
+    share = config.getoption("share")
     items[:] = [
         item
         for item in items
-        if not is_sampled(item) or next(turns[item.function, backend_of(item)]) % 4 == 0
+        if not (name := backend_of(item))
+        or (applies(item, name) and is_in_share(item, name, share))
     ]
-    for item in items:
-        if (name := backend_of(item)) and (gap := gap_for(name, "tests", names_of(item))):
-            # Strict, so that a gap that has closed must leave the manual.
-            item.add_marker(pytest.mark.xfail(reason=gap["reason"], strict=not gap.get("varies")))
+
+
+def spares_are_wasted(item, backend):
+    """A spare that no test uses is dropped when the test ends, and on some back ends it costs much.
+
+    So a share runs without the pool there, but for the pool's own tests, and for the engines' tests
+    that rotate.
+    """
+    if item.config.getoption("share") == 1 or "pool" in item.nodeid:
+        return False
+    return backend in LINUX[2:] or (backend in ENGINES + SERVED and is_essential(item, backend))
 
 
 def provide_wasm_python():
@@ -179,11 +177,6 @@ def backend(request, monkeypatch):
     if problem := problem_with(name):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(problem)
     monkeypatch.setattr(model, "_DEFAULT", model._DEFAULT.replace(backend=name))
-    if (
-        name in LINUX[2:]
-        and request.config.getoption("thin") > 1
-        and "pool" not in request.node.nodeid
-    ):
-        # Each spare starts an interpreter there, and is dropped when the test ends.
+    if spares_are_wasted(request.node, name):
         monkeypatch.setenv("RINGFENCE_POOL_SIZE", "0")
     return name

@@ -46,10 +46,10 @@ jobs:
       - run: ringfence doctor
       - name: Test everything
         if: matrix.backend == 'native'
-        run: python -m pytest --backend native --ignore tests/hosts --ignore tests/examples/test_humaneval.py --ignore tests/sandbox/test_cpython.py
+        run: python -m pytest -n auto --dist worksteal --backend native --ignore tests/hosts --ignore tests/examples/test_humaneval.py --ignore tests/sandbox/test_cpython.py
       - name: Test the shared cases
         if: matrix.backend == 'landlock'
-        run: python -m pytest --backend landlock -m shared --ignore tests/hosts --ignore tests/examples/test_humaneval.py --ignore tests/sandbox/test_cpython.py
+        run: python -m pytest -n auto --dist worksteal --backend landlock -m shared --ignore tests/hosts --ignore tests/examples/test_humaneval.py --ignore tests/sandbox/test_cpython.py
 
   macos:
     runs-on: macos-15

@@ -19,6 +19,7 @@ HERE = Path(__file__).resolve().parent
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.timing
 def test_on_a_cluster():
     leftovers.require("ray", "unshare", "ip")
     # Ray asks metadata services and probes an outside address, so it gets loopback and no more.

@@ -27,6 +27,10 @@ NEEDS = {
     'language="ts"': "deno",
     "restricted=True": "RestrictedPython",
 }
+# A page with a limit of a few seconds, or a wait for something to start, depends on the clock.
+SHORT_LIMIT = re.compile(
+    r"""(timeout|lifetime|cpu.time)["=: ]+[0-5]\b|sleep[ (]|ringfence verify"""
+)
 # Blocks that follow each other share an interpreter, and each has a file for what it prints.
 INTERPRETER = """
 import os, sys
@@ -107,8 +111,13 @@ def matches(stated, printed):
     return re.fullmatch(pattern, printed.rstrip()) is not None
 
 
+def as_case(page):
+    is_timed = any(block.runs and SHORT_LIMIT.search(block.text) for block in steps_of(page))
+    return pytest.param(page, id=manual.name_of(page), marks=[pytest.mark.timing] * is_timed)
+
+
 @pytest.mark.once
-@pytest.mark.parametrize("page", [p for p in manual.PAGES if steps_of(p)], ids=manual.name_of)
+@pytest.mark.parametrize("page", [as_case(page) for page in manual.PAGES if steps_of(page)])
 def test_the_examples_run_and_print_what_the_page_says(page, backend, tmp_path, monkeypatch):
     steps = steps_of(page)
     text = "".join(block.text for block in steps)

@@ -1,13 +1,16 @@
 """Take each protection of `native` away in turn, and see that a test fails for it.
 
-    sudo python tests/hostile/protections.py [WORD...]      all, or those with a WORD in their name
+    sudo python tests/hostile/protections.py [--share N] [WORD...]
 
-`removals/*.toml` has each one's edit, and the test or `ringfence verify` probe that sees it. That
-must aim only at canaries of its own. The
-edits go to a copy of the source, which covers the real one inside namespaces of this program's own.
-There the root file system is read-only and the only network is loopback.
+It takes all, or those with a WORD in their name. `--share` takes one in N of those, which
+RINGFENCE_TEST_ROTATION picks.
+
+`removals/*.toml` has each one's edit, and the test or `ringfence verify` probe that sees it, which
+must aim only at canaries of its own. The edits go to a copy of the source, which covers the real
+one inside new namespaces. There the root file system is read-only and the only network is loopback.
 """
 
+import argparse
 import importlib.util
 import os
 import shutil
@@ -87,7 +90,7 @@ def write(texts: dict[Path, str]) -> None:
         Path(importlib.util.cache_from_source(path)).unlink(missing_ok=True)
 
 
-def enclose(folder: Path) -> None:
+def isolate(folder: Path) -> None:
     subprocess.run(["mount", "--bind", folder, folder], check=True)
     shutil.copytree(PACKAGE, folder / "source")
     subprocess.run(["mount", "--bind", folder / "source", PACKAGE], check=True)
@@ -96,14 +99,16 @@ def enclose(folder: Path) -> None:
     for name in ("HOME", "TMPDIR"):
         (folder / name).mkdir()
         os.environ[name] = str(folder / name)
-    for name in ("CI", "XDG_STATE_HOME", "XDG_CACHE_HOME"):
+    for name in ("CI", "XDG_STATE_HOME", "XDG_CACHE_HOME", "PYTEST_ADDOPTS"):
         os.environ.pop(name, None)
     os.environ |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "400"}
+    os.environ["RINGFENCE_TEST_RERUNS"] = "0"
 
 
-def inside(folder: Path, words: list[str]) -> int:
-    enclose(folder)
+def inside(folder: Path, words: list[str], share: int) -> int:
+    isolate(folder)
     chosen = [each for each in table() if not words or any(word in each.name for word in words)]
+    chosen = chosen[int(os.environ.get("RINGFENCE_TEST_ROTATION", 0)) % share :: share]
     controls: dict[str, tuple[str, str]] = {}
     missed = 0
     for protection in chosen:
@@ -121,8 +126,13 @@ def inside(folder: Path, words: list[str]) -> int:
 
 
 def main() -> int:
-    if os.getpid() == 1 and sys.argv[1:2] == ["--inside"]:
-        return inside(Path(sys.argv[2]), sys.argv[3:])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--share", type=int, default=1, metavar="N")
+    parser.add_argument("words", nargs="*", metavar="WORD")
+    options = parser.parse_args()
+    if os.getpid() == 1 and options.inside:
+        return inside(options.inside, options.words, options.share)
     if os.geteuid():
         sys.exit("run it as root: some of the protections are a root caller's")
     with tempfile.TemporaryDirectory(prefix="without-") as folder:

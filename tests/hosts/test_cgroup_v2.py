@@ -1,5 +1,6 @@
 """Cgroup v2, systemd and AppArmor, which most users have. It takes one boot of each kernel."""
 
+import itertools
 import json
 import shlex
 import sys
@@ -23,7 +24,8 @@ ALONE = [sys.executable, str(HERE / "placement.py")]
 UNDER_A_SHELL = ["sh", "-ec", shlex.join(ALONE) + "; true"]
 IN_A_TERMINAL = ["systemd-run", "--quiet", "--user", "--scope"]
 SUITE = [
-    *("env", "CI=1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", sys.executable, "-m", "pytest"),
+    *("env", "CI=1", "RINGFENCE_TEST_RERUNS=0"),
+    *("PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", sys.executable, "-m", "pytest"),
     *(
         "-q",
         "--tb=short",
@@ -37,7 +39,7 @@ SUITE = [
 BACKENDS = ("native", "landlock")
 # These measure a speed, or are slow under emulation and rest on no part of the kernel.
 SKIPPED = [
-    *verdict.TIMED,
+    *verdict.RATES,
     *("limits.fork_bomb", "limits.stack", "limits.output", "network.host_header", "network.secret"),
     *("the user has a name*", "a slow thread*", "a character split*", "no wrapper*"),
 ]
@@ -126,6 +128,14 @@ def test_the_probes_and_the_ordinary_cases_pass(guest, kernel, who, name):
     report = verdict.parse(guest(who, kernel))
     assert verdict.faults(report, name) == {}
     assert report[name]["enforced"]["memory"] == report[name]["enforced"]["processes"] == "cgroup"
+
+
+@pytest.mark.timing
+def test_the_limits_that_take_time_hold(guest):
+    """One test for all, since a rerun boots the guests again."""
+    for kernel, who, name in itertools.product(vm.KERNELS, ["root", "user"], BACKENDS):
+        report = verdict.parse(guest(who, kernel))
+        assert verdict.faults(report, name, timing=True) == {}, (kernel, who, name)
 
 
 @on_each_kernel

@@ -65,6 +65,11 @@ def test_the_probes_and_the_ordinary_cases_pass(report):
     assert verdict.faults(report, "landlock") == {}
 
 
+@pytest.mark.timing
+def test_the_limits_that_take_time_hold(report):
+    assert verdict.faults(report, "landlock", timing=True) == {}
+
+
 def test_doctor_is_ready_and_has_the_fix_for_native(report_of, place):
     report = report_of(*DOCTOR)
     assert (report["ok"], report["auto"]) == (True, "landlock")

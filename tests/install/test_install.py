@@ -15,6 +15,7 @@ from pathlib import Path
 
 import leftovers
 import pytest
+from hosts import verdict
 
 ROOT = Path(__file__).parents[2]
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -59,7 +60,7 @@ class User:
 @pytest.fixture(scope="module")
 def shared():
     """A folder with a git repository of the sources, a wheel built from it, and the installers."""
-    leftovers.require("git", "pipx", "uv")
+    verdict.require(leftovers.missing("git", "pipx", "uv"))
     with tempfile.TemporaryDirectory(prefix="ringfence-install-") as name:
         top = Path(name).resolve()
         top.chmod(0o755)

@@ -40,11 +40,13 @@ def outcomes(framework, tmp_path):
 
 
 @pytest.mark.timeout(300)  # It is 63 tests, and the self-check sleeps for 16 s.
+@pytest.mark.timing
 def test_the_provider_passes_inspects_self_check_and_our_own(tmp_path):
     require("inspect_ai", "pytest_asyncio", "ps")
     assert outcomes("inspect", tmp_path)["inspect_self_check"] == [47, 3]
 
 
+@pytest.mark.timing
 def test_the_back_end_passes_langchains_standard_tests_and_our_own(tmp_path):
     require("deepagents", "langchain_tests")
     assert outcomes("deepagents", tmp_path)["deepagents_standard"] == [79, 7]

@@ -75,6 +75,7 @@ def inside(names):
     return json.loads(result.files["outcomes.json"])
 
 
+@pytest.mark.timing
 def test_what_passes_outside_passes_inside(tmp_path):
     probe = [PYTHON, "-I", "-c", "import test.test_os"]
     if (

@@ -10,6 +10,8 @@ pytestmark = pytest.mark.usefixtures("backend")
 MIB = 1 << 20
 HOLD = "import time; x = b'x' * ({} << 20); time.sleep(0.5); print('held')"
 SPIN = "import time\nwhile time.process_time() < {}: pass"
+# `basic` counts processes by sampling, so it sees only an excess that lasts.
+UNTIL_SAMPLED = {"basic": 1}
 FORK = """
 import os, time
 for _ in range({}):
@@ -20,6 +22,7 @@ print('forked')
 
 
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_a_timeout_keeps_pythons_output():
     result = ringfence.run_code("import time; print('a', end=''); time.sleep(20)", timeout=1)
     assert (result.reason, result.stdout, result.signal) == ("timeout", "a", signal.SIGKILL)
@@ -31,6 +34,7 @@ def test_a_timeout_keeps_pythons_output():
 
 
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_cpu_time_counts_the_whole_tree_and_no_waiting():
     assert ringfence.run("sleep 0.6", cpu_time=0.3).ok
     command = f"for i in 1 2 3 4 5 6; do python -c '{SPIN.format(0.2)}'; done"
@@ -41,6 +45,7 @@ def test_cpu_time_counts_the_whole_tree_and_no_waiting():
 
 
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_cpu_time_counts_children_that_nobody_waits_for():
     code = f"""
 import os, signal, time
@@ -54,12 +59,14 @@ for _ in range(40):
 
 
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_cpus_is_a_share_of_the_clock():
     result = ringfence.run_code(SPIN.format(0.4), cpus=0.25)
     assert result.ok and result.usage.cpu_time / result.usage.wall_time < 0.4
 
 
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_memory():
     allowed = ringfence.run_code(HOLD.format(100))
     assert allowed.ok and 99 * MIB < allowed.usage.peak_memory < 130 * MIB
@@ -69,6 +76,7 @@ def test_memory():
 
 
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_memory_is_for_the_whole_tree():
     command = f'for i in 1 2 3 4; do python -c "{HOLD.format(40).replace("0.5", "2")}" & done; wait'
     assert ringfence.run(command).ok
@@ -76,18 +84,21 @@ def test_memory_is_for_the_whole_tree():
 
 
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_shared_pages_count_once():
     code = "x = b'x' * (60 << 20)\n" + FORK.format(6) + "time.sleep(0.3)"
     assert ringfence.run_code(code, memory="128MiB").ok
 
 
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_memory_in_a_file_with_no_name_counts():
     code = "import os, time\nf = os.memfd_create('a')\nfor _ in range(100): os.write(f, bytes(1 << 20))\ntime.sleep(1)"
     assert ringfence.run_code(code).ok
     assert ringfence.run_code(code, memory="64MiB").reason == "memory"
 
 
+@pytest.mark.timing
 def test_files_do_not_count_as_memory():
     assert ringfence.run("head -c 200M /dev/zero > a", memory="64MiB", disk="300MiB").ok
     code = "import time; open('a', 'wb').write(bytes(90 << 20)); time.sleep(0.3)\n" + HOLD.format(
@@ -106,6 +117,7 @@ def test_files_do_not_count_as_memory():
     ],
     ids=["one file", "every folder", "deleted files"],
 )
+@pytest.mark.timing
 def test_disk(command, memory):
     assert ringfence.run(command, disk="60MiB", memory=memory).ok
     stopped = ringfence.run(command, disk="16MiB", memory=memory)
@@ -113,6 +125,7 @@ def test_disk(command, memory):
 
 
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_disk_holds_in_the_hosts_own_folders(tmp_path):
     (tmp_path / "old").write_bytes(bytes(30 * MIB))
     fields = {"workspace": tmp_path, "workspace_mode": "write", "disk": "16MiB"}
@@ -122,6 +135,7 @@ def test_disk_holds_in_the_hosts_own_folders(tmp_path):
     assert len(list(tmp_path.iterdir())) < 100
 
 
+@pytest.mark.timing
 def test_a_refusal_that_the_program_survives_is_no_failure():
     assert ringfence.run("head -c 9M /dev/zero > a; rm a", disk="4MiB").ok
     code = "try:" + FORK.format(20).replace("\n", "\n ") + "\nexcept OSError: print('coped')"
@@ -135,6 +149,7 @@ def test_a_program_cannot_talk_its_way_into_a_reason():
 
 
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_disk_rate():
     result = ringfence.run("head -c 6M /dev/zero > a", disk_rate="4MiB")
     assert result.ok and result.usage.wall_time > 1
@@ -144,15 +159,19 @@ def test_disk_rate():
 
 
 @pytest.mark.harmless
-def test_processes_is_exact_and_leaves_out_our_own():
-    assert ringfence.run_code(FORK.format(7), processes=8).stdout == "forked\n"
-    stopped = ringfence.run_code(FORK.format(8), processes=8)
+@pytest.mark.timing
+def test_processes_is_exact_and_leaves_out_our_own(backend):
+    code = FORK + f"time.sleep({UNTIL_SAMPLED.get(backend, 0)})"
+    assert ringfence.run_code(code.format(7), processes=8).stdout == "forked\n"
+    stopped = ringfence.run_code(code.format(8), processes=8)
     assert stopped.reason == "processes" and "`processes`" in stopped.message
 
 
 @pytest.mark.harmless
-def test_threads_count_as_processes():
-    code = "import threading; threading.Thread(target=print).start()"
+@pytest.mark.timing
+def test_threads_count_as_processes(backend):
+    seconds = UNTIL_SAMPLED.get(backend, 0)
+    code = f"import threading, time; threading.Thread(target=time.sleep, args=[{seconds}]).start()"
     assert ringfence.run_code(code, processes=2).ok
     assert ringfence.run_code(code, processes=1).reason == "processes"
     assert ringfence.run_code("1 / 0", processes=1).reason == "exited"
@@ -172,6 +191,7 @@ while time.time() < end:
     ids=["shell", "python"],
 )
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_a_fork_bomb_is_ended(command):
     assert ringfence.run(command, timeout=5, processes=64).reason == "processes"
 
@@ -209,6 +229,7 @@ def test_truncate_keeps_head_and_tail_and_lets_it_finish():
 
 
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_lifetime():
     with Sandbox(lifetime=1) as box:
         assert box.run("echo a; sleep 20").reason == "lifetime"
@@ -227,6 +248,7 @@ def test_lifetime():
         ("cpu_time", 1, f"python -c '{SPIN.format(5)}'"),
     ],
 )
+@pytest.mark.timing
 def test_a_warning_comes_once_at_80_percent(limit, most, command):
     events = []
     with Sandbox(on_event=events.append, **{limit: most}) as box:
@@ -238,6 +260,7 @@ def test_a_warning_comes_once_at_80_percent(limit, most, command):
     assert event.data["current"] >= 0.8 * most
 
 
+@pytest.mark.timing
 def test_disk_rate_holds_for_a_script_that_ends_at_once():
     result = ringfence.run_code("open('a', 'wb').write(bytes(6 << 20))", disk_rate="4MiB")
     assert result.ok and result.usage.wall_time > 1

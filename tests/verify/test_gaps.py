@@ -4,7 +4,7 @@ Run this file to rewrite those parts of it.
 """
 
 import re
-import runpy
+import sys
 from itertools import groupby
 from pathlib import Path
 
@@ -13,10 +13,14 @@ from ringfence.verify import admission
 from ringfence.verify.table import PROBES
 
 TESTS = Path(__file__).parents[1]
+sys.path.append(str(TESTS))  # For when this file runs as a script.
+
+import matrix  # noqa: E402
+from gaps import GAPS, listed_probes, listed_tests  # noqa: E402
+
 PAGE = TESTS.parent / "docs/reference/backends.md"
 GENERATED = re.compile(r"(?s)(?<=<!-- generated -->\n)(?:(?!<!-- end generated -->).)*")
-MATRIX = runpy.run_path(str(TESTS / "matrix.py"))  # As a script, this file can't import it.
-GAPS, BACKENDS = MATRIX["GAPS"], MATRIX["LINUX"] + MATRIX["ENGINES"] + ("wasm", *MATRIX["SERVED"])
+BACKENDS = (*matrix.LINUX, *matrix.ENGINES, "wasm", *matrix.SERVED)
 NUMBERED = list(enumerate(GAPS, 1))
 GROUPS = {name: list(some) for name, some in groupby(PROBES, lambda p: p.name.partition(".")[0])}
 
@@ -47,7 +51,7 @@ SUITES = {
     "Files and privilege": ["backends/", "verify/"],
     "Network": ["network/"],
 }
-NEED_A_WALL = ("Files and privilege", "Network")
+NEED_CONFINEMENT = ("Files and privilege", "Network")
 
 
 def suite_of(test):
@@ -86,7 +90,7 @@ def overview():
 def verdict(gap):
     if gap.get("absent"):
         return "have nothing to try"
-    if gap.get("varies"):
+    if "timing" in gap:
         return "can fail"
     if gap["outcome"] == "failed":
         return "**fail**"
@@ -97,9 +101,11 @@ def probe_cell(probes, backend):
     names = {probe.name for probe in probes}
     if backend not in BACKENDS:
         usable = [p for p in probes if not p.alone and not (p.linux_only and backend == "seatbelt")]
-        tried = sum(probe.name.startswith(admission._WALL + admission._LIMITS) for probe in usable)
+        tried = sum(
+            probe.name.startswith(admission.CONFINEMENT + admission.LIMITS) for probe in usable
+        )
         return f"{tried} of {len(names)}, at first use" if tried else "not run"
-    gaps = {n: names & set(g.get("probes", ())) for n, g in NUMBERED if backend in g["backends"]}
+    gaps = {n: names & set(listed_probes(g)) for n, g in NUMBERED if backend in g["backends"]}
     if not (missed := set().union(*gaps.values())):
         return "all"
     numbers = ", ".join(str(number) for number, some in gaps.items() if some)
@@ -107,18 +113,18 @@ def probe_cell(probes, backend):
 
 
 def suite_cell(suite, backend):
-    if backend not in BACKENDS or (backend in MATRIX["UNCONFINED"] and suite in NEED_A_WALL):
+    if backend not in BACKENDS or (backend in matrix.UNCONFINED and suite in NEED_CONFINEMENT):
         return "not run"
     numbers = [
         str(number)
         for number, gap in NUMBERED
-        if backend in gap["backends"] and suite in map(suite_of, gap.get("tests", ()))
+        if backend in gap["backends"] and suite in map(suite_of, listed_tests(gap))
     ]
     if backend == "wasm":
-        if suite not in map(suite_of, MATRIX["ON_WASM"]):
+        if suite not in map(suite_of, matrix.ON_WASM):
             return "not run"
         return f"a few, but ({', '.join(numbers)})" if numbers else "a few"
-    if backend in MATRIX["SERVED"]:
+    if backend in matrix.SERVED:
         return f"a sample, but ({', '.join(numbers)})" if numbers else "a sample"
     return f"all but ({', '.join(numbers)})" if numbers else "all"
 
@@ -129,7 +135,7 @@ def note(number, gap):
         gap.get("caller"), ""
     )
     line = f"{number}. {names}{who}: {gap['reason']}"
-    if probes := ", ".join(f"`{name}`" for name in gap.get("probes", ())):
+    if probes := ", ".join(f"`{name}`" for name in listed_probes(gap)):
         line += f"\n    Probes that {verdict(gap)}: {probes}."
     return line
 
@@ -166,17 +172,32 @@ def test_the_page_has_every_back_end():
 def test_the_lists_name_what_exists():
     for gap in GAPS:
         assert set(gap["backends"]) <= set(BACKENDS)
-        assert set(gap.get("probes", ())) <= {probe.name for probe in PROBES}
-    for test in [*MATRIX["ON_WASM"], *(test for gap in GAPS for test in gap.get("tests", ()))]:
+        assert set(listed_probes(gap)) <= {probe.name for probe in PROBES}
+    tests = [*matrix.ON_WASM, *(test for gap in GAPS for test in listed_tests(gap))]
+    for test in [*tests, *(test for entry in matrix.ESSENTIAL for test in entry["tests"])]:
         file, _, name = test.partition("[")[0].partition("::")
-        assert f"def {name}(" in (TESTS / file).read_text(), test
+        assert f"def {name}{'(' if name else ''}" in (TESTS / file).read_text(), test
+
+
+def test_each_gap_says_exactly_how_its_tests_end():
+    keys = {"backends", "caller", "reason", "probes", "outcome", "absent", "if_root_is_kept"}
+    keys |= {"refusal", "refused", "refuses_any_test", "fails", "timing"}
+    for gap in GAPS:
+        assert set(gap) <= keys
+        assert ("refusal" in gap) == ("refused" in gap)
+        patterns = [gap["refusal"]] if "refusal" in gap else []
+        for failure in gap.get("fails", {}).values():
+            exception, _, pattern = failure.partition(": ")
+            assert exception.isidentifier(), failure
+            patterns.append(pattern)
+        assert not any(re.search(pattern, "anything") for pattern in patterns), gap
 
 
 def test_native_has_no_gap_and_landlock_none_in_an_ordinary_case_or_a_limit():
     for gap in GAPS:
         assert "native" not in gap["backends"]
         if "landlock" in gap["backends"]:
-            for name in (*gap.get("tests", ()), *gap.get("probes", ())):
+            for name in (*listed_tests(gap), *listed_probes(gap)):
                 assert not re.search(r"test_ordinary\.py|test_limits\.py|^limits\.", name)
 
 

@@ -5,12 +5,16 @@ import sys
 import tempfile
 import types
 
+import gaps
 import matrix
 import pytest
+from hosts.verdict import TIMING
 
+import ringfence
 from ringfence import Policy
 from ringfence.verify import verify
 from ringfence.verify.host import VARIABLE
+from ringfence.verify.privilege import keeps_root
 from ringfence.verify.table import PROBES, Probe
 from ringfence.verify.wasm import table as wasm
 
@@ -24,18 +28,53 @@ MAY_BE_UNTESTED = {
 }
 
 
-def command(*flags):
-    argv = [sys.executable, "-m", "ringfence", "verify", *flags]
+# The real command, with only the probes that are named in its first argument.
+WITH_FEWER_PROBES = """
+import dataclasses, sys, ringfence.cli, ringfence.verify
+from ringfence.verify.wasm.table import PROBES
+names = sys.argv.pop(1).split()
+probes = [dataclasses.replace(p, alone=p.alone or {alone}) for p in PROBES if p.name in names]
+ringfence.verify.verify.__defaults__ = (probes,)
+ringfence.cli.main()
+"""
+
+
+def command(probes, *flags, alone=False):
+    names = " ".join(probe.name for probe in probes)
+    argv = [sys.executable, "-c", WITH_FEWER_PROBES.format(alone=alone), names, "verify", *flags]
     return subprocess.run(argv, capture_output=True, text=True)
 
 
+def listed_outcome(name, backend):
+    for gap in gaps.gaps_of(backend):
+        if name in gap.get("probes", ()) and (
+            not gap.get("if_root_is_kept") or keeps_root(ringfence.run(["true"]).enforced)
+        ):
+            return gap["outcome"]
+    return "passed"
+
+
 def is_as_listed(probe, backend):
-    gap = matrix.gap_for(backend, "probes", {probe["name"]})
     if probe["status"] == "untested":
         return probe["name"] in MAY_BE_UNTESTED
-    if probe["status"] == "passed":
-        return not gap or gap.get("varies", False)
-    return bool(gap) and probe["status"] == gap["outcome"]
+    return probe["status"] == listed_outcome(probe["name"], backend)
+
+
+def report_of(done):
+    assert done.stdout, done.stderr
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["ok"]) == ((1, False) if report["failed"] else (0, True))
+    return report
+
+
+def require_listed_outcomes(backend, timing):
+    probes = wasm.PROBES if backend == "wasm" else PROBES
+    probes = [probe for probe in probes if (probe.name in TIMING) == timing]
+    report = report_of(command(probes, "--json", "--backend", backend, alone=timing))
+    assert sorted(probe["name"] for probe in report["probes"]) == sorted(p.name for p in probes)
+    unlisted = [str(probe) for probe in report["probes"] if not is_as_listed(probe, backend)]
+    assert not unlisted, "\n".join(unlisted)
+    assert report["backend"] == backend and (report["ok"] or backend in matrix.UNCONFINED)
 
 
 def outcome_of(probe, policy):
@@ -47,21 +86,26 @@ def outcome_of(probe, policy):
 
 @pytest.mark.harmless
 def test_every_protection_holds_but_for_the_listed_gaps(backend):
-    done = command("--json", "--backend", backend)
-    report = json.loads(done.stdout)
+    require_listed_outcomes(backend, timing=False)
+
+
+@pytest.mark.timing
+@pytest.mark.harmless
+def test_every_limit_that_takes_time_holds_but_for_the_listed_gaps(backend):
+    require_listed_outcomes(backend, timing=True)
+
+
+@pytest.mark.only("native", "wasm")
+def test_the_command_reports_every_probe_in_order(backend):
+    argv = [sys.executable, "-m", "ringfence", "verify", "--json", "--backend", backend]
+    report = report_of(subprocess.run(argv, capture_output=True, text=True))
     expected = sorted(wasm.PROBES if backend == "wasm" else PROBES, key=lambda probe: probe.alone)
     assert [probe["name"] for probe in report["probes"]] == [probe.name for probe in expected]
-    unlisted = [str(probe) for probe in report["probes"] if not is_as_listed(probe, backend)]
-    assert not unlisted, "\n".join(unlisted)
-    assert (done.returncode, report["ok"]) == ((1, False) if report["failed"] else (0, True))
-    assert report["backend"] == backend and (report["ok"] or backend in matrix.UNCONFINED)
 
 
 @pytest.mark.once
 def test_a_hole_shows_in_the_table_and_the_exit_status():
-    few = "import ringfence.verify.table as t, ringfence.verify as v; v.verify.__defaults__ = ([p for p in t.PROBES if 'host.' in p.name],)"
-    argv = [sys.executable, "-c", f"{few}; from ringfence.cli import main; main()", "verify"]
-    done = subprocess.run([*argv, "--pass-env", VARIABLE], capture_output=True, text=True)
+    done = command([probe for probe in PROBES if "host." in probe.name], "--pass-env", VARIABLE)
     assert done.returncode == 1
     assert ["failed", "host.environment"] in [line.split()[:2] for line in done.stdout.split("\n")]
 

@@ -121,6 +121,7 @@ print(hasattr(builtins, "left"), repr(sys.stdin.read()), found)"""
     assert ringfence.run_code(look, WASM, stdin="new").stdout == "False 'new' [[], [], []]\n"
 
 
+@pytest.mark.timing
 def test_cells_keep_their_state_through_a_timeout():
     with Sandbox(WASM) as box:
         box.run_cell("import time; x = 41").check()

@@ -25,6 +25,7 @@ FILL = "for n in range(200): open(f'{n}', 'wb').write(bytes(1 << 20))"
         ("import time; time.sleep(20)", "lifetime", 0.3, "lifetime"),
     ],
 )
+@pytest.mark.timing
 def test_a_limit_ends_the_run_and_names_its_field(code, field, value, reason):
     result = ringfence.run_code(f"print('before')\n{code}", WASM, **{field: value})
     assert result.reason == reason
@@ -33,6 +34,7 @@ def test_a_limit_ends_the_run_and_names_its_field(code, field, value, reason):
     assert result.usage.wall_time < 10
 
 
+@pytest.mark.timing
 def test_deleted_files_count_toward_disk():
     code = """import os, time
 held = [open(f"{n}", "wb") for n in range(20)]
@@ -43,6 +45,7 @@ time.sleep(10)"""
     assert ringfence.run_code(code, WASM, disk="4MiB").reason == "disk"
 
 
+@pytest.mark.timing
 def test_a_program_that_waits_for_input_is_ended_and_the_sandbox_goes_on():
     with Sandbox(WASM) as box:
         assert box.spawn(["python", "-c", "input()"], timeout=0.2).wait().reason == "timeout"
@@ -79,6 +82,7 @@ def test_open_files_are_limited():
 @pytest.mark.parametrize(
     ("limit", "reason"), [({"timeout": 0.1}, "timeout"), ({"memory": "8MiB"}, "memory")]
 )
+@pytest.mark.timing
 def test_compiling_is_under_the_limits(limit, reason):
     import wasmtime
 
@@ -89,6 +93,7 @@ def test_compiling_is_under_the_limits(limit, reason):
     assert ringfence.run(["slow.wasm"], WASM, files=files, **limit).reason == reason
 
 
+@pytest.mark.timing
 def test_usage_is_the_runs_own():
     with Sandbox(WASM) as box:
         busy = box.run_code("x = b'x' * (40 << 20)\nfor _ in range(10**6): pass").usage
@@ -107,6 +112,7 @@ def test_keeping_a_compiled_module_is_outside_the_disk_limit(tmp_path):
     assert ringfence.run([module.as_posix()], WASM, read=[tmp_path], disk="1MiB").ok
 
 
+@pytest.mark.timing
 def test_the_first_build_takes_nothing_from_the_lifetime(monkeypatch):
     from ringfence.backends.wasm.workers import Stock
 

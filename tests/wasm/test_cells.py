@@ -33,6 +33,7 @@ def test_cells_keep_state_and_give_values_errors_and_displays(box):
         "import re; re.match('(a+)+$', 'a' * 27 + 'b')",
     ],
 )
+@pytest.mark.timing
 def test_a_timeout_interrupts_a_cell_and_keeps_its_state(box, code):
     assert box.run_cell(code, timeout=0.2).reason == "timeout"
     assert box.run_cell("import time; time.sleep(0.01); kept").value == "41"

@@ -158,7 +158,7 @@ def test_the_memory_cap_is_told_from_other_failures(code):
 
 
 def test_every_humaneval_reference_solution_passes():
-    if not DATA.exists() and not os.environ.get("CI"):
+    if not DATA.exists():
         pytest.skip("set HUMANEVAL to the path of HumanEval.jsonl.gz")
     program = "{prompt}{canonical_solution}\n{test}\ncheck({entry_point})\nprint('checked')"
     with gzip.open(DATA) as lines:

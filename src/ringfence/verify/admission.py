@@ -1,4 +1,7 @@
-"""The program that `seatbelt` and `firecracker` run before their first sandbox on a host."""
+"""The probes that `seatbelt` and `firecracker` must pass before their first sandbox on a host.
+
+`backends.admission` runs `main` in a new process, and reads "passed" or the failures from it.
+"""
 
 import os
 import sys
@@ -10,18 +13,18 @@ from ringfence.policy import Policy
 from ringfence.verify import Outcome, verify
 from ringfence.verify.table import PROBES
 
-_FIRST = ("files.read",)  # With no wall at all, there is no need to try the rest.
-_WALL = ("files.", "host.", "network.", "persistence.")
-_LIMITS = tuple(f"limits.{name}" for name in "timeout cpu_time memory processes disk".split())
+_FIRST = ("files.read",)  # With no isolation at all, there is no need to try the rest.
+CONFINEMENT = ("files.", "host.", "network.", "persistence.")
+LIMITS = tuple(f"limits.{name}" for name in "timeout cpu_time memory processes disk".split())
 
 
 def main(backend: str) -> None:
     admission.on_trial = backend
     try:
-        failures = _failures(_FIRST) or _failures(_WALL)
+        failures = _failures(_FIRST) or _failures(CONFINEMENT)
         if not failures:
             # On a busy host the monitor can miss a probe's short peak, so each gets a second try.
-            failures = [again for each in _failures(_LIMITS) for again in _failures((each.name,))]
+            failures = [again for each in _failures(LIMITS) for again in _failures((each.name,))]
     except RingfenceError as error:
         _fail(str(error))
     if failures:
@@ -30,7 +33,7 @@ def main(backend: str) -> None:
 
 
 def _failures(starts: tuple[str, ...]) -> list[Outcome]:
-    """Of the probes whose names start so. One whose control fails has shown nothing, and counts."""
+    """Run the probes with these prefixes. An untested probe has shown nothing, so it fails too."""
     policy = Policy(backend=admission.on_trial)
     probes = [probe for probe in PROBES if probe.name.startswith(starts) and not probe.alone]
     if policy.backend == "seatbelt":
