@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ringfence import Busy, Denied, Gate, PolicyError
-from ringfence.gate.rates import SLICES, Rate
+from ringfence.gate.limits import SLICES, Rate
 
 
 def works(gate, grant, name="store"):

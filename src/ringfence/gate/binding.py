@@ -7,7 +7,7 @@ from typing import Any
 from ringfence.errors import PolicyError
 from ringfence.events import Event
 from ringfence.gate import payload
-from ringfence.gate.call import Call, Report, offered, target
+from ringfence.gate.call import Report, ToolCall, offered, target
 from ringfence.gate.grants import Grant
 from ringfence.gate.refusal import Refusal, describe
 from ringfence.gate.running import Blocking, running_loop
@@ -39,7 +39,7 @@ class Binding:
         self._listener = report
         self._gate = gate = grant._table.gate
         self._gates_log = gate._recorder if gate._recorder and gate._recorder.path != log else None
-        self._calls: set[Call] = set()
+        self._calls: set[ToolCall] = set()
         self._runner = Blocking(None if blocking else running_loop())
 
     def answer(self, request: bytes) -> bytes:
@@ -73,7 +73,7 @@ class Binding:
         positional = fields.get("positional", [])
         if not isinstance(positional, list):
             raise payload.invalid("given by position must be a list")
-        call = Call(self._grant, self._mode, self._runner, self._report)
+        call = ToolCall(self._grant, self._mode, self._runner, self._report)
         if self._gates_log:
             self._gates_log.ready()
         self._calls.add(call)

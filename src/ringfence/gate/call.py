@@ -2,35 +2,56 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import json
 import sys
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ringfence.errors import Denied
 from ringfence.events import Request
 from ringfence.gate import payload
+from ringfence.gate.limits import Rate
 from ringfence.gate.refusal import Refusal, describe, presentable
-from ringfence.gate.running import Outcome, Runner
+from ringfence.gate.running import Outcome, Overruns, Runner
 from ringfence.policy.values import format_size, format_time, quote
 
 if TYPE_CHECKING:
     from ringfence.gate.grants import Grant
-    from ringfence.gate.tool import Tool
+    from ringfence.gate.parameters import Parameters
 
 Approve: TypeAlias = Callable[[Request], bool | Awaitable[bool]]
+Check: TypeAlias = Callable[[dict[str, Any]], object]
 Report: TypeAlias = Callable[..., object]
 
 ANSWER_TIME = 300.0
 MAX_OVERRUNS = 16
 
 
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Parameters
+    read_only: bool
+    rate: Rate | None
+    check: Check | None
+    timeout: float
+    max_result: float
+    approval: bool
+    overruns: Overruns = field(default_factory=set)
+
+    def described(self, key: str = "parameters") -> dict[str, Any]:
+        schema = copy.deepcopy(self.parameters.schema)
+        return {"name": self.name, "description": self.description, key: schema}
+
+
 @dataclass(slots=True, eq=False)
-class Call:
+class ToolCall:
     grant: Grant
     mode: str
     runner: Runner

@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from ringfence.errors import Denied, PolicyError
-from ringfence.gate.tool import Check
+from ringfence.gate.call import Check
 from ringfence.policy.values import quote
 
 # No "%", "!" or quotes, with which a local part can route mail onward.

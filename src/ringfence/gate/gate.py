@@ -12,13 +12,12 @@ from typing import Any, TypeVar, overload
 
 from ringfence.errors import Denied, PolicyError
 from ringfence.events import Event
-from ringfence.gate import payload, settings
-from ringfence.gate.call import Approve, Call, offered, target
-from ringfence.gate.grants import Grant, Table
-from ringfence.gate.rates import Rate
+from ringfence.gate import limits, payload
+from ringfence.gate.call import Approve, Check, Tool, ToolCall, offered, target
+from ringfence.gate.grants import Grant, GrantTable
+from ringfence.gate.limits import Rate
 from ringfence.gate.refusal import Refusal
 from ringfence.gate.running import Awaiting, Blocking, Outcome, Runner
-from ringfence.gate.tool import FORMATS, Check, Tool
 from ringfence.policy.values import quote, suggest
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -26,6 +25,18 @@ F = TypeVar("F", bound=Callable[..., Any])
 _NAME = r"[A-Za-z_][A-Za-z0-9_-]{0,63}"  # What every model API accepts.
 _LOGGED = ("name", "target", "fix", "approved", "seconds")
 _logger = logging.getLogger("ringfence")
+
+# How each model API wants a tool described.
+FORMATS: dict[str, Callable[[Tool], dict[str, Any]]] = {
+    "openai": lambda tool: {"type": "function", "function": tool.described()},
+    # This API's strict mode is on unless turned off, and has no optional arguments.
+    "openai-responses": lambda tool: {"type": "function", **tool.described(), "strict": False},
+    "anthropic": lambda tool: tool.described("input_schema"),
+    "mcp": lambda tool: {
+        **tool.described("inputSchema"),
+        "annotations": {"readOnlyHint": tool.read_only},
+    },
+}
 
 
 class Gate:
@@ -44,7 +55,7 @@ class Gate:
         self._approve = approve
         self._on_event = on_event
         self._tools: dict[str, Tool] = {}
-        self._table = Table(self)
+        self._table = GrantTable(self)
         self._recorder = None
         if audit is not None and audit is not False:
             from ringfence.audit import Recorder
@@ -99,8 +110,8 @@ class Gate:
                 read_only=read_only,
                 rate=None if rate is None else Rate(rate),
                 check=check,
-                timeout=settings.seconds("timeout", timeout),
-                max_result=settings.size("max_result", max_result),
+                timeout=limits.seconds("timeout", timeout),
+                max_result=limits.size("max_result", max_result),
                 approval=approval,
             )
             # Replacing one would hand the new function to grants that were made for the old.
@@ -145,7 +156,7 @@ class Gate:
             self._recorder.ready()
         heard = self._recorder or self._on_event or _logger.isEnabledFor(logging.INFO)
         try:
-            call = Call(self._table.find(token), "all", runner, self._report if heard else None)
+            call = ToolCall(self._table.find(token), "all", runner, self._report if heard else None)
             if isinstance(arguments, str | bytes):
                 arguments = payload.parse(arguments or "{}")
             return await call.make(name, {} if arguments is None else arguments, ())

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
+import secrets
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from ringfence.errors import Busy, Denied, PolicyError
-from ringfence.gate import settings, tokens
-from ringfence.gate.rates import Rate
-from ringfence.gate.refusal import Refusal
+from ringfence.gate import limits
+from ringfence.gate.limits import Rate
+from ringfence.gate.refusal import TOKEN_PREFIX, Refusal
 from ringfence.policy.values import format_time, quote, suggest
 
 if TYPE_CHECKING:
+    from ringfence.gate.call import Tool
     from ringfence.gate.gate import Gate
-    from ringfence.gate.tool import Tool
 
 MAX_GRANTS = 100_000
 _FIRST_SWEEP = 256
@@ -30,7 +32,7 @@ class Grant:
 
     def __init__(
         self,
-        table: Table,
+        table: GrantTable,
         parent: Grant | None,
         names: frozenset[str] | None,
         expires: float,
@@ -44,7 +46,7 @@ class Grant:
         self._uses = uses
         self._rate = rate
         self._revoked = False
-        self._token = tokens.new()
+        self._token = TOKEN_PREFIX + secrets.token_urlsafe(32)
 
     @property
     def token(self) -> str:
@@ -95,7 +97,7 @@ class Grant:
             raise Refusal(f"The grant {ending}. Ask for a new one.", _NEW_GRANT)
 
 
-class Table:
+class GrantTable:
     """One gate's grants. One lock covers every count, so a call spends all of them or none."""
 
     def __init__(self, gate: Gate) -> None:
@@ -116,8 +118,8 @@ class Table:
             self,
             parent,
             self._chosen(parent, names),
-            settings.seconds("expires", expires),
-            settings.count("uses", uses),
+            limits.seconds("expires", expires),
+            limits.count("uses", uses),
             None if rate is None else Rate(rate),
         )
         with self.lock:
@@ -127,11 +129,11 @@ class Table:
                 self._sweep()
             if len(self._grants) >= MAX_GRANTS:
                 raise Busy(f"{MAX_GRANTS} grants are live; revoke some, or give them `expires`")
-            self._grants[tokens.digest(grant.token)] = grant
+            self._grants[_digest(grant.token)] = grant
         return grant
 
     def find(self, token: object) -> Grant:
-        if grant := self._grants.get(tokens.digest(token)):
+        if grant := self._grants.get(_digest(token)):
             return grant
         raise Refusal("The token is unknown, or its grant ended. Ask for a new one.", _NEW_GRANT)
 
@@ -140,7 +142,9 @@ class Table:
         with self.lock:
             grant._require_live()
             now = _now()
-            rates = [(link._rate, "the grant") for link in grant._lineage() if link._rate]
+            rates = [
+                (ancestor._rate, "the grant") for ancestor in grant._lineage() if ancestor._rate
+            ]
             if tool.rate:
                 rates.append((tool.rate, "the tool"))
             if rates:
@@ -154,8 +158,8 @@ class Table:
             if spend:
                 for rate, _ in rates:
                     rate.spend(now)
-                for link in grant._lineage():
-                    link._uses -= 1
+                for ancestor in grant._lineage():
+                    ancestor._uses -= 1
 
     def _chosen(self, parent: Grant | None, names: Iterable[str] | None) -> frozenset[str] | None:
         if names is None:
@@ -174,6 +178,13 @@ class Table:
         now = _now()
         self._grants = {key: grant for key, grant in self._grants.items() if not grant._ending(now)}
         self._sweep_at = max(_FIRST_SWEEP, 2 * len(self._grants))
+
+
+def _digest(token: object) -> bytes:
+    """The key that a token is looked up by, so that a look-up's timing says nothing about it."""
+    if not isinstance(token, str):
+        return b""
+    return hashlib.sha256(token[:256].encode(errors="replace")).digest()
 
 
 def _now() -> float:

@@ -4,8 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ringfence.gate import tokens
-from ringfence.gate.refusal import Refusal
+from ringfence.gate.refusal import Refusal, without_tokens
 from ringfence.policy.values import MIB, format_size
 
 MAX_SIZE = MIB
@@ -64,7 +63,7 @@ def encode_values(values: dict[str, Any]) -> bytes:
 
 
 def for_events(text: bytes) -> Any:
-    return json.loads(tokens.masked(text.decode()))
+    return json.loads(without_tokens(text.decode()))
 
 
 def _measure(arguments: object) -> None:

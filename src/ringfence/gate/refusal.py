@@ -1,9 +1,12 @@
 """A refusal on its way out of the gate."""
 
+import re
+
 from ringfence.errors import printable
-from ringfence.gate import tokens
 
 MAX_MESSAGE = 2000
+TOKEN_PREFIX = "rfgrant_"
+_TOKEN = re.compile(TOKEN_PREFIX + "[A-Za-z0-9_-]{1,43}")
 
 
 class Refusal(Exception):
@@ -24,7 +27,11 @@ def describe(error: BaseException) -> str:
 
 def presentable(text: str) -> str:
     """Short, free of tokens and safe for a terminal, though it may quote the caller."""
-    text = tokens.masked(text)
+    text = without_tokens(text)
     if len(text) > MAX_MESSAGE:
         text = text[:MAX_MESSAGE] + "…"
     return printable(text)
+
+
+def without_tokens(text: str) -> str:
+    return _TOKEN.sub("[REDACTED:grant]", text)

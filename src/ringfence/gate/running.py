@@ -10,15 +10,20 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import CancelledError, Future
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from ringfence.gate import threads
+from ringfence.platform import portable
+from ringfence.sandbox.runtime.loop import on_free_thread
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 T = TypeVar("T")
+
+_loop_lock = threading.Lock()
+_loop: AbstractEventLoop | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,10 +89,10 @@ class Blocking(Runner):
 
         here, loop = running_loop(), self._loop
         if loop is None or loop is here or not loop.is_running():
-            loop = threads.own_loop()
+            loop = _own_loop()
         if loop is here:  # An async tool made a sync call, which holds up the gate's loop.
             bounded = Awaiting().finish(pending, seconds)
-            return _wait(threads.start(lambda: asyncio.run(bounded)), seconds)
+            return _wait(_start(lambda: asyncio.run(bounded)), seconds)
         deadline = time.monotonic() + seconds
         future = asyncio.run_coroutine_threadsafe(_settle(pending, deadline), loop)
         try:
@@ -100,7 +105,7 @@ class Blocking(Runner):
     ) -> Outcome | None:
         if seconds == math.inf:
             return attempt(function)
-        future = threads.start(lambda: attempt(function))
+        future = _start(lambda: attempt(function))
         try:
             return _wait(future, seconds)
         finally:
@@ -116,7 +121,7 @@ class Awaiting(Runner):
     ) -> Outcome | None:
         import asyncio
 
-        future = threads.start(lambda: attempt(function))
+        future = _start(lambda: attempt(function))
         try:
             return await _within(asyncio.wrap_future(future), seconds)
         finally:
@@ -172,3 +177,35 @@ def _note_overrun(future: Future[Outcome], overruns: Overruns) -> None:
     if not future.done():
         overruns.add(future)
         future.add_done_callback(overruns.discard)
+
+
+def _start(work: Callable[[], T]) -> Future[T]:
+    """Run `work`, which must not raise, on another thread, with this one's context variables."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+    context = copy_context()
+    results: list[T] = []
+    on_free_thread(
+        lambda: results.append(context.run(work)), then=lambda: future.set_result(results[0])
+    )
+    return future
+
+
+def _own_loop() -> AbstractEventLoop:
+    """The event loop for async tools whose caller has none that is free to run them."""
+    import asyncio
+
+    global _loop
+    with _loop_lock:
+        if _loop is None:
+            _loop = asyncio.new_event_loop()
+            threading.Thread(target=_loop.run_forever, name="ringfence-tools", daemon=True).start()
+        return _loop
+
+
+def _forget_in_child() -> None:
+    global _loop_lock, _loop
+    _loop_lock, _loop = threading.Lock(), None
+
+
+portable.after_fork(_forget_in_child)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import sys
-import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
@@ -88,8 +87,7 @@ class Approver:
         self._conclude: Callable[[bool], None] = conclude
         timer = loop.later(0 if self._closed else ANSWER_TIME, lambda: conclude(False))
         if not self._closed:
-            # A thread of its own: a person may take minutes, and the helpers are few.
-            threading.Thread(target=lambda: conclude(self._call(question[0])), daemon=True).start()
+            loop.on_free_thread(lambda: conclude(self._call(question[0])))
 
     def _call(self, request: Request) -> bool:
         try:

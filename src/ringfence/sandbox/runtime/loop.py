@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import heapq
 import itertools
+import math
 import queue
 import selectors
 import sys
@@ -17,10 +18,15 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import TypeAlias
 
 from ringfence.platform import portable
 
-_IDLE_TIME = 5.0
+Callback: TypeAlias = Callable[[], None]
+_Work: TypeAlias = tuple[Callback, Callback | None]
+_Inbox: TypeAlias = queue.SimpleQueue[_Work]
+
+_IDLE_TIME = 5.0  # seconds until a pool's unused thread ends
 
 
 def guarded(callback: Callable[..., None], *arguments: object) -> None:
@@ -32,36 +38,60 @@ def guarded(callback: Callable[..., None], *arguments: object) -> None:
 
 
 class ThreadPool:
-    def __init__(self, name: str, most: int) -> None:
+    """Runs callbacks on at most `most` threads, which start when needed and end when idle.
+
+    They are daemons, unlike an executor's, so a callback that hangs never delays the process's
+    exit. A forked child starts with an empty pool.
+    """
+
+    def __init__(self, name: str, most: float) -> None:
         self._name, self._most = name, most
         self._reset()
         portable.after_fork(self._reset)
 
     def _reset(self) -> None:
-        self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._guard = threading.Lock()
-        self._threads = self._unfinished = 0
+        self._threads = 0
+        self._idle: list[_Inbox] = []  # The last is used first, so that the others can expire.
+        self._backlog: deque[_Work] = deque()
 
-    def submit(self, callback: Callable[[], None]) -> None:
+    def submit(self, callback: Callback, then: Callback | None = None) -> None:
+        """Run `callback`, and next `then`, which must be brief.
+
+        The thread counts as free before `then`, so a caller that `then` wakes can use it again.
+        """
         with self._guard:
-            if self._threads <= self._unfinished and self._threads < self._most:
-                threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+            if self._idle:
+                inbox = self._idle.pop()
+            elif self._threads < self._most:
+                inbox = queue.SimpleQueue()
+                threading.Thread(
+                    target=self._serve, args=[inbox], name=self._name, daemon=True
+                ).start()
                 self._threads += 1
-            self._unfinished += 1
-            self._work.put(callback)
+            else:
+                return self._backlog.append((callback, then))
+            inbox.put((callback, then))
 
-    def _serve(self) -> None:
+    def _serve(self, inbox: _Inbox) -> None:
         while True:
             try:
-                guarded(self._work.get(timeout=_IDLE_TIME))
+                callback, then = inbox.get(timeout=_IDLE_TIME)
             except queue.Empty:
                 with self._guard:
-                    if self._threads > self._unfinished:
+                    if inbox in self._idle:  # If not, work has just been put in it.
                         self._threads -= 1
-                        return
-            else:
-                with self._guard:
-                    self._unfinished -= 1
+                        return self._idle.remove(inbox)
+                continue
+            guarded(callback)
+            with self._guard:
+                if self._backlog:
+                    inbox.put(self._backlog.popleft())
+                else:
+                    self._idle.append(inbox)
+            if then:
+                guarded(then)
+            del callback, then  # An idle thread must keep nothing alive.
 
 
 _LONGEST_SLEEP = 3600.0
@@ -75,8 +105,8 @@ lock = threading.RLock()
 class Timer:
     __slots__ = ("callback",)
 
-    def __init__(self, callback: Callable[[], None]) -> None:
-        self.callback: Callable[[], None] | None = callback
+    def __init__(self, callback: Callback) -> None:
+        self.callback: Callback | None = callback
 
     def cancel(self) -> None:
         self.callback = None
@@ -86,7 +116,7 @@ class _Loop:
     def __init__(self) -> None:
         self.selector = portable.Selector()
         self.timers: list[tuple[float, int, Timer]] = []
-        self.ready: deque[Callable[[], None]] = deque()
+        self.ready: deque[Callback] = deque()
         self.serial = itertools.count()
         self.wakes_at = 0.0  # when the thread will next look without being woken
         self.dozes_until = 0.0
@@ -157,7 +187,7 @@ def unwatch(fd: int) -> None:
         _current().selector.unregister(fd)
 
 
-def later(seconds: float, callback: Callable[[], None], *, lax: bool = False) -> Timer:
+def later(seconds: float, callback: Callback, *, lax: bool = False) -> Timer:
     """Hold the lock. A `lax` timer may be a few milliseconds late."""
     loop, timer, when = _current(), Timer(callback), time.monotonic() + seconds
     if len(loop.timers) > loop.compact_at:
@@ -180,7 +210,7 @@ def doze() -> None:
     _current().dozes_until = time.monotonic() + _DOZING_TIME
 
 
-def call_soon(callback: Callable[[], None]) -> None:
+def call_soon(callback: Callback) -> None:
     """Do something brief on the loop's thread, without the lock."""
     with lock:
         loop = _current()
@@ -189,7 +219,10 @@ def call_soon(callback: Callable[[], None]) -> None:
 
 
 in_background = ThreadPool("ringfence-helper", most=32).submit
-"""Do something slow on one of a few threads."""
+"""Do ringfence's own slow work on one of a few threads."""
+
+on_free_thread = ThreadPool("ringfence-callback", most=math.inf).submit
+"""Call the user's code, which may block for any time, and so never waits for a busy thread."""
 
 
 def _forget_in_child() -> None:

@@ -1,13 +1,46 @@
-"""A sliding-window rate limit whose memory doesn't grow with the rate or the calls."""
+"""Parses the time, size, count and rate limits of tools and grants, and keeps the rates."""
 
+import math
 import re
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ringfence.errors import PolicyError
-from ringfence.policy.values import parse_time, quote
+from ringfence.policy.values import parse_size, parse_time, quote
 
 SLICES = 64
+
+
+def seconds(name: str, value: float | str | None) -> float:
+    """Infinite for None."""
+    return _amount(name, value, parse_time, (int, float), 'a time; write it like 30 or "2m"')
+
+
+def size(name: str, value: int | str | None) -> float:
+    return _amount(name, value, parse_size, (int,), 'a size; write it like "256KiB"')
+
+
+def count(name: str, value: int | None) -> float:
+    return _amount(name, value, int, (int,), "a count; write it like 20")
+
+
+def _amount(
+    name: str,
+    value: float | str | None,
+    parse: Callable[[str], float],
+    types: tuple[type, ...],
+    expected: str,
+) -> float:
+    if value is None:
+        return math.inf
+    try:
+        amount = parse(value) if isinstance(value, str) else value
+    except ValueError:
+        amount = -1
+    if type(amount) not in types or not amount >= 0:
+        raise PolicyError(f"{name}: {quote(value)} is not {expected}")
+    return amount
 
 
 @dataclass(slots=True)
@@ -28,7 +61,7 @@ class Rate:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self._limit, self._period = _parse(text)
+        self._limit, self._period = _parse_rate(text)
         self._slices: deque[_Slice] = deque()
         self._calls = 0
 
@@ -48,7 +81,7 @@ class Rate:
         self._calls += 1
 
 
-def _parse(text: object) -> tuple[int, float]:
+def _parse_rate(text: object) -> tuple[int, float]:
     pattern = r"\s*([0-9]{1,18})\s*(?:/|per)\s*(\S.*)"
     if isinstance(text, str) and (match := re.fullmatch(pattern, text)):
         try:
