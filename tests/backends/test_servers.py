@@ -141,10 +141,10 @@ def test_no_server_inside_has_an_abstract_name_on_the_host():
 @pytest.mark.once
 @pytest.mark.parametrize("filters", [True, False], ids=["filter", "md5"])
 def test_each_kind_of_key_lets_in_only_its_holder(monkeypatch, filters):
-    from ringfence.guest.supervisor import tcp_key
+    from ringfence.guest.supervisor import loopback
 
-    monkeypatch.setattr(tcp_key, "_can_filter", lambda: filters)
-    key, others = tcp_key.TcpKey(), tcp_key.TcpKey()
+    monkeypatch.setattr(loopback, "_can_filter", lambda: filters)
+    key, others = loopback.TcpKey(), loopback.TcpKey()
     with contextlib.ExitStack() as stack:
         server, own, other = (stack.enter_context(socket.socket()) for _ in range(3))
         try:

@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any
 
 from ringfence.git import config, index, shown, steps
 from ringfence.guest.supervisor.call import failure
-from ringfence.guest.supervisor.view import below
+from ringfence.guest.supervisor.paths import below
 from ringfence.linux import calls
 
 if TYPE_CHECKING:
-    from ringfence.guest.supervisor.finder import Entry, Found
+    from ringfence.guest.supervisor.paths import Entry, Found
     from ringfence.guest.supervisor.private import PrivateLayer
 
 MAX_BYTES = 64 << 20

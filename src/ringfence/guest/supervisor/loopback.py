@@ -2,20 +2,31 @@
 
 Its servers get an address in 127.0.0.0/8 that is theirs alone, so two sandboxes can use one port,
 and none can stand in for a service on 127.0.0.1. They take only connections that have its `TcpKey`.
+
+Carries look-ups, which come by TCP since the sandbox has no UDP, to the host's resolver.
+
+A secret that a TCP listener asks of each connection, so the host's other users can't make one.
+
+A locked socket filter wants the secret in an IP option of the first packet. Where only the
+privileged may attach a filter to TCP, it is a TCP-MD5 key (RFC 2385), which signs every packet and
+so is slower. Seccomp keeps programs from changing such keys.
 """
 
 from __future__ import annotations
 
 import _socket as socket
+import contextlib
+import ctypes
 import errno
 import os
 import select
+import struct
 import sys
+from typing import Callable  # noqa: UP035
 
-from ringfence.guest.supervisor import endpoints
+from ringfence.guest.supervisor import socket_calls
 from ringfence.guest.supervisor.call import failure
-from ringfence.guest.supervisor.lookups import Lookups
-from ringfence.guest.supervisor.tcp_key import TcpKey
+from ringfence.linux.calls import check, libc
 from ringfence.linux.listeners import RESOLVER
 
 _FIRST_OWN = 0x7F400000  # There are fewer pids than addresses from here to the proxy's stand-ins.
@@ -42,31 +53,31 @@ class Loopback:
         self._key = TcpKey()
 
     def bind(self, fd: int, address: bytes) -> None:
-        host, port = endpoints.unpack(address)
+        host, port = socket_calls.unpack(address)
         if host != _ANY and host[0] != 127:
             raise failure(errno.EADDRNOTAVAIL)
-        endpoints.bind(fd, endpoints.pack(self._own, port))
+        socket_calls.bind(fd, socket_calls.pack(self._own, port))
 
     def claim(self, fd: int) -> None:
         """Before a socket listens. One that isn't bound would listen on every address."""
-        if endpoints.unpack(endpoints.name(fd))[0] != self._own:
-            endpoints.bind(fd, endpoints.pack(self._own, 0))
+        if socket_calls.unpack(socket_calls.name(fd))[0] != self._own:
+            socket_calls.bind(fd, socket_calls.pack(self._own, 0))
         self._key.require(fd)
-        self._served.add(endpoints.unpack(endpoints.name(fd))[1])
+        self._served.add(socket_calls.unpack(socket_calls.name(fd))[1])
 
     def connect_own(self, fd: int, port: int) -> int:
         """Begin to connect to the sandbox's own server. Returns an errno, or 0."""
         if not self._is_own(port):
             return errno.ECONNREFUSED
         self._key.present(fd)
-        problem = endpoints.connect(fd, endpoints.pack(self._own, port))
+        problem = socket_calls.connect(fd, socket_calls.pack(self._own, port))
         if problem == errno.EINPROGRESS:  # On loopback the outcome is nearly always known.
-            problem = endpoints.connect(fd, endpoints.pack(self._own, port))
+            problem = socket_calls.connect(fd, socket_calls.pack(self._own, port))
         # The kernel refuses no signed packet: a closed port is as silent as a full backlog.
         if problem == errno.EALREADY and not self._is_listening(port):
             self._served.discard(port)
         if not self._is_own(port):  # Or the host began to listen in between.
-            endpoints.disconnect(fd)
+            socket_calls.disconnect(fd)
             problem = errno.ECONNREFUSED
         if problem not in (0, errno.EALREADY, errno.EISCONN):
             self._key.withdraw(fd)
@@ -86,10 +97,10 @@ class Loopback:
         """False too if the host listens there on every address, and so would take the call."""
         if port not in self._served:
             return False
-        probe = endpoints.make(socket.AF_INET, socket.SOCK_STREAM)
+        probe = socket_calls.make(socket.AF_INET, socket.SOCK_STREAM)
         try:
-            endpoints.share_address(probe)
-            endpoints.bind(probe, endpoints.pack(_NOBODYS, port))
+            socket_calls.share_address(probe)
+            socket_calls.bind(probe, socket_calls.pack(_NOBODYS, port))
         except OSError:
             return False
         finally:
@@ -98,7 +109,7 @@ class Loopback:
 
     def connect(self, fd: int, address: bytes) -> int:
         """Returns an errno, or 0."""
-        host, port = endpoints.unpack(address)
+        host, port = socket_calls.unpack(address)
         is_here = host == _ANY or (host[0] == 127 and host[1] < 128)
         if (host, port) == _RESOLVER:
             self._lookups.adopt(self._pair(fd))
@@ -109,31 +120,158 @@ class Loopback:
             return errno.ECONNREFUSED if host == _ANY or host[0] == 127 else errno.ENETUNREACH
         target = (_LOCALHOST if is_here else host) + port.to_bytes(2, "big")
         if port not in self._ports and not (is_here and port in self._local_ports):
-            endpoints.send(self._proxy, target)  # to be reported
+            socket_calls.send(self._proxy, target)  # to be reported
             return errno.ECONNREFUSED
         other_end = self._pair(fd)
         try:
-            endpoints.send(self._proxy, target, other_end)
+            socket_calls.send(self._proxy, target, other_end)
         finally:
             os.close(other_end)
         return 0
 
     def _pair(self, fd: int) -> int:
         """Connect `fd` to a new socket, by a listener that nobody else gets anything from."""
-        door = endpoints.make(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        door = socket_calls.make(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
-            endpoints.bind(door, endpoints.pack(self._own, 0))
-            endpoints.listen(door, 8)
-            endpoints.connect(fd, endpoints.name(door))
+            socket_calls.bind(door, socket_calls.pack(self._own, 0))
+            socket_calls.listen(door, 8)
+            socket_calls.connect(fd, socket_calls.name(door))
             poll = select.poll()
             poll.register(door, select.POLLIN)
             while poll.poll(_PAIRING_TIME):
-                other_end, peer = endpoints.accept(door)
-                if peer == endpoints.name(fd):
-                    endpoints.connect(fd, endpoints.name(door))  # It then knows it is connected.
+                other_end, peer = socket_calls.accept(door)
+                if peer == socket_calls.name(fd):
+                    socket_calls.connect(
+                        fd, socket_calls.name(door)
+                    )  # It then knows it is connected.
                     return other_end
                 os.close(other_end)
-            endpoints.disconnect(fd)
+            socket_calls.disconnect(fd)
             raise failure(errno.ECONNREFUSED)
         finally:
             os.close(door)
+
+
+MAX_CLIENTS = 128
+_MOST_WAITING = 1024
+_MOST_QUERY = 2048
+
+
+class Lookups:
+    def __init__(
+        self, address: bytes, watch: Callable[[int, Callable[[int], None] | None], None]
+    ) -> None:
+        """`watch` sets, or with None removes, what is called when a descriptor can be read."""
+        self._watch = watch
+        self._ours, self.resolver = ends = [
+            socket_calls.make(socket.AF_INET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+            for _ in "ab"
+        ]
+        for end in ends:
+            socket_calls.bind(end, socket_calls.pack(address, 0))
+        # Connected to each other, they hear nobody else.
+        socket_calls.connect(self._ours, socket_calls.name(self.resolver))
+        socket_calls.connect(self.resolver, socket_calls.name(self._ours))
+        self._unread: dict[int, bytes] = {}
+        self._waiting: dict[bytes, int] = {}  # by the query's id
+        watch(self._ours, self._reply)
+
+    def adopt(self, client: int) -> None:
+        if len(self._unread) >= MAX_CLIENTS:
+            self._drop(next(iter(self._unread)))
+        self._unread[client] = b""
+        self._watch(client, self._ask)
+
+    def _ask(self, client: int) -> None:
+        try:
+            more = os.read(client, _MOST_QUERY)
+            data = self._unread[client] + more
+            while len(data) >= (end := 2 + int.from_bytes(data[:2], "big")):
+                self._waiting[data[2:4]] = client
+                os.write(self._ours, data[2:end])
+                data = data[end:]
+        except OSError:
+            return self._drop(client)
+        self._unread[client] = data
+        if not more or len(data) > _MOST_QUERY or len(self._waiting) > _MOST_WAITING:
+            self._drop(client)
+
+    def _reply(self, ours: int) -> None:
+        try:
+            reply = os.read(ours, 65535)
+        except OSError:  # The host has stopped answering.
+            for client in list(self._unread):
+                self._drop(client)
+            return
+        if (client := self._waiting.pop(reply[:2], -1)) >= 0:
+            with contextlib.suppress(OSError):
+                socket_calls.send(client, len(reply).to_bytes(2, "big") + reply)
+
+    def _drop(self, client: int) -> None:
+        del self._unread[client]
+        self._waiting = {key: each for key, each in self._waiting.items() if each != client}
+        self._watch(client, None)
+        os.close(client)
+
+
+_MD5SIG_EXT, _FOR_PREFIX = 32, 1
+_ATTACH_FILTER, _LOCK_FILTER = 26, 44
+_IP_HEADER = -0x100000 & 0xFFFFFFFF  # SKF_NET_OFF
+_FULL_TIMESTAMPS = bytes([68, 20, 21, 0])  # The kernel passes this option's 16 bytes on unchanged.
+
+
+class TcpKey:
+    def __init__(self) -> None:
+        self._secret = os.urandom(16)
+        self._signs: bool | None = None
+
+    def require(self, listener: int) -> None:
+        """Call it before `listen`, and before any `present`."""
+        if self._signs is None:
+            self._signs = not _can_filter()
+        (_set_md5 if self._signs else _attach_filter)(listener, self._secret)
+
+    def present(self, client: int) -> None:
+        if self._signs:
+            _set_md5(client, self._secret)
+        else:
+            _set(client, socket.IPPROTO_IP, socket.IP_OPTIONS, _FULL_TIMESTAMPS + self._secret)
+
+    def withdraw(self, client: int) -> None:
+        """After a failure to connect, since the socket may next be aimed at the proxy."""
+        if self._signs:
+            _set_md5(client, b"")
+
+
+def _can_filter() -> bool:
+    """It is tried on a socket of our own, since a program can lock the filter of its listener."""
+    trial = socket_calls.make(socket.AF_INET, socket.SOCK_STREAM)
+    try:
+        _attach_filter(trial, bytes(16))
+    except PermissionError:
+        return False
+    finally:
+        os.close(trial)
+    return True
+
+
+def _set(fd: int, level: int, option: int, value: bytes) -> None:
+    check(libc.setsockopt(fd, level, option, value, len(value)), "setsockopt")
+
+
+def _set_md5(fd: int, secret: bytes) -> None:
+    """For every peer, which is 0.0.0.0/0. An empty secret removes the key."""
+    request = struct.pack("=H126xBBHi80s", socket.AF_INET, _FOR_PREFIX, 0, len(secret), 0, secret)
+    _set(fd, socket.IPPROTO_TCP, _MD5SIG_EXT, request)
+
+
+def _attach_filter(fd: int, secret: bytes) -> None:
+    """Drop each SYN without the secret. Accepted sockets inherit this, and get all the rest."""
+    steps = [(0x30, 0, 0, 13), (0x45, 0, 8, 0x02)]  # the TCP flags; SYN
+    for n, word in enumerate(struct.unpack("!4I", secret)):
+        steps += [(0x20, 0, 0, _IP_HEADER + 24 + 4 * n), (0x15, 0, 7 - 2 * n, word)]
+    steps += [(0x06, 0, 0, 0xFFFFFFFF), (0x06, 0, 0, 0)]
+    program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    request = struct.pack("HP", len(steps), ctypes.addressof(program))
+    _set(fd, socket.SOL_SOCKET, _ATTACH_FILTER, request)
+    _set(fd, socket.SOL_SOCKET, _LOCK_FILTER, struct.pack("i", 1))

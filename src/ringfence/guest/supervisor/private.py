@@ -25,7 +25,8 @@ from typing import Any, Callable  # noqa: UP035
 from ringfence.guest.supervisor import inherited
 from ringfence.guest.supervisor.call import Call, failure
 from ringfence.guest.supervisor.git_filter import GitFilter, save
-from ringfence.guest.supervisor.view import READ, View, below, upwards
+from ringfence.guest.supervisor.paths import below, upwards
+from ringfence.guest.supervisor.view import READ, View
 
 MAX_ROOTS = 10_000
 MAX_MOVES = 10_000

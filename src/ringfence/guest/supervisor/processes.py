@@ -10,7 +10,7 @@ import time
 
 from ringfence.guest import process_list
 from ringfence.guest.supervisor.call import Call, Later, signed
-from ringfence.guest.supervisor.procfs import is_member
+from ringfence.guest.supervisor.kernel_files import is_member
 from ringfence.linux.notify import CONTINUE
 
 _FORK_TIME = 0.2  # after which a fork that was allowed is taken to be over

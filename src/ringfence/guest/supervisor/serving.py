@@ -14,32 +14,29 @@ from ringfence.guest.observer import Notes, judge
 from ringfence.guest.python import script
 from ringfence.guest.supervisor import table
 from ringfence.guest.supervisor.call import ANSWERED, Call, Later
-from ringfence.guest.supervisor.changing import Changer
-from ringfence.guest.supervisor.finder import CWD, Finder
-from ringfence.guest.supervisor.immovable import Immovable
-from ringfence.guest.supervisor.local import LocalSockets
-from ringfence.guest.supervisor.looking import Looker
-from ringfence.guest.supervisor.lookups import Lookups
-from ringfence.guest.supervisor.loopback import Loopback, own_address
-from ringfence.guest.supervisor.new_credentials import NewCredentials
-from ringfence.guest.supervisor.opening import WRITING, Opener
-from ringfence.guest.supervisor.ownership import Ownership
+from ringfence.guest.supervisor.changes import Changer
+from ringfence.guest.supervisor.fast_path import SystemFiles
+from ringfence.guest.supervisor.host_files import Immovable, NewCredentials, Ownership
+from ringfence.guest.supervisor.kernel_files import Terminals
+from ringfence.guest.supervisor.loopback import Lookups, Loopback, own_address
+from ringfence.guest.supervisor.opens import WRITING, Opener
+from ringfence.guest.supervisor.paths import CWD
 from ringfence.guest.supervisor.processes import Headcount
-from ringfence.guest.supervisor.restarting import Restarter
-from ringfence.guest.supervisor.sockets import Sockets
-from ringfence.guest.supervisor.system_files import SystemFiles
-from ringfence.guest.supervisor.terminals import Terminals
+from ringfence.guest.supervisor.queries import Looker
+from ringfence.guest.supervisor.resolution import Finder
+from ringfence.guest.supervisor.sockets import LocalSockets, Sockets
+from ringfence.guest.supervisor.tracing import Restarter
 from ringfence.guest.supervisor.view import READ, WRITE, View
 from ringfence.linux import landlock, notify, ptrace
 from ringfence.linux.calls import check, libc
 from ringfence.linux.memory import peek
 
 if TYPE_CHECKING:
-    from ringfence.guest.supervisor.indexes import Indexes
+    from ringfence.guest.supervisor.git_index import Indexes
     from ringfence.guest.supervisor.private import PrivateLayer
 
-_ADDRESSING = "ringfence.guest.supervisor.addressing"
-_INDEXES = "ringfence.guest.supervisor.indexes"
+_ADDRESSING = "ringfence.guest.supervisor.socket_addresses"
+_INDEXES = "ringfence.guest.supervisor.git_index"
 _PRIVATE = "ringfence.guest.supervisor.private"
 _MAKING = WRITING | os.O_CREAT
 _NO_DATA = os.O_DIRECTORY | os.O_PATH

@@ -2,6 +2,10 @@
 
 Only `pidfd_getfd` could fetch a socket that the caller had made, and Docker refuses that. Ours is
 closed once the socket listens or is connected, after which it can't be aimed anywhere else.
+
+Unix sockets: a sandbox reaches those that it made and those that the policy names.
+
+Any user of the host can reach an abstract name, so each becomes a file in a private folder.
 """
 
 from __future__ import annotations
@@ -10,13 +14,17 @@ import _socket as socket
 import contextlib
 import errno
 import os
+import stat
 import struct
+import time
 
 from ringfence.guest import process_list
-from ringfence.guest.supervisor import endpoints
+from ringfence.guest.supervisor import socket_calls
 from ringfence.guest.supervisor.call import Call, Later, failure, signed
-from ringfence.guest.supervisor.local import LocalSockets
+from ringfence.guest.supervisor.changes import Changer
 from ringfence.guest.supervisor.loopback import Loopback
+from ringfence.guest.supervisor.paths import CWD, Entry
+from ringfence.guest.supervisor.resolution import Finder
 from ringfence.linux import notify
 
 MAX_IDLE = 1024  # sockets that are neither connected nor listening
@@ -43,16 +51,16 @@ class Sockets:
         is_walled = self._loopback and family == socket.AF_INET
         if is_walled and kind == socket.SOCK_DGRAM:
             # A real one could send anywhere. This can't, but still answers about interfaces.
-            fd = endpoints.make(socket.AF_UNIX, flags & ~_KIND | socket.SOCK_SEQPACKET)
+            fd = socket_calls.make(socket.AF_UNIX, flags & ~_KIND | socket.SOCK_SEQPACKET)
         elif is_walled and (kind != socket.SOCK_STREAM or protocol not in (0, socket.IPPROTO_TCP)):
             return -errno.EPROTONOSUPPORT
         else:
-            fd = endpoints.make(
+            fd = socket_calls.make(
                 family, self._safe(flags) if family == socket.AF_UNIX else flags, protocol
             )
         call.hold(fd)
         if is_walled and kind == socket.SOCK_STREAM:
-            endpoints.keep_to_loopback(fd)
+            socket_calls.keep_to_loopback(fd)
         if len(self._held) >= self._tidy_at:
             self._tidy()
         if len(self._held) >= MAX_IDLE:
@@ -97,7 +105,7 @@ class Sockets:
                 return -errno.EACCES
             self._loopback.bind(fd, address)
         else:
-            endpoints.bind(fd, address)
+            socket_calls.bind(fd, address)
         return 0
 
     def listen(self, call: Call, number: int, backlog: int) -> int:
@@ -108,9 +116,9 @@ class Sockets:
             if kind != socket.SOCK_STREAM:
                 return -errno.EOPNOTSUPP
             self._loopback.claim(fd)
-        elif family == socket.AF_UNIX and not endpoints.name(fd)[2]:
+        elif family == socket.AF_UNIX and not socket_calls.name(fd)[2]:
             return -errno.EINVAL  # With SO_PASSCRED, a failed connect gives it an abstract name.
-        endpoints.listen(fd, signed(backlog))
+        socket_calls.listen(fd, signed(backlog))
         os.close(self._held.pop(inode)[0])
         return 0
 
@@ -120,12 +128,12 @@ class Sockets:
         fd, family, kind = self._held[inode]
         target, waits = read_address(call, address, size), os.get_blocking(fd)
         if family == socket.AF_UNIX:
-            problem = endpoints.connect(fd, self._local.target(call, kind, target))
+            problem = socket_calls.connect(fd, self._local.target(call, kind, target))
         elif family == socket.AF_INET and self._loopback:
             is_tcp = kind == socket.SOCK_STREAM
             problem = self._loopback.connect(fd, target) if is_tcp else errno.ENETUNREACH
         else:
-            problem = endpoints.connect(fd, target)
+            problem = socket_calls.connect(fd, target)
         if waits and problem in (errno.EINPROGRESS, errno.EALREADY, errno.EAGAIN):
             raise Later
         if problem in (0, errno.EINPROGRESS) and kind not in _DATAGRAMS:
@@ -158,3 +166,69 @@ def read_address(call: Call, address: int, size: int) -> bytes:
     if not 2 <= signed(size) <= _MOST_ADDRESS:
         raise failure(errno.EINVAL)
     return call.read(address, signed(size))
+
+
+_FAMILY = struct.pack("=H", socket.AF_UNIX)
+_MOST_PATH = 108
+
+
+class LocalSockets:
+    def __init__(
+        self, finder: Finder, changer: Changer, granted: list[bytes], private: bytes
+    ) -> None:
+        """`private` is a folder of the sandbox's own."""
+        self._finder, self._changer, self._granted = finder, changer, granted
+        self._private, self._prefix = private, b"@" + os.urandom(4).hex().encode()
+
+    def bind(self, call: Call, fd: int, kind: int, address: bytes) -> None:
+        path = self._path(kind, address[2:] or b"\0" + os.urandom(8))
+        entry = self._changer.entry(call, CWD, path)
+        if entry.folder.real == self._private and entry.name.startswith(self._prefix):
+            self._free_if_closed(call, entry)
+        start = self._finder.descriptor(call, CWD).fd
+        # Programs ask a socket for its name, so it is bound by the one given if that is true.
+        # Where a folder is split, every rename comes through us, so none can race this.
+        if self._finder.spot(call, CWD, path, False).path != path or len(path) >= _MOST_PATH:
+            is_short = len(entry.real) < _MOST_PATH
+            start, path = entry.folder.fd, entry.real if is_short else entry.name
+        call.take_umask()
+        began = time.time_ns()
+        os.fchdir(start)
+        try:
+            socket_calls.bind(fd, _FAMILY + path)
+        finally:
+            os.chdir("/")
+        self._finder.ownership.record(entry, began)
+
+    def target(self, call: Call, kind: int, address: bytes) -> bytes:
+        """What to connect to in place of `address`."""
+        finder, path = self._finder, self._path(kind, address[2:])
+        try:
+            found = finder.find(call, finder.spot(call, CWD, path), True)
+        except FileNotFoundError:
+            if self._prefix not in path:
+                raise
+            call.missed = None
+            raise failure(errno.ECONNREFUSED) from None
+        status = os.fstat(found.fd)
+        if not stat.S_ISSOCK(status.st_mode) and finder.shows(found):
+            raise failure(errno.ECONNREFUSED)
+        if found.real not in self._granted and not finder.ownership.was_made(found):
+            call.note = b"r" + found.real
+            raise failure(errno.EACCES if finder.shows(found) else errno.ENOENT)
+        return _FAMILY + found.again
+
+    def _path(self, kind: int, name: bytes) -> bytes:
+        """The file for an address. Each kind of socket has abstract names of its own."""
+        if not name[:1].strip(b"\0"):
+            name = b"%s%x" % (self._prefix, hash((kind, name)) % (1 << 64))
+        path = name.partition(b"\0")[0]
+        # Where the whole path was too long to bind, the socket gives the bare name as its own.
+        return self._private + b"/" + path if path.startswith(self._prefix) else path
+
+    def _free_if_closed(self, call: Call, entry: Entry) -> None:
+        """An abstract name goes with its socket. A datagram's `connect` tells, and isn't seen."""
+        probe = call.hold(socket_calls.make(socket.AF_UNIX, socket.SOCK_DGRAM))
+        address = _FAMILY + entry.folder.again + b"/" + entry.name
+        if socket_calls.connect(probe, address) == errno.ECONNREFUSED:
+            os.unlink(entry.name, dir_fd=entry.folder.fd)

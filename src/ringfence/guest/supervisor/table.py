@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 from typing import Callable, NamedTuple  # noqa: UP035
 
-from ringfence.guest.supervisor import folders, processes
+from ringfence.guest.supervisor import processes, queries
 from ringfence.guest.supervisor.call import Call
-from ringfence.guest.supervisor.changing import REMOVE_FOLDER, Changer
-from ringfence.guest.supervisor.finder import CWD, Finder
-from ringfence.guest.supervisor.looking import NO_FOLLOW, Looker
-from ringfence.guest.supervisor.opening import Opener
-from ringfence.guest.supervisor.restarting import Restarter
+from ringfence.guest.supervisor.changes import REMOVE_FOLDER, Changer
+from ringfence.guest.supervisor.opens import Opener
+from ringfence.guest.supervisor.paths import CWD
+from ringfence.guest.supervisor.queries import NO_FOLLOW, Looker
+from ringfence.guest.supervisor.resolution import Finder
 from ringfence.guest.supervisor.sockets import Sockets
+from ringfence.guest.supervisor.tracing import Restarter
 
 
 class Desks(NamedTuple):
@@ -59,7 +60,7 @@ HANDLERS: dict[str, Handler] = {
     **dict.fromkeys(("chdir", "statfs"), lambda d, c, a: d.looker.visit(c, 0)),
     "execve": lambda d, c, a: d.looker.execute(c),
     "getcwd": lambda d, c, a: d.looker.getcwd(c, *a[:2]),
-    "getdents64": lambda d, c, a: folders.list_entries(d.finder, c, *a[:3]),
+    "getdents64": lambda d, c, a: queries.list_entries(d.finder, c, *a[:3]),
     "inotify_add_watch": lambda d, c, a: d.looker.visit(
         c, 1, NO_FOLLOW if a[2] & _DONT_FOLLOW_WATCH else 0
     ),

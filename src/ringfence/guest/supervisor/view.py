@@ -10,13 +10,14 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
+from ringfence.guest.supervisor.paths import below, upwards
 from ringfence.linux import landlock
 
 if TYPE_CHECKING:
-    from ringfence.guest.supervisor.new_credentials import NewCredentials
+    from ringfence.guest.supervisor.host_files import NewCredentials
 
 READ, WRITE, RUN = 1, 2, 4
 DEVICE = 8  # Its data can be read and written, and nothing about it changed.
@@ -31,20 +32,8 @@ _ACCESS = {
 }
 
 
-def upwards(path: bytes) -> Iterator[bytes]:
-    """`path` and each folder above it, but for the root."""
-    while path:
-        yield path
-        path = path.rpartition(b"/")[0]
-
-
 def access_for(rights: int) -> int:
     return sum(access for right, access in _ACCESS.items() if rights & right)
-
-
-def below(path: bytes, folder: bytes) -> bool:
-    """Whether `path` is `folder`, or lies beneath it."""
-    return path.startswith(folder) and path[len(folder) : len(folder) + 1] in (b"", b"/")
 
 
 class View:

@@ -11,10 +11,11 @@ import os
 import select
 import stat
 
-from ringfence.guest.supervisor import rewrite
+from ringfence.guest.supervisor import tracing
 from ringfence.guest.supervisor.call import Call, Later, failure
-from ringfence.guest.supervisor.finder import CWD, Finder, Found, Spot
-from ringfence.guest.supervisor.terminals import Terminals, controlling
+from ringfence.guest.supervisor.kernel_files import Terminals, controlling
+from ringfence.guest.supervisor.paths import CWD, Found, Spot
+from ringfence.guest.supervisor.resolution import Finder
 from ringfence.guest.supervisor.view import DEVICE, READ, WRITE
 from ringfence.linux.calls import libc
 from ringfence.linux.notify import CONTINUE
@@ -92,7 +93,7 @@ class Opener:
         is_plain_fifo = kind == stat.S_IFIFO and finder.view.is_whole(found.real)
         if flags & os.O_PATH or (is_plain_fifo and not self._guards):
             # We can't hand over the first kind, nor wait as the kernel does for the second.
-            return rewrite.repeat(call, place, found.real) if spot.moved else CONTINUE
+            return tracing.repeat(call, place, found.real) if spot.moved else CONTINUE
         if kind == stat.S_IFLNK:
             return -errno.ELOOP
         if kind == stat.S_IFIFO:

@@ -19,7 +19,8 @@ from ringfence.git import index
 from ringfence.git.objects import MAX_PACKS, Objects
 from ringfence.guest import process_list
 from ringfence.guest.supervisor.call import Call, failure
-from ringfence.guest.supervisor.finder import CWD, Finder
+from ringfence.guest.supervisor.paths import CWD
+from ringfence.guest.supervisor.resolution import Finder
 from ringfence.guest.supervisor.view import READ
 from ringfence.linux import calls
 

@@ -1,4 +1,6 @@
-"""Keeps a timer's signal from failing a call that waits for the supervisor.
+"""Has a caller make its call again with another path. Landlock judges that like any other.
+
+Keeps a timer's signal from failing a call that waits for the supervisor.
 
 Before Linux 7.4, a signal ends that wait with EINTR unless its handler has SA_RESTART, and no
 program expects that of `stat` or `mkdir`. So a process that sets a timer is traced, and where a
@@ -9,16 +11,124 @@ lets a tracer do that.
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import stat
+import struct
+import time
+from typing import Callable  # noqa: UP035
 
 from ringfence.guest import process_list
 from ringfence.guest.signals import signal
-from ringfence.guest.supervisor import rewrite
-from ringfence.guest.supervisor.call import Call, Later, signed
-from ringfence.guest.supervisor.finder import CWD, Finder
-from ringfence.linux import ptrace
+from ringfence.guest.supervisor.call import ANSWERED, Call, Later, signed
+from ringfence.guest.supervisor.paths import CWD
+from ringfence.guest.supervisor.resolution import Finder
+from ringfence.linux import notify, ptrace
 from ringfence.linux.notify import CONTINUE
+
+_RED_ZONE = 128
+_MOST_ARGUMENTS = 10_000  # They have to fit in what the stack has to spare.
+_MOST_PUSHED = 8 * _MOST_ARGUMENTS + 4096
+# The places of the stack pointer and of the first two arguments among the registers.
+_REGISTERS = {"x86_64": (19, (14, 13)), "aarch64": (31, (0, 1))}
+_STOPPING_TIME = 1  # second
+
+rewritten: dict[int, dict[int, tuple[int, int]]] = {}
+"""For a thread that `restarting` traces: by register, the value that we put there and its own."""
+
+
+def repeat(call: Call, place: int, path: bytes) -> int:
+    """With `path` as its argument number `place`."""
+    if _again(call, lambda stack: {place: stack.push(path + b"\0")}):
+        return ANSWERED
+    return _overwrite(call, place, path)
+
+
+def interpret(call: Call, words: list[bytes]) -> int:
+    """Turn the exec of a script into that of `words`, with the arguments that the kernel gives."""
+    script, old = call.arguments[:2]
+    others: list[int] = []
+    while old and (pointer := struct.unpack("Q", call.read(old + 8 * len(others), 8))[0]):
+        if len(others) >= _MOST_ARGUMENTS:
+            return -errno.E2BIG
+        others.append(pointer)
+
+    def arguments(stack: _Stack) -> dict[int, int]:
+        new = [*(stack.push(word + b"\0") for word in words), script, *others[1:], 0]
+        return {0: new[0], 1: stack.push(struct.pack(f"{len(new)}Q", *new))}
+
+    return ANSWERED if _again(call, arguments) else -errno.EACCES
+
+
+class _Stack:
+    """The unused part of a stopped thread's stack."""
+
+    def __init__(self, thread: int, top: int) -> None:
+        self._thread, self._top = thread, top & ~7
+
+    def push(self, data: bytes) -> int:
+        data += bytes(-len(data) % 8)
+        self._top -= len(data)
+        for n, (word,) in enumerate(struct.iter_unpack("Q", data)):
+            ptrace.request(ptrace.POKE, self._thread, word, self._top + 8 * n)
+        return self._top
+
+
+def _again(call: Call, arguments: Callable[[_Stack], dict[int, int]]) -> bool:
+    """Restart the call with some of its first two arguments replaced, unless a debugger has it."""
+    thread = call.thread
+    call.confirm()
+    is_seized = ptrace.request(ptrace.SEIZE, thread)  # If not, `restarting` may have it already.
+    if not ptrace.request(ptrace.INTERRUPT, thread):
+        return False
+    try:
+        notify.answer(call.listener, call.ticket, -ptrace.RESTART)
+    finally:
+        stop = _wait(thread, is_seized)
+    if not stop:  # It will make its call again as it was, if it lives.
+        return True
+    try:
+        stack, places = _REGISTERS[os.uname().machine]
+        with ptrace.registers(thread) as registers:
+            top = registers[stack] - _RED_ZONE
+            if top - _MOST_PUSHED < call.arguments[1] < top:  # `interpret` has put those there.
+                top = call.arguments[1]
+            changes = {} if is_seized else rewritten.setdefault(thread, {})
+            for place, value in arguments(_Stack(thread, top)).items():
+                now = registers[at := places[place]]
+                ours, own = changes.get(at, (None, now))
+                registers[at], changes[at] = value, (value, own if now == ours else now)
+    finally:
+        if is_seized:
+            ptrace.request(ptrace.DETACH, thread, stop.si_status if stop.si_status < 256 else 0)
+    return True
+
+
+def _wait(thread: int, is_only_tracee: bool) -> os.waitid_result | None:
+    """Until it stops. If it has died instead, it is left for the guest to reap."""
+    flags = os.WEXITED | os.WSTOPPED | os.WNOWAIT | ptrace.ANY_THREAD
+    if is_only_tracee:
+        return os.waitid(os.P_PID, thread, flags)
+    deadline = time.monotonic() + _STOPPING_TIME
+    while not (stop := os.waitid(os.P_PID, thread, flags | os.WNOHANG)):
+        if time.monotonic() > deadline:
+            break
+        process_list.reap_threads(
+            thread
+        )  # The end of a process shows only after that of its threads.
+        os.sched_yield()
+    return stop
+
+
+def _overwrite(call: Call, place: int, path: bytes) -> int:
+    """For a traced caller: put a relative path in place of its own, if that is no longer."""
+    address, short = call.arguments[place], os.path.relpath(path, os.readlink(call.link(-100)))
+    given = call.text(address)
+    if not given.startswith(b"/") or len(short) > len(given):
+        return -errno.EACCES
+    call.write(address, short + b"\0")
+    return notify.CONTINUE
+
 
 _RESULT, _NUMBER, _ARGUMENTS = 10, 15, (14, 13)  # rax, orig_rax, rdi and rsi
 _EVENT_STOP = 128
@@ -60,7 +170,7 @@ class Restarter:
         lets_go, stall = thread in self._wanted, self._stalls.pop(thread, (b"", 0))
         self._wanted.discard(thread)
         if event.si_code != os.CLD_TRAPPED:
-            rewrite.rewritten.pop(thread, None)
+            rewritten.pop(thread, None)
             if _is_own_child(thread):
                 return False
             os.waitpid(thread, ptrace.ANY_THREAD)  # Only now does its parent learn of its end.
@@ -69,7 +179,7 @@ class Restarter:
         if not kind:  # It is about to get the signal `number`.
             with contextlib.suppress(OSError), ptrace.registers(thread) as registers:
                 # The handler's frame would overwrite the arguments that we left on the stack.
-                for place, (ours, own) in rewrite.rewritten.pop(thread, {}).items():
+                for place, (ours, own) in rewritten.pop(thread, {}).items():
                     if registers[place] == ours:
                         registers[place] = own
                 if registers[_NUMBER] == _NO_CALL:
@@ -77,7 +187,7 @@ class Restarter:
                 elif self._was_waiting_for_us(thread, registers[:]):
                     registers[_RESULT] = -ptrace.RESTART
         if lets_go:
-            rewrite.rewritten.pop(thread, None)
+            rewritten.pop(thread, None)
             ptrace.request(ptrace.DETACH, thread, 0 if kind else number)
         elif kind == _EVENT_STOP and number != signal.SIGTRAP:
             ptrace.request(ptrace.LISTEN, thread)  # It stays stopped until SIGCONT.

@@ -1,8 +1,12 @@
-"""Changes to folders where Landlock has no rule, and all changes to metadata, which it ignores."""
+"""Changes to folders where Landlock has no rule, and all changes to metadata, which it ignores.
+
+Makes up for what an unprivileged overlay can't do with the entries of its lower layer.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import os
 import stat
@@ -10,18 +14,19 @@ import struct
 import time
 from typing import TYPE_CHECKING
 
-from ringfence.guest.supervisor import overlay
 from ringfence.guest.supervisor.call import Call, Later, failure, signed
-from ringfence.guest.supervisor.finder import CWD, Entry, Finder, Found
-from ringfence.guest.supervisor.immovable import Immovable
-from ringfence.guest.supervisor.looking import EMPTY_PATH, NO_FOLLOW
-from ringfence.guest.supervisor.terminals import Terminals
+from ringfence.guest.supervisor.host_files import Immovable
+from ringfence.guest.supervisor.kernel_files import Terminals
+from ringfence.guest.supervisor.paths import CWD, Entry, Found
+from ringfence.guest.supervisor.queries import EMPTY_PATH, NO_FOLLOW
+from ringfence.guest.supervisor.resolution import Finder
 from ringfence.guest.supervisor.view import DEVICE, WRITE
 from ringfence.linux.calls import check, libc
 from ringfence.linux.notify import CONTINUE
 
 if TYPE_CHECKING:
-    from ringfence.guest.supervisor.indexes import Indexes
+    from ringfence.guest.supervisor.git_index import Indexes
+
 
 REMOVE_FOLDER, _FOLLOW = 0x200, 0x400
 _NO_REPLACE, _EXCHANGE = 1, 2
@@ -149,7 +154,7 @@ class Changer:
             except OSError as error:
                 if error.errno == errno.EBUSY:
                     call.note = self._immovable.note(old.real)
-                if error.errno != errno.EXDEV or not overlay.copy_up(old, new):
+                if error.errno != errno.EXDEV or not _copy_up(old, new):
                     raise
                 check(libc.syscall(self._numbers["renameat2"], *places, flags), "")
 
@@ -181,7 +186,7 @@ class Changer:
             call, folder, address, (flags & EMPTY_PATH) | NO_FOLLOW * (not flags & _FOLLOW)
         )
         finder = self._finder
-        is_copied = overlay.is_git_object(found) or finder.is_masked_log(found)
+        is_copied = _is_git_object(found) or finder.is_masked_log(found)
         if is_copied or self._is_stand_in(found.real) or not finder.may_write(found.real):
             return -errno.EXDEV
         is_link = stat.S_ISLNK(os.fstat(found.fd).st_mode)
@@ -191,7 +196,7 @@ class Changer:
     def link_unless_object(self, call: Call, folder: int, address: int) -> int:
         """Where mounts decide, the kernel can be left to make all other links."""
         with contextlib.suppress(OSError):
-            if overlay.is_git_object(self._find(call, folder, address, NO_FOLLOW)):
+            if _is_git_object(self._find(call, folder, address, NO_FOLLOW)):
                 return -errno.EXDEV
         return CONTINUE
 
@@ -271,3 +276,57 @@ class Changer:
     def remove_attribute(self, call: Call, folder: int, address: int | None, flags: int) -> int:
         os.removexattr(self._own(call, folder, address, flags).again, call.text(call.arguments[1]))
         return 0
+
+
+MAX_COPIED_UP = 100_000  # The sandbox's other calls wait meanwhile.
+_OVERLAY = 0x794C7630
+
+
+def _is_git_object(source: Found) -> bool:
+    """Whether `git clone` would refuse a link to it, whose inode changes as it is copied up.
+
+    Git copies a file that can't be linked. It links its own new objects by their temporary names.
+    """
+    if b"/objects/" not in source.real or os.path.basename(source.real).startswith(b"tmp_"):
+        return False
+    status = (ctypes.c_long * 16)()  # struct statfs, which starts with the type
+    return not libc.fstatfs(source.fd, status) and status[0] == _OVERLAY
+
+
+def _copy_up(old: Entry, new: Entry) -> bool:
+    """Rebuild the folder `old` in the upper layer. False if that isn't why a rename failed."""
+    if os.fstat(old.folder.fd).st_dev != os.fstat(new.folder.fd).st_dev:
+        return False
+    path = b"%s/%s" % (old.folder.again, old.name.rstrip(b"/"))
+    if os.path.islink(path) or not os.path.isdir(path):
+        return False
+    count = 0
+    for _, folders, files in os.walk(path):
+        if (count := count + len(folders) + len(files)) > MAX_COPIED_UP:
+            return False
+    spare = b"%s/.ringfence-%s" % (old.folder.again, os.urandom(6).hex().encode())
+    _move_entries(path, spare)
+    os.rename(spare, path)
+    return True
+
+
+def _move_entries(source: bytes, target: bytes) -> None:
+    """Rename, entry by entry if need be. If that fails, all is as it was."""
+    try:
+        return os.rename(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+    found = os.lstat(source)
+    os.mkdir(target, 0o700)
+    try:
+        for name in os.listdir(source):
+            _move_entries(source + b"/" + name, target + b"/" + name)
+        os.rmdir(source)
+    except (OSError, RecursionError):
+        for name in os.listdir(target):
+            os.rename(target + b"/" + name, source + b"/" + name)
+        os.rmdir(target)
+        raise
+    os.chmod(target, found.st_mode & 0o1777)
+    os.utime(target, ns=(found.st_atime_ns, found.st_mtime_ns))

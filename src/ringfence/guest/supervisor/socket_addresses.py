@@ -16,11 +16,11 @@ import stat
 import struct
 
 from ringfence.guest.signals import signal
-from ringfence.guest.supervisor import endpoints
+from ringfence.guest.supervisor import socket_calls
 from ringfence.guest.supervisor.call import Call, Later, failure, signed
-from ringfence.guest.supervisor.finder import CWD, Finder
-from ringfence.guest.supervisor.local import LocalSockets
-from ringfence.guest.supervisor.sockets import read_address
+from ringfence.guest.supervisor.paths import CWD
+from ringfence.guest.supervisor.resolution import Finder
+from ringfence.guest.supervisor.sockets import LocalSockets, read_address
 from ringfence.guest.supervisor.table import Handler
 from ringfence.linux import calls
 from ringfence.linux.calls import check, libc
@@ -72,11 +72,11 @@ class Addressing:
 
     def connect(self, call: Call, number: int, address: int, size: int) -> int:
         is_alone, fd = self._is_alone(call), _Caller(call).fetch(number)
-        is_unix = endpoints.option(fd, socket.SO_DOMAIN) == socket.AF_UNIX
+        is_unix = socket_calls.option(fd, socket.SO_DOMAIN) == socket.AF_UNIX
         if is_alone and not is_unix:
             return CONTINUE
         name = read_address(call, address, size)
-        problem = endpoints.connect(fd, self._checked(call, name) if is_unix else name)
+        problem = socket_calls.connect(fd, self._checked(call, name) if is_unix else name)
         waiting = (errno.EAGAIN,) if is_unix else (errno.EINPROGRESS, errno.EALREADY)
         if problem in waiting and os.get_blocking(fd):
             raise Later
@@ -126,7 +126,7 @@ class Addressing:
     def _send(
         self, call: Call, fd: int, name: bytes, spans: Spans, control: bytes, flags: int
     ) -> int:
-        is_stream = endpoints.option(fd, socket.SO_TYPE) == socket.SOCK_STREAM
+        is_stream = socket_calls.option(fd, socket.SO_TYPE) == socket.SOCK_STREAM
         total = min(sum(size for _, size in spans), _MOST_SENT)
         if flags & _ZERO_COPY or (total > MAX_DATAGRAM and not is_stream):
             raise failure(errno.ENOBUFS if flags & _ZERO_COPY else errno.EMSGSIZE)
@@ -175,8 +175,8 @@ def _path(name: bytes) -> bytes:
 
 
 def _takes_paths(fd: int) -> bool:
-    is_unix = endpoints.option(fd, socket.SO_DOMAIN) == socket.AF_UNIX
-    return is_unix and endpoints.option(fd, socket.SO_TYPE) == socket.SOCK_DGRAM
+    is_unix = socket_calls.option(fd, socket.SO_DOMAIN) == socket.AF_UNIX
+    return is_unix and socket_calls.option(fd, socket.SO_TYPE) == socket.SOCK_DGRAM
 
 
 def _read_message(call: Call, header: int) -> tuple[bytes, Spans, bytes]:

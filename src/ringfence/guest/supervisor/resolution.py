@@ -11,53 +11,19 @@ import contextlib
 import errno
 import os
 from collections.abc import Collection
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from ringfence.guest.supervisor import procfs
+from ringfence.guest.supervisor import kernel_files
 from ringfence.guest.supervisor.call import Call, failure
-from ringfence.guest.supervisor.ownership import Ownership
-from ringfence.guest.supervisor.view import READ, WRITE, View, upwards
+from ringfence.guest.supervisor.host_files import Ownership
+from ringfence.guest.supervisor.paths import CWD, Entry, Found, Spot, upwards
+from ringfence.guest.supervisor.view import READ, WRITE, View
 from ringfence.linux import calls
 
 if TYPE_CHECKING:
     from ringfence.guest.supervisor.private import PrivateLayer
 
-CWD = calls.AT_FDCWD
 _MOST_LINKS = 40
-
-
-class Spot(NamedTuple):
-    """A path with its links resolved, as the supervisor is to follow it."""
-
-    folder: int
-    path: bytes  # if empty, `folder` is the thing itself
-    moved: bool  # the caller's own call would arrive somewhere else
-    shown: bytes = b""
-    fd: int = -1  # O_PATH, if it has been opened already
-
-
-class Found(NamedTuple):
-    fd: int  # O_PATH
-    real: bytes
-
-    @property
-    def again(self) -> bytes:
-        """A path to this very file, whatever has become of its name."""
-        return b"/proc/self/fd/%d" % self.fd
-
-    @property
-    def is_nameless(self) -> bool:
-        """Whether it is a pipe, a socket or a piece of memory."""
-        is_memory = self.real.startswith(b"/memfd:") and not os.fstat(self.fd).st_nlink
-        return is_memory or not self.real.startswith(b"/")
-
-
-class Entry(NamedTuple):
-    """A name in a folder, which may be free."""
-
-    folder: Found
-    name: bytes  # with any slash that followed it
-    real: bytes
 
 
 class Finder:
@@ -148,7 +114,7 @@ class Finder:
                 continue
             if (links := links + 1) > _MOST_LINKS:
                 raise failure(errno.ELOOP)
-            if procfs.is_magic_link(there):  # Its text may not be a path at all.
+            if kernel_files.is_magic_link(there):  # Its text may not be a path at all.
                 if not self.rights(there):
                     raise failure(errno.ENOENT)
                 found = self._found(call, os.open(there, os.O_PATH))
@@ -171,12 +137,15 @@ class Finder:
     def _target(self, call: Call, real: bytes) -> bytes | None:
         """The text of the link at `real`, as the caller would read it; None if there is none."""
         try:
-            return procfs.own_link(call, real) or os.readlink(real)
+            return kernel_files.proc_self_target(call, real) or os.readlink(real)
         except OSError:
             return None
 
     def _text(self, call: Call, shown: bytes) -> Spot | None:
-        if self._has_own_proc or (text := self._texts.get(shown) or procfs.stand_in(shown)) is None:
+        if (
+            self._has_own_proc
+            or (text := self._texts.get(shown) or kernel_files.fake_mount_table(shown)) is None
+        ):
             return None
         fd = call.hold(calls.memfd_create(os.fsdecode(os.path.basename(shown))))
         os.write(fd, text)
@@ -266,20 +235,20 @@ class Finder:
 
     def rights(self, real: bytes) -> int:
         if real.startswith(b"/proc/") and self._has_own_proc:
-            return 0 if procfs.is_the_guests(real) else READ | WRITE
+            return 0 if kernel_files.is_guest_only(real) else READ | WRITE
         if real.startswith(b"/proc/"):
-            return READ if procfs.shows(real) else 0
+            return READ if kernel_files.proc_shows(real) else 0
         return self.view.rights(real)
 
     def shows(self, found: Found) -> bool:
         if found.real.startswith(b"/proc/"):
-            return self._has_own_proc or procfs.shows(found.real)
+            return self._has_own_proc or kernel_files.proc_shows(found.real)
         return self.view.shows(found.real) or found.is_nameless
 
     def listing(self, real: bytes) -> bytes:
         """A folder with just the names that are shown in a passage or in /proc."""
         if real == b"/proc":
-            names = procfs.entries()
+            names = kernel_files.proc_entries()
         else:
             paths = self.view.entries(real)
             paths.update(path for path in self._texts if os.path.dirname(path) == real)

@@ -9,7 +9,8 @@ import os
 import stat
 import struct
 
-from ringfence.guest.supervisor.view import READ, View, below
+from ringfence.guest.supervisor.paths import below
+from ringfence.guest.supervisor.view import READ, View
 from ringfence.linux import notify
 from ringfence.linux.calls import OPENAT2, libc
 from ringfence.linux.memory import peek
