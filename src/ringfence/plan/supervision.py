@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 
 from ringfence.git.shown import CONFIG, INDEX, LOG
 from ringfence.guest.supervisor import table
+from ringfence.guest.supervisor.fast_path import USUALLY_PLAIN
 from ringfence.linux import landlock, seccomp
 from ringfence.linux.seccomp.numbers import numbers
 from ringfence.paths import nearest
@@ -177,9 +178,7 @@ def calls(names: Iterable[str]) -> CallNumbers:
             name: known[name] for name in (*table.OUR_CALLS, *table.FORKS) if name in known
         },
         "names": {known[name]: name for name in names if name in known},
-        "usually_plain": {
-            known[name]: row for name, row in table.USUALLY_PLAIN.items() if name in known
-        },
+        "usually_plain": {known[name]: row for name, row in USUALLY_PLAIN.items() if name in known},
     }
 
 

@@ -1,18 +1,21 @@
-"""One system call that waits for an answer, and the means to look at the thread that made it."""
+"""One system call that waits for the supervisor's answer, and access to the calling thread.
+
+A handler returns the call's result, a negated errno, `notify.CONTINUE` or `ANSWERED`.
+"""
 
 from __future__ import annotations
 
 import errno
 import os
 
-from ringfence.guest import process_list
-from ringfence.linux import memory, notify
+from ringfence.guest.supervisor.paths import CWD
+from ringfence.linux import memory, notify, proc
 
 ANSWERED = notify.CONTINUE - 1
 
 
-class Later(Exception):
-    """The call would block the supervisor, so it is to be tried again in a moment."""
+class RetryLater(Exception):
+    """The call would block the supervisor, which tries it again in a moment."""
 
 
 def failure(number: int) -> OSError:
@@ -42,11 +45,16 @@ class Call:
         self.ticket, self.thread, self.number = notice[:3]
         self.arguments = notice[3:]
         self.note = b""
-        """For `explain`: what it was refused."""
+        """What was refused, for the host's report: a letter and a path.
+
+        The letters are r and w (a read or write that the policy doesn't grant), h and H (of a
+        hidden path), p (a protected path), f and F (a path that must stay in place; F in an
+        overlay), and c (a call's number follows).
+        """
         self.missed: tuple[bytes, int, bytes] | None = None
         """For `explain`: the note's kind, and a folder and path that led to nothing."""
         self.progress = 0
-        """The bytes sent so far, which are its result if a signal interrupts it."""
+        """The bytes sent so far, which are the call's result if a signal interrupts it."""
         self._opened: list[int] = []
 
     def hold(self, fd: int) -> int:
@@ -59,7 +67,7 @@ class Call:
             os.close(self._opened.pop())
 
     def confirm(self) -> None:
-        """Make sure that what was learnt by the thread's id was learnt of this thread."""
+        """Raise unless the caller still waits. Otherwise its id may be another thread's."""
         notify.require_waiting(self.listener, self.ticket)
 
     def read(self, address: int, size: int) -> bytes:
@@ -73,23 +81,23 @@ class Call:
         memory.write(self.thread, address, data)
 
     def link(self, fd: int) -> bytes:
-        """The path in /proc of one of its descriptors, or with AT_FDCWD of its folder."""
-        if (fd := signed(fd)) == -100:
+        """The path in /proc of one of the caller's descriptors, or with `CWD` of its folder."""
+        if (fd := signed(fd)) == CWD:
             return b"/proc/%d/cwd" % self.thread
         return b"/proc/%d/fd/%d" % (self.thread, fd)
 
     def status(self, *keys: bytes) -> list[bytes]:
-        text = process_list.read(f"/proc/{self.thread}/status")
+        text = proc.read(f"{self.thread}/status")
         if not text:
             raise failure(errno.ESRCH)
-        return [text.partition(b"\n%s:" % key)[2].split(None, 1)[0] for key in keys]
+        return [proc.field(text, key) for key in keys]
 
     def take_umask(self) -> None:
         """Create files as the caller would, until the call has been dealt with."""
         os.umask(int(self.status(b"Umask")[0], 8))
 
     def is_interrupted(self) -> bool:
-        """Whether a signal waits for this very thread, which the kernel won't wake for it."""
+        """Whether a signal is pending for the caller, whose wait the kernel won't end for it."""
         *masks, threads = self.status(b"SigPnd", b"ShdPnd", b"SigBlk", b"Threads")
         own, shared, blocked = (int(mask, 16) for mask in masks)
         return bool((own | shared * (threads == b"1")) & ~blocked)

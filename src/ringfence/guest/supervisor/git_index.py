@@ -1,10 +1,10 @@
-"""Keeps git taking hidden files as unchanged, whatever it does to its index.
+"""Has the supervisor keep git taking hidden files as unchanged, whatever git does to its index.
 
 In an overlay, git's own index has the skip-worktree bits, and `git read-tree` writes one without
-them. Two commands would rewrite a hidden file despite the bits, so each reads an index of its own:
-`sparse-checkout` one without skip-worktree, which it takes for its own work, and `reset --hard`
-(which `stash` runs) one without the staged edits, which are put back in the index that it writes.
-A program that only pretends to be one of those gains nothing by it.
+them. Two commands would rewrite a hidden file despite the bits, so each is given a special
+index. `sparse-checkout` gets one without skip-worktree, which it would take for its own work.
+`reset --hard` (which `stash` runs) gets one without the staged edits, which are put back in the
+index that it writes. A program that only pretends to be one of those gains nothing.
 """
 
 from __future__ import annotations
@@ -17,12 +17,11 @@ import stat
 
 from ringfence.git import index
 from ringfence.git.objects import MAX_PACKS, Objects
-from ringfence.guest import process_list
 from ringfence.guest.supervisor.call import Call, failure
 from ringfence.guest.supervisor.paths import CWD
-from ringfence.guest.supervisor.resolution import Finder
+from ringfence.guest.supervisor.resolution import PathResolver
 from ringfence.guest.supervisor.view import READ
-from ringfence.linux import calls
+from ringfence.linux import calls, proc
 
 _NOT_JUST_READING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_PATH
 _UNDER_WAY = frozenset((b"--abort", b"--continue", b"--quit", b"--skip", b"--edit-todo"))
@@ -30,10 +29,12 @@ _MOST_RESETS = 16  # at once
 _MOST_LISTED = 16 * MAX_PACKS
 
 
-class Indexes:
-    def __init__(self, finder: Finder, known: dict[bytes, tuple[tuple[bytes, ...], bool]]) -> None:
+class GitIndexes:
+    def __init__(
+        self, resolver: PathResolver, known: dict[bytes, tuple[tuple[bytes, ...], bool]]
+    ) -> None:
         """`known` has, by shown path, an index's hidden paths and whether it is in an overlay."""
-        self._finder, self._known = finder, known
+        self._resolver, self._known = resolver, known
         # By index and for each `reset --hard`, the entries to put back.
         self._staged: dict[tuple[bytes, int], index.Entries] = {}
         self._let_start = 0  # the last rebase or merge, which mustn't be stopped half-way
@@ -42,7 +43,7 @@ class Indexes:
         """Answer the call, if it opens an index for one of the two commands."""
         if flags & _NOT_JUST_READING or not (path := call.text(address)).endswith(b"index"):
             return None
-        if (shown := self._finder.spot(call, folder, path).shown) not in self._known:
+        if (shown := self._resolver.resolve(call, folder, path).shown) not in self._known:
             return None
         if _may_stash(words := _words(call)) and call.thread != self._let_start:
             self._refuse_if_staged(call, shown)
@@ -65,19 +66,19 @@ class Indexes:
         """Amend the file at `path`, which is about to be renamed, if it is an index's lock."""
         if not path.endswith(b"index.lock"):
             return
-        finder = self._finder
-        spot = finder.spot(call, folder, path, False)
-        if (shown := spot.shown.removesuffix(b".lock")) not in self._known:
+        resolver = self._resolver
+        resolved = resolver.resolve(call, folder, path, False)
+        if (shown := resolved.shown.removesuffix(b".lock")) not in self._known:
             return
         hidden, in_overlay = self._known[shown]
         staged = self._staged.get((shown, call.thread), {})
         staged = staged if staged and _resets(_words(call)) else {}
         if not (staged or in_overlay):
             return
-        lock = finder.find(call, spot, False)
-        if not (finder.may_write(lock.real) and stat.S_ISREG(os.fstat(lock.fd).st_mode)):
+        lock = resolver.find(call, resolved, False)
+        if not (resolver.may_write(lock.real) and stat.S_ISREG(os.fstat(lock.fd).st_mode)):
             return
-        fd = call.hold(os.open(lock.again, os.O_RDWR | os.O_NONBLOCK))
+        fd = call.hold(os.open(lock.fd_path, os.O_RDWR | os.O_NONBLOCK))
         written, status = _load(fd)
         data = index.replace(written, staged)  # If this fails, so must the rename.
         with contextlib.suppress(ValueError):
@@ -86,13 +87,13 @@ class Indexes:
             _write(fd, data, status)
 
     def _refuse_if_staged(self, call: Call, shown: bytes) -> None:
-        """Their automatic stash would fail half-way over a hidden file's staged edit."""
+        """Refuse a rebase or merge, whose autostash would fail over a hidden file's staged edit."""
         try:
             ours, _ = self._differences(call, shown, _load(self._open(call, shown))[0])
         except (ValueError, OverflowError, OSError):
             return
         if ours:
-            top = self._finder.shown(self._finder.descriptor(call, CWD).real)
+            top = self._resolver.shown(self._resolver.descriptor(call, CWD).real)
             call.note = b"H" + os.path.join(top, min(ours))
             raise failure(errno.EACCES)
 
@@ -129,16 +130,16 @@ class Indexes:
 
     def _open(self, call: Call, path: bytes) -> int:
         """A file or folder that the caller could read too."""
-        finder = self._finder
-        found = finder.find(call, finder.spot(call, CWD, path), True)
+        resolver = self._resolver
+        found = resolver.find(call, resolver.resolve(call, CWD, path), True)
         is_plain = stat.S_IFMT(os.fstat(found.fd).st_mode) in (stat.S_IFREG, stat.S_IFDIR)
-        if not (is_plain and finder.rights(found.real) & READ):
+        if not (is_plain and resolver.rights(found.real) & READ):
             raise failure(errno.EACCES)
-        return call.hold(os.open(finder.stand_in(found).again, os.O_RDONLY | os.O_NONBLOCK))
+        return call.hold(os.open(resolver.stand_in(found).fd_path, os.O_RDONLY | os.O_NONBLOCK))
 
 
 def _words(call: Call) -> list[bytes]:
-    return process_list.read(f"/proc/{call.thread}/cmdline").split(b"\0")[1:]
+    return proc.read(f"{call.thread}/cmdline").split(b"\0")[1:]
 
 
 def _resets(words: list[bytes]) -> bool:

@@ -1,17 +1,7 @@
-"""The hidden paths, and the grants within other grants, which have to stay where they are.
+"""What the supervisor keeps from programs in granted folders, beyond the fixed path rules.
 
-On `native`, mounts hold them in an overlay, and this only says why a call fails. In a copy of the
-workspace each is a stand-in, and nothing else keeps a program from moving or replacing it.
-
-Hides the credentials that the host makes or moves in a project while a sandbox is open.
-
-The supervisor makes each of the sandbox's own files there. So one that is named like a credential,
-wasn't shown at the start and wasn't made since by a program, is the user's.
-
-Tells the host's FIFOs and unix sockets from the sandbox's own.
-
-One of the host's leads to a running program, so a grant of its folder doesn't open it. Neither
-mounts nor, before ABI 9, Landlock can tell such a file from the others there.
+Hidden paths stay in place, credentials that the host makes later are hidden, and the host's
+FIFOs and unix sockets stay shut.
 """
 
 from __future__ import annotations
@@ -21,29 +11,37 @@ import os
 import stat
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ringfence import credential_names
 from ringfence.guest.supervisor.call import Call, failure
-from ringfence.guest.supervisor.paths import below, upwards
+from ringfence.guest.supervisor.paths import FolderEntry, FoundFile, below, upwards
 from ringfence.linux.calls import birth_time
-
-if TYPE_CHECKING:
-    from ringfence.guest.supervisor.paths import Entry, Found
-
 
 _MOST_NOTED = 4096  # bytes
 
+MAX_SHOWN = 65536  # the oldest then counts as the host's
+MAX_SEARCHED = 1_000_000  # entries of a folder that is moved
 
-class _Place(NamedTuple):
+MAX_OWN = 65536  # that are remembered; the oldest then counts as the host's
+_CLOCK_SLACK = 20_000_000  # File times come from a coarser clock.
+
+
+class _Pinned(NamedTuple):
     is_hidden: bool
     in_overlay: bool
 
 
 class Immovable:
+    """The hidden paths, and the grants within other grants, which have to stay where they are.
+
+    On `native`, mounts hold them in an overlay, and this class only says why a call fails. In a
+    copy of the workspace each is a placeholder, which nothing else keeps in place.
+    """
+
     def __init__(self, places: dict[bytes, tuple[bool, bool]]) -> None:
         """`places` are by shown path."""
-        self._places = {path: _Place(*place) for path, place in places.items()}
+        self._places = {path: _Pinned(*place) for path, place in places.items()}
         held = (path for path, place in self._places.items() if place.in_overlay)
         self.names = {os.path.basename(each) for path in held for each in upwards(path)}
         """The last names of those in an overlay, and of the folders above them."""
@@ -69,11 +67,13 @@ class Immovable:
             raise failure(errno.EBUSY)
 
 
-MAX_SHOWN = 65536  # the oldest then counts as the host's
-MAX_SEARCHED = 1_000_000  # entries of a folder that is moved
-
-
 class NewCredentials:
+    """Hides the credentials that the host makes or moves in a project while a sandbox is open.
+
+    The supervisor makes each of the sandbox's own files there. So a file is the user's if it is
+    named like a credential, wasn't shown at the start, and wasn't made since by a program.
+    """
+
     def __init__(self, project: bytes, overlay: bytes | None, shown: list[bytes]) -> None:
         """`overlay` is a part of `project` that programs change without the supervisor."""
         self._project, self._overlay = project, overlay
@@ -83,11 +83,13 @@ class NewCredentials:
         path = path.removesuffix(b" (deleted)")
         if not credential_names.candidates(os.fsdecode(path[len(self._project) :]).split("/")):
             return False
-        return any(self._is_named_so(each) and self._is_hosts(each) for each in upwards(path))
+        return any(
+            self._has_credential_name(each) and self._is_hosts(each) for each in upwards(path)
+        )
 
     def add(self, path: bytes) -> None:
         """A program is about to make `path`."""
-        if self._is_named_so(path):
+        if self._has_credential_name(path):
             self._shown[path] = None
             if len(self._shown) > MAX_SHOWN:
                 del self._shown[next(iter(self._shown))]
@@ -105,7 +107,7 @@ class NewCredentials:
             return
         arrivals = []
         for path in _candidates(old):
-            if self._is_named_so(path) and self._is_hosts(path):
+            if self._has_credential_name(path) and self._is_hosts(path):
                 call.note = b"H" + path
                 raise failure(errno.EBUSY)
             arrivals.append(new + path[len(old) :])
@@ -118,9 +120,9 @@ class NewCredentials:
         return path != self._project and below(path, self._project) and not is_apart
 
     def _is_searched(self, folder: bytes) -> bool:
-        return self._is_named_so(folder + b"/.env")
+        return self._has_credential_name(folder + b"/.env")
 
-    def _is_named_so(self, path: bytes) -> bool:
+    def _has_credential_name(self, path: bytes) -> bool:
         relative = os.fsdecode(path[len(self._project) + 1 :])
         return self._is_in_project(path) and credential_names.is_credential(relative)
 
@@ -150,11 +152,13 @@ def _candidates(top: bytes) -> Iterator[bytes]:
             yield os.fsencode(f"{folder}/{name}")
 
 
-MAX_OWN = 65536  # that are remembered; the oldest then counts as the host's
-_CLOCK_SLACK = 20_000_000  # File times come from a coarser clock.
-
-
 class Ownership:
+    """Tells the host's FIFOs and unix sockets from the sandbox's own.
+
+    One of the host's leads to a running program, so a grant of its folder doesn't open it.
+    Neither mounts nor, before ABI 9, Landlock can tell such a file from the others there.
+    """
+
     def __init__(self, named: dict[bytes, bool], private: dict[bytes, bool]) -> None:
         """`named` has the files that the policy names, and whether for writing.
 
@@ -163,8 +167,8 @@ class Ownership:
         self._named, self._private = named, private
         self._made: dict[tuple[int, int, int], None] = {}
 
-    def record(self, entry: Entry, began_ns: int) -> None:
-        """The supervisor has made `entry`, since that time."""
+    def record(self, entry: FolderEntry, began_ns: int) -> None:
+        """Remember `entry`, which the supervisor began to make at `began_ns`."""
         status = os.lstat(entry.name, dir_fd=entry.folder.fd)
         born = birth_time(entry.folder.fd, os.fsdecode(entry.name))
         # One of the host's may have been moved here meanwhile, but it can't be made to look new.
@@ -177,12 +181,12 @@ class Ownership:
         nearest = next((path for path in upwards(real) if path in self._private), b"")
         return self._private.get(nearest, False)
 
-    def allows(self, found: Found, *, writing: bool = False) -> bool:
+    def allows(self, found: FoundFile, *, writing: bool = False) -> bool:
         if found.real in self._named:
             return self._named[found.real] or not writing
         return self.is_private(found.real) or self.was_made(found)
 
-    def was_made(self, found: Found) -> bool:
+    def was_made(self, found: FoundFile) -> bool:
         return _identity(os.fstat(found.fd), birth_time(found.fd, "")) in self._made
 
 

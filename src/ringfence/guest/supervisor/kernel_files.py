@@ -1,6 +1,6 @@
-"""The part of /proc that a sandbox is shown: its own processes, and facts about the machine.
+"""The supervisor's view of /proc and /dev/pts, which `landlock` shares with the host.
 
-The sandbox's own ptys, among all those of the user's in /dev/pts.
+A sandbox is shown its own processes and ptys, and general facts about the machine.
 """
 
 from __future__ import annotations
@@ -14,7 +14,8 @@ import struct
 
 from ringfence.guest import process_list
 from ringfence.guest.supervisor.call import Call, failure
-from ringfence.guest.supervisor.paths import Found
+from ringfence.guest.supervisor.paths import FoundFile
+from ringfence.linux import proc
 
 _FILES = b"cpuinfo filesystems loadavg meminfo stat swaps uptime version vmstat".split()
 _FOLDERS = (b"self", b"thread-self", b"sys")
@@ -23,11 +24,17 @@ _PUBLIC = b"cmdline comm stat statm status task".split()
 # These describe the host, though they are in a process's folder.
 _OF_THE_HOST = {b"net", b"mounts", b"mountinfo", b"mountstats"}
 
+MAX_TERMINALS = 64
+_PTY_MAJOR = 136
+_GET_NUMBER = 0x80045430
+_MASTERS = (b"/dev/ptmx", b"/dev/pts/ptmx")
+_KEPT_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_NONBLOCK
+
 
 def is_member(pid: int) -> bool:
     """Whether a process or thread descends from the guest."""
     guest = os.getpid()
-    while pid > 1 and pid != guest and (status := process_list.status(pid)):
+    while pid > 1 and pid != guest and (status := proc.stat(pid)):
         if (pid := status.parent) == guest:
             return True
     return False
@@ -41,20 +48,20 @@ def proc_shows(real: bytes) -> bool:
 
 
 def proc_entries() -> dict[bytes, bool]:
-    """Each name, and whether it is a folder."""
+    """Each name shown in /proc, and whether it is a folder."""
     folders = (*_FOLDERS, *(b"%d" % pid for pid in process_list.members()))
     return {**dict.fromkeys(_FILES, False), **dict.fromkeys(folders, True)}
 
 
 def is_guest_only(real: bytes) -> bool:
-    """In a /proc of the sandbox's own: whether only the guest, which is us, could open it."""
+    """In a /proc of the sandbox's own: whether only the guest itself could open `real`."""
     first, *rest = real.split(b"/")[2:]
     is_public = not rest or rest[-1] in _PUBLIC or rest == [b"task", first]
     return first == b"%d" % os.getpid() and not is_public
 
 
 def proc_self_target(call: Call, path: bytes) -> bytes | None:
-    """The caller's text of /proc/self, which for the supervisor leads to somebody else."""
+    """What /proc/self means to the caller. For the supervisor it would lead to the guest."""
     if path not in (b"/proc/self", b"/proc/thread-self"):
         return None
     return call.status(b"Tgid")[0] + (b"" if path == b"/proc/self" else b"/task/%d" % call.thread)
@@ -66,6 +73,7 @@ def is_magic_link(link: bytes) -> bool:
 
 
 def fake_mount_table(path: bytes) -> bytes | None:
+    """The text to show if `path` is a mount table, which would describe the host."""
     if not (match := _MOUNTS.fullmatch(path)):
         return None
     return (
@@ -73,27 +81,22 @@ def fake_mount_table(path: bytes) -> bytes | None:
     )
 
 
-MAX_TERMINALS = 64
-_PTY_MAJOR = 136
-_GET_NUMBER = 0x80045430
-_MASTERS = (b"/dev/ptmx", b"/dev/pts/ptmx")
-_KEPT_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_NONBLOCK
-
-
 class Terminals:
+    """The sandbox's own ptys, among all those of the user's in /dev/pts."""
+
     def __init__(self) -> None:
-        # Numbers are used again, so each is known by its inode, which loses its name with it.
+        # A pty's number is reused, so each is known by its inode, which is unlinked with it.
         self._own: list[int] = []
 
-    def open(self, found: Found, flags: int) -> int | None:
+    def open(self, found: FoundFile, flags: int) -> int | None:
         """A new pty, or the other end of one of the sandbox's; None for anything else."""
         if found.real in _MASTERS:
             return self._make(found, flags)
         if self.is_own(found):
-            return os.open(found.again, flags & _KEPT_FLAGS | os.O_NOCTTY)
+            return os.open(found.fd_path, flags & _KEPT_FLAGS | os.O_NOCTTY)
         return None
 
-    def is_own(self, found: Found) -> bool:
+    def is_own(self, found: FoundFile) -> bool:
         if not found.real.startswith(b"/dev/pts/"):
             return False
         status = os.fstat(found.fd)
@@ -102,7 +105,7 @@ class Terminals:
             any(os.path.samestat(status, each) for each in living) or found.real in _of_the_guest()
         )
 
-    def _make(self, found: Found, flags: int) -> int:
+    def _make(self, found: FoundFile, flags: int) -> int:
         for fd in [fd for fd in self._own if not os.fstat(fd).st_nlink]:
             self._own.remove(fd)
             os.close(fd)
@@ -115,8 +118,9 @@ class Terminals:
 
 def controlling(call: Call) -> bytes:
     """The path of the pty that /dev/tty means to the caller."""
-    fields = process_list.read(f"/proc/{call.thread}/stat").rpartition(b")")[2].split()
-    if os.major(number := int(fields[4])) != _PTY_MAJOR:
+    if not (status := proc.stat(call.thread)):
+        raise failure(errno.ESRCH)
+    if os.major(number := status.terminal) != _PTY_MAJOR:
         raise failure(errno.ENXIO)
     return b"/dev/pts/%d" % os.minor(number)
 

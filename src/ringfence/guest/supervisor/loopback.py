@@ -1,15 +1,8 @@
-"""TCP for a sandbox that shares the host's loopback: it reaches its own servers and the proxy.
+"""TCP for a `landlock` sandbox, which shares the host's loopback, as the supervisor provides it.
 
-Its servers get an address in 127.0.0.0/8 that is theirs alone, so two sandboxes can use one port,
-and none can stand in for a service on 127.0.0.1. They take only connections that have its `TcpKey`.
-
-Carries look-ups, which come by TCP since the sandbox has no UDP, to the host's resolver.
-
-A secret that a TCP listener asks of each connection, so the host's other users can't make one.
-
-A locked socket filter wants the secret in an IP option of the first packet. Where only the
-privileged may attach a filter to TCP, it is a TCP-MD5 key (RFC 2385), which signs every packet and
-so is slower. Seccomp keeps programs from changing such keys.
+The sandbox reaches its own servers, the proxy and the resolver. Its servers get an address in
+127.0.0.0/8 that is theirs alone, so two sandboxes can use one port, and none can pose as a
+service on 127.0.0.1. They take only connections that have the sandbox's `TcpKey`.
 """
 
 from __future__ import annotations
@@ -22,6 +15,7 @@ import os
 import select
 import struct
 import sys
+from collections.abc import Sequence
 from typing import Callable  # noqa: UP035
 
 from ringfence.guest.supervisor import socket_calls
@@ -36,6 +30,15 @@ _ANY, _LOCALHOST = bytes(4), socket.inet_aton("127.0.0.1")
 _LISTENING = b"0A"
 _PAIRING_TIME = 1000  # milliseconds
 
+MAX_CLIENTS = 128
+_MOST_WAITING = 1024
+_MOST_QUERY = 2048
+
+_MD5SIG_EXT, _FOR_PREFIX = 32, 1
+_ATTACH_FILTER, _LOCK_FILTER = 26, 44
+_IP_HEADER = -0x100000 & 0xFFFFFFFF  # SKF_NET_OFF
+_FULL_TIMESTAMPS = bytes([68, 20, 21, 0])  # The kernel passes this option's 16 bytes on unchanged.
+
 
 def own_address() -> bytes:
     return (_FIRST_OWN + os.getpid()).to_bytes(4, "big")
@@ -43,7 +46,7 @@ def own_address() -> bytes:
 
 class Loopback:
     def __init__(
-        self, lookups: Lookups, proxy: int | None, ports: list[int], local_ports: list[int]
+        self, lookups: DnsRelay, proxy: int | None, ports: Sequence[int], local_ports: Sequence[int]
     ) -> None:
         """`proxy` is sent each connection to `ports` anywhere, and to `local_ports` here."""
         self._lookups, self._proxy = lookups, proxy
@@ -59,7 +62,7 @@ class Loopback:
         socket_calls.bind(fd, socket_calls.pack(self._own, port))
 
     def claim(self, fd: int) -> None:
-        """Before a socket listens. One that isn't bound would listen on every address."""
+        """Prepare a socket for `listen`. One that isn't bound would listen on every address."""
         if socket_calls.unpack(socket_calls.name(fd))[0] != self._own:
             socket_calls.bind(fd, socket_calls.pack(self._own, 0))
         self._key.require(fd)
@@ -94,7 +97,9 @@ class Loopback:
         return False
 
     def _is_own(self, port: int) -> bool:
-        """False too if the host listens there on every address, and so would take the call."""
+        """Whether the sandbox serves `port`, and no wildcard listener of the host's would
+        answer.
+        """
         if port not in self._served:
             return False
         probe = socket_calls.make(socket.AF_INET, socket.SOCK_STREAM)
@@ -130,34 +135,31 @@ class Loopback:
         return 0
 
     def _pair(self, fd: int) -> int:
-        """Connect `fd` to a new socket, by a listener that nobody else gets anything from."""
-        door = socket_calls.make(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        """Connect `fd` to a new socket, and return that. Any other connection is dropped."""
+        listener = socket_calls.make(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
-            socket_calls.bind(door, socket_calls.pack(self._own, 0))
-            socket_calls.listen(door, 8)
-            socket_calls.connect(fd, socket_calls.name(door))
+            socket_calls.bind(listener, socket_calls.pack(self._own, 0))
+            socket_calls.listen(listener, 8)
+            socket_calls.connect(fd, socket_calls.name(listener))
             poll = select.poll()
-            poll.register(door, select.POLLIN)
+            poll.register(listener, select.POLLIN)
             while poll.poll(_PAIRING_TIME):
-                other_end, peer = socket_calls.accept(door)
+                other_end, peer = socket_calls.accept(listener)
                 if peer == socket_calls.name(fd):
                     socket_calls.connect(
-                        fd, socket_calls.name(door)
+                        fd, socket_calls.name(listener)
                     )  # It then knows it is connected.
                     return other_end
                 os.close(other_end)
             socket_calls.disconnect(fd)
             raise failure(errno.ECONNREFUSED)
         finally:
-            os.close(door)
+            os.close(listener)
 
 
-MAX_CLIENTS = 128
-_MOST_WAITING = 1024
-_MOST_QUERY = 2048
+class DnsRelay:
+    """Carries DNS queries, which come by TCP since the sandbox has no UDP, to the host."""
 
-
-class Lookups:
     def __init__(
         self, address: bytes, watch: Callable[[int, Callable[[int], None] | None], None]
     ) -> None:
@@ -214,13 +216,15 @@ class Lookups:
         os.close(client)
 
 
-_MD5SIG_EXT, _FOR_PREFIX = 32, 1
-_ATTACH_FILTER, _LOCK_FILTER = 26, 44
-_IP_HEADER = -0x100000 & 0xFFFFFFFF  # SKF_NET_OFF
-_FULL_TIMESTAMPS = bytes([68, 20, 21, 0])  # The kernel passes this option's 16 bytes on unchanged.
-
-
 class TcpKey:
+    """A secret that a listener asks of each connection, so the host's other users can't make
+    one.
+
+    A locked socket filter wants the secret in an IP option of the first packet. Where only the
+    privileged may attach a filter to TCP, the secret is a TCP-MD5 key (RFC 2385), which signs
+    every packet and so is slower. Seccomp keeps programs from changing such keys.
+    """
+
     def __init__(self) -> None:
         self._secret = os.urandom(16)
         self._signs: bool | None = None
@@ -238,13 +242,13 @@ class TcpKey:
             _set(client, socket.IPPROTO_IP, socket.IP_OPTIONS, _FULL_TIMESTAMPS + self._secret)
 
     def withdraw(self, client: int) -> None:
-        """After a failure to connect, since the socket may next be aimed at the proxy."""
+        """Remove the key after a failed connect, since the socket may next go to the proxy."""
         if self._signs:
             _set_md5(client, b"")
 
 
 def _can_filter() -> bool:
-    """It is tried on a socket of our own, since a program can lock the filter of its listener."""
+    """Try a filter on a spare socket, since a program can lock the filter of its listener."""
     trial = socket_calls.make(socket.AF_INET, socket.SOCK_STREAM)
     try:
         _attach_filter(trial, bytes(16))

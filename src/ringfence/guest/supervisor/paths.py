@@ -1,4 +1,4 @@
-"""x"""
+"""The supervisor's paths, which are bytes, and the three forms that a resolved path takes."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ringfence.linux import calls
+from ringfence.linux import calls, proc
 
 CWD = calls.AT_FDCWD
 
 
 def upwards(path: bytes) -> Iterator[bytes]:
-    """`path` and each folder above it, but for the root."""
+    """`path` and each folder above it, except the root."""
     while path:
         yield path
         path = path.rpartition(b"/")[0]
@@ -23,24 +23,26 @@ def below(path: bytes, folder: bytes) -> bool:
     return path.startswith(folder) and path[len(folder) : len(folder) + 1] in (b"", b"/")
 
 
-class Spot(NamedTuple):
-    """A path with its links resolved, as the supervisor is to follow it."""
+class ResolvedPath(NamedTuple):
+    """A caller's path with its links resolved, as the supervisor is to open it."""
 
     folder: int
     path: bytes  # if empty, `folder` is the thing itself
-    moved: bool  # the caller's own call would arrive somewhere else
+    moved: bool  # the kernel, given the caller's path, would arrive somewhere else
     shown: bytes = b""
     fd: int = -1  # O_PATH, if it has been opened already
 
 
-class Found(NamedTuple):
+class FoundFile(NamedTuple):
+    """An open file or folder, which can't be swapped between a check and a use."""
+
     fd: int  # O_PATH
     real: bytes
 
     @property
-    def again(self) -> bytes:
+    def fd_path(self) -> bytes:
         """A path to this very file, whatever has become of its name."""
-        return b"/proc/self/fd/%d" % self.fd
+        return proc.fd_path(self.fd).encode()
 
     @property
     def is_nameless(self) -> bool:
@@ -49,9 +51,9 @@ class Found(NamedTuple):
         return is_memory or not self.real.startswith(b"/")
 
 
-class Entry(NamedTuple):
-    """A name in a folder, which may be free."""
+class FolderEntry(NamedTuple):
+    """A name in an open folder. Nothing need have that name yet."""
 
-    folder: Found
+    folder: FoundFile
     name: bytes  # with any slash that followed it
     real: bytes

@@ -1,4 +1,6 @@
-"""Keeps a sandbox's calls on processes to its own, and counts those."""
+"""Stands in for a pid namespace: lets calls reach only the sandbox's processes, and limits
+forks.
+"""
 
 from __future__ import annotations
 
@@ -9,20 +11,21 @@ import struct
 import time
 
 from ringfence.guest import process_list
-from ringfence.guest.supervisor.call import Call, Later, signed
+from ringfence.guest.supervisor.call import Call, RetryLater, signed
 from ringfence.guest.supervisor.kernel_files import is_member
+from ringfence.linux import proc
 from ringfence.linux.notify import CONTINUE
 
 _FORK_TIME = 0.2  # after which a fork that was allowed is taken to be over
 _SA_RESTART = 0x10000000
 
 
-class Headcount:
-    """RLIMIT_NPROC would count all of the user's processes."""
+class ProcessLimit:
+    """Limits processes where no cgroup does. RLIMIT_NPROC would count all of the user's."""
 
-    def __init__(self, limit: int | None, tally: int, forks: set[int]) -> None:
-        """The number of refusals is kept in the file `tally`. `forks` are the calls' numbers."""
-        self._limit, self._tally = limit, tally
+    def __init__(self, limit: int | None, refusals_fd: int, forks: set[int]) -> None:
+        """Refusals are counted in the file `refusals_fd`. `forks` are the calls' numbers."""
+        self._limit, self._refusals_fd = limit, refusals_fd
         self._forks = {b"running", *(b"%d" % number for number in forks)}
         self._most = self._refused = 0
         self._under_way: dict[int, float] = {}
@@ -36,14 +39,14 @@ class Headcount:
         self._under_way.pop(call.thread, None)
         if self._most >= self._limit:
             self._under_way = dict(filter(self._may_be_forking, self._under_way.items()))
-            tasks = sum(len(process_list.threads(pid)) for pid in process_list.members())
+            tasks = sum(len(proc.threads(pid)) for pid in process_list.members())
             self._most = tasks + len(self._under_way)
             if tasks >= self._limit:
                 self._refused += 1
-                os.pwrite(self._tally, struct.pack("Q", self._refused), 0)
+                os.pwrite(self._refusals_fd, struct.pack("Q", self._refused), 0)
                 return -errno.EAGAIN
             if self._most >= self._limit:
-                raise Later
+                raise RetryLater
         self._most += 1
         self._under_way[call.thread] = time.monotonic()
         return CONTINUE
@@ -52,22 +55,20 @@ class Headcount:
         thread, when = grant
         if time.monotonic() - when > _FORK_TIME:
             return False
-        return (
-            process_list.read(f"/proc/{thread}/syscall").partition(b" ")[0].strip() in self._forks
-        )
+        return proc.read(f"{thread}/syscall").partition(b" ")[0].strip() in self._forks
 
 
-def aim(call: Call, pid: int) -> int:
-    """Let a call on one process go on. Its id is in a register, so it can't change meanwhile."""
+def on_process(call: Call, pid: int) -> int:
+    """Allow a call on a process of the sandbox. The id is in a register, so it can't change."""
     pid = signed(pid)
     return CONTINUE if pid == call.thread or is_member(pid) else -errno.ESRCH
 
 
-def aim_widely(call: Call, pid: int) -> int:
+def on_process_or_group(call: Call, pid: int) -> int:
     """The same, for a call that takes a process group too. No group reaches outside a session."""
     pid = signed(pid)
     if pid >= 0:
-        return aim(call, pid) if pid else CONTINUE
+        return on_process(call, pid) if pid else CONTINUE
     for member in process_list.members():
         with contextlib.suppress(ProcessLookupError):
             if os.getpgid(member) == -pid:
@@ -77,7 +78,7 @@ def aim_widely(call: Call, pid: int) -> int:
 
 def kill(call: Call, pid: int, number: int) -> int:
     if signed(pid) != -1:
-        return aim_widely(call, pid)
+        return on_process_or_group(call, pid)
     own = int(call.status(b"Tgid")[0])
     others = [member for member in process_list.members() if member != own]
     for member in others:

@@ -17,10 +17,10 @@ import struct
 
 from ringfence.guest.signals import signal
 from ringfence.guest.supervisor import socket_calls
-from ringfence.guest.supervisor.call import Call, Later, failure, signed
+from ringfence.guest.supervisor.call import Call, RetryLater, failure, signed
 from ringfence.guest.supervisor.paths import CWD
-from ringfence.guest.supervisor.resolution import Finder
-from ringfence.guest.supervisor.sockets import LocalSockets, read_address
+from ringfence.guest.supervisor.resolution import PathResolver
+from ringfence.guest.supervisor.sockets import UnixSockets, read_address
 from ringfence.guest.supervisor.table import Handler
 from ringfence.linux import calls
 from ringfence.linux.calls import check, libc
@@ -37,9 +37,9 @@ _CONTROL = struct.Struct("Qii")  # cmsghdr
 Spans = list[tuple[int, int]]  # addresses and sizes in the caller
 
 
-class Addressing:
-    def __init__(self, finder: Finder, local: LocalSockets) -> None:
-        self._finder, self._local = finder, local
+class SocketAddresses:
+    def __init__(self, resolver: PathResolver, local: UnixSockets) -> None:
+        self._resolver, self._local = resolver, local
         self._has_shared_descriptors = False
 
     def handlers(self) -> dict[str, Handler]:
@@ -58,13 +58,13 @@ class Addressing:
         return CONTINUE
 
     def bind(self, call: Call, number: int, address: int, size: int) -> int:
-        """Only to know the sandbox's own sockets in the host's folders, so a race gains nothing."""
+        """Record the sandbox's own sockets in the host's folders. A race here gains nothing."""
         name = read_address(call, address, size)
         if not (path := _path(name)):
             return CONTINUE
-        finder = self._finder
-        if finder.ownership.is_private(
-            finder.entry(call, finder.spot(call, CWD, path, False)).real
+        resolver = self._resolver
+        if resolver.ownership.is_private(
+            resolver.entry(call, resolver.resolve(call, CWD, path, False)).real
         ):
             return CONTINUE
         self._local.bind(call, _Caller(call).fetch(number), 0, name)
@@ -79,7 +79,7 @@ class Addressing:
         problem = socket_calls.connect(fd, self._checked(call, name) if is_unix else name)
         waiting = (errno.EAGAIN,) if is_unix else (errno.EINPROGRESS, errno.EALREADY)
         if problem in waiting and os.get_blocking(fd):
-            raise Later
+            raise RetryLater
         return -problem
 
     def send_to(self, call: Call, number: int, *arguments: int) -> int:
@@ -95,7 +95,7 @@ class Addressing:
         return self._send(call, fd, *_read_message(call, header), signed(flags))
 
     def send_messages(self, call: Call, number: int, header: int, count: int, flags: int) -> int:
-        """It may send fewer than it is given, so it sends one."""
+        """sendmmsg may send fewer messages than it is given, so this sends one."""
         if not count & 0xFFFFFFFF or (fd := self._at_risk(call, number)) is None:
             return CONTINUE
         sent = self._send(call, fd, *_read_message(call, header), signed(flags))
@@ -116,12 +116,12 @@ class Addressing:
         """An address that can only lead to the file that was judged."""
         if not (path := _path(name)):
             return name
-        finder = self._finder
-        found = finder.find(call, finder.spot(call, CWD, path), True)
-        if stat.S_ISSOCK(os.fstat(found.fd).st_mode) and not finder.ownership.allows(found):
+        resolver = self._resolver
+        found = resolver.find(call, resolver.resolve(call, CWD, path), True)
+        if stat.S_ISSOCK(os.fstat(found.fd).st_mode) and not resolver.ownership.allows(found):
             call.note = b"r" + found.real
             raise failure(errno.EACCES)
-        return _UNIX + found.again
+        return _UNIX + found.fd_path
 
     def _send(
         self, call: Call, fd: int, name: bytes, spans: Spans, control: bytes, flags: int
@@ -150,7 +150,7 @@ class Addressing:
         else:
             if not waits or call.progress >= total:
                 return call.progress
-        raise Later
+        raise RetryLater
 
 
 class _Caller:

@@ -1,4 +1,7 @@
-"""Socket calls on bare descriptors. A socket object would be closed again in each worker."""
+"""Socket calls on bare descriptors, for the supervisor.
+
+Workers are forks of the guest, and each would close a Python socket object again.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ import ctypes
 import os
 import struct
 
+from ringfence.linux import passing
 from ringfence.linux.calls import check, libc
 
 Address = bytes  # a struct sockaddr
@@ -76,10 +80,4 @@ def disconnect(fd: int) -> None:
 
 
 def send(fd: int, data: bytes, passed: int | None = None) -> None:
-    rights = [] if passed is None else [struct.pack("i", passed)]
-    extras = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, each) for each in rights]
-    sender = socket.socket(fileno=fd)
-    try:
-        sender.sendmsg([data], extras, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
-    finally:
-        sender.detach()
+    passing.send_fds(fd, data, [] if passed is None else [passed], socket.MSG_DONTWAIT)

@@ -1,11 +1,9 @@
-"""Makes every socket for its caller, and so can bind and connect it to our copy of an address.
+"""Answers socket calls on `landlock`, which has no network namespace.
 
-Only `pidfd_getfd` could fetch a socket that the caller had made, and Docker refuses that. Ours is
-closed once the socket listens or is connected, after which it can't be aimed anywhere else.
-
-Unix sockets: a sandbox reaches those that it made and those that the policy names.
-
-Any user of the host can reach an abstract name, so each becomes a file in a private folder.
+The supervisor makes every socket, and so can bind and connect it to its own copy of an address.
+Only `pidfd_getfd` could fetch a socket that the caller had made, and Docker refuses that. The
+supervisor closes its copy once the socket listens or is connected, after which the socket can't
+be aimed anywhere else.
 """
 
 from __future__ import annotations
@@ -20,56 +18,61 @@ import time
 
 from ringfence.guest import process_list
 from ringfence.guest.supervisor import socket_calls
-from ringfence.guest.supervisor.call import Call, Later, failure, signed
-from ringfence.guest.supervisor.changes import Changer
+from ringfence.guest.supervisor.call import Call, RetryLater, failure, signed
+from ringfence.guest.supervisor.changes import Changes
 from ringfence.guest.supervisor.loopback import Loopback
-from ringfence.guest.supervisor.paths import CWD, Entry
-from ringfence.guest.supervisor.resolution import Finder
-from ringfence.linux import notify
+from ringfence.guest.supervisor.paths import CWD, FolderEntry
+from ringfence.guest.supervisor.resolution import PathResolver
+from ringfence.linux import notify, proc
 
 MAX_IDLE = 1024  # sockets that are neither connected nor listening
 _KIND = 0xF
 _DATAGRAMS = (socket.SOCK_DGRAM, socket.SOCK_RAW)
 _MOST_ADDRESS = 128
 
+_FAMILY = struct.pack("=H", socket.AF_UNIX)
+_MOST_PATH = 108
+
 
 class Sockets:
-    def __init__(self, local: LocalSockets, loopback: Loopback | None, datagrams: bool) -> None:
-        """With no `loopback`, it has the host's network.
+    def __init__(self, local: UnixSockets, loopback: Loopback | None, datagrams: bool) -> None:
+        """With no `loopback`, the sandbox has the host's network.
 
         `datagrams` says that the kernel keeps a unix datagram from the host's sockets.
         """
         self._local, self._loopback, self._datagrams = local, loopback, datagrams
         self._held: dict[int, tuple[int, int, int]] = {}  # by inode: descriptor, family, kind
-        self._tidy_at = 64
+        self._close_at = 64
 
     def make(self, call: Call, family: int, flags: int, protocol: int) -> int:
         family, flags, protocol = signed(family), signed(flags), signed(protocol)
         kind = flags & _KIND
         if self._loopback and family == socket.AF_INET6:
             return -errno.EAFNOSUPPORT
-        is_walled = self._loopback and family == socket.AF_INET
-        if is_walled and kind == socket.SOCK_DGRAM:
-            # A real one could send anywhere. This can't, but still answers about interfaces.
+        is_confined = self._loopback and family == socket.AF_INET
+        if is_confined and kind == socket.SOCK_DGRAM:
+            # A real UDP socket could send anywhere. This can't, but still answers about interfaces.
             fd = socket_calls.make(socket.AF_UNIX, flags & ~_KIND | socket.SOCK_SEQPACKET)
-        elif is_walled and (kind != socket.SOCK_STREAM or protocol not in (0, socket.IPPROTO_TCP)):
+        elif is_confined and (
+            kind != socket.SOCK_STREAM or protocol not in (0, socket.IPPROTO_TCP)
+        ):
             return -errno.EPROTONOSUPPORT
         else:
             fd = socket_calls.make(
                 family, self._safe(flags) if family == socket.AF_UNIX else flags, protocol
             )
         call.hold(fd)
-        if is_walled and kind == socket.SOCK_STREAM:
+        if is_confined and kind == socket.SOCK_STREAM:
             socket_calls.keep_to_loopback(fd)
-        if len(self._held) >= self._tidy_at:
-            self._tidy()
+        if len(self._held) >= self._close_at:
+            self._close_unused()
         if len(self._held) >= MAX_IDLE:
             return -errno.ENFILE
         self._held[os.fstat(fd).st_ino] = os.dup(fd), family, kind
         return call.give(fd, flags)
 
     def _safe(self, flags: int) -> int:
-        """A datagram names its own destination, out of our sight. A packet can't."""
+        """Turn SOCK_DGRAM into SOCK_SEQPACKET, since each datagram could name any destination."""
         if flags & _KIND in _DATAGRAMS and not self._datagrams:
             return flags & ~_KIND | socket.SOCK_SEQPACKET
         return flags
@@ -94,7 +97,7 @@ class Sockets:
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
-        self._tidy()
+        self._close_unused()
         return self._bind(call, *self._held[inode], read_address(call, address, size))
 
     def _bind(self, call: Call, fd: int, family: int, kind: int, address: bytes) -> int:
@@ -135,7 +138,7 @@ class Sockets:
         else:
             problem = socket_calls.connect(fd, target)
         if waits and problem in (errno.EINPROGRESS, errno.EALREADY, errno.EAGAIN):
-            raise Later
+            raise RetryLater
         if problem in (0, errno.EINPROGRESS) and kind not in _DATAGRAMS:
             os.close(self._held.pop(inode)[0])
         return -problem
@@ -149,17 +152,16 @@ class Sockets:
             raise failure(errno.ENOTSOCK)
         return int(target[8:-1])
 
-    def _tidy(self) -> None:
-        """Close those that no process of the sandbox has any more."""
+    def _close_unused(self) -> None:
+        """Close the held sockets that no process of the sandbox has any more."""
         theirs = set()
         for pid in process_list.members():
-            with contextlib.suppress(OSError):
-                for name in os.listdir(f"/proc/{pid}/fd"):
-                    with contextlib.suppress(OSError):
-                        theirs.add(os.readlink(f"/proc/{pid}/fd/{name}"))
+            for name in proc.listdir(f"{pid}/fd"):
+                with contextlib.suppress(OSError):
+                    theirs.add(os.readlink(f"/proc/{pid}/fd/{name}"))
         for inode in [inode for inode in self._held if f"socket:[{inode}]" not in theirs]:
             os.close(self._held.pop(inode)[0])
-        self._tidy_at = min(MAX_IDLE, len(self._held) + 64)
+        self._close_at = min(MAX_IDLE, len(self._held) + 64)
 
 
 def read_address(call: Call, address: int, size: int) -> bytes:
@@ -168,27 +170,28 @@ def read_address(call: Call, address: int, size: int) -> bytes:
     return call.read(address, signed(size))
 
 
-_FAMILY = struct.pack("=H", socket.AF_UNIX)
-_MOST_PATH = 108
+class UnixSockets:
+    """Lets a sandbox reach the unix sockets that it made, and those that the policy names.
 
+    Any user of the host can reach an abstract name, so each becomes a file in a private folder.
+    """
 
-class LocalSockets:
     def __init__(
-        self, finder: Finder, changer: Changer, granted: list[bytes], private: bytes
+        self, resolver: PathResolver, changes: Changes, granted: list[bytes], private: bytes
     ) -> None:
         """`private` is a folder of the sandbox's own."""
-        self._finder, self._changer, self._granted = finder, changer, granted
+        self._resolver, self._changes, self._granted = resolver, changes, granted
         self._private, self._prefix = private, b"@" + os.urandom(4).hex().encode()
 
     def bind(self, call: Call, fd: int, kind: int, address: bytes) -> None:
         path = self._path(kind, address[2:] or b"\0" + os.urandom(8))
-        entry = self._changer.entry(call, CWD, path)
+        entry = self._changes.entry(call, CWD, path)
         if entry.folder.real == self._private and entry.name.startswith(self._prefix):
             self._free_if_closed(call, entry)
-        start = self._finder.descriptor(call, CWD).fd
+        start = self._resolver.descriptor(call, CWD).fd
         # Programs ask a socket for its name, so it is bound by the one given if that is true.
         # Where a folder is split, every rename comes through us, so none can race this.
-        if self._finder.spot(call, CWD, path, False).path != path or len(path) >= _MOST_PATH:
+        if self._resolver.resolve(call, CWD, path, False).path != path or len(path) >= _MOST_PATH:
             is_short = len(entry.real) < _MOST_PATH
             start, path = entry.folder.fd, entry.real if is_short else entry.name
         call.take_umask()
@@ -198,25 +201,25 @@ class LocalSockets:
             socket_calls.bind(fd, _FAMILY + path)
         finally:
             os.chdir("/")
-        self._finder.ownership.record(entry, began)
+        self._resolver.ownership.record(entry, began)
 
     def target(self, call: Call, kind: int, address: bytes) -> bytes:
         """What to connect to in place of `address`."""
-        finder, path = self._finder, self._path(kind, address[2:])
+        resolver, path = self._resolver, self._path(kind, address[2:])
         try:
-            found = finder.find(call, finder.spot(call, CWD, path), True)
+            found = resolver.find(call, resolver.resolve(call, CWD, path), True)
         except FileNotFoundError:
             if self._prefix not in path:
                 raise
             call.missed = None
             raise failure(errno.ECONNREFUSED) from None
         status = os.fstat(found.fd)
-        if not stat.S_ISSOCK(status.st_mode) and finder.shows(found):
+        if not stat.S_ISSOCK(status.st_mode) and resolver.shows(found):
             raise failure(errno.ECONNREFUSED)
-        if found.real not in self._granted and not finder.ownership.was_made(found):
+        if found.real not in self._granted and not resolver.ownership.was_made(found):
             call.note = b"r" + found.real
-            raise failure(errno.EACCES if finder.shows(found) else errno.ENOENT)
-        return _FAMILY + found.again
+            raise failure(errno.EACCES if resolver.shows(found) else errno.ENOENT)
+        return _FAMILY + found.fd_path
 
     def _path(self, kind: int, name: bytes) -> bytes:
         """The file for an address. Each kind of socket has abstract names of its own."""
@@ -226,9 +229,12 @@ class LocalSockets:
         # Where the whole path was too long to bind, the socket gives the bare name as its own.
         return self._private + b"/" + path if path.startswith(self._prefix) else path
 
-    def _free_if_closed(self, call: Call, entry: Entry) -> None:
-        """An abstract name goes with its socket. A datagram's `connect` tells, and isn't seen."""
+    def _free_if_closed(self, call: Call, entry: FolderEntry) -> None:
+        """Free the file of an abstract name whose socket is closed.
+
+        A datagram socket's `connect` tells whether it is, and the owner sees nothing of that.
+        """
         probe = call.hold(socket_calls.make(socket.AF_UNIX, socket.SOCK_DGRAM))
-        address = _FAMILY + entry.folder.again + b"/" + entry.name
+        address = _FAMILY + entry.folder.fd_path + b"/" + entry.name
         if socket_calls.connect(probe, address) == errno.ECONNREFUSED:
             os.unlink(entry.name, dir_fd=entry.folder.fd)

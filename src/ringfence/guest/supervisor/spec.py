@@ -26,7 +26,7 @@ class HidingPlan(TypedDict):
 
     immovable: dict[bytes, tuple[bool, bool]]
     """The paths that can't be renamed: whether each is hidden, and whether it is in an overlay."""
-    indexes: dict[bytes, tuple[Sequence[bytes], bool]]
+    indexes: dict[bytes, tuple[tuple[bytes, ...], bool]]
     """For each of git's index files: the hidden paths in it, and whether it is in an overlay."""
 
 

@@ -1,11 +1,8 @@
-"""Has a caller make its call again with another path. Landlock judges that like any other.
+"""The supervisor's two uses of ptrace, both of which make a caller repeat its system call.
 
-Keeps a timer's signal from failing a call that waits for the supervisor.
-
-Before Linux 7.4, a signal ends that wait with EINTR unless its handler has SA_RESTART, and no
-program expects that of `stat` or `mkdir`. So a process that sets a timer is traced, and where a
-signal has ended such a call, the kernel is told to make it again after the handler. Only x86-64
-lets a tracer do that.
+`repeat` and `interpret` replace the path of a call that only the caller can make, such as chdir
+or exec. Landlock checks the new path like any other. `Restarter` repeats a call that a timer's
+signal has interrupted.
 """
 
 from __future__ import annotations
@@ -20,10 +17,10 @@ from typing import Callable  # noqa: UP035
 
 from ringfence.guest import process_list
 from ringfence.guest.signals import signal
-from ringfence.guest.supervisor.call import ANSWERED, Call, Later, signed
+from ringfence.guest.supervisor.call import ANSWERED, Call, RetryLater, signed
 from ringfence.guest.supervisor.paths import CWD
-from ringfence.guest.supervisor.resolution import Finder
-from ringfence.linux import notify, ptrace
+from ringfence.guest.supervisor.resolution import PathResolver
+from ringfence.linux import notify, proc, ptrace
 from ringfence.linux.notify import CONTINUE
 
 _RED_ZONE = 128
@@ -34,12 +31,20 @@ _REGISTERS = {"x86_64": (19, (14, 13)), "aarch64": (31, (0, 1))}
 _STOPPING_TIME = 1  # second
 
 rewritten: dict[int, dict[int, tuple[int, int]]] = {}
-"""For a thread that `restarting` traces: by register, the value that we put there and its own."""
+"""For a thread that `Restarter` traces: by register, the value put there and the thread's own."""
+
+_RESULT, _NUMBER, _ARGUMENTS = 10, 15, (14, 13)  # rax, orig_rax, rdi and rsi
+_EVENT_STOP = 128
+_NO_CALL = (1 << 64) - 1
+_MOST_STALLS = 16
+# These may wait without a supervisor too, and a signal has to end that.
+_MAY_WAIT = ("connect", "sendto", "sendmsg", "sendmmsg", "fcntl")
+_OPENS = ("open", "openat", "creat")
 
 
 def repeat(call: Call, place: int, path: bytes) -> int:
-    """With `path` as its argument number `place`."""
-    if _again(call, lambda stack: {place: stack.push(path + b"\0")}):
+    """Have the caller repeat its call with `path` as argument number `place`."""
+    if _restart_with(call, lambda stack: {place: stack.push(path + b"\0")}):
         return ANSWERED
     return _overwrite(call, place, path)
 
@@ -57,7 +62,7 @@ def interpret(call: Call, words: list[bytes]) -> int:
         new = [*(stack.push(word + b"\0") for word in words), script, *others[1:], 0]
         return {0: new[0], 1: stack.push(struct.pack(f"{len(new)}Q", *new))}
 
-    return ANSWERED if _again(call, arguments) else -errno.EACCES
+    return ANSWERED if _restart_with(call, arguments) else -errno.EACCES
 
 
 class _Stack:
@@ -74,11 +79,11 @@ class _Stack:
         return self._top
 
 
-def _again(call: Call, arguments: Callable[[_Stack], dict[int, int]]) -> bool:
+def _restart_with(call: Call, arguments: Callable[[_Stack], dict[int, int]]) -> bool:
     """Restart the call with some of its first two arguments replaced, unless a debugger has it."""
     thread = call.thread
     call.confirm()
-    is_seized = ptrace.request(ptrace.SEIZE, thread)  # If not, `restarting` may have it already.
+    is_seized = ptrace.request(ptrace.SEIZE, thread)  # If not, `Restarter` may have it already.
     if not ptrace.request(ptrace.INTERRUPT, thread):
         return False
     try:
@@ -105,7 +110,7 @@ def _again(call: Call, arguments: Callable[[_Stack], dict[int, int]]) -> bool:
 
 
 def _wait(thread: int, is_only_tracee: bool) -> os.waitid_result | None:
-    """Until it stops. If it has died instead, it is left for the guest to reap."""
+    """Wait until `thread` stops. If it has died instead, it is left for the guest to reap."""
     flags = os.WEXITED | os.WSTOPPED | os.WNOWAIT | ptrace.ANY_THREAD
     if is_only_tracee:
         return os.waitid(os.P_PID, thread, flags)
@@ -113,16 +118,15 @@ def _wait(thread: int, is_only_tracee: bool) -> os.waitid_result | None:
     while not (stop := os.waitid(os.P_PID, thread, flags | os.WNOHANG)):
         if time.monotonic() > deadline:
             break
-        process_list.reap_threads(
-            thread
-        )  # The end of a process shows only after that of its threads.
+        # The end of a process shows only after that of its threads.
+        process_list.reap_threads(thread)
         os.sched_yield()
     return stop
 
 
 def _overwrite(call: Call, place: int, path: bytes) -> int:
     """For a traced caller: put a relative path in place of its own, if that is no longer."""
-    address, short = call.arguments[place], os.path.relpath(path, os.readlink(call.link(-100)))
+    address, short = call.arguments[place], os.path.relpath(path, os.readlink(call.link(CWD)))
     given = call.text(address)
     if not given.startswith(b"/") or len(short) > len(given):
         return -errno.EACCES
@@ -130,31 +134,30 @@ def _overwrite(call: Call, place: int, path: bytes) -> int:
     return notify.CONTINUE
 
 
-_RESULT, _NUMBER, _ARGUMENTS = 10, 15, (14, 13)  # rax, orig_rax, rdi and rsi
-_EVENT_STOP = 128
-_NO_CALL = (1 << 64) - 1
-_MOST_STALLS = 16
-# These may wait without a supervisor too, and a signal has to end that.
-_MAY_WAIT = ("connect", "sendto", "sendmsg", "sendmmsg", "fcntl")
-_OPENS = ("open", "openat", "creat")
-
-
 class Restarter:
-    def __init__(self, names: dict[int, str], finder: Finder) -> None:
+    """Keeps a timer's signal from failing a call that waits for the supervisor.
+
+    Before Linux 7.4, a signal ends that wait with EINTR unless its handler has SA_RESTART, and
+    no program expects that of `stat` or `mkdir`. So a process that sets a timer is traced, and
+    where a signal has ended such a call, the kernel is told to make it again after the handler.
+    Only x86-64 lets a tracer do that.
+    """
+
+    def __init__(self, names: dict[int, str], resolver: PathResolver) -> None:
         """`names` are those of the supervised calls, by number."""
-        self._names, self._finder = names, finder
+        self._names, self._resolver = names, resolver
         self._wanted: set[int] = set()  # the threads that a debugger waits for
         self._stalls: dict[int, tuple[bytes, int]] = {}  # registers, and how often in a row
 
     def follow(self, call: Call) -> int:
         """Trace each thread of a process that sets a timer. A child inherits no timer."""
-        process_list.tracer = self.attend
+        process_list.tracer = self.take_event
         threads = [call.thread]
         while sum(ptrace.request(ptrace.SEIZE, each, ptrace.FOLLOW_THREADS) for each in threads):
-            threads = [int(name) for name in process_list.threads(call.thread)]
+            threads = proc.threads(call.thread)
         return CONTINUE
 
-    def give_way(self, call: Call, kind: int, target: int) -> int:
+    def release_to_debugger(self, call: Call, kind: int, target: int) -> int:
         """Let go of a thread that a debugger or a sanitizer asks for, since it has one tracer."""
         thread = call.thread if kind == ptrace.TRACE_ME else signed(target)
         if not ptrace.request(ptrace.INTERRUPT, thread):
@@ -162,10 +165,10 @@ class Restarter:
         self._wanted.add(thread)
         if thread == call.thread:  # It can't stop until this call is over.
             return -ptrace.RESTART
-        raise Later
+        raise RetryLater
 
-    def attend(self, event: os.waitid_result) -> bool:
-        """Take what `waitid` has shown, unless it is the end of one of the guest's own children."""
+    def take_event(self, event: os.waitid_result) -> bool:
+        """Handle an event from `waitid`. False if it is the end of one of the guest's children."""
         thread = event.si_pid
         lets_go, stall = thread in self._wanted, self._stalls.pop(thread, (b"", 0))
         self._wanted.discard(thread)
@@ -196,7 +199,7 @@ class Restarter:
         return True
 
     def _has_stalled(self, thread: int, registers: bytes, before: bytes, count: int) -> bool:
-        """Whether its timer is quicker than we are, so that it runs nothing but the handler."""
+        """Whether the thread's timer outruns the tracing, so that only its handler ever runs."""
         count = count + 1 if registers == before else 0
         if count < _MOST_STALLS:
             self._stalls[thread] = registers, count
@@ -211,9 +214,9 @@ class Restarter:
         return name not in _MAY_WAIT and not (name in _OPENS and self._is_fifo(thread, *path))
 
     def _is_fifo(self, thread: int, folder: int, address: int) -> bool:
-        call, finder = _Stopped(-1, (0, thread, 0)), self._finder
+        call, resolver = _Stopped(-1, (0, thread, 0)), self._resolver
         try:
-            found = finder.find(call, finder.spot(call, folder, call.text(address)), True)
+            found = resolver.find(call, resolver.resolve(call, folder, call.text(address)), True)
             return stat.S_ISFIFO(os.fstat(found.fd).st_mode)
         except (OSError, OverflowError, ValueError):
             return False
@@ -227,5 +230,6 @@ class _Stopped(Call):
 
 
 def _is_own_child(thread: int) -> bool:
-    status = process_list.read(f"/proc/{thread}/status")
-    return b"\nTgid:\t%d\n" % thread in status and b"\nPPid:\t%d\n" % os.getpid() in status
+    status = proc.read(f"{thread}/status")
+    ids = proc.field(status, b"Tgid"), proc.field(status, b"PPid")
+    return ids == (b"%d" % thread, b"%d" % os.getpid())

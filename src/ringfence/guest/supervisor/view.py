@@ -1,8 +1,11 @@
 """What a sandbox may do at each of the host's paths, and the Landlock rules that come closest.
 
-Landlock can only allow a whole tree. So a folder with something withheld beneath it is "split": it
-gets no rule, and each of its other entries gets one. What is new in a split folder has no rule
-either, and is reached through the supervisor.
+A *path rule* gives rights at and beneath a path, and the nearest rule holds. Landlock can only
+allow a whole tree, so a folder with something withheld beneath it is *split*: it gets no
+Landlock rule, and each of its other entries gets one. A new entry of a split folder has no
+Landlock rule either, and is reached through the supervisor.
+
+The host builds the `View`, and the guest revives it from the plan.
 """
 
 from __future__ import annotations
@@ -38,7 +41,7 @@ def access_for(rights: int) -> int:
 
 class View:
     credentials: NewCredentials | None = None
-    """Set in the guest, to hide more as the host makes it."""
+    """Set in the guest, to hide the credentials that the host makes later."""
 
     def __init__(
         self,
@@ -52,17 +55,21 @@ class View:
         installed: Collection[bytes] = (),
         dotted: tuple[bytes, tuple[bytes, ...]] | None = None,
     ) -> None:
-        """`path_rules`: rights at and beneath real paths; the nearest holds; b"" is the root.
+        """`path_rules` has the rights at and beneath real paths, where b"" is the root.
 
-        `aliases` lead from the paths that programs expect to the sandbox's own folders, and
-        `links` are the host's links that lead into zones. Beneath the folder `copy`, copies lie at
-        their originals' paths, and programs know them only by those. The host's folders in `closed`
-        are above a copy and shut to the sandbox's user, so they too are found beneath `copy`.
-        The zones in `unsplit` are left to the supervisor, and split no folder. With `dotted`, a
-        folder's dot entries have no rights but those of their own zones, or the prefixes given.
+        `aliases` lead from the paths that programs expect to the sandbox's own folders. `links`
+        are the host's links that lead to allowed paths.
 
-        The files in `installed` are zones left to Landlock. Their folders seldom get a new entry,
-        so those keep a rule for listing, and programs' calls there stay quick.
+        Beneath the folder `copy`, copies lie at their originals' paths, and programs know them
+        only by those. The host's folders in `closed` are above a copy and shut to the sandbox's
+        user, so they too are found beneath `copy`.
+
+        The rules for `unsplit` are enforced by the supervisor alone, and split no folder. The
+        rules for the files in `installed` are enforced by Landlock alone. Their folders seldom
+        get a new entry, so those keep a rule for listing, and calls there stay quick.
+
+        `dotted` is a folder and some prefixes. The folder's dot entries have no rights, unless
+        they have a rule of their own or start with one of the prefixes.
         """
         self.path_rules, self.aliases, self.links = path_rules, aliases, frozenset(links)
         self.copy, self.closed, self.unsplit = (
@@ -70,9 +77,11 @@ class View:
             frozenset(closed),
             frozenset((*unsplit, *installed)),
         )
+        self.has_mounts = b"" in path_rules
+        """Whether the sandbox has a root of its own, with its own /proc, as on `native`."""
         self._listed = {above for path in installed for above in upwards(path) if above != path}
         self.dotted = dotted
-        self._lost: dict[bytes, int] = {}  # by a zone beneath this path
+        self._lost: dict[bytes, int] = {}  # the rights that some rule beneath takes away
         self._folded: dict[bytes, int] = {}
         self._fixed: set[bytes] = set()
         for path, rights in path_rules.items():
@@ -86,18 +95,18 @@ class View:
         for path, lost in self._lost.items():
             self.split |= lost & self._nearest(path)
         shown = [*(path for path, rights in path_rules.items() if rights), *self.links]
-        self._signposts: dict[bytes, bytes | None] = {
+        self._redirects: dict[bytes, bytes | None] = {
             **dict.fromkeys([*path_rules, *shown]),
             **aliases,
         }
         copied = {path for path, target in aliases.items() if copy and target == copy + path}
-        self.passages = {b"/"}
-        """The folders on the way to what is shown."""
+        self.ancestors = {b"/"}
+        """The folders above what is shown. Programs may list them, and see only the way down."""
         for path in (*shown, *aliases):
             above_it = itertools.islice(upwards(path), 1, None)
-            self.passages.update(each for each in above_it if copied.isdisjoint(upwards(each)))
+            self.ancestors.update(each for each in above_it if copied.isdisjoint(upwards(each)))
         self.plain = self._plain_prefixes()
-        """How the paths start that the kernel can be left to read."""
+        """The prefixes of the paths that the kernel can be left to read."""
         self.has_holes = any(
             not copied.isdisjoint(upwards(path)) for path in path_rules if path_rules[path]
         )
@@ -138,23 +147,23 @@ class View:
         return rights
 
     def is_whole(self, real: bytes) -> bool:
-        """Whether Landlock has a rule for all of the zone that it lies in."""
-        zone = next((path for path in upwards(real) if path in self.path_rules), b"")
-        return not self.path_rules.get(zone, 0) & self._lost.get(zone, 0)
+        """Whether one Landlock rule covers the whole tree of the path rule around `real`."""
+        rule = next((path for path in upwards(real) if path in self.path_rules), b"")
+        return not self.path_rules.get(rule, 0) & self._lost.get(rule, 0)
 
     def is_fixed(self, real: bytes) -> bool:
-        """Whether moving it would free the place of something that is withheld."""
+        """Whether moving `real` would free the path of something that is withheld."""
         return real.lower() in self._fixed
 
     def shows(self, real: bytes) -> bool:
-        return bool(self._nearest(real)) or real in self._signposts or real in self.passages
+        return bool(self._nearest(real)) or real in self._redirects or real in self.ancestors
 
     def alias(self, path: bytes) -> bytes | None:
         """Where a normalised path really is, if that is somewhere else."""
         for above in upwards(path):
-            if above in self._signposts:
-                target = self._signposts[above]
-                if target is None or (above != path and path in self.passages):
+            if above in self._redirects:
+                target = self._redirects[above]
+                if target is None or (above != path and path in self.ancestors):
                     break
                 return target + path[len(above) :]
         return self.copy + path if path in self.closed else None
@@ -163,13 +172,13 @@ class View:
         """The path by which programs know `real`, which may be in a copy."""
         return real[len(self.copy) :] if self.copy and below(real, self.copy) else real
 
-    def entries(self, passage: bytes) -> set[bytes]:
-        """The paths that are shown directly in a passage."""
-        known = (*self.passages, *self._signposts)
-        return {path for path in known if path != b"/" and os.path.dirname(path) == passage}
+    def entries(self, ancestor: bytes) -> set[bytes]:
+        """The paths that are shown directly in one of `ancestors`."""
+        known = (*self.ancestors, *self._redirects)
+        return {path for path in known if path != b"/" and os.path.dirname(path) == ancestor}
 
     def _plain_prefixes(self) -> tuple[bytes, ...]:
-        moved = [path for path, target in self._signposts.items() if target]
+        moved = [path for path, target in self._redirects.items() if target]
         mixed = {above for path in moved for above in upwards(path)}
         mixed.update(path for path, lost in self._lost.items() if lost & READ)
         paths = [path for path, rights in self.path_rules.items() if rights and path not in mixed]
