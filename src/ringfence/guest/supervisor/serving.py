@@ -12,7 +12,7 @@ import errno
 import os
 import select
 import struct
-from typing import TYPE_CHECKING, Callable  # noqa: UP035
+from typing import TYPE_CHECKING, Any, Callable  # noqa: UP035
 
 from ringfence.guest.observer import Notes, judge
 from ringfence.guest.python import script
@@ -51,13 +51,15 @@ SEEDER = b"s"
 
 class Supervisor:
     def __init__(
-        self, plan: SupervisorPlan, view: View, refusals_fd: int = -1, proxy: int | None = None
+        self, given: Any, view: View, refusals_fd: int = -1, proxy: int | None = None
     ) -> None:
         """`refusals_fd` is a file for the count of refused forks. `proxy` takes connections.
 
         On `native` neither is given, since namespaces confine the network and the processes.
         """
-        self._plan = plan = {k.replace(" ", "_"): v for k, v in plan.items()}  # TEMPORARY
+        given = {k.replace(" ", "_"): v for k, v in given.items()}  # TEMPORARY
+        plan: SupervisorPlan = given
+        self._plan = plan
         self._inbox, self.outbox = notify.mailbox()
         self._poll: select.poll | None = None
         self.watched: dict[int, Callable[[int], None] | None] = {}  # None for a listener
@@ -232,7 +234,7 @@ class Supervisor:
         self._services.opens.abandon(call)
 
 
-def seeding_view(plan: SupervisorPlan) -> View:
+def seeding_view(plan: Any) -> View:
     """The view for the job that puts `files` into a workspace that programs can only read."""
     usual = View.revive(plan["view"])
     path_rules = {**usual.path_rules, **plan["seed"]}
@@ -246,7 +248,7 @@ def seeding_view(plan: SupervisorPlan) -> View:
     )
 
 
-def load(plan: SupervisorPlan) -> None:
+def load(plan: Any) -> None:
     """Import what `plan` needs, while the guest can still read ringfence's own files."""
     if plan["private"]:
         script.import_late(_PRIVATE)

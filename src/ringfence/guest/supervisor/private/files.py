@@ -1,7 +1,7 @@
 """File operations for the private layer, which run in the supervisor.
 
-They work by path. That is safe because the supervisor has one thread and makes every change to
-these folders itself, so no program can swap a path meanwhile.
+They work by path. The supervisor has one thread, and itself makes every change that the
+sandbox's programs ask for in these folders, so no such program can swap a path meanwhile.
 """
 
 from __future__ import annotations
