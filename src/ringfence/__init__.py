@@ -32,8 +32,10 @@ _MODULES = {
     "gate": "Gate",
     "policy": "Policy Secret",
     "result": "Change Result",
-    "sandbox.sync": "Process Sandbox run run_code",
+    "sandbox.one_shot": "run run_code",
+    "sandbox.sync": "Process Sandbox",
 }
+_NAMES_AT_HOME = {"run": "run_blocking", "run_code": "run_code_blocking"}
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 if not TYPE_CHECKING:
@@ -44,7 +46,8 @@ if not TYPE_CHECKING:
             return __import__("ringfence.aio", fromlist=["run"])
         if name not in _HOMES:
             raise AttributeError(f"module 'ringfence' has no attribute {name!r}")
-        value = getattr(__import__(f"ringfence.{_HOMES[name]}", fromlist=[name]), name)
+        module = __import__(f"ringfence.{_HOMES[name]}", fromlist=["__name__"])
+        value = getattr(module, _NAMES_AT_HOME.get(name, name))
         globals()[name] = value
         return value
 

@@ -15,10 +15,11 @@ from ringfence.platform import portable
 from ringfence.policy import Policy, RunLimits
 from ringfence.result import Denial, Result
 from ringfence.sandbox import job_specs, pool, reporter
-from ringfence.sandbox.job_specs import Command, JobSpec, StrPath
+from ringfence.sandbox.job_specs import Command, StrPath
 from ringfence.sandbox.runtime import loop, waiting
 
 if TYPE_CHECKING:
+    from ringfence.plan.spec import ProgramJob
     from ringfence.sandbox.run import Run
     from ringfence.sandbox.session import OnOutput, Session
 
@@ -40,8 +41,9 @@ class Call:
         env: Mapping[str, str] | None = None,
         cwd: StrPath | None = None,
     ) -> None:
+        self.spec: ProgramJob
         if code is None:
-            self.spec = job_specs.for_command(command)  # type: ignore[arg-type]
+            self.spec = job_specs.for_command(command)
             what: dict[str, Any] = {"command": list(self.spec.get("argv", ())) or command}
         else:
             self.spec = job_specs.for_code(code, language)
@@ -61,7 +63,7 @@ class Call:
         self.details["fresh"] = not (session.is_elevated or session.connection.has_run)
         self.details["elevated"] = session.is_elevated
         if preparation := session.connection.blueprint.vet(self.spec):
-            await session.prepare(preparation)
+            await session.lifetime.pause_for(preparation)
         if (
             policy.allow_commands is None
             and policy.allow_imports is None
@@ -87,9 +89,7 @@ class Call:
             self.details["approved"] = self.approved
         if not self.approved:
             with loop.lock:
-                session.reporter.emit(
-                    "denial", **denial.to_dict(), allow=denial.allow, env=self.env
-                )
+                session.reporter.emit_denial(denial, env=self.env)
             await session.reporter.flush()
             raise Denied(f"{denial.kind} refused: {denial.target}; {denial.fix}")
 
@@ -106,7 +106,7 @@ class Call:
                 return denial
         if details.get("language") == "python":
             if policy.allow_imports is not None:
-                policy = policy.replace(allow_imports=session.importable)
+                policy = policy.replace(allow_imports=session.job_specs.importable)
             return rules.judge_imports(details["code"], policy)
         if (language := details.get("language")) in job_specs.ON_DENO:
             if policy.allow_imports is not None:
@@ -126,12 +126,13 @@ class Call:
         from ringfence.rules.restricted import restrict
 
         code = self.details["code"]
-        earlier = session.shadowed if self.details["how"] == "run_cell" else None
-        program = restrict(code, session.importable, earlier)
+        earlier = session.job_specs.shadowed if self.details["how"] == "run_cell" else None
+        program = restrict(code, session.job_specs.importable, earlier)
         if isinstance(program, Denial):
             return program
         self._as_written["code"], self.details["code"] = code, program
-        self.spec |= {"source": program.encode(), "restricted": True}
+        assert self.spec["kind"] == "python"
+        self.spec["source"], self.spec["restricted"] = program.encode(), True
         return None
 
     def _bypass(self, policy: Policy) -> Denial | None:
@@ -144,11 +145,16 @@ class Call:
             return Denial("command", shown[:100], fix)
         return None
 
-    def completed(self, session: Session) -> JobSpec:
-        spec = session.complete(self.spec, self.env, self.cwd)
+    def completed(self, session: Session) -> ProgramJob:
+        session.job_specs.complete(self.spec, self.env, self.cwd)
         if self.approved:
-            spec.pop("programs", None)
-        return spec
+            self.spec.pop("programs", None)
+        return self.spec
+
+    def prepend(self, lines: bytes) -> None:
+        """Put `lines` before a shell command, unseen by the rules and the audit log."""
+        assert self.spec["kind"] == "shell"
+        self.spec["source"] = lines + self.spec["source"]
 
     async def execute(self, session: Session, on_output: OnOutput | None) -> Result:
         """Run it in a new process, once it has been admitted."""
@@ -202,7 +208,7 @@ class Call:
         if session.reporter.recorder or reporter.logger():
             task = waiting.start(self._record_end(session, run.result()))
             _recordings.add(task)
-            session.recordings = [*(each for each in session.recordings if not each.done), task]
+            session.reporter.add_recording(task)
 
     def _record(self, session: Session, result: Result | None, problem: str = "") -> None:
         if recorder := session.reporter.recorder:

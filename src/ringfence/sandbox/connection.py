@@ -15,7 +15,7 @@ import socket
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ringfence.backends.blueprint import Blueprint
 from ringfence.backends.box import Box
@@ -27,6 +27,7 @@ from ringfence.sandbox.runtime import loop
 from ringfence.sandbox.runtime.waiting import Condition
 
 if TYPE_CHECKING:
+    from ringfence.plan.spec import JobSpec
     from ringfence.sandbox.tunnel import Tunnel
 
 _MOST_FRAMES = 200_000  # unsent; a tiny one takes far more memory than its length
@@ -194,13 +195,13 @@ class Connection:
     def has_run(self) -> bool:
         return self._last_number > 0
 
-    def start(self, spec: dict[str, Any], listener: Listener) -> Job:
-        payload = marshal.dumps(spec, wire.MARSHAL_VERSION)
+    def start(self, spec: JobSpec | dict[str, object], listener: Listener) -> Job:
+        payload = marshal.dumps(dict(spec), wire.MARSHAL_VERSION)
         if len(payload) > wire.MAX_SPEC:
             raise PolicyError(
                 f"the command or code is above {format_size(wire.MAX_SPEC)}; pass data in `files`"
             )
-        self.first_kind = self.first_kind or spec["kind"]
+        self.first_kind = self.first_kind or str(spec["kind"])
         self._last_number += 1
         self.send(wire.START, self._last_number, payload)
         if self.problem:

@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 _SETTLE_TIME = 1.0
 _MOST_SHORTAGES = 3  # tries to lend the listeners that found no descriptor
-_MOST_LOOKUPS = 1000  # that a sandbox with no network gets an answer to
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 
 
@@ -79,24 +78,21 @@ class Egress:
         self._session = session
         self._listeners = session.connection.box.listeners
         self._control: socket.socket | None = None
-        self._lookups = self._asked = self._settled = self._shortages = 0
+        self._asked = self._settled = self._shortages = 0
         self._condition = waiting.Condition()
-        self.placeholders = {name: f"ringfence-{os.urandom(16).hex()}" for name in values}
-        self._on_host = session.connection.box.proxy
-        proxied = self._on_host or len(self._listeners) > 1
-        self._settings = self._settings_for(values) if proxied else None
+        self._settings = self._settings_for(values)
         self._wait_for_use()
 
     def _settings_for(self, values: dict[str, str]) -> dict[str, Any]:
         session, policy, get = self._session, self._session.policy, os.environ.get
-        port, login = self._on_host or (network_config.EXPLICIT_PORT, "")
+        port, login = session.connection.box.proxy or (network_config.EXPLICIT_PORT, "")
         return {
             "allow": policy.allow_hosts,
             "deny": policy.deny_hosts,
             "only": ("*",),
             "pins": dict(policy.pin_hosts),
             "secrets": [
-                (name, self.placeholders[name], value, policy.secrets[name].hosts)
+                (name, session.job_specs.placeholders[name], value, policy.secrets[name].hosts)
                 for name, value in values.items()
             ],
             "bandwidth": policy.bandwidth,
@@ -118,10 +114,6 @@ class Egress:
     async def narrow(self, only: tuple[str, ...], deny: tuple[str, ...]) -> None:
         """Of what the policy allows, let only this through. Open connections are cut."""
         with loop.lock:
-            if not self._settings:
-                if self._session.policy.allow_hosts and (deny or only != ("*",)):
-                    raise PolicyError("this back end can't narrow a sandbox's network")
-                return
             self._settings |= {"only": only, "deny": self._session.policy.deny_hosts + deny}
             if not (control := self._control):
                 return
@@ -143,12 +135,11 @@ class Egress:
 
     def _wait_for_use(self) -> None:
         for fd in self._listeners:
-            loop.watch(fd, self._hand_over if self._settings else self._refuse_lookup)
+            loop.watch(fd, self._hand_over)
 
     def _hand_over(self, events: int) -> None:
         from ringfence.network import process
 
-        assert self._settings
         for fd in self._listeners:
             loop.unwatch(fd)
         try:
@@ -162,27 +153,6 @@ class Egress:
         else:
             self._shortages = 0
             loop.watch(self._control.fileno(), self._read)
-
-    def _refuse_lookup(self, events: int) -> None:
-        from ringfence.network import dns
-        from ringfence.policy.hosts import parse_host
-
-        resolver = socket.socket(fileno=self._listeners[0])
-        try:
-            with contextlib.suppress(OSError):
-                packet, sender = resolver.recvfrom(dns.MAX_QUERY + 1, socket.MSG_DONTWAIT)
-                if query := dns.parse(packet):
-                    if query.kind == dns.A and isinstance(name := parse_host(query.name), str):
-                        self._session.deny(Denial.fixed_by("network", name, "allow_hosts", name))
-                    reply = dns.answer(query, code=dns.NO_SUCH_NAME)
-                    resolver.sendto(reply, socket.MSG_DONTWAIT, sender)
-            self._lookups += 1
-            if self._lookups >= _MOST_LOOKUPS:
-                # Connected to itself, it leaves the kernel to refuse everybody else at once.
-                resolver.connect(resolver.getsockname())
-                self.close()
-        finally:
-            resolver.detach()
 
     def _read(self, events: int) -> None:
         assert self._control

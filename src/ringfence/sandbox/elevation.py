@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from ringfence.errors import Denied, PolicyError
+from ringfence.errors import Denied, PolicyError, SandboxError
 from ringfence.events import Request
 from ringfence.policy import Policy, format_time
 from ringfence.policy.fields import FIELDS
+from ringfence.result import Usage
 from ringfence.sandbox.runtime import loop
 from ringfence.sandbox.session import Session
 
@@ -15,6 +17,20 @@ from ringfence.sandbox.session import Session
 _FIXED = (
     "isolation backend workspace workspace_mode disk python preload stack non_root lifetime audit"
 ).split()
+
+
+class Elevation(NamedTuple):
+    """A sandbox's latest elevated session, which ends no later than the base session does."""
+
+    session: Session
+    earlier_usage: Usage  # of the elevations before it
+
+    def usage(self) -> Usage:
+        """The CPU time and peak memory of all the sandbox's elevations."""
+        earlier, last = self.earlier_usage, self.session.usage()
+        return Usage(
+            0.0, earlier.cpu_time + last.cpu_time, max(earlier.peak_memory, last.peak_memory)
+        )
 
 
 def widen(policy: Policy, seconds: object, fields: Mapping[str, object]) -> Policy:
@@ -68,4 +84,15 @@ async def begin(
             else "there is nobody to ask; pass `approve` to the sandbox"
         )
         raise Denied(f"elevation refused: {why}")
-    return await base.open_beside(policy)
+    return await _open_beside(base, policy)
+
+
+async def _open_beside(base: Session, policy: Policy) -> Session:
+    session = await Session.open(policy, base.hooks, name=base.id, base=base)
+    with loop.lock:
+        last = base.elevation
+        if base.connection.problem or (last and not last.session.connection.problem):
+            session.close()
+            raise SandboxError(base.connection.problem or "the sandbox is elevated already")
+        base.elevation = Elevation(session, last.usage() if last else Usage())
+    return session

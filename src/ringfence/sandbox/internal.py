@@ -60,7 +60,7 @@ def sample(box: AsyncSandbox) -> Sample:
 
 async def narrow_network(box: AsyncSandbox, only: tuple[str, ...], deny: tuple[str, ...]) -> None:
     """Of the hosts that the policy allows, keep `only`, less `deny`. Open connections are cut."""
-    await box._session._egress.narrow(only, deny)
+    await box._session.network.narrow(only, deny)
 
 
 # Files
@@ -117,7 +117,7 @@ async def keep_changes(box: AsyncSandbox) -> tuple[PendingSet | None, dict[str, 
 
     Also returns the reason for each path that was left out.
     """
-    return await box._review.keep_last(box.close)
+    return await box._keep_last()
 
 
 def record_commit_approval(box: AsyncSandbox, count: int, digest: str, *, approved: bool) -> None:
@@ -160,7 +160,7 @@ async def spawn_attached(
     """
     call = Call("spawn", limits, command=command, env=env, cwd=cwd)
     if preamble:
-        call.spec["source"] = preamble.encode() + call.spec["source"]
+        call.prepend(preamble.encode())
     call.spec["no_input"], call.spec["tell_pid"] = not takes_input, True
     return await box._bench.spawn(call, terminal, keeps_all=limits.output is not None)
 

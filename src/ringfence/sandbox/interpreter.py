@@ -1,5 +1,7 @@
 """The persistent interpreter's side on the host. Its answers are as hostile as any output."""
 
+from __future__ import annotations
+
 import binascii
 import dataclasses
 import functools
@@ -7,17 +9,19 @@ import marshal
 import math
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ringfence import guest
 from ringfence.guest import wire
 from ringfence.policy import RunLimits, format_size
 from ringfence.result import CellError, Denial, Result
 from ringfence.sandbox import job_specs
-from ringfence.sandbox.job_specs import JobSpec
 from ringfence.sandbox.repl import ReplProcess
 from ringfence.sandbox.reporter import mask_cell
 from ringfence.sandbox.session import OnOutput
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import ProgramJob
 
 MAX_DISPLAYS = 16 << 20  # bytes for one cell
 MAX_VALUES = 1_000_000  # in a cell's JSON; each takes up to 200 bytes here, for 2 bytes sent
@@ -30,10 +34,9 @@ class Interpreter(ReplProcess):
     max_answer = MAX_DISPLAYS + 3 * 12 * MAX_TEXT
     extracts = False  # whether displays come with the data behind them
 
-    def spec(self) -> JobSpec:
-        spec = self.session.complete(
-            job_specs.for_code(_source("kernel.py"), "python"), *self.place
-        )
+    def spec(self) -> ProgramJob:
+        spec = job_specs.for_python(_source("kernel.py"))
+        self.session.job_specs.complete(spec, *self.place)
         blanks = {
             "PRELUDE": spec.pop("prelude", ""),  # It is for the cells, not the kernel's imports.
             "EXTRACTS": _source("extracts.py") if self.extracts else "",
@@ -42,7 +45,8 @@ class Interpreter(ReplProcess):
             spec["source"] = spec["source"].replace(
                 f'\n{name} = ""'.encode(), f"\n{name} = {text!r}".encode(), 1
             )
-        return spec | {"no_input": True}
+        spec["no_input"] = True
+        return spec
 
     def status(self, answer: bytes) -> int:
         return 0 if answer.startswith(b"0 ") else 1
@@ -50,7 +54,7 @@ class Interpreter(ReplProcess):
     async def run(
         self, code: str, limits: RunLimits, on_output: OnOutput | None, env: dict[str, str]
     ) -> Result:
-        source = job_specs.for_code(code, "python")["source"]
+        source = job_specs.for_python(code)["source"]
 
         def request(number: int, most: int) -> bytes:
             payload = marshal.dumps((number, source, most, MAX_DISPLAYS, env), wire.MARSHAL_VERSION)

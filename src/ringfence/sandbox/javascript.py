@@ -7,6 +7,7 @@ import json
 import os
 import weakref
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ringfence.errors import Unavailable
 from ringfence.extras import install_command
@@ -20,12 +21,14 @@ from ringfence.result import Denial, Result
 from ringfence.sandbox import job_specs
 from ringfence.sandbox.connection import Ending
 from ringfence.sandbox.interpreter import MAX_DISPLAYS, Interpreter
-from ringfence.sandbox.job_specs import JobSpec
+from ringfence.sandbox.job_specs import check_callback
 from ringfence.sandbox.repl import Turn
-from ringfence.sandbox.reporter import mask_denial
 from ringfence.sandbox.run import MAX_DENIALS, Run
 from ringfence.sandbox.runtime import loop, waiting
-from ringfence.sandbox.session import OnOutput, Session, check_callback
+from ringfence.sandbox.session import OnOutput, Session
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import DenoJob
 
 _LONGEST_CRASH = 1 << 15  # bytes that V8 prints after it says why
 _walls: weakref.WeakKeyDictionary[Session, Wall] = weakref.WeakKeyDictionary()
@@ -47,12 +50,11 @@ class Wall:
             _walls[session] = await waiting.offload(lambda: cls(session))
         return _walls[session]
 
-    def complete(self, spec: JobSpec) -> JobSpec:
+    def complete(self, spec: DenoJob) -> None:
         launch.check(self.policy, spec["env"])
         if "programs" in spec:
             spec["programs"].append(self.program)
-        details = launch.details(self.program, self.policy, self._permissions, spec, self._tools)
-        return spec | details
+        launch.complete(spec, self.program, self.policy, self._permissions, tools=self._tools)
 
 
 def describe(policy: Policy) -> list[str]:
@@ -128,10 +130,8 @@ class Witness:
 
     def _deny(self, denial: Denial | None) -> None:
         reporter = self._session.reporter
-        if denial and reporter.redactor:
-            denial = mask_denial(denial, reporter.redactor)
-        if denial and denial not in self._run.denials:
-            reporter.emit("denial", **denial.to_dict(), allow=denial.allow)
+        if denial and (denial := reporter.masked(denial)) not in self._run.denials:
+            reporter.emit_denial(denial)
             self._run.deny(denial)
 
 
@@ -158,14 +158,15 @@ class ScriptRun(Run):
 
 async def execute(
     session: Session,
-    spec: JobSpec,
+    spec: DenoJob,
     limits: RunLimits,
     stdin: bytes | None,
     on_output: OnOutput | None,
 ) -> Result:
     check_callback("on_output", on_output)
     wall = await Wall.of(session)
-    spec = wall.complete(spec) | {"notes": True, "no_input": stdin is None, "hurried": False}
+    wall.complete(spec)
+    spec["notes"], spec["no_input"], spec["hurried"] = True, stdin is None, False
     run = ScriptRun(session, wall, limits, streamed=on_output is not None)
     with loop.lock:
         session.require_open()
@@ -182,10 +183,12 @@ class ScriptInterpreter(Interpreter):
     _wall: Wall
     _witness: Witness | None = None
 
-    def spec(self) -> JobSpec:
-        kernel = job_specs.for_code(launch.source("kernel.js"), "javascript")
-        spec = self.session.complete(kernel, *self.place)
-        return self._wall.complete(spec) | {"no_input": True}
+    def spec(self) -> DenoJob:
+        spec = job_specs.for_deno(launch.source("kernel.js"), "javascript")
+        self.session.job_specs.complete(spec, *self.place)
+        self._wall.complete(spec)
+        spec["no_input"] = True
+        return spec
 
     async def run_in(
         self,

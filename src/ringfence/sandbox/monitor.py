@@ -24,8 +24,7 @@ from ringfence.platform import portable
 from ringfence.policy import Policy, RunLimits
 from ringfence.sandbox.connection import Connection
 from ringfence.sandbox.reporter import Reporter
-from ringfence.sandbox.runtime import loop
-from ringfence.sandbox.runtime.loop import guarded
+from ringfence.sandbox.runtime import loop, waiting
 
 if TYPE_CHECKING:
     from ringfence.sandbox.run import Run
@@ -53,7 +52,7 @@ def _go_round(interval: float) -> None:
     watched = _rounds[interval]
     for wake in [wake for wake, has_moved in watched.items() if has_moved()]:
         if watched.pop(wake, None):
-            guarded(wake)
+            loop.guarded(wake)
     if watched:
         loop.later(interval, partial(_go_round, interval))
     else:
@@ -118,7 +117,9 @@ _STILL_TIME = 1.0  # until sampling stops; by then even its slow parts have been
 
 
 class Monitor:
-    def __init__(self, connection: Connection, policy: Policy, reporter: Reporter) -> None:
+    def __init__(
+        self, connection: Connection, policy: Policy, reporter: Reporter, *, is_elevated: bool
+    ) -> None:
         self.connection = connection
         self.policy = policy
         self.runs: list[Run] = []
@@ -126,7 +127,7 @@ class Monitor:
         self.peak_memory = 0
         self.throttle = Throttle(connection, policy)
         self.redactor = reporter.redactor
-        self.is_elevated = False
+        self.is_elevated = is_elevated
         self.residents = self._written_at_survey = self._disk_excused = 0
         self.surveying = False
         self.reporter = reporter
@@ -336,3 +337,51 @@ class Monitor:
         self.connection.send(wire.KILL_CROWD)
         for run in list(self.runs):
             run.blame("processes")
+
+
+class Lifetime:
+    """Keeps the policy's `lifetime`: warns as it nears its end, and then calls `expire`."""
+
+    def __init__(self, monitor: Monitor, opened_at: float, expire: Callable[[], None]) -> None:
+        self.opened_at = opened_at
+        self._monitor, self._expire = monitor, expire
+        self._timers: list[loop.Timer] = []
+        self._pauses = 0
+        self._paused_at = self._closed_at = 0.0
+        self._count_down()
+
+    def age(self) -> float:
+        return (self._closed_at or time.monotonic()) - self.opened_at
+
+    def close(self) -> None:
+        self._closed_at = self._closed_at or time.monotonic()
+        self._cancel_timers()
+
+    async def pause_for(self, work: Callable[[], None]) -> None:
+        """Do a back end's one-time `work`, which may block, with the clock stopped."""
+        with loop.lock:
+            if not self._pauses:
+                self._paused_at = time.monotonic()
+                self._cancel_timers()
+            self._pauses += 1
+        try:
+            await waiting.offload(work)
+        finally:
+            with loop.lock:
+                self._pauses -= 1
+                if not (self._pauses or self._closed_at):
+                    self.opened_at += time.monotonic() - self._paused_at
+                    self._count_down()
+
+    def _count_down(self) -> None:
+        if lifetime := self._monitor.policy.lifetime:
+            spent, early = self.age(), WARNING_SHARE * lifetime
+            warn = partial(self._monitor.warn, "lifetime", early, lifetime, set())
+            self._timers = [
+                loop.later(early - spent, warn),
+                loop.later(lifetime - spent, self._expire),
+            ]
+
+    def _cancel_timers(self) -> None:
+        for timer in self._timers:
+            timer.cancel()

@@ -12,14 +12,14 @@ from ringfence.policy import Policy, format_size, resolve, run_limits
 from ringfence.result import Denial, Result
 from ringfence.sandbox import job_specs
 from ringfence.sandbox.admission import Call
-from ringfence.sandbox.approver import Approve
-from ringfence.sandbox.files import transfer
-from ringfence.sandbox.files.transfer import Content
 from ringfence.sandbox.job_specs import Command, StrPath
+from ringfence.sandbox.runtime import waiting
 from ringfence.sandbox.session import Hooks, OnEvent, OnOutput, Session
 
 if TYPE_CHECKING:
     from ringfence.gate import Grant
+    from ringfence.sandbox.approver import Approve
+    from ringfence.sandbox.files.transfer import Content
 
 COLLECT_WITHOUT_LIMIT = 4 << 30
 
@@ -45,7 +45,7 @@ async def run(
     """
     policy = resolve(policy, fields)
     call = Call("run", run_limits(policy, {}), command=command, stdin=job_specs.input_bytes(stdin))
-    return await _once(
+    return await _run_in_new_sandbox(
         policy, call, files, collect, snapshot, on_output, Hooks(on_event, approve, grant)
     )
 
@@ -70,9 +70,15 @@ async def run_code(
     call = Call(
         "run_code", run_limits(policy, {}), code=job_specs.text(code), language=language, stdin=data
     )
-    return await _once(
+    return await _run_in_new_sandbox(
         policy, call, files, collect, snapshot, on_output, Hooks(on_event, approve, grant)
     )
+
+
+# These two are `ringfence.run` and `ringfence.run_code`. They are here, and not in sync.py, so that
+# a single run doesn't import `Sandbox`.
+run_blocking = waiting.function(run)
+run_code_blocking = waiting.function(run_code)
 
 
 async def run_job(
@@ -112,7 +118,7 @@ async def run_job(
     )
 
 
-async def _once(
+async def _run_in_new_sandbox(
     policy: Policy,
     call: Call,
     files: object,
@@ -121,8 +127,7 @@ async def _once(
     on_output: OnOutput | None,
     hooks: Hooks,
 ) -> Result:
-    contents = transfer.check_files(files) if files is not None else {}
-    patterns = transfer.check_patterns(collect) if collect else []
+    contents, patterns = _check_transfers(files, collect)
     call.details["files"] = list(contents)
     call.details["snapshot"] = snapshot and job_specs.word("snapshot", snapshot)
     call.spec["last"] = True
@@ -138,6 +143,8 @@ async def _once(
 
             await snapshots.restore(session, snapshot)
         if contents:
+            from ringfence.sandbox.files import transfer
+
             await transfer.seed(session, contents)
         result = await call.execute(session, on_output)
         if patterns and not session.connection.problem:
@@ -150,7 +157,18 @@ async def _once(
         await session.reporter.flush()
 
 
+def _check_transfers(files: object, collect: object) -> tuple[dict[str, Content], list[str]]:
+    if files is None and not collect:
+        return {}, []
+    from ringfence.sandbox.files import transfer
+
+    contents = transfer.check_files(files) if files is not None else {}
+    return contents, transfer.check_patterns(collect) if collect else []
+
+
 async def _with_files(result: Result, session: Session, patterns: list[str]) -> Result:
+    from ringfence.sandbox.files import transfer
+
     budget = session.policy.disk or COLLECT_WITHOUT_LIMIT
     files, left_out = await transfer.collect(session.connection, patterns, budget)
     denials = list(result.denials)

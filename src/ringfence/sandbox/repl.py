@@ -10,17 +10,20 @@ import dataclasses
 import signal
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.policy import RunLimits
 from ringfence.result import Result
 from ringfence.sandbox.connection import Ending, Job
-from ringfence.sandbox.job_specs import JobSpec
+from ringfence.sandbox.job_specs import check_callback
 from ringfence.sandbox.run import KILL_TIME, Run
 from ringfence.sandbox.runtime import loop, waiting
-from ringfence.sandbox.session import OnOutput, Session, check_callback
+from ringfence.sandbox.session import OnOutput, Session
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import ProgramJob
 
 # After an interrupt: seconds until what the request started is killed, and then the program.
 _SWEEP_TIME, _GIVE_UP_TIME = 0.5, 2.0
@@ -50,7 +53,7 @@ class ReplProcess(ABC):
         self._condition = waiting.Condition()
 
     @abstractmethod
-    def spec(self) -> JobSpec:
+    def spec(self) -> ProgramJob:
         """How to start the program."""
 
     def greeting(self) -> bytes:
@@ -84,7 +87,9 @@ class ReplProcess(ABC):
                 raise SandboxError("the context was restarted or removed before this could run")
             if self.job is None:
                 self._answer.clear()
-                self.job = session.connection.start({**self.spec(), "side": True}, self)
+                spec = self.spec()
+                spec["side"] = True
+                self.job = session.connection.start(spec, self)
                 session.monitor.residents += 1
                 self.job.write(self.greeting())
             turn.begin_on(self.job)

@@ -57,10 +57,7 @@ class Repls:
         folder, _, definitions = state.stdout_bytes.partition(b"\0")
         restore = shlex.quote(os.fsdecode(definitions.replace(b"\0", b"")))
         call.cwd = os.fsdecode(folder) or None
-        call.spec["source"] = b"eval %s 2>/dev/null; exec 2>&1\n%s" % (
-            os.fsencode(restore),
-            call.spec["source"],
-        )
+        call.prepend(b"eval %s 2>/dev/null; exec 2>&1\n" % os.fsencode(restore))
         result = await call.execute(self.session, on_output)
         note = " It ran in a copy of the shell, so changes to the folder and variables are lost."
         return dataclasses.replace(result, message=result.message + note)

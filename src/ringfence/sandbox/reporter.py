@@ -16,16 +16,20 @@ from typing import TYPE_CHECKING, Any
 
 from ringfence.errors import RingfenceError
 from ringfence.events import Event
+from ringfence.platform import portable
 from ringfence.policy import Policy
 from ringfence.result import CellError, Denial, Result
 from ringfence.sandbox.runtime import loop
-from ringfence.sandbox.runtime.waiting import Condition
+from ringfence.sandbox.runtime.waiting import Condition, Task
 
 if TYPE_CHECKING:
     import logging
 
     from ringfence.audit import Recorder
     from ringfence.redaction import Redactor
+    from ringfence.sandbox.connection import Connection
+
+MAX_WAITING = 10_000  # Past this, the oldest are dropped; or, with an audit log, the sandbox ends.
 
 
 def redactor_for(policy: Policy, secrets: Mapping[str, str]) -> Redactor | None:
@@ -36,9 +40,13 @@ def redactor_for(policy: Policy, secrets: Mapping[str, str]) -> Redactor | None:
     return Redactor(secrets, patterns=policy.redact)
 
 
-def mask_denial(denial: Denial, redactor: Redactor) -> Denial:
-    target, fix = redactor.text(denial.target), redactor.text(denial.fix)
-    return Denial(denial.kind, target, fix, denial.allow if fix == denial.fix else None)
+def prepare_audit_log(policy: Policy) -> None:
+    """Make the log's file, which must exist before the box is built in order to be hidden."""
+    if policy.audit:
+        portable.refuse_on_windows("audit", "remove it and record what `on_event` gets")
+        from ringfence.audit import Recorder
+
+        Recorder(policy.audit).ready()
 
 
 def mask_cell(result: Result, redactor: Redactor) -> Result:
@@ -54,9 +62,6 @@ def mask_cell(result: Result, redactor: Redactor) -> Result:
     return dataclasses.replace(result, value=value, error=error, displays=displays, message=message)
 
 
-MAX_WAITING = 10_000  # Past this, the oldest are dropped; or, with an audit log, the sandbox ends.
-
-
 def logger() -> logging.Logger | None:
     """Ours, if it is listened to. A program that never imported `logging` doesn't pay for it."""
     if module := sys.modules.get("logging"):
@@ -68,16 +73,25 @@ def logger() -> logging.Logger | None:
 class Reporter:
     def __init__(
         self,
+        name: str,
+        policy: Policy,
+        connection: Connection,
+        secrets: dict[str, str],
         callback: Callable[[Event], object] | None,
-        redactor: Redactor | None,
-        recorder: Recorder | None,
-        give_up: Callable[[str], None],
     ) -> None:
         self.has_callback = callback is not None
-        self.redactor = redactor
-        self.recorder = recorder
+        self.redactor = redactor_for(policy, secrets)
+        self.recorder: Recorder | None = None
+        if policy.audit:
+            from ringfence import audit
+
+            backend = connection.blueprint.backend
+            self.recorder = audit.Recorder(
+                policy.audit, sandbox=name, policy=policy, backend=backend, secrets=secrets
+            )
         self._callback = callback
-        self._give_up = give_up
+        self._give_up = connection.fail
+        self._recordings: list[Task[Result]] = []
         self._waiting: deque[Event] = deque(maxlen=MAX_WAITING)
         self._busy = False
         self._thread: int | None = None
@@ -104,7 +118,28 @@ class Reporter:
             self._busy = True
             loop.in_background(self._deliver)
 
+    def emit_denial(self, denial: Denial, **more: object) -> None:
+        """Hold the loop's lock."""
+        self.emit("denial", **denial.to_dict(), allow=denial.allow, **more)
+
+    def masked(self, denial: Denial) -> Denial:
+        """`denial` with no secret in it. A fix that held one can no longer be applied."""
+        if not self.redactor:
+            return denial
+        target, fix = self.redactor.text(denial.target), self.redactor.text(denial.fix)
+        return Denial(denial.kind, target, fix, denial.allow if fix == denial.fix else None)
+
+    def add_recording(self, task: Task[Result]) -> None:
+        """Make `finish` wait for `task`, which records the end of a spawned program."""
+        self._recordings = [*(each for each in self._recordings if not each.done), task]
+
+    async def finish(self) -> None:
+        for task in self._recordings:
+            await task.condition.until(lambda: task.done)  # noqa: B023
+        await self.flush()
+
     async def flush(self) -> None:
+        """Wait until every event is delivered, unless the callback itself is the caller."""
         if self._busy and self._thread != threading.get_ident():
             await self._condition.until(lambda: not self._busy)
 

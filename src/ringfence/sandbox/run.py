@@ -15,7 +15,7 @@ import os
 import signal
 import time
 from collections import deque
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ringfence.backends.base import Sample
 from ringfence.errors import SandboxError
@@ -26,6 +26,9 @@ from ringfence.result import Denial, Result, Usage
 from ringfence.sandbox.connection import Ending, Job
 from ringfence.sandbox.monitor import WARNING_SHARE, Monitor
 from ringfence.sandbox.runtime import loop, waiting
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import ProgramJob
 
 
 def explain(
@@ -203,7 +206,7 @@ class Run:
         self._measuring = False
         self._stopped_at = self._ended_at = math.inf
 
-    def start(self, spec: dict[str, Any]) -> None:
+    def start(self, spec: ProgramJob) -> None:
         self.on_terminal = "terminal" in spec
         self._begin()
         try:
@@ -404,7 +407,7 @@ class Run:
             denials += await waiting.offload(lambda: of_git(words, monitor.policy))
         for denial in denials:
             with loop.lock:
-                monitor.reporter.emit("denial", **denial.to_dict(), allow=denial.allow)
+                monitor.reporter.emit_denial(denial)
                 self.deny(denial)
 
     async def _pay_for_writes(self) -> None:

@@ -377,7 +377,7 @@ class AsyncSandbox:
 
     async def expose(self, port: int, host_port: int | None = None) -> tuple[str, int]:
         """An address on the host's loopback that leads to `port` inside, listening yet or not."""
-        return self._session.expose(port, host_port)
+        return self._session.ports.expose(port, host_port)
 
     @contextlib.asynccontextmanager
     async def elevate(

@@ -1,16 +1,21 @@
 """The persistent shell: an interactive bash that reads our requests, and not its terminal."""
 
+from __future__ import annotations
+
 import os
 import re
 import signal
+from typing import TYPE_CHECKING
 
 from ringfence.guest.wire import SIDE_IN, SIDE_OUT
 from ringfence.policy import RunLimits
 from ringfence.result import Result
 from ringfence.sandbox import job_specs
-from ringfence.sandbox.job_specs import JobSpec
 from ringfence.sandbox.repl import ReplProcess
 from ringfence.sandbox.session import OnOutput
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import ProgramJob
 
 _SIZE = (50, 200)
 _PLAIN = {"TERM": "dumb", "PAGER": "cat", "GIT_PAGER": "cat", "MANPAGER": "cat"}
@@ -45,9 +50,12 @@ class Shell(ReplProcess):
     _last_status = 0
     _exits_on_error = False
 
-    def spec(self) -> JobSpec:
-        spec = self.session.complete(job_specs.for_command(["bash", "-c", _START]), *self.place)
-        return spec | {"env": spec["env"] | _PLAIN, "terminal": _SIZE}
+    def spec(self) -> ProgramJob:
+        spec = job_specs.for_command(["bash", "-c", _START])
+        self.session.job_specs.complete(spec, *self.place)
+        spec["env"] |= _PLAIN
+        spec["terminal"] = _SIZE
+        return spec
 
     def greeting(self) -> bytes:
         self._last_status = 0

@@ -14,7 +14,6 @@ from ringfence.sandbox.runtime.waiting import (
     block,
     converted,
     enter,
-    function,
     iterate,
     method,
 )
@@ -25,8 +24,8 @@ if TYPE_CHECKING:
     from ringfence.gate import Grant
     from ringfence.sandbox.files.api import Files
 
-run = function(one_shot.run)
-run_code = function(one_shot.run_code)
+run = one_shot.run_blocking
+run_code = one_shot.run_code_blocking
 
 
 class Process:

@@ -6,11 +6,14 @@ import functools
 import json
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ringfence.errors import PolicyError
 from ringfence.languages.deno.permissions import Permissions
 from ringfence.policy import Policy
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import DenoJob
 
 FEWEST_THREADS = 16
 OUT_OF_MEMORY = (b"Fatal JavaScript out of memory", b"Fatal process out of memory")
@@ -45,10 +48,10 @@ def check(policy: Policy, env: Mapping[str, str]) -> None:
             raise PolicyError(f"env: {name} would override Deno's permissions; remove it")
 
 
-def details(
-    program: str, policy: Policy, permissions: Permissions, spec: Mapping[str, Any], tools: bool
-) -> dict[str, Any]:
-    """What `guest.deno` needs in an order, besides the code."""
+def complete(
+    spec: DenoJob, program: str, policy: Policy, permissions: Permissions, *, tools: bool
+) -> None:
+    """Add to `spec` what `guest.deno` needs besides the code."""
     flags = ["--quiet", "--no-prompt", "--no-lock", "--no-code-cache"]
     engine = ["--max-semi-space-size=8"]
     if policy.memory is not None:
@@ -56,17 +59,16 @@ def details(
     if policy.stack is not None and policy.stack < _AMPLE_STACK:
         engine.append(f"--stack-size={policy.stack // 2 >> 10}")
     settings = {"tools": tools, "namesStdin": b"/dev/stdin" in spec["source"]}
-    return {
-        "argv": [program, "run", *flags, f"--v8-flags={','.join(engine)}"],
-        "env": {"NO_COLOR": "1", **spec["env"], **_VARIABLES},
-        "permissions": permissions,
-        "imports": {name: f"node:{name}" for name in _BUILT_IN},
-        "preload": f"const settings = {json.dumps(settings)}; {source('prelude.js')}",
-        "writes_home": not policy.read_only,
-        "writes_workspace": not policy.read_only
-        and not (policy.workspace and policy.workspace_mode == "read"),
-        "tools": tools,
-    }
+    spec["argv"] = [program, "run", *flags, f"--v8-flags={','.join(engine)}"]
+    spec["env"] = {"NO_COLOR": "1", **spec["env"], **_VARIABLES}
+    spec["permissions"] = permissions
+    spec["imports"] = {name: f"node:{name}" for name in _BUILT_IN}
+    spec["preload"] = f"const settings = {json.dumps(settings)}; {source('prelude.js')}"
+    spec["writes_home"] = not policy.read_only
+    spec["writes_workspace"] = not policy.read_only and not (
+        policy.workspace and policy.workspace_mode == "read"
+    )
+    spec["tools"] = tools
 
 
 @functools.cache
