@@ -207,6 +207,6 @@ def test_a_registrys_bad_answers_are_explained(registry, store):
 
 
 def test_with_nothing_to_pull_with_the_error_names_skopeo(store, monkeypatch):
-    monkeypatch.setattr("ringfence.images.programs._FOLDERS", "/nonexistent")
+    monkeypatch.setattr("ringfence.images.streams._PROGRAM_FOLDERS", "/nonexistent")
     with pytest.raises(Unavailable, match=r"^image: .*install skopeo"):
         images.resolve("127.0.0.1:1/app")

@@ -12,7 +12,7 @@ from ringfence.aio import AsyncSandbox
 from ringfence.guest.files import records
 from ringfence.guest.files.records import Entry
 from ringfence.guest.wire import ProtocolError
-from ringfence.sandbox.files.trees import Tree
+from ringfence.workspace.record_check import RecordChecker
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -234,7 +234,7 @@ def test_a_name_that_leads_outside_is_refused(name):
     def check(name):
         entries = [Entry(records.FOLDER, ""), Entry(records.LINK, "link", link="/")]
         entries += [Entry(records.FOLDER, "d"), Entry(records.FILE, name)]
-        return list(Tree(100, ".").feed(b"".join(entry.pack() for entry in entries)))
+        return list(RecordChecker(100, ".").feed(b"".join(entry.pack() for entry in entries)))
 
     assert len(check("d/x")) == 4
     with pytest.raises(ProtocolError):

@@ -7,7 +7,7 @@ import tarfile
 import pytest
 
 from ringfence import Sandbox, state
-from ringfence.sandbox.files import rescue
+from ringfence.workspace import rescue
 
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.only("native", "landlock")]
 

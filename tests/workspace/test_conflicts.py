@@ -12,8 +12,7 @@ from ringfence import Conflict
 from ringfence.cli.changes import settle
 from ringfence.cli.commit import command as commit_command
 from ringfence.safefs import listing
-from ringfence.sandbox.files import origin
-from ringfence.workspace import store
+from ringfence.workspace import archive, store
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -159,7 +158,7 @@ def as_first_released(path):
 @pytest.mark.parametrize("record", ["first release", "too large"])
 def test_a_snapshot_with_few_listings_undoes_no_deletion(wide, tmp_path, monkeypatch, record):
     if record == "too large":
-        monkeypatch.setattr(origin, "MAX_SIZE", 10)
+        monkeypatch.setattr(archive, "MAX_SIZE", 10)
     with wide.open() as box:
         box.run(f"sed -i s/a/x/ {MOD}/a.py {MOD}/sub/c.py").check()
         path = box.snapshot(tmp_path / "saved")

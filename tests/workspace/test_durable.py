@@ -61,10 +61,10 @@ def test_a_kept_set_is_on_disk_before_its_manifest_names_it(project, record):
         calls = record()
         kept, _ = block(box._twin._keep_last())
     (published,) = places(calls, "rename", lambda path: path.endswith("/manifest"))
-    shelf = os.path.dirname(kept.folder)
+    sets_folder = os.path.dirname(kept.folder)
     assert synced(calls[:published]) >= {
         *(kept.blob(path) for path in ("a.txt", "new/deep/y")),
-        *(calls[published][2], kept.folder, shelf, os.path.dirname(shelf)),
+        *(calls[published][2], kept.folder, sets_folder, os.path.dirname(sets_folder)),
     }
     assert kept.folder in synced(calls[published:])
 

@@ -2,8 +2,7 @@
 
 import pytest
 
-from ringfence.sandbox.files import strays
-from ringfence.workspace import dependents
+from ringfence.workspace import dependents, rescue
 
 pytestmark = [
     pytest.mark.usefixtures("backend"),
@@ -71,7 +70,7 @@ def test_a_worktree_in_scratch_space_holds_no_edit_back(project):
     assert "a.txt" not in commit(project, "git worktree add -q ~/feat; echo x > a.txt")
 
 
-@pytest.mark.parametrize("limit", [(strays, "MAX_VISITS"), (dependents, "_MAX_SAMPLES")])
+@pytest.mark.parametrize("limit", [(rescue, "MAX_VISITS"), (dependents, "_MAX_SAMPLES")])
 def test_deletions_are_held_if_scratch_space_is_too_large_to_search(project, monkeypatch, limit):
     monkeypatch.setattr(*limit, 3)
     line = "mkdir ~/x; for n in 1 2 3 4 5 6; do echo $n > ~/x/$n; done; rm b.txt"

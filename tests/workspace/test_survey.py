@@ -9,8 +9,8 @@ from ringfence.safefs.tree import Unreadable
 from ringfence.workspace import layer
 from ringfence.workspace.baseline import Baseline
 from ringfence.workspace.compare import Comparison
-from ringfence.workspace.replica import Survey
-from ringfence.workspace.tree import Tree
+from ringfence.workspace.layer import CopySurvey
+from ringfence.workspace.tree import WorkspaceTree
 
 WORK = "open('b.txt', 'w').write('x'); open('src/deep/zz', 'w').write('x'); os.remove('blob')"
 KEPT = {"b.txt": "modified", "blob": "deleted", "src/deep/zz": "added"}
@@ -56,8 +56,11 @@ def compare(project):
         }
         baseline = Baseline(2**63, listings(root))
         copy.sh(f"sleep 0.02; {line}")  # past the clock's tick
-        with Tree.of_workspace(str(copy.path)) as files, Tree.of_workspace(root) as host:
-            top = Survey(files, manifest, layer.Allowance(limit, of_copy=True), baseline).top
+        with (
+            WorkspaceTree.of_workspace(str(copy.path)) as files,
+            WorkspaceTree.of_workspace(root) as host,
+        ):
+            top = CopySurvey(files, manifest, layer.Allowance(limit, of_copy=True), baseline).top
             found = Comparison(top, files, host, baseline)
         return {edit.path: edit.kind for edit in found.edits if edit.kind}, found.left_out
 
@@ -114,7 +117,7 @@ def test_an_unreadable_path_costs_only_itself(project, compare, monkeypatch, sid
             raise Unreadable(path)
         return opened(tree, path, flags)
 
-    opened = Tree._opened
-    monkeypatch.setattr(Tree, "_opened", refuse)
+    opened = WorkspaceTree._opened
+    monkeypatch.setattr(WorkspaceTree, "_opened", refuse)
     line = "echo x > b.txt" if name == "b.txt" else "rm -r src" if side == "project" else ":"
     assert compare(f"{line}; echo x > new") == ({"new": "added"}, {name: "it can't be read"})

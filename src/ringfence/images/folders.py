@@ -1,5 +1,9 @@
-"""Reads a root folder: to tell whether it has changed, and to pack it as a layer."""
+"""Reads a root folder: to tell whether it has changed, and to pack it as a layer.
 
+Follows paths as a sandbox would: a link never leads out of the root.
+"""
+
+import errno
 import hashlib
 import os
 import stat
@@ -45,3 +49,30 @@ def pack(folder: str, layer: str) -> None:
     with tarfile.open(layer, "w") as archive:
         for name, _ in walk(folder):
             archive.add(f"{folder}/{name}", name, recursive=False, filter=as_roots)
+
+
+_MAX_LINKS = 40
+_MAX_STEPS = 512
+
+
+def follow(root: str, path: str) -> str:
+    """`path` inside `root` with no link left in it. The end of it need not exist."""
+    done: list[str] = []
+    pending, links = path.split("/")[::-1], 0
+    for _ in range(_MAX_STEPS):
+        if not pending:
+            return "/" + "/".join(done)
+        name = pending.pop()
+        if name == "..":
+            del done[-1:]
+        elif name not in ("", "."):
+            here = "/".join((root, *done, name))
+            if not os.path.islink(here):
+                done.append(name)
+                continue
+            if (links := links + 1) > _MAX_LINKS:
+                break
+            text = os.readlink(here)
+            done = [] if text.startswith("/") else done
+            pending += text.split("/")[::-1]
+    raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)

@@ -14,7 +14,7 @@ import msgspec
 
 from ringfence.errors import PolicyError
 from ringfence.images import folders, formats, store
-from ringfence.images.paths import follow
+from ringfence.images.folders import follow
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _OLDEST_PYTHON = 9

@@ -30,14 +30,14 @@ class BadImage(Exception):
 
 class Budget:
     def __init__(self, packed: int) -> None:
-        self._room = min(MAX_SIZE, max(ALWAYS_ALLOWED, MAX_GROWTH * packed))
+        self._limit = min(MAX_SIZE, max(ALWAYS_ALLOWED, MAX_GROWTH * packed))
         self._size = self._entries = 0
 
     def spend(self, size: int) -> None:
         self._size += size
-        if self._size > self._room:
+        if self._size > self._limit:
             raise BadImage(
-                f"it unpacks to more than {format_size(self._room)}, like a decompression bomb; "
+                f"it unpacks to more than {format_size(self._limit)}, like a decompression bomb; "
                 f"the limit is {MAX_GROWTH} times its packed size, and {format_size(MAX_SIZE)}"
             )
 

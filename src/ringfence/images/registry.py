@@ -8,7 +8,7 @@ import tempfile
 import time
 
 from ringfence.errors import PolicyError, Unavailable
-from ringfence.images import programs
+from ringfence.images import streams
 from ringfence.images.formats import host_architecture
 from ringfence.images.limits import MAX_SIZE, BadImage, Progress
 from ringfence.policy import format_size
@@ -37,13 +37,13 @@ def normal(reference: str) -> str:
 def fetch(reference: str, work: str, progress: Progress) -> str:
     """Returns an archive or a layout in `work`."""
     place = f"{work}/pulled"
-    if skopeo := programs.find("skopeo"):
+    if skopeo := streams.find_program("skopeo"):
         platform = ["--override-os=linux", f"--override-arch={host_architecture()}"]
         # As in Docker, a registry on this machine needs no certificate.
         plain = ["--src-tls-verify=false"] * bool(_LOOPBACK.match(reference))
         copy = ["copy", "--quiet", "--remove-signatures", *plain, f"docker://{reference}"]
         _run([skopeo, *platform, *copy, "oci:pulled:image"], work, STALL_TIME, progress)
-    elif engine := programs.find("docker") or programs.find("podman"):
+    elif engine := streams.find_program("docker") or streams.find_program("podman"):
         _run([engine, "pull", "--quiet", reference], work, ENGINE_TIME, progress)
         _run([engine, "save", "--output", place, reference], work, ENGINE_TIME, progress)
     else:

@@ -1,4 +1,7 @@
-"""Reads compressed data and tar files that may be hostile, in bounded memory."""
+"""Reads compressed data and tar files that may be hostile, in bounded memory.
+
+Finds the host's programs that help with images. They run unconfined.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,6 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any, cast
 
-from ringfence.images import programs
 from ringfence.images.limits import MAX_HEADER, BadImage
 
 CHUNK = 1 << 16
@@ -34,7 +36,7 @@ DAMAGE = (
 )
 
 
-class Tap(io.RawIOBase):
+class HashingReader(io.RawIOBase):
     """Passes a stream on, hashing it, and telling `watch` the size of each piece."""
 
     def __init__(self, source: IO[bytes], watch: Callable[[int], None]) -> None:
@@ -66,7 +68,7 @@ def decompressed(source: IO[bytes], start: bytes, work: str) -> Iterator[IO[byte
         opener = next((_OPENERS[magic] for magic in _OPENERS if start.startswith(magic)), None)
         yield opener(source) if opener else source
         return
-    if not (program := programs.find("zstd")):
+    if not (program := find_program("zstd")):
         raise BadImage("it is compressed with zstd; install the zstd program")
     with tempfile.TemporaryFile(dir=work) as packed:
         shutil.copyfileobj(source, packed)
@@ -80,16 +82,16 @@ def decompressed(source: IO[bytes], start: bytes, work: str) -> Iterator[IO[byte
         raise BadImage("its zstd data is damaged")
 
 
-class _Rationed(io.RawIOBase):
+class _LimitedReader(io.RawIOBase):
     """tarfile reads a header whole, however long that says it is."""
 
     def __init__(self, source: IO[bytes]) -> None:
         self._source = source
-        self.ration = MAX_HEADER
+        self.bytes_left = MAX_HEADER
 
     def read(self, size: int = CHUNK, /) -> bytes:
-        self.ration -= size
-        if self.ration < 0 or size < 0:
+        self.bytes_left -= size
+        if self.bytes_left < 0 or size < 0:
             raise BadImage(f"an entry's header is longer than {MAX_HEADER >> 10} KiB")
         return self._source.read(size)
 
@@ -102,13 +104,21 @@ class _Rationed(io.RawIOBase):
 
 def entries(source: IO[bytes], seek: bool) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
     """The members of a tar file. Unless it may `seek`, each can be read until the next comes."""
-    rationed = _Rationed(source)
-    stream = cast("IO[bytes]", rationed)
+    limited = _LimitedReader(source)
+    stream = cast("IO[bytes]", limited)
     with tarfile.open(None, "r:" if seek else "r|", stream, CHUNK) as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
             if member.size < 0 or len(member.pax_headers) > _MAX_ATTRIBUTES:
                 raise BadImage(f"the header of {member.name[:200]!r} is damaged")
-            rationed.ration = MAX_HEADER + (0 if seek else member.size)
+            limited.bytes_left = MAX_HEADER + (0 if seek else member.size)
             yield archive, member
-            rationed.ration = MAX_HEADER
+            limited.bytes_left = MAX_HEADER
+
+
+# Not the caller's PATH, which often leads into a project that sandboxes can write.
+_PROGRAM_FOLDERS = "/usr/bin:/usr/local/bin:/bin:/opt/homebrew/bin:/run/current-system/sw/bin"
+
+
+def find_program(name: str) -> str | None:
+    return shutil.which(name, path=_PROGRAM_FOLDERS)

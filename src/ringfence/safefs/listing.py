@@ -102,7 +102,7 @@ def _subtree(whole: Listings, top: str) -> Listings:
 
 
 def _walk(root: str, last: _Walk) -> _Walk:
-    started, found, recent, room = time.time_ns(), Listings(), set[str](), MAX_NAMES
+    started, found, recent, names_left = time.time_ns(), Listings(), set[str](), MAX_NAMES
     known, unlisted, queue = last.listings, [], [""]
     try:
         top = safefs.open_folder(root)
@@ -116,7 +116,7 @@ def _walk(root: str, last: _Walk) -> _Walk:
             try:
                 if not listing or path in last.recent or _has_changed(top, path, listing):
                     parent = found[path.rpartition("/")[0]] if path else None
-                    listing = _read(top, path, parent, room, listing)
+                    listing = _read(top, path, parent, names_left, listing)
                     tick = _TICK_NS if listing.ctime_ns % 10**9 else _SLOW_TICK_NS
                     if listing.ctime_ns + tick > started:
                         recent.add(path)
@@ -125,11 +125,11 @@ def _walk(root: str, last: _Walk) -> _Walk:
                 if error.errno != errno.ENOENT:
                     unlisted.append(path)
                 continue
-            if len(listing.names) > room:
+            if len(listing.names) > names_left:
                 unlisted.append(path)
                 continue
             found[path] = listing
-            room -= len(listing.names)
+            names_left -= len(listing.names)
             if listing.folders:
                 below = [f"{path}/{name}" for name in listing.folders] if path else listing.folders
                 space = MAX_FOLDERS - len(queue)
@@ -139,7 +139,7 @@ def _walk(root: str, last: _Walk) -> _Walk:
         os.close(top)
     found.unlisted = tuple(unlisted)
     is_same = found == known and found.unlisted == known.unlisted
-    return _Walk(started, known if is_same else found, recent, MAX_NAMES - room)
+    return _Walk(started, known if is_same else found, recent, MAX_NAMES - names_left)
 
 
 def _has_changed(top: int, path: str, listing: Listing) -> bool:
@@ -147,8 +147,10 @@ def _has_changed(top: int, path: str, listing: Listing) -> bool:
     return now.st_ctime_ns != listing.ctime_ns or now.st_ino != listing.inode
 
 
-def _read(top: int, path: str, parent: Listing | None, room: int, last: Listing | None) -> Listing:
-    """List one folder, up to a name more than `room`. Return `last` if that is still right."""
+def _read(
+    top: int, path: str, parent: Listing | None, names_left: int, last: Listing | None
+) -> Listing:
+    """List at most `names_left` + 1 names of a folder. Returns `last` if that is still right."""
     fd = safefs.open_folder(path or ".", top)
     try:
         # O_NOFOLLOW guards only the last name, and a link may have replaced a folder above.
@@ -156,7 +158,7 @@ def _read(top: int, path: str, parent: Listing | None, room: int, last: Listing 
             raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
         status = os.fstat(fd)  # First, so that a change during the reading shows next time.
         with os.scandir(fd) as scan:
-            entries = list(itertools.islice(scan, room + 1))
+            entries = list(itertools.islice(scan, names_left + 1))
         names = frozenset([entry.name for entry in entries])
         folders = tuple(sorted([e.name for e in entries if e.is_dir(follow_symlinks=False)]))
     finally:

@@ -18,25 +18,25 @@ from ringfence import safefs
 from ringfence.errors import Conflict, SandboxError
 from ringfence.safefs.durable import Batch
 from ringfence.safefs.tree import FILE, FOLDER, LINK, FileState, Vanished, copy, join
-from ringfence.workspace import checkouts, readonly, store, worktrees
+from ringfence.workspace import readonly, refs, store, worktrees
 from ringfence.workspace.edits import GIT, Edit, is_folder, is_in_git, naming, parents
 from ringfence.workspace.pending import FULL, PendingSet
 from ringfence.workspace.repositories import Read
-from ringfence.workspace.tree import Tree, digest
+from ringfence.workspace.tree import WorkspaceTree, digest
 
 _Due = list[
     tuple[Edit, FileState | None]
 ]  # each edit that is still to do, and what the host has there
 
 
-def lacked_room(error: Exception) -> bool:
+def lacked_space(error: Exception) -> bool:
     """Whether a commit failed, with nothing applied, since the store or the workspace is full."""
     cause = error.__cause__ if isinstance(error, SandboxError) else error
     return isinstance(cause, OSError) and cause.errno in FULL
 
 
 def commit(
-    changes: PendingSet, chosen: list[Edit], *, keep: bool, layer: Tree | None = None
+    changes: PendingSet, chosen: list[Edit], *, keep: bool, layer: WorkspaceTree | None = None
 ) -> None:
     """Apply all of `chosen`, or none. Unless `keep`, the set goes if nothing was applied.
 
@@ -47,7 +47,7 @@ def commit(
         due, clashes = _examine(host, chosen, resuming=False)
         refuse(clashes)
         read_new = _reader(chosen, layer) if layer and not changes.has_copies else changes.read
-        checkouts.require_known(chosen, host, read_new, changes.heads or {})
+        refs.require_known_branches(chosen, host, read_new, changes.heads or {})
         changes.journal = [edit.path for edit in chosen]
         changes.unlocked = readonly.modes(host, chosen)
         try:
@@ -84,7 +84,7 @@ def _complete(changes: PendingSet) -> list[Edit]:
     chosen = [edit for edit in changes.edits if edit.path in journal]
     with changes.open_host() as host, _unlocked(host, changes, chosen):
         worktrees.require_same_repository(host, changes.git_folder, chosen)
-        checkouts.require_known(chosen, host, changes.read, changes.heads or {})
+        refs.require_known_branches(chosen, host, changes.read, changes.heads or {})
         ready = {} if changes.has_copies else _find_prepared(host, changes, chosen)
         _clear(host, changes, [edit for edit in chosen if edit.path not in ready])
         due, clashes = _examine(host, chosen, resuming=True)
@@ -127,7 +127,7 @@ def abandon(changes: PendingSet) -> None:
 
 
 @contextlib.contextmanager
-def _unlocked(host: Tree, changes: PendingSet, edits: list[Edit]) -> Iterator[None]:
+def _unlocked(host: WorkspaceTree, changes: PendingSet, edits: list[Edit]) -> Iterator[None]:
     """Take over the folders that an interrupted commit had unlocked, or had yet to."""
     readonly.lock(host, changes.unlocked)
     earlier, changes.unlocked = changes.unlocked, readonly.modes(host, edits)
@@ -140,7 +140,7 @@ def _unlocked(host: Tree, changes: PendingSet, edits: list[Edit]) -> Iterator[No
         readonly.lock(host, changes.unlocked)
 
 
-def _reader(edits: list[Edit], layer: Tree) -> Read:
+def _reader(edits: list[Edit], layer: WorkspaceTree) -> Read:
     data = {edit.path: edit.data for edit in edits if edit.data is not None}
     return lambda path, size: data[path][:size] if path in data else layer.read(path, size)
 
@@ -153,7 +153,7 @@ def refuse(clashes: list[str]) -> None:
         )
 
 
-def _examine(host: Tree, edits: list[Edit], *, resuming: bool) -> tuple[_Due, list[str]]:
+def _examine(host: WorkspaceTree, edits: list[Edit], *, resuming: bool) -> tuple[_Due, list[str]]:
     due: _Due = []
     clashes = []
     by_path = {edit.path: edit for edit in edits}
@@ -177,20 +177,22 @@ def _examine(host: Tree, edits: list[Edit], *, resuming: bool) -> tuple[_Due, li
     return [pair for pair in due if not (is_folder(pair[1]) and pair[0].path in above)], clashes
 
 
-def _is_as_it_was(host: Tree, edit: Edit, found: FileState | None) -> bool:
+def _is_as_it_was(host: WorkspaceTree, edit: Edit, found: FileState | None) -> bool:
     if found and edit.old and edit.old.size and not edit.old.content:
         return found.stamp == edit.old.stamp
     return host.holds(edit.path, found, edit.old)
 
 
-def _has_changed(host: Tree, path: str, found: FileState | None) -> bool:
+def _has_changed(host: WorkspaceTree, path: str, found: FileState | None) -> bool:
     now = host.look(path)
     if now is None or found is None or is_folder(found):
         return (now and now.kind) != (found and found.kind)
     return now.stamp != found.stamp
 
 
-def _prepare(host: Tree, changes: PendingSet, due: _Due, layer: Tree | None) -> dict[str, str]:
+def _prepare(
+    host: WorkspaceTree, changes: PendingSet, due: _Due, layer: WorkspaceTree | None
+) -> dict[str, str]:
     """Make each new thing under a temporary name, as near its place as can be, and say where.
 
     All that can run out of space or permission happens here, before anything is replaced.
@@ -224,7 +226,7 @@ def _make(
     folder: int,
     changes: PendingSet,
     edit: Edit,
-    layer: Tree | None,
+    layer: WorkspaceTree | None,
     owner: tuple[int, int],
     batch: Batch,
 ) -> None:
@@ -253,7 +255,9 @@ def _make(
         os.close(fd)
 
 
-def _fill(fd: int, changes: PendingSet, edit: Edit, entry: FileState, layer: Tree | None) -> None:
+def _fill(
+    fd: int, changes: PendingSet, edit: Edit, entry: FileState, layer: WorkspaceTree | None
+) -> None:
     if edit.data is not None:
         with open(fd, "wb", closefd=False) as file:
             file.write(edit.data)
@@ -269,7 +273,7 @@ def _fill(fd: int, changes: PendingSet, edit: Edit, entry: FileState, layer: Tre
             raise Vanished(edit.path)
 
 
-def _find_prepared(host: Tree, changes: PendingSet, edits: list[Edit]) -> dict[str, str]:
+def _find_prepared(host: WorkspaceTree, changes: PendingSet, edits: list[Edit]) -> dict[str, str]:
     """The folder of each new file that is there in full under its temporary name."""
     places = {}
     for edit in edits:
@@ -286,7 +290,7 @@ def _is_file(entry: FileState | None) -> bool:
     return entry is not None and entry.kind == FILE
 
 
-def _swap(host: Tree, changes: PendingSet, due: _Due, places: dict[str, str]) -> None:
+def _swap(host: WorkspaceTree, changes: PendingSet, due: _Due, places: dict[str, str]) -> None:
     try:
         for edit, found in reversed(due):
             if found and (edit.new is None or is_folder(found) or is_folder(edit.new)):
@@ -313,7 +317,7 @@ def _touched(edits: list[Edit], places: dict[str, str]) -> set[str]:
     return {next(parents(edit.path)) for edit in edits}.union(places.values())
 
 
-def _sync_folders(host: Tree, paths: set[str]) -> None:
+def _sync_folders(host: WorkspaceTree, paths: set[str]) -> None:
     with Batch(len(paths)) as batch:
         for path in sorted(paths):
             with contextlib.suppress(Vanished):  # It went with the commit.
@@ -329,7 +333,7 @@ def _remove(folder: int, name: str, found: FileState) -> None:
             raise
 
 
-def _clear(host: Tree, changes: PendingSet, edits: list[Edit]) -> None:
+def _clear(host: WorkspaceTree, changes: PendingSet, edits: list[Edit]) -> None:
     for edit in edits:
         for folder in parents(edit.path) if edit.new else ():
             if found := host.look(path := join(folder, _temporary(changes, edit))):

@@ -1,12 +1,22 @@
-"""What is known of the host's folder as the sandbox found it, or as a commit left it."""
+"""What is known of the host's folder as the sandbox found it, or as a commit left it.
+
+Holds the host's git index as a sandbox found it.
+
+`git status`, which editors run all the time, rewrites the index with nothing new staged. Git does
+that by rename, so an open descriptor still has the old contents to compare with, at no cost now.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import os
+import stat
 from collections.abc import Iterable, Mapping
 
+from ringfence.platform import portable
 from ringfence.safefs.listing import Listing
-from ringfence.safefs.tree import FileState, join
-from ringfence.workspace.edits import Edit, parents
+from ringfence.safefs.tree import FILE, FileState, join
+from ringfence.workspace.edits import GIT, Edit, is_in_git, parents
 
 NO_FOLDER = Listing(-1, 0, frozenset())
 """Stands for the listing of a path at which the host had no folder."""
@@ -34,7 +44,7 @@ class Baseline:
         self.seen: set[str] = set()  # paths that the host has had
         # Folders that the sandbox removed and the host has caught up with. The sandbox never sees
         # into them again, so what appears there later is the user's, and no deletion.
-        self.sealed: set[str] = set()
+        self.caught_up: set[str] = set()
         # It says nothing of a path that this layer leaves alone.
         self._inherited = dict(inherited or {})
 
@@ -62,9 +72,9 @@ class Baseline:
         folder, _, name = path.rpartition("/")
         self.agreed.setdefault(folder, {})[name] = entry
 
-    def seal(self, covers: Iterable[str], pending: Iterable[Edit]) -> None:
+    def catch_up(self, covers: Iterable[str], pending: Iterable[Edit]) -> None:
         behind = {above for edit in pending if edit.old for above in parents(edit.path)}
-        self.sealed.update(path for path in covers if path not in behind)
+        self.caught_up.update(path for path in covers if path not in behind)
 
     def listing(self, path: str, parent: Listing | None) -> Listing | None:
         """What the host had in the folder `path`, or None if there is no record."""
@@ -74,3 +84,60 @@ class Baseline:
         if parent is None or (name in parent.names and name in parent.folders):
             return None
         return NO_FOLDER
+
+    def forget_git(self) -> None:
+        """Drop all that is known of `.git`, which is to be the workspace's own from now on."""
+        for path in filter(is_in_git, self.agreements()):
+            self.inherit(path)
+        self.listings = {path: v for path, v in self.listings.items() if not is_in_git(path)}
+        self.learned = {path: v for path, v in self.learned.items() if not is_in_git(path)}
+        self.agreed = {path: v for path, v in self.agreed.items() if not is_in_git(path)}
+        self.agreed.get("", {}).pop(GIT, None)
+        self.seen = {path for path in self.seen if not is_in_git(path)}
+        self.caught_up = {path for path in self.caught_up if not is_in_git(path)}
+
+
+_MAX_POINTER = 8192
+
+
+class FirstIndex:
+    """`git_folder` is the workspace's, if that is outside `root`. Call `close` in the end."""
+
+    def __init__(self, root: str, git_folder: str | None, since_ns: int) -> None:
+        self._fd = -1
+        with contextlib.suppress(OSError):
+            name = f"{_own_folder(root, git_folder)}index"
+            self._path = f".git/{name}"
+            self._fd = portable.open_unfollowed(f"{git_folder or root + '/.git'}/{name}")
+            self._found = os.fstat(self._fd)
+            if not stat.S_ISREG(self._found.st_mode) or self._found.st_ctime_ns > since_ns:
+                self.close()
+
+    def agreements(self) -> dict[str, tuple[str, int, int, str]]:
+        """What it stages, as `Baseline` takes that. Empty if it was overwritten in place."""
+        from ringfence.workspace.tree import digest
+
+        if self._fd < 0:
+            return {}
+        size, mode = self._found.st_size, self._found.st_mode & 0o777
+        content, now = digest(self._fd, size, self._path), os.fstat(self._fd)
+        is_intact = (now.st_mtime_ns, now.st_size) == (self._found.st_mtime_ns, size) and (
+            not now.st_nlink or now.st_ctime_ns == self._found.st_ctime_ns
+        )
+        return {self._path: (FILE, mode, size, content)} if is_intact else {}
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+
+def _own_folder(root: str, git_folder: str | None) -> str:
+    """The path of the index's folder in the git folder; empty but for a linked worktree."""
+    while git_folder and root != "/" and not os.path.lexists(f"{root}/.git"):
+        root = os.path.dirname(root)
+    if not git_folder or not os.path.isfile(f"{root}/.git"):
+        return ""
+    with open(portable.open_unfollowed(f"{root}/.git"), "rb") as file:
+        *_, above, name = os.fsdecode(b"/" + file.read(_MAX_POINTER)).strip().split("/")
+    return f"worktrees/{name}/" if above == "worktrees" and "\0" not in name else ""

@@ -16,21 +16,21 @@ from ringfence.safefs.tree import FileState, Unreadable, describe, join
 from ringfence.workspace.baseline import NO_FOLDER, Baseline
 from ringfence.workspace.edits import Edit, is_folder, parents
 from ringfence.workspace.layer import MAX_ENTRIES, UNREADABLE, Node, extent_problem, too_many
-from ringfence.workspace.tree import Tree, may_match
+from ringfence.workspace.tree import WorkspaceTree, may_match
 
 _ABSENT = Node(None)
 _IN_THE_WAY = "it replaces a folder that holds a path that was left out"
 
 
-class _Place(NamedTuple):
+class _FolderFacts(NamedTuple):
     """What holds for every name in one folder."""
 
     listing: Listing | None  # what the host had here, if that is known
     on_host: bool = False
     hidden: bool = False  # The sandbox removed the host's folder, and all that was in it.
-    sealed: bool = False
+    caught_up: bool = False
     swapped: bool = False  # The host's folder may be another than it was.
-    stirred: bool = False  # Its ctime has moved: a name in it changed, or it was itself moved.
+    ctime_moved: bool = False  # Its ctime has moved: a name in it changed, or it was itself moved.
 
 
 class Comparison:
@@ -39,16 +39,18 @@ class Comparison:
     `left_out` gives the reason for each path that has no edit, though it may have changed.
     """
 
-    def __init__(self, top: Node, layer: Tree, host: Tree | None, baseline: Baseline) -> None:
+    def __init__(
+        self, top: Node, layer: WorkspaceTree, host: WorkspaceTree | None, baseline: Baseline
+    ) -> None:
         self.edits: list[Edit] = []
         self.covers: list[str] = []
         self.left_out: dict[str, str] = {}
         self._layer, self._host, self._baseline = layer, host, baseline
         self._deletions_left = MAX_ENTRIES
-        place = _Place(NO_FOLDER)
+        place = _FolderFacts(NO_FOLDER)
         if host:
             # The folders above the workspace are not on record, so any of them may be another.
-            place = self._enter("", describe(os.fstat(host.top)), top, _Place(None))
+            place = self._enter("", describe(os.fstat(host.top)), top, _FolderFacts(None))
         self._folder("", top, place)
         self._drop_refreshed_indexes()
         for edit in self.edits:
@@ -56,16 +58,16 @@ class Comparison:
                 baseline.agree(edit.path, None)
         unsettled = {above for path in self.left_out for above in (path, *parents(path))}
         self.covers = [path for path in self.covers if path not in unsettled]
-        baseline.seal(self.covers, self.edits)
+        baseline.catch_up(self.covers, self.edits)
 
-    def _folder(self, folder: str, node: Node, place: _Place) -> None:
+    def _folder(self, folder: str, node: Node, place: _FolderFacts) -> None:
         names = set(node.children)
         if node.partial:  # A name that is missing from it may be there all the same.
             self.left_out[folder or "."] = node.partial
         else:
             # A committed file that the sandbox then removes may leave no whiteout.
             names.update(self._baseline.agreed.get(folder, ()))
-            if place.on_host and place.hidden and not place.sealed:
+            if place.on_host and place.hidden and not place.caught_up:
                 names.update(self._covered(folder))
         for name in sorted(names):
             path, child = join(folder, name), node.children.get(name, _ABSENT)
@@ -89,7 +91,7 @@ class Comparison:
         self._deletions_left -= len(names)
         return names
 
-    def _path(self, path: str, node: Node, place: _Place) -> None:
+    def _path(self, path: str, node: Node, place: _FolderFacts) -> None:
         baseline, new = self._baseline, node.entry
         baseline.inherit(path)
         folder, _, name = path.rpartition("/")
@@ -121,7 +123,7 @@ class Comparison:
             had = is_folder(agreed[name]) if name in agreed else node.copied_up
             self._beneath(edit, node, place, had_folder=had)
 
-    def _beneath(self, edit: Edit, node: Node, place: _Place, *, had_folder: bool) -> None:
+    def _beneath(self, edit: Edit, node: Node, place: _FolderFacts, *, had_folder: bool) -> None:
         """Go into a folder that only one side has. `edit` is its own, and the last so far."""
         path, start, omissions = edit.path, len(self.edits), len(self.left_out)
         if is_folder(edit.old) and edit.new:
@@ -139,25 +141,30 @@ class Comparison:
             if edit.new:
                 self.left_out[path] = _IN_THE_WAY
 
-    def _enter(self, path: str, old: FileState | None, node: Node, place: _Place) -> _Place:
+    def _enter(
+        self, path: str, old: FileState | None, node: Node, place: _FolderFacts
+    ) -> _FolderFacts:
         baseline = self._baseline
-        hidden, sealed = place.hidden or node.opaque, place.sealed or path in baseline.sealed
+        hidden, caught_up = (
+            place.hidden or node.opaque,
+            place.caught_up or path in baseline.caught_up,
+        )
         listing = baseline.listing(path, place.listing)
         if old is None or not is_folder(old):
             if listing is None and old and not self._is_the_users(path, old, place):
                 listing = NO_FOLDER
-            return _Place(listing, False, hidden, sealed)
-        stirred = old.ctime_ns > baseline.since_ns
+            return _FolderFacts(listing, False, hidden, caught_up)
+        ctime_moved = old.ctime_ns > baseline.since_ns
         if not path:
-            swapped = old.inode != listing.inode if listing else stirred
+            swapped = old.inode != listing.inode if listing else ctime_moved
         else:
             # To move a folder in changes its ctime and its new parent's. Where that didn't happen,
             # inodes are not asked, since some file systems hand out new ones at will.
-            may_be_moved = place.swapped or (place.stirred and stirred)
+            may_be_moved = place.swapped or (place.ctime_moved and ctime_moved)
             swapped = may_be_moved and (listing is None or old.inode != listing.inode)
-        if listing is None and not (swapped or stirred):
+        if listing is None and not (swapped or ctime_moved):
             listing = self._learn(path, old)
-        return _Place(listing, True, hidden, sealed, swapped, stirred)
+        return _FolderFacts(listing, True, hidden, caught_up, swapped, ctime_moved)
 
     def _learn(self, path: str, folder: FileState) -> Listing | None:
         """List a folder that nothing has changed yet, before a commit does."""
@@ -180,14 +187,14 @@ class Comparison:
         self._baseline.agree(path, new)
         return True
 
-    def _is_the_users(self, path: str, old: FileState, place: _Place) -> bool:
+    def _is_the_users(self, path: str, old: FileState, place: _FolderFacts) -> bool:
         """Whether the user may have put `old` there. A folder's files are judged one by one."""
         is_newer = old.ctime_ns > self._baseline.since_ns
         if not is_folder(old):
             return place.swapped or is_newer
         if listing := self._baseline.listing(path, place.listing):
             return listing is NO_FOLDER
-        return place.swapped or (place.stirred and is_newer)
+        return place.swapped or (place.ctime_moved and is_newer)
 
     def _drop_refreshed_indexes(self) -> None:
         """If the user has staged something, and git inside wrote only its index, theirs stands."""

@@ -18,9 +18,9 @@ from typing import NamedTuple
 from ringfence.errors import SandboxError
 from ringfence.git.objects import blob_id
 from ringfence.safefs.tree import FILE, FileState, Vanished, join
-from ringfence.workspace import staged
 from ringfence.workspace.edits import GIT, Edit, hold, is_folder, parents
-from ringfence.workspace.tree import Tree
+from ringfence.workspace.repositories import staged_ids
+from ringfence.workspace.tree import WorkspaceTree
 
 _HEAD = 4096  # the bytes by which two files are taken for twins
 _MAX_VISITS, _MAX_SAMPLES = 1_000_000, 10_000
@@ -37,16 +37,16 @@ _GIT_STATE = re.compile(
 _BY_NAME = "so it is committed only by name"
 
 
-class Stray(NamedTuple):
+class ScratchFile(NamedTuple):
     """A regular file in scratch space."""
 
     path: str  # inside the sandbox
     status: os.stat_result
-    tree: Tree
+    tree: WorkspaceTree
     name: str  # in the tree
 
 
-Strays = Callable[[], Iterable[Stray]]  # those that are reported as lost work
+ScratchFiles = Callable[[], Iterable[ScratchFile]]  # those that are reported as lost work
 
 
 class Missing:
@@ -64,7 +64,7 @@ class Missing:
         self.names.add(os.path.basename(path))
         self.may_hold_anything |= head.startswith(_ARCHIVES) or head[_TAR_MAGIC] == b"ustar"
 
-    def sample(self, layer: Tree, paths: Iterable[str], inodes: set[int]) -> None:
+    def sample(self, layer: WorkspaceTree, paths: Iterable[str], inodes: set[int]) -> None:
         """Add the layer's files at and beneath `paths`, but for those with one of `inodes`."""
         try:
             for count, (path, found) in enumerate(_walk(layer, paths)):
@@ -79,7 +79,10 @@ class Missing:
 
 
 def withhold(
-    edits: list[Edit], left_out: dict[str, str], layer: Tree | None, host: Tree | None
+    edits: list[Edit],
+    left_out: dict[str, str],
+    layer: WorkspaceTree | None,
+    host: WorkspaceTree | None,
 ) -> list[Edit]:
     """`edits` without the paths in `left_out`, and without or protecting what depends on those.
 
@@ -97,7 +100,7 @@ def withhold(
     losses = [e for e in kept if e.old and e.old.kind == FILE and e.old.size and not e.protected]
     reasons: dict[str, str] = {}
     if host and losses:
-        for edit in _twins(losses, host, _sample(edits, kept, left_out, layer)):
+        for edit in _maybe_copied(losses, host, _sample(edits, kept, left_out, layer)):
             reasons[edit.path] = f"its old contents may be in a file that was left out, {_BY_NAME}"
         for edit in _saved_by_git(losses, edits, broken, host):
             reasons[edit.path] = f"git's copy of its old contents was left out, {_BY_NAME}"
@@ -109,7 +112,7 @@ def withhold(
 
 
 def withhold_moved_out(
-    edits: list[Edit], strays: Strays, layer: Tree, host: Tree
+    edits: list[Edit], scratch_files: ScratchFiles, layer: WorkspaceTree, host: WorkspaceTree
 ) -> dict[str, str]:
     """Protect the edits whose old contents may be only in scratch space, and give the reasons.
 
@@ -123,37 +126,39 @@ def withhold_moved_out(
         # Git rewrites its own files all the time, and a clone has their twins.
         if not (state := _GIT_STATE.match(edit.path)) or (state[1] or state[2]) in gone
     ]
-    work = _sample_strays(strays() if losses else ())
+    work = _sample_scratch(scratch_files() if losses else ())
     if not (work.heads or work.may_hold_anything):
         return {}
-    ids = staged.ids(host.root, [edit.path for edit in losses])
+    ids = staged_ids(host.root, [edit.path for edit in losses])
     unsaved = [e for e in losses if not (ids.get(e.path) and ids[e.path] in _blob_ids(e, host))]
-    twins = _twins(unsaved, host, work)
+    copied = _maybe_copied(unsaved, host, work)
     reason = f"its old contents may be in scratch space, which is lost, {_BY_NAME}"
-    reasons = {edit.path: reason for edit in _without_renames(twins, edits, layer, host)}
+    reasons = {edit.path: reason for edit in _without_renames(copied, edits, layer, host)}
     hold(edits, reasons)
     return reasons
 
 
-def _sample_strays(strays: Iterable[Stray]) -> Missing:
+def _sample_scratch(scratch_files: Iterable[ScratchFile]) -> Missing:
     work = Missing()
     try:
-        for stray in strays:
-            if stray.status.st_size:
+        for file in scratch_files:
+            if file.status.st_size:
                 is_full = len(work.heads) > _MAX_SAMPLES
                 with contextlib.suppress(Vanished):
-                    head = b"" if is_full else stray.tree.read(stray.name, _HEAD)
-                    work.add(stray.path, stray.status.st_size, head)
+                    head = b"" if is_full else file.tree.read(file.name, _HEAD)
+                    work.add(file.path, file.status.st_size, head)
     except SandboxError:
         work.may_hold_anything = True
     work.may_hold_anything |= len(work.heads) > _MAX_SAMPLES
     return work
 
 
-def _without_renames(losses: list[Edit], edits: list[Edit], layer: Tree, host: Tree) -> list[Edit]:
+def _without_renames(
+    losses: list[Edit], edits: list[Edit], layer: WorkspaceTree, host: WorkspaceTree
+) -> list[Edit]:
     """Those of `losses` whose old contents no other edit brings back."""
 
-    def contents(tree: Tree, path: str, entry: FileState) -> str | None:
+    def contents(tree: WorkspaceTree, path: str, entry: FileState) -> str | None:
         with contextlib.suppress(SandboxError):
             return tree.identify(path, entry).content if entry.size <= _MAX_HASHED else None
         return None
@@ -174,7 +179,7 @@ def _without_renames(losses: list[Edit], edits: list[Edit], layer: Tree, host: T
 
 
 def _sample(
-    edits: list[Edit], kept: list[Edit], left_out: Iterable[str], layer: Tree | None
+    edits: list[Edit], kept: list[Edit], left_out: Iterable[str], layer: WorkspaceTree | None
 ) -> Missing:
     missing, paths = Missing(), {path for path in left_out if not _GIT_STATE.match(path)}
     for edit in edits:
@@ -186,7 +191,7 @@ def _sample(
     return missing
 
 
-def _walk(layer: Tree, paths: Iterable[str]) -> Iterator[tuple[str, os.stat_result]]:
+def _walk(layer: WorkspaceTree, paths: Iterable[str]) -> Iterator[tuple[str, os.stat_result]]:
     statuses = ((path, layer.status(path)) for path in paths)
     pending = [("" if path == "." else path, s[1]) for path, s in statuses if s]
     while pending:
@@ -197,9 +202,9 @@ def _walk(layer: Tree, paths: Iterable[str]) -> Iterator[tuple[str, os.stat_resu
             pending += [(join(path, name), status) for name, status in below]
 
 
-def _twins(losses: list[Edit], host: Tree, missing: Missing) -> list[Edit]:
+def _maybe_copied(losses: list[Edit], host: WorkspaceTree, missing: Missing) -> list[Edit]:
     """The edits that drop a file which the sandbox may have moved or copied to a missing one."""
-    twins, is_joined, heads = [], False, sorted(missing.heads)
+    copied, is_joined, heads = [], False, sorted(missing.heads)
     for edit in losses:
         assert edit.old
         is_renamed = not edit.new and os.path.basename(edit.path) in missing.names
@@ -208,15 +213,15 @@ def _twins(losses: list[Edit], host: Tree, missing: Missing) -> list[Edit]:
             or is_renamed
             or (edit.old.size >= _HEAD and edit.old.size in missing.sizes)
         ):
-            twins.append(edit)
+            copied.append(edit)
             # As after `cat a b > c`, others may follow it there.
             is_joined |= not edit.new and edit.old.size not in missing.sizes
     if is_joined or missing.may_hold_anything:
-        twins += (edit for edit in losses if not edit.new)
-    return twins
+        copied += (edit for edit in losses if not edit.new)
+    return copied
 
 
-def _begins_alike(edit: Edit, host: Tree, heads: list[bytes]) -> bool:
+def _begins_alike(edit: Edit, host: WorkspaceTree, heads: list[bytes]) -> bool:
     """Whether one of the sorted `heads` may start with the host's file."""
     try:
         at = bisect.bisect_left(heads, head := host.read(edit.path, _HEAD))
@@ -226,7 +231,7 @@ def _begins_alike(edit: Edit, host: Tree, heads: list[bytes]) -> bool:
 
 
 def _saved_by_git(
-    losses: list[Edit], edits: list[Edit], broken: set[str], host: Tree
+    losses: list[Edit], edits: list[Edit], broken: set[str], host: WorkspaceTree
 ) -> list[Edit]:
     """The edits that drop contents which git may have put into one of the `broken` folders."""
     saved: list[Edit] = []
@@ -242,13 +247,13 @@ def _saved_by_git(
     return saved
 
 
-def _is_among(objects: set[str], edit: Edit, host: Tree) -> bool:
+def _is_among(objects: set[str], edit: Edit, host: WorkspaceTree) -> bool:
     """Whether one of the loose `objects` may be the host's file at the edit's path."""
     ids = _blob_ids(edit, host)
     return not ids or any(f"objects/{each[:2]}/{each[2:]}" in objects for each in ids)
 
 
-def _blob_ids(edit: Edit, host: Tree) -> list[str]:
+def _blob_ids(edit: Edit, host: WorkspaceTree) -> list[str]:
     """Git's two possible ids for the host's file at the edit's path, if it can be read."""
     assert edit.old
     if edit.old.size > _MAX_HASHED:

@@ -4,6 +4,11 @@
 what `init`, `clone` and `submodule` write when that is harmless, and holds what makes the host's
 git run a command from a file of another name. What is judged is read once, and it is those bytes
 that are committed.
+
+An edit of a git config file is merged into the host's key by key, whenever it is looked at.
+
+If some of its settings are not harmless, the edit is protected, and its `harmless` part stands in
+for it in a commit that doesn't name it.
 """
 
 from __future__ import annotations
@@ -14,13 +19,14 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 
+from ringfence.errors import SandboxError
 from ringfence.git import config, index, steps
 from ringfence.git.shown import CONFIG, CONFIG_NAMES, INDEX, ShownFile, as_shown, unmasked_log
 from ringfence.safefs.tree import FILE, LINK, FileState, Unreadable, join
-from ringfence.workspace import gitconfig, selection
+from ringfence.workspace import selection
 from ringfence.workspace.baseline import Baseline
-from ringfence.workspace.edits import GIT, Edit, Settings, is_folder, parents
-from ringfence.workspace.tree import Tree, rewrite
+from ringfence.workspace.edits import GIT, Edit, Settings, is_folder, is_in_git, parents
+from ringfence.workspace.tree import WorkspaceTree, rewrite
 
 _MAX_SMALL = 1 << 20
 _LIVE = ("hooks", "commondir", *CONFIG_NAMES)
@@ -43,8 +49,8 @@ class GitFiles:
     def judge(
         self,
         edits: list[Edit],
-        layer: Tree,
-        host: Tree,
+        layer: WorkspaceTree,
+        host: WorkspaceTree,
         baseline: Baseline,
         protected: Callable[[str], bool],
     ) -> tuple[list[Edit], list[str]]:
@@ -87,14 +93,14 @@ class GitFiles:
             return True
         path, host = edit.path, judge.host
         try:
-            theirs = gitconfig.read(judge.layer, path, edit.new)
+            theirs = read_config(judge.layer, path, edit.new)
             if shown and theirs == shown.data and path not in self._bases:
                 return False
             rewrite(edit, theirs)
             edit.written = edit.new
             base = self._base(edit, shown, host, baseline)
             settings = Settings(base, theirs, judge.may_pass(path))
-            is_change = gitconfig.merge(edit, settings, host)
+            is_change = merge_config(edit, settings, host)
         except ValueError:
             judge.verdicts[path] = True
             edit.conflict |= bool(shown and config.MASK in shown.data)  # Or the tokens would go.
@@ -102,14 +108,16 @@ class GitFiles:
         judge.verdicts[path] = edit.protected
         return is_change
 
-    def _base(self, edit: Edit, shown: ShownFile | None, host: Tree, baseline: Baseline) -> bytes:
+    def _base(
+        self, edit: Edit, shown: ShownFile | None, host: WorkspaceTree, baseline: Baseline
+    ) -> bytes:
         """The config from which the sandbox made its own. Raises ValueError if that is unknown."""
         if edit.path in self._bases:
             return self._bases[edit.path]
         # Files from a snapshot may be older than what this sandbox was shown.
         if shown and shown.ctime_ns <= baseline.since_ns:
             return shown.data
-        now = config.mask(gitconfig.read(host, edit.path, edit.old))
+        now = config.mask(read_config(host, edit.path, edit.old))
         if not edit.conflict or _is_agreed(edit.path, hashlib.sha256(now).hexdigest(), baseline):
             return now
         return b""  # Each key then has to be new to the host, or as the host has it.
@@ -156,7 +164,11 @@ class _Judge:
     """One look at the edits. `verdicts` overrule `protected`."""
 
     def __init__(
-        self, edits: list[Edit], layer: Tree, host: Tree, protected: Callable[[str], bool]
+        self,
+        edits: list[Edit],
+        layer: WorkspaceTree,
+        host: WorkspaceTree,
+        protected: Callable[[str], bool],
     ) -> None:
         self.layer, self.host, self._protected = layer, host, protected
         self.verdicts: dict[str, bool] = {}
@@ -257,7 +269,7 @@ class _Judge:
         edit = self._edits.get(path)
         if edit and edit.settings and (part := edit.harmless if edit.protected else edit):
             return part.data or b""
-        return gitconfig.read(self.host, path, self.host.look(path))
+        return read_config(self.host, path, self.host.look(path))
 
     def _follow(self, start: str, text: str) -> str | None:
         """The path in the tree that `text` leads to from `start`, if it passes through no link."""
@@ -304,3 +316,60 @@ def _splits(path: str) -> Iterator[tuple[str, str]]:
     """Each way to read `path` as a folder and a path that would matter in a git folder."""
     for found in _NAMES.finditer(path):
         yield path[: found.start()], path[found.start(1) :]
+
+
+def read_config(tree: WorkspaceTree, path: str, entry: FileState | None) -> bytes:
+    """Raises ValueError for what can't be a config file."""
+    if entry and (entry.kind != FILE or entry.size > config.MAX_SIZE):
+        raise ValueError(path)
+    return tree.read(path, entry.size) if entry else b""
+
+
+def merge_config(edit: Edit, settings: Settings, host: WorkspaceTree) -> bool:
+    """Make `edit` bring its `settings` to the host's file as it is now.
+
+    Returns whether that changes the file. Raises ValueError if git couldn't read either side.
+    """
+    path, old = edit.path, host.look(edit.path)
+    now, folder = read_config(host, path, old), host.real(next(parents(path)))
+    # `gitfiles` holds back hooks and settings in a repository of any name.
+    merged = config.merge(
+        settings.base, settings.theirs, now, folder=folder, tree=host.root, checked=lambda _: True
+    )
+    assert edit.new
+    edit.old = old and old._replace(size=len(now), content=hashlib.sha256(now).hexdigest())
+    rewrite(edit, merged.whole)
+    # A file with tokens keeps its private mode.
+    edit.new = edit.new._replace(mode=old.mode if old else edit.new.mode & 0o666)
+    edit.settings, edit.harmless = settings, None
+    edit.conflict = bool(merged.conflicts) or (old is None and bool(settings.base))
+    edit.protected = not settings.may_pass or merged.safe != merged.whole
+    if edit.protected and settings.may_pass and merged.safe != now and (old or not settings.base):
+        base = config.without(settings.theirs, settings.base, merged.held)
+        edit.harmless = Edit(path, edit.old, edit.new, settings=settings._replace(base=base))
+        edit.harmless.is_part = True
+        rewrite(edit.harmless, merged.safe)
+    return merged.whole != now or old is None
+
+
+def merge_configs_again(edits: Iterable[Edit], root: str, git_folder: str | None) -> None:
+    """Bring the config edits of a pending set up to date with the host's files."""
+    for edit in edits:
+        if not edit.settings:
+            continue
+        try:
+            with WorkspaceTree.of_workspace(
+                root, git_folder if is_in_git(edit.path) else None
+            ) as host:
+                merge_config(edit, edit.settings, host)
+        except (ValueError, SandboxError):
+            rewrite(edit, edit.settings.theirs)
+            edit.conflict = edit.protected = True
+
+
+def settings_to_row(settings: Settings) -> tuple[str, str, bool]:
+    return os.fsdecode(settings.base), os.fsdecode(settings.theirs), settings.may_pass
+
+
+def settings_from_row(base: str, theirs: str, may_pass: bool) -> Settings:
+    return Settings(os.fsencode(base), os.fsencode(theirs), may_pass)

@@ -1,6 +1,13 @@
 """Takes stock of an overlay's upper layer, within limits, before any file of it is read.
 
 What passes a limit is marked as left out, with the reason, and costs no other file its place.
+
+Takes stock of a whole copy of a workspace, as `layer.survey` does of an overlay's layer.
+
+Puts a git folder from outside the workspace at `.git`, in the records that a review goes by.
+
+A linked worktree, a submodule's checkout and a repository's subfolder have such a folder. With it
+grafted into both trees, every rule about `.git` holds as in an ordinary clone.
 """
 
 from __future__ import annotations
@@ -8,14 +15,18 @@ from __future__ import annotations
 import heapq
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ringfence.errors import SandboxError
 from ringfence.policy.values import format_size
+from ringfence.safefs.copying import STAND_IN_NS
 from ringfence.safefs.opener import COPIED_UP, OPAQUE
 from ringfence.safefs.tree import FILE, FOLDER, SPECIAL, FileState, Unreadable, Vanished, join
-from ringfence.workspace.tree import Tree
+from ringfence.workspace.baseline import Baseline
+from ringfence.workspace.edits import GIT, is_folder, is_in_git, parents
+from ringfence.workspace.tree import WorkspaceTree
 
 MAX_DEPTH = 128
 MAX_PATH = 4095  # bytes
@@ -88,7 +99,7 @@ def too_many() -> str:
     return f"it has files past the limit of {MAX_ENTRIES:,} changes"
 
 
-def survey(layer: Tree, allowance: Allowance) -> Node:
+def survey(layer: WorkspaceTree, allowance: Allowance) -> Node:
     return LayerSurvey(layer, allowance).top
 
 
@@ -99,10 +110,10 @@ class LayerSurvey:
     is what reaches `MAX_ENTRIES`.
     """
 
-    def __init__(self, layer: Tree, allowance: Allowance) -> None:
+    def __init__(self, layer: WorkspaceTree, allowance: Allowance) -> None:
         self.top = Node(FileState(FOLDER))
         self._layer, self._allowance = layer, allowance
-        self._room = MAX_ENTRIES
+        self._entries_left = MAX_ENTRIES
         self._files: list[tuple[str, Node, int, bool]] = []  # with the inode, and if it has holes
         self._walk()
         self._fit()
@@ -132,15 +143,15 @@ class LayerSurvey:
 
     def _entries(self, folder: str, node: Node) -> list[Status]:
         """The entries of `folder` that are to get nodes."""
-        return self._ration(self._layer.statuses(folder), node)
+        return self._take_within_limit(self._layer.statuses(folder), node)
 
-    def _ration(self, statuses: Iterable[Status], node: Node) -> list[Status]:
+    def _take_within_limit(self, statuses: Iterable[Status], node: Node) -> list[Status]:
         """All of `statuses` if they fit. If not, half of the room stays for other folders."""
-        taken = heapq.nsmallest(self._room + 1, statuses, key=_rank)
-        if len(taken) > self._room:
+        taken = heapq.nsmallest(self._entries_left + 1, statuses, key=_rank)
+        if len(taken) > self._entries_left:
             node.partial = too_many()
-            del taken[self._room // 2 :]
-        self._room -= len(taken)
+            del taken[self._entries_left // 2 :]
+        self._entries_left -= len(taken)
         return taken
 
     def _child(self, path: str, found: os.stat_result) -> Node | None:
@@ -178,10 +189,10 @@ class LayerSurvey:
         most = self._allowance.most
         if sum(_size(node) for _, node, _, _ in self._files) <= most:
             return
-        room = most
+        bytes_left = most
         for what, nodes in self._groups():
-            if (cost := sum(map(_size, nodes))) <= room:
-                room -= cost
+            if (cost := sum(map(_size, nodes))) <= bytes_left:
+                bytes_left -= cost
                 continue
             for node in nodes:
                 node.left_out = (
@@ -217,3 +228,135 @@ def _rank(status: Status) -> tuple[bool, str]:
     """A flood is mostly of empty files, which take none of `disk`."""
     name, found = status
     return stat.S_ISREG(found.st_mode) and not found.st_size, name
+
+
+# By folder and name, the inode and ctime of each copy. None marks a path that is never a change.
+Manifest = Mapping[str, Mapping[str, tuple[int, int] | None]]
+
+_MOVED = "it is only the empty stand-in for a hidden or granted path, which stays where it was"
+_REPLACED = "it was written in place of a hidden or granted path, which is never changed"
+
+
+class CopySurvey(LayerSurvey):
+    """`top` holds only what differs from the manifest, and the folders above that.
+
+    Only added entries count toward the limit, since the manifest bounds the others.
+    """
+
+    def __init__(
+        self, copy: WorkspaceTree, manifest: Manifest, allowance: Allowance, baseline: Baseline
+    ) -> None:
+        self._manifest, self._baseline = manifest, baseline
+        # The host keeps these folders, since they hold something that the sandbox never had.
+        self._kept = {
+            above
+            for folder, stamps in manifest.items()
+            if None in stamps.values()
+            for above in (folder, *parents(folder))
+        }
+        self._untouched: list[tuple[Node, str]] = []  # folders, by their parent and name
+        super().__init__(copy, allowance)
+        for parent, name in reversed(self._untouched):
+            node = parent.children.get(name)
+            if node and is_folder(node.entry) and not (node.children or node.partial):
+                del parent.children[name]
+
+    def _count(self, folder: str) -> int:
+        """A folder of the host's goes before any that the sandbox made."""
+        return 0 if folder in self._manifest else super()._count(folder)
+
+    def _entries(self, folder: str, node: Node) -> list[Status]:
+        stamps, agreed = self._manifest.get(folder, {}), self._baseline.agreed.get(folder, {})
+        present: set[str] = set()
+        copies: list[Status] = []
+
+        def added() -> Iterator[Status]:
+            for name, found in self._layer.statuses(folder):
+                if name in stamps:
+                    present.add(name)
+                if self._concerns_stand_in(join(folder, name), found, node):
+                    continue
+                if name not in stamps:
+                    yield name, found
+                    continue
+                # A folder that was moved away and back has files that look untouched.
+                same = stamps[name] == (found.st_ino, found.st_ctime_ns) and name not in agreed
+                if same and stat.S_ISDIR(found.st_mode):
+                    self._untouched.append((node, name))
+                elif same:
+                    continue
+                copies.append((name, found))
+
+        taken = self._take_within_limit(added(), node)
+        node.children.update(self._removed(folder, but=present))
+        return copies + taken
+
+    def _concerns_stand_in(self, path: str, found: os.stat_result, parent: Node) -> bool:
+        """Whether it is a stand-in or in the place of one. What is amiss is marked as left out."""
+        folder, _, name = path.rpartition("/")
+        stamps = self._manifest.get(folder, {})
+        is_in_place, is_marked = stamps.get(name, ()) is None, found.st_mtime_ns == STAND_IN_NS
+        if not (is_in_place or is_marked):
+            return False
+        if stat.S_ISDIR(found.st_mode):
+            try:
+                has_work = any(True for _ in self._layer.names(path))
+            except Unreadable:
+                has_work = True
+        else:
+            has_work = not is_marked if stat.S_ISLNK(found.st_mode) else found.st_size > 0
+        if is_in_place:
+            # Git's pointers, and a worktree within its git folder, are never empty.
+            if has_work and not is_in_git(path):
+                parent.children[name] = Node(None, left_out=_REPLACED)
+            return True
+        # Programs can read a folder's stand-in, so one at a new path may be just a copy.
+        if not has_work and (name in stamps or not stat.S_ISDIR(found.st_mode)):
+            parent.children[name] = Node(None, left_out=_MOVED)
+        return not has_work
+
+    def _node(self, path: str, entry: FileState) -> Node:
+        if entry.kind == SPECIAL:
+            return self._gone(path)
+        if is_folder(entry):
+            return Node(entry, copied_up=path in self._manifest)
+        folder, _, name = path.rpartition("/")
+        if name in self._manifest.get(folder, ()):
+            self._baseline.seen.add(path)
+        return Node(entry, opaque=path not in self._kept, children=self._gone(path).children)
+
+    def _missing(self, path: str) -> Node:
+        return self._gone(path)
+
+    def _gone(self, path: str) -> Node:
+        if path in self._kept:
+            return Node(FileState(FOLDER), copied_up=True, children=self._removed(path, but=()))
+        return Node(None, opaque=True)
+
+    def _removed(self, folder: str, but: Container[str]) -> dict[str, Node]:
+        stamps = self._manifest.get(folder, {})
+        missing = (name for name, stamp in stamps.items() if stamp and name not in but)
+        return {name: self._gone(join(folder, name)) for name in missing}
+
+
+class GitLayer(NamedTuple):
+    """The changes to the git `folder`, as an overlay's upper folder or a copy with a `manifest`."""
+
+    folder: str
+    layer: int
+    manifest: Manifest | None
+    protected: Callable[[str], bool]  # of a path that begins with `.git`
+
+
+def merged_manifest(manifest: Manifest, git: GitLayer) -> Manifest:
+    """One manifest for the copies of a workspace and of its git folder."""
+    below = {f"{GIT}/{path}".rstrip("/"): stamps for path, stamps in (git.manifest or {}).items()}
+    return {**manifest, "": {**manifest.get("", {}), GIT: (0, 0)}, **below}
+
+
+def has_own_git_folder(layer: int) -> bool:
+    """Whether the workspace's own layer has a `.git` folder, as after `git init` in a subfolder."""
+    try:
+        return stat.S_ISDIR(os.lstat(GIT, dir_fd=layer).st_mode)
+    except OSError:
+        return False

@@ -1,4 +1,7 @@
-"""Writes edits in git's patch format. The text is always valid UTF-8: all else goes as binary."""
+"""Writes edits in git's patch format. The text is always valid UTF-8: all else goes as binary.
+
+The hunks of a unified diff, in time that hostile text can't make quadratic.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,10 @@ import base64
 import os
 import string
 import zlib
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterator
+from difflib import SequenceMatcher
 from typing import NamedTuple
 
 from ringfence.errors import SandboxError
@@ -15,8 +21,7 @@ from ringfence.git.shown import CONFIG, CONFIG_NAMES, as_shown
 from ringfence.policy.values import format_size
 from ringfence.safefs.tree import FILE, LINK, FileState
 from ringfence.workspace.edits import Edit
-from ringfence.workspace.hunks import hunks
-from ringfence.workspace.tree import Tree
+from ringfence.workspace.tree import WorkspaceTree
 
 MAX_BYTES = 256 << 20  # of both sides of all files; a patch is held in memory
 _MAX_TEXT = 16 << 20
@@ -45,7 +50,7 @@ def is_unpatchable(path: str) -> bool:
 
 
 def count(
-    edits: list[Edit], host: Tree | None, read_new: Callable[[str, int], bytes]
+    edits: list[Edit], host: WorkspaceTree | None, read_new: Callable[[str, int], bytes]
 ) -> list[Count]:
     """The size of each file's part of the patch. One file is read at a time, so any set will do."""
     counts = []
@@ -68,7 +73,9 @@ def count(
     return sorted(counts)
 
 
-def render(edits: list[Edit], host: Tree | None, read_new: Callable[[str, int], bytes]) -> str:
+def render(
+    edits: list[Edit], host: WorkspaceTree | None, read_new: Callable[[str, int], bytes]
+) -> str:
     """The patch that takes the host's files, as they are now, to their new state."""
     shown = [edit for edit in edits if not is_unpatchable(edit.path)]
     sides = [(edit.path, host.look(edit.path) if host else None, edit.new) for edit in shown]
@@ -94,7 +101,7 @@ def render(edits: list[Edit], host: Tree | None, read_new: Callable[[str, int], 
 
 
 def _held_in_git(
-    edits: list[Edit], host: Tree | None, read_new: Callable[[str, int], bytes]
+    edits: list[Edit], host: WorkspaceTree | None, read_new: Callable[[str, int], bytes]
 ) -> Iterator[str]:
     """The settings and hooks that wait for review, as comments, which `git apply` skips."""
     held = (e for e in edits if e.protected and e.new and is_unpatchable(e.path) and e.kind)
@@ -181,3 +188,82 @@ def _quoted(name: str) -> str:
         for byte in os.fsencode(name)
     )
     return name if escaped == name else f'"{escaped}"'
+
+
+_CONTEXT = 3
+_SMALL = 10_000  # pairs of lines that difflib may compare at once
+_ROUNDS = 6
+
+_Gap = tuple[int, int, int, int]  # old[a:b] becomes new[c:d]
+
+
+def hunks(before: str, after: str) -> Iterator[str]:
+    old, new = _lines(before), _lines(after)
+    groups: list[list[_Gap]] = []
+    for gap in _gaps(old, new, (0, len(old), 0, len(new)), _ROUNDS):
+        if groups and gap[0] - groups[-1][-1][1] <= 2 * _CONTEXT:
+            groups[-1].append(gap)
+        else:
+            groups.append([gap])
+    for group in groups:
+        first, last = group[0], group[-1]
+        lead, trail = min(_CONTEXT, first[0]), min(_CONTEXT, len(old) - last[1])
+        at = first[0] - lead
+        yield f"@@ -{_span(at, last[1] + trail)} +{_span(first[2] - lead, last[3] + trail)} @@\n"
+        for a, b, c, d in group:
+            yield _marked(" ", old[at:a]) + _marked("-", old[a:b]) + _marked("+", new[c:d])
+            at = b
+        yield _marked(" ", old[at : at + trail])
+
+
+def _gaps(old: list[str], new: list[str], gap: _Gap, rounds: int) -> Iterator[_Gap]:
+    a, b, c, d = gap
+    while a < b and c < d and old[a] == new[c]:
+        a, c = a + 1, c + 1
+    while a < b and c < d and old[b - 1] == new[d - 1]:
+        b, d = b - 1, d - 1
+    if a == b and c == d:
+        return
+    if 0 < (b - a) * (d - c) <= _SMALL:
+        for tag, i, j, k, m in SequenceMatcher(None, old[a:b], new[c:d]).get_opcodes():
+            if tag != "equal":
+                yield a + i, a + j, c + k, c + m
+    elif rounds and a < b and c < d and (anchors := _anchors(old[a:b], new[c:d])):
+        i, k = a, c
+        for j, m in [*anchors, (b - a, d - c)]:
+            yield from _gaps(old, new, (i, a + j, k, c + m), rounds - 1)
+            i, k = a + j + 1, c + m + 1
+    else:
+        yield a, b, c, d
+
+
+def _anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
+    """The longest run of lines that each side has once, and in the same order."""
+    in_old, in_new = Counter(old), Counter(new)
+    places = {line: at for at, line in enumerate(new) if in_new[line] == 1 == in_old[line]}
+    pairs = [(at, places[line]) for at, line in enumerate(old) if line in places]
+    ends: list[int] = []
+    lengths = []
+    for _, place in pairs:
+        length = bisect_left(ends, place)
+        ends[length : length + 1] = [place]
+        lengths.append(length)
+    run: list[tuple[int, int]] = []
+    for pair, length in zip(reversed(pairs), reversed(lengths), strict=True):
+        if length == len(ends) - len(run) - 1:
+            run.append(pair)
+    return run[::-1]
+
+
+def _lines(text: str) -> list[str]:
+    *whole, rest = text.split("\n")  # Not splitlines, which knows more line ends than git does.
+    lines = [f"{line}\n" for line in whole]
+    return [*lines, f"{rest}\n\\ No newline at end of file\n"] if rest else lines
+
+
+def _span(start: int, end: int) -> str:
+    return f"{end}" if end - start == 1 else f"{start + (end > start)},{end - start}"
+
+
+def _marked(mark: str, lines: list[str]) -> str:
+    return mark + mark.join(lines) if lines else ""

@@ -22,9 +22,9 @@ from ringfence.errors import SandboxError
 from ringfence.git.shown import CONFIG_NAMES
 from ringfence.safefs.durable import Batch, sync_folder
 from ringfence.safefs.tree import FileState
-from ringfence.workspace import gitconfig
+from ringfence.workspace import gitfiles
 from ringfence.workspace.edits import Edit, listed
-from ringfence.workspace.tree import Moved, Tree, identity
+from ringfence.workspace.tree import Moved, WorkspaceTree, identity
 
 VERSION = 1
 MANIFEST = "manifest"  # two lines of JSON: a summary, then the edits
@@ -72,23 +72,23 @@ class PendingSet:
     git_folder: str | None = None  # the real place of the paths in `.git`, if not in the workspace
     left_out: dict[str, str] = field(default_factory=dict)  # the reason, by path
     has_copies: bool = True  # If not, it is only the journal of a commit straight from a layer.
-    heads: dict[str, str] | None = None  # from `checkouts.known`; an earlier release kept none
+    heads: dict[str, str] | None = None  # from `refs.known_branches`; older sets have none
     unlocked: dict[str, int] = field(default_factory=dict)  # the real modes, during a commit
 
     @classmethod
     def begin(
         cls,
-        shelf: str | None,
+        sets_folder: str | None,
         root: str,
         protected_folders: list[str],
         git_folder: str | None,
         *,
         has_copies: bool = True,
     ) -> PendingSet:
-        """An empty set, which counts only once it is saved. With no `shelf` it never is."""
+        """An empty set, which counts only once it is saved. With no `sets_folder` it never is."""
         summary = Summary(os.urandom(4).hex(), root, time.time(), identity=identity(root))
         summary.git_identity = identity(git_folder) if git_folder else ""
-        if folder := f"{shelf}/{summary.id}" if shelf else "":
+        if folder := f"{sets_folder}/{summary.id}" if sets_folder else "":
             os.mkdir(folder, 0o700)
         return cls(folder, summary, [], protected_folders, [], git_folder, has_copies=has_copies)
 
@@ -104,16 +104,16 @@ class PendingSet:
             changes.heads, changes.unlocked = body.get("heads"), dict(body.get("unlocked", ()))
             if settings := body.get("settings"):
                 for edit in (edit for edit in edits if edit.path in settings):
-                    edit.settings = gitconfig.from_row(*settings[edit.path])
-                gitconfig.merge_again(edits, summary.workspace, changes.git_folder)
+                    edit.settings = gitfiles.settings_from_row(*settings[edit.path])
+                gitfiles.merge_configs_again(edits, summary.workspace, changes.git_folder)
                 # The journal doesn't say whether a protected one was named, so it stays pending.
                 held = {edit.path for edit in edits if edit.settings and edit.protected}
                 changes.journal = [path for path in changes.journal if path not in held]
             return changes
 
-    def open_host(self) -> Tree:
+    def open_host(self) -> WorkspaceTree:
         try:
-            return Tree.of_workspace(self.summary.workspace, self.git_folder)
+            return WorkspaceTree.of_workspace(self.summary.workspace, self.git_folder)
         except Moved:
             raise SandboxError(self.summary.advice()) from None
 
@@ -188,7 +188,7 @@ class PendingSet:
             "heads": self.heads,
             "unlocked": self.unlocked,
             "settings": {
-                e.path: gitconfig.to_row(e.settings)
+                e.path: gitfiles.settings_to_row(e.settings)
                 for e in self.edits
                 if e.settings and not e.is_part
             },

@@ -84,12 +84,12 @@ def _amount(sizes: Iterable[int]) -> str:
 def _sizes() -> list[tuple[str, int]]:
     """Each legible set's workspace and size, from the first line of its manifest."""
     try:
-        shelves = _folders(state.state_folder("changes"))
+        sets_folders = _folders(state.state_folder("changes"))
     except Unavailable:
         return []
     found = []
-    for shelf in shelves:
-        for folder in _folders(shelf):
+    for sets_folder in sets_folders:
+        for folder in _folders(sets_folder):
             import json
 
             with (

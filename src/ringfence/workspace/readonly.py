@@ -13,13 +13,13 @@ from collections.abc import Iterator
 from ringfence.safefs.durable import Batch
 from ringfence.safefs.tree import Vanished
 from ringfence.workspace.edits import Edit, is_folder, parents
-from ringfence.workspace.tree import Tree
+from ringfence.workspace.tree import WorkspaceTree
 
 REASON = "its folder is read-only, and you can't change that"
 _STICKY = "it is another user's, in a sticky folder"
 
 
-def place(host: Tree, path: str) -> str:
+def place(host: WorkspaceTree, path: str) -> str:
     """The nearest folder above `path` that the host has."""
     return next(up for up in parents(path) if not up or is_folder(host.look(up)))
 
@@ -28,24 +28,24 @@ def is_writable(folder: int) -> bool:
     return os.access(".", os.W_OK | os.X_OK, dir_fd=folder, effective_ids=True)
 
 
-def modes(host: Tree, edits: list[Edit]) -> dict[str, int]:
+def modes(host: WorkspaceTree, edits: list[Edit]) -> dict[str, int]:
     """By path, the mode of each folder that has to be unlocked for `edits`, and can be."""
     return {path: mode for _, path, mode in _closed(host, edits) if mode is not None}
 
 
-def blocked(host: Tree, edits: list[Edit]) -> dict[str, str]:
+def blocked(host: WorkspaceTree, edits: list[Edit]) -> dict[str, str]:
     """By path, the reason for each edit in a folder that can't be unlocked."""
     found = {edit.path: _STICKY for edit in edits if edit.old and _is_stuck(host, edit.path)}
     return found | {edit.path: REASON for edit, _, mode in _closed(host, edits) if mode is None}
 
 
-def unlock(host: Tree, folders: dict[str, int]) -> None:
+def unlock(host: WorkspaceTree, folders: dict[str, int]) -> None:
     for path, mode in folders.items():
         with contextlib.suppress(OSError):  # The commit then finds it read-only, and says so.
             os.chmod(".", mode | stat.S_IWUSR, dir_fd=host.folder(path))
 
 
-def lock(host: Tree, folders: dict[str, int]) -> None:
+def lock(host: WorkspaceTree, folders: dict[str, int]) -> None:
     """Put the modes back, on disk. One that the user has set since a crash stays."""
     with Batch(len(folders)) as batch:
         for path, mode in folders.items():
@@ -56,7 +56,7 @@ def lock(host: Tree, folders: dict[str, int]) -> None:
                     batch.add_folder(".", folder)
 
 
-def _closed(host: Tree, edits: list[Edit]) -> Iterator[tuple[Edit, str, int | None]]:
+def _closed(host: WorkspaceTree, edits: list[Edit]) -> Iterator[tuple[Edit, str, int | None]]:
     """Each edit that needs a read-only folder, with that and its mode if it can be unlocked."""
     seen: dict[str, tuple[str, int | None] | None] = {}
     for edit in edits:
@@ -67,7 +67,7 @@ def _closed(host: Tree, edits: list[Edit]) -> Iterator[tuple[Edit, str, int | No
             yield edit, *found
 
 
-def _is_stuck(host: Tree, path: str) -> bool:
+def _is_stuck(host: WorkspaceTree, path: str) -> bool:
     """In a sticky folder, only its owner and a file's may replace that file."""
     with contextlib.suppress(Vanished):
         folder = os.fstat(host.at(path)[0])

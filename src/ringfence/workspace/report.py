@@ -15,7 +15,7 @@ from ringfence.workspace import history, ignored, patch, refs, selection
 from ringfence.workspace.edits import Edit, is_folder, listed, parents
 from ringfence.workspace.refs import RefChange
 from ringfence.workspace.repositories import Read, Repositories
-from ringfence.workspace.tree import Tree
+from ringfence.workspace.tree import WorkspaceTree
 
 # What everyday git commands write. Its other files, such as `info/exclude`, are listed by name.
 _ROUTINE = re.compile(
@@ -43,7 +43,7 @@ class Sides(NamedTuple):
     edits: list[Edit]
     protected_folders: list[str]
     left_out: dict[str, str]
-    host: Tree | None
+    host: WorkspaceTree | None
     read_new: Read
 
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import functools
 import os
 import shutil
 import stat
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from ringfence import safefs
 from ringfence.errors import SandboxError
+from ringfence.git import index
 from ringfence.paths import within
 from ringfence.safefs.tree import FILE, FileState, Vanished, join
-from ringfence.workspace.edits import Edit, is_folder
-from ringfence.workspace.tree import Tree
+from ringfence.workspace.edits import Edit, is_folder, parents
+from ringfence.workspace.tree import WorkspaceTree
 
 Read = Callable[[str, int], bytes]  # a file's bytes, by its path and size
 
@@ -26,7 +29,7 @@ _ENTRIES = frozenset("objects lfs annex shallow info refs packed-refs reftable l
 class Repositories:
     """The git folders in the host's workspace: `.git`, submodules', nested and bare ones."""
 
-    def __init__(self, host: Tree) -> None:
+    def __init__(self, host: WorkspaceTree) -> None:
         self._host = host
         self._known: dict[str, bool] = {}
 
@@ -124,3 +127,23 @@ def ask_git(
         ).stdout
     except (OSError, subprocess.SubprocessError):
         return None
+
+
+def staged_ids(root: str, paths: Collection[str]) -> dict[str, str]:
+    """The id that is staged for each path, or "". It is empty if there is no index to read."""
+    for top in filter(None, (root, *parents(root))):
+        if found := git_folders(top):
+            names = {path: os.fsencode(f"{root}/{path}"[len(top) + 1 :]) for path in paths}
+            with contextlib.suppress(OSError, ValueError):
+                status = os.lstat(file := f"{found[0]}/index")
+                stamp = status.st_ino, status.st_ctime_ns
+                read = _read_index(file, stamp, frozenset(names.values()))
+                return {path: read.get(name, "") for path, name in names.items()}
+            break
+    return {}
+
+
+@functools.lru_cache(maxsize=4)
+def _read_index(path: str, stamp: object, names: frozenset[bytes]) -> dict[bytes, str]:
+    entries, _ = index.staged(read_file(path, index.MAX_SIZE) or b"", names)
+    return {name: entry.id.hex() for name, entry in entries.items()}

@@ -17,7 +17,7 @@ from ringfence.workspace import dependents
 from ringfence.workspace.edits import GIT, Edit
 from ringfence.workspace.layer import UNREADABLE, Allowance
 from ringfence.workspace.pending import FULL, PendingSet
-from ringfence.workspace.tree import Tree, digest
+from ringfence.workspace.tree import WorkspaceTree, digest
 
 NO_ROOM = "the state folder has no room for it"
 _BLOCK, _SMALL = 4096, 1 << 20
@@ -33,8 +33,8 @@ class Stager:
     def __init__(
         self,
         changes: PendingSet,
-        layer: Tree | None,
-        host: Tree,
+        layer: WorkspaceTree | None,
+        host: WorkspaceTree,
         allowance: Allowance,
         *,
         last_try: bool,

@@ -12,16 +12,7 @@ from collections.abc import Iterable, Iterator
 from ringfence import state
 from ringfence.errors import SandboxError
 from ringfence.safefs.durable import sync_folder
-from ringfence.workspace import (
-    checkouts,
-    history,
-    ignored,
-    links,
-    packing,
-    pending,
-    report,
-    worktrees,
-)
+from ringfence.workspace import history, ignored, links, pending, refs, report, worktrees
 from ringfence.workspace.baseline import Baseline
 from ringfence.workspace.pending import MANIFEST, PendingSet, Summary
 from ringfence.workspace.tree import identity
@@ -30,8 +21,8 @@ from ringfence.workspace.tree import identity
 @contextlib.contextmanager
 def locked(root: str, *, wait: bool = True) -> Iterator[str]:
     """Give the folder of `root`'s sets, which nobody else may change or commit meanwhile."""
-    with _locked_shelf(_shelf(root), wait) as shelf:
-        yield shelf
+    with _locked_folder(_sets_folder(root), wait) as sets_folder:
+        yield sets_folder
 
 
 def summaries(root: str | None = None, *, strict: bool = True) -> list[Summary]:
@@ -63,10 +54,10 @@ def load(summary: Summary) -> PendingSet:
         links.hold_back(kept.edits, host.root, lambda path: False)
         kept.edits = history.spare(kept.edits, host, kept.read, rewrites=False)
         if kept.has_copies and not kept.journal:
-            kept.edits = packing.reconcile(kept.edits, host, kept.read)
+            kept.edits = history.reconcile_with_gc(kept.edits, host, kept.read)
         if kept.heads is None:
             since = Baseline(int(summary.created * 1e9), {})
-            kept.heads = checkouts.known(kept.edits, host, kept.read, since)
+            kept.heads = refs.known_branches(kept.edits, host, kept.read, since)
     return kept
 
 
@@ -112,13 +103,17 @@ def drop_repeats(kept: PendingSet) -> None:
 
 def sweep() -> None:
     """Remove what killed processes had staged for any workspace, and never saved."""
-    for shelf in glob.glob(f"{glob.escape(state.state_folder('changes'))}/*"):
-        with contextlib.suppress(BlockingIOError), _locked_shelf(shelf, wait=False):
+    for sets_folder in glob.glob(f"{glob.escape(state.state_folder('changes'))}/*"):
+        with contextlib.suppress(BlockingIOError), _locked_folder(sets_folder, wait=False):
             pass  # Taking the lock sweeps.
 
 
 def _by_folder(root: str | None, strict: bool) -> dict[str, Summary]:
-    top = glob.escape(_shelf(root)) if root else f"{glob.escape(state.state_folder('changes'))}/*"
+    top = (
+        glob.escape(_sets_folder(root))
+        if root
+        else f"{glob.escape(state.state_folder('changes'))}/*"
+    )
     found = {}
     for folder in map(os.path.dirname, glob.glob(f"{top}/*/{MANIFEST}")):
         with contextlib.suppress(FileNotFoundError, *([] if strict else [SandboxError])):
@@ -129,8 +124,10 @@ def _by_folder(root: str | None, strict: bool) -> dict[str, Summary]:
 def _move(folder: str, root: str) -> None:
     old, name = os.path.split(folder)
     with contextlib.ExitStack() as locks:
-        for shelf in sorted({old, new := _shelf(root)}):  # In one order, so none can deadlock.
-            locks.enter_context(_locked_shelf(shelf, wait=True))
+        for sets_folder in sorted(
+            {old, new := _sets_folder(root)}
+        ):  # In one order, so none can deadlock.
+            locks.enter_context(_locked_folder(sets_folder, wait=True))
         if os.path.exists(f"{folder}/{MANIFEST}"):
             pending.retarget(folder, root, worktrees.shared_folder(root))
             os.rename(folder, f"{new}/{name}")
@@ -139,12 +136,12 @@ def _move(folder: str, root: str) -> None:
 
 
 @contextlib.contextmanager
-def _locked_shelf(shelf: str, wait: bool) -> Iterator[str]:
+def _locked_folder(sets_folder: str, wait: bool) -> Iterator[str]:
     while True:
         try:
             with contextlib.suppress(FileExistsError):
-                os.mkdir(shelf, 0o700)
-            fd = os.open(shelf, os.O_RDONLY | os.O_DIRECTORY)
+                os.mkdir(sets_folder, 0o700)
+            fd = os.open(sets_folder, os.O_RDONLY | os.O_DIRECTORY)
         except FileNotFoundError:
             state.state_folder("changes")
             continue
@@ -153,27 +150,27 @@ def _locked_shelf(shelf: str, wait: bool) -> Iterator[str]:
             if not os.fstat(fd).st_nlink:  # The last holder removed it.
                 continue
             try:
-                yield shelf
+                yield sets_folder
             finally:
-                _sweep(shelf)
+                _sweep(sets_folder)
             return
         finally:
             fcntl.flock(fd, fcntl.LOCK_UN)  # A fork of ours may share the descriptor.
             os.close(fd)
 
 
-def _sweep(shelf: str) -> None:
+def _sweep(sets_folder: str) -> None:
     """Remove the sets that were never saved, and the shelf if that empties it."""
-    for name in os.listdir(shelf):
-        if not os.path.exists(f"{shelf}/{name}/{MANIFEST}"):
-            pending.remove(f"{shelf}/{name}")
+    for name in os.listdir(sets_folder):
+        if not os.path.exists(f"{sets_folder}/{name}/{MANIFEST}"):
+            pending.remove(f"{sets_folder}/{name}")
     with contextlib.suppress(OSError):
-        os.rmdir(shelf)
+        os.rmdir(sets_folder)
 
 
-def _shelf(root: str) -> str:
+def _sets_folder(root: str) -> str:
     return f"{state.state_folder('changes')}/{hashlib.sha256(os.fsencode(root)).hexdigest()[:16]}"
 
 
 def _folder(summary: Summary) -> str:
-    return f"{_shelf(summary.workspace)}/{summary.id}"
+    return f"{_sets_folder(summary.workspace)}/{summary.id}"

@@ -15,15 +15,13 @@ from ringfence.result import Change
 from ringfence.safefs.tree import LINK, Vanished
 from ringfence.workspace import (
     apply,
-    checkouts,
     dependents,
-    graft,
     history,
     links,
-    packing,
     patch,
     pending,
     readonly,
+    refs,
     report,
     selection,
     store,
@@ -33,11 +31,19 @@ from ringfence.workspace.baseline import Baseline
 from ringfence.workspace.compare import Comparison
 from ringfence.workspace.edits import GIT, Edit, is_in_git, listed, parents
 from ringfence.workspace.gitfiles import GitFiles
-from ringfence.workspace.layer import Allowance, Node, survey
+from ringfence.workspace.layer import (
+    Allowance,
+    CopySurvey,
+    GitLayer,
+    Manifest,
+    Node,
+    has_own_git_folder,
+    merged_manifest,
+    survey,
+)
 from ringfence.workspace.pending import FULL, PendingSet
-from ringfence.workspace.replica import Manifest, Survey
 from ringfence.workspace.staging import NO_ROOM, Stager, by_priority, has_file
-from ringfence.workspace.tree import Tree, rewrite
+from ringfence.workspace.tree import WorkspaceTree, rewrite
 
 T = TypeVar("T")
 
@@ -54,11 +60,11 @@ class Proposal(NamedTuple):
     report: report.Report
 
 
-class _View:
+class _ChangeView:
     """One comparison of the layer with the host."""
 
     def __init__(
-        self, layer: Tree, host: Tree | None, allowance: Allowance, last_try: bool
+        self, layer: WorkspaceTree, host: WorkspaceTree | None, allowance: Allowance, last_try: bool
     ) -> None:
         self.layer, self.host, self.allowance, self.last_try = layer, host, allowance, last_try
         self.edits: list[Edit] = []
@@ -81,11 +87,13 @@ class _View:
         self.edits = dependents.withhold(self.edits, failed, self.layer, self.host)
         self.left_out |= failed
 
-    def begin(self, shelf: str | None, *, has_copies: bool = True) -> tuple[PendingSet, Stager]:
+    def begin(
+        self, sets_folder: str | None, *, has_copies: bool = True
+    ) -> tuple[PendingSet, Stager]:
         assert self.host
         root = self.host.root
         changes = PendingSet.begin(
-            shelf, root, self.protected_folders, self.git_folder, has_copies=has_copies
+            sets_folder, root, self.protected_folders, self.git_folder, has_copies=has_copies
         )
         changes.heads = self.heads
         stager = Stager(changes, self.layer, self.host, self.allowance, last_try=self.last_try)
@@ -100,7 +108,7 @@ class Transaction:
     changed on the host since `baseline` is the user's. `limit` is the policy's `disk`.
     `survey` builds the tree of nodes, for a layer that marks deletions in a way of its own.
     It owns the layer of `git` too. `shown` are the git files that stood in for the host's.
-    `strays` reads the sandbox's scratch space.
+    `scratch_files` reads the sandbox's scratch space.
     """
 
     def __init__(
@@ -112,12 +120,12 @@ class Transaction:
         protected: Callable[[str], bool],
         limit: int | None,
         manifest: Manifest | None = None,
-        survey: Callable[[Tree, Allowance], Node] = survey,
-        git: graft.GitLayer | None = None,
+        survey: Callable[[WorkspaceTree, Allowance], Node] = survey,
+        git: GitLayer | None = None,
         shown: Iterable[ShownFile] = (),
-        strays: dependents.Strays | None = None,
+        scratch_files: dependents.ScratchFiles | None = None,
     ) -> None:
-        self._strays = strays
+        self._scratch_files = scratch_files
         self._git_files = GitFiles(shown)
         self._layer, self._root, self._manifest = layer, root, manifest
         self._protected, self._limit = protected, limit
@@ -135,7 +143,7 @@ class Transaction:
         """Do `work` with the changes as they are now, unless nothing can change."""
         return self._look(lambda view: work(view.sides()))
 
-    def export(self, take: Callable[[list[Edit], Tree], None]) -> None:
+    def export(self, take: Callable[[list[Edit], WorkspaceTree], None]) -> None:
         """Give `take` the edits and the layer, if a git folder is grafted; perhaps twice."""
         self._look(lambda view: take(view.edits, view.layer) if view.git_folder else None)
 
@@ -144,33 +152,33 @@ class Transaction:
         root = self._require_root()
         named = selection.relative(paths, root, inside)
 
-        def describe(view: _View) -> Proposal | None:
-            if not (staged := _stage_chosen(view, shelf, named, sync=False)).edits:
+        def describe(view: _ChangeView) -> Proposal | None:
+            if not (staged := _stage_chosen(view, sets_folder, named, sync=False)).edits:
                 return None
             sides = view.sides()._replace(edits=staged.edits, read_new=staged.read)
             found = report.describe(sides)
             text = patch.render(report.shown(sides, found), view.host, staged.read)
-            return Proposal(found.changes, text, _seal(staged.edits), found)
+            return Proposal(found.changes, text, _digest(staged.edits), found)
 
-        with store.locked(root) as shelf:  # Unlocking sweeps the copies away.
+        with store.locked(root) as sets_folder:  # Unlocking sweeps the copies away.
             return self._look(describe)
 
     def commit(
-        self, paths: selection.Paths = None, inside: str = "", seal: str | None = None
+        self, paths: selection.Paths = None, inside: str = "", digest: str | None = None
     ) -> list[Change]:
         """Apply the changes, or those at and beneath `paths`, and return them.
 
-        With a proposal's `seal`, apply them only if they are still what it described.
+        With a proposal's `digest`, apply them only if they are still what it described.
         """
         root = self._require_root()
         named = selection.relative(paths, root, inside)
         if self._layer is None:
             return listed(selection.beneath([], named))
 
-        def attempt(view: _View, has_copies: bool) -> list[Change]:
-            changes = _stage_chosen(view, shelf, named, has_copies=has_copies)
+        def attempt(view: _ChangeView, has_copies: bool) -> list[Change]:
+            changes = _stage_chosen(view, sets_folder, named, has_copies=has_copies)
             chosen = changes.edits
-            if seal not in (None, _seal(chosen)):
+            if digest not in (None, _digest(chosen)):
                 raise Conflict(
                     "the files changed after they were shown for approval, so nothing was "
                     "committed; stop what is writing to them, and ask again"
@@ -182,7 +190,7 @@ class Transaction:
                 if not edit.is_part:
                     self._baseline.agree(edit.path, edit.written or edit.new)
             done = {edit.path for edit in chosen}
-            self._baseline.seal(view.covers, (e for e in view.edits if e.path not in done))
+            self._baseline.catch_up(view.covers, (e for e in view.edits if e.path not in done))
             view.left_out = {
                 path: reason
                 for path, reason in view.left_out.items()
@@ -191,16 +199,16 @@ class Transaction:
             }
             return listed(chosen)
 
-        with _locked_if_room(root) as shelf:
-            if shelf:
+        with _locked_if_possible(root) as sets_folder:
+            if sets_folder:
                 apply.complete(root)
                 try:
                     return self._look(lambda view: attempt(view, True)) or []
                 except (OSError, SandboxError) as error:
                     # If the two share a disk, the copies may have taken the workspace's room.
-                    if not apply.lacked_room(error):
+                    if not apply.lacked_space(error):
                         raise
-        with _locked_if_room(root) as shelf:  # Unlocking swept the copies away.
+        with _locked_if_possible(root) as sets_folder:  # Unlocking swept the copies away.
             return self._look(lambda view: attempt(view, False)) or []
 
     def keep(self, *, interim: bool = False) -> PendingSet | None:
@@ -210,11 +218,11 @@ class Transaction:
         """
         root = self._require_root()
 
-        def save(view: _View) -> PendingSet | None:
+        def save(view: _ChangeView) -> PendingSet | None:
             if not view.edits:
                 return None
-            with store.locked(root) as shelf:
-                changes, stager = view.begin(shelf)
+            with store.locked(root) as sets_folder:
+                changes, stager = view.begin(sets_folder)
                 changes.left_out = view.left_out
                 return _keep(changes, stager, view.edits, interim)
 
@@ -235,11 +243,11 @@ class Transaction:
     def _detach(self) -> Detached | None:
         """Read the changes into memory, smallest first, up to `MAX_DETACHED` bytes."""
 
-        def read(view: _View) -> Detached:
-            room, failed = MAX_DETACHED, {}
+        def read(view: _ChangeView) -> Detached:
+            bytes_left, failed = MAX_DETACHED, {}
             for edit in by_priority(filter(has_file, view.edits)):
                 assert edit.new
-                if edit.new.size > room:
+                if edit.new.size > bytes_left:
                     failed[edit.path] = NO_ROOM
                     continue
                 try:
@@ -248,7 +256,7 @@ class Transaction:
                     if isinstance(error, Vanished) and not view.last_try:
                         raise
                     failed[edit.path] = "it could not be read"
-                room -= edit.new.size
+                bytes_left -= edit.new.size
             view.leave_out(failed)
             return Detached(self._require_root(), view)
 
@@ -257,7 +265,7 @@ class Transaction:
     def differences(self) -> tuple[dict[str, bool], set[str]]:
         """Each path that differs from the host's, with whether it conflicts; and those left out."""
 
-        def read(view: _View) -> tuple[dict[str, bool], set[str]]:
+        def read(view: _ChangeView) -> tuple[dict[str, bool], set[str]]:
             return {edit.path: edit.conflict for edit in view.edits}, set(view.left_out)
 
         return self._look(read, judged=False) or ({}, set())
@@ -265,7 +273,7 @@ class Transaction:
     def pass_over(self, paths: Container[str]) -> None:
         """Take these paths as they are now for no change, until the sandbox changes them."""
 
-        def agree(view: _View) -> None:
+        def agree(view: _ChangeView) -> None:
             for edit in view.edits:
                 if edit.path in paths:
                     new = edit.new and view.layer.identify(edit.path, edit.new)
@@ -292,7 +300,7 @@ class Transaction:
             )
         return self._root
 
-    def _look(self, work: Callable[[_View], T], *, judged: bool = True) -> T | None:
+    def _look(self, work: Callable[[_ChangeView], T], *, judged: bool = True) -> T | None:
         if self._layer is None:
             return None
         for _ in range(_RETRIES):
@@ -300,8 +308,10 @@ class Transaction:
                 return self._look_once(self._layer, work, judged, last_try=False)
         return self._look_once(self._layer, work, judged, last_try=True)
 
-    def _look_once(self, fd: int, work: Callable[[_View], T], judged: bool, *, last_try: bool) -> T:
-        notes = self._choose_git(fd) if self._git and graft.is_contested(fd) else {}
+    def _look_once(
+        self, fd: int, work: Callable[[_ChangeView], T], judged: bool, *, last_try: bool
+    ) -> T:
+        notes = self._choose_git(fd) if self._git and has_own_git_folder(fd) else {}
         with self._compare(fd, self._baseline, last_try) as view:
             if not judged:
                 return work(view)
@@ -313,21 +323,23 @@ class Transaction:
                 self.left_out = view.left_out
 
     @contextlib.contextmanager
-    def _compare(self, fd: int, baseline: Baseline, last_try: bool) -> Iterator[_View]:
+    def _compare(self, fd: int, baseline: Baseline, last_try: bool) -> Iterator[_ChangeView]:
         with contextlib.ExitStack() as stack:
             git, manifest, is_copy = self._git, self._manifest, self._manifest is not None
             host = None
             if self._root:
-                host = stack.enter_context(Tree.of_workspace(self._root, git and git.folder))
-            layer = stack.enter_context(Tree(os.dup(fd), unlocks=is_copy))
+                host = stack.enter_context(
+                    WorkspaceTree.of_workspace(self._root, git and git.folder)
+                )
+            layer = stack.enter_context(WorkspaceTree(os.dup(fd), unlocks=is_copy))
             if git:
                 layer.attach(GIT, git.layer)
-            view = _View(layer, host, Allowance(self._limit, of_copy=is_copy), last_try)
+            view = _ChangeView(layer, host, Allowance(self._limit, of_copy=is_copy), last_try)
             if manifest is None:
                 top = self._survey(layer, view.allowance)
             else:
-                manifest = graft.merged(manifest, git) if git else manifest
-                top = Survey(layer, manifest, view.allowance, baseline).top
+                manifest = merged_manifest(manifest, git) if git else manifest
+                top = CopySurvey(layer, manifest, view.allowance, baseline).top
             if git and host and not host.git_folder:
                 reason = f"the repository {git.folder!r} was moved or removed"
                 top.children[GIT] = Node(None, left_out=reason)
@@ -336,7 +348,7 @@ class Transaction:
             view.git_folder = git and git.folder
             yield view
 
-    def _judge(self, view: _View) -> None:
+    def _judge(self, view: _ChangeView) -> None:
         """Decide which edits are dropped, rewritten, or committed only by name."""
         host, git = view.host, self._git
 
@@ -361,14 +373,14 @@ class Transaction:
                 edit.protected |= bool(edit.new and edit.new.kind == LINK and is_in_git(edit.path))
             worktrees.judge(view.edits, host, view.layer.read, protected)
             view.edits = history.spare(view.edits, host, view.layer.read)
-            view.edits = packing.reconcile(view.edits, host, view.layer.read)
+            view.edits = history.reconcile_with_gc(view.edits, host, view.layer.read)
         view.rewritten = {edit.path: edit.data for edit in view.edits if edit.data is not None}
         if host:
-            view.heads = checkouts.known(view.edits, host, view.read, self._baseline)
+            view.heads = refs.known_branches(view.edits, host, view.read, self._baseline)
         view.leave_out(view.left_out)
-        if host and self._strays:
+        if host and self._scratch_files:
             view.left_out |= dependents.withhold_moved_out(
-                view.edits, self._strays, view.layer, host
+                view.edits, self._scratch_files, view.layer, host
             )
 
     def _choose_git(self, fd: int) -> dict[str, str]:
@@ -377,14 +389,14 @@ class Transaction:
             if any(is_in_git(e.path) and not e.path.endswith("/index") for e in view.edits):
                 return {f"./{GIT}": f"the repository {view.git_folder!r} was changed too"}
         self._drop_git()
-        graft.forget(self._baseline)
+        self._baseline.forget_git()
         return {}
 
 
 class Detached:
     """Changes in memory, which can be kept once the sandbox has freed its scratch space."""
 
-    def __init__(self, root: str, view: _View) -> None:
+    def __init__(self, root: str, view: _ChangeView) -> None:
         self._root, self._git_folder, self._heads = root, view.git_folder, view.heads
         self._protected_folders, self._allowance = view.protected_folders, view.allowance
         self.edits, self.left_out = view.edits, view.left_out
@@ -392,10 +404,13 @@ class Detached:
     def keep(self, earlier: PendingSet | None) -> PendingSet | None:
         """As `Transaction.keep`. The `earlier` set has no more than this, and gives up its room."""
         root = self._root
-        with store.locked(root) as shelf, Tree.of_workspace(root, self._git_folder) as host:
+        with (
+            store.locked(root) as sets_folder,
+            WorkspaceTree.of_workspace(root, self._git_folder) as host,
+        ):
             if earlier:
                 store.discard(earlier.summary)
-            changes = PendingSet.begin(shelf, root, self._protected_folders, self._git_folder)
+            changes = PendingSet.begin(sets_folder, root, self._protected_folders, self._git_folder)
             changes.heads, changes.left_out = self._heads, self.left_out
             stager = Stager(changes, None, host, self._allowance, last_try=True)
             return _keep(changes, stager, self.edits, interim=False)
@@ -412,12 +427,12 @@ def _keep(
     return changes
 
 
-def _seal(edits: list[Edit]) -> str:
+def _digest(edits: list[Edit]) -> str:
     outcome = [(edit.path, edit.new and edit.new[:4]) for edit in edits]
     return hashlib.sha256(ascii(outcome).encode()).hexdigest()
 
 
-def _choose(view: _View, named: set[str] | None) -> list[Edit]:
+def _choose(view: _ChangeView, named: set[str] | None) -> list[Edit]:
     if missing := sorted((named or set()).intersection(view.left_out)):
         present = {path for edit in view.edits for path in (edit.path, *parents(edit.path))}
         for path in (path for path in missing if path not in present):
@@ -426,8 +441,8 @@ def _choose(view: _View, named: set[str] | None) -> list[Edit]:
 
 
 def _stage_chosen(
-    view: _View,
-    shelf: str | None,
+    view: _ChangeView,
+    sets_folder: str | None,
     named: set[str] | None,
     *,
     has_copies: bool = True,
@@ -439,7 +454,7 @@ def _stage_chosen(
         chosen = [edit for edit in _choose(view, named) if edit.path not in blocked]
     apply.refuse([edit.path for edit in chosen if edit.conflict])
     try:
-        changes, stager = view.begin(shelf, has_copies=has_copies)
+        changes, stager = view.begin(sets_folder, has_copies=has_copies)
     except OSError as error:
         if has_copies or error.errno not in FULL:
             raise
@@ -458,15 +473,15 @@ def _stage_chosen(
 
 
 @contextlib.contextmanager
-def _locked_if_room(root: str) -> Iterator[str | None]:
+def _locked_if_possible(root: str) -> Iterator[str | None]:
     """The workspace's shelf in the store, or None if there is no room to make one."""
     with contextlib.ExitStack() as stack:
-        shelf = None
+        sets_folder = None
         try:
-            shelf = stack.enter_context(store.locked(root))
+            sets_folder = stack.enter_context(store.locked(root))
         except Unavailable:
             pass
         except OSError as error:
             if error.errno not in FULL:
                 raise
-        yield shelf
+        yield sets_folder

@@ -22,7 +22,7 @@ class Moved(SandboxError):
     """A workspace is no longer at its path."""
 
 
-class Tree(TreeReader):
+class WorkspaceTree(TreeReader):
     """Only a tree from `of_workspace` has a `root` and a `git_folder`."""
 
     root = ""
@@ -80,7 +80,7 @@ def identity(root: str) -> str:
     """
     from ringfence.linux.calls import birth_time
 
-    with contextlib.suppress(SandboxError), Tree.of_workspace(root) as tree:
+    with contextlib.suppress(SandboxError), WorkspaceTree.of_workspace(root) as tree:
         if born := birth_time(tree.top, "."):
             return f"{os.fstat(tree.top).st_ino}:{born}"
     return ""

@@ -16,14 +16,14 @@ from ringfence.paths import nearest
 from ringfence.platform import portable
 from ringfence.safefs.tree import FILE
 from ringfence.workspace.edits import GIT, Edit, hold, is_in_git, parents
-from ringfence.workspace.tree import Tree, rewrite
+from ringfence.workspace.tree import WorkspaceTree, rewrite
 
 MAX_POINTER = 8192
 _HOOKS_PATH = re.compile(r"hookspath\s*=(.*)", re.IGNORECASE)
 _OWN_FOLDER = re.compile(r"(\.git/worktrees/[^/]+)/(gitdir|HEAD)\Z")
 
 
-def require_same_repository(host: Tree, git_folder: str | None, edits: list[Edit]) -> None:
+def require_same_repository(host: WorkspaceTree, git_folder: str | None, edits: list[Edit]) -> None:
     """Refuse `edits` that are for `git_folder`, if git no longer uses that for the workspace."""
     is_for_it = git_folder and any(is_in_git(edit.path) for edit in edits)
     if is_for_it and not host.git_folder == git_folder == shared_folder(host.root):
@@ -35,7 +35,7 @@ def require_same_repository(host: Tree, git_folder: str | None, edits: list[Edit
 
 def judge(
     edits: list[Edit],
-    host: Tree,
+    host: WorkspaceTree,
     read_new: Callable[[str, int], bytes],
     protected: Callable[[str], bool],
 ) -> None:
@@ -99,11 +99,11 @@ def add_across(pointers: dict[str, bytes], written: Container[str]) -> None:
             and all(pointers.get(path) == os.fsencode(f"{text}\n") for path, text in texts.items())
             and not any(map(os.path.lexists, texts))
         ):
-            with Tree.of_workspace(os.path.dirname(shared)) as repository:
+            with WorkspaceTree.of_workspace(os.path.dirname(shared)) as repository:
                 if _relative_hooks(repository):
                     continue
             for path in reversed(texts):
-                with Tree.of_workspace(os.path.dirname(path)) as folder:
+                with WorkspaceTree.of_workspace(os.path.dirname(path)) as folder:
                     _create(folder.top, os.path.basename(path), pointers[path])
 
 
@@ -116,7 +116,7 @@ def _create(folder: int, name: str, data: bytes) -> None:
         file.write(data)
 
 
-def _relative_hooks(host: Tree) -> list[str]:
+def _relative_hooks(host: WorkspaceTree) -> list[str]:
     """The repository's `core.hooksPath`, if each worktree has its own such folder."""
     settings = host.look(f"{GIT}/config")
     if not settings or settings.kind != FILE:

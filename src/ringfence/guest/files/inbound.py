@@ -20,7 +20,7 @@ _ENTRY_COST = 256  # An empty file isn't free.
 _NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
-class Room:
+class DiskBudget:
     """`left` bytes, or no limit. Replacing a file changed after `since_ns` frees its space."""
 
     def __init__(self, left: int | None, since_ns: int | None) -> None:
@@ -64,7 +64,7 @@ def _content(entry: Entry, items: Iterator[Any]) -> Iterator[memoryview]:
 
 
 @contextlib.contextmanager
-def _blamed_on(name: str) -> Iterator[None]:
+def _naming_in_errors(name: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -75,7 +75,7 @@ def _blamed_on(name: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _writing(fd: int, name: str) -> Iterator[int]:
     try:
-        with _blamed_on(name):
+        with _naming_in_errors(name):
             yield fd
     finally:
         os.close(fd)
@@ -91,7 +91,7 @@ def _make_parents(name: str) -> None:
 
 def put(space: tuple[Any, Any]) -> None:
     """Make what the records describe, over what is there."""
-    room, items = Room(*space), _incoming()
+    budget, items = DiskBudget(*space), _incoming()
     locked: list[Entry] = []  # new folders that their owner can't fill; the last may hold the next
     for entry in items:
         assert isinstance(entry, Entry)
@@ -101,21 +101,21 @@ def put(space: tuple[Any, Any]) -> None:
         _make_parents(name.rstrip("/") if entry.kind == records.FOLDER else name)
         if entry.kind == records.FOLDER:
             if not os.path.isdir(name):
-                room.make_folder(name)
+                budget.make_folder(name)
                 os.chmod(name, entry.mode | 0o700)
                 locked += [entry] if ~entry.mode & 0o700 else []
         elif entry.kind == records.LINK:
-            room.take(0, name)
+            budget.take(0, name)
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(name)
             os.symlink(entry.link, name)
         else:
-            has_room = room.fits(entry.size) or not os.path.lexists(name)
-            room.replace(name)
-            room.take(entry.size, name)
+            fits_beside = budget.fits(entry.size) or not os.path.lexists(name)
+            budget.replace(name)
+            budget.take(entry.size, name)
             mode = entry.mode if entry.kind == records.FILE else None
-            with _blamed_on(name):
-                replacing.write(name, entry.size, _content(entry, items), mode, has_room)
+            with _naming_in_errors(name):
+                replacing.write(name, entry.size, _content(entry, items), mode, fits_beside)
     while locked:
         _set_mode(locked.pop())
 
@@ -178,11 +178,11 @@ def _removable(path: str) -> str:
 
 def carry(source: str, target: str, space: tuple[Any, Any]) -> None:
     """Move what can't be renamed: copy it beside `target`, rename that, and remove `source`."""
-    source, room, names = _removable(source), Room(*space), folders.Names()
+    source, budget, names = _removable(source), DiskBudget(*space), folders.Names()
     copy = os.path.join(os.path.dirname(target.rstrip("/")), f".moving-{os.urandom(6).hex()}")
     try:
         try:
-            _copy_tree(source, copy, room, names)
+            _copy_tree(source, copy, budget, names)
             os.rename(copy, target)
         except OSError as error:
             name = error.filename if not str(error.filename).startswith(copy) else target
@@ -193,9 +193,9 @@ def carry(source: str, target: str, space: tuple[Any, Any]) -> None:
     folders.remove(source, names)
 
 
-def _copy_tree(source: str, copy: str, room: Room, names: folders.Names) -> None:
+def _copy_tree(source: str, copy: str, budget: DiskBudget, names: folders.Names) -> None:
     top = os.lstat(source)
-    _copy(source, copy, top, room)
+    _copy(source, copy, top, budget)
     if not stat.S_ISDIR(top.st_mode):
         return
     filling = [(copy, top)]  # A folder gets its mode last, since that may lock it.
@@ -203,17 +203,17 @@ def _copy_tree(source: str, copy: str, room: Room, names: folders.Names) -> None
         names.step()
         while len(filling) > name.count("/") + 1:
             _copy_details(*filling.pop())
-        _copy(f"{source}/{name}", f"{copy}/{name}", found, room)
+        _copy(f"{source}/{name}", f"{copy}/{name}", found, budget)
         if stat.S_ISDIR(found.st_mode):
             filling.append((f"{copy}/{name}", found))
     while filling:
         _copy_details(*filling.pop())
 
 
-def _copy(source: str, copy: str, found: os.stat_result, room: Room) -> None:
+def _copy(source: str, copy: str, found: os.stat_result, budget: DiskBudget) -> None:
     if stat.S_ISDIR(found.st_mode):
-        return room.make_folder(copy)
-    room.take(found.st_size if stat.S_ISREG(found.st_mode) else 0, source)
+        return budget.make_folder(copy)
+    budget.take(found.st_size if stat.S_ISREG(found.st_mode) else 0, source)
     if stat.S_ISLNK(found.st_mode):
         return os.symlink(os.readlink(source), copy)
     if stat.S_ISFIFO(found.st_mode):
@@ -247,7 +247,7 @@ class Mirror:
 
     def __init__(self, seen_at: str, space: tuple[Any, Any]) -> None:
         self._mounts = folders.Mounts(seen_at)
-        self._room = Room(*space)
+        self._budget = DiskBudget(*space)
         self._names = folders.Names()
         self._open: list[tuple[Entry, set[bytes]]] = []  # with the names not yet accounted for
 
@@ -281,14 +281,14 @@ class Mirror:
         if entry.kind == records.LINK:
             if not (found and stat.S_ISLNK(found.st_mode) and os.readlink(name) == entry.link):
                 self._clear(name, found)
-                self._room.take(0, name)
+                self._budget.take(0, name)
                 os.symlink(entry.link, name)
             return
         if found and stat.S_ISDIR(found.st_mode):
             folders.unlock(name, found, 0o700)
         else:
             self._clear(name, found)
-            self._room.make_folder(name)
+            self._budget.make_folder(name)
         self._open.append((entry, set(self._names.take(name))))
 
     def _place_file(
@@ -306,7 +306,7 @@ class Mirror:
             else:
                 os.close(old)
                 return _set_mode(entry)
-        self._room.take(entry.size, name)
+        self._budget.take(entry.size, name)
         self._clear(name, found)
         with _writing(os.open(name, _NEW, 0o600), name) as fd:
             if old >= 0:

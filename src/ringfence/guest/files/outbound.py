@@ -255,7 +255,7 @@ class Sender:
             os.close(fd)
 
 
-class NewsSender(Sender):
+class ChangeSender(Sender):
     """Sends this folder, with an unseen entry for each file whose `fingerprint` is `known`."""
 
     def __init__(self, limit: int, known: dict[str, bytes]) -> None:

@@ -26,14 +26,14 @@ _HELD = 64 << 20  # A draft with a name is made only once this much has come, or
 Pieces = Iterable["bytes | memoryview"]
 
 
-def write(name: str, size: int, content: Pieces, mode: int | None, has_room: bool) -> None:
-    """With no `mode`, the file keeps its own. `has_room` is whether it fits beside the old one."""
+def write(name: str, size: int, content: Pieces, mode: int | None, fits_beside: bool) -> None:
+    """With no `mode`, the file keeps its own. `fits_beside` says that both versions fit."""
     old, path = _writable(name), _followed(name)
     folder = os.path.dirname(path) or "."
     first_mode = 0o666 if old is None and mode is None else 0o600
     with contextlib.ExitStack() as stack:
-        fd, draft = _nameless(folder, first_mode) if has_room else None, None
-        if fd is None and has_room:
+        fd, draft = _nameless(folder, first_mode) if fits_beside else None, None
+        if fd is None and fits_beside:
             content = list(content) if size <= _HELD else content
             fd = _created(draft := _draft_name(folder), first_mode, stack)
         if fd is None:

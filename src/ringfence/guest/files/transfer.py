@@ -20,7 +20,7 @@ OPERATIONS: dict[str, Any] = {
     "details": outbound.send_details,
     "collect": outbound.collect,
     "send": lambda *arguments: outbound.Sender(*arguments).run(),
-    "send news": lambda *arguments: outbound.NewsSender(*arguments).run(),
+    "send changes": lambda *arguments: outbound.ChangeSender(*arguments).run(),
     "put": inbound.put,
     "store": inbound.store,
     "mkdir": lambda path: os.makedirs(path, exist_ok=True),

@@ -17,12 +17,13 @@ from ringfence.guest.files import records
 from ringfence.platform import portable
 from ringfence.policy.values import quote
 from ringfence.sandbox import job_specs
-from ringfence.sandbox.files import quota, transfer, trees
+from ringfence.sandbox.files import quota, transfer
 from ringfence.sandbox.files.transfer import Operation
 from ringfence.sandbox.job_specs import StrPath
 from ringfence.sandbox.runtime import loop
 from ringfence.sandbox.runtime.waiting import method, offload
 from ringfence.sandbox.session import Session
+from ringfence.workspace import record_check
 
 READ_LIMIT = 256 << 20
 
@@ -162,36 +163,36 @@ class AsyncFiles:
         Links that lead out of it are held back and returned, but for those named in `links`.
         """
         portable.refuse_on_windows("download", "take each file with `read`")
-        from ringfence.sandbox.files.staging import Staging, held_back_denial
+        from ringfence.workspace.download import Download, held_back_denial
 
         session, name = self._get_session(), self._inside(path)
-        limit = trees.size_limit(session.policy)
+        limit = record_check.size_limit(session.policy)
         tops = session.connection.cwd, session.connection.blueprint.cwd
         sources = [os.path.normpath(os.path.join(top, name)) for top in tops if top]
         named = map(_name, [links] if isinstance(links, str | os.PathLike) else links)
-        staging = Staging(_name(host_path), sources, set(map(os.path.normpath, named)))
-        tree = trees.Tree(limit, name)
+        download = Download(_name(host_path), sources, set(map(os.path.normpath, named)))
+        checker = record_check.RecordChecker(limit, name)
 
-        def land(data: bytes) -> None:
-            for item in tree.feed(data):
-                staging.add(item)
+        def stage(data: bytes) -> None:
+            for item in checker.feed(data):
+                download.add(item)
 
         try:
             with self._job(
                 "send", name, limit, False, hidden=transfer.hidden_in(session, name)
             ) as job:
-                await job.pour(land)
-            tree.finish()
-            await offload(staging.finish, finish=True)
+                await job.pour(stage)
+            checker.finish()
+            await offload(download.finish, finish=True)
         except wire.ProtocolError as error:
             raise SandboxError(f"the sandbox answered `download` with {error}") from None
         finally:
-            await offload(staging.close, finish=True)
-        if staging.held_back:
+            await offload(download.close, finish=True)
+        if download.held_back:
             with loop.lock:
-                session.deny(held_back_denial(staging.held_back))
+                session.deny(held_back_denial(download.held_back))
             await session.reporter.flush()
-        return staging.held_back
+        return download.held_back
 
     def _inside(self, path: StrPath) -> str:
         return self._get_session().inside(_name(path))

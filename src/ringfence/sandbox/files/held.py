@@ -25,9 +25,8 @@ from ringfence.sandbox.runtime import loop, waiting
 
 if TYPE_CHECKING:
     from ringfence.workspace import Transaction
-    from ringfence.workspace.inherited import Inheritance
     from ringfence.workspace.pending import PendingSet
-    from ringfence.workspace.private import PrivateChanges
+    from ringfence.workspace.private import Inheritance, PrivateChanges
 
 T = TypeVar("T")
 
@@ -43,7 +42,7 @@ class HeldFiles:
         self._stamps: dict[str, object] = {}
         self._kept: dict[str, PendingSet] = {}
         self._named: set[str] = set()
-        self._turn = waiting.Lock()
+        self._lock = waiting.Lock()
         self._checkout = connection.blueprint.held_checkout
         self._inherited: Inheritance | None = None
 
@@ -52,7 +51,7 @@ class HeldFiles:
         folders = {*self._connection.blueprint.written_folders, *filter(None, [self._checkout])}
 
         def offer() -> None:
-            from ringfence.workspace.inherited import Inheritance
+            from ringfence.workspace.private import Inheritance
 
             with contextlib.suppress(OSError, SandboxError):  # What is not taken stays pending.
                 self._inherited = Inheritance(self._connection.blueprint.cwd, folders, ids)
@@ -76,7 +75,7 @@ class HeldFiles:
         """Apply and keep what has changed since the call before. Returns the new denials."""
         if not self.is_used():
             return []
-        async with self._turn:
+        async with self._lock:
             return await waiting.offload(lambda: self._settle(last), finish=True)
 
     async def use(self, folder: str, work: Callable[[Transaction], T]) -> T:
@@ -90,7 +89,7 @@ class HeldFiles:
                     self._keep(folder, changes)
                 return outcome
 
-        async with self._turn:
+        async with self._lock:
             return await waiting.offload(run, finish=True)
 
     def _open(self) -> int:
@@ -189,12 +188,12 @@ class HeldFiles:
                 now.save()
 
     def _note_staged(self) -> None:
-        from ringfence.workspace import staged, store
-        from ringfence.workspace.inherited import files_of
+        from ringfence.workspace import private, store
+        from ringfence.workspace.private import files_of
 
         for folder, kept in self._kept.items():
             with contextlib.suppress(OSError), store.locked(folder):
-                staged.note(kept.folder, folder, files_of(kept.edits))
+                private.record_staged(kept.folder, folder, files_of(kept.edits))
         if self._inherited:
             self._inherited.note_staged()
 

@@ -27,8 +27,8 @@ from ringfence.sandbox.connection import Connection
 from ringfence.sandbox.runtime import loop, waiting
 
 if TYPE_CHECKING:
-    from ringfence.sandbox.files.rescue import Rescue
-    from ringfence.workspace.dependents import Stray
+    from ringfence.workspace.dependents import ScratchFile
+    from ringfence.workspace.rescue import Rescue
 
 MAX_REPORTED = 20  # paths, in a sandbox's life
 MAX_LISTED = 1000  # names, of one folder
@@ -79,7 +79,7 @@ class LostWrites:
         self._work: set[str] = set()
         self._unreported: list[str] = []
         self._rescue: Rescue | None = None
-        self._turn = waiting.Lock()
+        self._lock = waiting.Lock()
         self._reports_left = MAX_REPORTED
         self._names_left = 0
 
@@ -89,7 +89,7 @@ class LostWrites:
                 return []
             self._find(tops)
             moved, found, self._unreported = self._moved(tops), self._unreported, []
-        saved = await self._save(moved) if moved else []
+        saved = (await self._save(moved))[:MAX_REPORTED] if moved else []
         named = [denial.target for denial in saved]
         denials: list[Denial] = []
         for path in found:
@@ -99,21 +99,21 @@ class LostWrites:
                 denials.append(_denial(path))
         return saved + sorted(denials, key=lambda denial: denial.target)
 
-    def strays(self) -> Iterator[Stray]:
+    def scratch_files(self) -> Iterator[ScratchFile]:
         """The files in all that is work, which a run may still be adding to. It may block."""
         with loop.lock, _closing(self._open_scratch()) as tops:
             if tops:
                 self._find(tops)
             work = sorted(self._work)
         if work:
-            from ringfence.sandbox.files.strays import search
+            from ringfence.workspace import rescue
 
-            yield from search(self._open_scratch(), work)
+            yield from rescue.scratch_files(self._open_scratch(), work)
 
     async def _save(self, moved: set[str]) -> list[Denial]:
-        from ringfence.sandbox.files.rescue import Rescue
+        from ringfence.workspace.rescue import Rescue
 
-        async with self._turn:
+        async with self._lock:
             rescue = self._rescue = self._rescue or Rescue()
             return await waiting.offload(
                 lambda: rescue.save(self._open_scratch(), moved), finish=True

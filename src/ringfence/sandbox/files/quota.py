@@ -18,7 +18,7 @@ _ENTRY_COST = 4096
 
 class _Account:
     def __init__(self) -> None:
-        self.turn = waiting.Lock()  # Or each of several writers would be given all the room.
+        self.lock = waiting.Lock()  # Or each of several writers would be given all the room.
         self.unsurveyed = 0
 
 
@@ -29,14 +29,14 @@ _accounts: weakref.WeakKeyDictionary[Session, _Account] = weakref.WeakKeyDiction
 async def reserve(
     session: Session, size: int | None
 ) -> AsyncIterator[tuple[int | None, int | None]]:
-    """The arguments of the guest's `Room`, for writing `size` bytes or an unknown amount."""
+    """The arguments of the guest's `DiskBudget`, for writing `size` bytes or an unknown amount."""
     disk = session.policy.disk
     if disk is None:
         yield None, None
         return
     with loop.lock:
         account = _accounts.setdefault(session, _Account())
-    async with account.turn:
+    async with account.lock:
         cost = disk if size is None else size + _ENTRY_COST
         with loop.lock:
             session.require_open()

@@ -17,9 +17,10 @@ from ringfence.guest.files.outbound import fingerprint
 from ringfence.guest.files.records import Entry
 from ringfence.guest.streams import write_all
 from ringfence.policy import format_size
-from ringfence.sandbox.files import transfer, trees
+from ringfence.sandbox.files import transfer
 from ringfence.sandbox.runtime.waiting import offload
 from ringfence.sandbox.session import Session
+from ringfence.workspace import record_check
 
 _SLACK = 512 << 20  # for the files that were uploaded, which `disk` doesn't count
 _MOST_WITH_NO_LIMIT = 2 << 30
@@ -33,7 +34,7 @@ async def update(session: Session) -> None:
     try:
         with contextlib.closing(StandIn(layer.fd, limit)) as stand_in:
             known = await offload(stand_in.take_stock, finish=True)
-            with transfer.Operation(session.connection, "send news", limit, known) as job:
+            with transfer.Operation(session.connection, "send changes", limit, known) as job:
                 await job.pour(stand_in.feed)
             await offload(stand_in.finish, finish=True)
     except wire.ProtocolError as error:
@@ -57,7 +58,7 @@ class StandIn:
 
     def __init__(self, top: int, limit: int) -> None:
         self._top, self._file = top, -1
-        self._tree = trees.Tree(limit, ".")
+        self._checker = record_check.RecordChecker(limit, ".")
         self._named: dict[str, set[str]] = {}  # by open folder, what it has been said to hold
 
     def take_stock(self) -> dict[str, bytes]:
@@ -75,7 +76,7 @@ class StandIn:
         return known
 
     def feed(self, data: bytes) -> None:
-        for item in self._tree.feed(data):
+        for item in self._checker.feed(data):
             if not isinstance(item, Entry):
                 write_all(self._file, item)
             elif item.name:
@@ -86,7 +87,7 @@ class StandIn:
                 self._named["."] = set()
 
     def finish(self) -> None:
-        self._tree.finish()
+        self._checker.finish()
         self._leave(0)
 
     def close(self) -> None:

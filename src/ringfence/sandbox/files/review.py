@@ -21,11 +21,10 @@ from ringfence.sandbox.session import Session
 
 if TYPE_CHECKING:
     from ringfence.backends.replica import Replica
-    from ringfence.sandbox.files.first_index import FirstIndex
-    from ringfence.sandbox.files.origin import Origin
     from ringfence.workspace import Transaction
-    from ringfence.workspace.baseline import Baseline
-    from ringfence.workspace.graft import GitLayer
+    from ringfence.workspace.archive import Origin
+    from ringfence.workspace.baseline import Baseline, FirstIndex
+    from ringfence.workspace.layer import GitLayer
     from ringfence.workspace.pending import PendingSet
     from ringfence.workspace.transaction import Detached
 
@@ -62,7 +61,7 @@ class Review:
         self._session = session
         self._baseline: Baseline | None = None
         self._transaction: Transaction | None = None
-        self._turn = waiting.Lock()
+        self._lock = waiting.Lock()
         self._listings: Mapping[str, Listing] = {}
         self._git_listings: dict[str, Listing] = {}
         self._index: FirstIndex | None = None
@@ -78,7 +77,7 @@ class Review:
             self._git_listings = {f".git/{path}".rstrip("/"): found[path] for path in found}
             self._listings = {**self._listings, **self._git_listings}
         if ".git" in self._listings and not portable.WINDOWS:
-            from ringfence.sandbox.files.first_index import FirstIndex
+            from ringfence.workspace.baseline import FirstIndex
 
             self._index = FirstIndex(root, git_folder, self._since_ns)
 
@@ -90,7 +89,7 @@ class Review:
         )
 
     async def origin(self) -> Origin | None:
-        from ringfence.sandbox.files.origin import Origin
+        from ringfence.workspace.archive import Origin
 
         if (root := self.root) is None:
             return None
@@ -111,7 +110,7 @@ class Review:
 
     async def baseline(self) -> Baseline:
         """A copy of what is known of the host's folder, for `adopt`."""
-        async with self._turn:
+        async with self._lock:
             return self._known().branch()
 
     def adopt(self, baseline: Baseline) -> None:
@@ -141,7 +140,7 @@ class Review:
         held, root = self._session.held, self.root
         if held and root and self._session.policy.workspace_mode == "write" and held.is_used():
             return await held.use(root, work)
-        async with self._turn:
+        async with self._lock:
             try:
                 if self._index and self._baseline is None:  # A large index takes a while to read.
                     await waiting.offload(self._known, finish=True)
@@ -153,7 +152,7 @@ class Review:
                 return await waiting.offload(lambda: work(transaction), finish=True)
             except OSError as error:
                 if error.errno in _FULL:
-                    raise _no_room("the changes") from None
+                    raise _no_space("the changes") from None
                 if error.errno in (errno.EMFILE, errno.ENFILE):
                     raise SandboxError(f"could not go through the changes: {error}") from None
                 raise
@@ -183,7 +182,7 @@ class Review:
             if error.errno not in _FULL:
                 raise
             lost = naming([change.path for change in listed(detached.edits)])
-            raise _no_room(f"the changes to {lost}") from None
+            raise _no_space(f"the changes to {lost}") from None
         return kept, detached.left_out
 
     def may_have_changes(self) -> bool:
@@ -202,11 +201,11 @@ class Review:
         return True
 
     async def require_possible(self) -> None:
-        async with self._turn:
+        async with self._lock:
             self._open()
 
     async def close(self) -> None:
-        async with self._turn:
+        async with self._lock:
             if self._index:
                 self._index.close()
             if self._transaction:
@@ -251,13 +250,15 @@ class Review:
                     limit=policy.disk,
                     git=git,
                     shown=layer.git_files if isinstance(layer, tuple) else blueprint.git_files,
-                    strays=session.lost_writes.strays if session.lost_writes else None,
+                    scratch_files=session.lost_writes.scratch_files
+                    if session.lost_writes
+                    else None,
                 )
             return self._transaction
 
     def _open_git(self) -> GitLayer | None:
         from ringfence.plan.protected import covers, is_protected
-        from ringfence.workspace.graft import GitLayer
+        from ringfence.workspace.layer import GitLayer
 
         connection = self._session.connection
         folder, known = connection.blueprint.git_folder, connection.blueprint.protected_paths
@@ -281,7 +282,7 @@ def _may_hold_changes(layer: int | Replica | None) -> bool:
         os.close(layer if isinstance(layer, int) else layer.fd)
 
 
-def _no_room(what: str) -> SandboxError:
+def _no_space(what: str) -> SandboxError:
     return SandboxError(
         f"the state folder {state.state_root()} has no room for {what}; "
         "make some, or set XDG_STATE_HOME to another folder"

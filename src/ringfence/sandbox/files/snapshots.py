@@ -1,4 +1,10 @@
-"""Saves a workspace's files, and makes another workspace equal to them."""
+"""Saves a workspace's files, and makes another workspace equal to them.
+
+Carries into a fork what a sandbox changed in a git folder outside its workspace.
+
+The workspace's own files are mirrored. The git folder is the same on the host for both sandboxes,
+so only its changes travel.
+"""
 
 from __future__ import annotations
 
@@ -21,12 +27,16 @@ from ringfence.plan.access import resolve_access
 from ringfence.platform import portable
 from ringfence.policy import Policy, format_size
 from ringfence.policy.values import quote
-from ringfence.sandbox.files import archive, quota, transfer, trees
-from ringfence.sandbox.files.origin import Origin
+from ringfence.safefs.tree import FILE, LINK, Vanished
+from ringfence.sandbox.files import quota, transfer
 from ringfence.sandbox.files.transfer import Operation
 from ringfence.sandbox.job_specs import StrPath
 from ringfence.sandbox.runtime.waiting import offload
 from ringfence.sandbox.session import Session
+from ringfence.workspace import archive, record_check
+from ringfence.workspace.archive import Origin
+from ringfence.workspace.edits import GIT, Edit, is_folder, is_in_git, parents
+from ringfence.workspace.tree import WorkspaceTree
 
 
 def require_support(what: str) -> None:
@@ -81,20 +91,20 @@ class Seed(Records):
 async def save(session: Session, path: StrPath | None, origin: Origin | None) -> Path:
     """Write the workspace to `path`, or to a new file in the state folder."""
     session.require_open()
-    limit = trees.size_limit(session.policy)
+    limit = record_check.size_limit(session.policy)
     if origin:
         origin = await offload(partial(_without_hidden, origin, session.policy), finish=True)
-    tree, draft = trees.Tree(limit, "."), _Draft(path, origin)
+    checker, draft = record_check.RecordChecker(limit, "."), _Draft(path, origin)
 
     def write(data: bytes) -> None:
-        for item in tree.feed(data):
+        for item in checker.feed(data):
             draft.writer.add(item)
 
     try:
         await offload(draft.open, finish=True)
         with Operation(session.connection, "send", ".", limit, True, whole=True) as job:
             await job.pour(write)
-        tree.finish()
+        checker.finish()
         return await offload(draft.publish, finish=True)
     except wire.ProtocolError as error:
         raise SandboxError(f"the sandbox answered `snapshot` with {error}") from None
@@ -117,7 +127,7 @@ async def restore(session: Session, path: StrPath, seed: Seed | None = None) -> 
     if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
         raise PolicyError(f"snapshot: {quote(path)} is not a path; give what `snapshot()` returned")
     origins: list[Origin] = []
-    items = _records(os.fsdecode(path), trees.size_limit(session.policy), origins.append)
+    items = _records(os.fsdecode(path), record_check.size_limit(session.policy), origins.append)
     with contextlib.closing(items):
         pieces = transfer.gather(items)
         async with _mirror(session, "snapshot") as job:
@@ -127,19 +137,19 @@ async def restore(session: Session, path: StrPath, seed: Seed | None = None) -> 
 
 async def copy(source: Session, target: Session, seed: Seed) -> None:
     """Make the workspace of `target`, in which nothing has run yet, equal to that of `source`."""
-    limit = trees.size_limit(target.policy)
-    tree = trees.Tree(limit, ".")
+    limit = record_check.size_limit(target.policy)
+    checker = record_check.RecordChecker(limit, ".")
     try:
         async with _mirror(target, "fork") as job:
             with Operation(source.connection, "send", ".", limit, True, whole=True) as sender:
                 while data := await sender.receive():
-                    for _ in tree.feed(data):
+                    for _ in checker.feed(data):
                         pass  # Checked, it goes on as it came.
                     await offload(partial(seed.keep, data), finish=True)
                     if not await job.write(data):
                         break
                 else:
-                    tree.finish()
+                    checker.finish()
             await job.finish()
     except wire.ProtocolError as error:
         raise SandboxError(f"the sandbox answered `fork` with {error}") from None
@@ -167,7 +177,7 @@ async def _mirror(session: Session, what: str) -> AsyncIterator[Operation]:
 def _records(
     path: str, limit: int, on_origin: Callable[[Origin], object]
 ) -> Generator[bytes, None, None]:
-    tree = trees.Tree(limit, path)
+    checker = record_check.RecordChecker(limit, path)
     try:
         # Opening a FIFO would wait for a writer.
         with open(path, "rb", opener=lambda *how: os.open(how[0], how[1] | os.O_NONBLOCK)) as file:
@@ -175,9 +185,9 @@ def _records(
                 raise OSError(errno.EINVAL, records.NOT_REGULAR)
             for item in archive.read(file, on_origin):
                 if isinstance(item, Entry):
-                    tree.check(item)
+                    checker.check(item)
                 yield item.pack() if isinstance(item, Entry) else item
-        tree.finish()
+        checker.finish()
     except archive.Unreadable as error:
         raise PolicyError(f"snapshot: {path!r} {error}") from None
     except wire.ProtocolError as error:
@@ -231,3 +241,73 @@ class _Draft:
 
     def close(self) -> None:
         self._undo.close()
+
+
+class GitSeed(Seed):
+    """A seed that also holds the changes to the git folder at `place`, from the workspace."""
+
+    def __init__(self, place: str) -> None:
+        super().__init__()
+        self._place = place
+        self._removed: list[str] = []
+        self._written = Records()
+
+    def take(self, edits: list[Edit], layer: WorkspaceTree) -> None:
+        """Note the edits beneath `.git`, but for protected ones. It may block."""
+        held = {above for edit in edits if edit.protected for above in parents(edit.path)}
+        ours = [e for e in edits if is_in_git(e.path) and not e.protected]
+        gone = {e.path for e in ours if e.old and not _is_overwritten(e) and e.path not in held}
+        self._removed = [self._inside(p) for p in sorted(gone) if gone.isdisjoint(parents(p))]
+        self._written.clear()
+        for piece in transfer.gather(self._records(ours, layer)):
+            self._written.keep(piece)
+
+    async def plant(self, session: Session) -> None:
+        await super().plant(session)
+        await self.plant_git(session)
+
+    async def plant_git(self, session: Session) -> None:
+        try:
+            for path in self._removed:
+                with (
+                    contextlib.suppress(FileNotFoundError),
+                    Operation(session.connection, "remove", path) as job,
+                ):
+                    await job.finish()
+            async with quota.reserve(session, None) as space:
+                with Operation(session.connection, "put", space) as job:
+                    await job.send(self._written.pieces(), from_disk=True)
+        except OSError as error:
+            raise transfer.refusal("fork", error) from None
+        await quota.recount(session)
+
+    def close(self) -> None:
+        self._written.close()
+        super().close()
+
+    def _inside(self, path: str) -> str:
+        return self._place + path.removeprefix(GIT)
+
+    def _records(self, edits: list[Edit], layer: WorkspaceTree) -> Iterator[bytes]:
+        for edit in edits:
+            name, new = self._inside(edit.path), edit.new
+            if new and is_folder(new):
+                yield Entry(records.FOLDER, name, new.mode).pack()
+            elif new and new.kind == LINK:
+                yield Entry(records.LINK, name, link=new.content).pack()
+            elif new:
+                # The layer's bytes: those to be committed may have the host's secrets merged in.
+                with layer.file(edit.path) as (fd, now):
+                    if now.size > (edit.written or new).size:
+                        raise Vanished(edit.path)
+                    yield Entry(records.FILE, name, now.mode, now.size).pack()
+                    for at in range(0, now.size, records.CHUNK):
+                        wanted = min(records.CHUNK, now.size - at)
+                        if len(piece := os.pread(fd, wanted, at)) < wanted:
+                            raise Vanished(edit.path)
+                        yield piece
+
+
+def _is_overwritten(edit: Edit) -> bool:
+    old, new = edit.old, edit.new
+    return bool(old and new and old.kind == new.kind == FILE and old.mode & 0o200)

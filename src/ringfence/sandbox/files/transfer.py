@@ -24,6 +24,7 @@ from ringfence.sandbox.connection import Connection, Ending
 from ringfence.sandbox.runtime import loop
 from ringfence.sandbox.runtime.waiting import Condition, offload
 from ringfence.sandbox.session import Session
+from ringfence.workspace.record_check import is_relative
 
 Content: TypeAlias = str | bytes | os.PathLike[str]
 
@@ -268,16 +269,6 @@ def _inside(what: str, name: object) -> str:
     return text
 
 
-def is_relative(name: str) -> bool:
-    """Whether `name` stays beneath the folder that it is joined to."""
-    try:
-        fits = len(os.fsencode(name)) <= records.MAX_NAME
-    except UnicodeEncodeError:
-        return False
-    plain = "\0" not in name and portable.is_plain(name)
-    return fits and plain and {"", ".", ".."}.isdisjoint(name.split("/"))
-
-
 def pack(files: Mapping[str, Content], mode: int | None = None) -> Iterator[bytes]:
     """The records of `files`, in pieces of a useful size. `mode` is for those given as data."""
     return gather(
@@ -341,10 +332,10 @@ def _host_records(name: str, path: str) -> Iterator[bytes]:
 async def seed(session: Session, files: Mapping[str, Content]) -> None:
     """Put `files` in the workspace, even one that is read-only to the program."""
     disk = session.policy.disk
-    room = (None if disk is None else disk - session.monitor.sample.disk, None)
+    space = (None if disk is None else disk - session.monitor.sample.disk, None)
     from_disk = any(isinstance(content, os.PathLike) for content in files.values())
     try:
-        with Operation(session.connection, "put", room, seed=True) as operation:
+        with Operation(session.connection, "put", space, seed=True) as operation:
             await operation.send(pack(files), from_disk=from_disk)
     except OSError as error:
         raise refusal("files", error) from None

@@ -2,15 +2,21 @@
 
 The host's file is gone by then, so this is the only copy. It goes into a tar archive in the state
 folder, where no program of the user's obeys it. An archive stays until the user deletes it.
+
+Reads the files in a box's scratch space, some of which may have been moved out of a workspace.
+
+They are hostile: no link is followed, and the work is bounded. Everything here may block.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
+import stat
 import tarfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ringfence import state
 from ringfence.errors import RingfenceError, SandboxError
@@ -18,10 +24,9 @@ from ringfence.paths import nearest
 from ringfence.policy import format_size
 from ringfence.result import Denial
 from ringfence.safefs.durable import sync_folder
-from ringfence.safefs.tree import Vanished
-from ringfence.sandbox.files import strays
-from ringfence.sandbox.files.lost_writes import MAX_REPORTED
-from ringfence.workspace.dependents import Stray
+from ringfence.safefs.tree import Vanished, join
+from ringfence.workspace.dependents import ScratchFile
+from ringfence.workspace.tree import WorkspaceTree
 
 MAX_BYTES = 256 << 20  # of one archive
 MAX_TOTAL_BYTES, MAX_ARCHIVES = 1 << 30, 1000
@@ -42,26 +47,25 @@ class Rescue:
         problems: dict[str, str] = {}  # by moved path; empty if all of it is saved
         with contextlib.closing(_Archive()) as archive:
             try:
-                for stray in self._new(strays.search(tops, sorted(moved))):
-                    path = nearest(stray.path, moved)
-                    problems[path] = archive.add(stray) or problems.get(path, "")
+                for file in self._new(scratch_files(tops, sorted(moved))):
+                    path = nearest(file.path, moved)
+                    problems[path] = archive.add(file) or problems.get(path, "")
                 archive.sync()
             except (OSError, RingfenceError) as error:
                 problems = dict.fromkeys(problems or moved, str(error))
-        denials = [
+        return [
             Denial("write", path, _MOVED + _outcome(archive.path, problem))
             for path, problem in sorted(problems.items(), key=lambda item: (not item[1], item[0]))
         ]
-        return denials[:MAX_REPORTED]
 
-    def _new(self, found: Iterable[Stray]) -> Iterable[Stray]:
-        for stray in found:
-            stamp = hash(stray.path), stray.status.st_ctime_ns, stray.status.st_size
+    def _new(self, found: Iterable[ScratchFile]) -> Iterable[ScratchFile]:
+        for file in found:
+            stamp = hash(file.path), file.status.st_ctime_ns, file.status.st_size
             if stamp not in self._seen:
                 if len(self._seen) >= MAX_FILES:
                     raise SandboxError(f"over {MAX_FILES:,} files were moved")
                 self._seen.add(stamp)
-                yield stray
+                yield file
 
 
 def _outcome(archive: str, problem: str) -> str:
@@ -76,22 +80,22 @@ class _Archive:
     def __init__(self) -> None:
         self.path = ""
         self._tar: tarfile.TarFile | None = None
-        self._room: int | None = None
+        self._bytes_left: int | None = None
         self._stack = contextlib.ExitStack()
 
-    def add(self, stray: Stray) -> str:
+    def add(self, file: ScratchFile) -> str:
         """Returns why the file is not added, if it isn't."""
-        if self._room is None:
-            self._room = _room(state.state_folder("moved"))
-        member = tarfile.TarInfo(stray.path.lstrip("/"))
-        with contextlib.suppress(Vanished), stray.tree.file(stray.name) as (fd, entry):
+        if self._bytes_left is None:
+            self._bytes_left = _space_in(state.state_folder("moved"))
+        member = tarfile.TarInfo(file.path.lstrip("/"))
+        with contextlib.suppress(Vanished), file.tree.file(file.name) as (fd, entry):
             cost = entry.size + _OVERHEAD + len(os.fsencode(member.name))
-            if cost > self._room:
+            if cost > self._bytes_left:
                 return (
                     f"{state.state_folder('moved')} takes {format_size(MAX_BYTES)} at a time, and "
                     f"holds {MAX_ARCHIVES} archives or {format_size(MAX_TOTAL_BYTES)}"
                 )
-            self._room -= cost
+            self._bytes_left -= cost
             member.size, member.mode = entry.size, entry.mode
             member.mtime = entry.mtime_ns // 10**9
             with open(fd, "rb", closefd=False) as source:
@@ -118,7 +122,44 @@ class _Archive:
         return self._tar
 
 
-def _room(folder: str) -> int:
+def _space_in(folder: str) -> int:
     with os.scandir(folder) as entries:
         sizes = [entry.stat(follow_symlinks=False).st_size for entry in entries]
     return min(MAX_BYTES, MAX_TOTAL_BYTES - sum(sizes)) if len(sizes) < MAX_ARCHIVES else 0
+
+
+MAX_VISITS = 500_000  # names, in one search
+MAX_DEPTH = 128
+
+
+def scratch_files(tops: dict[str, int], starts: Iterable[str]) -> Iterator[ScratchFile]:
+    """The regular files at and beneath `starts`, in the scratch folders `tops`, which it closes.
+
+    Raises `SandboxError` if other files may have been missed.
+    """
+    with contextlib.ExitStack() as stack:
+        trees = {
+            top: stack.enter_context(WorkspaceTree(fd, unlocks=True)) for top, fd in tops.items()
+        }
+        visits = itertools.count()
+        for start in starts:
+            if top := nearest(start, tops):
+                yield from _beneath(trees[top], top, start[len(top) + 1 :], visits)
+
+
+def _beneath(
+    tree: WorkspaceTree, top: str, start: str, visits: Iterator[int]
+) -> Iterator[ScratchFile]:
+    first = tree.status(start or ".")
+    pending = [(start, first[1])] if first else []
+    while pending:
+        path, found = pending.pop()
+        if stat.S_ISREG(found.st_mode):
+            yield ScratchFile(f"{top}/{path}", found, tree, path)
+        if not stat.S_ISDIR(found.st_mode):
+            continue
+        with contextlib.suppress(Vanished):
+            for name, status in tree.statuses(path):
+                if next(visits) >= MAX_VISITS or path.count("/") >= MAX_DEPTH:
+                    raise SandboxError("there are too many files in scratch space")
+                pending.append((join(path, name), status))

@@ -25,8 +25,8 @@ _LEAST_HOLE = 4096
 MAX_LINK_BYTES = 64 << 20  # in the paths and texts of all links
 
 
-class Staging:
-    """Takes the items of a checked `Tree`. Every method may block; `close` it whatever happens."""
+class Download:
+    """Takes what a `RecordChecker` has passed. Every method may block; always call `close`."""
 
     def __init__(
         self, destination: str, sources: Sequence[str] = (), named: Collection[str] = ()
@@ -35,7 +35,7 @@ class Staging:
         self.held_back: list[str] = []
         self._sources, self._named = sources, named
         self._links: dict[str, str] = {}
-        self._link_room = MAX_LINK_BYTES
+        self._link_bytes_left = MAX_LINK_BYTES
         self._destination = self._anchor_path = destination
         self._name = f".ringfence-{os.urandom(6).hex()}"
         self._anchor = self._stage = self._file = -1
@@ -47,12 +47,12 @@ class Staging:
     def add(self, item: Entry | memoryview) -> None:
         if isinstance(item, Entry):
             self._end_file()
-            with self._blaming(item.name):
+            with self._naming_in_errors(item.name):
                 self._add(item)
         elif len(item) >= _LEAST_HOLE and _ZEROS.startswith(item):
             os.lseek(self._file, len(item), os.SEEK_CUR)
         else:
-            with self._blaming(""):
+            with self._naming_in_errors(""):
                 write_all(self._file, item)
 
     def finish(self) -> None:
@@ -77,7 +77,7 @@ class Staging:
                     os.close(fd)
 
     @contextlib.contextmanager
-    def _blaming(self, name: str) -> Iterator[None]:
+    def _naming_in_errors(self, name: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -121,8 +121,8 @@ class Staging:
         if entry.kind == records.FOLDER:
             self._enter(name, parent, entry.mode)
         elif entry.kind == records.LINK:
-            self._link_room -= len(entry.name) + len(entry.link)
-            if self._link_room < 0:
+            self._link_bytes_left -= len(entry.name) + len(entry.link)
+            if self._link_bytes_left < 0:
                 raise OSError(errno.E2BIG, records.TOO_MANY)
             text = self._links[entry.name] = self._relocated(entry)
             os.symlink(text, name, dir_fd=parent)
