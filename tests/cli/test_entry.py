@@ -86,7 +86,7 @@ def test_a_fork_server_starts_before_the_flags_are_read_and_is_used_or_ended(
         from ringfence.cli import main
 
         def hear(event, details):
-            if event == "os.posix_spawn" and details[1][-1].endswith("guest/boot.py"):
+            if event == "os.posix_spawn" and details[1][-1] == "guest.fork_server":
                 print("late" if "click" in sys.modules else "early", flush=True)
 
         sys.addaudithook(hear)

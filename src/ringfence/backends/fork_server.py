@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 import atexit
 import contextlib
 import marshal
@@ -12,12 +11,13 @@ import signal
 import socket
 import sys
 import threading
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
-from ringfence import guest
-from ringfence.backends import host, scratch
+from ringfence.backends import host, launching, scratch
 from ringfence.errors import PolicyError, SandboxError, Unavailable
 from ringfence.guest import wire
+from ringfence.linux import passing
 from ringfence.paths import within
 from ringfence.plan import system
 from ringfence.plan.access import home_folder
@@ -25,10 +25,12 @@ from ringfence.plan.system import callers_python
 from ringfence.platform import portable
 from ringfence.policy import Policy
 
+if TYPE_CHECKING:
+    from ringfence.plan.spec import ForkServerSettings
+
 START_TIME = 120  # seconds, most of which only heavy preloads need
 MAX_IDLE = 4
 NATIVE, LANDLOCK = "native", "landlock"
-_BOOT = os.path.join(os.path.dirname(guest.__file__), "boot.py")
 
 
 Variables = tuple[tuple[str, str], ...]
@@ -44,47 +46,47 @@ class Key(NamedTuple):
 
 
 class ForkServer:
-    """It loads its modules, and does nothing more until `configure`."""
+    """The process starts at once, imports its modules, and then waits for `configure`."""
 
     def __init__(self, python: str, env: Variables) -> None:
         self.users = self._pid = 0
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._complaints = -1
+        self._output = -1
         self._watch = select.poll()
         self._watch.register(self._control, select.POLLIN)
         try:
             with theirs:
-                self._complaints, their_complaints = os.pipe()
+                self._output, their_output = os.pipe()
                 try:
-                    self._pid = _launch(python, env, theirs.fileno(), their_complaints)
+                    self._pid = _launch(python, env, theirs.fileno(), their_output)
                 finally:
-                    os.close(their_complaints)
+                    os.close(their_output)
         except BaseException:
             self.close(kill=True)
             raise
 
     def configure(self, key: Key) -> None:
         try:
-            with contextlib.suppress(ConnectionError):  # It has died, and `_greet` says why.
+            with contextlib.suppress(ConnectionError):  # It has died, and `_await_ready` says why.
                 self._control.send(_settings(key), socket.MSG_NOSIGNAL)
             scratch.sweep()
-            self.python = self._greet(key, self._complaints)
+            self.python = self._await_ready(key, self._output)
         except BaseException:
             self.close(kill=True)
             raise
-        self._stop_listening()
+        self._close_output()
 
-    def _greet(self, key: Key, complaints: int) -> system.Interpreter:
+    def _await_ready(self, key: Key, output: int) -> system.Interpreter:
         said = b""
         poll = select.poll()
         poll.register(self._control, select.POLLIN)
-        poll.register(complaints, select.POLLIN)
+        poll.register(output, select.POLLIN)
         # Its output is read meanwhile, or a chatty preload would block on the pipe.
-        while complaints in (ready := dict(poll.poll(START_TIME * 1000))):
-            if more := os.read(complaints, 65536):
+        while output in (ready := dict(poll.poll(START_TIME * 1000))):
+            if more := os.read(output, 65536):
                 said = (said + more)[-2000:]
             else:
-                poll.unregister(complaints)
+                poll.unregister(output)
         if not ready:
             raise SandboxError(f"{key.python} did not start in {START_TIME} s; check `preload`")
         reply = b""
@@ -107,29 +109,28 @@ class ForkServer:
             f"python: {key.python} did not start ({last!r}); name Python 3.9 or later"
         )
 
-    def _stop_listening(self) -> None:
-        complaints, self._complaints = self._complaints, -1
-        if complaints >= 0:
-            os.close(complaints)
+    def _close_output(self) -> None:
+        output, self._output = self._output, -1
+        if output >= 0:
+            os.close(output)
 
     @property
     def alive(self) -> bool:
-        # It says nothing after its greeting, so anything to read is its end.
-        with _guard:
+        # It says nothing once it is ready, so anything to read is its end.
+        with _lock:
             return self._control.fileno() >= 0 and not self._watch.poll(0)
 
-    def fork(self, fds: list[int], supervisor: dict[str, Any] | None = None) -> None:
-        """It first imports what that plan of a `supervisor` needs, once for all later guests."""
+    def fork(self, fds: list[int], supervisor: Mapping[str, object] | None = None) -> None:
+        """Ask for a guest. The server first imports what the `supervisor` plan needs, if any."""
         kind = b"f" if not supervisor else b"p" if supervisor["private"] else b"s"
-        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))
-        self._control.sendmsg([kind], [rights], socket.MSG_NOSIGNAL)
+        passing.send_fds(self._control, kind, fds)
 
     def hold(self) -> None:
-        with _guard:
+        with _lock:
             self.users += 1
 
     def drop(self) -> None:
-        with _guard:
+        with _lock:
             self.users -= 1
 
     def close(self, kill: bool = False) -> None:
@@ -137,7 +138,7 @@ class ForkServer:
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_RDWR)
         self._control.close()
-        self._stop_listening()
+        self._close_output()
         pid, self._pid = self._pid, 0
         if pid:
             with contextlib.suppress(ChildProcessError, ProcessLookupError):
@@ -147,28 +148,29 @@ class ForkServer:
 
 
 def _settings(key: Key) -> bytes:
-    settings = {
+    settings: ForkServerSettings = {
         "caller": os.getpid(),
         "kind": key.kind,
         "privileged": key.kind == NATIVE and host.is_privileged(),
         "preload": list(key.preload),
         "stack": -1 if key.stack is None else key.stack,
     }
-    return marshal.dumps(settings, wire.MARSHAL_VERSION)
+    return marshal.dumps({**settings}, wire.MARSHAL_VERSION)
 
 
 def _launch(python: str, env: Variables, control: int, output: int) -> int:
     actions = [(os.POSIX_SPAWN_DUP2, *pair) for pair in ((control, 0), (output, 1), (output, 2))]
     try:
         # Symbols are bound once, and not again in every fork.
-        return portable.spawn([python, _BOOT], dict(env, LD_BIND_NOW="1"), actions)
+        argv = [python, launching.script(), "guest.fork_server"]
+        return portable.spawn(argv, dict(env, LD_BIND_NOW="1"), actions)
     except (FileNotFoundError, PermissionError) as error:
         raise PolicyError(f"python: can't run {python}: {error.strerror}") from None
 
 
 _fork_servers: dict[Key, ForkServer] = {}
 _ahead: dict[tuple[str, Variables], ForkServer] = {}
-_guard = threading.Lock()
+_lock = threading.Lock()
 _starting = threading.Lock()
 
 
@@ -177,7 +179,7 @@ def _variables() -> dict[str, str]:
 
 
 def start_ahead() -> None:
-    """Start what most policies need, so that it loads while the caller does."""
+    """Start the fork server that most policies need, so that it loads while the caller does."""
     with contextlib.suppress(OSError, PolicyError):  # `obtain` meets it too, if it matters.
         python, env = callers_python(), tuple(_variables().items())
         # The policy may name another because this one, with its .pth files, isn't to be trusted.
@@ -186,7 +188,7 @@ def start_ahead() -> None:
 
 
 def drop_ahead() -> None:
-    """End that one, unless a sandbox has taken it."""
+    """End the fork server of `start_ahead`, unless a sandbox has taken it."""
     while _ahead:
         _ahead.popitem()[1].close(kill=True)
 
@@ -221,8 +223,8 @@ def _close_all() -> None:
 
 
 def _forget_in_child() -> None:
-    global _guard, _starting
-    _guard, _starting = threading.Lock(), threading.Lock()
+    global _lock, _starting
+    _lock, _starting = threading.Lock(), threading.Lock()
     for table in (_fork_servers, _ahead):
         while table:
             table.popitem()[1]._control.close()

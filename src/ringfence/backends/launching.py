@@ -1,4 +1,4 @@
-"""Where our own code is, and how a module of `launcher` is started."""
+"""Where ringfence's own code is, and the command that starts a guest or a shim from it."""
 
 import os
 import sys
@@ -11,10 +11,10 @@ MOUNTED_PACKAGE = "/.ringfence/lib/ringfence"
 
 
 def script(package: str = PACKAGE) -> str:
-    """Its first argument names the module."""
+    """The path of `guest/entry.py`, whose first argument names the module to run."""
     return f"{package}/guest/entry.py"
 
 
 def command(module: str) -> list[str]:
-    """For one that stays outside the sandbox, on the caller's Python with nothing installed."""
+    """For a shim, which stays outside the sandbox: the caller's Python, without its packages."""
     return [sys.executable, "-I", "-S", script(), module]

@@ -1,4 +1,7 @@
-"""The guest's loop: starts jobs, carries their streams, and reaps every process."""
+"""The guest's loop: obeys the host's frames, starts jobs, carries their streams, reaps processes.
+
+It has one thread and one `poll`. `wire` has the protocol, and `worker` what happens after a fork.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +10,16 @@ import marshal
 import os
 import resource
 import select
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from ringfence.guest import deno, tree, wire, worker
 from ringfence.guest.jobs import Job, Ledger
 from ringfence.guest.python import early_exit
 from ringfence.guest.signals import signal
 from ringfence.guest.streams import Connection, Streams, widen, write_all
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import JobSpec, ProcessJob, ProcessOptions
 
 _END_OF_FILE_EVERY = 20  # milliseconds
 _BUSY_INPUT = 1 << 17
@@ -22,6 +28,8 @@ _FOR_ALL = {wire.PAUSE: signal.SIGSTOP, wire.RESUME: signal.SIGCONT, wire.KILL_A
 
 
 class Agent:
+    """`expected` is the kind of job for which to warm up, or "" if the first is already waiting."""
+
     def __init__(self, setup: worker.Setup, channel: int, expected: str) -> None:
         self._setup = setup
         self._channel = channel
@@ -55,13 +63,13 @@ class Agent:
         except worker.Become:
             raise
         except BaseException:
-            self._vacate()
+            self._end_all()
             raise
 
-    def _vacate(self) -> None:
+    def _end_all(self) -> None:
         tree.end_all()
-        if self._setup.vacated:
-            self._setup.vacated()
+        if self._setup.on_empty:
+            self._setup.on_empty()
 
     def _loop(self) -> NoReturn:
         decoder, observer = wire.Decoder(wire.MAX_SPEC), self._setup.observer
@@ -81,7 +89,7 @@ class Agent:
                 elif fd == self._channel:
                     data = os.read(fd, decoder.read_size)
                     if not data:
-                        self._vacate()
+                        self._end_all()
                         os._exit(0)
                     for kind, number, payload in decoder.feed(data):
                         self._obey(kind, number, payload)
@@ -141,7 +149,7 @@ class Agent:
         elif kind == wire.RESIZE:
             job.streams.resize(*wire.SIZE.unpack(payload))
         elif kind == wire.BEGIN_TURN:
-            job.turn_began = max(tree.last_pid(), job.pid)
+            job.turn_began = max(tree.table.last_pid(), job.pid)
             if job.streams.reset_terminal():
                 self._waiting_on_terminal.add(job)
         elif kind == wire.INTERRUPT and job.streams.terminal >= 0:
@@ -150,7 +158,7 @@ class Agent:
             in_front = job.streams.foreground() in (0, job.pid)
             self._signal(job, signal.SIGINT if in_front else wire.NUMBER.unpack(payload)[0])
         elif kind == wire.INTERRUPT:
-            # With no job control, the process group also holds what earlier turns started.
+            # With no job control, the process group also holds what earlier requests started.
             tree.interrupt(job.tag, job.pid, job.turn_began)
         elif kind == wire.SWEEP_TURN:
             tree.kill(job.tag, job.pid, job.turn_began)
@@ -165,9 +173,9 @@ class Agent:
             self._send(wire.REPORT, 0, self._setup.reporter(request))
 
     def _start(self, number: int, payload: bytes) -> None:
-        spec = marshal.loads(payload)
+        spec: JobSpec = marshal.loads(payload)
         if spec["kind"] == "dial":
-            return self._dial(number, spec)
+            return self._dial(number, spec["port"])
         job, self._spare = self._spare, None
         is_apart = self._setup.seeds_apart and worker.is_seed(spec)
         has_side = spec.get("side") or spec.get("notes")
@@ -182,7 +190,7 @@ class Agent:
                 write_all(self._specs, payload)
             os.close(self._specs)
         else:
-            alone = tree.is_empty()
+            alone = tree.table.is_empty()
             before = {} if alone else self._ledger.cpu()
             try:
                 job = self._fork(spec, spec)
@@ -193,19 +201,17 @@ class Agent:
                 other.alone = False
         job.number, job.last = number, spec.get("last", False)
         job.hurried = spec.get("hurried", False)
-        if name := spec.get("name"):
-            job.scripts = [name + end for end in (deno.FILES if spec["kind"] == "deno" else [""])]
+        job.scripts = _script_files(spec)
         self._jobs[number] = job
         if spec.get("tell_pid"):
             self._send(wire.STARTED, number, wire.NUMBER.pack(job.pid))
         if spec.get("no_input") and not spec.get("side"):
             self._close_input(job)
 
-    def _dial(self, number: int, spec: dict[str, Any]) -> None:
+    def _dial(self, number: int, port: int) -> None:
         """A job with no process: its streams are a connection to a port in the sandbox."""
         try:
-            spec["connect"] = self._setup.connect_inside
-            job = self._jobs[number] = Job(0, 0, Connection(spec))
+            job = self._jobs[number] = Job(0, 0, Connection(port, self._setup.connect_inside))
         except OSError as error:
             return self._send(wire.FAILED, number, str(error).encode())
         job.number = number
@@ -216,8 +222,9 @@ class Agent:
             self._by_fd[fd] = job
         self._watch_output(job)
 
-    def _fork(self, wanted: dict[str, Any], spec: dict[str, Any] | worker.Pending) -> Job:
-        streams = Streams(wanted)
+    def _fork(self, wanted: ProcessOptions, spec: ProcessJob | worker.Pending) -> Job:
+        streams = Streams()
+        streams.open(wanted)
         self._tags += 1
         job = Job(self._tags, 0, streams)
         try:
@@ -228,7 +235,7 @@ class Agent:
             raise
         if job.pid == 0:
             worker.begin(self._setup, job.tag, streams.theirs, self._trouble_end, spec)
-        tree.adopt(job.pid, job.tag)
+        tree.table.adopt(job.pid, job.tag)
         streams.close_theirs()
         self._adopt_streams(job)
         return job
@@ -266,8 +273,9 @@ class Agent:
                 self._finish_early(job)
 
     def _finish_early(self, job: Job) -> None:
+        """Report a success that `early_exit` has noted, before the kernel has freed the process."""
         # With other processes, there is more to end and to count first.
-        if job.number and (note := early_exit.read(job.pid)) and tree.last_pid() == job.pid:
+        if job.number and (note := early_exit.read(job.pid)) and tree.table.last_pid() == job.pid:
             tree.signal_all(signal.SIGKILL)
             self._ledger.reaped_cpu[job.tag], job.peak = note
             self._finish(job, 0)
@@ -328,7 +336,7 @@ class Agent:
             if ending and (os.getpid() != 1 or ended[-1][0].pid == pid):
                 tree.signal_all(signal.SIGKILL)
             try:
-                found = tree.reap(0 if ending else os.WNOHANG)
+                found = tree.table.reap(0 if ending else os.WNOHANG)
             except ChildProcessError:
                 break
             if found is None:
@@ -405,3 +413,12 @@ class Agent:
 
     def _send(self, kind: int, number: int, payload: bytes = b"") -> None:
         write_all(self._channel, wire.frame(kind, number, payload))
+
+
+def _script_files(spec: ProcessJob) -> list[str]:
+    """The names that a job may leave in `Setup.scripts`."""
+    if spec["kind"] == "deno":
+        return [spec["name"] + end for end in deno.FILES]
+    if spec["kind"] == "shell" or spec["kind"] == "python":
+        return [spec["name"]]
+    return []

@@ -1,197 +1,213 @@
-"""Turns a fork of the fork server into a confined guest."""
+"""The order in which a sandbox loses its privileges, for every back end on Linux.
+
+It happens in two stages:
+
+1. The guest, which is the sandbox's first process of ours, confines itself with one of `native`,
+   `landlock_only`, `wrapped`, `gvisor`, `vm` and `e2b`. No job exists yet.
+2. For each job the guest forks, and the child runs `worker.begin`. That joins the cgroup, starts
+   a session, enters the job's own Landlock domain if it has one, closes descriptors, sets the
+   rlimits, and then calls `job`, `landlock_job` or `filtered_job`. Seccomp comes in this stage
+   because the guest itself needs calls that the filters refuse.
+
+The order within each sequence matters. Any step that fails raises, and then no job starts. The
+longer steps are in `confine_steps`, and the kernel calls in `linux.privilege`.
+
+gVisor and the monitor of a virtual machine are themselves confined on the host, by
+`backends.gvisor.shim.start` and `backends.vm.supervisor.confine`.
+"""
 
 from __future__ import annotations
 
 import _socket
-import marshal
 import os
-import struct
-import sys
-from functools import partial
-from typing import Any, Callable, NoReturn  # noqa: UP035
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
-from ringfence.guest import HOSTNAME, programs, wire, worker
-from ringfence.guest.agent import Agent
-from ringfence.guest.descriptors import close_from
-from ringfence.guest.observer import Observer
-from ringfence.guest.python import script
+from ringfence.guest import confine_steps as steps
+from ringfence.guest import inspection, wire
+from ringfence.guest.descriptors import open_own_io
 from ringfence.guest.signals import signal
-from ringfence.guest.worker import Become, Setup
 from ringfence.linux import calls, labels, landlock, listeners, notify, privilege
-from ringfence.linux.mounts import Builder, Mount
 
-_SUPERVISOR = "ringfence.guest.supervisor.serving"
-_NAMESPACES = calls.CLONE_NEWIPC | calls.CLONE_NEWUTS | calls.CLONE_NEWCGROUP
+if TYPE_CHECKING:
+    from ringfence.plan import spec
 
-
-def start_guest(
-    fds: list[int], fork: Callable[[], int], start_runsc: Callable[..., NoReturn]
-) -> NoReturn:
-    """`fds` are the channel, a file with the plan, the cgroup entries, and those named below."""
-    channel = fds[0]
-    try:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        plan = marshal.loads(os.pread(fds[1], os.fstat(fds[1]).st_size, 0))
-        cgroups, others = fds[2 : 2 + plan["cgroups"]], fds[2 + plan["cgroups"] :]
-        scratch, expected, borrowed = marshal.loads(os.read(channel, 65536))
-        names = ["their mounts", "their scratch"] * bool(borrowed) + ["template"]
-        given = dict(zip(names, others))  # noqa: B905
-        if "runsc" in plan:
-            start_runsc(plan, given, scratch, borrowed, channel, cgroups, expected)
-        if plan.get("supervisor"):
-            script.import_late(_SUPERVISOR).load(plan["supervisor"])
-        if plan.get("python"):
-            sys.meta_path.clear()  # The root will be an image's, and no module may come from it.
-        handles, workspace, io = _confine(plan, given, scratch, borrowed)
-        serve(plan, channel, handles, workspace, io, cgroups, fork, expected)
-    except Become:
-        raise
-    except BaseException as error:
-        refuse(channel, error)
+_NATIVE_NAMESPACES = calls.CLONE_NEWIPC | calls.CLONE_NEWUTS | calls.CLONE_NEWCGROUP
+_VM_NAMESPACES = calls.CLONE_NEWNS | calls.CLONE_NEWIPC | calls.CLONE_NEWCGROUP
+_CAP_SETPCAP = 8
 
 
-def serve(
-    plan: dict[str, Any],
-    channel: int,
-    handles: list[tuple[str, int]],
-    workspace: int,
-    io: int,
-    cgroups: list[int],
-    fork: Callable[[], int],
-    expected: str,
-) -> NoReturn:
-    """Be the guest behind a wall of namespaces that now stands."""
-    close_all_but([channel, workspace, io, *cgroups, *(fd for _, fd in handles)])
-    ready = setup(plan, workspace, io, cgroups, fork)  # The host may use the private layer at once.
-    announce(channel, handles)
-    Agent(ready, channel, expected).serve()
+class Confined(NamedTuple):
+    """The descriptors that a guest opened while it still had the privilege to."""
+
+    handles: steps.Handles  # for the host, or for the tunnel if descriptors can't reach the host
+    workspace: int  # see `worker.Setup`
+    io: int
 
 
-def setup(
-    plan: dict[str, Any], workspace: int, io: int, cgroups: list[int], fork: Callable[[], int]
-) -> Setup:
-    observer = _listener(plan)
-    return Setup(
-        env=plan["env"],
-        cwd=plan["cwd"],
-        scripts=plan["scripts"],
-        workspace=workspace,
-        io=io,
-        cgroups=cgroups,
-        rlimits=plan["rlimits"],
-        seal=partial(_seal_worker, plan, observer),
-        observer=observer,
-        allow_only=programs.allow_only if plan["landlock"] else None,
-        fork=fork,
-        python=plan.get("python", ()),
-    )
+# Stage 1: the guest.
 
 
-def _listener(plan: dict[str, Any]) -> worker.Observer | None:
-    """Who answers the calls that seccomp hands over, if it hands over any."""
-    if own := plan.get("supervisor"):
-        serving = script.import_late(_SUPERVISOR)
-        supervisor: worker.Observer = serving.Supervisor(own, serving.View.revive(own["view"]))
-        return supervisor
-    return Observer(plan["observed"]) if plan["observed"] else None
-
-
-def refuse(channel: int, error: BaseException) -> NoReturn:
-    try:
-        text = error.strerror if isinstance(error, OSError) and not error.filename else error
-        os.write(channel, wire.frame(wire.FAILED, 0, os.fsencode(f"{text}")))
-    finally:
-        os._exit(1)
-
-
-def build_root(
-    plan: dict[str, Any], given: dict[str, int], scratch: str, borrowed: dict[str, str], proc: int
-) -> tuple[list[tuple[str, int]], int, int]:
-    """Enter the sandbox's mounts. Returns the host's handles, the workspace and scratch space."""
-    handles = [("pid", calls.pidfd_open(1))]
-    mounts = Builder(plan["host_user"])
-    if "template" not in given:
-        mounts.build_template([Mount(*step) for step in marshal.loads(plan["template"])])
-        given["template"] = os.open("ns/mnt", os.O_RDONLY, dir_fd=proc)
-        handles.append(("template", given["template"]))
-    if borrowed:
-        calls.setns(given["their mounts"], calls.CLONE_NEWNS)
-        mounts.borrow(given["their scratch"], borrowed)
-    calls.setns(given["template"], calls.CLONE_NEWNS)
-    calls.unshare(calls.CLONE_NEWNS)
-    mounts.add_fresh([Mount(*step) for step in plan["mounts"]], scratch, plan["tmpfs"])
-    seeds = plan["seed"] and not borrowed
-    workspace = mounts.open_scratch(plan["seed"]) if seeds else os.open(plan["cwd"], os.O_PATH)
-    if plan["lends"]:
-        handles.append(("mounts", os.open("ns/mnt", os.O_RDONLY, dir_fd=proc)))
-    return handles, workspace, mounts.scratch
-
-
-def _confine(
-    plan: dict[str, Any], given: dict[str, int], scratch: str, borrowed: dict[str, str]
-) -> tuple[list[tuple[str, int]], int, int]:
-    """The wall, in order. Returns the host's handles, and the guest's `workspace` and `io`."""
-    user, own_network = plan["host_user"], plan["network"] != "host"
+def native(plan: spec.NativeSpec, request: steps.BoxRequest) -> Confined:
+    """Starts as pid 1 of a new pid namespace, with every capability over its namespaces."""
+    own_network = plan["network"] != "host"
     proc = os.open("/proc/self", os.O_PATH)
-    handles, workspace, scratch_space = build_root(plan, given, scratch, borrowed, proc)
-    if user:
-        privilege.become(*user)
-    privilege.enter_user_namespace(
-        plan["user"], proc, _NAMESPACES | calls.CLONE_NEWNET * own_network
-    )
-    calls.check(calls.libc.sethostname(HOSTNAME.encode(), len(HOSTNAME)), "sethostname")
-    sockets = [listeners.open_resolver()] if own_network else []
-    sockets += listeners.open_listeners(*plan["ports"]) if plan["network"] == "proxy" else []
-    handles += [("network", fd) for fd in sockets]
-    handles += [("tools", listeners.open_local(plan["tools"]))] if plan["tools"] else []
-    handles += [("proc", os.open("/proc", os.O_RDONLY)), ("scratch", scratch_space)]
-    try:
-        io = os.open("io", os.O_RDONLY, dir_fd=proc)  # It is root's once we aren't dumpable.
-    except FileNotFoundError:
-        io = os.open("/dev/null", os.O_RDONLY)
+    handles, workspace, scratch = steps.enter_root(plan, request, proc)
+    if plan["host_user"]:
+        privilege.become(*plan["host_user"])
+    namespaces = _NATIVE_NAMESPACES | calls.CLONE_NEWNET * own_network
+    privilege.enter_user_namespace(plan["user"], proc, namespaces)
+    steps.set_hostname()
+    handles += steps.open_sockets(plan, own_network)
+    handles += [("proc", os.open("/proc", os.O_RDONLY)), ("scratch", scratch)]
+    io = steps.open_io(proc)
     calls.prctl(calls.PR_SET_DUMPABLE, 0)
     os.chdir("/")
     if plan["no_new_privileges"]:
         calls.prctl(calls.PR_SET_NO_NEW_PRIVS, 1)
     if plan["landlock"]:
         landlock.restrict(plan["landlock"], plan["rules"])
-    if not plan["drop_capabilities"]:
+    if plan["drop_capabilities"]:
+        privilege.empty_bounding_set()
+        if plan["no_new_privileges"]:  # If not, seccomp needs a capability, which `job` drops.
+            privilege.drop_capabilities()
+    else:
         privilege.keep_capabilities()
-        return handles, workspace, io
-    privilege.empty_bounding_set()
-    # Without no_new_privs, installing seccomp takes a capability, which the worker then drops.
-    if plan["no_new_privileges"]:
+    return Confined(handles, workspace, io)
+
+
+def landlock_only(plan: spec.LandlockSpec, open_rulesets: Callable[[], list[int]]) -> list[int]:
+    """Starts as the caller's user, in the caller's namespaces.
+
+    Returns the rulesets: the guest's, which it has entered, and the narrower one for its jobs.
+    """
+    if held := privilege.capabilities():
+        if held >> _CAP_SETPCAP & 1:  # If not, no_new_privs makes the bounding set harmless.
+            privilege.empty_bounding_set()
+        if plan["host_user"]:
+            privilege.become(*plan["host_user"])
         privilege.drop_capabilities()
-    return handles, workspace, io
+    calls.prctl(calls.PR_SET_NO_NEW_PRIVS, 1)
+    calls.prctl(calls.PR_SET_DUMPABLE, 0)
+    rulesets = open_rulesets()
+    landlock.enter(rulesets[0])
+    return rulesets
 
 
-def _seal_worker(plan: dict[str, Any], observer: worker.Observer | None, outbox: int) -> None:
-    for field, label in plan.get("labels", ()):
+def wrapped(plan: spec.WrappedSpec, shim: _socket.socket, listen: steps.Listen) -> Confined:
+    """Starts in the namespaces of bubblewrap, firejail or a local container engine.
+
+    That program has dropped the capabilities and set no_new_privs, which is checked here.
+    `listen` opens the network's sockets, if the shim couldn't.
+    """
+    inspection.check_namespaces(plan["outside"])
+    init, proc = calls.pidfd_open(1), os.open("/proc/self", os.O_PATH)
+    from_shim = steps.let_shim_finish(shim, init, proc)
+    inspection.check_isolation(plan, proc)
+    workspace = dict(from_shim).get("workspace") or os.open(plan["cwd"], os.O_PATH)
+    handles = steps.open_wrapped_handles(plan, init, from_shim, listen)
+    os.chdir("/")
+    io = open_own_io()
+    if plan["makes_user_namespace"]:
+        nested_user_namespace(proc, (os.getuid(), os.getgid()))
+    calls.prctl(calls.PR_SET_DUMPABLE, 0)
+    if plan["landlock"]:
+        landlock.restrict(plan["landlock"], steps.rules_that_exist(plan["rules"]))
+    steps.act_as_init(plan)
+    return Confined(handles, workspace, io)
+
+
+def nested_user_namespace(proc: int, ids: spec.Ids) -> None:
+    """Makes RLIMIT_NPROC count only this sandbox, or turns a rootless engine's root into `ids`."""
+    steps.enter_nested_user_namespace(proc, ids)
+    privilege.empty_bounding_set()
+    privilege.drop_capabilities()
+
+
+def gvisor(plan: spec.GvisorGuestSpec) -> Confined:
+    """Starts as root and pid 1 on gVisor's kernel. runsc has set no_new_privs."""
+    workspace = steps.detach_workspace(plan)
+    handles = [("network", fd) for fd in listeners.open_emulated(plan["network"], *plan["ports"])]
+    handles += steps.open_tool_socket(plan)
+    io = os.open("/proc/self/io", os.O_RDONLY)
+    steps.close_gvisor_devices()
+    steps.enter_gvisor_user_namespace(*plan["user"])
+    privilege.empty_bounding_set()
+    privilege.drop_capabilities()
+    calls.prctl(calls.PR_SET_DUMPABLE, 0)
+    return Confined(handles, workspace, io)
+
+
+def vm(plan: spec.MachineSpec, root: str) -> Confined:
+    """Starts as root in a virtual machine, as pid 1 of a new pid namespace.
+
+    This gives accurate limits and errors. The host's safety doesn't rest on it.
+    """
+    calls.unshare(_VM_NAMESPACES)
+    workspace = steps.enter_vm_root(plan, root)
+    handles = [("network", fd) for fd in listeners.open_all(plan["network"], *plan["ports"])]
+    io = open_own_io()
+    privilege.empty_bounding_set()
+    privilege.become(*plan["user"])
+    privilege.drop_capabilities()
+    handles += steps.open_tool_socket(plan)
+    calls.prctl(calls.PR_SET_DUMPABLE, 0)
+    calls.prctl(calls.PR_SET_NO_NEW_PRIVS, 1)
+    landlock.restrict(landlock.abi(), plan["rules"])
+    return Confined(handles, workspace, io)
+
+
+def e2b() -> None:
+    """Starts as an ordinary user, who may have sudo, in a sandbox that the service isolates.
+
+    `remote.prepare` then makes the guest non-dumpable. It does the same in a container on another
+    machine, where the engine has done the rest and `inspection.check_isolation` has confirmed it.
+    """
+    calls.prctl(calls.PR_SET_NO_NEW_PRIVS, 1)
+    privilege.drop_capabilities()
+
+
+# Stage 2: each job. `outbox` takes a seccomp listener to the guest.
+
+
+def job(
+    plan: spec.IsolatedSpec,
+    security_labels: Sequence[tuple[str, str]],
+    has_listener: bool,
+    outbox: int,
+) -> None:
+    """After `native`, `wrapped` or `vm`."""
+    for field, label in security_labels:
         labels.take(field, label)
-    if observer:
+    if has_listener:
         notify.enrol(plan["seccomp"][0], outbox)
-    for program in plan["seccomp"][bool(observer) :]:
+    for program in plan["seccomp"][has_listener:]:
         privilege.filter_calls(program)
     if plan["drop_capabilities"] and not plan["no_new_privileges"]:
         privilege.drop_capabilities()
     privilege.become_traceable()
 
 
-def close_all_but(kept: list[int]) -> None:
-    start = 3
-    for fd in sorted(kept):
-        if start < fd:
-            os.closerange(start, fd)
-        start = fd + 1
-    close_from(start)
+def landlock_job(programs: Sequence[bytes], role: bytes, outbox: int) -> None:
+    """After `landlock_only`. `role` tells the supervisor which rules the job is under."""
+    calls.prctl(calls.PR_SET_DUMPABLE, 1)
+    calls.prctl(calls.PR_SET_PDEATHSIG, signal.SIGKILL)
+    notify.enrol(programs[0], outbox, role)
+    for program in programs[1:]:
+        privilege.filter_calls(program)
 
 
-def announce(channel: int, handles: list[tuple[str, int]], kind: int = wire.READY) -> None:
-    """Tell the host that the wall stands, and give it the means to watch and end the sandbox."""
-    names, fds = zip(*handles)  # noqa: B905
-    connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, channel)
-    rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))
-    connection.sendmsg([wire.frame(kind, 0, " ".join(names).encode())], [rights])
-    connection.detach()
-    for fd in fds:
-        os.close(fd)
+def filtered_job(programs: Sequence[bytes], outbox: int) -> None:
+    """After `gvisor` or `e2b`, or in a container on another machine. There is no listener."""
+    for program in programs:
+        privilege.filter_calls(program)
+    privilege.become_traceable()
+
+
+# TEMPORARY, until backends/vm/init.py calls `startup.refuse`.
+def refuse(channel: int, error: BaseException) -> NoReturn:
+    try:
+        text = error.strerror if isinstance(error, OSError) and not error.filename else error
+        os.write(channel, wire.frame(wire.FAILED, 0, os.fsencode(f"{text}")))
+    finally:
+        os._exit(1)

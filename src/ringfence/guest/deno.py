@@ -7,7 +7,10 @@ looking for one in the workspace.
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import DenoJob
 
 CONFIG, PRELOAD = ".json", ".preload.mjs"  # added to the script's name
 FILES = ("", CONFIG, PRELOAD)
@@ -16,7 +19,7 @@ _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456
 
 
 def plan(
-    spec: dict[str, Any], script: str, workspace: str, own: dict[str, str]
+    spec: DenoJob, script: str, workspace: str, own: dict[str, str]
 ) -> tuple[list[str], dict[str, str], dict[str, bytes]]:
     """The command, more variables, and files to save. `own` are the sandbox's own variables."""
     folder = os.path.dirname(script)
@@ -58,7 +61,7 @@ def _allow(scopes: dict[str, Any], more: list[str]) -> None:
     """Deno's verdicts depend on the order of nested paths, so it gets two levels at most."""
     allowed = {*scopes["allow"], *more}
     around = {folder for path in allowed for folder in _parents(path)}
-    # One with something allowed inside, such as the sandbox's own folders, is the outer wall's.
+    # A denied folder with something allowed inside it is left to the back end to enforce.
     denied = {path for path in scopes.pop("deny", ()) if path not in around}
     for verdict, paths in (("allow", allowed), ("deny", denied)):
         if outermost := sorted(path for path in paths if paths.isdisjoint(_parents(path))):

@@ -1,6 +1,7 @@
-"""A guest that is started as a plain subprocess, with its channel as standard input.
+"""The guest of `basic`, `none` and `seatbelt`: a plain subprocess, whose channel is standard input.
 
-After its name come `serve` and the path of a plan, or `describe` and the modules to preload.
+Its arguments are `serve` and the path of a plan, or `describe` and the modules to preload. With
+`describe` it only prints where this interpreter's files are, for `backends.interpreter`.
 """
 
 from __future__ import annotations
@@ -10,9 +11,8 @@ import marshal
 import os
 import resource
 import select
-import struct
 import sys
-from typing import Any, Callable, NoReturn  # noqa: UP035
+from typing import TYPE_CHECKING, Callable, NoReturn  # noqa: UP035
 
 from ringfence.guest import tree, wire
 from ringfence.guest.agent import Agent
@@ -21,6 +21,10 @@ from ringfence.guest.python import preload as preloading
 from ringfence.guest.python import script
 from ringfence.guest.signals import signal
 from ringfence.guest.worker import Become, Setup
+from ringfence.linux import passing
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import DirectSpec
 
 _BACKLOG = 256
 _MOST_FILES_ON_MACOS = 10240
@@ -32,16 +36,21 @@ def main() -> Callable[[], NoReturn]:
         _describe(sys.argv[3:])
     close_from(3)
     with open(sys.argv[3], "rb") as file:
-        plan = marshal.load(file)
+        plan: DirectSpec = marshal.load(file)
     if plan["stack"] is not None:
         preloading.match_stack(plan["stack"])
     # The host hears of our end when the last copy of standard output is closed.
     channel, _ = os.dup(0), os.dup(1)
     preloading.silence()
     try:
-        _shed_callers_state()
+        _reset_inherited_state()
         if sys.platform == "linux":
-            _restrict_and_keep(plan, channel)
+            _fork_under_watcher(plan, channel)
+        elif sys.platform == "darwin":
+            from ringfence.platform import darwin_processes
+
+            darwin_processes.family().mark = plan["mark"]
+            tree.table = darwin_processes
         _serve(plan, channel)
     except Become as worker:
         return worker.job
@@ -63,7 +72,7 @@ def _describe(preload: list[str]) -> NoReturn:
     os._exit(0)
 
 
-def _shed_callers_state() -> None:
+def _reset_inherited_state() -> None:
     os.chdir("/")
     os.umask(0o022)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -75,8 +84,8 @@ def _shed_callers_state() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
-def _restrict_and_keep(plan: dict[str, Any], channel: int) -> None:
-    """Leave a keeper behind, which ends every process even if a job kills or stops the guest."""
+def _fork_under_watcher(plan: DirectSpec, channel: int) -> None:
+    """Return in a child. The parent ends every process, even if a job kills or stops the guest."""
     from ringfence.linux import calls
 
     if plan["no_new_privileges"]:
@@ -96,13 +105,9 @@ def _restrict_and_keep(plan: dict[str, Any], channel: int) -> None:
     os._exit(0)
 
 
-def _serve(plan: dict[str, Any], channel: int) -> NoReturn:
+def _serve(plan: DirectSpec, channel: int) -> NoReturn:
     if problem := preloading.import_modules(plan["preload"]):
         raise ImportError(f"can't preload {problem}")
-    if plan.get("mark"):
-        from ringfence.platform import darwin_processes
-
-        darwin_processes.family().mark = plan["mark"]
     setup = Setup(
         env=plan["env"],
         cwd=plan["cwd"],
@@ -111,7 +116,7 @@ def _serve(plan: dict[str, Any], channel: int) -> NoReturn:
         io=open_own_io(),
         cgroups=[],
         rlimits=plan["rlimits"],
-        seal=lambda outbox: None,
+        restrict=lambda outbox: None,
         observer=None,
         allow_only=None,
         fork=os.fork,
@@ -132,10 +137,7 @@ def _listen(path: str) -> int:
 
 
 def _announce(channel: int, tools: list[int]) -> None:
-    connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, channel)
-    rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", fd)) for fd in tools]
-    connection.sendmsg([wire.frame(wire.READY, 0, b"%d" % os.getpid())], rights)
-    connection.detach()
-    # macOS may collect a socket that is in the post and open nowhere.
+    passing.send_fds(channel, wire.frame(wire.READY, 0, b"%d" % os.getpid()), tools)
+    # macOS may collect a socket that is in flight and open in no process.
     for fd in tools if sys.platform != "darwin" else ():
         os.close(fd)

@@ -1,8 +1,10 @@
-"""The fork server: a warm interpreter that forks sandboxes, and never sees what they run.
+"""The fork server: a warm interpreter that forks guests, and never sees what they run.
 
-When it ends, with its caller, they all do: it is pid 1 of a namespace that holds them, or else it
-adopts their orphans and ends them itself. Its standard input is a socket: its settings, then one
-message for each sandbox, which carries that sandbox's channel.
+Its standard input is a socket. The first message holds its settings, and each later one asks for
+a guest and carries that guest's descriptors.
+
+It ends with its caller, and every sandbox ends with it. For `native` it is pid 1 of a namespace
+that holds them all. For `landlock` it adopts their orphans and kills them itself.
 """
 
 from __future__ import annotations
@@ -12,20 +14,21 @@ import marshal
 import os
 import resource
 import select
-import struct
-from typing import Any, Callable, NoReturn  # noqa: UP035
+from typing import TYPE_CHECKING, Callable, NoReturn  # noqa: UP035
 
-from ringfence.backends.gvisor import shim
-from ringfence.guest import confine, tree, wire
+from ringfence.guest import native_guest, tree, wire
 from ringfence.guest.descriptors import close_from
 from ringfence.guest.python import preload as preloading
 from ringfence.guest.python import script
 from ringfence.guest.signals import signal
 from ringfence.guest.worker import Become
-from ringfence.linux import calls, privilege
+from ringfence.linux import calls, passing, privilege
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import ForkServerSettings
 
 MAX_DESCRIPTORS = 16
-# By message, the modules that its guest needs. Most callers need none, and each would slow a fork.
+# By request, the supervisor's modules to import first. Most need none, and each would slow a fork.
 _IMPORTS = {b"s": ("serving",), b"p": ("serving", "private")}
 
 
@@ -38,10 +41,12 @@ def main() -> Callable[[], NoReturn]:
         caller = calls.pidfd_open(settings["caller"])
         _reset()
         parent = (
-            _Commons() if settings["kind"] == "landlock" else _Namespaces(settings["privileged"])
+            _LandlockParent()
+            if settings["kind"] == "landlock"
+            else _NativeParent(settings["privileged"])
         )
         _warm_up(settings["preload"], control)
-        parent.open()
+        parent.watch_children()
         control.send(marshal.dumps(("ready", preloading.describe())))
     except OSError as error:
         control.send(marshal.dumps(("host", str(error))))
@@ -56,13 +61,13 @@ def main() -> Callable[[], NoReturn]:
         return worker.job
 
 
-def _await_settings(control: _socket.socket) -> dict[str, Any]:
-    """They come last, so that a caller can start us before it knows its policy."""
+def _await_settings(control: _socket.socket) -> ForkServerSettings:
+    """Imports come first, so that a caller can start the server before it knows its policy."""
     preloading.import_common()
-    # They stay in the socket until no exec can follow.
+    # `match_stack` may exec this program again, so the settings stay in the socket until then.
     if not (message := control.recv(1 << 18, _socket.MSG_PEEK)):
         os._exit(0)
-    settings: dict[str, Any] = marshal.loads(message)
+    settings: ForkServerSettings = marshal.loads(message)
     preloading.match_stack(settings["stack"])
     control.recv(1)
     return settings
@@ -76,8 +81,8 @@ def _reset() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
 
 
-class _Namespaces:
-    """Where `native` guests are born, each as pid 1."""
+class _NativeParent:
+    """Forks `native` guests, each as pid 1 of a new pid namespace. The kernel reaps them."""
 
     wakeups = -1
 
@@ -94,11 +99,11 @@ class _Namespaces:
             os._exit(0)
         calls.prctl(calls.PR_SET_PDEATHSIG, signal.SIGKILL)
 
-    def open(self) -> None:
+    def watch_children(self) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         self._own_pids = os.open("/proc/self/ns/pid", os.O_RDONLY)
 
-    def bear(self, fds: list[int], fork: Callable[[], int]) -> None:
+    def fork_guest(self, fds: list[int], fork: Callable[[], int]) -> None:
         pid = -1
         try:
             calls.unshare(calls.CLONE_NEWPID)
@@ -107,36 +112,36 @@ class _Namespaces:
             if pid:
                 calls.setns(self._own_pids, calls.CLONE_NEWPID)
         if not pid:
-            confine.start_guest(fds, fork, shim.start)
+            native_guest.start(fds, fork)
 
-    def tend(self) -> None:
+    def reap(self) -> None:
         pass
 
 
-class _Commons:
-    """Where `landlock` guests are born, among the host's processes."""
+class _LandlockParent:
+    """Forks `landlock` guests, in the host's pid namespace, and is their subreaper."""
 
     def __init__(self) -> None:
-        from ringfence.guest import confine_landlock
+        from ringfence.guest import landlock_guest
 
-        self._enclose = confine_landlock
+        self._landlock_guest = landlock_guest
         self._guests: set[int] = set()
         calls.prctl(calls.PR_SET_CHILD_SUBREAPER, 1)
-        confine_landlock.check_host()
+        landlock_guest.check_host()
 
-    def open(self) -> None:
+    def watch_children(self) -> None:
         self.wakeups, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
 
-    def bear(self, fds: list[int], fork: Callable[[], int]) -> None:
+    def fork_guest(self, fds: list[int], fork: Callable[[], int]) -> None:
         if not (pid := fork()):
-            self._enclose.start_guest(fds, fork)
+            self._landlock_guest.start(fds, fork)
         self._guests.add(pid)
 
-    def tend(self) -> None:
+    def reap(self) -> None:
         os.read(self.wakeups, 4096)
-        self._enclose.end_strays(self._guests)
+        self._landlock_guest.end_orphans(self._guests)
 
 
 def _warm_up(preload: list[str], control: _socket.socket) -> None:
@@ -145,7 +150,7 @@ def _warm_up(preload: list[str], control: _socket.socket) -> None:
         os._exit(1)
     del os.environ["LD_BIND_NOW"]
     preloading.silence()
-    # An init gets only the signals that it handles, so this makes the guest deaf to them.
+    # Pid 1 gets only the signals that it handles, so after this no job can interrupt the guest.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
@@ -154,25 +159,26 @@ def _bare_fork() -> int:
 
 
 def _serve(
-    control: _socket.socket, caller: int, parent: _Namespaces | _Commons, fork: Callable[[], int]
+    control: _socket.socket,
+    caller: int,
+    parent: _NativeParent | _LandlockParent,
+    fork: Callable[[], int],
 ) -> NoReturn:
     poll = select.poll()
     for fd in (control.fileno(), caller, parent.wakeups):
         if fd >= 0:
             poll.register(fd, select.POLLIN)
-    space = _socket.CMSG_SPACE(4 * MAX_DESCRIPTORS)
     while caller not in (ready := dict(poll.poll())):
         if parent.wakeups in ready:
-            parent.tend()
+            parent.reap()
             continue
-        message, extras, _, _ = control.recvmsg(1, space)
+        message, fds, _ = passing.receive_fds(control, 1, MAX_DESCRIPTORS)
         if not message:
             break
-        fds = [fd for *_, data in extras for (fd,) in struct.iter_unpack("i", data)]
         try:
             for name in _IMPORTS.get(message, ()):
                 script.import_late(f"ringfence.guest.supervisor.{name}")
-            parent.bear(fds, fork)
+            parent.fork_guest(fds, fork)
         except OSError as error:
             _refuse(fds, error)
         for fd in fds:

@@ -14,7 +14,7 @@ _FEW_ENDED = 256
 class Job:
     def __init__(self, tag: int, pid: int, streams: Streams) -> None:
         self.number = 0  # the host's name for it; 0 until it starts and after it ends
-        self.tag = tag
+        self.tag = tag  # the guest's name for it, which all its processes carry
         self.pid = pid
         self.streams = streams
         self.credit = wire.WINDOW
@@ -29,7 +29,7 @@ class Job:
 
 
 class Ledger:
-    """`io` is the guest's own /proc/self/io."""
+    """Accounts for the jobs' CPU time. `io` is the guest's own /proc/self/io."""
 
     def __init__(self, io: int) -> None:
         self.reaped_cpu: dict[int, float] = {}  # by tag
@@ -38,23 +38,25 @@ class Ledger:
         self._prune_at = _FEW_ENDED
 
     def cpu(self) -> dict[int, float]:
-        used = {} if tree.is_empty() else tree.cpu_by_tag()
+        used = {} if tree.table.is_empty() else tree.cpu_by_tag()
         for tag, seconds in self.reaped_cpu.items():
             used[tag] = used.get(tag, 0.0) + seconds
         return used
 
     def ending(self, job: Job, status: int) -> bytes:
+        """The payload of the job's EXIT frame."""
         used = self.reaped_cpu if job.last and job.alone else self.cpu()
         own = used.get(job.tag, 0.0)
         others = sum(used.values()) - own - sum(job.cpu_before.values())
         written = resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock * 512
-        started = abs(tree.last_pid() - job.pid) + 1 if status else 0
+        started = abs(tree.table.last_pid() - job.pid) + 1 if status else 0
         others = -1 if job.alone else max(0, others)
         counters = os.pread(self._io, 256, 0).split() if status and self._io >= 0 else []
         output = int(counters[3]) if counters else 0  # wchar
         return wire.ENDING.pack(status, own, others, job.peak, written, started, output)
 
     def measure(self, job: Job) -> bytes:
+        """The payload of a MEASURED frame, for a job that still runs."""
         if not job.turn_began:
             return self.ending(job, 0)
         others = tree.cpu_of_others(job.tag, job.pid, job.turn_began)
@@ -62,7 +64,8 @@ class Ledger:
         return wire.ENDING.pack(0, 0, others, 0, 0, 0, 0)
 
     def retire(self, number: int, tag: int) -> None:
-        if tree.is_empty():
+        """Remember a job that has ended, for as long as it may have left a process."""
+        if tree.table.is_empty():
             self.reaped_cpu.clear()
             return self._ended.clear()
         self._ended[number] = tag

@@ -1,10 +1,10 @@
-"""Which processes are the sandbox's, and which job's, on Linux.
+"""Which processes are the sandbox's, and which job's, on Linux. Runs in the guest.
 
-A guest that is pid 1 has a /proc of its own. Any other adopts its orphans, so they are its
-descendants.
+A guest that is pid 1 has a /proc of its own. Any other is a subreaper, so the sandbox's processes
+are its descendants.
 
-Each job carries its number in RLIMIT_LOCKS, a limit that the kernel no longer uses. Children
-inherit it through setsid, double forks and exec, and seccomp refuses to change it.
+Each job carries its tag in RLIMIT_LOCKS, a limit that the kernel no longer uses. Children inherit
+it through setsid, double forks and exec, and seccomp refuses to change it.
 """
 
 from __future__ import annotations
@@ -13,11 +13,9 @@ import contextlib
 import os
 import resource
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from ringfence.guest.signals import signal
-
-_TICKS = os.sysconf("SC_CLK_TCK")
+from ringfence.linux import proc
 
 tag_limit = 10
 """RLIMIT_LOCKS, unless this guest may itself be a job, for which that one is taken."""
@@ -25,13 +23,6 @@ tag_limit = 10
 tracer: Callable[[os.waitid_result], bool] | None = None
 """Set once the guest traces a process. It takes the events that are not a child's end."""
 _MOST_EVENTS = 64
-
-
-class Status(NamedTuple):
-    parent: int
-    runs: bool
-    threads: int
-    cpu_time: float  # with that of the children that it has waited for
 
 
 def mark(tag: int) -> None:
@@ -60,6 +51,7 @@ def is_empty() -> bool:
 
 
 def last_pid() -> int:
+    """The pid that was handed out last."""
     fd = os.open("/proc/loadavg", os.O_RDONLY)
     try:
         return int(os.read(fd, 256).split()[-1])
@@ -84,14 +76,14 @@ def _ended_child(flags: int) -> os.waitid_result | None:
         if not tracer(found):
             break
         if (taken := taken + 1) >= _MOST_EVENTS and flags & os.WNOHANG:
-            os.kill(os.getpid(), signal.SIGCHLD)  # The guest's other work has its turn first.
+            os.kill(os.getpid(), signal.SIGCHLD)  # The guest's other work goes first.
             return None
     return found
 
 
 def reap_threads(pid: int) -> None:
     """A traced thread that has ended counts as running until its tracer has waited for it."""
-    for thread in map(int, threads(pid) if tracer else ()):
+    for thread in proc.threads(pid) if tracer else ():
         if thread != pid:
             with contextlib.suppress(ChildProcessError):
                 os.waitid(os.P_PID, thread, os.WEXITED | os.WNOHANG)
@@ -106,34 +98,22 @@ def members() -> Iterator[int]:
 
 def descendants(root: int) -> Iterator[int]:
     """Parents first. A process's children are listed only after it has been yielded."""
-    pending = children(root)
+    pending = proc.children(root)
     while pending:
         yield (pid := pending.pop())
-        pending += children(pid)
+        pending += proc.children(pid)
 
 
-def children(pid: int) -> list[int]:
-    return [
-        int(child)
-        for thread in threads(pid)
-        for child in read(f"/proc/{pid}/task/{thread}/children").split()
-    ]
+def status(pid: int) -> proc.Stat | None:
+    return proc.stat(pid)
 
 
+# TEMPORARY, until the supervisor uses linux.proc.
 def threads(pid: int) -> list[str]:
     try:
         return os.listdir(f"/proc/{pid}/task")
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return []
-
-
-def status(pid: int) -> Status | None:
-    if not (fields := read(f"/proc/{pid}/stat").rpartition(b")")[2].split()):
-        return None
-    count = int(fields[17])
-    # A process whose first thread has ended looks like a zombie while the others run.
-    runs = fields[0] != b"Z" or count > 1
-    return Status(int(fields[1]), runs, count, sum(map(int, fields[11:15])) / _TICKS)
 
 
 def read(path: str) -> bytes:

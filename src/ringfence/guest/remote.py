@@ -1,64 +1,81 @@
-"""A guest on another machine. Orders come by standard input, and all it says goes by its output."""
+"""A guest on another machine. Its channel is its standard input and standard output."""
 
 from __future__ import annotations
 
 import os
 import resource
-from typing import Any, Callable, NoReturn  # noqa: UP035
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, NoReturn
 
-from ringfence.guest import confine, container, wire
+from ringfence.guest import confine, confine_steps, container, startup, wire
 from ringfence.guest.agent import Agent
 from ringfence.guest.descriptors import open_own_io
-from ringfence.guest.python import preload
+from ringfence.guest.python import preload, script
 from ringfence.guest.signals import signal
 from ringfence.guest.streams import write_all
 from ringfence.guest.tunnel import Tunnel
 from ringfence.guest.worker import Become, Setup
-from ringfence.linux import calls, listeners
+from ringfence.linux import calls
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import RemoteSpec
 
 
 class _TwoPipes(Agent):
-    def __init__(self, setup: Setup, specs: int, replies: int, expected: str) -> None:
+    def __init__(self, setup: Setup, requests: int, replies: int, expected: str) -> None:
         self._replies = replies
-        super().__init__(setup, specs, expected)
+        super().__init__(setup, requests, expected)
 
     def _send(self, kind: int, number: int, payload: bytes = b"") -> None:
         write_all(self._replies, wire.frame(kind, number, payload))
 
 
-def serve(plan: dict[str, Any], settle_in: Callable[[], Setup]) -> Callable[[], NoReturn]:
+def serve(plan: RemoteSpec, set_up: Callable[[], Setup]) -> Callable[[], NoReturn]:
     """Returns only in a worker, with the job that it is to run."""
-    specs, replies, _ = map(os.dup, (0, 1, 2))
+    requests, replies, _ = map(os.dup, (0, 1, 2))
     preload.silence()
     try:
-        setup = settle_in()
+        setup = set_up()
         write_all(replies, wire.frame(wire.READY))
-        _TwoPipes(setup, specs, replies, plan["expected"]).serve()
+        _TwoPipes(setup, requests, replies, plan["expected"]).serve()
     except Become as worker:
         return worker.job
     except BaseException as error:
-        confine.refuse(replies, error)
+        startup.refuse(replies, error)
 
 
-def move_in(plan: dict[str, Any], sockets: list[int]) -> Setup:
-    """Lay out the files and get ready for jobs. `sockets` is what `linux.listeners` opened."""
+def prepare(plan: RemoteSpec, sockets: list[int], seccomp: Sequence[bytes]) -> Setup:
+    """Write the sandbox's files and get ready for jobs. `linux.listeners` opened `sockets`."""
     os.makedirs(plan["scripts"])
-    _furnish(plan["texts"], plan["links"])
+    _write_files(plan["texts"], plan["links"])
     container.unpack(plan.pop("contents"), plan["cwd"])
-    tunnel = Tunnel(sockets, listeners.open_local(plan["tools"]) if plan["tools"] else None)
+    tunnel = Tunnel([*(("network", fd) for fd in sockets), *confine_steps.open_tool_socket(plan)])
     io = open_own_io()
     calls.prctl(calls.PR_SET_DUMPABLE, 0)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    if problem := preload.import_modules(plan["preload"]):
-        raise ImportError(f"preload: can't import {problem}")
-    for name in os.environ.keys() - plan["env"].keys():
-        del os.environ[name]
-    plan["rlimits"] = [(getattr(resource, f"RLIMIT_{k}"), v) for k, v in plan["limits"].items()]
-    plan |= {"drop_capabilities": True, "no_new_privileges": True, "landlock": 0, "observed": 0}
-    return container.setup(plan, os.open(plan["cwd"], os.O_PATH), io)._replace(tunnel=tunnel)
+    startup.import_preloads(plan["preload"])
+    startup.keep_only_variables(plan["env"])
+    workspace = os.open(plan["cwd"], os.O_PATH)
+    script.rehearse()
+    script.freeze()
+    return Setup(
+        env=plan["env"],
+        cwd=plan["cwd"],
+        scripts=plan["scripts"],
+        workspace=workspace,
+        io=io,
+        cgroups=[],
+        rlimits=[(getattr(resource, f"RLIMIT_{k}"), v) for k, v in plan["limits"].items()],
+        restrict=partial(container.restrict_job, partial(confine.filtered_job, seccomp)),
+        observer=None,
+        allow_only=None,
+        fork=os.fork,
+        tunnel=tunnel,
+    )
 
 
-def _furnish(texts: dict[str, str], links: dict[str, str]) -> None:
+def _write_files(texts: dict[str, str], links: dict[str, str]) -> None:
     for path in (*texts, *links):
         os.makedirs(os.path.dirname(path), exist_ok=True)
     for path, text in texts.items():

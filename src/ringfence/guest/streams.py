@@ -8,9 +8,13 @@ import errno
 import os
 import sys
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ringfence.guest import wire
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import ProcessOptions
 
 if sys.platform != "win32":  # The file jobs of `wasm` load this module there.
     import fcntl
@@ -24,7 +28,10 @@ _F_SETPIPE_SZ = 1031
 class Streams:
     """The descriptors of one job. `theirs` go to the worker, under the numbers it expects."""
 
-    def __init__(self, spec: dict[str, Any]) -> None:
+    input: int
+    theirs: dict[int, int]
+
+    def __init__(self) -> None:
         self.terminal = -1
         self.outputs: dict[int, int] = {}  # descriptor to frame kind
         self.inbox: list[memoryview] = []
@@ -33,9 +40,9 @@ class Streams:
         self._held = -1  # the job's end of a terminal that nobody types on
         self._offered = 0.0
         self.typed = False
-        self._open(spec)
 
-    def _open(self, spec: dict[str, Any]) -> None:
+    def open(self, spec: ProcessOptions) -> None:
+        """Make the pipes, or the terminal, that `spec` asks for."""
         if spec.get("terminal") is None:
             their_input, self.input = os.pipe()
             self.theirs = {0: their_input, 1: self._output(wire.STDOUT)}
@@ -146,14 +153,17 @@ class Streams:
 
 
 def widen(pipe: int) -> None:
+    """Enlarge a pipe's buffer, where the kernel allows it."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             fcntl.fcntl(pipe, _F_SETPIPE_SZ, wire.MAX_REPLY)
 
 
 class Connection(Streams):
-    def _open(self, spec: dict[str, Any]) -> None:
-        port, connect = spec["port"], spec["connect"]
+    """The streams of a "dial" job. `connect` is `Setup.connect_inside`."""
+
+    def __init__(self, port: int, connect: Callable[[int, int], int] | None) -> None:
+        super().__init__()
         places = [(_socket.AF_INET, "127.0.0.1"), (_socket.AF_INET6, "::1")]
         for family, address in places[:1] if connect else places:
             connection = _socket.socket(family)

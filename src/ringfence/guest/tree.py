@@ -1,27 +1,49 @@
-"""Finds the processes of one job among all those in the sandbox, and ends them."""
+"""Finds the processes of one job among all those in the sandbox, and ends them. Runs in the guest.
+
+A job's processes all carry its tag. A REPL is one job that serves many requests. The processes of
+its present request are those that `repl`, its first process, has started since the pid `after`.
+"""
 
 from __future__ import annotations
 
 import os
-import sys
 import time
 from collections.abc import Iterator
+from typing import Protocol
 
-from ringfence.guest.process_list import Status, reap_threads
+from ringfence.guest import process_list
 from ringfence.guest.signals import signal
 
-if sys.platform == "darwin":
-    from ringfence.platform import darwin_processes as process_list
-elif os.uname().version == "#1 SMP Sun Jan 10 15:06:54 PST 2016":  # gVisor's, in every release
-    from ringfence.backends.gvisor import process_list
-else:
-    from ringfence.guest import process_list  # type: ignore[no-redef]
-
-_POLITE_ROUNDS = 3
+_ROUNDS_BEFORE_STOPPING = 3
 _MOST_ROUNDS = 100
 
-mark, adopt, tag_of = process_list.mark, process_list.adopt, process_list.tag_of
-is_empty, last_pid, reap = process_list.is_empty, process_list.last_pid, process_list.reap
+
+class Status(Protocol):
+    @property
+    def parent(self) -> int: ...
+    @property
+    def is_running(self) -> bool: ...
+    @property
+    def threads(self) -> int: ...
+    @property
+    def cpu_time(self) -> float: ...
+
+
+class ProcessTable(Protocol):
+    """What one kernel tells of the sandbox's processes. `process_list` is Linux's."""
+
+    def mark(self, tag: int) -> None: ...
+    def adopt(self, pid: int, tag: int) -> None: ...
+    def tag_of(self, pid: int) -> int: ...
+    def is_empty(self) -> bool: ...
+    def last_pid(self) -> int: ...
+    def reap(self, flags: int) -> tuple[int, int, int, float, int] | None: ...
+    def members(self) -> Iterator[int]: ...
+    def status(self, pid: int) -> Status | None: ...
+
+
+table: ProcessTable = process_list
+"""A guest on gVisor or macOS replaces it before its first job."""
 
 
 def signal_all(number: int) -> None:
@@ -40,7 +62,7 @@ def _signal_descendants(number: int) -> None:
     for _ in range(_MOST_ROUNDS):
         before = len(done)
         # Each is signalled before its children are listed, so a dying one adds no more.
-        for pid in process_list.members():
+        for pid in table.members():
             if pid not in done:
                 done.add(pid)
                 _send(pid, number)
@@ -58,7 +80,7 @@ def _send(pid: int, number: int) -> bool:
 
 def end_all() -> None:
     """Before the guest leaves: with no pid namespace, nothing else would end its descendants."""
-    while os.getpid() != 1 and not is_empty():
+    while os.getpid() != 1 and not table.is_empty():
         signal_all(signal.SIGKILL)
         try:
             while os.waitpid(-1, os.WNOHANG)[0]:
@@ -72,7 +94,7 @@ def cpu_by_tag() -> dict[int, float]:
     """CPU seconds of the processes that exist, and of the children that they waited for."""
     used: dict[int, float] = {}
     for pid, found in _processes():
-        tag = tag_of(pid)
+        tag = table.tag_of(pid)
         used[tag] = used.get(tag, 0.0) + found.cpu_time
     return used
 
@@ -81,74 +103,74 @@ def largest() -> int:
     """The tag of the job with the most threads."""
     threads = {0: 0}
     for pid, found in _processes():
-        tag = tag_of(pid)
+        tag = table.tag_of(pid)
         threads[tag] = threads.get(tag, 0) + found.threads * (tag > 0)
     return max(threads, key=threads.__getitem__)
 
 
-def cpu_of_others(tag: int, resident: int, after: int) -> float:
-    """CPU seconds of the processes that are neither `resident` nor part of its present turn."""
+def cpu_of_others(tag: int, repl: int, after: int) -> float:
+    """CPU seconds of the processes that are neither `repl` nor part of its present request."""
     processes = dict(_processes())
-    own = {resident, *_select(processes, tag, resident, after)}
+    own = {repl, *_select(processes, tag, repl, after)}
     return sum(found.cpu_time for pid, found in processes.items() if pid not in own)
 
 
-def kill(tag: int, resident: int = 0, after: int = 0) -> None:
+def kill(tag: int, repl: int = 0, after: int = 0) -> None:
     """End every process of one job, and return when none of them runs.
 
-    With `resident`, only those that it has started since the pid `after`.
+    With `repl`, only those that it has started since the pid `after`.
     """
     rounds = 0
     while True:
-        before = last_pid()
+        before = table.last_pid()
         # Where pids are shared with the host, they move for other reasons; look twice instead.
-        if not _kill_those_seen(tag, resident, after) and (
-            last_pid() == before
-            or (os.getpid() != 1 and not _kill_those_seen(tag, resident, after))
+        if not _kill_those_seen(tag, repl, after) and (
+            table.last_pid() == before
+            or (os.getpid() != 1 and not _kill_those_seen(tag, repl, after))
         ):
             break
         rounds += 1
-        if rounds == _POLITE_ROUNDS:
+        if rounds == _ROUNDS_BEFORE_STOPPING:
             # Something forks faster than we look, so hold everything still for a moment.
             signal_all(signal.SIGSTOP)
         os.sched_yield()
-    if rounds >= _POLITE_ROUNDS:
+    if rounds >= _ROUNDS_BEFORE_STOPPING:
         signal_all(signal.SIGCONT)
 
 
-def interrupt(tag: int, resident: int, after: int, number: int = signal.SIGINT) -> None:
-    """Send SIGINT to `resident`, and `number` to what it has started since the pid `after`."""
-    for pid in (resident, *_select(dict(_processes()), tag, resident, after)):
-        _send(pid, signal.SIGINT if pid == resident else number)
+def interrupt(tag: int, repl: int, after: int, number: int = signal.SIGINT) -> None:
+    """Send SIGINT to `repl`, and `number` to what it has started since the pid `after`."""
+    for pid in (repl, *_select(dict(_processes()), tag, repl, after)):
+        _send(pid, signal.SIGINT if pid == repl else number)
 
 
-def _select(processes: dict[int, Status], tag: int, resident: int, after: int) -> list[int]:
-    tagged = [pid for pid in processes if tag_of(pid) == tag]
-    if not resident:
+def _select(processes: dict[int, Status], tag: int, repl: int, after: int) -> list[int]:
+    tagged = [pid for pid in processes if table.tag_of(pid) == tag]
+    if not repl:
         return tagged
-    last = last_pid()
+    last = table.last_pid()
 
-    def is_of_turn(pid: int) -> bool:
+    def is_of_request(pid: int) -> bool:
         # What an older background job starts meanwhile is that job's.
-        while pid not in (resident, 0) and pid in processes:
+        while pid not in (repl, 0) and pid in processes:
             if not (after < pid <= last if after <= last else not last < pid <= after):
                 return False
             pid = processes[pid].parent
         return True
 
-    return [pid for pid in tagged if pid != resident and is_of_turn(pid)]
+    return [pid for pid in tagged if pid != repl and is_of_request(pid)]
 
 
-def _kill_those_seen(tag: int, resident: int, after: int) -> bool:
+def _kill_those_seen(tag: int, repl: int, after: int) -> bool:
     seen, processes = False, dict(_processes())
-    for pid in _select(processes, tag, resident, after):
-        if processes[pid].runs:
+    for pid in _select(processes, tag, repl, after):
+        if processes[pid].is_running:
             seen |= _send(pid, signal.SIGKILL)
-            reap_threads(pid)
+            process_list.reap_threads(pid)
     return seen
 
 
 def _processes() -> Iterator[tuple[int, Status]]:
-    for pid in process_list.members():
-        if found := process_list.status(pid):
+    for pid in table.members():
+        if found := table.status(pid):
             yield pid, found

@@ -139,16 +139,16 @@ class Crossings:
 class Tunnel:
     """Takes what arrives at the sockets that a box on the host's kernel would hand to the host."""
 
-    def __init__(self, network: list[int], tools: int | None) -> None:
-        """`network` is what `linux.listeners` opens."""
+    def __init__(self, handles: list[tuple[str, int]]) -> None:
+        """`handles` are the sockets named "network", with the resolver's first, and "tools"."""
         self._sources: dict[int, Callable[[socket.socket], None]] = {}
         by_type = {socket.SOCK_DGRAM: self._ask, socket.SOCK_RAW: self._notice_reset}
-        for fd in [*network, *([] if tools is None else [tools])]:
+        for _, fd in handles:
             os.set_blocking(fd, False)
             kind = _on(fd, lambda each: each.type)
             assert isinstance(kind, int)
             self._sources[fd] = by_type.get(kind, self._accept)
-        self._resolver = network[0] if network else -1
+        self._resolver = next((fd for name, fd in handles if name == "network"), -1)
         self._askers: dict[int, object] = {}
         self._last = 0
         self._is_full = False

@@ -1,4 +1,7 @@
-"""A child of the guest, from its fork to the first instruction of the job."""
+"""A worker: the guest's child for one job, from the fork to the job's first instruction.
+
+`begin` is the second stage of confinement; see `confine`.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +24,7 @@ from ringfence.guest.streams import write_all
 
 if TYPE_CHECKING:
     from ringfence.guest.tunnel import Tunnel
+    from ringfence.plan.spec import DenoJob, JobSpec, ProcessJob, ProgramJob, PythonJob
 
 # With a message on the trouble pipe, this status means that the job never started.
 SETUP_FAILED = 125
@@ -32,7 +36,7 @@ _MAX_ARGUMENT = 128 * 1024 - 1
 
 
 class Observer(Protocol):
-    """Answers the calls that seccomp hands over, so it must be served without delay."""
+    """Answers seccomp notifications. A job waits for each, so it must be served without delay."""
 
     outbox: int
 
@@ -55,16 +59,16 @@ class Setup(NamedTuple):
     io: int  # the guest's /proc/self/io, which includes the children that it has waited for
     cgroups: list[int]  # writing "0" to each of these joins the sandbox's limits
     rlimits: list[tuple[int, int]]
-    seal: Callable[[int], None]  # the last restrictions, which the guest itself can't live with
-    observer: Observer | None  # `seal` is given its outbox
+    restrict: Callable[[int], None]  # seccomp: one of the functions of stage 2 in `confine`
+    observer: Observer | None  # `restrict` is given its outbox
     allow_only: Callable[[list[str], str], None] | None  # programs, and the PATH to find them on
     fork: Callable[[], int]
-    # A wall around each job, entered while the guest's descriptors are still open. It is told
-    # whether the job fills the workspace, for which a spare's is too narrow if `seeds_apart`.
-    fence: Callable[[bool], None] | None = None
-    seeds_apart: bool = False
+    # Enters the job's own Landlock domain, while the guest's descriptors are still open. It is
+    # told whether the job fills the workspace.
+    enter_landlock: Callable[[bool], None] | None = None
+    seeds_apart: bool = False  # that job needs wider rights, so the spare worker can't run it
     python: tuple[str, ...] = ()  # runs Python code, where this interpreter's files are absent
-    vacated: Callable[[], object] | None = None  # told as the guest leaves, when no job is left
+    on_empty: Callable[[], object] | None = None  # called as the guest exits, when no job is left
     tunnel: Tunnel | None = None  # for a channel that can't pass descriptors
     # Answers each REPORT frame. With nothing, it is also asked ahead of each job's usage.
     reporter: Callable[[bytes], bytes] | None = None
@@ -75,7 +79,7 @@ class Setup(NamedTuple):
 
 
 class Pending(NamedTuple):
-    """An order that has yet to come."""
+    """Stands for the spec of a spare worker's job, which will come through `pipe`."""
 
     pipe: int
     expected: str
@@ -89,28 +93,34 @@ class Become(BaseException):
 
 
 def begin(
-    setup: Setup, tag: int, fds: dict[int, int], trouble: int, spec: dict[str, Any] | Pending
+    setup: Setup, tag: int, fds: dict[int, int], trouble: int, spec: ProcessJob | Pending
 ) -> NoReturn:
-    """Run in the child. `fds` maps the job's numbers to ours."""
+    """Confine this fork of the guest, and start the job.
+
+    `fds` maps the job's descriptor numbers to the guest's. `trouble` is a pipe for the reason, if
+    the job can't be confined.
+    """
     try:
-        own = not isinstance(spec, Pending) and spec["kind"] == "files"
-        if not own:
+        is_file_job = not isinstance(spec, Pending) and spec["kind"] == "files"
+        if not is_file_job:
             for entry in setup.cgroups:
                 os.write(entry, b"0")
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.setsid()
-        if setup.fence:
-            setup.fence(setup.seeds_apart and isinstance(spec, dict) and is_seed(spec))
+        if setup.enter_landlock:
+            setup.enter_landlock(
+                setup.seeds_apart and not isinstance(spec, Pending) and is_seed(spec)
+            )
         kept = [trouble, setup.workspace, *([spec.pipe] if isinstance(spec, Pending) else [])]
         kept += [setup.observer.outbox] if setup.observer else []
         trouble, workspace, *others = _arrange(fds, kept)
-        tree.mark(tag)
+        tree.table.mark(tag)
         for which, limit in setup.rlimits:
             _limit(which, limit)
-        setup.seal(others[-1] if setup.observer else -1)
+        setup.restrict(others[-1] if setup.observer else -1)
         if isinstance(spec, Pending):
-            # An observer may be busy sending the order, and would leave a call unanswered.
+            # An observer may be busy sending the spec, and would leave a call unanswered.
             if spec.expected and not setup.observer:
                 _rehearse(setup, spec.expected == "python")
             spec = _receive(others[0])
@@ -132,7 +142,8 @@ def begin(
             os._exit(SETUP_FAILED)
     ready = spec
     if ready["kind"] == "files":
-        raise Become(lambda: transfer.perform(ready, workspace, setup.cwd))
+        files: Any = ready  # TEMPORARY, until `perform` takes a `FilesJob`
+        raise Become(lambda: transfer.perform(files, workspace, setup.cwd))
     try:
         raise Become(_prepare(setup, ready))
     except OSError as error:
@@ -141,7 +152,8 @@ def begin(
         os._exit(126)
 
 
-def is_seed(spec: dict[str, Any]) -> bool:
+def is_seed(spec: JobSpec) -> bool:
+    """Whether it is the job that fills the workspace with the caller's files."""
     return spec["kind"] == "files" and bool(spec.get("seed"))
 
 
@@ -179,16 +191,16 @@ def _limit(which: int, limit: int) -> None:
         raise OSError(error.errno, error.strerror, f"resource limit {which}") from None
 
 
-def _receive(pipe: int) -> dict[str, Any]:
+def _receive(pipe: int) -> ProcessJob:
     parts = []
     while part := os.read(pipe, 65536):
         parts.append(part)
     os.close(pipe)
-    spec: dict[str, Any] = marshal.loads(b"".join(parts))
+    spec: ProcessJob = marshal.loads(b"".join(parts))
     return spec
 
 
-def _prepare(setup: Setup, spec: dict[str, Any]) -> Callable[[], NoReturn]:
+def _prepare(setup: Setup, spec: ProgramJob) -> Callable[[], NoReturn]:
     """Replace this process with the job's program, or return the Python code's runner."""
     if spec.get("no_input"):
         null = os.open(os.devnull, os.O_RDONLY)
@@ -198,41 +210,54 @@ def _prepare(setup: Setup, spec: dict[str, Any]) -> Callable[[], NoReturn]:
     if spec.get("cwd"):
         os.chdir(spec["cwd"])
     env = {**setup.env, **spec["env"]}
-    kind, argv = spec["kind"], spec.get("argv", [])
     if "PYTHONPATH" in setup.env and "PYTHONPATH" in spec["env"]:
         env["PYTHONPATH"] += os.pathsep + setup.env["PYTHONPATH"]
-    path = f"{setup.scripts}/{spec.get('name')}"
-    if kind == "shell":
-        shell = "bash" if any(map(os.path.exists, ("/bin/bash", "/usr/bin/bash"))) else "sh"
-        command = spec["source"]
-        if len(command) > _MAX_ARGUMENT:
-            _save(path, command)
-            command = f". {path}"
-        _execute(f"/bin/{shell}", [shell, "-c", command], env)
-    if kind == "python":
-        if setup.python:
-            argv = [*setup.python]
-        elif script.can_run_here(spec["env"]):
-            try:  # noqa: SIM105
-                _save(path, spec["source"])
-            except OSError:
-                pass  # On a full disk it runs all the same, and can make room.
-            return script.prepare(path, spec["source"], env, spec.get("prelude", ""))
-        # A script imports from its own folder, and this one stands for a script in the cwd.
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getcwd(), env.get("PYTHONPATH")]))
-        if "prelude" in spec:
-            argv = [*argv, "-c", _AFTER_PRELUDE.format(spec["prelude"])]
-    if kind == "deno":
-        if not os.path.exists(argv[0]):
-            os.write(2, b"ringfence: this host's Deno is out of this back end's reach\n")
-            os._exit(127)
-        argv, more, files = deno.plan(spec, path, setup.cwd, setup.env)
-        for name, content in {**files, path: spec["source"]}.items():
-            _save(name, content)
-        _execute(argv[0], argv, {**env, **more})
-    if kind != "argv":
-        _save(path, spec["source"])
-        argv = [*argv, path]
+    if spec["kind"] == "argv":
+        _execute(spec["argv"][0], spec["argv"], env)
+    path = f"{setup.scripts}/{spec['name']}"
+    if spec["kind"] == "shell":
+        _execute_shell(spec["source"], path, env)
+    if spec["kind"] == "deno":
+        _execute_deno(setup, spec, path, env)
+    return _prepare_python(setup, spec, path, env)
+
+
+def _execute_shell(source: bytes, path: str, env: dict[str, str]) -> NoReturn:
+    shell = "bash" if any(map(os.path.exists, ("/bin/bash", "/usr/bin/bash"))) else "sh"
+    command: bytes | str = source
+    if len(source) > _MAX_ARGUMENT:
+        _save(path, source)
+        command = f". {path}"
+    _execute(f"/bin/{shell}", [shell, "-c", command], env)
+
+
+def _execute_deno(setup: Setup, spec: DenoJob, path: str, env: dict[str, str]) -> NoReturn:
+    if not os.path.exists(spec["argv"][0]):
+        os.write(2, b"ringfence: this host's Deno is out of this back end's reach\n")
+        os._exit(127)
+    argv, more, files = deno.plan(spec, path, setup.cwd, setup.env)
+    for name, content in {**files, path: spec["source"]}.items():
+        _save(name, content)
+    _execute(argv[0], argv, {**env, **more})
+
+
+def _prepare_python(
+    setup: Setup, spec: PythonJob, path: str, env: dict[str, str]
+) -> Callable[[], NoReturn]:
+    """Use this warm interpreter if it is what a new one would be. If not, execute a new one."""
+    if not setup.python and script.can_run_here(spec["env"]):
+        try:  # noqa: SIM105
+            _save(path, spec["source"])
+        except OSError:
+            pass  # On a full disk it runs all the same, and can make room.
+        return script.prepare(path, spec["source"], env, spec.get("prelude", ""))
+    argv = [*(setup.python or spec.get("argv", ()))]
+    # A script imports from its own folder, and this one stands for a script in the cwd.
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getcwd(), env.get("PYTHONPATH")]))
+    if "prelude" in spec:
+        argv += ["-c", _AFTER_PRELUDE.format(spec["prelude"])]
+    _save(path, spec["source"])
+    argv.append(path)
     _execute(argv[0], argv, env)
 
 

@@ -21,7 +21,7 @@ MountFields: TypeAlias = tuple[Any, ...]
 """`tuple(mount)` of a `linux.mounts.Mount`, since `marshal` refuses a NamedTuple."""
 LandlockRules: TypeAlias = Sequence[tuple[str, int]]
 """Paths, each with the access that is allowed beneath it."""
-Ports: TypeAlias = tuple[Sequence[int], Sequence[int]]
+Ports: TypeAlias = tuple[Any, Any]  # TEMPORARY: Sequence[int], once linux.listeners takes that
 """Where the proxy listens inside: at every address, and at localhost only."""
 PathCalls: TypeAlias = dict[int, tuple[str, int, int]]
 """By call number: its kind, and the positions of its folder descriptor (or -1) and its path."""
@@ -73,7 +73,7 @@ class ConfinedSpec(GuestSpec):
 
 
 class LandlockSpec(ConfinedSpec):
-    """For `confine.landlock`: a guest among the host's own files and processes."""
+    """For `confine.landlock_only`: a guest among the host's own files and processes."""
 
     supervisor: SupervisorPlan
     seed: dict[bytes, int]  # the wider rights of the job that fills a read-only workspace
@@ -91,11 +91,12 @@ class IsolatedSpec(ConfinedSpec):
     python: tuple[str, ...]  # the command that runs Python code in an image, or ()
 
 
-class _AddedByTheBox(TypedDict, total=False):
-    cgroups: int  # how many cgroup descriptors come with the plan
+class _NativeOptions(TypedDict, total=False):
+    cgroups: int  # how many cgroup descriptors come with the plan; the box adds it
+    shim: str  # a module whose `start` runs in place of the guest
 
 
-class NativeSpec(IsolatedSpec, _AddedByTheBox):
+class NativeSpec(IsolatedSpec, _NativeOptions):
     """For `confine.native`."""
 
     template: bytes  # the mounts that all boxes of a blueprint share: marshalled `MountFields`
@@ -130,7 +131,7 @@ class GvisorGuestSpec(IsolatedSpec):
 
 
 class MountChecks(TypedDict):
-    """What `wrapped.inspection` requires of the mounts that another program has made."""
+    """What `guest.inspection` requires of the mounts that another program has made."""
 
     terms: dict[str, tuple[bool, bool]]  # beneath each path: may be writable, must be noexec
     points: list[str]  # must be mount points

@@ -1,18 +1,26 @@
-"""The process list on macOS, where orphans go to launchd and no process's limits can be read.
+"""The sandbox's processes on macOS, for `guest.tree` in the guest and for the meter on the host.
 
-A process is the sandbox's if it bears the mark of its Seatbelt profile, which nothing sheds. With
-no profile, and to tell one job from another, there are only parents and sessions to go by.
+There orphans go to launchd, and no process's limits can be read. A process is the sandbox's if it
+has the mark of the sandbox's Seatbelt profile, which it can't lose. With no profile, and to tell
+one job from another, there are only parents and sessions to go by.
 """
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from ringfence.guest.process_list import Status
 from ringfence.platform import darwin
 
 UNKNOWN = -1
+
+
+class Status(NamedTuple):
+    parent: int
+    is_running: bool
+    threads: int
+    cpu_time: float  # with that of the children that it has waited for
 
 
 class Family:
@@ -24,7 +32,7 @@ class Family:
         self.tags: dict[int, int] = {}
         self._guest = guest
         self._guest_serial = first.serial if (first := darwin.process(guest)) else 0
-        self._known: dict[int, int | None] = {}  # serial to tag; None for a stranger
+        self._known: dict[int, int | None] = {}  # serial to tag; None if it isn't the sandbox's
         self._sessions: dict[int, int] = {}  # to tag
 
     def adopt(self, pid: int, tag: int) -> None:
@@ -57,7 +65,7 @@ class Family:
         if process.parent in tags:
             return tags[process.parent]
         session = _session(process.pid)
-        # A session that a newcomer leads is a new one, whatever its number.
+        # A session that a new process leads is a new one, whatever its number.
         tag = None if session == process.pid else self._sessions.get(session)
         if not self.mark:
             return tag

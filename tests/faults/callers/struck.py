@@ -14,6 +14,7 @@ from faults.callers import work
 from ringfence import Sandbox, SandboxError
 
 ENTER = Sandbox.__enter__.__code__
+FORK_SERVER = "guest.fork_server"  # in its command line, and so in that of its forks
 
 
 def children(pid, word):
@@ -27,13 +28,15 @@ def children(pid, word):
 
 def fork_servers():
     """On `native` the caller's child only waits for the real one."""
-    outer = children(os.getpid(), "boot.py")
-    return [*outer, *(children(outer[0], "boot.py") if outer and backend == "native" else [])]
+    outer = children(os.getpid(), FORK_SERVER)
+    return [*outer, *(children(outer[0], FORK_SERVER) if outer and backend == "native" else [])]
 
 
 VICTIMS = {
     "fork_server": lambda: work.chance.sample(found := fork_servers(), min(1, len(found))),
-    "guest": lambda: [pid for parent in fork_servers()[-1:] for pid in children(parent, "boot.py")],
+    "guest": lambda: [
+        pid for parent in fork_servers()[-1:] for pid in children(parent, FORK_SERVER)
+    ],
     "proxy": lambda: children(os.getpid(), "ringfence.network"),
 }
 

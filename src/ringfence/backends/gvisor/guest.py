@@ -11,24 +11,25 @@ import os
 import struct
 import sys
 from functools import partial
-from typing import Any, Callable, NoReturn  # noqa: UP035
+from typing import TYPE_CHECKING, Callable, NoReturn  # noqa: UP035
 
-from ringfence.backends.gvisor import process_list as sentry
+from ringfence.backends.gvisor import process_list
 from ringfence.backends.gvisor.agent import REPORT, REQUEST, GvisorAgent
-from ringfence.guest import process_list, tree, wire
+from ringfence.guest import confine, startup, tree, wire
 from ringfence.guest.files import outbound
 from ringfence.guest.python import preload, script
 from ringfence.guest.signals import signal
 from ringfence.guest.streams import write_all
 from ringfence.guest.tunnel import Tunnel
 from ringfence.guest.worker import Become, Setup
-from ringfence.linux import calls, listeners, passing, privilege
+from ringfence.linux import calls, passing, proc
 from ringfence.safefs import folders
 
+if TYPE_CHECKING:
+    from ringfence.plan.spec import GvisorGuestSpec
+
 _STARTED = b"\0"
-_DETACH = 2
-_READ_ONLY = 1
-_NOBODY = 65534
+_KERNEL_VERSION = "#1 SMP Sun Jan 10 15:06:54 PST 2016"  # gVisor's, in every release
 _system = ctypes.create_string_buffer(256)
 
 
@@ -44,7 +45,7 @@ def main() -> Callable[[], NoReturn]:
             file.seek(0)
             plan, folders.mountinfo = marshal.loads(file.read())
         outbound.kernel_tells_holes = False
-        setup = _settle_in(marshal.loads(plan))
+        setup = _set_up(marshal.loads(plan))
         script.rehearse()
         script.freeze()
         os.write(shim, _STARTED)
@@ -60,24 +61,14 @@ def main() -> Callable[[], NoReturn]:
             os._exit(1)
 
 
-def _settle_in(plan: dict[str, Any]) -> Setup:
-    """The wall, in order."""
-    if os.getpid() != 1 or tree.mark is not sentry.mark:
+def _set_up(plan: GvisorGuestSpec) -> Setup:
+    if os.getpid() != 1 or os.uname().version != _KERNEL_VERSION:
         raise OSError(errno.EPERM, "this runsc's kernel is not one that ringfence knows")
-    workspace = os.open(plan["seed"] or plan["cwd"], os.O_PATH)
-    if plan["seed"]:
-        calls.check(calls.libc.umount2(plan["seed"].encode(), _DETACH), "umount")
-    network = listeners.open_emulated(plan["network"], *plan["ports"])
-    tunnel = Tunnel(network, listeners.open_local(plan["tools"]) if plan["tools"] else None)
-    io = os.open("/proc/self/io", os.O_RDONLY)
-    _close_devices()
-    _become(*plan["user"])
-    privilege.empty_bounding_set()
-    privilege.drop_capabilities()
-    calls.prctl(calls.PR_SET_DUMPABLE, 0)
+    tree.table = process_list
+    handles, workspace, io = confine.gvisor(plan)
+    tunnel = Tunnel(handles)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    if problem := preload.import_modules(plan["preload"]):
-        raise ImportError(f"preload: can't import {problem}")
+    startup.import_preloads(plan["preload"])
     if plan["python"]:
         sys.meta_path.clear()  # Jobs can write an image's root, so no module may come from it.
     return Setup(
@@ -88,7 +79,7 @@ def _settle_in(plan: dict[str, Any]) -> Setup:
         io=io,
         cgroups=[],
         rlimits=plan["rlimits"],
-        seal=partial(_seal, plan["seccomp"]),
+        restrict=partial(confine.filtered_job, plan["seccomp"]),
         observer=None,
         allow_only=None,
         fork=os.fork,
@@ -98,34 +89,8 @@ def _settle_in(plan: dict[str, Any]) -> Setup:
     )
 
 
-def _close_devices() -> None:
-    """The jobs will be root's in all but name, as the sandbox's files are."""
-    for path in filter(os.path.exists, ("/dev/fuse", "/dev/net/tun")):
-        os.unlink(path)
-    # No device would open if /dev were mounted read-only.
-    for path in filter(os.path.exists, ("/dev", "/dev/net")):
-        os.chown(path, _NOBODY, _NOBODY)
-        os.chmod(path, 0o755)
-
-
-def _become(uid: int, gid: int) -> None:
-    own = os.open("/proc/1", os.O_PATH)
-    calls.mount("tmpfs", "/proc/1", _READ_ONLY, "mode=0")  # gVisor shows it to any process.
-    calls.unshare(calls.CLONE_NEWUSER)
-    calls.write_file("uid_map", b"%d 0 1" % uid, own)
-    calls.write_file("gid_map", b"%d 0 1" % gid, own)
-    os.close(own)
-    if (os.getuid(), os.getgid()) != (uid, gid):
-        raise OSError(errno.EPERM, "the id map did not apply")
-
-
-def _seal(programs: list[bytes], outbox: int) -> None:
-    for program in programs:
-        privilege.filter_calls(program)
-    privilege.become_traceable()
-
-
 def _report(request: bytes) -> bytes:
+    """Count the tasks. If the host asks, first kill the largest process, as an OOM killer would."""
     if kills := bool(request and REQUEST.unpack(request)[1]):
         sizes = [(_resident(pid), pid) for pid in process_list.members()]
         if sizes:
@@ -137,5 +102,5 @@ def _report(request: bytes) -> bytes:
 
 
 def _resident(pid: int) -> int:
-    pages = process_list.read(f"/proc/{pid}/statm").split()
+    pages = proc.read(f"{pid}/statm").split()
     return int(pages[1]) if pages else 0

@@ -1,6 +1,6 @@
-"""The process list on gVisor, whose kernel can't set RLIMIT_LOCKS and doesn't tell its last pid.
+"""`tree.ProcessTable` for gVisor, which can't set RLIMIT_LOCKS and doesn't tell its last pid.
 
-A job's number is in RLIMIT_RSS, which no kernel enforces, and which `launcher.gvisor` freezes.
+A job's tag is in RLIMIT_RSS, which no kernel enforces, and which `filters.for_jobs` freezes.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def tag_of(pid: int) -> int:
 
 
 def last_pid() -> int:
-    """Found by taking the next one. Those that only this has taken since don't move it."""
+    """Found by starting a process that exits at once. Such probes don't themselves move it."""
     global _probe, _last
     top = ctypes.c_void_p((ctypes.addressof(_stack) + len(_stack)) & ~15)
     pid = _libc.clone(_libc._exit, top, _CLONE_VM_FILES_VFORK, None)

@@ -1,7 +1,8 @@
-"""Pid 1 around one `runsc`. It is a fork of the fork server, and everything ends when it does.
+"""The shim that confines one `runsc` on the host.
 
-The root that runsc serves is built as `native`'s is. So the host's kernel holds gVisor itself to
-the policy's paths, and no process of gVisor's sees anything else of the host.
+It is a fork of the fork server and pid 1 of its namespace, so everything ends when it does. The
+root that runsc serves is built as `native`'s is. So the host's kernel holds gVisor itself to the
+policy's paths, and no process of gVisor's sees anything else of the host.
 """
 
 from __future__ import annotations
@@ -10,16 +11,21 @@ import errno
 import marshal
 import os
 import sys
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from ringfence.guest import confine, wire
+from ringfence.guest import confine_steps, startup, wire
+from ringfence.guest.descriptors import close_all_but
 from ringfence.guest.signals import signal
 from ringfence.linux import calls, passing, privilege
+from ringfence.linux.proc import mountinfo
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import GvisorShimSpec, RunscLaunch
 
 ROOT, SEED = "/rootfs", "/seed"
 """Where runsc finds the sandbox's root, and the way into a read-only workspace."""
 STARTED = b"\0"
-"""What the guest writes to standard error, once it speaks for itself."""
+"""What the guest writes to standard error, once it can report its own failures."""
 
 _NAMESPACES = calls.CLONE_NEWNS | calls.CLONE_NEWNET | calls.CLONE_NEWIPC | calls.CLONE_NEWUTS
 _REMOUNT_BIND = 32 | 4096
@@ -28,21 +34,18 @@ _MOST_SAID = 1 << 16
 
 
 def start(
-    plan: dict[str, Any],
-    given: dict[str, int],
-    scratch: str,
-    borrowed: dict[str, str],
+    plan: GvisorShimSpec,
+    request: confine_steps.BoxRequest,
     channel: int,
     cgroups: list[int],
     expected: str,
 ) -> NoReturn:
-    launch = plan["runsc"][bool(borrowed)]
+    launch = plan["runsc"][bool(request.borrowed)]
     proc = os.open("/proc/self", os.O_PATH)
-    tools = _take_from_host({"runsc": plan["program"], "dev/null": os.devnull})
+    tools = _clone_host_files({"runsc": plan["program"], "dev/null": os.devnull})
     sys.meta_path.clear()  # Among the sandbox's files, nothing may be imported.
-    handles, workspace, space = confine.build_root(plan, given, scratch, borrowed, proc)
-    with open(os.open("mountinfo", os.O_RDONLY, dir_fd=proc), "rb") as file:
-        specs = marshal.dumps((launch["guest"], file.read()), wire.MARSHAL_VERSION)
+    handles, workspace, space = confine_steps.enter_root(plan, request, proc)
+    for_guest = marshal.dumps((launch["guest"], mountinfo(proc)), wire.MARSHAL_VERSION)
     _move_root_aside(launch, tools, workspace)
     handles += [("proc", os.open("/proc", os.O_RDONLY)), ("scratch", space)]
     if plan["host_user"]:
@@ -51,16 +54,16 @@ def start(
     calls.prctl(calls.PR_SET_NO_NEW_PRIVS, 1)
     privilege.filter_calls(plan["host_seccomp"])
     # The guest can't pass descriptors, so these go ahead of its READY.
-    confine.announce(channel, handles, wire.NOTE)
-    confine.close_all_but([channel, *cgroups])
-    complaints, theirs = os.pipe()
-    line = _send_plan(specs, expected, channel)
+    startup.announce(channel, handles, wire.NOTE)
+    close_all_but([channel, *cgroups])
+    output, theirs = os.pipe()
+    line = _send_plan(for_guest, expected, channel)
     if not (runsc := os.fork()):
         _become_runsc(launch["argv"], line, theirs, cgroups)
     for fd in (line, theirs, *cgroups):
         os.close(fd)
     said = b""
-    while more := os.read(complaints, _MOST_SAID):
+    while more := os.read(output, _MOST_SAID):
         if STARTED in more:
             os.waitpid(runsc, 0)
             os._exit(0)
@@ -69,7 +72,7 @@ def start(
     raise OSError(errno.EIO, f"runsc: {last or 'it ended as it started'}")
 
 
-def _take_from_host(files: dict[str, str]) -> dict[str, int]:
+def _clone_host_files(files: dict[str, str]) -> dict[str, int]:
     calls.unshare(calls.CLONE_NEWNS)
     calls.mount(None, "/", calls.MS_REC | calls.MS_PRIVATE)
     trees = {name: calls.clone_tree(calls.AT_FDCWD, path) for name, path in files.items()}
@@ -78,7 +81,7 @@ def _take_from_host(files: dict[str, str]) -> dict[str, int]:
     return trees
 
 
-def _move_root_aside(launch: dict[str, Any], tools: dict[str, int], workspace: int) -> None:
+def _move_root_aside(launch: RunscLaunch, tools: dict[str, int], workspace: int) -> None:
     """Enter a new root that has only runsc, its bundle, and the present root at `ROOT`."""
     calls.unshare(calls.CLONE_NEWNS)  # A second box may need the present one as it is.
     # No other box can put a link on the way to this folder.
@@ -116,7 +119,7 @@ def _send_plan(plan: bytes, expected: str, channel: int) -> int:
     """Returns the guest's end of the line.
 
     gVisor shuts down a socket that it has held, so the channel is given to a guest that has
-    started, and is still ours to complain on if none does.
+    started, and is still the shim's to report on if none does.
     """
     ours, theirs = passing.pair()
     with open(calls.memfd_create("plan"), "wb") as file:
@@ -127,13 +130,13 @@ def _send_plan(plan: bytes, expected: str, channel: int) -> int:
     return theirs.detach()
 
 
-def _become_runsc(argv: list[str], line: int, complaints: int, cgroups: list[int]) -> NoReturn:
+def _become_runsc(argv: list[str], line: int, output: int, cgroups: list[int]) -> NoReturn:
     try:
         for entry in cgroups:
             os.write(entry, b"0")
-        for number, fd in enumerate((line, complaints, complaints)):
+        for number, fd in enumerate((line, output, output)):
             os.dup2(fd, number)
-        confine.close_all_but([])
+        close_all_but([])
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         os.execve("/runsc", argv, {})
     except BaseException as error:

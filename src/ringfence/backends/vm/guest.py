@@ -1,4 +1,4 @@
-"""The wall inside a machine. It gives true limits and reasons; the host doesn't rely on it."""
+"""Mounts the sandbox's file systems and starts its guest. Runs in a virtual machine, as root."""
 
 from __future__ import annotations
 
@@ -7,25 +7,26 @@ import os
 import sys
 import time
 from functools import partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from ringfence.backends.vm import reports
-from ringfence.guest import HOSTNAME, confine, wire
+from ringfence.guest import HOSTNAME, confine, startup, wire
 from ringfence.guest.agent import Agent
-from ringfence.guest.descriptors import open_own_io
-from ringfence.guest.python import preload, script
+from ringfence.guest.descriptors import close_all_but
+from ringfence.guest.python import script
 from ringfence.guest.streams import write_all
 from ringfence.guest.tunnel import Tunnel
-from ringfence.linux import calls, landlock, listeners, privilege
-from ringfence.linux.mounts import Builder, Mount
+from ringfence.linux import calls, landlock
+
+if TYPE_CHECKING:
+    from typing import Any as MachineSpec  # TEMPORARY, until `init` types its plan
 
 ROOT, CACHED, LIVE, SCRATCH = (f"/.boot/{name}" for name in ("root", "cached", "live", "scratch"))
 """Where the plan's `filesystems` go."""
 OVER_VSOCK = "vsock:"
 """Starts a source that is a port of the host's."""
 
-_NAMESPACES = calls.CLONE_NEWNS | calls.CLONE_NEWIPC | calls.CLONE_NEWCGROUP
-_BIND, _MOVE = 0x1000, 0x2000
+_BIND = 0x1000
 _SETTINGS = {
     "kernel/dmesg_restrict": b"1",
     "kernel/printk": b"1",  # Each line on a serial console stalls the machine.
@@ -36,7 +37,7 @@ _SETTINGS = {
 
 
 def prepare() -> None:
-    """What is the same for every sandbox."""
+    """Set up what is the same for every sandbox, before the machine is saved as a snapshot."""
     if landlock.abi() < landlock.OLDEST_USABLE:
         sys.exit("this kernel has no Landlock; use Linux 5.19 or later")
     os.umask(0o022)
@@ -45,7 +46,7 @@ def prepare() -> None:
         calls.write_file(f"/proc/sys/{name}", value)
 
 
-def stage(plan: dict[str, Any]) -> int:
+def stage(plan: MachineSpec) -> int:
     """Mount what the sandbox's root is made from, and return its tmpfs."""
     for filesystem in plan["filesystems"]:
         _mount(*filesystem)
@@ -71,43 +72,20 @@ def _mount(source: str, place: str, kind: str, options: str) -> None:
         line.close()  # The kernel has its own reference.
 
 
-def serve(plan: dict[str, Any], channel: int, cgroups: list[int], line: int) -> NoReturn:
+def serve(plan: MachineSpec, channel: int, cgroups: list[int], line: int) -> NoReturn:
     """Be the guest, as pid 1 of a new namespace. `line` leads to `reports.serve`."""
-    confine.close_all_but([channel, line, *cgroups])
-    workspace, io, tunnel = _confine(plan)
+    close_all_but([channel, line, *cgroups])
+    confined = confine.vm(plan, ROOT)
+    tunnel = Tunnel(confined.handles)
     time.tzset()
     sys.path_importer_cache.clear()
     if plan["python"]:
         sys.meta_path.clear()  # The root is an image's, and no module may come from it.
-    if problem := plan["preload"] and preload.import_modules(plan["preload"]):
-        raise ImportError(f"preload: can't import {problem}")
+    if plan["preload"]:
+        startup.import_preloads(plan["preload"])
     script.freeze()
-    setup = confine.setup(plan, workspace, io, cgroups, os.fork)
+    setup = startup.setup(plan, confined, cgroups, os.fork)
     setup = setup._replace(tunnel=tunnel, reporter=partial(reports.ask, line))
     agent = Agent(setup, channel, plan["expected"])
     write_all(channel, wire.frame(wire.READY))
     agent.serve()
-
-
-def _confine(plan: dict[str, Any]) -> tuple[int, int, Tunnel]:
-    """The wall, in order. Returns the guest's `workspace`, `io` and `tunnel`."""
-    calls.unshare(_NAMESPACES)
-    os.chdir(ROOT)
-    calls.check(calls.libc.mount(b".", b"/", None, _MOVE, None), "moving the root")
-    os.chroot(".")
-    seed = calls.clone_tree(calls.locate(calls.AT_FDCWD, plan["seed"])) if plan["seed"] else -1
-    Builder(plan["user"]).add_fresh([Mount(*step) for step in plan["inner"]], "scratch", "")
-    for path in plan["sealed"]:
-        calls.restrict_tree(os.open(path, os.O_PATH), calls.ATTR_RDONLY, deep=False)
-    os.chdir("/")
-    workspace = seed if plan["seed"] else os.open(plan["cwd"], os.O_PATH)
-    sockets = listeners.open_all(plan["network"], *plan["ports"])
-    io = open_own_io()
-    privilege.empty_bounding_set()
-    privilege.become(*plan["user"])
-    privilege.drop_capabilities()
-    tools = listeners.open_local(plan["tools"]) if plan["tools"] else None
-    calls.prctl(calls.PR_SET_DUMPABLE, 0)
-    calls.prctl(calls.PR_SET_NO_NEW_PRIVS, 1)
-    landlock.restrict(landlock.abi(), plan["rules"])
-    return workspace, io, Tunnel(sockets, tools)

@@ -1,7 +1,8 @@
-"""Stays on the host beside one machine: confines its monitor, and ends it with the caller.
+"""The VM supervisor. It runs on the host, confines one monitor, and kills it when the caller ends.
 
-The monitor's root holds its own program and what the policy shows, each read-only or hidden as
-the policy says. So that holds whatever becomes of the machine's kernel, or of the monitor.
+The monitor is QEMU or Firecracker. Its root holds its own program and what the policy shows, each
+read-only or hidden as the policy says. So the policy's paths hold even against code that has taken
+over the machine's kernel, or the monitor.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import fcntl
 import os
 import resource
 import select
-from typing import Any, Callable, NoReturn  # noqa: UP035
+from typing import TYPE_CHECKING, Callable, NoReturn  # noqa: UP035
 
 from ringfence.guest import wire
 from ringfence.guest.descriptors import close_from
@@ -19,11 +20,14 @@ from ringfence.guest.signals import signal
 from ringfence.linux import calls, landlock, passing, privilege
 from ringfence.linux.mounts import STAGE, Builder, Mount
 
+if TYPE_CHECKING:
+    from ringfence.plan.spec import MonitorSpec
+
 CHANNEL = 3
 """The monitor's descriptor for the channel. Those `passed` follow, and then those `opened`."""
 
 _NAMESPACES = calls.CLONE_NEWNET | calls.CLONE_NEWIPC | calls.CLONE_NEWUTS | calls.CLONE_NEWCGROUP
-_KEPT_WORDS = 4096
+_KEPT_OUTPUT = 4096
 
 
 def main(become: Callable[..., NoReturn] | None = None) -> NoReturn:
@@ -32,11 +36,11 @@ def main(become: Callable[..., NoReturn] | None = None) -> NoReturn:
     line = _socket.socket(fileno=0)
     _, (caller, channel, plan_file, *others) = passing.receive(line)
     try:
-        plan = passing.read_plan(plan_file)
+        plan: MonitorSpec = passing.read_plan(plan_file)
         passed, cgroups = others[: plan["passed"]], others[plan["passed"] :]
         for entry in cgroups:
             os.write(entry, b"0")
-        problem = _keep(plan, caller, [channel, *passed], become or become_monitor)
+        problem = _supervise(plan, caller, [channel, *passed], become or become_monitor)
     except OSError as error:
         problem = f"{error}"
     try:
@@ -47,12 +51,12 @@ def main(become: Callable[..., NoReturn] | None = None) -> NoReturn:
         os._exit(0)
 
 
-def _keep(
-    plan: dict[str, Any], caller: int, passed: list[int], become: Callable[..., NoReturn]
+def _supervise(
+    plan: MonitorSpec, caller: int, passed: list[int], become: Callable[..., NoReturn]
 ) -> str:
-    """Run the monitor until it ends, or SIGTERM comes. Returns its last words."""
+    """Run the monitor until it ends, or SIGTERM comes. Returns why it ended, or nothing."""
     os.chdir("/")
-    proc, keeper = os.open("/proc/self", os.O_PATH), calls.pidfd_open(os.getpid())
+    proc, supervisor = os.open("/proc/self", os.O_PATH), calls.pidfd_open(os.getpid())
     if not plan["privileged"]:
         privilege.enter_user_namespace((os.geteuid(), os.getegid()), proc)
     calls.unshare(calls.CLONE_NEWPID)
@@ -60,33 +64,33 @@ def _keep(
     signal.set_wakeup_fd(stop)
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # The caller may have blocked it.
-    words, their_words = os.pipe()
+    output, their_output = os.pipe()
     if not (monitor := os.fork()):
-        become(plan, keeper, their_words, passed)
-    os.close(their_words)
+        become(plan, supervisor, their_output, passed)
+    os.close(their_output)
     poll, said, more = select.poll(), b"", b"."
-    for fd in (words, stops, caller):
+    for fd in (output, stops, caller):
         poll.register(fd, select.POLLIN)
-    while more and dict(poll.poll()).keys() == {words}:
-        said = (said + (more := os.read(words, 65536)))[-_KEPT_WORDS:]
+    while more and dict(poll.poll()).keys() == {output}:
+        said = (said + (more := os.read(output, 65536)))[-_KEPT_OUTPUT:]
     os.kill(monitor, signal.SIGKILL)
     os.waitpid(monitor, 0)
     last = os.fsdecode(said).partition("Kernel panic")[0].splitlines()[-3:]
     return "" if more else f"the virtual machine ended: {' '.join(last) or 'it said nothing'}"
 
 
-def become_monitor(plan: dict[str, Any], keeper: int, words: int, passed: list[int]) -> NoReturn:
+def become_monitor(plan: MonitorSpec, supervisor: int, output: int, passed: list[int]) -> NoReturn:
     try:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(words, 1)
-        os.dup2(words, 2)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
         signal.set_wakeup_fd(-1)
         calls.restore_hidden_signals()
         os.umask(0o022)
         confine(plan)
         # A change of user resets this, so it comes last.
         calls.prctl(calls.PR_SET_PDEATHSIG, signal.SIGKILL)
-        if select.select([keeper], [], [], 0)[0]:
+        if select.select([supervisor], [], [], 0)[0]:
             os._exit(1)
         passed += [os.open(path, os.O_RDONLY) for path in plan["opened"]]
         moved = [fcntl.fcntl(fd, fcntl.F_DUPFD, CHANNEL + len(passed)) for fd in passed]
@@ -102,8 +106,8 @@ def become_monitor(plan: dict[str, Any], keeper: int, words: int, passed: list[i
         os._exit(1)
 
 
-def confine(plan: dict[str, Any]) -> None:
-    """The monitor's wall, in order."""
+def confine(plan: MonitorSpec) -> None:
+    """The order in which the monitor loses its privileges. Its caller then installs seccomp."""
     user, proc = plan["host_user"], os.open("/proc/self", os.O_PATH)
     calls.unshare(calls.CLONE_NEWNS)
     calls.mount(None, "/", calls.MS_REC | calls.MS_PRIVATE)
@@ -132,5 +136,5 @@ def confine(plan: dict[str, Any]) -> None:
 
 
 def _staged(view: list[Mount]) -> list[Mount]:
-    """What the template needs for the view: its place, and the host's paths."""
+    """What the first set of mounts needs for the view: its place, and the host's paths."""
     return [*view[:1], *(step for step in view if step.kind == "bind")]

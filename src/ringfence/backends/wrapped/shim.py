@@ -1,6 +1,8 @@
-"""Stays outside one sandbox: starts the wrapper, finishes its work, and ends it with the caller.
+"""The shim of a bubblewrap or firejail sandbox. It runs on the host, outside the sandbox.
 
-The wrapper is never given the channel or the cgroup, which go straight to the guest.
+It starts the wrapper, enters the wrapper's namespaces to finish the set-up, and kills the sandbox
+when the caller ends. The wrapper is never given the channel or the cgroup, which go straight to
+the guest.
 """
 
 from __future__ import annotations
@@ -12,14 +14,16 @@ import os
 import resource
 import select
 import sys
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from ringfence.backends.wrapped import inspection
-from ringfence.guest import wire
+from ringfence.guest import inspection, wire
 from ringfence.guest.descriptors import close_from
 from ringfence.guest.signals import signal
 from ringfence.linux import calls, listeners, passing, privilege
 from ringfence.linux.mounts import TERMINALS, Builder, Mount
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import WrappedSpec
 
 FIRST_FILE = 10
 """The wrapper finds the plan's `files` at the descriptors from this one on."""
@@ -33,24 +37,25 @@ _REMOUNT = 32
 def main() -> NoReturn:
     close_from(3)
     _, (caller, *given) = passing.receive(_socket.socket(fileno=0))
-    channel, plan = given[0], passing.read_plan(given[1])
+    channel = given[0]
+    plan: WrappedSpec = passing.read_plan(given[1])
     os.chdir("/")
     line, theirs = passing.pair()
-    complaints, their_complaints = os.pipe()
+    output, their_output = os.pipe()
     if not (wrapper := os.fork()):
-        _become_wrapper(plan, theirs.fileno(), their_complaints)
+        _become_wrapper(plan, theirs.fileno(), their_output)
     theirs.close()
-    os.close(their_complaints)
-    ended, first = calls.pidfd_open(wrapper), -1
+    os.close(their_output)
+    ended, init = calls.pidfd_open(wrapper), -1
     try:
         passing.send(line, "", given)
         if first_ready(line.fileno(), caller, ended) != line.fileno():
             raise EOFError
-        _, (first, mounts, network) = passing.receive(line)
+        _, (init, mounts, network) = passing.receive(line)
         handles = finish(plan, mounts, network) if plan["reaches_in"] else []
         passing.send(line, " ".join(name for name, _ in handles), [fd for _, fd in handles])
     except (EOFError, ConnectionError):
-        report(channel, _last_words(complaints))
+        report(channel, _last_lines(output))
     except OSError as error:
         report(channel, f"{error if error.filename else error.strerror}")
     else:
@@ -58,7 +63,7 @@ def main() -> NoReturn:
             os.close(fd)
         first_ready(caller, ended)
     try:  # noqa: SIM105
-        calls.pidfd_send_signal(first if first >= 0 else ended, signal.SIGKILL)
+        calls.pidfd_send_signal(init if init >= 0 else ended, signal.SIGKILL)
     except OSError:
         pass
     line.close()
@@ -66,9 +71,9 @@ def main() -> NoReturn:
     os._exit(0)
 
 
-def _become_wrapper(plan: dict[str, Any], line: int, complaints: int) -> NoReturn:
+def _become_wrapper(plan: WrappedSpec, line: int, output: int) -> NoReturn:
     try:
-        for number, fd in enumerate((line, complaints, complaints)):
+        for number, fd in enumerate((line, output, output)):
             os.dup2(fd, number)
         calls.restore_hidden_signals()
         os.umask(0o022)
@@ -99,7 +104,7 @@ def _set_limits(stack: int) -> None:
 
 
 def finish(
-    plan: dict[str, Any], mounts: int, network: int, trees: dict[str, int] | None = None
+    plan: WrappedSpec, mounts: int, network: int, trees: dict[str, int] | None = None
 ) -> list[tuple[str, int]]:
     """Do what the wrapper has no option for, as the owner of its namespaces.
 
@@ -128,7 +133,7 @@ def finish(
     if os.stat("/dev/pts").st_dev != host_terminals:
         calls.mount(None, "/dev/pts", _REMOUNT | calls.MS_NOSUID | calls.MS_NOEXEC, TERMINALS)
     if trees:
-        _graft(trees, [point for point, _, _ in inspection.mount_points(proc, {})])
+        _replace_mounts(trees, [point for point, _, _ in inspection.mount_points(proc, {})])
     Builder(None).amend([Mount(*step) for step in plan["amendments"]])
     if plan["seed"]:
         handles.append(("workspace", calls.clone_tree(calls.locate(calls.AT_FDCWD, plan["cwd"]))))
@@ -143,7 +148,7 @@ def finish(
     return handles
 
 
-def _graft(trees: dict[str, int], points: list[str]) -> None:
+def _replace_mounts(trees: dict[str, int], points: list[str]) -> None:
     """What is mounted beneath one of `trees` is mounted again on top of it."""
     tops = tuple(f"{target}/" for target in trees)
     covered = sorted(point for point in points if f"{point}/".startswith(tops))
@@ -160,12 +165,13 @@ def first_ready(*fds: int) -> int:
     return next(fd for fd in fds if fd in ready)
 
 
-def _last_words(complaints: int) -> str:
-    said = os.read(complaints, 65536) if select.select([complaints], [], [], 1)[0] else b""
+def _last_lines(output: int) -> str:
+    said = os.read(output, 65536) if select.select([output], [], [], 1)[0] else b""
     return " ".join(os.fsdecode(said).splitlines()[-3:]) or "the sandbox ended as it started"
 
 
 def report(channel: int, problem: str) -> None:
+    """Tell the caller why the sandbox did not start."""
     try:  # noqa: SIM105
         os.write(channel, wire.frame(wire.FAILED, 0, os.fsencode(problem)[:1000]))
     except OSError:

@@ -1,7 +1,7 @@
-"""The keeper's child for Firecracker. It starts that, and then serves the machine's files.
+"""Starts Firecracker and serves its files over 9P. Runs on the host, as the VM supervisor's child.
 
-It does so from inside the wall that QEMU would have, and Firecracker itself sees none of them. As
-pid 1 of their namespace it takes Firecracker along when it ends, whatever user the jailer chose.
+It serves them while confined as QEMU would be, and Firecracker itself sees none of them. It is
+pid 1 of their namespace, so Firecracker ends with it, whatever user the jailer chose.
 """
 
 from __future__ import annotations
@@ -13,15 +13,17 @@ import socket
 import threading
 import time
 from functools import partial
-from typing import Any, Callable, NoReturn  # noqa: UP035
+from typing import TYPE_CHECKING, Callable, NoReturn  # noqa: UP035
 
 from ringfence.backends.vm import supervisor
 from ringfence.backends.vm.firecracker import api, ninep
-from ringfence.guest.confine import close_all_but
-from ringfence.guest.descriptors import close_from
+from ringfence.guest.descriptors import close_all_but, close_from
 from ringfence.guest.signals import signal
 from ringfence.guest.streams import write_all
 from ringfence.linux import calls, privilege
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import FirecrackerSpec
 
 API, VSOCK = "api", "vsock"
 """Sockets in the machine's folder."""
@@ -39,26 +41,29 @@ def main() -> NoReturn:
     supervisor.main(_become_launcher)
 
 
-def _become_launcher(plan: dict[str, Any], parent: int, words: int, passed: list[int]) -> NoReturn:
+def _become_launcher(
+    plan: FirecrackerSpec, parent: int, output: int, passed: list[int]
+) -> NoReturn:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(words, 1)
-    os.dup2(words, 2)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
     signal.set_wakeup_fd(-1)
     _end_after(partial(_serve, plan, parent, passed[0]))
 
 
-def _serve(plan: dict[str, Any], parent: int, channel: int) -> None:
-    _follow(parent)
+def _serve(plan: FirecrackerSpec, parent: int, channel: int) -> None:
+    _end_with(parent)
     machine = plan["machine"]
-    listeners = _furnish(machine["folder"], machine["files"], machine["owner"])
+    listeners = _make_folder(machine["folder"], machine["files"], machine["owner"])
     if not (pid := os.fork()):
         if machine["jailer"]:
             _become_jailer(machine["jailer"])
+        assert machine["wall"]
         supervisor.become_monitor(machine["wall"], parent, 1, [])
     monitor = calls.pidfd_open(pid)
     api.put_all(_reach_api(monitor), machine["requests"])
     supervisor.confine(plan)
-    _follow(parent)  # A change of user has reset it.
+    _end_with(parent)  # A change of user has reset it.
     # A guest can make us hold a listing for each folder that it opens.
     resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
     close_all_but([channel, monitor, *(each.fileno() for each in listeners.values())])
@@ -67,18 +72,18 @@ def _serve(plan: dict[str, Any], parent: int, channel: int) -> None:
     guest = _accept(listeners[CHANNEL_PORT], monitor)
     for port in (CACHED_PORT, LIVE_PORT):
         share = ninep.Share(machine["view"], writable=port == LIVE_PORT)
-        _aside(partial(_share, share, listeners[port], monitor))
-    _aside(partial(_end_after, partial(_carry, channel, guest)))
-    _carry(guest, channel)
+        _in_thread(partial(_share, share, listeners[port], monitor))
+    _in_thread(partial(_end_after, partial(_copy, channel, guest)))
+    _copy(guest, channel)
 
 
-def _follow(parent: int) -> None:
+def _end_with(parent: int) -> None:
     calls.prctl(calls.PR_SET_PDEATHSIG, signal.SIGKILL)
     if select.select([parent], [], [], 0)[0]:
         os._exit(1)
 
 
-def _furnish(
+def _make_folder(
     folder: str, files: dict[str, str], owner: tuple[int, int] | None
 ) -> dict[int, socket.socket]:
     """Make the machine's folder and enter it, since an address holds only about a hundred bytes."""
@@ -132,12 +137,12 @@ def _share(share: ninep.Share, listener: socket.socket, monitor: int) -> None:
         share.serve(connection.fileno())
 
 
-def _carry(source: int, sink: int) -> None:
+def _copy(source: int, sink: int) -> None:
     while data := os.read(source, 1 << 18):
         write_all(sink, data)
 
 
-def _aside(work: Callable[[], None]) -> None:
+def _in_thread(work: Callable[[], None]) -> None:
     threading.Thread(target=work, daemon=True).start()
 
 
@@ -145,6 +150,6 @@ def _end_after(work: Callable[[], None]) -> NoReturn:
     try:
         work()
     except BaseException as error:
-        os.write(2, os.fsencode(f"{error}\n"))  # The keeper passes it on.
+        os.write(2, os.fsencode(f"{error}\n"))  # The supervisor passes it on.
     finally:
         os._exit(1)

@@ -1,4 +1,4 @@
-"""Compares the wall that another program has built with the one that was asked for.
+"""Checks, from inside, the isolation that bubblewrap, firejail or a container engine has built.
 
 Such a program may skip a step with a warning, or run its command with no sandbox at all.
 """
@@ -7,12 +7,15 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 import stat
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ringfence.linux import calls, privilege
+from ringfence.linux.proc import mountinfo, mounts
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import MountChecks
 
 _PR_GET_NO_NEW_PRIVS = 39
 
@@ -24,10 +27,8 @@ def mount_points(
 
     `proc` is the folder /proc/self. `terms` has those two by path, for all that is beneath it.
     """
-    with open(os.open("mountinfo", os.O_RDONLY, dir_fd=proc), "rb") as file:
-        fields = [line.split(b" ")[4] for line in file.read().split(b"\n") if line]
-    for field in dict.fromkeys(fields):
-        point = path = os.fsdecode(re.sub(rb"\\(\d{3})", lambda m: bytes([int(m[1], 8)]), field))
+    for point in dict.fromkeys(mount.point for mount in mounts(mountinfo(proc))):
+        path = point
         while path and path not in terms:
             path = path.rpartition("/")[0]
         yield point, *terms.get(path, (False, False))
@@ -42,7 +43,8 @@ def check_namespaces(outside: dict[str, int]) -> None:
         )
 
 
-def check_wall(plan: dict[str, Any], proc: int) -> None:
+def check_isolation(plan: MountChecks, proc: int) -> None:
+    """`proc` is the folder /proc/self."""
     _require(os.readlink("/proc/self") == str(os.getpid()), "its /proc is the host's")
     _require(privilege.capabilities() == 0, "it left capabilities")
     _require(calls.prctl(_PR_GET_NO_NEW_PRIVS) == 1, "it allows new privileges")
@@ -101,4 +103,4 @@ def _opens(path: str) -> bool:
 
 def _require(holds: bool, problem: str) -> None:
     if not holds:
-        raise OSError(errno.EPERM, f"the wall is not as planned: {problem}")
+        raise OSError(errno.EPERM, f"the isolation is not as planned: {problem}")
