@@ -4,9 +4,9 @@ One job: checked, run, and turned into a result whatever happens to it.
 """
 
 import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypedDict
 
 from ringfence.backends import selection
 from ringfence.errors import Denied, PolicyError, RingfenceError
@@ -14,8 +14,23 @@ from ringfence.policy import Policy, resolve
 from ringfence.policy.fields import FIELDS
 from ringfence.policy.values import quote, suggest
 from ringfence.result import Result
+from ringfence.sandbox.job_specs import Command, StrPath
 from ringfence.sandbox.one_shot import run_job
 from ringfence.sandbox.runtime import waiting
+
+_KEYS = ("id", "code", "language", "command", "stdin", "files", "collect", "snapshot", "policy")
+
+
+class JobArguments(TypedDict, total=False):
+    """A job that has been checked, without its `id` and `policy`: the keywords of `run_job`."""
+
+    command: Command
+    code: str
+    language: str
+    stdin: str | bytes
+    files: Mapping[str, str | bytes | os.PathLike[str]]
+    collect: Sequence[str]
+    snapshot: StrPath
 
 
 class Engine:
@@ -52,9 +67,6 @@ class Engine:
 def cores() -> int:
     """How many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-_KEYS = ("id", "code", "language", "command", "stdin", "files", "collect", "snapshot", "policy")
 
 
 async def result_of(

@@ -21,7 +21,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ringfence.batch import results
 from ringfence.errors import PolicyError
@@ -30,6 +30,18 @@ from ringfence.policy.file import refuse_joined_paths
 from ringfence.policy.values import quote, spell
 from ringfence.result import Result
 from ringfence.sandbox.runtime.waiting import iterate
+
+MAX_LINE = 16 << 20  # Characters. It bounds memory, whatever the file holds.
+VERSION = 1
+_OPENING = b'{"version":'
+
+
+class Outcome(NamedTuple):
+    """The fields of a line of the results file that the summary counts."""
+
+    ok: bool
+    reason: str
+    message: str
 
 
 @dataclass
@@ -42,44 +54,11 @@ class Summary:
     reasons: Counter[str] = field(default_factory=Counter)
     first: dict[str, str] = field(default_factory=dict)  # The first message of each reason.
 
-    def add(self, record: dict[str, Any]) -> None:
+    def add(self, outcome: Outcome) -> None:
         self.total += 1
-        self.ok += record.get("ok") is True
-        self.reasons[record["reason"]] += 1
-        self.first.setdefault(record["reason"], record["message"])
-
-
-def run_file(
-    jobs: io.BufferedReader,
-    output: str,
-    policy: Policy,
-    workers: int | None,
-    on_progress: Callable[[Summary], None],
-    engine: str = "local",
-) -> Summary:
-    """Run the jobs that `output` has no result for yet, and append theirs."""
-    summary = Summary()
-    lines = read_lines(jobs, jobs.name)
-    unanswered: deque[Line] = deque()
-
-    def remaining() -> Iterator[object]:
-        for line in lines:
-            unanswered.append(line)
-            yield line.job()
-
-    with open_results(output) as file:
-        for record in file.resume(lines):
-            summary.add(record)
-            summary.resumed += 1
-            on_progress(summary)
-        with closing(iterate(results(remaining(), policy, workers, engine))) as answers:
-            for result in answers:
-                summary.add(file.append(unanswered.popleft(), result))
-                on_progress(summary)
-    return summary
-
-
-MAX_LINE = 16 << 20  # Characters. It bounds memory, whatever the file holds.
+        self.ok += outcome.ok
+        self.reasons[outcome.reason] += 1
+        self.first.setdefault(outcome.reason, outcome.message)
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,11 +150,6 @@ def _finite(text: str) -> float:
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)
 
 
-VERSION = 1
-
-_OPENING = b'{"version":'
-
-
 class ResultsFile:
     """An open results file that no other batch can write."""
 
@@ -184,7 +158,7 @@ class ResultsFile:
         self._name = name
         self._resumable = resumable
 
-    def resume(self, lines: Iterator[Line]) -> Iterator[dict[str, Any]]:
+    def resume(self, lines: Iterator[Line]) -> Iterator[Outcome]:
         """Yield the results already there, taking the job of each from `lines`."""
         if not self._resumable:
             return
@@ -194,17 +168,17 @@ class ResultsFile:
                     # Torn by a kill. Its job is the next in `lines`, and runs again.
                     os.ftruncate(self._descriptor, file.tell() - len(text))
                     return
-                record = self._parse(number, text)
+                digest, outcome = self._parse(number, text)
                 line = next(lines, None)
                 if line is None:
                     raise self._refusal(number, "is a result beyond the last job")
-                if line.digest() != record["job"]:
+                if line.digest() != digest:
                     raise self._refusal(
                         number, f"is the result of another job than the one on line {line.number}"
                     )
-                yield record
+                yield outcome
 
-    def append(self, line: Line, result: Result) -> dict[str, Any]:
+    def append(self, line: Line, result: Result) -> Outcome:
         """Write one result, unbuffered, and return it as written."""
         record = {"version": VERSION, "line": line.number, "job": line.digest(), **result.to_dict()}
         if result.reason == "invalid":
@@ -216,9 +190,10 @@ class ResultsFile:
                 data = data[os.write(self._descriptor, data) :]
         except OSError as error:
             raise OSError(error.errno, error.strerror, self._name) from None
-        return record
+        return Outcome(result.ok, result.reason, record["message"])
 
-    def _parse(self, number: int, text: bytes) -> dict[str, Any]:
+    def _parse(self, number: int, text: bytes) -> tuple[str, Outcome]:
+        """The digest of the job that a line answers, and that job's outcome."""
         try:
             record = json.loads(text)
         except (ValueError, RecursionError):
@@ -227,7 +202,8 @@ class ResultsFile:
             if record.get("version", VERSION) != VERSION:
                 raise self._refusal(number, f"is not in format {VERSION}, which this release has")
             if all(isinstance(record.get(key), str) for key in ("job", "reason", "message")):
-                return record
+                outcome = Outcome(record.get("ok") is True, record["reason"], record["message"])
+                return record["job"], outcome
         raise self._refusal(number, "is not a result of ringfence batch")
 
     def _refusal(self, number: int, problem: str) -> PolicyError:
@@ -256,3 +232,33 @@ def open_results(path: str) -> Iterator[ResultsFile]:
             os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def run_file(
+    jobs: io.BufferedReader,
+    output: str,
+    policy: Policy,
+    workers: int | None,
+    on_progress: Callable[[Summary], None],
+    engine: str = "local",
+) -> Summary:
+    """Run the jobs that `output` has no result for yet, and append theirs."""
+    summary = Summary()
+    lines = read_lines(jobs, jobs.name)
+    unanswered: deque[Line] = deque()
+
+    def remaining() -> Iterator[object]:
+        for line in lines:
+            unanswered.append(line)
+            yield line.job()
+
+    with open_results(output) as file:
+        for outcome in file.resume(lines):
+            summary.add(outcome)
+            summary.resumed += 1
+            on_progress(summary)
+        with closing(iterate(results(remaining(), policy, workers, engine))) as answers:
+            for result in answers:
+                summary.add(file.append(unanswered.popleft(), result))
+                on_progress(summary)
+    return summary

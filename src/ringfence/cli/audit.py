@@ -33,6 +33,9 @@ from ringfence.policy.values import parse_time
 if TYPE_CHECKING:
     from ringfence.result import Result
 
+_WIDEST = 200  # Characters of a summary.
+_LAST_LINES = 20
+
 
 @click.group("audit", invoke_without_command=True, subcommand_metavar="COMMAND [ARGS]...")
 @click.pass_context
@@ -47,9 +50,6 @@ def command(ctx: click.Context) -> None:
     """
     if ctx.invoked_subcommand is None:
         click.echo(ctx.get_help())
-
-
-_WIDEST = 200  # Characters of a summary.
 
 
 def _moment(ctx: click.Context, parameter: click.Parameter, text: str | None) -> datetime | None:
@@ -230,9 +230,6 @@ def _verdict_lines(verdict: Verdict) -> list[str]:
     else:
         lines.append("That is the head that you gave.")
     return lines
-
-
-_LAST_LINES = 20
 
 
 @command.command("replay")

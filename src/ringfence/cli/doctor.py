@@ -4,7 +4,7 @@ import os
 import platform
 import shutil
 import textwrap
-from typing import Any
+from typing import TypedDict
 
 import click
 
@@ -15,6 +15,42 @@ from ringfence.cli.messages import print_json, printable
 from ringfence.errors import RingfenceError
 from ringfence.policy import Policy
 from ringfence.sandbox.sync import run
+
+
+class _Trial(TypedDict):
+    ok: bool
+    backend: str | None
+    message: str
+
+
+class _Finding(TypedDict):
+    name: str
+    ok: bool
+    detail: str
+    fix: str
+
+
+class _BackendReport(TypedDict):
+    name: str
+    level: str | None
+    automatic: bool
+    available: bool
+    problem: str | None
+    enforced: dict[str, str]
+    findings: list[_Finding]
+
+
+class _Report(TypedDict):
+    """What --json prints."""
+
+    ok: bool
+    version: str
+    python: str
+    system: str
+    uid: int
+    auto: str | None
+    backends: list[_BackendReport]
+    trial: _Trial
 
 
 @click.command("doctor")
@@ -30,7 +66,7 @@ def command(as_json: bool) -> int:
       ringfence doctor --json
     """
     trial = _trial()
-    report = {
+    report: _Report = {
         "ok": trial["ok"],
         "version": __version__,
         "python": platform.python_version(),
@@ -47,7 +83,7 @@ def command(as_json: bool) -> int:
     return 0 if trial["ok"] else 1
 
 
-def _trial() -> dict[str, Any]:
+def _trial() -> _Trial:
     try:
         result = run(["true"], timeout=10)
     except RingfenceError as error:
@@ -55,13 +91,23 @@ def _trial() -> dict[str, Any]:
     return {"ok": result.ok, "backend": result.backend, "message": result.message}
 
 
-def _examine(name: str) -> dict[str, Any]:
-    entry: dict[str, Any] = {"name": name, "level": None, "automatic": name in AUTOMATIC}
-    entry |= {"available": False, "problem": None, "enforced": {}, "findings": []}
+def _examine(name: str) -> _BackendReport:
+    entry: _BackendReport = {
+        "name": name,
+        "level": None,
+        "automatic": name in AUTOMATIC,
+        "available": False,
+        "problem": None,
+        "enforced": {},
+        "findings": [],
+    }
     try:
         backend = selection.load(name)
         entry["level"] = backend.level
-        entry["findings"] = [found._asdict() for found in backend.diagnose()]
+        entry["findings"] = [
+            {"name": found.name, "ok": found.ok, "detail": found.detail, "fix": found.fix}
+            for found in backend.diagnose()
+        ]
         # One that is weaker than the default would count as missing.
         level = "process" if backend.level == "vm" else backend.level
         policy = Policy(backend=name, isolation=level)
@@ -74,7 +120,7 @@ def _examine(name: str) -> dict[str, Any]:
     return entry
 
 
-def _draw(report: dict[str, Any]) -> None:
+def _draw(report: _Report) -> None:
     click.echo("ringfence {version}, Python {python}, {system}, uid {uid}".format_map(report))
     for backend in report["backends"]:
         title = f"{backend['name']} ({backend['level'] or 'level unknown'})"
@@ -94,7 +140,7 @@ def _draw(report: dict[str, Any]) -> None:
         click.secho("\nNot ready: " + "\n  ".join(lines), fg="red")
 
 
-def _status(backend: dict[str, Any], auto: str | None) -> str:
+def _status(backend: _BackendReport, auto: str | None) -> str:
     if not backend["available"]:
         return click.style("unavailable", fg="yellow")
     if backend["name"] == auto:
@@ -102,7 +148,7 @@ def _status(backend: dict[str, Any], auto: str | None) -> str:
     return "available" if backend["automatic"] else "available, only by name"
 
 
-def _draw_finding(found: dict[str, Any]) -> None:
+def _draw_finding(found: _Finding) -> None:
     _item("ok" if found["ok"] else "no", f"{found['name']}: {found['detail']}")
     if found["fix"] and not found["ok"]:
         sentence, *commands = found["fix"].splitlines()

@@ -20,6 +20,19 @@ from ringfence.policy import Policy, kinds
 from ringfence.policy.fields import FIELDS, PRESETS, Field
 from ringfence.policy.model import load_over_preset
 
+_TLS_FLAGS = {
+    "--tls-cert": "Serve HTTPS with this certificate chain, in PEM.",
+    "--tls-key": "Its key, unless that is in the same file.",
+    "--tls-client-ca": "Require client certificates from this CA.",
+}
+_FILE = click.Path(exists=True, dir_okay=False)
+
+audit_option = click.option(
+    "--audit",
+    metavar=FIELDS["audit"].kind.metavar,
+    help="The audit log. [default: that of $RINGFENCE_POLICY, or the one in the state folder]",
+)
+
 
 def policy_options(callback: Callable[..., Any]) -> Callable[..., Any]:
     """Add --policy, --preset and a flag per field; the callback gets one `policy` for them all."""
@@ -99,13 +112,6 @@ def in_current_folder(policy: Policy) -> Policy:
     return policy.replace(workspace=folder)
 
 
-audit_option = click.option(
-    "--audit",
-    metavar=FIELDS["audit"].kind.metavar,
-    help="The audit log. [default: that of $RINGFENCE_POLICY, or the one in the state folder]",
-)
-
-
 def audited(policy: Policy) -> Policy:
     """The policy with the default log, unless it names one or none. Windows has no log."""
     if not command_line.HAS_AUDIT_LOG:
@@ -130,14 +136,6 @@ def log_to_read(file: str | None, flag: str | None) -> str:
     if where is None:
         raise PolicyError("`audit` is none, so there is no log to read; name the file")
     return locate(where)
-
-
-_TLS_FLAGS = {
-    "--tls-cert": "Serve HTTPS with this certificate chain, in PEM.",
-    "--tls-key": "Its key, unless that is in the same file.",
-    "--tls-client-ca": "Require client certificates from this CA.",
-}
-_FILE = click.Path(exists=True, dir_okay=False)
 
 
 def tls_options(callback: Callable[..., Any]) -> Callable[..., Any]:

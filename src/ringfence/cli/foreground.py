@@ -47,6 +47,37 @@ if TYPE_CHECKING:
     from ringfence.events import Event
     from ringfence.sandbox.sync import Sandbox
 
+_KEPT = 1000
+_SHOWN, _EXPLAINED = 10, 50
+_WIDEST = 400  # Characters of a target or a fix.
+
+Port: TypeAlias = tuple[int, int | None]
+"""A port inside, and the host's port for it if one was chosen."""
+
+
+def _parse_ports(
+    ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...]
+) -> list[Port]:
+    ports = []
+    for text in dict.fromkeys(given):
+        found = re.fullmatch(r"([0-9]{1,5})(?::([0-9]{1,5}))?", text)
+        if not found or not all(0 < int(port) < 2**16 for port in found.groups() if port):
+            raise click.BadParameter(
+                f"{text!r} is not a port from 1 to 65535; write it like 8000, or like 8000:9000 "
+                "to use the host's port 9000"
+            )
+        ports.append((int(found[1]), int(found[2]) if found[2] else None))
+    return ports
+
+
+expose_option = click.option(
+    "--expose",
+    metavar="PORT[:HOST_PORT]",
+    multiple=True,
+    callback=_parse_ports,
+    help="Make a port inside reachable on the host's loopback. [repeatable]",
+)
+
 commit_option = click.option(
     "--commit", is_flag=True, help="Apply the changes to the workspace if the status is 0."
 )
@@ -218,43 +249,10 @@ def _explain(result: Result, policy: Policy, argv: Sequence[str]) -> None:
         say("a shell line needs a shell: ringfence run -- sh -c 'LINE'")
 
 
-Port: TypeAlias = tuple[int, int | None]
-"""A port inside, and the host's port for it if one was chosen."""
-
-
-def _parse_ports(
-    ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...]
-) -> list[Port]:
-    ports = []
-    for text in dict.fromkeys(given):
-        found = re.fullmatch(r"([0-9]{1,5})(?::([0-9]{1,5}))?", text)
-        if not found or not all(0 < int(port) < 2**16 for port in found.groups() if port):
-            raise click.BadParameter(
-                f"{text!r} is not a port from 1 to 65535; write it like 8000, or like 8000:9000 "
-                "to use the host's port 9000"
-            )
-        ports.append((int(found[1]), int(found[2]) if found[2] else None))
-    return ports
-
-
-expose_option = click.option(
-    "--expose",
-    metavar="PORT[:HOST_PORT]",
-    multiple=True,
-    callback=_parse_ports,
-    help="Make a port inside reachable on the host's loopback. [repeatable]",
-)
-
-
 def _expose_all(box: Sandbox, ports: Iterable[Port]) -> None:
     for port, host_port in ports:
         host, host_port = box.expose(port, host_port)
         say(f"port {port} is at {host}:{host_port}")
-
-
-_KEPT = 1000
-_SHOWN, _EXPLAINED = 10, 50
-_WIDEST = 400  # Characters of a target or a fix.
 
 
 class Denials:

@@ -7,7 +7,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TypedDict
 
 import click
 
@@ -19,6 +19,14 @@ from ringfence.policy import Policy
 
 _SHORT = slice(len("sha256:"), len("sha256:") + 12)
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+
+
+class _ImageReport(TypedDict):
+    digest: str
+    names: list[str]
+    size: int
+    architecture: str
+    python: str | None
 
 
 @click.group("image", invoke_without_command=True, subcommand_metavar="COMMAND [ARGS]...")
@@ -121,7 +129,7 @@ def _announce(image: images.Image, as_json: bool) -> None:
         click.echo(image.digest)
 
 
-def _report(image: images.Image) -> dict[str, Any]:
+def _report(image: images.Image) -> _ImageReport:
     names = [each.name for each in store.names() if each.digest == image.digest]
     sizes = {found.st_ino: found.st_size for _, found in folders.walk(image.root)}
     return {

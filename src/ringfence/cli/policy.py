@@ -1,6 +1,6 @@
 """`ringfence policy`: what a set of flags amounts to, with nothing run."""
 
-from typing import Any
+from typing import TypedDict
 
 import click
 
@@ -11,6 +11,16 @@ from ringfence.errors import Unavailable
 from ringfence.policy import Policy
 from ringfence.policy.fields import FIELDS
 from ringfence.sandbox import javascript
+
+
+class _Report(TypedDict):
+    """What --json prints. Only `policy` is filled in if no back end can enforce it."""
+
+    policy: dict[str, object]
+    backend: str | None
+    level: str | None
+    enforced: dict[str, str]
+    plan: dict[str, list[str]]
 
 
 @click.command("policy", cls=PolicyCommand)
@@ -27,8 +37,13 @@ def command(policy: Policy, as_json: bool) -> None:
       ringfence policy --policy ci.toml --memory 1GiB --json
     """
     policy = in_current_folder(policy)
-    report: dict[str, Any] = {"policy": policy.to_dict(), "backend": None}
-    report |= {"level": None, "enforced": {}, "plan": {}}
+    report: _Report = {
+        "policy": policy.to_dict(),
+        "backend": None,
+        "level": None,
+        "enforced": {},
+        "plan": {},
+    }
     problem = None
     try:
         backend = selection.choose(policy)
@@ -46,7 +61,7 @@ def command(policy: Policy, as_json: bool) -> None:
         raise problem
 
 
-def _print_report(policy: Policy, report: dict[str, Any]) -> None:
+def _print_report(policy: Policy, report: _Report) -> None:
     fields = {
         f"{'*' if name in policy.named else ' '} {name}": field.show(getattr(policy, name)) or "-"
         for name, field in FIELDS.items()

@@ -21,6 +21,9 @@ from ringfence.policy.hosts import parse_host
 
 MAX_HEAD = 1 << 16
 HEAD_TIME = 10.0  # seconds from a head's first byte to its last
+SWITCHED, CLOSED, OPEN = "switched", "closed", "open"
+# How long the end of a WebSocket message that could start a secret waits for more.
+_HOLD_TIME = 0.05
 
 
 class Head:
@@ -131,11 +134,6 @@ async def refuse(client: Stream, status: str, text: str, headers: str = "") -> N
                 pass
     except TimeoutError:
         pass
-
-
-SWITCHED, CLOSED, OPEN = "switched", "closed", "open"
-# How long the end of a WebSocket message that could start a secret waits for more.
-_HOLD_TIME = 0.05
 
 
 class Unreadable(ConnectionError):

@@ -8,11 +8,12 @@ import select
 import socket
 import sys
 import threading
+from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 import ringfence
 from ringfence import imports
-from ringfence.linux import calls
+from ringfence.linux import calls, passing
 from ringfence.network import packets
 from ringfence.platform import portable
 
@@ -49,14 +50,14 @@ def ensure() -> socket.socket:
         return ours
 
 
-def hand_over(listeners: list[int], settings: dict[str, Any]) -> socket.socket:
+def hand_over(listeners: list[int], settings: Mapping[str, Any]) -> socket.socket:
     """Have the proxy serve a sandbox, until the socket that this returns is closed."""
     control = ensure()
     ours, theirs = packets.pair()
-    with theirs, _readable(marshal.dumps({**settings, "generation": _generation})) as file:
+    with theirs, _readable(marshal.dumps((settings, _generation))) as file:
         fds = [theirs.fileno(), file.fileno(), *listeners]
         try:
-            socket.send_fds(control, [b"s"], fds)
+            passing.send_fds(control, b"s", fds)
         except OSError:
             ours.close()
             raise

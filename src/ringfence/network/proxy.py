@@ -21,14 +21,14 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
 
 from ringfence.guest.descriptors import close_from
-from ringfence.linux import calls
+from ringfence.linux import calls, passing
 from ringfence.network import dns, explicit, packets
 from ringfence.network.connection import Connection
 from ringfence.network.dialer import Dialer
 from ringfence.network.http import HEAD_TIME
+from ringfence.network.messages import FromProxy, ProxySettings, ToProxy
 from ringfence.network.rules import Host, Refused, Rules, Unlisted, spell
 from ringfence.network.secrets import Secret
 from ringfence.network.sniff import Malformed
@@ -36,6 +36,11 @@ from ringfence.network.streams import Stream, TokenBucket
 from ringfence.policy.hosts import Address, is_localhost, parse_host
 from ringfence.result import Denial
 
+MAX_CONNECTIONS = 256
+MAX_NAMES = 16_384
+MAX_QUESTIONS = 256
+RATE, BURST = 2000, 4000  # connections, look-ups and refusals: each second, and at once
+_FIRST_SYNTHETIC = int(ipaddress.IPv4Address("127.128.0.1"))
 _LOOKUP_THREADS = 64
 _MAX_DESCRIPTORS = 253  # in one message, by the kernel
 _MAC_OPEN_MAX = 10240  # Its hard limit may be one that can't be had.
@@ -66,36 +71,35 @@ async def _serve(control: socket.socket, caller: int) -> None:
 
 
 def _adopt(control: socket.socket) -> None:
-    message, fds, flags, _ = socket.recv_fds(control, 1, _MAX_DESCRIPTORS)
+    message, fds, truncated = passing.receive_fds(control, 1, _MAX_DESCRIPTORS)
     if not message:
         os._exit(0)
-    if flags & socket.MSG_CTRUNC:
+    if truncated:
         for fd in fds:
             os.close(fd)
         return
     with open(fds[1], "rb") as file:
-        settings = marshal.load(file)
-    Gateway(packets.adopt(fds[0]), [socket.socket(fileno=fd) for fd in fds[2:]], settings)
-
-
-MAX_CONNECTIONS = 256
-MAX_NAMES = 16_384
-MAX_QUESTIONS = 256
-RATE, BURST = 2000, 4000  # connections, look-ups and refusals: each second, and at once
-_FIRST_SYNTHETIC = int(ipaddress.IPv4Address("127.128.0.1"))
+        settings, generation = marshal.load(file)
+    listeners = [socket.socket(fileno=fd) for fd in fds[2:]]
+    Gateway(packets.adopt(fds[0]), listeners, settings, generation)
 
 
 class Gateway:
     def __init__(
-        self, control: socket.socket, sockets: list[socket.socket], settings: dict[str, Any]
+        self,
+        control: socket.socket,
+        sockets: list[socket.socket],
+        settings: ProxySettings,
+        generation: int,
     ) -> None:
+        """`generation` counts the proxy processes that the caller has started."""
         self.rules = Rules(settings["allow"], settings["deny"], settings["pins"], settings["only"])
         self.secrets = [Secret(*row) for row in settings["secrets"]]
-        self.authority: tuple[str, str] = settings["authority"]
+        self.authority = settings["authority"]
         rate = settings["bandwidth"]
         self._bandwidth = TokenBucket(rate, rate / 10) if rate else None
         self.dialer = Dialer(self.rules, settings["proxies"], settings["trust"], self._bandwidth)
-        self._settings = settings
+        self._settings, self._generation = settings, generation
         self._control = control
         self._loop = asyncio.get_running_loop()
         self._addresses: dict[str, Address] = {}
@@ -117,7 +121,7 @@ class Gateway:
         self._listen()
 
     def deny(self, denial: Denial) -> None:
-        self._send("denial", denial.kind, denial.target, denial.fix, denial.allow)
+        self._send(("denial", denial.kind, denial.target, denial.fix, denial.allow))
 
     def report(self, target: str, error: Exception) -> None:
         if isinstance(error, Refused):
@@ -127,7 +131,7 @@ class Gateway:
 
     def connected(self, host: Host, port: int) -> None:
         if self._settings["reports_connections"]:
-            self._send("connection", str(host), port)
+            self._send(("connection", str(host), port))
 
     def is_same(self, one: Host, other: Host) -> bool:
         both_local = is_localhost(one) and is_localhost(other)
@@ -183,7 +187,7 @@ class Gateway:
                 raise Refused(Denial("network", name, f"look up at most {MAX_NAMES} names"))
             # Where it starts differs for each proxy, so that an address from before a restart,
             # which some client has kept, doesn't lead to another name.
-            first = _FIRST_SYNTHETIC + self._settings["generation"] % 256 * MAX_NAMES
+            first = _FIRST_SYNTHETIC + self._generation % 256 * MAX_NAMES
             address = ipaddress.IPv4Address(first + len(self._addresses))
             self._addresses[name], self._names[address] = address, name
         return self._addresses[name]
@@ -209,7 +213,7 @@ class Gateway:
 
     def _receive_connection(self, sender: socket.socket) -> None:
         """Where we can't listen inside, each connection is sent with the address it was for."""
-        message, fds, _, _ = socket.recv_fds(sender, 64, 1)
+        message, fds, _ = passing.receive_fds(sender, 64, 1)
         connections = [socket.socket(fileno=fd) for fd in fds]
         if not message:
             raise ConnectionError("the sender is gone")
@@ -272,7 +276,7 @@ class Gateway:
                 if not self._settings["asks"] or len(self._answers) >= MAX_QUESTIONS:
                     raise
                 self._answers[target] = self._loop.create_future()
-                if not self._send("question", target):
+                if not self._send(("question", target)):
                     self._answers[target].set_result(False)
             if not await asyncio.shield(self._answers[target]):
                 raise
@@ -281,7 +285,7 @@ class Gateway:
         self.rules.approve(host, port)
         return Connection(self, client, host, port)
 
-    def _send(self, *message: Any) -> bool:
+    def _send(self, message: FromProxy) -> bool:
         try:
             return bool(self._control.send(marshal.dumps(message)))
         except OSError:  # The caller is behind, or gone. It must not hold the proxy up.
@@ -296,16 +300,16 @@ class Gateway:
             message = b""
         if not message:
             return self._close()
-        kind, *details = marshal.loads(message)
-        if kind == "answer":
-            self._answers[details[0]].set_result(details[1])
+        request: ToProxy = marshal.loads(message)
+        if request[0] == "answer":
+            self._answers[request[1]].set_result(request[2])
             return
         # A run has ended. What it was refused must be told before its result is made.
         for source, handler in self._handlers.items():
             with contextlib.suppress(OSError):
                 for _ in range(64):
                     handler(source)
-        self._loop.call_soon(self._send, "settled", *details)
+        self._loop.call_soon(self._send, ("settled", request[1]))
 
     def _close(self) -> None:
         if self._paused:

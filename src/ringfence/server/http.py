@@ -19,6 +19,12 @@ from ringfence.errors import Busy, Denied, PolicyError, RingfenceError, Unavaila
 from ringfence.policy import format_size
 
 RETRY_AFTER = {"Retry-After": "1"}
+MAX_JSON = 1 << 20
+BODY_TIMEOUT = 30.0
+"""The seconds that a client may keep us waiting; each `_PACE` bytes earn one of them back."""
+_PACE = 1024
+
+T = TypeVar("T")
 
 
 class HttpError(Exception):
@@ -53,14 +59,6 @@ def as_http(error: BaseException) -> HttpError:
     if isinstance(error, PolicyError | Unavailable):
         return HttpError(400, str(error))
     return HttpError(403 if isinstance(error, Denied) else 500, str(error))
-
-
-MAX_JSON = 1 << 20
-BODY_TIMEOUT = 30.0
-"""The seconds that a client may keep us waiting; each `_PACE` bytes earn one of them back."""
-_PACE = 1024
-
-T = TypeVar("T")
 
 
 async def body_chunks(request: Request, limit: int) -> AsyncIterator[bytes]:

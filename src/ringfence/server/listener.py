@@ -26,6 +26,8 @@ HEAD_TIME = 10.0
 IDLE_TIME = 120  # Longer than clients and balancers keep a connection, so that they close first.
 UNREAD_TIME = 300.0
 MAX_CONNECTIONS = 4096
+_BACKLOG = 2048
+_MOST_FILES = 1 << 20
 
 
 class Connection(H11Protocol):
@@ -78,10 +80,6 @@ class Connection(H11Protocol):
 
     def _expect_head(self) -> None:
         self._head_timer = self._head_timer or self.loop.call_later(HEAD_TIME, self.transport.abort)
-
-
-_BACKLOG = 2048
-_MOST_FILES = 1 << 20
 
 
 async def run(

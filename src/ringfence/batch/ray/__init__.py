@@ -5,15 +5,13 @@ The caller's audit log of what ran on other machines.
 
 import contextlib
 import os
-from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Unpack
 
 from ringfence.audit import Recorder
-from ringfence.batch.engine import Engine, result_of
+from ringfence.batch.engine import Engine, JobArguments, result_of
 from ringfence.batch.ray import messages
 from ringfence.batch.ray.cluster import POLL_INTERVAL, Cluster, Lost, check_cluster, connect
-from ringfence.batch.ray.worker import Events
 from ringfence.errors import RingfenceError, SandboxError
 from ringfence.policy import Policy, run_limits
 from ringfence.result import Result
@@ -56,33 +54,34 @@ class RayEngine(Engine):
     def close(self) -> list[waiting.Task[None]]:
         return self._cluster.close()
 
-    async def _run(self, policy: Policy, **job: Any) -> Result:
+    async def _run(self, policy: Policy, **job: Unpack[JobArguments]) -> Result:
         sent = messages.policy_for_nodes(policy)
         packed = await messages.pack(job)
         for _ in range(ATTEMPTS):
-            log = AttemptLog(policy, job)
+            log = _AttemptLog(policy, job)
             async with self._cluster.slot() as node:
                 denying = messages.shut_out(sent, self._cluster.addresses)
                 try:
-                    answer, events = await node.call("run", denying, packed, bool(policy.audit))
+                    report: messages.JobReport = await node.call(
+                        "run", denying, packed, bool(policy.audit)
+                    )
                 except Lost as lost:
-                    log.broken(problem := str(lost))
+                    log.failed(problem := str(lost))
                     continue
                 except BaseException as error:
                     # The first failure is the one to tell.
                     with contextlib.suppress(RingfenceError):
-                        log.broken(str(error) or "the caller was interrupted")
+                        log.failed(str(error) or "the caller was interrupted")
                     raise
-            result = messages.unpack_result(answer)
-            log.ended(result, events)
-            return result
+            log.ended(report)
+            return report.result
         raise SandboxError(f"the job was lost {ATTEMPTS} times, lastly as {problem}; run it again")
 
 
-class AttemptLog:
+class _AttemptLog:
     """Records one attempt at a job, if its policy has a log. Make it before the job is sent."""
 
-    def __init__(self, policy: Policy, job: Mapping[str, Any]) -> None:
+    def __init__(self, policy: Policy, job: JobArguments) -> None:
         self._recorder = None
         if not policy.audit:
             return
@@ -98,7 +97,9 @@ class AttemptLog:
             "run_code" if "code" in job else "run",
             run_limits(policy, {}),
             stdin=job_specs.input_bytes(job.get("stdin")),
-            **{key: job[key] for key in ("command", "code", "language") if key in job},
+            command=job.get("command"),
+            code=job.get("code"),
+            language=job.get("language", "python"),
         )
         self._details = call.details | {
             "files": list(map(os.fspath, job.get("files", ()))),
@@ -106,14 +107,14 @@ class AttemptLog:
         }
         self._details["start"] = self._recorder().start(self._details)
 
-    def ended(self, result: Result, events: Events) -> None:
+    def ended(self, report: messages.JobReport) -> None:
         if not self._recorder:
             return
-        recorder = self._recorder(backend=result.backend)
-        for kind, data in events:
+        recorder = self._recorder(backend=report.result.backend)
+        for kind, data in report.events:
             recorder.event(kind, data)
-        recorder.run(self._details, result)
+        recorder.run(self._details, report.result)
 
-    def broken(self, problem: str) -> None:
+    def failed(self, problem: str) -> None:
         if self._recorder:
             self._recorder().run(self._details, None, problem)

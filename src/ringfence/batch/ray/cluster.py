@@ -16,7 +16,7 @@ from concurrent.futures import Future
 from functools import partial
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
+from typing import Any, TypedDict
 from urllib.parse import urlsplit
 
 from ringfence import __version__, notices
@@ -28,6 +28,12 @@ from ringfence.policy.values import quote
 from ringfence.sandbox.runtime import loop, waiting
 
 CONNECT_TIME = 5.0
+POLL_INTERVAL = 0.5  # seconds between looks at the cluster
+# These are counted in rounds, so that a caller that was suspended blames no node.
+SILENCE_TIME = 120.0  # until a worker that doesn't answer is given up
+GRACE_TIME = 30.0  # to wait for a node when there is none
+STOP_TIME = 5.0
+STARTS = 3  # in a row that may fail on one node
 
 _connecting = threading.Lock()
 
@@ -86,12 +92,13 @@ def _probe(address: str) -> None:
     socket.create_connection((parts.hostname, parts.port), CONNECT_TIME).close()
 
 
-POLL_INTERVAL = 0.5  # seconds between looks at the cluster
-# These are counted in rounds, so that a caller that was suspended blames no node.
-SILENCE_TIME = 120.0  # until a worker that doesn't answer is given up
-GRACE_TIME = 30.0  # to wait for a node when there is none
-STOP_TIME = 5.0
-STARTS = 3  # in a row that may fail on one node
+class NodeRow(TypedDict):
+    """The fields that are used of an item of `ray.nodes()`."""
+
+    NodeID: str
+    NodeManagerAddress: str
+    Alive: bool
+    Resources: dict[str, float]
 
 
 class Lost(Exception):
@@ -101,7 +108,7 @@ class Lost(Exception):
 class Node:
     """One worker, from its start to its loss."""
 
-    def __init__(self, row: dict[str, Any]) -> None:
+    def __init__(self, row: NodeRow) -> None:
         self.name = f"{row['NodeManagerAddress']} ({row['NodeID'][:8]})"
         self.cpus = math.ceil(row["Resources"]["CPU"])
         self.jobs = 0
@@ -232,7 +239,7 @@ class Cluster:
         vacancy, has_worked = 0.0, False
         try:
             while vacancy < GRACE_TIME:
-                rows = await waiting.offload(lambda: connected().nodes())
+                rows: list[NodeRow] = await waiting.offload(lambda: connected().nodes())
                 with loop.lock:
                     self._update({row["NodeID"]: row for row in rows if row["Alive"]})
                     has_worked = has_worked or bool(self._ready())
@@ -254,7 +261,7 @@ class Cluster:
                 node.lose(failure)
             self._condition.notify_all()
 
-    def _update(self, alive: dict[str, dict[str, Any]]) -> None:
+    def _update(self, alive: dict[str, NodeRow]) -> None:
         self.addresses = frozenset(row["NodeManagerAddress"] for row in alive.values())
         for key, node in self._nodes.items():
             node.silence += POLL_INTERVAL

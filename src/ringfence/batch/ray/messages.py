@@ -1,15 +1,16 @@
 """What a policy and a job become on another machine, and how a result comes back."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
+from ringfence.batch.engine import JobArguments
 from ringfence.errors import PolicyError
 from ringfence.policy import Policy, Secret, format_size
 from ringfence.policy.hosts import parse_rule
 from ringfence.policy.values import quote
-from ringfence.result import Denial, Result, Usage
+from ringfence.result import Result
 from ringfence.sandbox import egress, job_specs
 from ringfence.sandbox.files import transfer
 from ringfence.sandbox.runtime import waiting
@@ -18,6 +19,21 @@ MAX_SENT = 256 << 20  # Bytes read from the caller's disk for one job.
 # Ray listens on every address of a node, at ports that it picks as it goes, but never below this.
 FIRST_RAY_PORT = 1024
 _LOOPBACK = ("localhost", "127.0.0.0/8", "::1")
+
+
+class PackedJob(JobArguments, total=False):
+    """A job that names no path of the caller's machine."""
+
+    snapshot_data: bytes
+    """The content of the file that `snapshot` named."""
+
+
+class JobReport(NamedTuple):
+    """A worker's answer to one job."""
+
+    result: Result
+    events: list[tuple[str, dict[str, object]]]
+    """Each event's kind and data, for the caller's audit log."""
 
 
 def policy_for_nodes(policy: Policy) -> Policy:
@@ -72,23 +88,26 @@ def _refuse_routes_to_ray(policy: Policy) -> None:
             )
 
 
-async def pack(job: Mapping[str, Any]) -> dict[str, Any]:
+async def pack(job: JobArguments) -> PackedJob:
     """The job with what its paths hold here in their place."""
     files = transfer.check_files(job.get("files", {}))
+    packed = PackedJob()
+    packed.update({**job, "files": files})
     if "snapshot" in job or any(isinstance(content, os.PathLike) for content in files.values()):
-        return await waiting.offload(partial(_read_paths, job, files))
-    return {**job, "files": files}
+        await waiting.offload(partial(_read_paths, packed, files))
+    return packed
 
 
-def _read_paths(job: Mapping[str, Any], files: dict[str, transfer.Content]) -> dict[str, Any]:
-    room = MAX_SENT
+def _read_paths(job: PackedJob, files: dict[str, transfer.Content]) -> None:
+    """Replace each path in `job`, and in its `files`, by its content."""
+    left = MAX_SENT
 
     def take(key: str, pieces: Iterator[bytes]) -> bytes:
-        nonlocal room
+        nonlocal left
         taken = []
         try:
             for piece in pieces:
-                if (room := room - len(piece)) < 0:
+                if (left := left - len(piece)) < 0:
                     raise PolicyError(
                         f"{key}: a job can take at most {format_size(MAX_SENT)} to a Ray node; "
                         "put large inputs in an image"
@@ -98,13 +117,11 @@ def _read_paths(job: Mapping[str, Any], files: dict[str, transfer.Content]) -> d
             raise transfer.refusal(key, error) from None
         return b"".join(taken)
 
-    packed = {**job, "files": files}
     for name, content in files.items():
         if isinstance(content, os.PathLike):
             files[name] = transfer.Packed(take("files", transfer.pack({name: content})))
     if "snapshot" in job:
-        packed["snapshot"] = take("snapshot", _pieces(os.fspath(job["snapshot"])))
-    return packed
+        job["snapshot_data"] = take("snapshot", _pieces(os.fspath(job.pop("snapshot"))))
 
 
 def _pieces(snapshot: str) -> Iterator[bytes]:
@@ -112,10 +129,3 @@ def _pieces(snapshot: str) -> Iterator[bytes]:
         raise PolicyError(f"snapshot: {quote(snapshot)} is no file; check the path")
     with open(snapshot, "rb") as file:
         yield from iter(partial(file.read, 1 << 20), b"")
-
-
-def unpack_result(fields: dict[str, Any]) -> Result:
-    """The inverse of `dataclasses.asdict`, for a job's result."""
-    fields["usage"] = Usage(**fields["usage"])
-    fields["denials"] = [Denial(**denial) for denial in fields["denials"]]
-    return Result(**fields)

@@ -2,15 +2,15 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import tempfile
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any, TypeAlias
+from typing import Unpack
 
 from ringfence import __version__
 from ringfence.backends import selection
-from ringfence.batch.engine import result_of
+from ringfence.batch.engine import JobArguments, result_of
+from ringfence.batch.ray.messages import JobReport, PackedJob
 from ringfence.errors import RingfenceError, Unavailable
 from ringfence.events import Event
 from ringfence.policy import Policy
@@ -18,8 +18,6 @@ from ringfence.policy.fields import parse_fields
 from ringfence.result import Result
 from ringfence.sandbox import pool
 from ringfence.sandbox.one_shot import run_job
-
-Events: TypeAlias = list[tuple[str, dict[str, Any]]]
 
 MAX_EVENTS = 10_000  # for the audit log, from one job
 
@@ -40,10 +38,8 @@ class Worker:
             return str(error)
         return ""
 
-    async def run(
-        self, policy: Policy, job: dict[str, Any], is_audited: bool
-    ) -> tuple[dict[str, Any], Events]:
-        events: Events = []
+    async def run(self, policy: Policy, job: PackedJob, is_audited: bool) -> JobReport:
+        events: list[tuple[str, dict[str, object]]] = []
         loop = asyncio.get_running_loop()
 
         def keep(event: Event) -> None:
@@ -54,10 +50,10 @@ class Worker:
 
         run = partial(_run, on_event=keep if is_audited else None)
         with contextlib.ExitStack() as stack:
-            if "snapshot" in job:
+            if "snapshot_data" in job:
                 # With no name, it can't be left behind.
                 file = stack.enter_context(tempfile.TemporaryFile())
-                file.write(job["snapshot"])
+                file.write(job.pop("snapshot_data"))
                 file.seek(0)
                 job["snapshot"] = f"/dev/fd/{file.fileno()}"
             task = asyncio.create_task(result_of(job, policy, run))
@@ -65,12 +61,10 @@ class Worker:
             await asyncio.wait([task])
             self._jobs.remove(task)
         if not task.cancelled():
-            return dataclasses.asdict(task.result()), events
+            return JobReport(task.result(), events)
         flood = f"it had over {MAX_EVENTS:,} events for the audit log"
         why = flood if len(events) == MAX_EVENTS else "its worker was stopped"
-        return dataclasses.asdict(
-            Result(reason="error", message=f"the job was ended: {why}")
-        ), events
+        return JobReport(Result(reason="error", message=f"the job was ended: {why}"), events)
 
     async def stop(self) -> None:
         """End the jobs, then the process, in the ordinary way that lets it clean up."""
@@ -83,7 +77,9 @@ class Worker:
         ray.actor.exit_actor()  # type: ignore[no-untyped-call]
 
 
-async def _run(policy: Policy, on_event: Callable[[Event], None] | None, **job: Any) -> Result:
+async def _run(
+    policy: Policy, on_event: Callable[[Event], None] | None, **job: Unpack[JobArguments]
+) -> Result:
     await asyncio.to_thread(_check, policy, policy.named)
     return await run_job(policy, on_event=on_event, **job)
 

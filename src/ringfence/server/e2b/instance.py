@@ -20,6 +20,16 @@ from ringfence.server.http import RETRY_AFTER, HttpError
 HOME = "/home/user"
 _MAX_SAMPLES = 120
 
+MAX_STREAMS = 128
+MAX_PROCESSES = 128
+MAX_WATCHES = 16
+MAX_FILE_JOBS = 8  # They are outside the sandbox's own limits.
+MAX_TRANSFERS = 32
+MAX_QUEUED = 512
+MAX_ARRIVING = 32 << 20
+MAX_UNREAD_INPUT = 32 << 20
+MAX_SPOOLED = 1 << 30  # or the limit of one upload, if that is more
+
 
 class UsageSample(NamedTuple):
     time: float
@@ -87,17 +97,6 @@ class Instance:
             while self._attached:
                 if (closing := self._attached.popitem()[1].close()) is not None:
                     await closing
-
-
-MAX_STREAMS = 128
-MAX_PROCESSES = 128
-MAX_WATCHES = 16
-MAX_FILE_JOBS = 8  # They are outside the sandbox's own limits.
-MAX_TRANSFERS = 32
-MAX_QUEUED = 512
-MAX_ARRIVING = 32 << 20
-MAX_UNREAD_INPUT = 32 << 20
-MAX_SPOOLED = 1 << 30  # or the limit of one upload, if that is more
 
 
 class Quota:

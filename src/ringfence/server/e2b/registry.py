@@ -31,6 +31,12 @@ from ringfence.server.e2b.templates import Template
 from ringfence.server.http import RETRY_AFTER, HttpError
 from ringfence.server.keys import Key, Keys
 
+DEFAULT_TIMEOUT = 300
+_MONITOR_INTERVAL = 5.0
+_STARTS_AT_ONCE = 16  # More only makes each of them, and every other request, slower.
+
+log = logging.getLogger("ringfence.server")
+
 
 class RegisteredSandbox:
     """A sandbox from its creation to its end, through every pause."""
@@ -62,13 +68,6 @@ class Account:
 
     def snapshot(self, name: str) -> Record | None:
         return next((each for each in self.snapshots() if name in (each.id, each.name)), None)
-
-
-DEFAULT_TIMEOUT = 300
-_MONITOR_INTERVAL = 5.0
-_STARTS_AT_ONCE = 16  # More only makes each of them, and every other request, slower.
-
-log = logging.getLogger("ringfence.server")
 
 
 class Registry:

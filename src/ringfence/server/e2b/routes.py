@@ -23,6 +23,13 @@ from ringfence import __version__
 from ringfence.server.e2b.schemas import Error
 from ringfence.server.http import HttpError
 
+_HEADERS = {"key": "X-API-Key", "token": "X-Access-Token", "sandbox": "E2b-Sandbox-Id"}
+_SECURITY: dict[str, list[dict[str, list[str]]]] = {
+    "key": [{"key": []}],
+    "token": [{"token": [], "sandbox": []}],
+    "none": [],
+}
+
 
 class Route(NamedTuple):
     method: str
@@ -86,14 +93,6 @@ def _piece(data: bytes) -> dict[str, object]:
 async def _disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-_HEADERS = {"key": "X-API-Key", "token": "X-Access-Token", "sandbox": "E2b-Sandbox-Id"}
-_SECURITY: dict[str, list[dict[str, list[str]]]] = {
-    "key": [{"key": []}],
-    "token": [{"token": [], "sandbox": []}],
-    "none": [],
-}
 
 
 def describe_openapi(routes: Sequence[Route]) -> dict[str, Any]:

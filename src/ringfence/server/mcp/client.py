@@ -32,15 +32,22 @@ from ringfence.workspace.report import Report
 
 _MOST_LISTED = 20  # of the paths that were left out
 _PAUSE_FACTOR = 9  # times as long as a save took, so that saving takes a tenth of the time at most
+MAX_CALLS = 32
+_LONGEST_QUESTION = 20_000  # characters; nobody can vet more, and a part would mislead
+
+_QUESTIONS = {
+    "network": "The sandbox wants to reach a host that the policy doesn't list. Allow it?",
+    "command": "The sandbox wants to run a command that the policy refuses. Allow it, once?",
+}
 
 
-async def admit(root: str, say: Callable[[str], None]) -> None:
+async def _reserve_store_space(root: str, say: Callable[[str], None]) -> None:
     """Refuse a new sandbox if the store has no room for its changes."""
-    for old in await offload(lambda: quota.admit(os.path.realpath(root))):
+    for old in await offload(lambda: quota._reserve_store_space(os.path.realpath(root))):
         say(f"to make room, dropped the pending set {old.id} of only git-ignored files")
 
 
-def _settle(kept: Summary) -> None:
+def _drop_duplicates(kept: Summary) -> None:
     """Only a set that no later save will replace may stand in for its equals."""
     with contextlib.suppress(RingfenceError, OSError), store.locked(kept.workspace):
         store.drop_repeats(store.load(kept))
@@ -70,7 +77,7 @@ class Autosaver:
             self._say(f"left out {line}")
         if not (kept := self._kept):
             return None
-        await offload(lambda: _settle(kept))
+        await offload(lambda: _drop_duplicates(kept))
         return (
             f"uncommitted changes ({kept.changes}) are kept as {kept.id}: "
             f"ringfence diff {kept.id}, then ringfence commit {kept.id}"
@@ -104,15 +111,6 @@ class Autosaver:
                 now = {each.id: each for each in store.summaries(earlier.workspace, strict=False)}
                 if earlier.id in now and not now[earlier.id].interrupted:
                     store.discard(earlier)
-
-
-MAX_CALLS = 32
-_LONGEST_QUESTION = 20_000  # characters; nobody can vet more, and a part would mislead
-
-_QUESTIONS = {
-    "network": "The sandbox wants to reach a host that the policy doesn't list. Allow it?",
-    "command": "The sandbox wants to run a command that the policy refuses. Allow it, once?",
-}
 
 
 class Client:
@@ -175,7 +173,7 @@ class Client:
             if self._box is None:
                 policy, asks = self.settings.policy, self.settings.ask and call.can_ask
                 if policy.workspace and is_overlay(policy):
-                    await admit(policy.workspace, self.settings.say)
+                    await _reserve_store_space(policy.workspace, self.settings.say)
                 self._box = await AsyncSandbox.open(policy, approve=self._approve if asks else None)
                 if is_overlay(policy):
                     self._autosaver = Autosaver(self._box, self.settings.say)

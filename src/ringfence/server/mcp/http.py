@@ -41,6 +41,13 @@ from ringfence.server.mcp.settings import MAX_MESSAGE, Settings
 from ringfence.server.mcp.tools import make_server
 
 KEY = "ringfence.key"  # where a request's scope holds the key that it came with
+PATH = "/mcp"
+
+_FIXES = {
+    421: "this server doesn't answer to that Host; add the name with --server-name",
+    403: "requests from that Origin are refused; add it with --origin",
+}
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class _Identity(NamedTuple):
@@ -129,14 +136,6 @@ def _request(context: ServerRequestContext[Any]) -> Request:
     return context.request
 
 
-PATH = "/mcp"
-
-_FIXES = {
-    421: "this server doesn't answer to that Host; add the name with --server-name",
-    403: "requests from that Origin are refused; add it with --origin",
-}
-
-
 class App:
     """`names` are the hosts that it answers to; `origins`, the web pages that may call it."""
 
@@ -215,9 +214,6 @@ class App:
         # The SDK lets a session be used only by the user who opened it.
         user = AuthenticatedUser(AccessToken(token="", client_id=key.name, scopes=[]))
         request.scope.update({KEY: key, "user": user})
-
-
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class Options(NamedTuple):

@@ -30,6 +30,27 @@ MAX_CONTEXTS = 16  # besides each language's default one
 MAX_CELLS = 32
 MAX_OUTPUT = 16 << 20  # of one cell, where the policy has no limit: the server holds it all
 _QUICK = 4096  # characters of code that can be read without holding up other clients
+# `print` writes its words and its newline apart, and clients expect them in one event.
+_GATHER_TIME = 0.02
+_HELD_PIECES = 16  # With these unsent, the cell waits for its client.
+
+Event: TypeAlias = dict[str, Any]
+
+_FIELDS = {
+    "text/plain": "text",
+    "text/html": "html",
+    "text/markdown": "markdown",
+    "text/latex": "latex",
+    "image/svg+xml": "svg",
+    "image/png": "png",
+    "image/jpeg": "jpeg",
+    "application/pdf": "pdf",
+    "application/json": "json",
+    "application/javascript": "javascript",
+    extracts.TABLE: "data",
+    extracts.CHART: "chart",
+}
+_NAMES = {"timeout": "TimeoutError", "memory": "MemoryError", "cancelled": "Cancelled"}
 
 
 class CellContext:
@@ -104,11 +125,6 @@ class Contexts:
         self._defaults.clear()
 
 
-# `print` writes its words and its newline apart, and clients expect them in one event.
-_GATHER_TIME = 0.02
-_HELD_PIECES = 16  # With these unsent, the cell waits for its client.
-
-
 async def lines(
     entry: CellContext, code: str, env: Mapping[str, str]
 ) -> AsyncGenerator[bytes, None]:
@@ -158,25 +174,6 @@ def _line(event: Event) -> str:
         return json.dumps(event, allow_nan=False)
     except (ValueError, RecursionError):
         return _line(error("ValueError", "a display is nested too deeply or holds NaN"))
-
-
-Event: TypeAlias = dict[str, Any]
-
-_FIELDS = {
-    "text/plain": "text",
-    "text/html": "html",
-    "text/markdown": "markdown",
-    "text/latex": "latex",
-    "image/svg+xml": "svg",
-    "image/png": "png",
-    "image/jpeg": "jpeg",
-    "application/pdf": "pdf",
-    "application/json": "json",
-    "application/javascript": "javascript",
-    extracts.TABLE: "data",
-    extracts.CHART: "chart",
-}
-_NAMES = {"timeout": "TimeoutError", "memory": "MemoryError", "cancelled": "Cancelled"}
 
 
 def output(stream: str, text: str) -> Event:

@@ -41,6 +41,9 @@ from ringfence.server.http import HttpError, body_chunks
 MAX_PARTS = 4096
 MAX_PART_HEADERS = 16 << 10
 _STEP = 1 << 20
+MAX_METADATA = 2048  # bytes of keys and values; ext4 has one block for a file's attributes
+_METADATA_HEADER = "x-metadata-"
+_BYTES = "application/octet-stream"
 
 
 @dataclass
@@ -160,11 +163,6 @@ class Upload:
 
     def _on_end(self) -> None:
         self._whole = True
-
-
-MAX_METADATA = 2048  # bytes of keys and values; ext4 has one block for a file's attributes
-_METADATA_HEADER = "x-metadata-"
-_BYTES = "application/octet-stream"
 
 
 class Written(msgspec.Struct):

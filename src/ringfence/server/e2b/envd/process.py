@@ -33,6 +33,8 @@ _LOG_IN = (
     "for _p in ~/.bash_profile ~/.bash_login ~/.profile; "
     'do [ -r "$_p" ] && { . "$_p"; break; }; done; unset _p; '
 )
+MAX_COMMAND = 1 << 20  # characters, with its arguments and variables
+_KEEP_ALIVE_EVENT: object = {"event": {"keepalive": {}}}
 
 
 class Config(rpc.Message):
@@ -210,10 +212,6 @@ def _ending(result: Result) -> dict[str, object]:
         notes = [f"Denied {each.kind} {each.target}; {each.fix}." for each in result.denials[:3]]
         ending["error"] = " ".join([result.message, *notes]).encode(errors="replace").decode()
     return ending
-
-
-MAX_COMMAND = 1 << 20  # characters, with its arguments and variables
-_KEEP_ALIVE_EVENT: object = {"event": {"keepalive": {}}}
 
 
 class TerminalSize(Message):

@@ -41,6 +41,18 @@ _CODES = {
     504: "deadline_exceeded",
     507: "resource_exhausted",
 }
+_USERS = ("", "user", "sandbox")  # E2B's name for the one user, and ours
+_STATUSES = {
+    404: "ENOENT",
+    400: "EINVAL EISDIR ENOTDIR ENAMETOOLONG ELOOP E2BIG EBUSY ENOTEMPTY EEXIST EPIPE ETXTBSY",
+    403: "EACCES EPERM EROFS",
+    429: "ENOBUFS",
+    501: "ENOSYS ENOTSUP",
+    507: "ENOSPC EFBIG EDQUOT",
+}
+_STATUS_OF = {
+    getattr(errno, name): status for status, names in _STATUSES.items() for name in names.split()
+}
 
 T = TypeVar("T")
 Messages: TypeAlias = AsyncGenerator[object, None]
@@ -234,20 +246,6 @@ def _frame(message: object, flags: int = 0) -> bytes:
 
 def _end(error: HttpError | None = None) -> bytes:
     return _frame({"error": _error_body(error)} if error else {}, framing.END_OF_STREAM)
-
-
-_USERS = ("", "user", "sandbox")  # E2B's name for the one user, and ours
-_STATUSES = {
-    404: "ENOENT",
-    400: "EINVAL EISDIR ENOTDIR ENAMETOOLONG ELOOP E2BIG EBUSY ENOTEMPTY EEXIST EPIPE ETXTBSY",
-    403: "EACCES EPERM EROFS",
-    429: "ENOBUFS",
-    501: "ENOSYS ENOTSUP",
-    507: "ENOSPC EFBIG EDQUOT",
-}
-_STATUS_OF = {
-    getattr(errno, name): status for status, names in _STATUSES.items() for name in names.split()
-}
 
 
 @contextlib.contextmanager
