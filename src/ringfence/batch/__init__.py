@@ -1,4 +1,4 @@
-"""Many jobs, each in a sandbox of its own."""
+"""`run_many`: runs many jobs, each in its own sandbox, and yields the results in order."""
 
 import os
 from collections import deque
@@ -13,8 +13,8 @@ from ringfence.result import Result
 from ringfence.sandbox.runtime import loop, waiting
 from ringfence.sandbox.runtime.waiting import iterate
 
-# For each worker, how many jobs may be started beyond the oldest result not yet taken. It is
-# what a slow job can be overtaken by, and so how many results can wait in memory.
+# For each worker, how many jobs may start beyond the oldest result not yet taken. This bounds how
+# many results wait in memory behind a slow job.
 WINDOW = 64
 
 
@@ -39,7 +39,7 @@ def run_many(
 def results(
     jobs: Iterable[object], policy: Policy, workers: int | None, engine: str
 ) -> AsyncGenerator[Result, None]:
-    """`run_many` for either driver. The arguments are checked now, not at the first step."""
+    """The generator behind the sync and async `run_many`. Checks its arguments when called."""
     is_count = isinstance(workers, int) and not isinstance(workers, bool) and workers > 0
     if workers is not None and not is_count:
         raise PolicyError(f"workers: {quote(workers)} is not a whole number of 1 or more")
@@ -63,7 +63,7 @@ def _engine_named(name: str) -> type[Engine]:
 async def _in_order(jobs: Iterator[object], engine: Engine) -> AsyncGenerator[Result, None]:
     started: deque[waiting.Task[Result]] = deque()
     running: list[waiting.Task[Result]] = []
-    pid = os.getpid()  # In a fork of the caller, the tasks never end.
+    pid = os.getpid()  # In a forked child of the caller, the tasks never end.
     more = True
     failure = None
     try:
@@ -77,7 +77,7 @@ async def _in_order(jobs: Iterator[object], engine: Engine) -> AsyncGenerator[Re
                 except StopIteration:
                     more = False
                 except Exception as error:
-                    # Raised in its turn, so that the jobs before it aren't lost.
+                    # Raised after the results of the earlier jobs, so that those aren't lost.
                     more, failure = False, error
                 else:
                     # A generator may change and yield the same dict again.

@@ -1,7 +1,4 @@
-"""Where a batch's jobs run.
-
-One job: checked, run, and turned into a result whatever happens to it.
-"""
+"""The local engine of a batch: checks each job, runs it, and turns any failure into a result."""
 
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -34,13 +31,13 @@ class JobArguments(TypedDict, total=False):
 
 
 class Engine:
-    """Runs the jobs of one batch on this machine. Another engine overrides what differs."""
+    """Runs the jobs of one batch on this machine. `RayEngine` overrides what differs for Ray."""
 
     def __init__(self, policy: Policy, workers: int | None) -> None:
         self._policy, self._workers = policy, workers
 
     def check(self) -> None:
-        """Raise one exception now, in place of the same failure for every job."""
+        """Raise now if no job could run, in place of failing every job in the same way."""
         selection.choose(self._policy)
 
     async def open(self) -> None:
@@ -49,7 +46,7 @@ class Engine:
 
     @property
     def width(self) -> int:
-        """How many jobs may run at a time, just now."""
+        """How many jobs may run at a time. On a cluster, this changes as nodes come and go."""
         return self._workers or 1
 
     async def result_of(self, job: object) -> Result:
@@ -60,7 +57,7 @@ class Engine:
         await waiting.first(running)
 
     def close(self) -> list[waiting.Task[None]]:
-        """Start to end what `open` made, however far it got. Returns what to wait for."""
+        """Begin undoing `open`, even a partial one. Returns the tasks to wait for."""
         return []
 
 
@@ -72,7 +69,7 @@ def cores() -> int:
 async def result_of(
     job: object, policy: Policy, run: Callable[..., Awaitable[Result]] = run_job
 ) -> Result:
-    """Run a job. A `PolicyError` in its place stands for a job that couldn't be read."""
+    """Run a job. For a line that couldn't be read, `job` is the `PolicyError` that says why."""
     try:
         given = _checked(job)
         given.pop("id", None)
@@ -90,12 +87,12 @@ def _policy_for(own: object, overall: Policy) -> Policy:
     if not isinstance(own, Mapping | Policy):
         raise _wrong("policy", own, 'fields to override, like {"timeout": 5}')
     policy = own if isinstance(own, Policy) else resolve(overall, own)
-    # No job can leave the batch's log.
+    # A job's own policy can't opt out of the batch's audit log.
     return policy if overall.audit in (None, policy.audit) else policy.replace(audit=overall.audit)
 
 
 def _checked(job: object) -> dict[str, Any]:
-    """The job's keys that have a value. Tables export an empty cell as null."""
+    """Check a job and return its keys that aren't null, which is how tables export empty cells."""
     if isinstance(job, PolicyError):
         raise job
     if not isinstance(job, Mapping):
@@ -123,7 +120,7 @@ def _wrong(key: str, value: object, expected: str) -> PolicyError:
 
 
 def _is_text(value: object) -> bool:
-    """JSON can spell half of a surrogate pair, which is no text and has no UTF-8."""
+    """JSON can hold half of a surrogate pair, which can't be encoded as UTF-8."""
     if not isinstance(value, str):
         return False
     try:

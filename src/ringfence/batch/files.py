@@ -1,11 +1,7 @@
-"""A batch from a jobs file to a results file.
+"""Runs a batch from a jobs file to a results file, and resumes one that was interrupted.
 
-Reading a jobs file, one line at a time, however it was saved.
-
-The results file, which is also all the state that resuming needs.
-
-Results are appended in the jobs' order, each with a digest of its job. So the file always
-answers the first so many jobs, and resuming rests on neither ids nor memory.
+Results are appended in the jobs' order, each with a digest of its job. The results file thus always
+answers a prefix of the jobs file, and is the only state that resuming needs.
 """
 
 import fcntl
@@ -31,7 +27,7 @@ from ringfence.policy.values import quote, spell
 from ringfence.result import Result
 from ringfence.sandbox.runtime.waiting import iterate
 
-MAX_LINE = 16 << 20  # Characters. It bounds memory, whatever the file holds.
+MAX_LINE = 16 << 20  # characters; this bounds memory, whatever the file holds
 VERSION = 1
 _OPENING = b'{"version":'
 
@@ -46,7 +42,7 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Summary:
-    """Counts over the whole results file, with what an earlier run left in it."""
+    """Counts over the whole results file, including the results of an earlier run."""
 
     total: int = 0
     resumed: int = 0
@@ -63,14 +59,14 @@ class Summary:
 
 @dataclass(frozen=True, slots=True)
 class Line:
-    """A line that isn't blank. Of one that is too long, `text` is the start."""
+    """A non-blank line of a jobs file. If it is too long, `text` holds only its start."""
 
     number: int
     text: str
     too_long: bool = False
 
     def digest(self) -> str:
-        """What tells this job from others, whatever the file's encoding and line ends."""
+        """A hash of the job's text, which doesn't depend on the file's encoding or line ends."""
         data = self.text.encode(errors="surrogatepass")
         return hashlib.blake2b(data, digest_size=8).hexdigest()
 
@@ -103,7 +99,7 @@ def read_lines(file: io.BufferedReader, name: str) -> Iterator[Line]:
                 rest = line
                 while len(rest) > MAX_LINE and not rest.endswith("\n"):
                     rest = text.readline(MAX_LINE + 1)
-                # Files that were joined have a byte-order mark at each seam.
+                # Concatenated files have a byte-order mark at the start of each part.
                 if (kept := line.lstrip("\ufeff").strip()) or rest is not line:
                     yield Line(number, kept, too_long=rest is not line)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
@@ -119,7 +115,7 @@ def _as_text(file: io.BufferedReader) -> io.TextIOWrapper:
 
 
 def _normalised(job: object) -> object:
-    """A job's keys, and its policy's, are read as a policy file's are."""
+    """Accept the same spellings of keys, in a job and its policy, as a policy file does."""
     if not isinstance(job, dict):
         return job
     job = _object((spell(key), value) for key, value in job.items())
@@ -141,7 +137,7 @@ def _object(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _finite(text: str) -> float:
-    """An id comes back in the results, which must stay JSON."""
+    """Refuse NaN and infinity: a job's id is copied to the results, which must be valid JSON."""
     if not math.isfinite(number := float(text)):
         raise ValueError(f"{quote(text)} is not a number that JSON has; write null for none")
     return number
@@ -165,7 +161,7 @@ class ResultsFile:
         with open(self._descriptor, "rb", closefd=False) as file:
             for number, text in enumerate(file, 1):
                 if not text.endswith(b"\n") and _OPENING.startswith(text[: len(_OPENING)]):
-                    # Torn by a kill. Its job is the next in `lines`, and runs again.
+                    # A kill cut this line short. Its job is the next in `lines`, and runs again.
                     os.ftruncate(self._descriptor, file.tell() - len(text))
                     return
                 digest, outcome = self._parse(number, text)
@@ -215,7 +211,7 @@ class ResultsFile:
 
 @contextmanager
 def open_results(path: str) -> Iterator[ResultsFile]:
-    """Open or make the file, and hold it until the block ends or this process dies."""
+    """Open or create the results file, and lock it until the block ends or this process dies."""
     resumable = not os.path.exists(path) or stat.S_ISREG(os.stat(path).st_mode)
     flags = os.O_RDWR | os.O_CREAT | os.O_APPEND if resumable else os.O_WRONLY
     descriptor = os.open(path, flags, 0o666)

@@ -1,4 +1,4 @@
-"""The command line. Each command is a module of that name, which exposes `command`."""
+"""The command line. Each command is a module of the same name that defines `command`."""
 
 import gc
 import os
@@ -23,12 +23,12 @@ def main() -> None:
         from ringfence.status import signal_status
 
         status = signal_status("SIGINT")
-    gc.freeze()  # Or Python would take every module apart on its way out.
+    gc.freeze()  # Spares the exit a collection of every module.
     sys.exit(status)
 
 
 def _fill_standard_streams() -> None:
-    """Put /dev/null on a closed stream, or the next descriptor we open would pass for it."""
+    """Open /dev/null on any closed standard stream, so that no later file takes its number."""
     for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)  # The lowest free number.

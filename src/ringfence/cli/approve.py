@@ -100,7 +100,7 @@ def _ask(requests: list[Waiting], follow: bool) -> None:
 
 
 def _check_terminal() -> None:
-    """With nobody to ask, each request would be refused unseen."""
+    """Raise unless this is a terminal's foreground job. Or every request would be refused."""
     try:
         with open("/dev/tty", "rb", buffering=0) as terminal:
             if os.tcgetpgrp(terminal.fileno()) == os.getpgrp():

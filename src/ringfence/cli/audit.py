@@ -1,11 +1,4 @@
-"""`ringfence audit`: read, check and replay the audit log.
-
-`ringfence audit show`: the records, filtered.
-
-`ringfence audit verify`: whether the log is as it was written.
-
-`ringfence audit replay`: a recorded run, again.
-"""
+"""`ringfence audit`: shows the audit log, verifies its hash chain, or replays a recorded run."""
 
 from __future__ import annotations
 
@@ -106,7 +99,7 @@ def show_records(
             continue
         kind, time = record.get("kind"), _time(record)
         if kind == "start" and not as_json:
-            # A run takes one line: that of its end, or of its start while it has no end.
+            # Show one line for each run: its end record, or its start record if it has no end.
             if unfinished and chain.claimed(line.data) in unfinished:
                 record |= {"kind": "run", "reason": "unfinished"}
             elif "start" not in wanted and (wanted or not (time and time > began)):
@@ -126,7 +119,7 @@ def show_records(
 
 
 def _unfinished(path: str, *, must_exist: bool) -> set[chain.Link]:
-    """The starts in the log that have no end: the run goes on, or its caller was killed."""
+    """The start records with no end record: the run is still going, or its caller was killed."""
     starts: dict[int | None, chain.Link] = {}
     try:
         for line in reader.read(path):
@@ -295,7 +288,7 @@ def _show_plan(plan: replay.Replay) -> None:
 def _ask(plan: replay.Replay) -> None:
     from ringfence.approval.terminal import ask_on_terminal
 
-    # The question has the fields itself, since stderr may not be the terminal.
+    # Repeat the fields in the question, since stderr may not be the terminal.
     wider = {name: FIELDS[name].show(getattr(plan.policy, name)) for name in plan.wider}
     if not ask_on_terminal(Request("replay", "a policy wider than the default", wider)):
         raise Denied(

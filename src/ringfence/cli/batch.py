@@ -1,4 +1,4 @@
-"""`ringfence batch`: a file of jobs in, a file of results out."""
+"""`ringfence batch`: runs a file of jobs, and writes a file of results."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def command(
 
     policy = audited(policy)
     if policy.audit:
-        Recorder(policy.audit).ready()  # One error, in place of the same result for every job.
+        Recorder(policy.audit).ready()  # Fail once here, and not once for every job.
     start = time.monotonic()
     try:
         with _progress(jobs) as on_progress:

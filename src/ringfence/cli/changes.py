@@ -1,4 +1,4 @@
-"""What the commands share about pending changes: keeping them, finding them, listing them."""
+"""Keeps, finds and lists pending changes, for `run`, `shell`, `diff`, `commit` and `discard`."""
 
 from __future__ import annotations
 
@@ -34,14 +34,14 @@ def settle(box: Sandbox, *, commit: bool, quiet: bool) -> dict[str, Any]:
     """Apply or keep an overlay's changes, before its sandbox closes. Returns details for JSON."""
     applied, planned, denied = [], Report(), {}
     try:
-        if commit:  # Afterwards, the host no longer has the refs' old ids.
+        if commit:  # Describe it first: after the commit, the host no longer has the refs' old ids.
             planned = _use(box, lambda changed: changed.inspect(report.of_commit)) or planned
             applied = box.commit()
             denied = _use(box, lambda changed: changed.left_out)
     except RingfenceError:
         _keep(box, quiet, denied)
         raise
-    # Only as it is copied may a file turn out not to fit, and take its git folder with it.
+    # A file may prove too large only when copied, and its git folder is then left out too.
     folders = {folder for change in applied for folder in parents(change.path)}
     planned.refs = [ref for ref in planned.refs if ref.repository in folders]
     if not quiet and applied:
@@ -65,14 +65,17 @@ def _use(box: Sandbox, work: Callable[[Transaction], T]) -> T:
 
 
 def _keep(box: Sandbox, quiet: bool, denied: dict[str, str]) -> tuple[Summary | None, Report]:
-    """The paths in `denied` are reported as the run's denials, and so not here."""
+    """Store the uncommitted changes as a pending set, and report them.
+
+    The paths in `denied` are not listed here, since the run's denials include them.
+    """
     from ringfence.sandbox import internal
     from ringfence.sandbox.runtime.waiting import block
 
     kept, left_out = block(internal.keep_changes(internal.unwrap(box)))
     found = Report(listed(kept.edits) if kept else [])
     if kept:
-        # The set is safe by now. If it can't be described, a plain list will do.
+        # The set is stored by now. If it can't be described, a plain list will do.
         with suppress(SandboxError, OSError), store.sides(kept) as sides:
             found = report.describe(sides)
         with suppress(OSError):
@@ -102,7 +105,7 @@ def _announce(summary: Summary, found: Report, unsaid: Report) -> None:
 
 
 def _which(summary: Summary) -> str:
-    """The set's id, where a command needs it."""
+    """The set's id as an argument for a suggested command, or "" if it is the default set."""
     is_default = _current_workspace() == summary.workspace and all(
         other.created <= summary.created
         for other in store.summaries(summary.workspace, strict=False)
@@ -174,12 +177,12 @@ def set_options(callback: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def sets_of(workspace: str | None) -> list[Summary]:
-    """The sets of that folder, or of the one that we are in, newest first."""
+    """The pending sets of `workspace`, or of the current workspace, newest first."""
     return store.summaries(os.path.realpath(workspace) if workspace else _current_workspace())
 
 
 def follow_moves(workspace: str | None) -> None:
-    """If that folder, or the one that we are in, was moved or renamed, bring its sets along."""
+    """Re-attach the pending sets of `workspace`, or of the current one, if it was moved."""
     with suppress(FileNotFoundError):  # The current folder may be gone.
         store.follow([os.path.realpath(workspace)] if workspace else _candidates())
 
@@ -216,14 +219,14 @@ def nothing_pending(workspace: str | None) -> PolicyError:
 
 
 def _current_workspace() -> str:
-    """This folder, or the nearest above it that has pending changes, or else its git folder."""
+    """The nearest folder that has pending changes: this one, one above it, or its git folder."""
     pending = {summary.workspace for summary in store.summaries(strict=False)}
     return next((folder for folder in _candidates() if folder in pending), os.getcwd())
 
 
 def _candidates() -> list[str]:
     folders = [here := os.getcwd(), *filter(None, parents(here))]
-    # A worktree or subfolder that is written directly leaves its held settings there.
+    # A worktree or subfolder in write mode keeps its held-back git settings under the git folder.
     if found := next(filter(None, map(git_folders, folders)), None):
         folders.append(os.path.realpath(found[1]))
     return folders

@@ -1,14 +1,14 @@
-"""Takes the sequences that set or read the clipboard out of a terminal's output. No I/O.
+"""Removes the escape sequences that set or read the clipboard from a program's output. No I/O.
 
-The start of an OSC or DCS string is held back until it shows what it is. So no write ever ends in
+The start of an OSC or DCS string is held back until its kind is known. No write therefore ends in
 half an introducer that later bytes, or those of the other stream, could complete. The passthrough
-of tmux and screen goes too, since it can carry such a sequence in pieces.
+sequences of tmux and screen are removed too, since they can carry a clipboard sequence in pieces.
 """
 
 import re
 from typing import Literal
 
-_LONGEST = 256  # bytes in which a string must show what it is
+_LONGEST = 256  # bytes; a string whose kind is still unknown after these is dropped
 _CLIPBOARD = (b"52", b"5522", b"7721")  # OSC numbers: xterm's, kitty's and mintty's
 _ITERM = (b"50;copy", b"50;endcopy", b"1337;copy", b"1337;endcopy")
 _PASSTHROUGH = (b"tmux;", b"@kitty-")  # The second is kitty's remote control.
@@ -36,14 +36,14 @@ _Verdict = Literal["keep", "drop", "wait"]
 
 
 class ClipboardFilter:
-    """For one stream, which may be split anywhere."""
+    """Filters one stream, which may arrive split at any byte."""
 
     def __init__(self) -> None:
         self._held = b""
         self._dropping: re.Pattern[bytes] | None = None  # matches the rest of a dropped string
 
     def feed(self, data: bytes) -> bytes:
-        """What may be written now."""
+        """Take more output, and return the bytes that are safe to write."""
         data, self._held, at = self._held + data, b"", 0
         kept: list[bytes] = []
         while True:
@@ -76,7 +76,7 @@ class ClipboardFilter:
         return b"" if self._dropping or _CANDIDATE.search(held) else held
 
     def _judge(self, head: bytes) -> tuple[_Verdict, int]:
-        """What becomes of the sequence that `head` starts with, and of how many of its bytes."""
+        """The verdict on the sequence that starts `head`, and how many bytes it applies to."""
         introducer = _INTRODUCER.match(head)
         assert introducer
         kind, end = introducer[1] or introducer[2], introducer.end()
@@ -84,7 +84,8 @@ class ClipboardFilter:
         if not kind:
             if end == len(head):
                 return ("drop", 1) if is_full else ("wait", 0)
-            # One that another introducer cuts short would take up what follows a dropped string.
+            # An escape that another introducer cuts short would join with what follows a dropped
+            # string.
             is_cut_short = head[end] in b"\x1b\x90\x9d" or head.startswith(b"\x1b\x1b")
             return ("drop", 1) if is_cut_short else ("keep", end)
         is_osc = kind in b"]\x9d"
@@ -111,7 +112,7 @@ def _judge_osc(text: bytes, is_whole: bool) -> _Verdict:
 
 
 def _judge_dcs(text: bytes) -> _Verdict:
-    """screen's passthrough is a string whose text is another sequence, so it never gets a text."""
+    """screen's passthrough holds only another sequence, so its text is empty and never kept."""
     text = text.lstrip(b"0123456789;")
     if text.startswith(_PASSTHROUGH):
         return "drop"

@@ -45,7 +45,7 @@ def command(
         found = _describe(kept, chosen if paths or not kept.journal else [])
         applied = apply.complete(root)
         done = {edit.path for edit in applied} if kept.journal else set()
-        # With no paths, to complete a commit is not to widen it.
+        # With no paths, only complete the interrupted commit, and add nothing to it.
         chosen = [] if kept.journal and not paths else [e for e in chosen if e.path not in done]
         if chosen:
             apply.commit(store.load(summary), chosen, keep=True)
@@ -71,7 +71,7 @@ def command(
 
 
 def _without_blocked(kept: PendingSet, chosen: list[Edit]) -> list[Edit]:
-    """What can't be written stays pending, with the edits that are of no use without it."""
+    """Leave out the edits that the host can't write, and those that depend on them."""
     with kept.open_host() as host:
         if not (blocked := readonly.blocked(host, chosen)):
             return chosen
@@ -82,7 +82,7 @@ def _without_blocked(kept: PendingSet, chosen: list[Edit]) -> list[Edit]:
 
 
 def _describe(kept: PendingSet, chosen: list[Edit]) -> report.Report:
-    """The whole set, with the refs that this commit moves; later, their old ids are gone."""
+    """Report on the whole set, and on the refs that this commit moves while their old ids exist."""
     if not kept.has_copies:
         return report.Report(listed(kept.edits), left_out=kept.left_out)
     paths = {*kept.journal, *(edit.path for edit in chosen)}

@@ -20,7 +20,7 @@ def offered(words: Mapping[str, str] | Iterable[str], typed: str) -> list[Comple
 
 
 def add_completions(command: click.Command) -> None:
-    """Give values to the parameters that take plain text, which are most."""
+    """Give a completion function to each parameter that takes plain text."""
     for parameter in command.params:
         if parameter.type is click.STRING:
             vars(parameter)["shell_complete"] = functools.partial(_values, parameter)

@@ -108,7 +108,7 @@ def _examine(name: str) -> _BackendReport:
             {"name": found.name, "ok": found.ok, "detail": found.detail, "fix": found.fix}
             for found in backend.diagnose()
         ]
-        # One that is weaker than the default would count as missing.
+        # Ask for the back end's own level, or one weaker than the default would be refused.
         level = "process" if backend.level == "vm" else backend.level
         policy = Policy(backend=name, isolation=level)
         entry["enforced"] = selection.choose(policy).assess(policy)

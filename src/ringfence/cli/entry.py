@@ -1,4 +1,4 @@
-"""Finds the command, and turns each failure into a message and a status."""
+"""Imports only the command that was named, runs it, and turns any failure into a message."""
 
 import os
 import sys
@@ -118,7 +118,7 @@ def dispatch() -> int:
     try:
         sys.stdout.flush()
     except OSError:
-        # Python would try again on its way out, and report that in its own words.
+        # Python would flush again at exit, and print a traceback.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     return status if isinstance(status, int) else 0
 

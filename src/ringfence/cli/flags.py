@@ -1,9 +1,4 @@
-"""The flags that build a policy, made from the table of fields.
-
-Which audit log the commands write and read.
-
-The flags for HTTPS, which `serve` and `mcp` share.
-"""
+"""The flags that several commands share: one for each policy field, the audit log's, and TLS."""
 
 from __future__ import annotations
 
@@ -113,7 +108,7 @@ def in_current_folder(policy: Policy) -> Policy:
 
 
 def audited(policy: Policy) -> Policy:
-    """The policy with the default log, unless it names one or none. Windows has no log."""
+    """The policy with the default audit log, unless it sets `audit` or the system has no log."""
     if not command_line.HAS_AUDIT_LOG:
         return policy
     return policy if "audit" in policy.named else policy.replace(audit="default")

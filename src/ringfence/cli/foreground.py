@@ -1,8 +1,6 @@
-"""One program in a fresh sandbox, on our own streams: what `run` and `shell` share.
+"""Runs one program in a fresh sandbox, on this process's streams, for `run` and `shell`.
 
-`--expose`: ports inside, on the host's loopback.
-
-What a run was refused, and what would allow it.
+Afterwards it commits or keeps the program's changes, and lists what the sandbox refused.
 """
 
 from __future__ import annotations
@@ -125,7 +123,7 @@ def run_in_foreground(
         from ringfence.cli.relay import Asker
 
         asker = Asker(console)
-    heard = Denials()  # Some are found only as the sandbox closes, so no result has them.
+    heard = Denials()  # Some denials are found only as the sandbox closes, so no result has them.
     with (
         _reporting(heard, quiet=as_json, explain=policy.explain),
         Sandbox(audited(policy), on_event=partial(_on_event, console, heard), approve=asker) as box,
@@ -146,7 +144,7 @@ def run_in_foreground(
         heard.add(result.denials)
         if not as_json:
             _explain(result, policy, argv)
-        # Most commands change nothing, and the means to compare are slow to import.
+        # Most commands change nothing, and the code that compares is slow to import.
         if is_overlay(policy) and (
             commit or as_json or internal.may_have_changes(internal.unwrap(box))
         ):
@@ -173,7 +171,7 @@ def _drop_unused_fork_server() -> None:
 
 @contextmanager
 def _keep_changes_on_failure(box: Sandbox) -> Iterator[None]:
-    """A sandbox that dies, or a reader that leaves, doesn't take the work along."""
+    """Keep the run's changes even if the sandbox dies or stdout's reader goes away."""
     from ringfence.sandbox import internal
     from ringfence.sandbox.files.review import is_overlay
 
@@ -192,7 +190,7 @@ def _keep_changes_on_failure(box: Sandbox) -> Iterator[None]:
 
 
 def _reserve_store_space(policy: Policy, *, commit: bool, quiet: bool) -> list[dict[str, Any]]:
-    """Make sure that the run's changes can be kept, and return the sets that made way."""
+    """Check that the run's changes can be stored. Returns the pending sets dropped to make room."""
     dropped = []
     with suppress(Unavailable):  # With no state folder, there are no sets.
         if os.listdir(state.state_folder("changes")):
@@ -238,8 +236,8 @@ def _on_event(console: terminal.Terminal, denials: Denials, event: Event) -> Non
 
 
 def _explain(result: Result, policy: Policy, argv: Sequence[str]) -> None:
-    """Say what the program itself could not."""
-    # As in a shell, the user knows why these two came.
+    """Print the cause of an ending that the program couldn't report itself, such as a limit."""
+    # As in a shell, Ctrl-C and a closed pipe need no message.
     expected = result.reason == "signaled" and result.signal in (signal.SIGINT, portable.SIGPIPE)
     if result.reason != "exited" and not expected:
         say(result.message)
@@ -256,14 +254,14 @@ def _expose_all(box: Sandbox, ports: Iterable[Port]) -> None:
 
 
 class Denials:
-    """Each denial once, in the order in which they came."""
+    """Collects a run's denials, without repeats and in order, and prints them with their fixes."""
 
     def __init__(self) -> None:
         self._seen: dict[Denial, Denial] = {}
 
     def add(self, denials: Iterable[Denial]) -> None:
         for denial in denials:
-            # Those that are no mere refusal, such as a new git hook, can't be crowded out.
+            # Held-back changes, such as a new git hook, get extra room, so a flood can't hide them.
             has_room = len(self._seen) < _KEPT * (2 if denial.kind == "protected" else 1)
             if denial.allow if denial in self._seen else has_room:
                 self._seen[denial] = denial
@@ -307,7 +305,7 @@ def _suggest(denials: list[Denial]) -> None:
 
 
 def _is_faithful(name: str, value: str) -> bool:
-    """Whether the value, which the program chose, reads as it looks and as a single item."""
+    """Whether a value that the program chose is safe to suggest: printable, and a single item."""
     splits = "," in value and FIELDS[name].kind.metavar == "HOST"
     return value.isprintable() and len(value) <= _WIDEST and not splits
 

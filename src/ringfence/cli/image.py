@@ -1,7 +1,4 @@
-"""`ringfence image`: keep the store of images.
-
-`ringfence image vm`: prepare the kernel and the first root of the virtual machines.
-"""
+"""`ringfence image`: manages the store of images, and prepares the virtual machines' kernel."""
 
 import contextlib
 import os

@@ -100,7 +100,7 @@ def command(policy: Policy, ask: bool, reply_size: int, **http_flags: Any) -> No
     from ringfence.server.mcp.settings import Settings
 
     policy = audited(in_current_folder(policy))
-    # Sandboxes are made later, when only a model would hear that they can't be.
+    # Fail now. Sandboxes are made on demand, when only the model would see the error.
     selection.choose(policy)
     secret_values(policy)
 

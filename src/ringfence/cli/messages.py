@@ -1,4 +1,4 @@
-"""What ringfence itself says on the terminal."""
+"""Prints ringfence's own messages and JSON reports, with control characters escaped."""
 
 import sys
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""`ringfence policy`: what a set of flags amounts to, with nothing run."""
+"""`ringfence policy`: shows the policy and the plan that a set of flags gives. Nothing runs."""
 
 from typing import TypedDict
 

@@ -1,6 +1,7 @@
-"""Joins a sandboxed process to our own streams and signals.
+"""Connects a sandboxed process to the command line's own streams and signals, on POSIX.
 
-`--ask`: puts a sandbox's requests to the user, while the program is kept off the terminal.
+The main thread copies output, and background threads forward input and signals. `Asker` pauses both
+directions while it puts a question to the user.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ _ESCAPE_KEY = re.compile(rb"\x1d|\x1b\[93;5u|\x1b\[27;5;93~")
 def connected(start: Callable[[], Process], terminal: Terminal) -> Iterator[Process]:
     """Start a process, and forward stdin and signals to it while the block lasts."""
     names = _FORWARDED + _ON_A_TERMINAL if terminal.raw else _FORWARDED
-    # In this order, so that no signal can end us while the terminal is not as it was found.
+    # Signals are caught first, so that none can end this process while the terminal is raw.
     with _caught(names) as (arrivals, caught), terminal:
         process = start()
         # Each thread gets its own descriptor, as it may outlive the block by a moment.
@@ -54,12 +55,12 @@ def connected(start: Callable[[], Process], terminal: Terminal) -> Iterator[Proc
         finally:
             os.close(end)
             if os.isatty(0):
-                reader.join(0.5)  # What comes from the terminal now is not the program's.
+                reader.join(0.5)  # Later keys are for the user's shell, and not the program.
 
 
 @contextmanager
 def _caught(names: tuple[str, ...]) -> Iterator[tuple[int, set[int]]]:
-    """A pipe on which these signals arrive, and the numbers of those that are caught."""
+    """Catch the signals. Gives a pipe that their numbers arrive on, and the set that is caught."""
     # A handler can interrupt code that holds the process's locks, so it only wakes a thread.
     arrivals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
@@ -81,9 +82,9 @@ def _caught(names: tuple[str, ...]) -> Iterator[tuple[int, set[int]]]:
 
 def _in_background(forward: Callable[..., None], *arguments: object) -> threading.Thread:
     def run() -> None:
-        # In a background job, reading the terminal now fails instead of stopping us.
+        # In a background job, this makes reading the terminal fail and not stop the process.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
-        # These mean that the process has ended, which the main thread reports.
+        # These errors mean that the process has ended, which the main thread reports.
         with suppress(OSError, RingfenceError):
             forward(*arguments)
 
@@ -126,7 +127,7 @@ def _forward_signals(process: Process, terminal: Terminal, arrivals: int, caught
 
 
 def _end(process: Process, number: int) -> None:
-    """A signal reaches only a terminal's foreground job, and a shell there ignores SIGTERM."""
+    """Signal, then kill: only the foreground job gets the signal, and a shell ignores SIGTERM."""
     process.signal(number)
     time.sleep(_GRACE)
     process.kill()
@@ -149,7 +150,7 @@ def _forward_keys(process: Process, keys: Iterator[bytes]) -> None:
             escapes.times.clear()
         elif escapes.is_third(count):
             return process.kill()
-        with suppress(BrokenPipeError):  # The way out must work even if the program takes no keys.
+        with suppress(BrokenPipeError):  # Ctrl-] must work even if the program takes no keys.
             process.write(data)
 
 
@@ -164,7 +165,7 @@ def _read_stdin(ended: int, terminal: Terminal) -> Iterator[bytes]:
             try:
                 with turn:
                     if not select.select([0], [], [], 0)[0]:
-                        continue  # It was the answer to a question of ours.
+                        continue  # A question to the user consumed the input.
                     data = os.read(0, _CHUNK)
             except BlockingIOError:  # Whoever shares the stream made it non-blocking.
                 continue
@@ -210,7 +211,7 @@ def _without_clipboard(chunks: Iterator[tuple[str, bytes]]) -> Iterator[tuple[st
 
 
 def _write(stream: str, data: bytes, terminal: Terminal) -> bool:
-    """Write all of it; false if the reader has left."""
+    """Write all of `data`. Returns False if the reader has gone."""
     descriptor, rest = _DESCRIPTORS[stream], memoryview(data)
     while rest:
         try:
@@ -221,13 +222,13 @@ def _write(stream: str, data: bytes, terminal: Terminal) -> bool:
             return False
         except OSError as error:
             if terminal.raw and error.errno == errno.EIO:
-                break  # It hung up, which the program hears of by SIGHUP.
+                break  # The terminal hung up, and the program gets SIGHUP.
             raise SandboxError(f"can't write the program's {stream}: {error.strerror}") from None
     return True
 
 
 class Asker:
-    """An `approve` that asks only until the program has ended."""
+    """The `approve` callback of --ask. It refuses every request once the program has ended."""
 
     def __init__(self, console: Terminal) -> None:
         self._console = console
@@ -242,7 +243,7 @@ class Asker:
             # The program waits for this answer to start, so it has yet to touch the terminal.
             with self._lock:
                 return ask_on_terminal(request)
-        self._started.wait()  # A quick program asks before we have been handed its process.
+        self._started.wait()  # A quick program may ask before `during` is entered.
         with self._lock:
             if not self._running:
                 return False
@@ -277,7 +278,7 @@ class Asker:
 
 
 def _redraw(process: Process) -> None:
-    """Nothing but a change of size makes every full-screen program draw itself again."""
+    """Change the size and change it back, which makes any full-screen program redraw."""
     rows, columns = size()
     with suppress(OSError, RingfenceError):
         process.resize(rows + 1, columns)

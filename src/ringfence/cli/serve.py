@@ -64,7 +64,7 @@ def command(policy: Policy, templates: tuple[str, ...], **options: Any) -> None:
 
 
 def _template(text: str, usual: Policy) -> tuple[str, Policy]:
-    """A file is the whole of its policy, but shares the server's log unless it names its own."""
+    """Load a --template. It takes nothing from the flags but the audit log, if it names none."""
     if not (parts := re.fullmatch(r"(\w[\w.-]{0,63})=(.+)", text)):
         raise click.UsageError("write --template like big=big.toml")
     policy = Policy.load(parts[2])

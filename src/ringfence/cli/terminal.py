@@ -1,6 +1,8 @@
-"""The user's terminal: lent to a program through us, and given back as it was found.
+"""Shares the user's terminal with a sandboxed program, and restores it afterwards, on POSIX.
 
-What a program's output has done to the screen, and the bytes that undo it. No I/O.
+The program's output can change the terminal's modes, or make the terminal send replies that the
+user's shell would read as keys. `Screen` tracks those effects without any I/O, and `Terminal`
+undoes them.
 """
 
 from __future__ import annotations
@@ -27,7 +29,7 @@ _DISCARD_TIME = 15.0  # Seconds for which replies are discarded at the most.
 
 # Whatever can start a command to a terminal: ESC, ENQ, shift-out, and the C1 set in UTF-8.
 _COMMAND = re.compile(rb"[\x1b\x05\x0e]|\xc2[\x80-\x9f]")
-# Those that are known to get no reply: colours, movement, erasing, and the everyday modes.
+# Commands known to get no reply: colours, movement, erasing, and the everyday modes.
 _SILENT = re.compile(
     rb"\x1b(?:\[[0-9;:]*[@A-HJ-MPSTXdfmr]|\[\?(?:1|7|12|25|47|1047|1049|2004)[hl]|\(B|[78=>M])"
 )
@@ -37,7 +39,7 @@ _UNFINISHED = re.compile(rb"(?:\x1b(?:\(|\][0-9;]*|\[[0-?]*)?|\xc2(?:\x9b[0-?]*)
 _LONGEST = 256  # of a command that is followed from one chunk into the next
 _ALTERNATE_SCREENS = (b"47", b"1047", b"1049")
 
-_END_COMMAND = b"\x18\x1b\\"  # One that was cut short would swallow all that follows.
+_END_COMMAND = b"\x18\x1b\\"  # An unfinished command would swallow all that follows.
 _PLAIN_KEYS = b"\x1b[<99u\x1b[=0u\x1b[>4;0m"
 _OWN_PALETTE = b"\x1b]104\x07\x1b]110\x07\x1b]111\x07\x1b]112\x07"
 # Cursor keys, reverse video, the kinds of mouse and focus report, paste, held-back drawing, and
@@ -56,7 +58,7 @@ _LEGIBLE = b"\x1b7\x1b[r\x1b8\x1b[?69l\x1b[?7h\x1b[?2026l\x1b(B\x0f\x1b[0m\x1b[J
 
 
 class Screen:
-    """Follows the bytes that go to a terminal."""
+    """Tracks the state that a program's output leaves a terminal in."""
 
     def __init__(self) -> None:
         self.mid_line = False
@@ -107,13 +109,14 @@ class Screen:
         return b"".join((*parts, _DEFAULTS))
 
     def around_question(self) -> tuple[bytes, bytes]:
-        """What goes before and after a question of ours, so that the program can't disguise it."""
+        """The bytes to write before and after a question, so that the program can't disguise it."""
         if not (self._touched or self.may_reply):
             return b"", b""
         before = _LEGIBLE + (_OWN_PALETTE if self._recoloured else b"")
         if not self.may_reply:
             return before, b""
-        return _END_COMMAND + before + b"\x1b[>0u", b"\x1b[<u"  # Plain keys, then its own again.
+        # Plain keys, then the program's key mode again.
+        return _END_COMMAND + before + b"\x1b[>0u", b"\x1b[<u"
 
     def _note_text(self, data: bytes) -> None:
         if text := _SILENT.sub(b"", data[-_LONGEST:]).rstrip(b"\r"):
@@ -129,7 +132,7 @@ class Screen:
 def in_foreground(descriptor: int) -> bool:
     try:
         return os.tcgetpgrp(descriptor) == os.getpgrp()
-    except OSError:  # Not our controlling terminal, so no job control keeps us from it.
+    except OSError:  # Not the controlling terminal, so job control doesn't apply.
         return os.isatty(descriptor)
 
 
@@ -146,12 +149,12 @@ def size() -> tuple[int, int]:
 
 
 def variables() -> dict[str, str]:
-    """What tells a program which terminal it is drawing on."""
+    """The environment variables that name the terminal's type."""
     found = {name: os.environ[name] for name in ("TERM", "COLORTERM") if os.environ.get(name)}
     if name := found.get("TERM"):
         private = (os.environ.get("TERMINFO", ""), os.path.expanduser("~/.terminfo"))
         if _described(name, private) and not _described(name, _SYSTEM_TERMINFO):
-            found["TERM"] = "xterm-256color"  # Its own description can't be seen inside.
+            found["TERM"] = "xterm-256color"  # Its terminfo file is private, and invisible inside.
     return found
 
 
@@ -160,7 +163,7 @@ def _described(name: str, folders: tuple[str, ...]) -> bool:
 
 
 class Terminal:
-    """Looks after whichever of stdout and stderr is a terminal, while a program writes there.
+    """Guards whichever of stdout and stderr is a terminal while a program writes there.
 
     With `raw`, each key goes to the program as it is pressed.
     """
@@ -196,7 +199,7 @@ class Terminal:
             self._stderr.say(text)
 
     def resume(self) -> None:
-        """Take the keys again, as the user's shell puts its own modes back when we are stopped."""
+        """Set raw mode, as is needed again after a stop, when the user's shell resets the modes."""
         with self._lock, suppress(termios.error):
             if self._found:
                 termios.tcsetattr(0, termios.TCSANOW, _raw(self._found))
@@ -215,7 +218,7 @@ class Terminal:
 
     @contextmanager
     def borrowed(self) -> Iterator[bool]:
-        """Keep the program from the screen and the keys. Gives whether it fills the screen."""
+        """Pause the program's output and input for a question. Gives whether it is full-screen."""
         with self._display, self.keys, _never_stopped():
             before, after = self._screen.around_question()
             if not (before and in_foreground(output := self._outputs[0])):
@@ -233,7 +236,7 @@ class Terminal:
                     _send(output, after)
 
     def say(self, text: str) -> None:
-        """Print a line of ours now, or afterwards if a full-screen program would wipe it."""
+        """Print a message, or postpone it if a full-screen program would wipe it."""
         with self._display, self._lock:
             if self._screen.taken_over:
                 self._postponed.append(text)

@@ -1,7 +1,4 @@
-"""Adapters for agent frameworks, a module for each. Only that module imports its framework.
-
-Words a `Result` for frameworks that know only text.
-"""
+"""Adapters for agent frameworks, one module for each. Only that module imports its framework."""
 
 import contextlib
 from collections.abc import Iterator
@@ -23,7 +20,7 @@ def _needs(package: str) -> Iterator[None]:
 
 
 def _explained(text: str, result: Result) -> str:
-    """`text`, then the limit or the denials behind a failure, for a model to act on."""
+    """`text`, followed by the limit or the denials behind a failure, for a model to act on."""
     lines = [] if result.reason == "exited" else [result.message]
     if not result.ok:
         lines += [f"Denied {each.kind} {each.target}; {each.fix}." for each in result.denials]

@@ -1,6 +1,7 @@
-"""Holds a framework to `hide` when it opens files on the host, to copy them in.
+"""The host-side file work of the OpenAI Agents adapter.
 
-Keeps the paths that a framework calls ephemeral out of a stored snapshot.
+The SDK opens host files itself to copy them in, so the adapter needs to know which ones `hide`
+covers. The SDK also marks some paths as ephemeral, and those must not be in a stored snapshot.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ HiddenFiles = dict[tuple[int, int], str]  # paths, by device and inode
 
 
 def hidden_files(policy: Policy, sources: Iterable[str]) -> HiddenFiles:
-    """The hidden files in these folders, where relative entries hold as in a workspace."""
+    """The files in `sources` that `hide` covers. Relative entries apply from each source folder."""
     roots = set(map(os.path.realpath, sources))
     workspace = policy.workspace and os.path.realpath(policy.workspace)
     hidden = {path for top in {workspace, *roots} for path in match_hidden(policy, top)}
@@ -31,7 +32,7 @@ def hidden_files(policy: Policy, sources: Iterable[str]) -> HiddenFiles:
     tops |= {root for root in roots if any(within(root, path) for path in hidden)}
     found: HiddenFiles = {}
     for path in (path for top in tops for path in _tree(top)):
-        with contextlib.suppress(OSError):  # It went meanwhile.
+        with contextlib.suppress(OSError):  # The file was removed meanwhile.
             info = os.lstat(path)
             found[info.st_dev, info.st_ino] = path
     return found

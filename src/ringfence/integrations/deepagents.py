@@ -31,7 +31,7 @@ _FILE_ERRORS: dict[int | None, str] = {
 
 
 class RingfenceSandbox(BaseSandbox):
-    """An agent's `backend`, in an open sandbox of either kind. Whoever opened it closes it."""
+    """An agent's `backend`, over an open `Sandbox` or `AsyncSandbox` that the caller closes."""
 
     def __init__(self, sandbox: Sandbox | AsyncSandbox) -> None:
         if not isinstance(sandbox, Sandbox | AsyncSandbox):

@@ -80,7 +80,7 @@ class RingfenceSandboxEnvironment(util.SandboxEnvironment):
 
     @classmethod
     async def task_init(cls, task_name: str, config: BaseModel | str | None) -> None:
-        _policy(config)  # A bad one fails the task, and not each of its samples.
+        _policy(config)  # A bad config fails the task once, and not each of its samples.
 
     @classmethod
     async def sample_init(
@@ -117,7 +117,7 @@ class RingfenceSandboxEnvironment(util.SandboxEnvironment):
         if any("\0" in word for word in cmd):
             raise ValueError("embedded null byte")  # Inspect shows the model this one only.
         most = util.SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
-        limits = self._limits(timeout, 2 * most)  # Our two streams share one limit.
+        limits = self._limits(timeout, 2 * most)  # stdout and stderr share one limit here.
         turn = util.concurrency("subprocesses", max_subprocesses_context_var.get(), resizable=True)
         with _as_inspect_errors():
             await self._require(user)

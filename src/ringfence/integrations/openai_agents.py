@@ -44,7 +44,7 @@ _ONE_USER = "a sandbox has one user; leave out `run_as`, `user`, `users` and `gr
 
 
 class _State(SandboxSessionState):
-    """It holds no policy, so a stored state can't choose its own sandbox."""
+    """A session's stored state. It holds no policy, so a tampered one can't widen the sandbox."""
 
     type: Literal["ringfence"] = "ringfence"
     version: Literal[1] = 1
@@ -152,7 +152,7 @@ class _Session(BaseSandboxSession):
         box = await AsyncSandbox.open(self._policy, snapshot=snapshot, **self._client._hooks)
         try:
             await self._shutdown_backend()
-        finally:  # Even if cancelled, or nobody would close the new one.
+        finally:  # Even if cancelled, or the new sandbox would never be closed.
             self._box = box
             self._client._live[self.state.session_id] = self
         self.state.manifest = self.state.manifest.model_copy(update={"root": box.cwd})
@@ -196,11 +196,11 @@ class _Session(BaseSandboxSession):
             self._hidden = await asyncio.to_thread(hidden_files, self._policy, sources)
 
     def _refuse_hidden(self, data: io.IOBase) -> None:
-        """By the open file, since a skill that the model loads is in no manifest."""
+        """Check the open file against `hide`, since a loaded skill is in no manifest."""
         try:
             info = os.fstat(data.fileno())
         except (OSError, AttributeError):
-            return  # It is no file of the host's.
+            return  # `data` is not a host file.
         if path := self._hidden.get((info.st_dev, info.st_ino)):
             raise PolicyError(
                 f"hide: it covers {path!r}, which would be copied in; leave that out of the "

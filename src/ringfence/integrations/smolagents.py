@@ -50,7 +50,8 @@ class RingfenceExecutor(PythonExecutor):  # type: ignore[misc]
         self._policy = policy.replace(tools="all") if policy.tools == "approved" else policy
         self._on_event, self._approve = on_event, approve
         self._gate = Gate()
-        self._gated = {"final_answer"}  # It leaves as a display, whatever the policy's `tools`.
+        # The answer is sent as a display, so `tools` can't block it.
+        self._gated = {"final_answer"}
         self._tools: dict[str, Any] = {}
         self._variables: dict[str, Any] = {}
         self._box: Sandbox | None = None
@@ -123,7 +124,7 @@ class RingfenceExecutor(PythonExecutor):  # type: ignore[misc]
             variables = self._variables | variables
         order = json.dumps([list(self._tools), variables])
         source = f"{inspect.getsource(steps)}\ninstall({order!r})"
-        # With a file of its own it counts as a library, which `allow_imports` leaves alone.
+        # With its own `__file__` the code counts as a library, which `allow_imports` skips.
         scope = {"__name__": "ringfence_steps", "__file__": "/.ringfence/steps.py"}
         result = self.sandbox.run_cell(f"exec({source!r}, {scope!r})")
         self._installed = result.ok
@@ -147,7 +148,7 @@ class _Pictures:
 
 
 def _inputs(name: str, declared: list[str], args: Any, kwargs: Any) -> dict[str, Any]:
-    """Only declared inputs pass: tools and agents take other keywords that are not the model's."""
+    """Bind a call's arguments. Undeclared keywords are refused, as they are not for the model."""
     only = args[0] if len(args) == 1 and not kwargs else None
     if isinstance(only, dict) and only and only.keys() <= set(declared):
         return only  # as smolagents has it
@@ -158,10 +159,10 @@ def _inputs(name: str, declared: list[str], args: Any, kwargs: Any) -> dict[str,
 
 
 def _inward(value: object, label: str) -> Any:
-    """A pickle is safe in this direction, since only the sandbox loads it."""
+    """Encode a value for the sandbox. Pickle is safe here, since only the sandbox loads it."""
 
     def pickled(thing: Any) -> Any:
-        # Its own class would make the sandbox import smolagents.
+        # Pickling an `AgentImage` would make the sandbox import smolagents.
         raw = thing.to_raw() if isinstance(thing, AgentImage) else thing
         try:
             return steps.binary("pickle", pickle.dumps(raw, protocol=4))

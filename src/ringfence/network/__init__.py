@@ -1,1 +1,1 @@
-"""The way out of a sandbox: rules, DNS and the proxy, which runs in a process of its own."""
+"""A sandbox's outbound network: host rules, DNS, and the proxy, which is a separate process."""

@@ -1,4 +1,7 @@
-"""The certificate authority for hosts whose TLS the proxy ends. Its key is never in a file."""
+"""The certificate authority for hosts whose TLS the proxy terminates.
+
+The caller creates it and the proxy process signs with it. Its key is never written to disk.
+"""
 
 import contextlib
 import datetime
@@ -19,7 +22,7 @@ _PEM = serialization.Encoding.PEM
 
 @functools.cache
 def create() -> tuple[str, str]:
-    """This process's certificate and key."""
+    """The authority's certificate and key in PEM, made once for each process."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = _named(f"ringfence {os.urandom(4).hex()}")
     certificate = (
@@ -33,7 +36,7 @@ def create() -> tuple[str, str]:
 
 @functools.lru_cache(maxsize=256)
 def server_context(authority: tuple[str, str], host: str, day: int) -> ssl.SSLContext:
-    """What speaks for `host` to the sandbox. `day` keeps the cache from outliving it."""
+    """A TLS context that serves as `host`. `day` expires the cache before the certificate."""
     issuer = x509.load_pem_x509_certificate(authority[0].encode())
     signer = serialization.load_pem_private_key(authority[1].encode(), None)
     assert isinstance(signer, ec.EllipticCurvePrivateKey)
@@ -60,7 +63,7 @@ def server_context(authority: tuple[str, str], host: str, day: int) -> ssl.SSLCo
 
 @contextlib.contextmanager
 def _path_to(data: bytes) -> Iterator[str]:
-    """`ssl` takes only paths. This one can be read once, and `data` must fit in a pipe."""
+    """A path to `data`, for `ssl`, which takes only paths. `data` must fit in a pipe."""
     out, into = os.pipe()
     with open(out, "rb"):
         with open(into, "wb") as pipe:

@@ -1,4 +1,9 @@
-"""One connection out of a sandbox, to a host and port that are allowed."""
+"""Serves one outbound connection of a sandbox, in the proxy process.
+
+The client's first bytes show whether it speaks TLS, HTTP or something else. The name in a TLS hello
+and each HTTP request are checked against the rules. TLS is terminated only for hosts that have
+request rules or secrets; other traffic is copied unchanged.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +25,7 @@ from ringfence.result import Denial
 if TYPE_CHECKING:
     from ringfence.network.proxy import Gateway
 
-# Seconds that a client gets to speak first, before the server is dialled and given its turn.
+# Seconds to wait for the client's first bytes, before connecting in case the server speaks first.
 _FIRST_BYTE_TIME, _WEB_FIRST_BYTE_TIME = 0.03, 0.5
 _OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
 _REWRITES = (b"x-original-url", b"x-rewrite-url", b"x-forwarded-host")
@@ -34,6 +39,8 @@ class _Upgrade(Exception):
 
 
 class Connection:
+    """Creating one checks the host and port, and raises `Refused` if the rules forbid them."""
+
     def __init__(self, gateway: Gateway, client: Stream, host: Host, port: int) -> None:
         self._gateway = gateway
         self._client = client
@@ -95,7 +102,7 @@ class Connection:
         return sniff.classify(client.held)
 
     async def _sniff_again(self) -> str:
-        """Secrets must not depend on a client's speed, so wait to see which side speaks first."""
+        """Connect and see which side speaks first, so that a slow client still gets its secrets."""
         server = (await self._dial()).stream
         if not (self._client.held or server.held):
             waits = [asyncio.ensure_future(s.ready(write=False)) for s in (self._client, server)]
@@ -110,7 +117,7 @@ class Connection:
         return kind
 
     async def _pump_undecided(self, server: Stream) -> None:
-        """A slow starter is checked like any other client, once it shows what it speaks."""
+        """Forward bytes until the protocol is recognised, then check it as for any other client."""
         client, seen, sent = self._client, b"", 0
         while more := await client.receive():
             seen += more
@@ -153,7 +160,7 @@ class Connection:
             self._check_claim(host)
 
     def _check_claim(self, claimed: Host) -> None:
-        """Servers share addresses, so the name that the client asks for matters too."""
+        """Check the name in a TLS hello or Host header, since one address can serve many hosts."""
         if claimed == self._host or self._gateway.is_same(claimed, self._host):
             return
         if self._gateway.rules.check_target(claimed, self._port) or self._inspected:
@@ -204,7 +211,7 @@ class Connection:
         await server.finish()
 
     async def _exchange(self, head: Head | None, client: Stream) -> None:
-        """Request by request, reading the replies too."""
+        """Forward one request at a time and parse each reply, so that secrets can be taken out."""
         swapper = Swapper(self._secrets)
         while head:
             self._unanswered = True

@@ -1,4 +1,8 @@
-"""Connects to an allowed host: one look-up, a check of its answer, and that same address."""
+"""Connects to an allowed host, in the proxy process.
+
+A name is looked up once, the answer is checked, and that same address is connected to. DNS
+rebinding therefore can't get past the check.
+"""
 
 from __future__ import annotations
 
@@ -47,11 +51,11 @@ class Dialer:
             except socket.gaierror:
                 if proxy is None:
                     raise
-                addresses = []  # Behind some proxies, only they can look names up.
+                addresses = []  # Behind some upstream proxies, only the proxy can resolve names.
             if proxy is None or any(address.is_loopback for address in addresses):
                 stream, address = await self._first(addresses, port)
                 return Upstream(stream, is_loopback=address.is_loopback)
-            # A name that a wildcard let in goes on as the address that was checked.
+            # A name that only a wildcard allows is passed upstream as the address that was checked.
             by_name = not addresses or (
                 self._rules.is_named(host, port) and host not in self._rules.pins
             )
@@ -151,6 +155,8 @@ class Dialer:
 
 
 class Upstream:
+    """An open connection to a server, or to the caller's own upstream proxy."""
+
     def __init__(
         self, stream: Stream, *, is_loopback: bool = False, origin: bytes = b"", login: bytes = b""
     ) -> None:

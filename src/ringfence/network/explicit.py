@@ -1,4 +1,4 @@
-"""Greets clients that know that they use a proxy: HTTP CONNECT, plain HTTP and SOCKS5."""
+"""The handshake with clients that are set to use a proxy: HTTP CONNECT, plain HTTP and SOCKS5."""
 
 import base64
 import hmac
@@ -16,7 +16,7 @@ _CHALLENGE = 'Proxy-Authenticate: Basic realm="ringfence"\r\n'
 
 
 class Greeting:
-    """Where a client wants to go. It must be told `accept` or `refuse`."""
+    """The destination that a client asked for. Answer it with `accept` or `refuse`."""
 
     def __init__(self, client: Stream, host: Host, port: int, protocol: str) -> None:
         self.host = host
@@ -41,9 +41,11 @@ class Greeting:
 
 
 async def greet(client: Stream, login: str = "") -> Greeting:
-    """`login` is the USER:PASSWORD to ask for, where others on the host can reach the listener.
+    """Read the client's handshake.
 
-    A client without it may be anybody, so its error is one that isn't held against the sandbox.
+    `login` is the USER:PASSWORD to require where other processes on the host can reach the
+    listener. A client without it may not be the sandbox, so it raises `PermissionError`, which is
+    not reported as a denial.
     """
     first = await client.exactly(1)
     if first == b"\x05":

@@ -1,7 +1,4 @@
-"""Reads HTTP requests from the sandbox, strictly, and checks each before any of it goes on.
-
-Passes a server's replies to the sandbox with every secret taken out, as they come.
-"""
+"""The proxy's HTTP/1.1: parses requests strictly, and removes secrets from replies."""
 
 from __future__ import annotations
 
@@ -27,7 +24,7 @@ _HOLD_TIME = 0.05
 
 
 class Head:
-    """One request. It is written out anew, so a server can't read it otherwise than we did."""
+    """One request's head. It is serialised afresh, so the server reads what was checked."""
 
     def __init__(self, parser: h11.Connection, request: h11.Request) -> None:
         self.parser = parser
@@ -106,7 +103,7 @@ async def next_event(parser: h11.Connection, source: Stream) -> Any:
             parser.receive_data(await source.receive())
     except h11.ProtocolError as error:
         if parser.our_role is h11.CLIENT:
-            # Its words could quote the reply, and with it a secret.
+            # h11's message could quote the reply, and with it a secret.
             raise ConnectionError("the server's reply was broken or cut short") from None
         raise Malformed(f"malformed HTTP ({str(error)[:100]})") from None
     return event

@@ -1,4 +1,7 @@
-"""Whole messages between the caller and the proxy, also where the kernel has no SEQPACKET."""
+"""A socket pair that keeps message boundaries, between the caller and the proxy process.
+
+It is SEQPACKET on Linux, and elsewhere a stream with a length before each message.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,8 @@ _BUFFER = 1 << 18  # macOS starts with 8 KiB.
 class _Framed(socket.socket):
     """A non-blocking stream on which each `recv` returns what one `send` was given."""
 
-    # macOS may collect a socket that is in the post and open nowhere, so keep it until it speaks.
+    # macOS may garbage-collect a socket that is in flight and open in no process, so the peer's end
+    # stays open here until the first `recv`.
     other_end: socket.socket | None = None
 
     def close(self) -> None:
@@ -32,7 +36,7 @@ class _Framed(socket.socket):
     def send(self, data: Any, flags: int = 0, /) -> int:
         framed = _LENGTH.pack(len(data)) + data
         if super().send(framed, flags | NO_SIGNAL) < len(framed):
-            # The other side is far behind, and could make no sense of what followed.
+            # The peer's buffer is full. After a partial message, the stream can't be parsed.
             self.shutdown(socket.SHUT_RDWR)
             raise BrokenPipeError("half a message was sent")
         return len(data)
@@ -55,7 +59,7 @@ class _Framed(socket.socket):
 
 
 def pair() -> tuple[socket.socket, socket.socket]:
-    """Our end, which doesn't block, and one whose descriptor is for `adopt`."""
+    """The caller's non-blocking end, and the end for the proxy, which calls `adopt` on it."""
     kind = socket.SOCK_SEQPACKET if sys.platform == "linux" else socket.SOCK_STREAM
     ours, theirs = socket.socketpair(socket.AF_UNIX, kind)
     end = _wrap(ours.detach())

@@ -1,4 +1,4 @@
-"""The caller's handle on the proxy's process."""
+"""Starts the proxy process and hands sandboxes over to it. This runs in the caller."""
 
 import atexit
 import contextlib
@@ -26,7 +26,7 @@ _guard = threading.Lock()
 
 
 def ensure() -> socket.socket:
-    """Start it if it isn't running. That doesn't wait for it: its socket queues what is sent."""
+    """Start the proxy unless it is running, and return its socket, which queues until it is up."""
     global _control, _pid, _generation
     with _guard:
         if _control:
@@ -54,7 +54,7 @@ def hand_over(listeners: list[int], settings: Mapping[str, Any]) -> socket.socke
     """Have the proxy serve a sandbox, until the socket that this returns is closed."""
     control = ensure()
     ours, theirs = packets.pair()
-    with theirs, _readable(marshal.dumps((settings, _generation))) as file:
+    with theirs, _readable(marshal.dumps((dict(settings), _generation))) as file:
         fds = [theirs.fileno(), file.fileno(), *listeners]
         try:
             passing.send_fds(control, b"s", fds)
@@ -65,7 +65,7 @@ def hand_over(listeners: list[int], settings: Mapping[str, Any]) -> socket.socke
 
 
 def _readable(data: bytes) -> BinaryIO:
-    """Something to read `data` from, which is on no disk, since it holds secrets."""
+    """A file to read `data` from. The data holds secrets, so it is never on disk."""
     if sys.platform == "linux":
         file = open(calls.memfd_create("settings"), "w+b")  # noqa: SIM115
         file.write(data)

@@ -1,9 +1,8 @@
-"""The proxy's process. One serves all of a caller's sandboxes, and ends with that caller.
+"""The proxy process. One serves all of a caller's sandboxes, and exits with that caller.
 
-Standard input is a socket. Each message on it brings one sandbox: its control socket, a file with
-its settings, and its listeners.
-
-One sandbox's share of the proxy: its listeners, its names, and its limits.
+Its standard input is a socket. Each message on it hands over one sandbox: a control socket, a file
+with the `ProxySettings`, and the sockets that listen inside the sandbox. A `Gateway` then serves
+that sandbox until the control socket closes.
 """
 
 from __future__ import annotations
@@ -43,7 +42,7 @@ RATE, BURST = 2000, 4000  # connections, look-ups and refusals: each second, and
 _FIRST_SYNTHETIC = int(ipaddress.IPv4Address("127.128.0.1"))
 _LOOKUP_THREADS = 64
 _MAX_DESCRIPTORS = 253  # in one message, by the kernel
-_MAC_OPEN_MAX = 10240  # Its hard limit may be one that can't be had.
+_MAC_OPEN_MAX = 10240  # macOS may report a hard limit that can't be set.
 
 
 def main() -> None:
@@ -54,7 +53,7 @@ def main() -> None:
     if sys.platform == "darwin":
         files = min(files, _MAC_OPEN_MAX)
     resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # It holds secrets.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # This process holds secrets.
     asyncio.run(_serve(socket.socket(fileno=0), caller=int(sys.argv[1])))
 
 
@@ -85,6 +84,8 @@ def _adopt(control: socket.socket) -> None:
 
 
 class Gateway:
+    """Serves one sandbox: answers its look-ups and accepts its connections, at a limited rate."""
+
     def __init__(
         self,
         control: socket.socket,
@@ -181,12 +182,12 @@ class Gateway:
                 raise
 
     def _synthetic_address(self, name: str) -> Address:
-        """The name's own address inside, by which a connection is known to be for it."""
+        """A loopback address that stands for `name` inside, to tell which name a client wants."""
         if name not in self._addresses:
             if len(self._addresses) >= MAX_NAMES:
                 raise Refused(Denial("network", name, f"look up at most {MAX_NAMES} names"))
-            # Where it starts differs for each proxy, so that an address from before a restart,
-            # which some client has kept, doesn't lead to another name.
+            # Each proxy process uses another range, so that an address that a client cached before
+            # a restart doesn't lead to a different name.
             first = _FIRST_SYNTHETIC + self._generation % 256 * MAX_NAMES
             address = ipaddress.IPv4Address(first + len(self._addresses))
             self._addresses[name], self._names[address] = address, name
@@ -198,7 +199,7 @@ class Gateway:
         return "localhost" if is_localhost(address) else self._names.get(address, address)
 
     def _notice_reset(self, watcher: socket.socket) -> None:
-        """The kernel refused a connection to a port that no rule names, so none listens on."""
+        """Report a TCP reset: the sandbox tried a port that no rule names, so nothing listened."""
         packet, sender = watcher.recvfrom(128)
         start = (packet[0] & 15) * 4 if watcher.family == socket.AF_INET else 0
         if len(packet) >= start + 2:
@@ -212,7 +213,7 @@ class Gateway:
                 self.deny(refused.denial)
 
     def _receive_connection(self, sender: socket.socket) -> None:
-        """Where we can't listen inside, each connection is sent with the address it was for."""
+        """Take a connection and its destination from a back end that has no listeners inside."""
         message, fds, _ = passing.receive_fds(sender, 64, 1)
         connections = [socket.socket(fileno=fd) for fd in fds]
         if not message:
@@ -288,7 +289,7 @@ class Gateway:
     def _send(self, message: FromProxy) -> bool:
         try:
             return bool(self._control.send(marshal.dumps(message)))
-        except OSError:  # The caller is behind, or gone. It must not hold the proxy up.
+        except OSError:  # A caller that is slow or gone must not block the proxy.
             return False
 
     def _on_control(self) -> None:
@@ -304,7 +305,8 @@ class Gateway:
         if request[0] == "answer":
             self._answers[request[1]].set_result(request[2])
             return
-        # A run has ended. What it was refused must be told before its result is made.
+        # A run has ended. Drain the sockets, so that its denials are sent before its result is
+        # made.
         for source, handler in self._handlers.items():
             with contextlib.suppress(OSError):
                 for _ in range(64):

@@ -1,4 +1,4 @@
-"""Decides what may be reached. Nothing here looks anything up or sends anything."""
+"""Decides which hosts, addresses and requests a sandbox may reach. No look-ups and no I/O."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Refused(Exception):
 
 
 class Unlisted(Refused):
-    """No rule speaks of it, so a person may be asked."""
+    """No rule covers the target, so the user may be asked about it."""
 
 
 def refusal(target: str, fix: str) -> Refused:
@@ -57,7 +57,7 @@ def unwrap(address: Address) -> Address:
 
 @functools.lru_cache(maxsize=1024)
 def reach(address: Address) -> str:
-    """ "public"; "private"; or "local", for this machine, its link, and metadata services."""
+    """Return "public", "private" or "local". Local is this machine, its link, or cloud metadata."""
     address = unwrap(address)
     own = address.is_loopback or address.is_link_local or address.is_multicast
     if own or address in _METADATA or not address.packed[0]:
@@ -109,7 +109,7 @@ class Rules:
         pins: Mapping[str, str],
         only: Iterable[str] = ("*",),
     ) -> None:
-        """A host must be in `only` too. That opens nothing, as a name added to `allow` might."""
+        """A host must also match `only`, which can narrow `allow` but never widen it."""
         self._allow, self._deny, self._only = RuleSet(allow), RuleSet(deny), RuleSet(only)
         self.pins = {name: ipaddress.ip_address(address) for name, address in pins.items()}
 
@@ -117,7 +117,7 @@ class Rules:
         self._allow.add(parse_rule(spell(host, port)))
 
     def check_name(self, name: str) -> None:
-        """Whether it may resolve."""
+        """Raise `Refused` unless the sandbox may look this name up."""
         for rule in self._deny.about(name):
             if rule.port is None and not rule.is_for_requests:
                 raise _denied(name, rule)
@@ -127,7 +127,7 @@ class Rules:
             raise refusal(name, _LEFT_OUT)
 
     def check_target(self, host: Host, port: int) -> bool:
-        """Whether it may be connected to. True means that each request must be checked too."""
+        """Raise `Refused` unless a connection is allowed. Returns whether to check each request."""
         denying = self._deny.on_any_port(host, port)
         for rule in denying:
             if not rule.is_for_requests:
@@ -136,7 +136,7 @@ class Rules:
             target = spell(host, port)
             value = str(host) if port in (80, 443) else target
             is_local = is_localhost(host) or (not isinstance(host, str) and reach(host) == "local")
-            # Nobody is asked about this machine: it is too easy to say yes to.
+            # The user is never asked about this machine, since a careless yes would expose it.
             kind = Refused if is_local else Unlisted
             raise kind(Denial.fixed_by("network", target, "allow_hosts", value))
         if not self._only.on_any_port(host, port):
@@ -152,16 +152,16 @@ class Rules:
         if not any(permits(rule, method, path) for rule in self._allowing(host, port)):
             if plain is None:
                 raise refusal(target, "no rule passes a path with . or .. in it; send a plain one")
-            # The path is the program's, and must not widen the rule that is suggested for it.
+            # The program chose the path, so quote it: a `*` would widen the suggested rule.
             rule_text = f"{quote(method)} {spell(host, port)}{quote(path[:200], safe='/%')}"
             raise Refused(Denial.fixed_by("network", target, "allow_hosts", rule_text))
 
     def is_named(self, host: Host, port: int) -> bool:
-        """Whether a rule names it exactly, as opposed to a wildcard."""
+        """Whether a rule allows the host by its exact name, and not only by a wildcard."""
         return any(not str(rule.host).startswith("*") for rule in self._allowing(host, port))
 
     def check_address(self, name: str, port: int, address: Address) -> None:
-        """Whether an allowed name may lead to this address."""
+        """Raise `Refused` unless an allowed name may resolve to this address."""
         target, where = spell(name, port), reach(address)
         for rule in self._deny.on_any_port(address, port):
             if not rule.is_for_requests and rule.host != "*":
@@ -178,7 +178,7 @@ class Rules:
 
 
 def _may_reach(rule: Rule, host: Host) -> bool:
-    """A rule opens an address that isn't public only if it is about nothing else."""
+    """A rule opens a non-public address only if its whole range is of that same kind."""
     if isinstance(host, str):
         return rule.host != "*" or host != "localhost"
     if reach(host) == "public" or rule.host == "localhost":
@@ -191,7 +191,7 @@ def _may_reach(rule: Rule, host: Host) -> bool:
 
 
 def permits(rule: Rule, method: str, path: str) -> bool:
-    """Whether `rule` takes in the request, however the server reads its path."""
+    """Whether `rule` allows the request, however the server interprets its path."""
     if not rule.is_for_requests:
         return True
     plain, pattern = _plain_path(path), unquote(rule.path)

@@ -28,14 +28,14 @@ class Secret:
         return any(permits(rule, method, path) for rule in self._hosts.on_any_port(host, port))
 
     def spellings(self) -> set[bytes]:
-        """How a server may repeat it."""
+        """The encodings in which a server might echo the value."""
         encoded = {form.rstrip(b"=") for form in spellings.wrappable(self.value)}
         whole = {base64.b64encode(self.value).rstrip(b"="), self.value.hex().encode()}
         return spellings.inline(self.value) | whole | {f for f in encoded if len(f) >= _SHORTEST}
 
 
 class Swapper:
-    """Replaces real values in a stream, wherever it is split."""
+    """Swaps secrets and placeholders on one connection. A reply may be split at any byte."""
 
     def __init__(self, secrets: Iterable[Secret]) -> None:
         self._swaps = {
@@ -77,7 +77,7 @@ class Swapper:
         return self._pattern.sub(self._swap, data) if self._swaps else data
 
     def feed(self, data: bytes) -> bytes:
-        """All that is certain; a tail that could start a value waits for what follows."""
+        """Replace the secrets in more of a reply. A tail that could begin one is held back."""
         if not self._swaps:
             return data
         data, parts, done = self._held + data, [], 0

@@ -29,7 +29,7 @@ def classify(data: bytes) -> str:
 
 
 def may_become_request(data: bytes) -> bool:
-    """Whether undecided bytes are worth holding back for a moment."""
+    """Whether undecided bytes could start a TLS hello or a request, and so are worth waiting on."""
     text = data.lstrip().upper()
     return data == b"\x16" or any(text[: len(name)] == name[: len(text)] for name in _METHODS)
 

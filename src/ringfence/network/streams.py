@@ -17,13 +17,13 @@ T = TypeVar("T")
 
 CHUNK = 1 << 16
 _SPLICE = 1 << 20
-_MOST_BIG_PIPES = 8  # They come out of an allowance that all of the user's programs share.
+_MOST_BIG_PIPES = 8  # Pipe buffers count against a kernel limit that all the user's programs share.
 _big_pipes: set[int] = set()
 _RESET = struct.pack("ii", 1, 0)
 
 
 class TokenBucket:
-    """A rate with a burst. Whoever overdraws it waits."""
+    """A rate limit that allows a burst. Spending more than is there means waiting."""
 
     def __init__(self, rate: float, burst: float) -> None:
         self.rate = rate
@@ -31,7 +31,7 @@ class TokenBucket:
         self._paid_at = 0.0
 
     def spend(self, amount: int) -> float:
-        """Return the seconds to wait."""
+        """Take `amount` tokens, and return how many seconds the spender must wait."""
         now = time.monotonic()
         self._paid_at = max(self._paid_at, now - self._burst) + amount / self.rate
         return max(0.0, self._paid_at - now)
@@ -63,7 +63,7 @@ class Stream:
                 continue
             if self.bucket or len(data) == CHUNK:
                 self.held = data  # A timeout that ends the wait must not lose it.
-                # A busy stream also gives the others their turn here.
+                # The sleep also lets other streams run when this one is busy.
                 await asyncio.sleep(self.bucket.spend(len(data)) if self.bucket else 0)
                 self.held = b""
             return data
@@ -98,7 +98,7 @@ class Stream:
         return True
 
     def reset(self) -> None:
-        """Have the close be an error for the other side, and not a clean end."""
+        """Make the coming close send a TCP reset, so that the peer sees an error."""
         with contextlib.suppress(OSError):
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
 
@@ -119,7 +119,7 @@ def _resolve(future: asyncio.Future[None]) -> None:
 
 class TlsStream(Stream):
     def __init__(self, under: Stream, context: ssl.SSLContext, name: str | None) -> None:
-        """With a `name` it is a client, and without one a server."""
+        """With a `name` this is the client side of TLS, and without one the server side."""
         self.socket, self.bucket, self.held = under.socket, None, b""
         self._under = under
         self._in, self._out = ssl.MemoryBIO(), ssl.MemoryBIO()
@@ -177,7 +177,7 @@ async def pump(source: Stream, sink: Stream) -> None:
 
 
 async def _splice(source: Stream, sink: Stream) -> None:
-    """Let the kernel do the copying. The pipe is worth its descriptors only to a busy stream."""
+    """Copy with splice(2). Its pipe costs two descriptors, so only busy streams use it."""
     out, into = os.pipe()
     try:
         if len(_big_pipes) < _MOST_BIG_PIPES:

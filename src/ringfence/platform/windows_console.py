@@ -1,4 +1,7 @@
-"""What stands in for `terminal` and `relay` on Windows. The program's streams are always pipes."""
+"""The Windows counterpart of the command line's `terminal` and `relay` modules.
+
+The program's streams are always pipes. Output to a console is written as plain text.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,8 @@ from typing import Protocol, TypeVar
 from ringfence.errors import RingfenceError, printable
 
 _CHUNK = 2**16
-# A console obeys these, and types some of its answers as keys, which the user's shell would get.
+# A console acts on these control characters, and sends some replies as keys, which the user's shell
+# would read.
 _COMMANDS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
@@ -62,7 +66,7 @@ def connected(start: Callable[[], P], terminal: Terminal) -> Iterator[P]:
 
 
 def _forward_stdin(process: Process[object]) -> None:
-    # These mean that stdin or the process has ended.
+    # These errors mean that stdin or the process has ended.
     with suppress(OSError, RingfenceError), open(0, "rb", buffering=0, closefd=False) as stdin:
         is_typed = stdin.isatty()
         while data := stdin.read(_CHUNK):
@@ -85,7 +89,7 @@ def stream_output(process: Process[R], terminal: Terminal) -> R:
             ours.buffer.write(data)
             ours.buffer.flush()
         except OSError as error:
-            if error.errno == errno.EINVAL:  # Windows's word for a pipe with no reader
+            if error.errno == errno.EINVAL:  # how Windows reports a pipe with no reader
                 raise BrokenPipeError from None
             raise
     return process.wait()

@@ -1,1 +1,1 @@
-"""The servers: E2B's API over HTTP, and MCP."""
+"""The two servers, `e2b` and `mcp`, and the HTTP, keys and isolation checks that they share."""

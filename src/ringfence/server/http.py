@@ -1,7 +1,4 @@
-"""Refusals, each with its HTTP status.
-
-Reads a request's body, within limits on its size and its pace.
-"""
+"""HTTP errors, and reading a request's body within limits on its size and pace."""
 
 from __future__ import annotations
 
@@ -21,7 +18,7 @@ from ringfence.policy import format_size
 RETRY_AFTER = {"Retry-After": "1"}
 MAX_JSON = 1 << 20
 BODY_TIMEOUT = 30.0
-"""The seconds that a client may keep us waiting; each `_PACE` bytes earn one of them back."""
+"""The seconds that a body may stall. Each `_PACE` bytes received earn one second back."""
 _PACE = 1024
 
 T = TypeVar("T")

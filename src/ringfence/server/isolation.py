@@ -12,7 +12,7 @@ from ringfence.server import keys
 
 
 def deny_server(policy: Policy, server: tuple[Address, int], *, asks: bool = False) -> Policy:
-    """The policy, made to deny where the server listens. With `asks`, a user may approve hosts."""
+    """Add the server's own address to `deny_hosts`. `asks` says that a user may approve hosts."""
     if policy.host_network:
         raise PolicyError(
             "with host_network a sandbox could reach this server; name what it needs in allow_hosts"
@@ -23,6 +23,7 @@ def deny_server(policy: Policy, server: tuple[Address, int], *, asks: bool = Fal
 
 
 async def require_isolation(box: AsyncSandbox, private: Iterable[str]) -> None:
+    """Raise unless the back end confines network and files, and `private` is unreadable inside."""
     for restriction in ("network", "files"):
         if restriction not in box.enforced:
             raise PolicyError(
@@ -38,7 +39,7 @@ async def require_isolation(box: AsyncSandbox, private: Iterable[str]) -> None:
 
 
 def _deny_rules(address: Address, port: int) -> list[str]:
-    """Rules that deny every way to this listener. The proxy holds names to their addresses too."""
+    """Deny rules for every address of the listener. The proxy applies them to names too."""
     if address.is_unspecified:
         if port in WEB_PORTS:
             raise PolicyError(

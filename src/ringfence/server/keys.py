@@ -30,7 +30,7 @@ _MAKE = "make one with `echo e2b_$(openssl rand -hex 20)`"
 
 
 class Key(NamedTuple):
-    """Whoever holds a key, and their quotas. The secret itself is not here."""
+    """A key's name and quotas. The secret itself is not stored here."""
 
     name: str
     sandboxes: int = 256
@@ -38,7 +38,7 @@ class Key(NamedTuple):
     snapshots: int = 64
     """Stored at once, paused sandboxes included."""
     storage: int = 10 << 30
-    """The bytes that those may take."""
+    """The bytes that snapshots and paused sandboxes may take."""
     lifetime: float = 24 * 3600
     """The seconds that a sandbox may run without a pause."""
     metrics: bool = False
@@ -50,10 +50,10 @@ class Keys:
         self._known = [(_digest(secret), key) for secret, key in by_secret.items()]
         self.by_name = {key.name: key for key in by_secret.values()}
         self.path = path
-        """The file that they came from, which no sandbox may read."""
+        """The file that the keys came from, which no sandbox may read."""
 
     def check(self, presented: str | None) -> Key | None:
-        """Whose key this is. The time taken says nothing of how near a wrong one came."""
+        """The key with this secret, found in constant time."""
         digest, found = _digest(presented or ""), None
         for known, key in self._known:
             if hmac.compare_digest(known, digest):
@@ -62,9 +62,9 @@ class Keys:
 
 
 def load(path: str | None, announce: Callable[[str], object]) -> Keys:
-    """The keys in the file at `path` and in the variable; failing both, the stored one.
+    """Load the keys from the file at `path` and from `VARIABLE`, or else the stored default key.
 
-    If that has to be made, `announce` gets a sentence that holds it.
+    If the default key has to be generated, `announce` gets a message that shows it.
     """
     path = path and os.path.expanduser(path)
     found = _parse(path) if path is not None else {}
@@ -94,7 +94,7 @@ def _checked(secret: str, where: str) -> str:
 
 
 def _make(path: str) -> str | None:
-    """Of two servers that start at once, one makes the key and both use it."""
+    """Generate the default key, unless it exists. Of two servers that race, one key wins."""
     if os.path.exists(path):
         return None
     secret = f"e2b_{secrets.token_hex(20)}"  # Older SDKs insist on this form.
@@ -113,7 +113,7 @@ def _make(path: str) -> str | None:
 
 
 def _parse(path: str) -> dict[str, Key]:
-    """No error quotes the file, since any word of it might be a key in the wrong place."""
+    """Keys by their secrets. No error quotes the file, since any word might be a misplaced key."""
     found: dict[str, Key] = {}
     named: dict[str, Key] = {}
     for where, words in _lines(path):

@@ -1,7 +1,4 @@
-"""The socket, TLS and uvicorn's settings, which are the same for both servers.
-
-What uvicorn leaves unlimited: how many connections there are, and how slow each may be.
-"""
+"""The listening socket, TLS and uvicorn's settings, which both servers use."""
 
 from __future__ import annotations
 
@@ -31,6 +28,8 @@ _MOST_FILES = 1 << 20
 
 
 class Connection(H11Protocol):
+    """Adds what uvicorn lacks: limits on the number of connections, and on how slow each is."""
+
     _head_timer: asyncio.TimerHandle | None = None
     _unread_timer: asyncio.TimerHandle | None = None
     _heard = 0.0
@@ -46,7 +45,7 @@ class Connection(H11Protocol):
         # Sandboxes need most of the descriptors.
         most = min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
         if len(self.connections) > most:
-            # Whoever holds connections without a word loses them, and so can't shut others out.
+            # Drop the connection that has been idle longest, so idle clients can't shut others out.
             idle = (
                 c for c in self.connections if isinstance(c, Connection) and not c._is_answering
             )

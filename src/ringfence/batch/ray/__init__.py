@@ -1,7 +1,4 @@
-"""The engine that runs jobs on a Ray cluster. Ray itself is imported at the first step.
-
-The caller's audit log of what ran on other machines.
-"""
+"""The batch engine that runs jobs on a Ray cluster. Ray is imported only when a batch starts."""
 
 import contextlib
 import os
@@ -42,7 +39,8 @@ class RayEngine(Engine):
     async def result_of(self, job: object) -> Result:
         result = await result_of(job, self._policy, self._run)
         if result.reason == "error":
-            # A result for each of the jobs that are left would keep a resumed batch from them.
+            # With no nodes left, stop. Error results for the remaining jobs would make a resumed
+            # batch skip them.
             self._cluster.require_nodes()
         return result
 
@@ -69,7 +67,7 @@ class RayEngine(Engine):
                     log.failed(problem := str(lost))
                     continue
                 except BaseException as error:
-                    # The first failure is the one to tell.
+                    # Raise the original error, even if the log can't be written.
                     with contextlib.suppress(RingfenceError):
                         log.failed(str(error) or "the caller was interrupted")
                     raise
@@ -79,7 +77,10 @@ class RayEngine(Engine):
 
 
 class _AttemptLog:
-    """Records one attempt at a job, if its policy has a log. Make it before the job is sent."""
+    """Writes one attempt at a job to the caller's audit log, if the policy names one.
+
+    Creating this object records the start, so create it before the job is sent.
+    """
 
     def __init__(self, policy: Policy, job: JobArguments) -> None:
         self._recorder = None

@@ -1,6 +1,7 @@
-"""A worker on each node of a cluster, as nodes come and go. The loop's lock guards all state.
+"""Joins an existing Ray cluster, and keeps one worker on each node as nodes come and go.
 
-Joining a cluster that exists. Left to itself, Ray would start one.
+This runs in the caller, where the loop's lock guards all state. Ray starts a cluster of its own
+when it is called unconnected, so every call to Ray goes through `connected`.
 """
 
 import contextlib
@@ -29,11 +30,11 @@ from ringfence.sandbox.runtime import loop, waiting
 
 CONNECT_TIME = 5.0
 POLL_INTERVAL = 0.5  # seconds between looks at the cluster
-# These are counted in rounds, so that a caller that was suspended blames no node.
-SILENCE_TIME = 120.0  # until a worker that doesn't answer is given up
+# The next two are counted in polls, so time for which the caller was suspended doesn't count.
+SILENCE_TIME = 120.0  # until a silent worker is given up
 GRACE_TIME = 30.0  # to wait for a node when there is none
 STOP_TIME = 5.0
-STARTS = 3  # in a row that may fail on one node
+STARTS = 3  # failed starts in a row after which a node is passed over
 
 _connecting = threading.Lock()
 
@@ -50,7 +51,7 @@ def check_cluster() -> None:
 
 
 def connect() -> None:
-    """The connection lasts as long as the process, since other batches may share it."""
+    """Join the cluster for the rest of this process's life, since other batches may share it."""
     with _connecting:
         check_cluster()
         if _is_connected():
@@ -70,7 +71,7 @@ def connect() -> None:
 
 
 def connected() -> ModuleType:
-    """Ray, for one call. After `ray.shutdown()`, most of its calls would start a new cluster."""
+    """The `ray` module. Raises after `ray.shutdown()`, when a call would start a new cluster."""
     if not _is_connected():
         raise ConnectionError("Ray was shut down")
     return sys.modules["ray"]
@@ -85,7 +86,7 @@ def _address() -> str:
 
 
 def _probe(address: str) -> None:
-    """Ray would go on trying a dead address for minutes."""
+    """Fail quickly if nothing listens at the address, which Ray would retry for minutes."""
     parts = urlsplit(address if "://" in address else f"//{address}")
     if not parts.hostname or not parts.port:
         raise ValueError("it is not HOST:PORT")
@@ -106,7 +107,7 @@ class Lost(Exception):
 
 
 class Node:
-    """One worker, from its start to its loss."""
+    """The caller's handle on one node's worker, from its start until it is lost."""
 
     def __init__(self, row: NodeRow) -> None:
         self.name = f"{row['NodeManagerAddress']} ({row['NodeID'][:8]})"
@@ -123,7 +124,7 @@ class Node:
     def create(self) -> None:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        # It reserves no CPU, or a batch would wait for ever behind the task that called it.
+        # The actor reserves no CPU, or a batch started by a Ray task would wait on it for ever.
         options = {"num_cpus": 0, "max_restarts": 0, "max_concurrency": 10_000}
         here = NodeAffinitySchedulingStrategy(self._id, soft=False)
         self._actor = connected().remote(**options, scheduling_strategy=here)(Worker).remote()
@@ -176,11 +177,13 @@ class Node:
 
 
 class Cluster:
+    """Polls Ray for its nodes, supervises a worker on each, and assigns jobs to them."""
+
     def __init__(self, policy: Policy, workers: int | None) -> None:
         self.addresses: frozenset[str] = frozenset()
         self._policy, self._workers = policy, workers
         self._nodes: dict[str, Node] = {}
-        self._refusals: dict[str, str] = {}  # by node, of those that get no work
+        self._refusals: dict[str, str] = {}  # why a node gets no work, by its id
         self._failed_starts: Counter[str] = Counter()
         self._tasks: list[waiting.Task[None]] = []
         self._failure = ""
@@ -188,7 +191,7 @@ class Cluster:
         self._condition = waiting.Condition()
 
     async def open(self) -> None:
-        """Return when the first node is ready. The others join in as they get there."""
+        """Return when the first node is ready. Other nodes take jobs as they become ready."""
         self._tasks.append(waiting.start(self._watch()))
         await self._condition.until(lambda: self._failure or self._ready())
         self.require_nodes()
@@ -204,7 +207,7 @@ class Cluster:
 
     @contextlib.asynccontextmanager
     async def slot(self) -> AsyncIterator[Node]:
-        """Room for one job, on the node that has the most."""
+        """Reserve a slot for one job on the least loaded node, waiting until there is one."""
         taken: list[Node] = []
 
         def take() -> bool:
@@ -278,7 +281,7 @@ class Cluster:
         self._condition.notify_all()
 
     async def _supervise(self, key: str, node: Node) -> None:
-        """A worker's whole life. If its node is still there afterwards, the node gets another."""
+        """Start a worker, ping it until it is lost, and stop it. `_update` then starts another."""
         try:
             await waiting.offload(node.create, finish=True)
             if refusal := await self._refusal(node):
@@ -315,5 +318,5 @@ class Cluster:
 
 
 def _cause(error: BaseException | None) -> str:
-    """Ray's messages are long, and end with the cause."""
+    """The last line of one of Ray's long messages, which names the cause."""
     return str(error).strip().rpartition("\n")[2][:300] or type(error).__name__

@@ -1,4 +1,4 @@
-"""What a policy and a job become on another machine, and how a result comes back."""
+"""What the caller and a Ray worker send each other: a policy and a job out, a report back."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -37,7 +37,7 @@ class JobReport(NamedTuple):
 
 
 def policy_for_nodes(policy: Policy) -> Policy:
-    """The policy with nothing left that a node would read differently. Raises if it can't be."""
+    """Resolve all that the policy takes from the caller's machine, or raise if that can't be."""
     _refuse_paths(policy)
     _refuse_routes_to_ray(policy)
     fields: dict[str, object] = {}
@@ -49,12 +49,12 @@ def policy_for_nodes(policy: Policy) -> Policy:
     if policy.pass_env:
         fields |= {"env": job_specs.variables(policy), "pass_env": ()}
     if policy.audit:
-        fields["audit"] = None  # The caller writes it.
+        fields["audit"] = None  # The caller writes the log.
     return policy.replace(**fields) if fields else policy
 
 
 def shut_out(policy: Policy, addresses: Iterable[str]) -> Policy:
-    """Deny the cluster's machines too, in case Ray was given a low port."""
+    """Add the cluster's machines to `deny_hosts`, in case Ray was given a low port."""
     return policy.merge(deny_hosts=(*_LOOPBACK, *addresses)) if policy.allow_hosts else policy
 
 
@@ -89,10 +89,11 @@ def _refuse_routes_to_ray(policy: Policy) -> None:
 
 
 async def pack(job: JobArguments) -> PackedJob:
-    """The job with what its paths hold here in their place."""
+    """The job, with each of the caller's paths replaced by its content."""
     files = transfer.check_files(job.get("files", {}))
     packed = PackedJob()
-    packed.update({**job, "files": files})
+    packed.update(job)
+    packed["files"] = files
     if "snapshot" in job or any(isinstance(content, os.PathLike) for content in files.values()):
         await waiting.offload(partial(_read_paths, packed, files))
     return packed

@@ -1,4 +1,4 @@
-"""What runs on each node, as a Ray actor. Its process holds the node's pool of spare sandboxes."""
+"""The Ray actor that runs jobs on one node. Its process holds the node's pool of sandboxes."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ class Worker:
         self._jobs: set[asyncio.Task[Result]] = set()
 
     async def version(self) -> str:
-        """Every release must keep this call as it is. It also shows that the worker is alive."""
+        """Also the liveness check. Every release must keep this call, so callers can compare."""
         return __version__
 
     async def refusal(self, policy: Policy) -> str:
@@ -51,7 +51,7 @@ class Worker:
         run = partial(_run, on_event=keep if is_audited else None)
         with contextlib.ExitStack() as stack:
             if "snapshot_data" in job:
-                # With no name, it can't be left behind.
+                # An unnamed file can't be left behind.
                 file = stack.enter_context(tempfile.TemporaryFile())
                 file.write(job.pop("snapshot_data"))
                 file.seek(0)
@@ -67,7 +67,7 @@ class Worker:
         return JobReport(Result(reason="error", message=f"the job was ended: {why}"), events)
 
     async def stop(self) -> None:
-        """End the jobs, then the process, in the ordinary way that lets it clean up."""
+        """Cancel the jobs, then exit normally, so that the process cleans up its sandboxes."""
         import ray.actor
 
         for task in self._jobs:
@@ -86,8 +86,11 @@ async def _run(
 
 @lru_cache(maxsize=256)
 def _check(policy: Policy, named: frozenset[str]) -> None:
-    """Raise unless this node can enforce it. `named` is for the cache: equality leaves it out."""
-    # These paths were last looked for on the caller's machine.
+    """Raise unless this node can enforce the policy.
+
+    `named` is there only as part of the cache key, since the equality of policies ignores it.
+    """
+    # So far these paths were checked only on the caller's machine.
     parse_fields({name: getattr(policy, name) for name in ("python", "devices", "allow_commands")})
     backend = selection.choose(policy)
     if "network" not in selection.prepare(policy).enforced:

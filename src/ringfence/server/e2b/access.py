@@ -1,4 +1,4 @@
-"""Who is asking, and which sandbox they may touch."""
+"""Authenticates a request by API key or by a sandbox's access token, and finds its sandbox."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def max_upload(request: Request) -> int:
 
 def key_for(request: Request) -> Key:
     headers = request.headers
-    # Prometheus can send only the second.
+    # Prometheus can send only the Authorization header.
     given = headers.get("x-api-key") or headers.get("authorization", "").removeprefix("Bearer ")
     if (key := registry_of(request).keys.check(given)) is None:
         raise HttpError(401, "the key is missing or wrong; set E2B_API_KEY to one of this server's")
@@ -36,7 +36,7 @@ def key_for(request: Request) -> Key:
 
 
 async def sandbox_for(request: Request) -> Instance:
-    """The sandbox of a data request. A wrong token is told what a wrong id is."""
+    """The sandbox that a data request names. A wrong token gets the same error as a wrong id."""
     headers, registry = request.headers, registry_of(request)
     token = headers.get("x-access-token") or headers.get("e2b-traffic-access-token")
     if not token:
@@ -44,7 +44,7 @@ async def sandbox_for(request: Request) -> Instance:
     sandbox_id = headers.get("e2b-sandbox-id", "")
     entry = registry.entries.get(sandbox_id)
     if entry and hmac.compare_digest(entry.record.token.encode(), token.encode()):
-        # To ask whether it runs is no reason to resume it.
+        # A health check doesn't resume a paused sandbox.
         return await _running(registry, entry, may_resume=request.url.path != "/health")
     raise not_found(sandbox_id)
 
@@ -59,7 +59,10 @@ async def sandbox_signed(request: Request, signed_with: Callable[[str], bool]) -
 
 
 async def saves_done(request: Request, instance: Instance) -> None:
-    """For a write that was admitted a while ago, and that a pause since begun would lose."""
+    """Wait out any save that is in progress, and raise if it paused the sandbox.
+
+    A slow upload calls this before it writes, or it would report success for a file that is lost.
+    """
     if entry := registry_of(request).entries.get(instance.id):
         async with entry.lock:
             pass
@@ -69,7 +72,7 @@ async def saves_done(request: Request, instance: Instance) -> None:
 
 async def _running(registry: Registry, entry: RegisteredSandbox, *, may_resume: bool) -> Instance:
     record = entry.record
-    # While it is being saved, this waits: a write that a pause then lost would seem to have worked.
+    # Wait for any save, or a write could succeed and then be lost by the pause.
     async with entry.lock:
         key = registry.keys.by_name.get(record.owner)
         is_paused = not entry.instance and record.id in registry.entries

@@ -1,7 +1,4 @@
-"""The application: every route, behind the same limits, refusals and telemetry.
-
-Runs the server: its socket, the checks before the first request, and a graceful stop.
-"""
+"""Builds the E2B server from its routes, checks its templates, and runs it until a signal."""
 
 from __future__ import annotations
 
@@ -64,6 +61,8 @@ ROUTES = [
 
 
 class _Endpoint:
+    """Wraps a route's handler with the limit on headers, error replies and telemetry."""
+
     def __init__(self, label: str, handler: Callable[[Request], Awaitable[Response]]) -> None:
         self._label, self._handler = label, handler
 
@@ -122,7 +121,7 @@ class _Server(uvicorn.Server):
         self._registry, self._grace = registry, grace
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Requests get their grace; then the sandboxes end, which ends the streams properly."""
+        """Give requests `grace` seconds, then end the sandboxes, which ends their streams."""
         self._registry.is_stopping = True
         draining = asyncio.create_task(super().shutdown(sockets))
         await asyncio.wait([draining], timeout=self._grace)

@@ -1,6 +1,6 @@
-"""The control routes: each checks the key, reads its request, and asks the fleet.
+"""E2B's control API: the routes that create, list, pause, fork, snapshot and kill sandboxes.
 
-Reads a request's query: its values, and the page of a list that it asks for.
+Each route checks the API key, parses the request, and calls the `Registry`.
 """
 
 from __future__ import annotations
@@ -212,7 +212,7 @@ async def delete_snapshot(request: Request) -> Response:
 
 
 async def refuse_route(request: Request) -> NoReturn:
-    """For all that has no route. The SDKs would take a 404 for a sandbox that has ended."""
+    """Answer an unknown route with 501. The SDKs would read a 404 as a sandbox that has ended."""
     hint = "/openapi.json lists what it does"
     if "template" in request.url.path:
         hint = "a template is a policy that the operator names with --template"
@@ -260,7 +260,7 @@ def _query_value(request: Request, name: str, parse: Callable[[str], T]) -> T | 
 def _page(
     request: Request, records: Iterable[Record], show: Callable[[Record], object]
 ) -> Response:
-    """The token is a position in the order, so pages hold while sandboxes come and go."""
+    """One page of a list. The token is a sort key, so paging is stable as items come and go."""
     limit, order = _query_value(request, "limit", int), request.query_params.get("order", "desc")
     if order not in ("asc", "desc") or (limit is not None and limit < 1):
         raise HttpError(400, "give a limit of 1 or more, and the order asc or desc")

@@ -1,7 +1,7 @@
-"""Carries what pip installed into a saved sandbox. This runs inside, on Python 3.9 or later.
+"""Carries pip's installs through a save and a restore. Runs in the sandbox, on Python 3.9+.
 
-Packages go to a layer beside the workspace, so they are packed into it for as long as the save
-takes, and unpacked after a restore.
+A snapshot holds only the workspace, and packages are installed outside it. They are therefore
+packed into an archive in the workspace before a save, and unpacked after a restore.
 """
 
 import contextlib
@@ -33,14 +33,15 @@ def unpack(archive: str) -> None:
 
     with tarfile.open(archive) as tar:
         for info in {f"/{os.path.dirname(name)}" for name in tar.getnames()}:
-            # The host's version of a package that was upgraded is back, and has to go again.
+            # The new sandbox has the host's version of an upgraded package, so remove that.
             for other in _installed(os.path.dirname(info)) if info.endswith(_INFO) else ():
                 if _project(other) == _project(info):
                     for path in _files(other):
                         with contextlib.suppress(OSError):
                             os.unlink(path)
                     shutil.rmtree(other, ignore_errors=True)
-        tar.extraction_filter = lambda member, path: member  # They are the sandbox's own.
+        # The sandbox wrote the archive, and this runs inside it.
+        tar.extraction_filter = lambda member, path: member
         tar.extractall("/")
     os.unlink(archive)
 

@@ -1,7 +1,4 @@
-"""One running sandbox, as the data routes see it.
-
-How much of the server the clients of one sandbox may hold at once.
-"""
+"""One running sandbox of the E2B server, and the quotas on what its clients hold in the server."""
 
 from __future__ import annotations
 
@@ -23,7 +20,7 @@ _MAX_SAMPLES = 120
 MAX_STREAMS = 128
 MAX_PROCESSES = 128
 MAX_WATCHES = 16
-MAX_FILE_JOBS = 8  # They are outside the sandbox's own limits.
+MAX_FILE_JOBS = 8  # File jobs run outside the sandbox's own limits.
 MAX_TRANSFERS = 32
 MAX_QUEUED = 512
 MAX_ARRIVING = 32 << 20
@@ -33,7 +30,7 @@ MAX_SPOOLED = 1 << 30  # or the limit of one upload, if that is more
 
 class UsageSample(NamedTuple):
     time: float
-    cores: float  # in use since the reading before
+    cores: float  # average use since the previous sample
     memory: int
     disk: int
 
@@ -46,12 +43,12 @@ A = TypeVar("A", bound=Attachment)
 
 
 def not_found(sandbox_id: str) -> HttpError:
-    """For a data route. The SDKs know a dead sandbox by this status and these words."""
+    """The error of a data route. The SDKs recognise a dead sandbox by this status and text."""
     return HttpError(502, f"the sandbox {sandbox_id[:80]!r} was not found")
 
 
 class Instance:
-    """It lasts as long as its box: after a pause and a resume, there is a new one."""
+    """A sandbox while it runs. Resuming a paused sandbox makes a new instance."""
 
     def __init__(self, sandbox_id: str, box: AsyncSandbox, env: dict[str, str]) -> None:
         self.id, self.box = sandbox_id, box
@@ -63,7 +60,7 @@ class Instance:
         self._attached: dict[object, Any] = {}
 
     def attached(self, make: Callable[[Instance], A]) -> A:
-        """The one `make(self)` of this sandbox. Its `close` is called when the box has ended."""
+        """Per-instance state: `make(self)`, made on first use and closed at the end."""
         if self.ended.is_set():
             raise not_found(self.id)
         if make not in self._attached:
@@ -76,7 +73,7 @@ class Instance:
         return bool(internal.problem(self.box))
 
     def sample(self) -> None:
-        """Add a reading. Within one second, it takes the place of the last."""
+        """Add a usage sample. One that comes within a second of the last replaces it."""
         sample = internal.sample(self.box)
         now, (before, cpu_time) = time.monotonic(), self._last
         cores = (sample.cpu_time - cpu_time) / max(now - before, 1e-3)
@@ -100,6 +97,8 @@ class Instance:
 
 
 class Quota:
+    """A counter with a limit. Going over it raises a 429."""
+
     def __init__(self, limit: int, what: str) -> None:
         self.limit, self._what, self._used = limit, what, 0
 
@@ -113,7 +112,7 @@ class Quota:
 
     @contextlib.contextmanager
     def varying(self) -> Iterator[Callable[[int], None]]:
-        """Gives a function that is told how much the block holds by now."""
+        """Hold an amount that changes. Gives a function that sets the current amount."""
         held = 0
 
         def count(amount: int) -> None:
@@ -138,7 +137,7 @@ class Quota:
 
 
 class WaitQueue:
-    """Some are served at once, and the others wait."""
+    """Serves a fixed number of callers at once. A bounded number of others wait."""
 
     def __init__(self, served: int, what: str) -> None:
         self._served, self._waiting = asyncio.Semaphore(served), Quota(MAX_QUEUED, what)
@@ -151,7 +150,7 @@ class WaitQueue:
 
 
 class Quotas:
-    """Each is apart, so that a full one never stops the call that would make room in it."""
+    """One sandbox's quotas. They are separate, so a full one can't block the call that frees it."""
 
     def __init__(self, instance: Instance) -> None:
         processes = min(MAX_PROCESSES, instance.box.policy.processes or MAX_PROCESSES)
@@ -165,4 +164,4 @@ class Quotas:
         self.spooled = Quota(MAX_SPOOLED, "uploads on their way")
 
     def close(self) -> None:
-        """Whoever holds some gives it back."""
+        """Nothing to do: each holder releases its own share."""

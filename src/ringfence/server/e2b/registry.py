@@ -1,7 +1,4 @@
-"""The sandboxes and snapshots of one server: their lives, within each key's quotas.
-
-What each key has: its sandboxes, running or paused, and its snapshots.
-"""
+"""Tracks a server's sandboxes and snapshots, and changes their state within each key's quotas."""
 
 from __future__ import annotations
 
@@ -39,14 +36,14 @@ log = logging.getLogger("ringfence.server")
 
 
 class RegisteredSandbox:
-    """A sandbox from its creation to its end, through every pause."""
+    """A sandbox from its creation to its end. `instance` is None while it is paused."""
 
     def __init__(self, record: Record) -> None:
         self.record = record
         self.instance: Instance | None = None
         self.timer: asyncio.TimerHandle | None = None
         self.lock = asyncio.Lock()
-        """Held by whatever starts, saves or ends it."""
+        """Held while the sandbox is started, saved or ended."""
 
     def running(self) -> Instance:
         if self.instance is None:
@@ -55,7 +52,7 @@ class RegisteredSandbox:
 
 
 class Account:
-    """What one key has."""
+    """The sandboxes and stored records of one API key."""
 
     def __init__(self) -> None:
         self.sandboxes: dict[str, RegisteredSandbox] = {}
@@ -92,11 +89,11 @@ class Registry:
         return self.templates[name]
 
     def template_of(self, record: Record) -> Template:
-        """To describe a record by. It may be older than the server, and its template gone."""
+        """The record's template, or `base` if a restart has removed that. Not for starting one."""
         return self.templates.get(record.template, self.templates["base"])
 
     def find(self, key: Key, sandbox_id: str) -> RegisteredSandbox:
-        """Another key's sandbox is told of in the same words as one that never was."""
+        """The key's sandbox. Another key's gives the same 404 as one that doesn't exist."""
         if entry := self.accounts[key.name].sandboxes.get(sandbox_id):
             return entry
         raise HttpError(404, f"the sandbox {quote(sandbox_id)} was not found")
@@ -129,7 +126,7 @@ class Registry:
         self._end_after(key, entry, timeout)
 
     def keep_alive(self, key: Key, entry: RegisteredSandbox, timeout: int | None) -> None:
-        """Put its end off, never forward, as far as its lifetime lets."""
+        """Extend the sandbox's timeout, up to its lifetime. This never shortens it."""
         timeout = self._check_timeout(key, entry.record, timeout)
         if time.time() + timeout > entry.record.ends:
             self._end_after(key, entry, timeout)
@@ -146,7 +143,7 @@ class Registry:
         self._audit("pause", entry.record)
 
     async def snapshot(self, key: Key, entry: RegisteredSandbox, name: str | None) -> Record:
-        """One that has the same name is replaced."""
+        """Store the sandbox's files as a snapshot, replacing any that has the same name."""
         if name in self.templates:
             raise HttpError(400, f"{quote(name or '')} is a template's name; choose another")
         source = entry.record
@@ -185,7 +182,9 @@ class Registry:
             self.store.remove(scratch)
 
     def cut_short(self, entry: RegisteredSandbox) -> None:
-        """Before a kill: a program can hold up a save, which must not hold up its end."""
+        """End an instance that is being saved, so that a program slowing the save can't delay a
+        kill.
+        """
         if entry.instance and entry.lock.locked():
             self._spawn(entry.instance.end())
 
@@ -206,7 +205,8 @@ class Registry:
                 if self._is_finished(entry):
                     self._spawn(self._reap(entry))
                 elif entry.instance:
-                    with contextlib.suppress(OSError):  # One lost reading must not end the rounds.
+                    # One failed sample must not end the monitor.
+                    with contextlib.suppress(OSError):
                         entry.instance.sample()
                 await asyncio.sleep(0)
             await asyncio.sleep(_MONITOR_INTERVAL)
@@ -324,7 +324,7 @@ class Registry:
         self, entry: RegisteredSandbox, cause: str, timer: asyncio.TimerHandle | None = None
     ) -> None:
         async with entry.lock:
-            if not entry.instance or timer not in (None, entry.timer):  # It was put off meanwhile.
+            if not entry.instance or timer not in (None, entry.timer):  # The timeout was extended.
                 return
             if not entry.record.auto_pause:
                 return await self.kill(entry, cause)
@@ -332,7 +332,7 @@ class Registry:
                 await self.pause(self.keys.by_name[entry.record.owner], entry)
             except (HttpError, RingfenceError, OSError) as error:
                 if entry.instance and entry.instance.ended.is_set():
-                    return  # A kill is waiting for its turn.
+                    return  # A kill is waiting for the lock.
                 log.warning("%s was killed, as it could not be paused: %s", entry.record.id, error)
                 await self.kill(entry, cause, problem=str(error))
 
@@ -370,7 +370,7 @@ class Registry:
             Recorder(where, sandbox=record.id).event("server", common | details)
 
     def _audit(self, action: str, record: Record, **details: object) -> None:
-        """For what is done already, and must not be told to the client as a failure."""
+        """Record an action that has already happened. A failure is logged, and not raised."""
         try:
             self._record(action, record, **details)
         except RingfenceError as error:

@@ -1,9 +1,4 @@
-"""A route is declared once; both the router and the OpenAPI description come from that.
-
-A response that is sent as it is made, and that ends its maker when the client leaves.
-
-Describes the routes in OpenAPI 3.1, from the table that they are served from.
-"""
+"""`Route`, from which both the router and the OpenAPI description are built, and the responses."""
 
 from __future__ import annotations
 
@@ -51,6 +46,8 @@ def answer(document: object, status: int = 200) -> Response:
 
 
 class StreamedResponse(Response):
+    """Sends a generator's pieces as they come, and closes the generator if the client leaves."""
+
     def __init__(self, body: AsyncGenerator[bytes, None], headers: Mapping[str, str]) -> None:
         self.status_code, self.background = 200, None
         self.init_headers(headers)
@@ -58,7 +55,7 @@ class StreamedResponse(Response):
         self._first = b""
 
     async def begun(self) -> StreamedResponse:
-        """Make the first piece now, while a failure can still have a status of its own."""
+        """Produce the first piece now, so that an early failure can still set the HTTP status."""
         self._first = await anext(self._body, b"")
         return self
 
@@ -82,7 +79,7 @@ class StreamedResponse(Response):
             await send(_piece(self._first))
         async for piece in self._body:
             await send(_piece(piece))
-            await asyncio.sleep(0)  # Neither side need ever wait, and others must get a turn.
+            await asyncio.sleep(0)  # If neither side blocks, other requests would starve.
         await send({"type": "http.response.body"})
 
 

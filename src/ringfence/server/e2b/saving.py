@@ -17,7 +17,7 @@ from ringfence.server.http import HttpError, unsupported
 
 _TIME = 120
 _PACE = 2 << 20  # A save has one more second for each so many bytes of `disk`.
-_LARGE = 10 << 30  # What stands in for a `disk` with no limit.
+_LARGE = 10 << 30  # The size assumed for a `disk` with no limit.
 
 
 def require_support(policy: Policy) -> None:
@@ -28,7 +28,7 @@ def require_support(policy: Policy) -> None:
 
 
 async def save(instance: Instance, path: Path, since: float) -> None:
-    """`since` is when the sandbox started. Its programs can slow each step, so each has a limit."""
+    """`since` is the sandbox's start. Each step has a time limit, as programs could stall it."""
     box = instance.box
     require_support(box.policy)
     try:

@@ -18,7 +18,7 @@ Hosts = Annotated[list[Annotated[str, Meta(max_length=300)]], Meta(max_length=25
 
 
 class _Request(Struct, rename="camel", forbid_unknown_fields=True, omit_defaults=True):
-    """A field that we don't know might ask for confinement, so it is refused."""
+    """A request's body. An unknown field is refused, since it might ask for confinement."""
 
 
 class Network(_Request):

@@ -1,4 +1,4 @@
-"""What outlasts the server: paused sandboxes and snapshots, each a record and a file."""
+"""Stores paused sandboxes and snapshots across restarts, each as a JSON record and an archive."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Record(msgspec.Struct, kw_only=True):
 
 
 class Store:
-    """A record is written after its file and removed before it, so a crash leaves no half."""
+    """A record is written after its archive and removed before it, so none lacks its archive."""
 
     def __init__(self, name: str) -> None:
         self.folder = Path(state.state_folder(f"server/{name}.store"))
@@ -65,7 +65,7 @@ class Store:
 
     @contextlib.contextmanager
     def borrowed(self, record_id: str) -> Iterator[Path]:
-        """A record's file by a second name, which lasts though the record is removed."""
+        """A hard link to a record's archive, which survives the record's removal."""
         path = self.files(f"borrowed-{os.urandom(10).hex()}")
         try:
             os.link(self.files(record_id), path)
@@ -78,7 +78,7 @@ class Store:
             path.unlink()
 
     def recover(self, warn: Callable[[str], object]) -> Iterator[Record]:
-        """The records, once all that a crash left behind is removed."""
+        """Yield the valid records, and remove the files that a crash left without one."""
         for path in sorted(self.folder.iterdir()):
             if path.suffix == ".json":
                 try:

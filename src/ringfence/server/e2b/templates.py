@@ -1,4 +1,4 @@
-"""The operator's named policies, and what a request may make of them."""
+"""Templates: the operator's named policies, which a request may narrow but never widen."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Template:
     def __init__(self, name: str, policy: Policy, server: tuple[Address, int]) -> None:
         """`server` is where this server listens, which the template is made to deny."""
         self.name = name
-        self.lifetime = policy.lifetime  # The server counts it, so that it can pause in time.
+        self.lifetime = policy.lifetime  # Enforced by the server, so that it can pause first.
         usual = _DEFAULT_LIMITS | dict.fromkeys(_UNLIMITED)
         unnamed = {field: value for field, value in usual.items() if field not in policy.named}
         with _naming_template(name):
@@ -93,7 +93,7 @@ class Template:
 
 
 async def check_templates(templates: Mapping[str, Template], private: Iterable[str]) -> list[str]:
-    """Start a sandbox of each, and refuse one that exposes the server. Returns remarks."""
+    """Try each template, and raise if its sandbox could reach the server. Returns warnings."""
     remarks = []
     first_names = {each.policy: each.name for each in reversed([*templates.values()])}
     for policy, name in first_names.items():

@@ -1,4 +1,4 @@
-"""A fleet's sandboxes and snapshots, in the shapes that the control routes answer with."""
+"""Converts the registry's sandboxes and snapshots into the replies of the control API."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def info(registry: Registry, entry: RegisteredSandbox) -> schemas.Info:
 
 
 def metrics(registry: Registry, entry: RegisteredSandbox) -> list[schemas.Metric]:
-    """A paused sandbox has none."""
+    """The sandbox's recent usage samples. A paused sandbox has none."""
     if not (instance := entry.instance):
         return []
     policy, cores = instance.box.policy, info(registry, entry).cpu_count

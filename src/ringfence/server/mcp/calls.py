@@ -19,7 +19,8 @@ from pydantic import ValidationError
 
 from ringfence.server.mcp.replies import visible
 
-_ANSWER_TIMEOUT = 280.0  # Seconds; under a sandbox's own wait, so that no dead question stays open.
+# seconds; less than the sandbox's own wait, so no stale question stays open
+_ANSWER_TIMEOUT = 280.0
 _HEARTBEAT = 10.0  # Seconds between reports of progress, which hold off a client's timeout.
 _FIELD = "approve"
 # Some clients accept a form with no fields without showing it.
@@ -45,7 +46,8 @@ class Call:
         self.name, self.arguments = params.name, params.arguments or {}
         self.can_ask = _can_elicit(context)
         self.ticket: str | None = None
-        """While the client is away with a question: what it must come back with."""
+        """The `requestState` that the client must return with its answer, while a question is open.
+        """
         self._questions: list[_Question] = []
         self._wakeup = asyncio.Event()
         self._expiry: asyncio.TimerHandle | None = None
@@ -53,10 +55,12 @@ class Call:
         self.task = asyncio.create_task(work(self))
         self.task.add_done_callback(lambda _: self._wakeup.set())
         self.over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        """Done once nobody can come for the result."""
+        """Done once no request can collect the result."""
 
     async def ask(self, question: str, quoted: str) -> bool:
-        """Anything but a timely yes is a no. `quoted` is the sandbox's, and is shown as text."""
+        """Ask the user. Only a timely yes is True. `quoted` is untrusted, and is shown as plain
+        text.
+        """
         if not self.can_ask:
             return False
         asked = _Question(_message(question, quoted), asyncio.get_running_loop().create_future())
@@ -155,7 +159,7 @@ def _can_elicit(context: ServerRequestContext[Any]) -> bool:
 
 
 def _message(question: str, quoted: str) -> str:
-    """Clients may render Markdown, so the fence is longer than any within."""
+    """Put `quoted` in a Markdown code fence that is longer than any run of backticks within it."""
     fence = "`" * max(3, 1 + max(map(len, re.findall("`*", quoted))))
     lines = map(visible, quoted.removesuffix("\n").split("\n"))
     return "\n".join((question, "", fence, *lines, fence))

@@ -1,10 +1,4 @@
-"""One client: its sandbox, made when it is first needed, and its calls.
-
-Keeps a sandbox's uncommitted changes in the store, where `ringfence diff` finds them.
-
-They are saved as the work goes on, not only at its end: a sandbox may die, and a client gives its
-server only a moment to leave before it kills it.
-"""
+"""One MCP client: its tool calls, its sandbox, and the saving of its uncommitted changes."""
 
 import asyncio
 import contextlib
@@ -31,7 +25,8 @@ from ringfence.workspace.pending import Summary
 from ringfence.workspace.report import Report
 
 _MOST_LISTED = 20  # of the paths that were left out
-_PAUSE_FACTOR = 9  # times as long as a save took, so that saving takes a tenth of the time at most
+# Pause this many times as long as a save took, so saving uses a tenth of the time at most.
+_PAUSE_FACTOR = 9
 MAX_CALLS = 32
 _LONGEST_QUESTION = 20_000  # characters; nobody can vet more, and a part would mislead
 
@@ -43,18 +38,24 @@ _QUESTIONS = {
 
 async def _reserve_store_space(root: str, say: Callable[[str], None]) -> None:
     """Refuse a new sandbox if the store has no room for its changes."""
-    for old in await offload(lambda: quota._reserve_store_space(os.path.realpath(root))):
+    for old in await offload(lambda: quota.admit(os.path.realpath(root))):
         say(f"to make room, dropped the pending set {old.id} of only git-ignored files")
 
 
 def _drop_duplicates(kept: Summary) -> None:
-    """Only a set that no later save will replace may stand in for its equals."""
+    """Drop older pending sets that equal `kept`. Only for a final save, which nothing replaces."""
     with contextlib.suppress(RingfenceError, OSError), store.locked(kept.workspace):
         store.drop_repeats(store.load(kept))
     store.sweep()
 
 
 class Autosaver:
+    """Keeps a sandbox's changes as a pending set, where `ringfence diff` finds them.
+
+    It saves as the work goes on, since a sandbox may die, and an MCP client kills its server soon
+    after asking it to exit.
+    """
+
     def __init__(self, box: AsyncSandbox, say: Callable[[str], None]) -> None:
         self._box, self._say = box, say
         self._kept: Summary | None = None
@@ -66,7 +67,7 @@ class Autosaver:
         self._stale.set()
 
     async def finish(self) -> str | None:
-        """Save once more, if its files are still there. Returns a sentence on what is kept."""
+        """Save once more, if the files can still be read. Returns a message about what is kept."""
         await self._stop()
         try:
             if internal.has_files(self._box):
@@ -95,7 +96,8 @@ class Autosaver:
         while await self._stale.wait():
             self._stale.clear()
             began = time.monotonic()
-            with contextlib.suppress(RingfenceError, OSError):  # `finish` tells what lasts.
+            # `finish` reports a failure that persists.
+            with contextlib.suppress(RingfenceError, OSError):
                 await internal.with_transaction(self._box, self._save)
             await asyncio.sleep(_PAUSE_FACTOR * (time.monotonic() - began))
 
@@ -114,6 +116,8 @@ class Autosaver:
 
 
 class Client:
+    """The state of one client. Its sandbox is opened by the first call that needs it."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.notices: list[str] = []
@@ -149,7 +153,7 @@ class Client:
         return call
 
     def resume(self, params: types.CallToolRequestParams) -> Call:
-        """An answer counts once, and only for the call that asked."""
+        """Give an answer to the call that asked for it. Each answer is accepted once."""
         for call in self._calls:
             asked = call.ticket, call.name, call.arguments
             if asked == (params.request_state, params.name, params.arguments or {}):
@@ -201,7 +205,7 @@ class Client:
         await asyncio.gather(*(call.task for call in calls), *self._endings, return_exceptions=True)
 
     async def _end(self, *, keep: bool) -> str | None:
-        """It goes on if the call that began it is cancelled."""
+        """Close the sandbox, in a task that goes on even if the calling one is cancelled."""
         ending = asyncio.create_task(self._close_sandbox(self._box, self._autosaver, keep))
         self._box = self._autosaver = None
         self._endings.add(ending)
@@ -223,7 +227,7 @@ class Client:
         return kept
 
     async def _approve(self, request: Request) -> bool:
-        # Nothing says whose a connection is, so the latest run carries the question.
+        # A connection can't be traced to a call, so the latest running call asks the user.
         own = [call for call, code in self.runs.items() if code == request.target]
         if not (calls := own or list(self.runs)):
             return False

@@ -1,11 +1,8 @@
-"""MCP over streamable HTTP. Nothing reaches the SDK without a key, or beyond the limits.
+"""MCP over streamable HTTP, on a port that no sandbox can reach.
 
-The clients of the HTTP transport, each known by its key and by what tells it from the others.
-
-That is its session where the protocol has them. From 2026-07-28 it has none, so a client is named
-in its URL, or failing that by its key and program.
-
-Puts the HTTP transport on a port that no sandbox can reach.
+No request reaches the MCP SDK without a valid key, or beyond the limits. A client is identified by
+its key and its session. From protocol 2026-07-28 there are no sessions, so it is identified by
+`?client=NAME` in its URL, or else by its program's name.
 """
 
 import asyncio
@@ -57,6 +54,8 @@ class _Identity(NamedTuple):
 
 
 class Clients:
+    """The clients of the server, with a limit for each key."""
+
     def __init__(self, settings: Settings, most: int, idle_time: float) -> None:
         self._settings, self._most, self._idle_time = settings, most, idle_time
         self._clients: dict[_Identity, Client] = {}
@@ -92,7 +91,9 @@ class Clients:
     async def require_identity(
         self, ctx: ServerRequestContext[Any], call_next: CallNext
     ) -> HandlerResult:
-        """Middleware. It steers a client to a session, which tells who it is and when it goes."""
+        """Middleware that requires a session or a name in the URL, so that clients can be told
+        apart.
+        """
         if ctx.method == "initialize":
             self.client_of(ctx)
         elif ctx.method == "server/discover" and not _name_in_url(ctx):
@@ -108,7 +109,7 @@ class Clients:
         return await call_next(ctx)
 
     async def close_idle(self) -> None:
-        """For ever. Sessions are timed by the SDK, which knows whether one holds a stream open."""
+        """Keep closing idle clients that have no session. The SDK times out those that have one."""
         while True:
             await asyncio.sleep(min(self._idle_time / 4, 10))
             for identity, client in list(self._clients.items()):
@@ -165,7 +166,7 @@ class App:
                 allowed_origins=list(origins),
             )
         )
-        # Its warnings are of bad requests, with which anyone could fill the log.
+        # The SDK warns of each bad request, which would let anyone fill the log.
         logging.getLogger("mcp").setLevel(logging.ERROR)
 
     @contextlib.asynccontextmanager
@@ -235,7 +236,9 @@ class _Server(uvicorn.Server):
         self._roster = clients
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """The changes are kept first, and the calls that end with that let the requests drain."""
+        """Close the clients first. That keeps their changes and ends their calls, so requests
+        drain.
+        """
         await self._roster.close()
         await super().shutdown(sockets)
 
@@ -249,7 +252,8 @@ async def serve(settings: Settings, options: Options) -> None:
         private = [
             os.path.realpath(p) for p in (known.path, options.tls_key or options.tls_cert) if p
         ]
-        # Not by `hide`, whose mask falls off a file that is saved again.
+        # Check that the keys are unreadable inside. Adding them to `hide` would not do, since that
+        # mask falls off a file that is replaced.
         async with AsyncSandbox(policy) as box:
             await isolation.require_isolation(box, private)
         app = App(

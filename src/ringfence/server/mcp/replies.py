@@ -35,7 +35,7 @@ _ASK = "No tool changes the policy: ask the user to change the flags of `ringfen
 
 @dataclass
 class Reply:
-    """`text` is cut to size. `notes` are ours and follow it, so no flood pushes them out."""
+    """A tool's reply. `text` is cut to size. `notes` follow it, and so survive the cut."""
 
     text: str = ""
     notes: list[str] = field(default_factory=list)
@@ -74,7 +74,7 @@ def cut(text: str, size: int) -> str:
 
 
 def picture_type(data: bytes) -> str | None:
-    """By its content: a model's API rejects a whole conversation over one mislabelled picture."""
+    """By content, since a model's API rejects a conversation over one mislabelled image."""
     return next((kind for kind, start in _SIGNATURES.items() if re.match(start, data, re.S)), None)
 
 

@@ -1,4 +1,4 @@
-"""What the operator chose, and how that is put to the model."""
+"""The MCP server's settings, and the instructions that describe its policy to the model."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Settings:
     picture_size: int
     """Bytes of pictures in one reply."""
     say: Callable[[str], None]
-    """Says a line to the operator."""
+    """Prints a line for the operator."""
 
     def instructions(self) -> str:
         return "\n".join(self._sentences())

@@ -40,7 +40,7 @@ async def serve(settings: Settings) -> None:
     # The SDK's own reader has no limit, and no signal can end its wait.
     threading.Thread(target=_read, args=(os.dup(0), incoming, events), daemon=True).start()
     with open(os.devnull) as nothing:
-        os.dup2(nothing.fileno(), 0)  # No child of ours may take a request.
+        os.dup2(nothing.fileno(), 0)  # No child process may consume a request.
     try:
         # While this lasts, whatever else writes to stdout reaches stderr.
         async with stdio_server(cast(Any, lines())) as (reader, writer):
@@ -48,7 +48,7 @@ async def serve(settings: Settings) -> None:
                 events.add_signal_handler(number, lambda: events.create_task(incoming.put("")))
             await server.run(reader, writer, server.create_initialization_options())
     except* BrokenPipeError:
-        pass  # The client went first.
+        pass  # The client has gone.
     finally:
         await client.close()
 

@@ -1,6 +1,6 @@
-"""The tools. A class's docstring is its description, and its fields are its schema.
+"""The MCP tools, and the SDK server that offers them.
 
-The SDK's server, with our tools. A transport says which client a request is from.
+A tool class's docstring is the description that the model reads, and its fields are the schema.
 """
 
 import asyncio
@@ -212,7 +212,7 @@ class ListFiles(Tool):
         names = await files.list(self.path)
         lines = list(map(replies.visible, names))
         for number, name in enumerate(names[:_MOST_ENTRIES]):
-            with contextlib.suppress(OSError):  # It went meanwhile, or is hidden.
+            with contextlib.suppress(OSError):  # The file was removed meanwhile, or is hidden.
                 info = await files.stat(f"{self.path}/{name}")
                 plain = "/" if info.is_dir else f"\t{format_size(info.size)}"
                 lines[number] += "@" if info.is_symlink else plain
@@ -246,7 +246,7 @@ def _review(sides: report.Sides) -> Reply | None:
     try:
         reply.text += f"\n{patch.render(report.shown(sides, found), sides.host, sides.read_new)}"
     except Vanished:
-        raise  # The transaction looks again.
+        raise  # The transaction scans again and retries.
     except SandboxError as error:
         reply.notes.append(str(error))
     return reply
@@ -291,7 +291,7 @@ class Commit(Tool):
 
 
 def _question(client: Client, proposal: Proposal) -> tuple[str, str]:
-    """Our words, and the sandbox's."""
+    """The approval question, and the untrusted listing and patch that are quoted with it."""
     count = len(proposal.changes)
     parts = [client.mask(part) for part in (replies.listing(proposal.report), proposal.patch)]
     question = f"Apply {count} change{'s' * (count > 1)} from the sandbox to your folder?"
@@ -342,7 +342,7 @@ TOOLS: dict[str, type[Tool]] = {
 
 
 async def perform(client: Client, call: Call) -> types.CallToolResult:
-    """A failure is a result too, so that the model can read it and do better."""
+    """Run a tool call. A failure is returned as a result, so that the model can act on it."""
     tool = TOOLS[call.name]
     try:
         reply = await tool.model_validate(call.arguments).use(client, call)
@@ -367,6 +367,7 @@ async def perform(client: Client, call: Call) -> types.CallToolResult:
 def make_server(
     settings: Settings, client_of: Callable[[ServerRequestContext[Any]], Client]
 ) -> Server[Any]:
+    """The SDK's server. The transport supplies `client_of`, which tells whose a request is."""
     described = [tool.describe(settings.policy, settings.ask) for tool in TOOLS.values()]
 
     async def list_tools(context: object, params: object) -> types.ListToolsResult:

@@ -57,7 +57,7 @@ async def _execution(request: Request, instance: Instance) -> AsyncGenerator[byt
             entry = contexts.find(body.context_id)
         else:
             entry = contexts.default(_language(body.language))
-        yield b""  # Until here, a refusal has a status of its own.
+        yield b""  # Errors before this point set the HTTP status; later ones are events.
         async with aclosing(cells.lines(entry, body.code, body.env_vars or {})) as lines:
             async for line in lines:
                 yield line

@@ -1,9 +1,4 @@
-"""The code contexts of one sandbox.
-
-Runs one cell, and yields its events as lines of JSON.
-
-What came of a cell, as the events that E2B's clients read.
-"""
+"""A sandbox's code contexts: runs cells in them, and streams the events that E2B's SDKs read."""
 
 from __future__ import annotations
 
@@ -29,7 +24,7 @@ from ringfence.server.http import HttpError
 MAX_CONTEXTS = 16  # besides each language's default one
 MAX_CELLS = 32
 MAX_OUTPUT = 16 << 20  # of one cell, where the policy has no limit: the server holds it all
-_QUICK = 4096  # characters of code that can be read without holding up other clients
+_QUICK = 4096  # characters; longer code is translated on a thread
 # `print` writes its words and its newline apart, and clients expect them in one event.
 _GATHER_TIME = 0.02
 _HELD_PIECES = 16  # With these unsent, the cell waits for its client.
@@ -54,7 +49,7 @@ _NAMES = {"timeout": "TimeoutError", "memory": "MemoryError", "cancelled": "Canc
 
 
 class CellContext:
-    """A context as its client knows it, which is the same one after a restart."""
+    """One interpreter, under an id that stays the same when the interpreter is restarted."""
 
     def __init__(self, instance: Instance, language: str, cwd: str) -> None:
         self.id, self.language, self.cwd = str(uuid.uuid4()), language, cwd
@@ -87,6 +82,8 @@ class CellContext:
 
 
 class Contexts:
+    """The code contexts of one sandbox, including a default one for each language in use."""
+
     def __init__(self, instance: Instance) -> None:
         self.entries: dict[str, CellContext] = {}
         self.cells = Quota(MAX_CELLS, "cells running or waiting")
@@ -120,7 +117,7 @@ class Contexts:
         await entry.context.close()
 
     def close(self) -> None:
-        """Their programs ended with the box."""
+        """Forget the contexts. Their interpreters ended with the sandbox."""
         self.entries.clear()
         self._defaults.clear()
 
@@ -128,7 +125,10 @@ class Contexts:
 async def lines(
     entry: CellContext, code: str, env: Mapping[str, str]
 ) -> AsyncGenerator[bytes, None]:
-    """Closing this interrupts the cell. The clients' own `timeout` is no more than hanging up."""
+    """Run a cell, and yield its events as lines of JSON.
+
+    Closing the generator interrupts the cell. That is how an SDK's `timeout` works: it hangs up.
+    """
     held: asyncio.Queue[tuple[str, str] | None] = asyncio.Queue(_HELD_PIECES)
 
     async def run() -> list[Event]:
@@ -169,7 +169,7 @@ def _encode(batch: Iterable[Event]) -> bytes:
 
 
 def _line(event: Event) -> str:
-    """In ASCII, since the clients also end a line at U+2028 and the like."""
+    """Encode an event in ASCII, since the SDKs also split lines at U+2028 and the like."""
     try:
         return json.dumps(event, allow_nan=False)
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""The routes that E2B's daemon, envd, serves inside a sandbox. Here they are served outside it."""
+"""The API of envd, the daemon that E2B runs in a sandbox. Here the server answers it, outside."""
 
 from starlette.requests import Request
 from starlette.responses import Response

@@ -1,4 +1,4 @@
-"""A sandbox's files by their paths inside. Each call is a file job there, and none opens ours."""
+"""File operations for the envd routes. Each runs as a job in the sandbox, never on host paths."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class FileJobs:
         self.slot = self._quotas.file_jobs.slot
 
     def resolve(self, path: str) -> str:
-        """A client's path in full. It starts, as `~` does, at the folder where commands start."""
+        """The absolute path inside. Relative paths and `~` start at the working folder."""
         if path == "~" or path.startswith("~/"):
             path = f".{path[1:]}"
         if "\0" in path or len(path.encode()) > records.MAX_NAME:

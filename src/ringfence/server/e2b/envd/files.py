@@ -1,9 +1,4 @@
-"""`/files`: a file's content, out and in, with the sandbox's token or by a signed URL.
-
-Takes an upload apart into a spool, so that one that fails on its way replaces no file.
-
-All of this may block, so it is for a thread.
-"""
+"""`/files`: downloads and uploads, authorised by the sandbox's token or by a signed URL."""
 
 from __future__ import annotations
 
@@ -53,7 +48,11 @@ class Part:
 
 
 class Upload:
-    """Its size, once decompressed, is held to the server's `limit` and the sandbox's `disk`."""
+    """Decodes an upload into a temporary file, so that one that fails midway replaces nothing.
+
+    Its decompressed size is held to the server's `limit` and the sandbox's `disk`. Its methods may
+    block, so `feed` is run on a thread.
+    """
 
     def __init__(self, content_type: str, encoding: str, limit: int, disk: int | None) -> None:
         if encoding not in ("identity", "gzip"):
@@ -183,7 +182,7 @@ async def _admit(request: Request, operation: str) -> Instance:
 async def _signed_for(request: Request, operation: str) -> Instance:
     query = request.query_params
     given, expiry = query["signature"].encode(), query.get("signature_expiration")
-    # Digits only, or whoever holds one URL could extend its hash to sign another time.
+    # Digits only, or a length-extension attack on one URL could sign another expiry time.
     if expiry is not None and not (
         re.fullmatch("[0-9]{1,19}", expiry) and int(expiry) >= int(time.time())
     ):

@@ -1,7 +1,4 @@
-"""The methods of `filesystem.Filesystem`: the SDKs' `files`, but for reading and writing.
-
-Watches on a sandbox's folders.
-"""
+"""envd's `filesystem.Filesystem` service: stat, list, mkdir, move, remove and watch."""
 
 from __future__ import annotations
 
@@ -35,7 +32,7 @@ class Change(Message):
 
 
 class Watch:
-    """Changes that nobody takes wait in the sandbox, so they cost the server one window."""
+    """One folder's watch. Unread changes queue in the sandbox, so the server holds few."""
 
     def __init__(self, instance: Instance, asked: WatchFolder) -> None:
         if instance.box.backend == "wasm":
@@ -52,7 +49,7 @@ class Watch:
             self.close = held.pop_all().close
 
     async def next(self) -> Change | None:
-        """The next change, or nothing for a mark or a sign of life."""
+        """The next change, or None if the guest sent a mark or a keep-alive."""
         await asyncio.sleep(0)  # In a flood, nothing below would suspend.
         while (detail := self._reader.take()) is None:
             if not (data := await self._job.receive()):
@@ -69,7 +66,7 @@ class Watch:
             await self.next()
 
     async def so_far(self) -> list[Change]:
-        """All that was done before this call. The guest marks the place when it is asked to."""
+        """The changes made before this call. The guest, when asked, marks that point in its stream."""
         changes, size = [], 0
         async with self._lock:
             self._marks_due += 1
@@ -81,7 +78,7 @@ class Watch:
                         changes.append(change)
                         size += len(msgspec.json.encode(change))
             except OSError:
-                if not changes:  # Otherwise the next call tells of it.
+                if not changes:  # If there are changes, the next call raises the error.
                     raise
         return changes
 

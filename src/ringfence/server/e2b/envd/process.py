@@ -1,6 +1,6 @@
-"""The methods of `process.Process`: the SDKs' `commands` and `pty`.
+"""envd's `process.Process` service, behind the SDKs' `commands` and `pty`.
 
-The commands that run in one sandbox, and the clients that listen to each.
+A command outlives the request that started it, and any number of clients can stream its output.
 """
 
 from __future__ import annotations
@@ -25,9 +25,9 @@ from ringfence.server.e2b.instance import Instance, Quota, Quotas, not_found
 from ringfence.server.http import HttpError
 
 _PIECE = 1 << 17  # of output, in one message
-_WRITE_COST = 1 << 16  # A call that waits isn't free, however little it carries.
+_WRITE_COST = 1 << 16  # The least that a waiting write counts against the quota.
 _BEYOND_PIDS = 1 << 22  # No process has such a number, so `kill` inside hits nothing by mistake.
-# What `bash -l` does, but that the sandbox's PATH stays ahead of the one that /etc/profile sets.
+# As `bash -l`, except that the sandbox's PATH stays ahead of the one that /etc/profile sets.
 _LOG_IN = (
     '[ -r /etc/profile ] && { _p=$PATH; . /etc/profile; PATH="$_p:$PATH"; }; '
     "for _p in ~/.bash_profile ~/.bash_login ~/.profile; "
@@ -45,7 +45,7 @@ class Config(rpc.Message):
 
 
 class Listener:
-    """Holds one event, so a command waits for its slowest listener."""
+    """One client's queue of a command's events. The command waits for its slowest listener."""
 
     def __init__(self) -> None:
         self._events: asyncio.Queue[dict[str, object] | HttpError] = asyncio.Queue()
@@ -83,7 +83,7 @@ class Command:
         self._listeners: set[Listener] = set()
 
     async def events(self) -> AsyncGenerator[object, None]:
-        """Its start, the output from now on, and its end. Leaving early doesn't end it."""
+        """Yield the start, further output, and the end. The command outlasts its clients."""
         self._listeners.add(listener := Listener())
         if self.pid:
             listener.tell({"start": {"pid": self.pid}})
@@ -100,7 +100,7 @@ class Command:
             listener.tell(event)
 
     async def write(self, data: bytes, unread: Quota) -> None:
-        """What is written stays queued if the caller gives up, so it stays counted as well."""
+        """Write to the command's input. The data counts against `unread` until it is delivered."""
 
         def settle(writing: asyncio.Task[None]) -> None:
             unread.give_back(cost)
@@ -120,7 +120,7 @@ class Command:
                     self.tell({"data": {"pty" if self.size else stream: piece}})
                     for listener in list(self._listeners):
                         await listener.caught_up()
-                await asyncio.sleep(0)  # A flood that nobody hears would never suspend.
+                await asyncio.sleep(0)  # With no listener, a flood of output would never suspend.
 
 
 class Commands:
@@ -136,7 +136,7 @@ class Commands:
         ]
 
     def start(self, command: Command, timeout: float | None) -> None:
-        """In a task of its own, since it outlives the request."""
+        """Run the command in its own task, since it outlives the request."""
         task = asyncio.create_task(self._run(command, timeout))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -190,7 +190,7 @@ class Commands:
 
 
 def _login_line(config: Config) -> str | None:
-    """What to run after logging in, if that is what the SDKs' own shells are asked to do."""
+    """The shell line to run after `_LOG_IN`, if the SDK asked for a bash login shell."""
     match config.cmd, config.args:
         case "/bin/bash", ["-l", "-c", line]:
             return line

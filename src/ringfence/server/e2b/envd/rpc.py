@@ -1,9 +1,7 @@
-"""Connect RPC with the JSON codec: makes a route of each kind of method.
+"""Connect RPC with the JSON codec: builds a route for a unary or a streaming method.
 
-A request that can't be read or admitted is refused by its HTTP status, as on any route. What a
-method raises is a Connect error.
-
-Words what goes wrong in a sandbox as the status that E2B's SDKs expect for it.
+A request that can't be parsed or authenticated is refused with an HTTP status, as on any route.
+What a method raises becomes a Connect error, with the code that E2B's SDKs expect.
 """
 
 from __future__ import annotations
@@ -59,7 +57,7 @@ Messages: TypeAlias = AsyncGenerator[object, None]
 
 
 class Message(msgspec.Struct, rename="camel", omit_defaults=True):
-    """As protobuf writes it in JSON. By itself, the message with no fields."""
+    """A message in protobuf's JSON mapping. Used directly, it is the empty message."""
 
 
 def out_of_time() -> HttpError:
@@ -209,7 +207,7 @@ async def _frames(
     clock = asyncio.get_running_loop().time
     deadline = clock() + (timeout or float("inf"))
     with instance.attached(Quotas).streams.hold():
-        yield b""  # It is admitted.
+        yield b""  # The stream is within its quota, so the response can start.
         coming, begun = None, False
         try:
             while (left := deadline - clock()) > 0:
@@ -250,7 +248,7 @@ def _end(error: HttpError | None = None) -> bytes:
 
 @contextlib.contextmanager
 def translated(instance: Instance) -> Iterator[None]:
-    """Whatever fails in the block is an `HttpError`."""
+    """Turn a failure of the sandbox or of a file operation into an `HttpError`."""
     try:
         yield
     except (RingfenceError, ProtocolError, OSError) as error:
@@ -265,7 +263,7 @@ def translated(instance: Instance) -> Iterator[None]:
 
 
 def check_user(request: Request) -> None:
-    """A call names its user in the query, or as the name in Basic authorization."""
+    """Refuse any user but the sandbox's one, named in the query or in Basic authorization."""
     users = [request.query_params.get("username", "")]
     scheme, _, encoded = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() == "basic":
