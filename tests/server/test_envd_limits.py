@@ -124,7 +124,7 @@ def test_what_does_not_fit_replaces_nothing(ask, sandbox, server):
     assert sandbox.files.read("kept") == "old"
 
 
-def test_an_upload_whose_client_vanishes_replaces_nothing_and_frees_its_turn(ask, sandbox, server):
+def test_an_upload_whose_client_vanishes_replaces_nothing_and_frees_its_slot(ask, sandbox, server):
     sandbox.files.write("kept", "old")
     for _ in range(instance.MAX_TRANSFERS + 1):
         ask(FILE, b"new", {"Content-Length": "100"}).close()

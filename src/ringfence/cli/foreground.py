@@ -115,8 +115,8 @@ def run_in_foreground(
     if limits["output"] is None and not as_json:
         del limits["output"]  # Or the result would keep all that is streamed.
     console = terminal.Terminal(messages.stderr, raw=terminal.is_interactive() and not as_json)
-    ours = {**(terminal.variables() if console.raw else {}), **(env or {})}
-    ours = {name: value for name, value in ours.items() if name not in policy.env}
+    variables = {**(terminal.variables() if console.raw else {}), **(env or {})}
+    variables = {name: value for name, value in variables.items() if name not in policy.env}
     details, is_all_lost = {}, False
     asker = None
     if ask and sys.platform != "win32":
@@ -134,7 +134,7 @@ def run_in_foreground(
             _keep_changes_on_failure(box),
             connected(
                 lambda: box.spawn(
-                    list(argv), pty=console.raw and terminal.size(), env=ours, **limits
+                    list(argv), pty=console.raw and terminal.size(), env=variables, **limits
                 ),
                 console,
             ) as process,

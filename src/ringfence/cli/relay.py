@@ -160,10 +160,10 @@ def _read_stdin(ended: int, terminal: Terminal) -> Iterator[bytes]:
         if os.isatty(0) and not in_foreground(0):
             yield b""
             return
-        turn = terminal.keys if os.isatty(0) else nullcontext()
+        reading = terminal.keys if os.isatty(0) else nullcontext()
         while ended not in select.select([0, ended], [], [])[0]:
             try:
-                with turn:
+                with reading:
                     if not select.select([0], [], [], 0)[0]:
                         continue  # A question to the user consumed the input.
                     data = os.read(0, _CHUNK)

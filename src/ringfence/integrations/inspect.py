@@ -118,10 +118,10 @@ class RingfenceSandboxEnvironment(util.SandboxEnvironment):
             raise ValueError("embedded null byte")  # Inspect shows the model this one only.
         most = util.SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
         limits = self._limits(timeout, 2 * most)  # stdout and stderr share one limit here.
-        turn = util.concurrency("subprocesses", max_subprocesses_context_var.get(), resizable=True)
+        slot = util.concurrency("subprocesses", max_subprocesses_context_var.get(), resizable=True)
         with _as_inspect_errors():
             await self._require(user)
-            async with turn if concurrency else contextlib.nullcontext():
+            async with slot if concurrency else contextlib.nullcontext():
                 result = await self.box.run(cmd, stdin=input, env=env, cwd=cwd, **limits)
 
         stderr = _explained(result.stderr, result)

@@ -24,7 +24,7 @@ _LOOPBACK = ("localhost", "127.0.0.0/8", "::1")
 class PackedJob(JobArguments, total=False):
     """A job that names no path of the caller's machine."""
 
-    snapshot_data: bytes
+    snapshot_data: bytes | None
     """The content of the file that `snapshot` named."""
 
 
@@ -91,9 +91,7 @@ def _refuse_routes_to_ray(policy: Policy) -> None:
 async def pack(job: JobArguments) -> PackedJob:
     """The job, with each of the caller's paths replaced by its content."""
     files = transfer.check_files(job.get("files", {}))
-    packed = PackedJob()
-    packed.update(job)
-    packed["files"] = files
+    packed: PackedJob = {**job, "files": files, "snapshot_data": None}
     if "snapshot" in job or any(isinstance(content, os.PathLike) for content in files.values()):
         await waiting.offload(partial(_read_paths, packed, files))
     return packed

@@ -50,10 +50,10 @@ class Worker:
 
         run = partial(_run, on_event=keep if is_audited else None)
         with contextlib.ExitStack() as stack:
-            if "snapshot_data" in job:
+            if (snapshot := job.pop("snapshot_data")) is not None:
                 # An unnamed file can't be left behind.
                 file = stack.enter_context(tempfile.TemporaryFile())
-                file.write(job.pop("snapshot_data"))
+                file.write(snapshot)
                 file.seek(0)
                 job["snapshot"] = f"/dev/fd/{file.fileno()}"
             task = asyncio.create_task(result_of(job, policy, run))

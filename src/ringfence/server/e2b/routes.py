@@ -93,8 +93,8 @@ async def _disconnect(receive: Receive) -> None:
 
 
 def describe_openapi(routes: Sequence[Route]) -> dict[str, Any]:
-    shapes = [Error, *(schema for route in routes for schema in (route.body, route.answer))]
-    types = list(dict.fromkeys(s for s in shapes if s is not None and not isinstance(s, str)))
+    declared = [Error, *(schema for route in routes for schema in (route.body, route.answer))]
+    types = list(dict.fromkeys(s for s in declared if s is not None and not isinstance(s, str)))
     references, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )

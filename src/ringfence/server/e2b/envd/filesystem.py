@@ -32,7 +32,7 @@ class Change(Message):
 
 
 class Watch:
-    """One folder's watch. Unread changes queue in the sandbox, so the server holds few."""
+    """Watches a folder. Unread changes queue in the sandbox, and not in the server."""
 
     def __init__(self, instance: Instance, asked: WatchFolder) -> None:
         if instance.box.backend == "wasm":
