@@ -47,7 +47,7 @@ def shown(*arguments):
 def forge(path, **changes):
     """A log that verifies, as anyone can write one."""
     record = {"kind": "run", "how": "run", "command": ["true"], "policy": {}} | changes
-    path.write_bytes(chain.seal(json.dumps(record)[1:-1], chain.ORIGIN)[0])
+    path.write_bytes(chain.append_to(json.dumps(record)[1:-1], chain.ORIGIN)[0])
     return path
 
 

@@ -66,7 +66,7 @@ class Watch:
             await self.next()
 
     async def so_far(self) -> list[Change]:
-        """The changes made before this call. The guest, when asked, marks that point in its stream."""
+        """The changes made before this call. The guest is asked to mark that point."""
         changes, size = [], 0
         async with self._lock:
             self._marks_due += 1
