@@ -15,7 +15,7 @@ from ringfence import Policy, PolicyError
 from ringfence.backends import direct, scratch
 from ringfence.backends.directories import Directories
 from ringfence.backends.seatbelt import path_rules, profile
-from ringfence.backends.seatbelt.box import SeatbeltBlueprint
+from ringfence.backends.seatbelt.box import SeatbeltConfinement
 from ringfence.plan.network_config import NO_NEEDS
 
 HOSTILE = ['"))(allow default)(("', "a\\", "new\nline", "; #|", "a=b -DMARK=x", ".+$^", "é"]
@@ -26,11 +26,11 @@ relative = st.lists(st.sampled_from(NAMES), min_size=1, max_size=3).map("/".join
 
 def judge(policy, port=0):
     """Both readings of the profile of one box, and its sandbox directories, which are gone by then."""
-    blueprint = direct.draw(SeatbeltBlueprint, policy, NO_NEEDS)
-    directories = Directories(policy, blueprint.isolation.access, scratch.parent())
+    confinement = SeatbeltConfinement(direct.plan(policy, NO_NEEDS)[0])
+    directories = Directories(policy, confinement.isolation.access, scratch.parent())
     try:
-        made = blueprint.profile(
-            "mark", path_rules.of_box(blueprint.isolation.access, directories), port
+        made = confinement.profile(
+            "mark", path_rules.of_box(confinement.isolation.access, directories), port
         )
     finally:
         directories.remove()

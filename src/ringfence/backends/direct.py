@@ -1,12 +1,12 @@
 """Boxes whose guest is a subprocess of the caller's, working in its `Directories`.
 
-As they are, these classes confine nothing. A subclass puts a program in front of the guest.
+The basic, none and seatbelt back ends and those of third parties are all of this kind. They differ
+in their `Confinement`, which puts a command in front of the guest's. This runs in the caller.
 """
 
 from __future__ import annotations
 
 import contextlib
-import marshal
 import os
 import pwd
 import resource
@@ -15,23 +15,33 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from ringfence.backends import interpreter, launching, scratch
 from ringfence.backends.blueprint import REMEMBERED, Blueprint
-from ringfence.backends.box import EXIT_TIME, Box, Meter, MeteredBox, require_count, starting
-from ringfence.backends.directories import Directories
-from ringfence.backends.meter import DiskUsage
-from ringfence.backends.replica import Replica
-from ringfence.guest import wire
+from ringfence.backends.box import (
+    EXIT_TIME,
+    Box,
+    Launcher,
+    Meter,
+    Storage,
+    Transport,
+    marshalled,
+    starting,
+)
+from ringfence.backends.directories import Directories, DirectoryStorage, directories_of
+from ringfence.backends.meter import DiskUsage, KernelMeter, Limits
+from ringfence.errors import SandboxError
 from ringfence.plan import network_config
 from ringfence.plan.access import Access, resolve_access
 from ringfence.plan.network_config import Needs, NetworkConfig
 from ringfence.plan.system import Interpreter
 from ringfence.policy import Policy
 
-B = TypeVar("B", bound="DirectBlueprint")
+if TYPE_CHECKING:
+    from ringfence.plan.spec import DirectSpec
 
 LIMITS = {
     **dict.fromkeys(("memory", "processes", "cpus", "disk", "disk_rate"), "monitor"),
@@ -44,212 +54,227 @@ PER_RUN = {"env": {}, "pass_env": (), "secrets": {}, "timeout": 1, "cpu_time": 1
 
 
 class Isolation(NamedTuple):
+    """A policy, resolved against the host, for a box that has no mounts of its own."""
+
     policy: Policy
     needs: Needs
     access: Access
     interpreter: Interpreter
     network: NetworkConfig
 
+    def limits_enforced(self) -> dict[str, str]:
+        return {name: how for name, how in LIMITS.items() if getattr(self.policy, name)}
+
+    def granted(self, mode: str) -> list[str]:
+        return [grant.path for grant in self.access.grants if grant.mode == mode]
+
+    def written_folders(self) -> list[str]:
+        return [] if self.policy.read_only else self.granted("write")
+
+    def describe(self) -> dict[str, list[str]]:
+        return {
+            "copied": self.granted("overlay"),
+            "written directly": self.written_folders(),
+            "interpreter": [self.interpreter.executable],
+        }
+
+
+class Command(NamedTuple):
+    """How one box's guest is started."""
+
+    argv: list[str]  # it must leave descriptors 0 to 2 as they are
+    env: dict[str, str]  # of every job
+    mark: str = ""  # on macOS, what tells the box's processes from all others
+    passed: Sequence[int] = ()  # further descriptors for `argv` to inherit
+
+
+class Confinement:
+    """What a back end puts around a direct guest. This base confines nothing."""
+
+    interval = 0.01
+    may_renumber_pids = False
+    """The command may start the guest in a pid namespace."""
+
+    def __init__(self, isolation: Isolation, enforced: dict[str, str]) -> None:
+        self.isolation, self.enforced = isolation, enforced
+
+    def wrap(self, guest: Command, directories: Directories, transport: Transport) -> Command:
+        """The command for one box. Descriptors that this opens go to `transport.keep`."""
+        return guest
+
+    def storage(self, directories: Directories) -> Storage:
+        return DirectoryStorage(directories, directories.cwd)
+
+    def describe(self) -> dict[str, list[str]]:
+        unconfined = ["files", "network", "other processes"]
+        return {"not confined": unconfined, **self.isolation.describe()}
+
 
 class DirectBlueprint(Blueprint):
-    """Get one from `draw`. A subclass sets `backend`, and adds to `enforced`."""
+    """Get one from `draw`."""
 
-    def __init__(self, isolation: Isolation) -> None:
-        self.isolation = isolation
-        policy, access = isolation.policy, isolation.access
-        self.enforced = {name: how for name, how in LIMITS.items() if getattr(policy, name)}
+    def __init__(self, backend: str, confinement: Confinement) -> None:
+        self.backend, self.confinement, self.enforced = backend, confinement, confinement.enforced
+        self.isolation = isolation = confinement.isolation
+        access = isolation.access
         self.cwd = access.workspace or ""
         self.python = isolation.interpreter.executable
         self.has_host_paths = bool(access.grants)
-        self.copies_files = any(grant.mode == "overlay" for grant in access.grants)
-        self.written_folders = [
-            path for path, mode in access.grants if mode == "write" and not policy.read_only
-        ]
-        self.watched = access.watched
+        self.copies_files = bool(isolation.granted("overlay"))
+        self.written_folders, self.watched = isolation.written_folders(), access.watched
         self.git_folder, self.protected_paths = access.git_folder, access.protected
+        # The policy, without the limits that this back end waives.
+        self._held = held = {
+            name: getattr(isolation.policy, name) if name in self.enforced else None
+            for name in LIMITS
+        }
+        paced = held["disk_rate"] is not None
+        self._limits = Limits(
+            held["memory"], held["processes"], held["cpus"], held["disk"], paced, frozenset()
+        )
 
     def start(self, expected: str) -> Box:
-        return self.box(expected, None)
+        return self._start(expected, None)
 
     def start_beside(self, other: Box) -> Box:
-        assert isinstance(other, DirectBox)
-        return self.box("", other)
-
-    def box(self, expected: str, beside: DirectBox | None) -> DirectBox:
-        return DirectBox(self, expected, beside)
+        return self._start("", other)
 
     def protected(self, path: str) -> bool:
         return self.isolation.access.protects(path)
 
     def describe(self) -> dict[str, list[str]]:
-        return {
-            "copied": [path for path, mode in self.isolation.access.grants if mode == "overlay"],
-            "written directly": list(self.written_folders),
-            "interpreter": [self.python],
-        }
+        return self.confinement.describe()
 
-    def limit(self, name: str) -> Any:
-        """The policy's value for a field, or None if this back end doesn't enforce it."""
-        return getattr(self.isolation.policy, name) if name in self.enforced else None
-
-
-class DirectBox(MeteredBox):
-    """A subclass may override `variables`, `command` and `open_meter`, called in that order."""
-
-    interval = 0.01
-    polices_memory = True
-    mark = ""
-    """On macOS, what tells the box's processes from all others; see `guest.kin`."""
-
-    def __init__(
-        self, blueprint: DirectBlueprint, expected: str, beside: DirectBox | None = None
-    ) -> None:
-        self.blueprint, self.isolation = blueprint, blueprint.isolation
-        self.listeners = []
-        self.fds: list[int] = []
-        """Closed with the box, as are `listeners`."""
-        self._kill_strays: Callable[[], object] | None = None
+    def _start(self, expected: str, beside: Box | None) -> Box:
+        policy, needs, access, python, network = self.isolation
+        confinement = self.confinement
         with starting() as undo:
-            undo.callback(self._close_descriptors)
-            shared = beside.directories if beside else None
-            self.directories: Directories = Directories(
-                self.isolation.policy, self.isolation.access, scratch.parent(), shared
-            )
-            undo.callback(self.directories.remove)
-            self.cwd = self.directories.cwd
-            self.channel, theirs = socket.socketpair()
-            undo.callback(self.channel.close)
+            directories = Directories(policy, access, scratch.parent(), directories_of(beside))
+            undo.callback(directories.remove)
+            channel, theirs = socket.socketpair()
+            transport = Transport(channel, rename=lambda words, count: ["tools"] * needs.tools)
+            undo.callback(transport.close)
             with theirs:
-                self.process = self._launch(expected, theirs.fileno())
+                path = f"{directories.root}/plan"
+                argv = [self.python, launching.script(), "guest.direct", "serve", path]
+                env = directories.variables(user_name(), python, network, needs.tools)
+                command = confinement.wrap(Command(argv, env), directories, transport)
+                with open(path, "xb") as file:
+                    plan = self._plan(command, directories, expected)
+                    file.write(marshalled(plan))
+                launcher = _Subprocess(command, interpreter.variables(policy), transport, theirs)
 
-    def variables(self) -> dict[str, str]:
-        """The environment of every job."""
-        isolation = self.isolation
-        return self.directories.variables(
-            user_name(), isolation.interpreter, isolation.network, isolation.needs.tools
-        )
+        def open_meter() -> Meter:
+            pid = int(transport.words[0])
+            pid = launcher.host_pid(pid) if confinement.may_renumber_pids else pid
+            disk = directories.disk_usage(self.written_folders) if self._limits.disk else None
+            return launcher.open_meter(self._limits, disk, pid)
 
-    def command(self, argv: list[str]) -> list[str]:
-        """What to execute, given the guest's own command. It must leave descriptors 0 to 2."""
-        return argv
+        storage, interval = confinement.storage(directories), confinement.interval
+        return Box(launcher, transport, open_meter, storage, interval=interval, polices_memory=True)
 
-    def open_meter(self, guest_pid: int, gauge: DiskUsage | None) -> Meter:
-        from ringfence.backends import meter
-
-        limit = self.blueprint.limit
-        paced = limit("disk_rate") is not None
-        limits = meter.Limits(
-            limit("memory"), limit("processes"), limit("cpus"), limit("disk"), paced, frozenset()
-        )
-        if sys.platform == "darwin":
-            from ringfence.backends.seatbelt.meter import MacMeter
-
-            mac = MacMeter(limits, gauge, guest_pid, self.mark)
-            self._kill_strays = mac.kill_all
-            return mac
-        from ringfence.linux.cgroup_host import Cgroups
-
-        no_group = Cgroups(None, {}).create(memory=None, processes=None, cpus=None)
-        self.fds.append(proc := os.open("/proc", os.O_RDONLY))
-        return meter.Meter(limits, no_group, proc, None, gauge, guest_pid)
-
-    def _launch(self, expected: str, channel: int) -> subprocess.Popen[bytes]:
-        with open(path := f"{self.directories.root}/plan", "xb") as file:
-            marshal.dump(self._plan(expected), file, wire.MARSHAL_VERSION)
-        self._output, theirs = os.pipe()
-        self.fds.append(self._output)
-        os.set_blocking(self._output, False)
-        try:
-            return subprocess.Popen(
-                self.command(
-                    [self.blueprint.python, launching.script(), "guest.direct", "serve", path]
-                ),
-                env=interpreter.variables(self.isolation.policy),
-                cwd="/",
-                stdin=channel,
-                stdout=theirs,
-                stderr=theirs,
-                start_new_session=True,
-            )
-        finally:
-            os.close(theirs)
-
-    def _plan(self, expected: str) -> dict[str, Any]:
-        limit, directories = self.blueprint.limit, self.directories
-        # On macOS, Python can't change it, so `command` must.
-        stack = None if sys.platform == "darwin" else limit("stack")
+    def _plan(self, command: Command, directories: Directories, expected: str) -> DirectSpec:
+        # On macOS, Python can't change its stack limit, so the command must.
+        stack = None if sys.platform == "darwin" else self._held["stack"]
         rlimits = {
-            resource.RLIMIT_NOFILE: limit("open_files"),
+            resource.RLIMIT_NOFILE: self._held["open_files"],
             resource.RLIMIT_STACK: stack,
             # Between two looks of the monitor, one call could reserve the whole disk.
-            resource.RLIMIT_FSIZE: limit("disk"),
+            resource.RLIMIT_FSIZE: self._held["disk"],
         }
         return {
-            "env": self.variables(),
+            "env": command.env,
             "cwd": directories.cwd,
             "scripts": directories.run,
             "tools": directories.tools if self.isolation.needs.tools else "",
             "expected": expected,
             "preload": list(self.isolation.policy.preload),
             "stack": stack,
-            "mark": self.mark,
-            "rlimits": [(resource.RLIMIT_CORE, 0), *(r for r in rlimits.items() if r[1])],
-            "no_new_privileges": sys.platform == "linux" and limit("no_new_privileges"),
+            "mark": command.mark,
+            "rlimits": [(resource.RLIMIT_CORE, 0), *((k, n) for k, n in rlimits.items() if n)],
+            "no_new_privileges": sys.platform == "linux" and "no_new_privileges" in self.enforced,
         }
 
-    def adopt(self, names: list[str], fds: list[int]) -> None:
-        self.fds += fds
-        require_count(fds, self.isolation.needs.tools)
-        self.tools = fds[0] if fds else None
-        written = list(self.blueprint.written_folders)
-        gauge = self.directories.gauge(written) if self.blueprint.limit("disk") else None
-        self._meter = self.open_meter(int(names[0]), gauge)
+
+class _Subprocess(Launcher):
+    """The channel is the command's standard input. Its output is a pipe, which tells of its end."""
+
+    def __init__(
+        self, command: Command, env: dict[str, str], transport: Transport, channel: socket.socket
+    ) -> None:
+        self._transport, self._mark = transport, command.mark
+        self._kill_strays: Callable[[], bool] = lambda: False
+        self._output, theirs = os.pipe()
+        try:
+            os.set_blocking(transport.keep(self._output), False)
+            self._process = subprocess.Popen(
+                command.argv,
+                env=env,
+                cwd="/",
+                stdin=channel.fileno(),
+                stdout=theirs,
+                stderr=theirs,
+                pass_fds=command.passed,
+                start_new_session=True,
+            )
+        finally:
+            os.close(theirs)
+
+    def host_pid(self, inside: int) -> int:
+        """The host's number for the guest, which says at READY that it is `inside`."""
+        from ringfence.linux import proc
+
+        family = [self._process.pid]
+        for pid in family:
+            family += proc.children(pid)
+        for pid in reversed(family):
+            numbers = proc.read(f"{pid}/status").partition(b"\nNSpid:")[2].partition(b"\n")[0]
+            if numbers.split()[-1:] == [b"%d" % inside]:
+                return pid
+        raise SandboxError("the guest is no descendant of its launcher, so it can't be measured")
+
+    def open_meter(self, limits: Limits, disk: DiskUsage | None, guest_pid: int) -> Meter:
+        if sys.platform == "darwin":
+            from ringfence.backends.mac_meter import MacMeter
+
+            meter = MacMeter(limits, disk, guest_pid, self._mark)
+            self._kill_strays = meter.kill_all  # macOS has no subreaper to collect them.
+            return meter
+        from ringfence.linux.cgroup_host import Cgroups
+
+        no_group = Cgroups(None, {}).create(memory=None, processes=None, cpus=None)
+        proc = self._transport.keep(os.open("/proc", os.O_RDONLY))
+        return KernelMeter(limits, no_group, proc, disk, guest_pid=guest_pid)
 
     def last_words(self) -> bytes:
         with contextlib.suppress(BlockingIOError):
             return os.read(self._output, 65536)
         return b""
 
-    def open_layer(self) -> Replica | None:
-        return self.directories.open_layer()
-
-    def open_git_layer(self) -> Replica | None:
-        return self.directories.open_git_layer()
-
-    def kill(self) -> None:
-        """The guest ends every process when its channel closes. A job may have stopped it."""
-        with contextlib.suppress(OSError):
-            self.channel.shutdown(socket.SHUT_RDWR)
-        with contextlib.suppress(OSError):
-            self.process.send_signal(signal.SIGCONT)
-        if self._kill_strays:
-            self._kill_strays()
-
     @property
     def exit_fd(self) -> int | None:
         return self._output
 
-    def release(self) -> None:
-        self.kill()
-        self._meter = None
+    def kill(self) -> None:
+        """The guest ends every process when its channel closes. A job may have stopped it."""
+        self._transport.shut_down()
+        with contextlib.suppress(OSError):
+            self._process.send_signal(signal.SIGCONT)
+        self._kill_strays()
+
+    def wait(self) -> None:
+        deadline = time.monotonic() + EXIT_TIME
+        while self._mark and self._kill_strays() and time.monotonic() < deadline:
+            time.sleep(0.001)
         try:
-            self.process.wait(EXIT_TIME)
+            self._process.wait(EXIT_TIME)
         except subprocess.TimeoutExpired:
-            self.process.kill()
+            self._process.kill()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(1)
-        self.forget()
-        self.directories.remove()
+                self._process.wait(1)
 
     def forget(self) -> None:
-        self.process.returncode = self.process.returncode or 0  # Only a parent can wait for it.
-        self.channel.close()
-        self._close_descriptors()
-
-    def _close_descriptors(self) -> None:
-        for fd in {*self.fds, *self.listeners}:
-            os.close(fd)
-        self.fds, self.listeners = [], []
+        self._process.returncode = self._process.returncode or 0  # Only a parent can wait for it.
 
 
 def user_name() -> str:
@@ -259,31 +284,32 @@ def user_name() -> str:
         return "sandbox"
 
 
-_drawn: dict[object, Any] = {}
-_guard = threading.Lock()
-
-
-def plan(policy: Policy, needs: Needs) -> tuple[Isolation, object]:
-    """The wall, and a key that is equal while that and the host are the same."""
+def plan(policy: Policy, needs: Needs) -> tuple[Isolation, Hashable]:
+    """The isolation, and a key that is equal while that and the host are the same."""
     access, network = resolve_access(policy), network_config.plan(policy, needs)
     python = interpreter.describe(policy)
     isolation = Isolation(policy.replace(**PER_RUN), needs, access, python, network)
-    places = [(found.st_dev, found.st_ino) for found in (os.stat(p) for p, _ in access.grants)]
-    return isolation, (
-        isolation.policy,
-        needs,
-        network,
-        repr((access, python, places)),
-        scratch.parent(),
-    )
+    inodes = [(found.st_dev, found.st_ino) for found in (os.stat(p) for p, _ in access.grants)]
+    key = isolation.policy, needs, network, repr((access, python, inodes)), scratch.parent()
+    return isolation, key
 
 
-def draw(kind: type[B], policy: Policy, needs: Needs) -> B:
-    """The blueprint of that kind for `policy`; the same object while the host is the same."""
+_drawn: dict[Hashable, DirectBlueprint] = {}
+_guard = threading.RLock()  # A third party's code runs under it, and may ask for another back end.
+
+
+def draw(
+    backend: str,
+    confine: Callable[[Isolation], Confinement],
+    policy: Policy,
+    needs: Needs,
+    rests_on: Hashable = None,
+) -> DirectBlueprint:
+    """The blueprint for `policy`; the same object while the host and `rests_on` are the same."""
     isolation, key = plan(policy, needs)
-    key = kind, key
+    key = backend, key, rests_on
     with _guard:
-        blueprint: B = _drawn.pop(key, None) or kind(isolation)
+        blueprint = _drawn.pop(key, None) or DirectBlueprint(backend, confine(isolation))
         _drawn[key] = blueprint
         if len(_drawn) > REMEMBERED:
             del _drawn[next(iter(_drawn))]
@@ -292,7 +318,7 @@ def draw(kind: type[B], policy: Policy, needs: Needs) -> B:
 
 def _forget_in_child() -> None:
     global _guard
-    _guard = threading.Lock()
+    _guard = threading.RLock()
     _drawn.clear()
 
 

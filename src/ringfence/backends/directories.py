@@ -1,14 +1,19 @@
-"""One box's folder on the host, for the back ends that have no mounts."""
+"""One box's folders on the host: its home, its temp folders, and a copy of each overlay grant.
+
+Every back end uses these but native and gvisor, which mount overlays. It runs in the caller.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 
-from ringfence import guest
+from ringfence import guest, safefs
 from ringfence.backends import scratch
+from ringfence.backends.box import Box, Storage
 from ringfence.backends.meter import DiskUsage
 from ringfence.backends.replica import OTHER_WAYS, Copier, Manifest, Replica
 from ringfence.errors import SandboxError
@@ -18,8 +23,6 @@ from ringfence.plan import gitsettings, network_config, packages, protected, sys
 from ringfence.plan.access import Access, home_folder
 from ringfence.plan.network_config import NetworkConfig
 from ringfence.policy import Policy
-
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 class Directories:
@@ -42,7 +45,7 @@ class Directories:
         advice: str = OTHER_WAYS,
         redirects: bool = False,
     ) -> None:
-        self._policy, self._access, self._beside, self._owner = policy, access, beside, owner
+        self._policy, self._access, self._beside, self.owner = policy, access, beside, owner
         self.root = f"{parent}/{scratch.make(parent)}"
         self._shared = shared = beside.root if beside else self.root
         self.roots = [self.root, shared] if beside else [self.root]
@@ -68,7 +71,7 @@ class Directories:
         self._has_packages: bool = beside._has_packages if beside else False
         self.links: set[tuple[str, str]] = set()
         """Those that `link_grants` made: a folder of the box's, and the path from there."""
-        self._gauge: DiskUsage | None = None
+        self._disk_usage: DiskUsage | None = None
         try:
             for folder in [self.run] if beside else [self.temp, self.shm, self.run, *lasting]:
                 os.mkdir(folder)
@@ -140,13 +143,15 @@ class Directories:
             env |= system.caches(self.temp)
         return env | system.variables(policy, user=user, home=home, temp=self.temp, path=search)
 
-    def gauge(self, written: list[str]) -> DiskUsage:
+    def disk_usage(self, written: Sequence[str]) -> DiskUsage:
         """Measures what is added here and in the host's `written` paths."""
         copies = [f"{self._shared}/copy"] if self.copies else []
-        self._gauge = DiskUsage(written, self.roots, copies, self._copied_ns)
-        if self._beside and self._beside._gauge:
-            self._gauge.follow(self._beside._gauge)
-        return self._gauge
+        self._disk_usage = DiskUsage(written, self.roots, copies, self._copied_ns)
+        if self._beside and self._beside._disk_usage:
+            self._disk_usage.follow(self._beside._disk_usage)
+        return self._disk_usage
+
+    gauge = disk_usage  # TRANSITIONAL: for wasm/preopens.py
 
     def open_layer(self) -> Replica | None:
         """What `Box.open_layer` returns."""
@@ -163,7 +168,7 @@ class Directories:
     def _open_replica(self, real: str | None, copy: str) -> Replica:
         manifest = self._manifests.get(real or "", {})
         try:
-            return Replica(os.open(copy, _FOLDER), manifest, git_files=self._git_files)
+            return Replica(safefs.open_folder(copy), manifest, git_files=self._git_files)
         except OSError as error:
             raise SandboxError(f"could not open the sandbox's workspace: {error}") from None
 
@@ -184,7 +189,7 @@ class Directories:
             omitted, links = omitted | links.keys(), {}
         texts = protected.git_pointers(access.workspace or "")
         copier = Copier(
-            omitted, links, texts, self._owner, advice, self._git_files, access.is_new_credential
+            omitted, links, texts, self.owner, advice, self._git_files, access.is_new_credential
         )
         for path in sorted(self.copies):
             self._manifests[path] = copier.copy(path, self.copies[path])
@@ -225,15 +230,16 @@ class Directories:
     @contextlib.contextmanager
     def _beneath(self, top: str, path: str) -> Iterator[tuple[int, str]]:
         """The folder and name of `path`. The box beside may have put links on the way."""
-        *above, name = path.split("/")
-        with contextlib.ExitStack() as stack:
-            stack.callback(os.close, folder := os.open(top, _FOLDER))
-            for step in above:
-                with contextlib.suppress(FileExistsError):
-                    os.mkdir(step, dir_fd=folder)
-                    self._give(step, folder)
-                stack.callback(os.close, folder := os.open(step, _FOLDER, dir_fd=folder))
+        above, name = os.path.split(path)
+        with (
+            safefs.Closing(safefs.open_folder(top)) as start,
+            safefs.folder_at(start, above, make=self._make_folder) as folder,
+        ):
             yield folder, name
+
+    def _make_folder(self, name: str, parent: int) -> None:
+        os.mkdir(name, dir_fd=parent)
+        self._give(name, parent)
 
     def _write(self, files: Mapping[str, str], links: Mapping[str, str]) -> None:
         folders = set()
@@ -252,5 +258,56 @@ class Directories:
             os.symlink(target, path)
 
     def _give(self, path: str, folder: int | None = None) -> None:
-        if self._owner:
-            os.chown(path, *self._owner, dir_fd=folder, follow_symlinks=False)
+        if self.owner:
+            os.chown(path, *self.owner, dir_fd=folder, follow_symlinks=False)
+
+
+class DirectoryStorage(Storage):
+    """The storage of a box whose files are in its `Directories`."""
+
+    def __init__(
+        self,
+        directories: Directories,
+        cwd: str,
+        *,
+        private_layer: str = "",
+        stand_ins: Mapping[str, str] = MappingProxyType({}),
+        mount_points: scratch.MountPoints | None = None,
+    ) -> None:
+        """`stand_ins` are the scratch folders that stand in for the host's, by the path inside."""
+        self.directories, self.cwd = directories, cwd
+        self._private_layer, self._stand_ins = private_layer, stand_ins
+        self._mount_points = mount_points
+
+    def open_layer(self) -> Replica | None:
+        return self.directories.open_layer()
+
+    def open_git_layer(self) -> Replica | None:
+        return self.directories.open_git_layer()
+
+    def open_private_layer(self) -> int | None:
+        if not self._private_layer:
+            return None
+        from ringfence.linux import calls  # Only Linux has a supervisor.
+
+        with safefs.Closing(calls.locate(calls.AT_FDCWD, self._private_layer)) as found:
+            return os.open(".", os.O_RDONLY, dir_fd=found)
+
+    def open_scratch(self) -> dict[str, int]:
+        return scratch.open_each(dict(self._stand_ins))
+
+    def withdraw(self, *, was_ready: bool) -> None:
+        if self._mount_points and was_ready:  # Before READY, the wrapper may still be making them.
+            self._mount_points.erase()
+
+    def remove(self) -> None:
+        self.withdraw(was_ready=True)
+        self.directories.remove()
+
+
+def directories_of(box: Box | None) -> Directories | None:
+    """Those of the box that another is to be started beside."""
+    if box is None:
+        return None
+    assert isinstance(box.storage, DirectoryStorage)
+    return box.storage.directories

@@ -9,11 +9,11 @@ import pwd
 import re
 import sys
 import zlib
-from typing import NamedTuple
 
 from ringfence.backends.driver import Driver, Finding
 from ringfence.errors import Unavailable
-from ringfence.linux import calls, cgroup_host, landlock, privilege
+from ringfence.linux import calls, cgroup_host, landlock, privilege, proc
+from ringfence.plan.system import Identity as Identity
 from ringfence.policy import Policy
 
 _KINDS = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
@@ -73,11 +73,7 @@ sudo apparmor_parser -r {file}"""
 
 
 def _sysctl(name: str) -> str:
-    try:
-        with open(f"/proc/sys/{name.replace('.', '/')}") as file:
-            return file.read().strip()
-    except OSError:
-        return ""
+    return proc.read(f"sys/{name.replace('.', '/')}").decode().strip()
 
 
 OLDEST_KERNEL = (5, 12)  # for mount_setattr
@@ -85,13 +81,6 @@ OLDEST_KERNEL = (5, 12)  # for mount_setattr
 _UNUSED_ID = 2_000_000_000
 _NOBODY = 65534
 _INSIDE_ID = 1000
-
-
-class Identity(NamedTuple):
-    name: str
-    inside: tuple[int, int]
-    switch: tuple[int, int] | None  # the real ids that a root caller gives up root for
-    is_root: bool  # the kernel still sees root
 
 
 @functools.cache

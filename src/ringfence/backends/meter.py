@@ -1,25 +1,26 @@
-"""Counts what a box on this kernel uses: by its cgroup where there is one, else through /proc.
+"""Measures a box on the caller's machine: by its cgroup where there is one, else through /proc.
 
-Measures what a sandbox has written to the host's disks.
+`DiskUsage` measures what a box has written to the host's disks. Windows and macOS use that too, so
+the Linux modules are imported late.
 """
 
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
-import stat
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from ringfence.backends.box import Sample
+from ringfence import safefs
+from ringfence.backends.box import Meter, Sample
 
 if TYPE_CHECKING:
     from ringfence.linux.cgroup import Cgroup
     from ringfence.linux.cgroup_host import Cgroups
+    from ringfence.linux.usage import ProcessTable, ProcessUsage
 
-_MAX_DEPTH = 128
 ENTRY_COST = 256  # An empty file isn't free.
 
 
@@ -31,9 +32,16 @@ class DiskUsage:
     """
 
     def __init__(
-        self, folders: list[str], scratch: list[str], copies: Sequence[str] = (), copied_ns: int = 0
+        self,
+        folders: Sequence[str],
+        scratch: list[str],
+        copies: Sequence[str] = (),
+        copied_ns: int = 0,
     ) -> None:
-        """What the `copies`, which are in `scratch`, held before `copied_ns` doesn't count."""
+        """All of `scratch` counts. In `folders`, only what changes after `begin` does.
+
+        `copies` are in `scratch`, and what they held before `copied_ns` doesn't count.
+        """
         self._folders = [*folders, *copies]
         self._copied_ns = copied_ns
         self._scratch = scratch
@@ -45,7 +53,7 @@ class DiskUsage:
         """As of the last walk."""
 
     def follow(self, other: DiskUsage) -> None:
-        """Go on from the count of a box whose files we share."""
+        """Go on from the count of the box whose files this one shares."""
         other.begin()
         self.begin()
         other.ceiling()
@@ -68,6 +76,7 @@ class DiskUsage:
         return self.used + self._grown - self._grown_at_walk
 
     def due(self, room: int, *, final: bool) -> bool:
+        """Whether a walk is needed to tell that the sandbox is within `room` bytes."""
         if not self._since:
             return False
         ceiling, now = self.ceiling(), time.monotonic()
@@ -79,11 +88,12 @@ class DiskUsage:
         return now >= self._next_walk and (grown or now >= self._next_routine_walk)
 
     def walk(self, nameless: Iterable[os.stat_result]) -> None:
+        """Bring `used` up to date. `nameless` are the files that are held but in no folder."""
         started, ceiling, grown = time.monotonic(), self.ceiling(), self._grown
         try:
             self.used = self._count(nameless)
         except OSError:
-            # It has put something out of our sight, so all of the growth is taken to be its own.
+            # Something can't be walked, so all of the growth is charged to the sandbox.
             self.used = ceiling
         self._grown_at_walk = grown
         now = time.monotonic()
@@ -102,13 +112,13 @@ class DiskUsage:
         return sizes[True] + min(sizes[False], max(0, self._grown - sizes[True]))
 
     def _changed(self, nameless: Iterable[os.stat_result]) -> Iterator[tuple[os.stat_result, bool]]:
-        from ringfence.linux.calls import birth_time  # Windows uses the rest of this class.
+        from ringfence.linux.calls import birth_time
 
         for top in _reachable(self._scratch):
             if top not in self._folders:
-                yield from ((found, True) for _, _, found in _stats(top, None, 0))
+                yield from ((found, True) for _, _, found in safefs.walk(top))
         for top in self._folders:
-            for folder, name, found in _stats(top, None, 0):
+            for folder, name, found in safefs.walk(top):
                 if found.st_ctime_ns >= self._since:
                     yield found, (birth_time(folder, name) or 0) >= self._since
         yield from ((found, True) for found in nameless if found.st_dev in self._disks)
@@ -129,30 +139,6 @@ def _reachable(scratch: list[str]) -> list[str]:
     return [path for path in paths if not path.endswith((".work", ".merged"))]
 
 
-def _stats(
-    name: str, parent: int | None, depth: int
-) -> Iterator[tuple[int | None, str, os.stat_result]]:
-    try:
-        found = os.lstat(name, dir_fd=parent)
-        yield parent, name, found
-        if not stat.S_ISDIR(found.st_mode):
-            return
-        folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
-    except (FileNotFoundError, NotADirectoryError):
-        return
-    except PermissionError:
-        if os.lstat(name, dir_fd=parent).st_uid != os.geteuid():
-            return  # Somebody else's folder is closed to the sandbox too.
-        raise
-    try:
-        if depth > _MAX_DEPTH:
-            raise OSError(errno.ELOOP, "too deep")
-        for entry in os.listdir(folder):
-            yield from _stats(entry, folder, depth + 1)
-    finally:
-        os.close(folder)
-
-
 class Limits(NamedTuple):
     memory: int | None
     processes: int | None
@@ -167,67 +153,101 @@ class Limits(NamedTuple):
         return groups.create(memory=self.memory, processes=processes, cpus=self.cpus)
 
 
-class Meter:
+class KernelMeter(Meter):
+    """Reads a box's cgroup, and scans /proc for what the cgroup has no controller for."""
+
     def __init__(
         self,
         limits: Limits,
         group: Cgroup,
         proc: int,
-        tmpfs: int | None,
-        gauge: DiskUsage | None,
+        disk: DiskUsage | None,
+        *,
+        tmpfs: Sequence[int] = (),
         guest_pid: int = 1,
+        pidfd: int | None = None,
+        refusals: int | None = None,
     ) -> None:
-        # Windows and macOS use the rest of this module.
-        from ringfence.linux.cgroup import Charge
-        from ringfence.linux.proc import ProcessTable, ProcessUsage
+        """`guest_pid` is as the /proc at `proc` shows it. The descriptors stay the box's.
 
-        self._limits = limits
-        self._group = group
-        self._table = ProcessTable(proc, guest_pid)
-        self._charge = Charge(group, limits.memory, tmpfs)
-        self._gauge = gauge
-        self._scans = not {"memory", "pids", "cpuacct"} <= limits.by_cgroup
-        self._tally = ProcessUsage(self._table)
+        The first `tmpfs` is the one whose pages are excused from `memory`. The guest's `pidfd`
+        allows activity checks. In the file `refusals`, a supervisor counts the forks it refuses.
+        """
+        from ringfence.linux.cgroup import Charge
+
+        self._limits, self._group, self._disk = limits, group, disk
+        self._proc, self._guest_pid = proc, guest_pid
+        self._pidfd, self._refusals = pidfd, refusals
+        self._charge = Charge(group, limits.memory, next(iter(tmpfs), None))
+        self._other_tmpfs = tmpfs[1:]
         self._begun = False
+        self._scanned: ProcessUsage | None = None
+        if not {"memory", "pids", "cpuacct"} <= limits.by_cgroup:
+            from ringfence.linux.usage import ProcessUsage
+
+            self._scanned = ProcessUsage(self._table)
+
+    @cached_property
+    def _table(self) -> ProcessTable:
+        from ringfence.linux.usage import ProcessTable
+
+        return ProcessTable(self._proc, self._guest_pid)
 
     def begin_run(self) -> None:
         if self._begun:
             self._charge.reset_peak()
-        elif self._gauge:
-            self._gauge.begin()
+        elif self._disk:
+            self._disk.begin()
         self._begun = True
 
     def sample(self) -> Sample:
-        limits, group, tally = self._limits, self._group, self._tally
-        full = self._charge.read_tmpfs()
-        processes = tally.scan() if self._scans else []
-        if "memory" in limits.by_cgroup:
+        limits, group, scanned = self._limits, self._group, self._scanned
+        is_full = self._charge.read_tmpfs()
+        processes = scanned.scan() if scanned else []
+        if scanned and "memory" not in limits.by_cgroup:
+            memory, peak = scanned.police_memory(processes, limits.memory), 0
+            kills = scanned.kills
+        else:
             memory, peak = self._charge.read_memory()
             kills = group.oom_kills()
-        else:
-            memory, peak = tally.police_memory(processes, limits.memory), 0
-            kills = tally.kills
         counted = "pids" in limits.by_cgroup
-        tasks = group.tasks() if counted else sum(process.threads for process in processes)
+        timed = "cpuacct" in limits.by_cgroup
         return Sample(
-            group.cpu_time() if "cpuacct" in limits.by_cgroup else tally.cpu_time,
-            memory,
-            peak,
-            kills,
-            tasks,
-            group.refusals() if counted else None,
-            self._charge.in_tmpfs + (self._gauge.used if self._gauge else 0),
-            full,
-            self._charge.peak_with_files,
-            tally.kernel_time,
-            self._table.written() if limits.count_writes else 0,
+            cpu_time=scanned.cpu_time if scanned and not timed else group.cpu_time(),
+            memory=memory,
+            peak_memory=peak,
+            memory_kills=kills,
+            tasks=group.tasks() if counted else sum(process.threads for process in processes),
+            refused_tasks=group.refusals() if counted else self._refused_by_supervisor(),
+            disk=self._disk_used(),
+            disk_full=is_full,
+            peak_charge=self._charge.peak_with_files,
+            kernel_time=scanned.kernel_time if scanned else 0.0,
+            written=self._table.written() if limits.count_writes else 0,
         )
 
+    def activity_check(self, tasks: int) -> Callable[[], bool] | None:
+        from ringfence.linux import usage
+
+        taken = None if self._pidfd is None else usage.take(self._pidfd, tasks)
+        return taken.has_moved if taken else None
+
     def survey_due(self, *, final: bool) -> bool:
-        if self._gauge is None or self._limits.disk is None:
+        if self._disk is None or self._limits.disk is None:
             return False
-        return self._gauge.due(self._limits.disk - self._charge.in_tmpfs, final=final)
+        return self._disk.due(self._limits.disk - self._charge.in_tmpfs, final=final)
 
     def survey(self) -> None:
-        if self._gauge:
-            self._gauge.walk(self._table.nameless_files())
+        if self._disk:
+            self._disk.walk(self._table.nameless_files())
+
+    def _refused_by_supervisor(self) -> int | None:
+        if self._refusals is None:
+            return None
+        return int.from_bytes(os.pread(self._refusals, 8, 0), "little")
+
+    def _disk_used(self) -> int:
+        used = self._charge.in_tmpfs + (self._disk.used if self._disk else 0)
+        for space in map(os.fstatvfs, self._other_tmpfs):
+            used += (space.f_blocks - space.f_bfree) * space.f_frsize
+        return used

@@ -1,30 +1,31 @@
-"""What the back ends share whose guest is sent to another machine, and run by a Python there."""
+"""For a guest on another machine: its source is sent there, and one stream carries everything.
+
+The e2b back end and remote container engines use this. It runs in the caller.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import glob
-import marshal
+import math
 import os
 import socket
-import struct
-from abc import abstractmethod
-from collections.abc import Iterable
-from typing import Any
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
 
-from ringfence.backends.base import Sample
-from ringfence.backends.box import Box
+from ringfence.backends import reports
+from ringfence.backends.box import Launcher, Meter, Sample, Transport, marshalled, unnamed
 from ringfence.backends.launching import PACKAGE
+from ringfence.backends.reports import Report
 from ringfence.errors import SandboxError, Unavailable
-from ringfence.guest import wire
 from ringfence.plan import gitsettings, network_config, system
 from ringfence.plan.network_config import EXPLICIT_ADDRESS, NetworkConfig, proxy_variables
 from ringfence.policy import Policy
 
 _SENT = (
     "errors guest/* guest/files/* guest/python/* linux/* safefs/__init__ "
-    "safefs/folders platform/__init__ backends/__init__ backends/e2b/__init__ "
+    "safefs/folders platform/__init__ backends/__init__ backends/reports backends/e2b/__init__ "
     "backends/e2b/guest backends/e2b/shim backends/docker/__init__ backends/docker/counters "
     "backends/docker/remote_guest backends/wrapped/__init__ backends/wrapped/inspection"
 )
@@ -36,8 +37,8 @@ def boot() -> str:
     return _sources()["ringfence.guest.remote_boot"]
 
 
-def greeting(plan: dict[str, Any]) -> bytes:
-    sent = marshal.dumps((_sources(), plan), wire.MARSHAL_VERSION)
+def greeting(plan: Mapping[str, object]) -> bytes:
+    sent = marshalled((_sources(), plan))
     return b"%10d" % len(sent) + sent
 
 
@@ -76,41 +77,54 @@ def refuse(
         raise Unavailable(f'seccomp: {elsewhere}; use "default"')
 
 
-class DistantBox(Box):
-    """Its counters are what the guest last reported. Closing `channel` ends it."""
+class Stream(Protocol):
+    """A remote sandbox, with a thread that relays between it and the socket `peer`."""
 
-    def __init__(self, channel: socket.socket, carried: frozenset[str]) -> None:
-        self.channel, self.carried = channel, carried
-        self.listeners = []
+    peer: socket.socket
+
+    def end(self) -> None: ...
+    def wait(self) -> None: ...
+
+
+class RemoteGuest(Launcher):
+    """The remote sandbox ends when the channel closes."""
+
+    def __init__(self, stream: Stream, carried: frozenset[str]) -> None:
+        self._stream = stream
+        self.transport = Transport(stream.peer, carried, unnamed)
+
+    def kill(self) -> None:
+        self.transport.shut_down()
+
+    def wait(self) -> None:
+        self._stream.end()
+        self._stream.wait()
+
+
+class ReportedMeter(Meter):
+    """Gives the counters that the guest last reported, with one request under way at a time."""
+
+    def __init__(
+        self, guest: RemoteGuest, convert: Callable[[Report], Sample], silence: float = math.inf
+    ) -> None:
+        """The box is killed if a request goes unanswered for `silence` seconds."""
+        self._guest, self._convert, self._silence = guest, convert, silence
         self._sample = Sample()
-        self._is_ready = self._has_asked = False
-
-    @abstractmethod
-    def decode(self, report: bytes) -> Sample:
-        """Raises `struct.error` if it is damaged."""
-
-    def adopt(self, names: list[str], fds: list[int]) -> None:
-        self._is_ready = True
+        self._asked_at: float | None = None
 
     def sample(self) -> Sample:
-        if self._is_ready and not self._has_asked:
-            self._has_asked = True
-            self.tell(b"?")
+        if self._asked_at is None:
+            self._asked_at = time.monotonic()
+            self._guest.transport.tell(b"?")
+        elif time.monotonic() - self._asked_at > self._silence:
+            self._asked_at = math.inf
+            self._guest.kill()
+            raise SandboxError(f"it has not answered for {self._silence:g} s")
         return self._sample
 
     def hear(self, report: bytes) -> None:
-        try:
-            self._sample = self.decode(report)
-        except struct.error:
-            raise SandboxError("its report of usage is damaged") from None
-        self._has_asked = False
-
-    def kill(self) -> None:
-        with contextlib.suppress(OSError):
-            self.channel.shutdown(socket.SHUT_RDWR)
-
-    def forget(self) -> None:
-        self.channel.close()
+        self._sample = self._convert(reports.parse(report))
+        self._asked_at = None
 
 
 @functools.cache

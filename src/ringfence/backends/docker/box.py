@@ -1,64 +1,102 @@
-"""The caller's side of one container on its own machine."""
+"""Assembles a box for a container on the caller's own machine. All of this runs in the caller.
+
+The engine starts the guest, which connects to the shim through a socket in the box's folder.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import socket
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from ringfence.backends.box import Box, Meter, Transport, starting
+from ringfence.backends.directories import DirectoryStorage
 from ringfence.backends.docker import counters
+from ringfence.backends.docker.client import Engine
 from ringfence.backends.docker.container import Container
-from ringfence.backends.docker.guest import DOOR
-from ringfence.backends.docker.mounts import kit
+from ringfence.backends.docker.roots import Root
 from ringfence.backends.replica import Replica
-from ringfence.backends.wrapped.box import WrappedBox
+from ringfence.backends.wrapped import box as wrapped
+from ringfence.backends.wrapped.box import Launch, Shim, ShimMeter
+from ringfence.linux import proc
 
-if TYPE_CHECKING:
-    from ringfence.backends.docker.local import LocalBlueprint
+_CGROUP = "cgroup:"  # and the controller, in the name of one of READY's descriptors
 
 
-class LocalBox(WrappedBox):
-    blueprint: LocalBlueprint
-    _container: Container | None = None
-
-    def _launch(self, plan: dict[str, Any], channel: int, others: list[int]) -> int:
-        self._in_memory: list[str] = plan["tmpfs"]
-        blueprint = self.blueprint
-        with _listen(kit(self.directories) + DOOR) as door:
-            self._container = Container(blueprint.engine, blueprint.root, plan.pop("container"))
-            with self._container.peer as news:
-                return super()._launch(plan, channel, [door.detach(), news.detach()])
-
-    def adopt(self, names: list[str], fds: list[int]) -> None:
-        named = zip(names, fds, strict=False)
-        self._group = counters.read({name[7:]: fd for name, fd in named if name[:7] == "cgroup:"})
-        super().adopt(names, fds)
-
-    def open_layer(self) -> int | Replica | None:
-        if self.cwd in self._in_memory:
-            workspace = self._tmpfs[self._in_memory.index(self.cwd)]
-            return Replica(os.open(".", os.O_RDONLY, dir_fd=workspace), {})
-        return super().open_layer()
+class _ContainerShim(Shim):
+    def __init__(self, launch: Launch, listener: socket.socket, container: Container) -> None:
+        self._container = container
+        super().__init__(launch, [listener, container.peer])
 
     def kill(self) -> None:
         super().kill()
-        with contextlib.suppress(OSError):
-            self.channel.shutdown(socket.SHUT_WR)  # The shim need not wait for a reason.
+        self.transport.shut_down(socket.SHUT_WR)  # The shim need not wait for a reason.
 
     def _reap(self) -> None:
         super()._reap()
-        if self._container:
-            self._container.end()
-            self._container.wait()
+        self._container.end()
+        self._container.wait()
+
+
+class _TmpfsWorkspace(DirectoryStorage):
+    """With `noexec` the workspace is a tmpfs, the only mount that an engine can apply it to."""
+
+    def __init__(self, launch: Launch, transport: Transport, index: int) -> None:
+        private_layer = f"{launch.directories.run}/private"
+        super().__init__(
+            launch.directories, launch.cwd, private_layer=private_layer, stand_ins=launch.stand_ins
+        )
+        self._transport, self._index = transport, index
+
+    def open_layer(self) -> Replica:
+        workspace = self._transport.all_named("tmpfs")[self._index]
+        return Replica(os.open(".", os.O_RDONLY, dir_fd=workspace), {})
+
+
+def start(
+    launch: Launch,
+    engine: Engine,
+    root: Root,
+    settings: Mapping[str, object],
+    socket_path: str,
+    tmpfs: Sequence[str],
+) -> Box:
+    """`settings` is the engine's request for the container; `tmpfs` are the paths in the plan."""
+    with starting(), _listen(socket_path) as listener:
+        container = Container(engine, root, settings)
+        with container.peer:
+            shim = _ContainerShim(launch, listener, container)
+
+    def open_meter() -> Meter:
+        named = shim.transport.named.items()
+        folders = {name.removeprefix(_CGROUP): fd for name, fd in named if name.startswith(_CGROUP)}
+        return ShimMeter(shim, counters.read(folders))
+
+    if launch.cwd in tmpfs:
+        in_memory = _TmpfsWorkspace(launch, shim.transport, tmpfs.index(launch.cwd))
+        return wrapped.assemble(shim, open_meter, in_memory)
+    return wrapped.assemble(shim, open_meter, wrapped.storage_of(launch))
 
 
 def _listen(path: str) -> socket.socket:
     with contextlib.ExitStack() as undo:
         undo.callback(os.close, folder := os.open(os.path.dirname(path), os.O_PATH))
-        door = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         # An address holds only about a hundred bytes.
-        door.bind(f"/proc/self/fd/{folder}/{os.path.basename(path)}")
+        listener.bind(f"{proc.fd_path(folder)}/{os.path.basename(path)}")
         os.chmod(path, 0o666)  # The folders above it are closed to other users.
-        door.listen(1)
-        return door
+        listener.listen(1)
+        return listener
+
+
+class LocalBox(wrapped.WrappedBox):
+    """TRANSITIONAL: call `start`."""
+
+    def _start(self, launch: Launch, plan: Any, expected: str) -> Box:
+        from ringfence.backends.docker.guest import DOOR
+        from ringfence.backends.docker.mounts import kit
+
+        engine, root, path = self.blueprint.engine, self.blueprint.root, kit(self.directories)
+        return start(launch, engine, root, plan.pop("container"), path + DOOR, plan["tmpfs"])

@@ -12,7 +12,7 @@ import ssl
 import struct
 import threading
 import time
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import docker.errors
 
@@ -40,7 +40,7 @@ class Container:
     """
 
     def __init__(
-        self, engine: Engine, root: Root, settings: dict[str, Any], greeting: bytes = b""
+        self, engine: Engine, root: Root, settings: Mapping[str, object], greeting: bytes = b""
     ) -> None:
         self._engine, self._root, self._settings = engine, root, settings
         self._name = new_name()
@@ -170,7 +170,7 @@ def _has_hung_up(end: socket.socket) -> bool:
     return bool(poll.poll(0))
 
 
-def _take(end: socket.socket, keep: Any) -> bool:
+def _take(end: socket.socket, keep: Callable[[bytes], object]) -> bool:
     """Whether it is still open. One read takes a whole TLS record, so none waits unseen."""
     try:
         keep(data := end.recv(_CHUNK))

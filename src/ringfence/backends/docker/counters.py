@@ -1,19 +1,19 @@
-"""The container's cgroup, which is the engine's to write and which holds the guest as well."""
+"""Reads a container's cgroup, which only the engine may write and which also holds the guest.
+
+The caller does so for a container on its own machine, and the guest for one elsewhere.
+"""
 
 from __future__ import annotations
 
 import errno
 import os
-import struct
 from typing import TYPE_CHECKING, NamedTuple, cast
 
+from ringfence.backends.reports import Report
 from ringfence.linux.cgroup import Cgroup, CgroupV1, CgroupV2
 
 if TYPE_CHECKING:
     from ringfence.linux.lease import Lease
-
-# CPU microseconds, memory, memory kills, tasks, refused tasks, bytes in tmpfs, whether one is full.
-REPORT = struct.Struct("<6Q?")
 
 _TOP = "/sys/fs/cgroup"
 _PAGE = 1 << 16  # the largest that a limit is rounded to
@@ -30,10 +30,36 @@ def open_folders(controllers: list[str]) -> dict[str, int]:
 
 
 def read(folders: dict[str, int]) -> Cgroup:
-    """Counts from now on, while only the guest is in it, and leaves the guest out."""
+    """Call this while only the guest is in the cgroup, so that its share can be left out."""
     homes = cast("dict[str, Lease]", {name: _Home(fd) for name, fd in folders.items()})
     is_v2 = any(os.access("cgroup.controllers", os.F_OK, dir_fd=fd) for fd in folders.values())
     return (_V2 if is_v2 else _V1)(homes)
+
+
+def report(group: Cgroup, tmpfs: list[str], request: bytes) -> bytes:
+    """In a container on another machine: the answer to a request for usage."""
+    spaces = [os.statvfs(path) for path in tmpfs]
+    used = sum((space.f_blocks - space.f_bfree) * space.f_frsize for space in spaces)
+    cache, shared = group.memory_detail()
+    return Report(
+        cpu_time=group.cpu_time(),
+        memory=max(0, group.memory() - cache - min(shared, used)),
+        memory_kills=group.oom_kills(),
+        tasks=group.tasks(),
+        refused_tasks=group.refusals(),
+        disk=used,
+        disk_full=any(space.f_bfree <= space.f_blocks // 100 for space in spaces),
+    ).pack()
+
+
+class REPORT:
+    """TRANSITIONAL: use `report`."""
+
+    @staticmethod
+    def pack(
+        cpu: int, memory: int, kills: int, tasks: int, no: int, disk: int, full: bool
+    ) -> bytes:
+        return Report(b".", cpu / 1e6, 0, memory, 0, 0, kills, no, disk, 0, tasks, full).pack()
 
 
 def check(folders: dict[str, int], limits: dict[str, tuple[str, int]]) -> None:

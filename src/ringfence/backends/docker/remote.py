@@ -5,14 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from ringfence.backends import remote
-from ringfence.backends.base import Sample
 from ringfence.backends.blueprint import REMEMBERED, Blueprint, shape
-from ringfence.backends.box import Box, starting
+from ringfence.backends.box import Box, Sample, Storage, starting
 from ringfence.backends.docker import imaged, roots, settings
 from ringfence.backends.docker.client import Engine
 from ringfence.backends.docker.container import Container
-from ringfence.backends.docker.counters import REPORT
 from ringfence.backends.docker.imaged import OURS
+from ringfence.backends.reports import Report
 from ringfence.errors import Unavailable
 from ringfence.linux import seccomp
 from ringfence.linux.listeners import RESOLVER
@@ -60,7 +59,8 @@ class RemoteBlueprint(Blueprint):
         sent = remote.greeting(self._plan(expected))
         with starting():
             container = Container(self.engine, self.root, self._request(), sent)
-        return RemoteBox(container, self.carried)
+        guest = remote.RemoteGuest(container, self.carried)
+        return Box(guest, guest.transport, lambda: remote.ReportedMeter(guest, _sample), _NoLayer())
 
     def start_beside(self, other: Box) -> Box:
         raise Unavailable("backend: a remote engine can't elevate; open another sandbox")
@@ -117,24 +117,22 @@ class RemoteBlueprint(Blueprint):
         }
 
 
-class RemoteBox(remote.DistantBox):
-    """Its counters are the kernel's."""
-
-    def __init__(self, container: Container, carried: frozenset[str]) -> None:
-        super().__init__(container.peer, carried)
-        self._container = container
-
-    def decode(self, report: bytes) -> Sample:
-        cpu, memory, kills, tasks, refused, disk, is_full = REPORT.unpack(report)
-        return Sample(cpu / 1e6, memory, 0, kills, tasks, refused, disk, is_full)
-
+class _NoLayer(Storage):
     def open_layer(self) -> None:
         raise Unavailable("backend: a remote engine keeps no changes; use `files` or `collect`")
 
-    def release(self) -> None:
-        self._container.end()
-        self._container.wait()
-        self.forget()
+
+def _sample(report: Report) -> Sample:
+    """The guest reads these from the container's cgroup."""
+    return Sample(
+        cpu_time=report.cpu_time,
+        memory=report.memory,
+        memory_kills=report.memory_kills,
+        tasks=report.tasks,
+        refused_tasks=report.refused_tasks,
+        disk=report.disk,
+        disk_full=report.disk_full,
+    )
 
 
 def _check(engine: Engine, policy: Policy) -> None:

@@ -1,23 +1,24 @@
-"""The guest's parent. It counts what jobs use, holds them to `memory`, and encodes frames."""
+"""The guest's parent process in an E2B sandbox.
+
+It measures the jobs, holds them to `memory`, and encodes the guest's frames as lines of text.
+"""
 
 from __future__ import annotations
 
 import binascii
 import os
 import select
-import struct
 import threading
 from typing import NoReturn
 
+from ringfence.backends.reports import SIZE, Report
 from ringfence.guest.streams import write_all
-from ringfence.linux.proc import ProcessTable, ProcessUsage
+from ringfence.linux.usage import ProcessTable, ProcessUsage
 
-TASKS = 2  # of its own
+TASKS = 2  # the shim's own threads
 # A login shell may print first. After this line, each is a piece of the frames in base64.
 OPENING = "ringfence frames follow"
 PIECE = 48 << 10
-# CPU microseconds, the kernel's part of them, memory, memory kills, tasks, disk.
-REPORT = struct.Struct("<6Q")
 _INTERVAL = 0.02
 _DISKS = ("/tmp", "/var/tmp", "/dev/shm", "~")
 
@@ -25,7 +26,7 @@ _DISKS = ("/tmp", "/var/tmp", "/dev/shm", "~")
 def ask(line: int, request: bytes) -> bytes:
     """Called in the guest. Its first call marks the moment from which the disk's growth counts."""
     os.write(line, b"?")
-    return os.read(line, REPORT.size)
+    return os.read(line, SIZE)
 
 
 def keep(guest: int, frames: int, line: int, memory: int | None) -> NoReturn:
@@ -34,7 +35,7 @@ def keep(guest: int, frames: int, line: int, memory: int | None) -> NoReturn:
     try:
         if os.read(line, 1):
             _count(guest, line, memory)
-        relay.join(1)  # for its last words
+        relay.join(1)  # so that the guest's last frames get out
     finally:
         os._exit(0)
 
@@ -47,17 +48,23 @@ def _encode(frames: int) -> None:
 
 def _count(guest: int, line: int, limit: int | None) -> None:
     """Returns when the guest has ended."""
-    tally = ProcessUsage(ProcessTable(os.open("/proc", os.O_RDONLY), guest))
+    usage = ProcessUsage(ProcessTable(os.open("/proc", os.O_RDONLY), guest))
     folders = filter(os.path.isdir, map(os.path.expanduser, _DISKS))
     disks = list({os.stat(path).st_dev: os.open(path, os.O_PATH) for path in folders}.values())
     level, is_asked = _level(disks), True
     while True:
-        processes = tally.scan()
-        memory = tally.police_memory(processes, limit)
+        processes = usage.scan()
+        memory = usage.police_memory(processes, limit)
         if is_asked:
-            times = int(tally.cpu_time * 1e6), int(tally.kernel_time * 1e6)
-            tasks, grown = sum(each.threads for each in processes), max(0, _level(disks) - level)
-            os.write(line, REPORT.pack(*times, memory, tally.kills, tasks, grown))
+            report = Report(
+                cpu_time=usage.cpu_time,
+                kernel_time=usage.kernel_time,
+                memory=memory,
+                memory_kills=usage.kills,
+                tasks=sum(each.threads for each in processes),
+                disk=max(0, _level(disks) - level),
+            )
+            os.write(line, report.pack())
         is_asked = bool(select.select([line], [], [], _INTERVAL)[0])
         if is_asked and not os.read(line, 1):
             return

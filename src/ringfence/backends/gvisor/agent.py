@@ -6,12 +6,20 @@ import marshal
 import os
 import struct
 
+from ringfence.backends.reports import Report
 from ringfence.guest import tree, wire, worker
 from ringfence.guest.agent import Agent
 from ringfence.guest.jobs import Job, Ledger
 
 REQUEST = struct.Struct("<d?")  # the box's CPU seconds, and whether to kill the largest process
-REPORT = struct.Struct("<I?")  # tasks, and whether it has killed
+
+
+class REPORT:
+    """TRANSITIONAL: use `Report`."""
+
+    @staticmethod
+    def pack(tasks: int, kills: bool) -> bytes:
+        return Report(tasks=tasks, memory_kills=kills).pack()
 
 
 class GvisorAgent(Agent):

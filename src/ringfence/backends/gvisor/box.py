@@ -1,4 +1,4 @@
-"""The caller's side of one sandbox on gVisor."""
+"""Assembles a box on gVisor: a native box with a meter of its own. It runs in the caller."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import contextlib
 import math
 import os
 import time
+from typing import Any
 
-from ringfence.backends.base import Sample
+from ringfence.backends import forked, reports
+from ringfence.backends.box import Box, Meter, Sample, Transport
 from ringfence.backends.gvisor import guest  # noqa: F401  # Its bytecode gets cached.
-from ringfence.backends.gvisor.agent import REPORT, REQUEST
+from ringfence.backends.gvisor.agent import REQUEST
 from ringfence.backends.meter import Limits
-from ringfence.backends.native.box import NativeBox, Source
 from ringfence.errors import SandboxError
-from ringfence.linux.proc import ProcessTable
+from ringfence.linux.proc import fd_path
+from ringfence.linux.usage import ProcessTable
 
 _RECLAIM_TIME = 0.1  # seconds that gVisor may take to hand back a dead process's memory
 _KILL_TIME = 5.0
@@ -21,64 +23,48 @@ _HONEST_TIME = 0.25  # seconds in the kernel that a full box may spend before it
 _COUNT_AFTER_CPU, _COUNT_AFTER = 0.02, 1.0  # seconds
 
 
-class GvisorBox(NativeBox):
-    """The meter sees gVisor as a whole, and holds it to the source's wider limits.
+class _GvisorMeter(Meter):
+    """The host's kernel sees gVisor as a whole, and holds it to wider limits than the policy's.
 
-    The host's kernel can't end one of gVisor's processes without ending them all. So the policy's
+    That kernel can't end one of gVisor's processes without ending them all. So the policy's
     `memory` is watched here, in the file that holds the programs' pages, and the guest kills.
     """
 
     def __init__(
-        self,
-        source: Source,
-        expected: str,
-        beside: GvisorBox | None,
-        wanted: Limits,
-        carried: frozenset[str],
+        self, whole: Meter, launcher: forked.ForkedGuest, transport: Transport, wanted: Limits
     ) -> None:
-        self._wanted, self.carried = wanted, carried
+        self._whole, self._launcher, self._wanted = whole, launcher, wanted
+        self._tell = transport.tell
+        self._table = ProcessTable(transport.named["proc"])
+        self._pages = transport.keep(_open_pages(transport.named["proc"]))
+        self._own_memory, self._own_cpu = self._read_pages(), whole.sample().cpu_time
         self._has_run = False
-        self._own_memory = 0
-        self._own_cpu = self._cpu_time = self._kernel_time = 0.0
+        self._cpu_time = self._kernel_time = 0.0
         self._kernel_time_seen: float | None = None
-        self._pages = -1
         self._tasks = self._kills = self._held = 0
         self._counted = 0.0, 0.0  # when the guest was last asked, and the CPU time then
         self._is_counting = False
         self._kill_asked_at = self._kill_done_at = 0.0
-        super().__init__(source, expected, beside)
-        self.polices_memory = wanted.memory is not None
-        self.interval = 0.01
-
-    def adopt(self, names: list[str], fds: list[int]) -> None:
-        # The shim sent these, so the guest has no say in what they are.
-        last = [*["mounts"] * self._source.lends, "proc", "scratch"]
-        super().adopt(["pid", *["template"] * (len(fds) > len(last) + 1), *last], fds)
-        self._table = ProcessTable(self._named["proc"])
-        self._fds.append(pages := _open_pages(self._named["proc"]))
-        self._pages = pages
-        self._own_memory, self._own_cpu = self._read_pages(), super().sample().cpu_time
 
     def begin_run(self) -> None:
-        if self._meter is None:
-            return
         # What was used since the last sample was the guest's, as no program was left to use it.
-        self._own_cpu = super().sample().cpu_time - self._cpu_time
+        self._own_cpu = self._whole.sample().cpu_time - self._cpu_time
         if not self._has_run:
             self._has_run, self._own_memory = True, self._read_pages()
             if self._wanted.cpus:  # Only now, or it would slow the start.
-                self._group.set_cpus(self._wanted.cpus)
-        super().begin_run()
+                self._launcher.group.set_cpus(self._wanted.cpus)
+        self._whole.begin_run()
 
-    def activity_check(self, tasks: int) -> None:
-        """The host's processes are gVisor's, and not the programs that it counts."""
+    def survey_due(self, *, final: bool) -> bool:
+        return self._whole.survey_due(final=final)
+
+    def survey(self) -> None:
+        self._whole.survey()
 
     def sample(self) -> Sample:
-        if self._meter is None:
-            return Sample(refused_tasks=None)
-        whole, now = super().sample(), time.monotonic()
+        whole, now = self._whole.sample(), time.monotonic()
         if whole.memory_kills:
-            self.kill()
+            self._launcher.kill()
         memory = max(0, self._read_pages() - self._own_memory)
         self._cpu_time = max(self._cpu_time, whole.cpu_time - self._own_cpu)
         self._police(memory, now)
@@ -96,11 +82,10 @@ class GvisorBox(NativeBox):
         )
 
     def hear(self, report: bytes) -> None:
-        if len(report) != REPORT.size:
-            raise SandboxError("a damaged report")
-        self._tasks, has_killed = REPORT.unpack(report)
+        heard = reports.parse(report)
+        self._tasks = heard.tasks
         self._is_counting = False
-        if has_killed and self._kill_asked_at:
+        if heard.memory_kills and self._kill_asked_at:
             self._kill_asked_at, self._kill_done_at = 0.0, time.monotonic()
 
     def _read_pages(self) -> int:
@@ -116,14 +101,14 @@ class GvisorBox(NativeBox):
             return
         if self._kill_asked_at:
             if now > self._kill_asked_at + _KILL_TIME:
-                self.kill()
+                self._launcher.kill()
         elif now > self._kill_done_at + _RECLAIM_TIME:
             self._kill_asked_at = now
             self._kills += 1
-            self.tell(REQUEST.pack(self._cpu_time, True))
+            self._tell(REQUEST.pack(self._cpu_time, True))
 
     def _time_the_kernel(self) -> None:
-        """The monitor's sign of a fork bomb. Forks that succeed and exits must not give it."""
+        """Count kernel time only while the box is full: the monitor takes it for a fork bomb."""
         if self._tasks < (self._wanted.processes or math.inf):
             self._kernel_time_seen = None
             return
@@ -138,16 +123,38 @@ class GvisorBox(NativeBox):
         is_due = cpu_time > cpu_then + _COUNT_AFTER_CPU or now > then + _COUNT_AFTER
         if is_due and self._has_run and not self._is_counting:
             self._counted, self._is_counting = (now, cpu_time), True
-            self.tell(REQUEST.pack(cpu_time, False))
+            self._tell(REQUEST.pack(cpu_time, False))
 
-    @property
-    def slow_to_release(self) -> bool:
-        return True
+
+def start(
+    source: forked.Source,
+    expected: str,
+    beside: Box | None,
+    wanted: Limits,
+    carried: frozenset[str],
+) -> Box:
+    """`wanted` are the policy's limits. The source's have room for gVisor itself."""
+    launcher, transport, storage = forked.fork(source, expected, beside)
+
+    def rename(words: list[str], count: int) -> list[str]:
+        # The shim sent the descriptors, so the guest has no say in what they are.
+        last = [*["mounts"] * source.lends, "proc", "scratch"]
+        return ["pid", *["template"] * (count > len(last) + 1), *last]
+
+    def open_meter() -> Meter:
+        whole = forked.open_meter(source, launcher, transport, storage)
+        return _GvisorMeter(whole, launcher, transport, wanted)
+
+    transport.carried, transport.rename = carried, rename
+    polices_memory = wanted.memory is not None
+    return Box(
+        launcher, transport, open_meter, storage, interval=0.01, polices_memory=polices_memory
+    )
 
 
 def _open_pages(proc: int) -> int:
     """gVisor's memory file, among the descriptors of the processes in `proc`."""
-    top = f"/proc/self/fd/{proc}"
+    top = fd_path(proc)
     for pid in sorted(filter(str.isdigit, os.listdir(top)), key=int):
         with contextlib.suppress(FileNotFoundError, PermissionError, ProcessLookupError):
             for name in os.listdir(folder := f"{top}/{pid}/fd"):
@@ -155,3 +162,10 @@ def _open_pages(proc: int) -> int:
                     if os.readlink(f"{folder}/{name}") == "/memfd:runsc-memory (deleted)":
                         return os.open(f"{folder}/{name}", os.O_PATH)
     raise SandboxError("memory: this runsc's use of it can't be watched; use another back end")
+
+
+class GvisorBox(Box):
+    """TRANSITIONAL: call `start`."""
+
+    def __init__(self, *arguments: Any) -> None:
+        vars(self).update(vars(start(*arguments)))

@@ -5,86 +5,88 @@ from __future__ import annotations
 import functools
 import os
 import resource
-from typing import Any
 
 from ringfence.backends import direct, fork_server, scratch
 from ringfence.backends.blueprint import Blueprint, CachedBlueprint, PlanCache
 from ringfence.backends.box import Box
-from ringfence.backends.host import Identity
-from ringfence.backends.landlock import host
-from ringfence.backends.landlock.box import LandlockBox, Source
-from ringfence.backends.landlock.path_rules import PathRules
-from ringfence.backends.landlock.plots import Vacancies
+from ringfence.backends.landlock import box, host
+from ringfence.backends.landlock.path_rules import PathRules, SupervisorSettings
 from ringfence.backends.meter import Limits
-from ringfence.guest.supervisor import table, view
+from ringfence.guest.supervisor import view
 from ringfence.linux import cgroup_host, seccomp
 from ringfence.linux.seccomp import supervised
 from ringfence.plan import python_files, supervision
 from ringfence.plan.network_config import Needs
 from ringfence.plan.python_files import PythonFiles
+from ringfence.plan.system import Identity
 from ringfence.policy import Policy
 from ringfence.policy.model import wanted_home
 from ringfence.result import Denial
 
 KEPT_ROOT = "uid 0 kept, with no capabilities"
 _ROOM_FOR_FOLDERS = 256 << 10
-_WALL = "landlock+supervisor"
+_SUPERVISED = "landlock+supervisor"
 _NETWORK = {"none": {"network": "supervisor"}, "proxy": {"network": "supervisor+proxy"}, "host": {}}
 
 
-class LandlockBlueprint(direct.DirectBlueprint, CachedBlueprint):
+class LandlockBlueprint(CachedBlueprint):
     backend = "landlock"
     confines_programs = True
 
     def __init__(
         self, isolation: direct.Isolation, parent: fork_server.ForkServer, python: PythonFiles
     ) -> None:
-        super().__init__(isolation)
+        self.isolation, access, network = isolation, isolation.access, isolation.network
+        self.cwd = access.workspace or ""
+        self.python = isolation.interpreter.executable
+        self.has_host_paths = bool(access.grants)
+        self.copies_files = bool(isolation.granted("overlay"))
+        self.written_folders, self.watched = isolation.written_folders(), access.watched
+        self.git_folder, self.protected_paths = access.git_folder, access.protected
         policy, version, groups = isolation.policy, host.require_landlock(), cgroup_host.find()
         other = host.other_user(policy, isolation.access, python.paths)
         ids = other or (os.geteuid(), os.getegid())
         self._user = Identity("sandbox" if other else direct.user_name(), ids, other, not ids[0])
-        self._path_rules = PathRules(
-            policy, isolation.access, python, self._user, isolation.network.mode
-        )
+        paced, have = policy.disk_rate is not None, groups.controllers
+        processes = None if "pids" in have else policy.processes
+        settings = SupervisorSettings(network, processes, version)
+        self._path_rules = PathRules(policy, access, python, self._user, settings)
         self.holds_back = bool(self._path_rules.guard.written)
         self.held_checkout = self._path_rules.guard.checkout
-        paced, have = policy.disk_rate is not None, groups.controllers
         limits = Limits(policy.memory, policy.processes, policy.cpus, policy.disk, paced, have)
-        self.enforced |= self._mechanisms(have)
-        self._plan = self._common_plan(version, have)
-        self._source = Source(
+        self.enforced = isolation.limits_enforced() | self._mechanisms(have)
+        self._source = box.Source(
             isolation,
             parent,
             self._path_rules,
             self._user,
             groups,
             limits,
-            self._plan,
-            list(self.written_folders),
-            Vacancies(),
+            version,
+            self._filters(version),
+            _rlimits(policy),
         )
         self._python = python
         self._identities = [(path, _identity(path)) for path in _changing(python)]
 
     def start(self, expected: str) -> Box:
-        return LandlockBox(self._source, expected)
+        return box.start(self._source, expected)
 
     def start_beside(self, other: Box) -> Box:
-        assert isinstance(other, LandlockBox)
-        return LandlockBox(self._source, "", other)
+        return box.start(self._source, "", other)
 
     def retain(self) -> None:
         self._source.fork_server.hold()
-        self._source.vacancies.is_open = True
 
     def retire(self) -> None:
         self._source.fork_server.drop()
-        self._source.vacancies.close()
 
     def is_current(self) -> bool:
         same = all(_identity(path) == identity for path, identity in self._identities)
         return same and self._python.is_current() and self._source.fork_server.alive
+
+    def protected(self, path: str) -> bool:
+        return self.isolation.access.protects(path)
 
     def explain(self, note: bytes) -> Denial | None:
         from ringfence.backends.explanation import explain
@@ -93,66 +95,57 @@ class LandlockBlueprint(direct.DirectBlueprint, CachedBlueprint):
 
     def describe(self) -> dict[str, list[str]]:
         words = {view.WRITE: "write", view.READ: "read", view.DEVICE: "device", 0: "withhold"}
-        return super().describe() | {
+        return self.isolation.describe() | {
             "user": [f"{self._user.name} ({self._user.inside[0]})"],
             "landlock": [
                 f"{next(word for bit, word in words.items() if rights & bit == bit)} {path}"
                 for path, rights in sorted(self._path_rules.rights.items())
             ],
-            "seccomp": [f"{len(program) // 8} instructions" for program in self._plan["seccomp"]],
+            "seccomp": [f"{len(program) // 8} instructions" for program in self._source.seccomp],
         }
 
     def _mechanisms(self, controllers: frozenset[str]) -> dict[str, str]:
         policy = self.isolation.policy
         by_cgroup = {"memory": "memory", "processes": "pids", "cpus": "cpu"}
         optional = {
-            "read_only": _WALL,
-            "noexec": _WALL,
+            "read_only": _SUPERVISED,
+            "noexec": _SUPERVISED,
             "processes": "supervisor",
             **{name: "cgroup" for name, needed in by_cgroup.items() if needed in controllers},
             "non_root": KEPT_ROOT if self._user.is_root else "uid",
         }
         return {
-            "files": _WALL,
+            "files": _SUPERVISED,
             **_NETWORK[self.isolation.network.mode],
             **{name: how for name, how in optional.items() if getattr(policy, name)},
-            # The wall rests on these, so they hold even if the policy would do without.
+            # The confinement rests on these, so they hold even if the policy would do without.
             "drop_capabilities": "capset",
             "no_new_privileges": "prctl",
             "seccomp": "seccomp",
         }
 
-    def _common_plan(self, version: int, controllers: frozenset[str]) -> dict[str, Any]:
-        policy, network, machine = self.isolation.policy, self.isolation.network, seccomp.machine()
+    def _filters(self, version: int) -> tuple[bytes, ...]:
+        """The seccomp program that hands calls to the supervisor, then the policy's own."""
+        policy = self.isolation.policy
         others = ("getcwd",) * self.copies_files
         others = supervision.FOR_PRIVATE_LAYER if self._path_rules.guard.has_layer else others
         ours = supervised.Host(version, bool(policy.devices), policy.noexec, policy.explain, others)
-        disk = policy.disk
-        rlimits = {
-            resource.RLIMIT_CORE: 0,
-            resource.RLIMIT_NOFILE: policy.open_files or -1,
-            resource.RLIMIT_STACK: policy.stack or -1,
-            # A program that fills one file gets an error that it can handle, short of being killed.
-            resource.RLIMIT_FSIZE: disk - min(disk // 32, _ROOM_FOR_FOLDERS) if disk else -1,
-        }
-        return {
-            "landlock": version,
-            "host_user": self._user.switch,
-            "seccomp": (
-                _program(machine, ours),
-                *seccomp.programs(policy.seccomp, noexec=policy.noexec)[1:],
-            ),
-            **supervision.calls(table.HANDLERS),
-            "processes": None if "pids" in controllers else policy.processes,
-            "rlimits": list(rlimits.items()),
-            "network": network.mode,
-            "ports": (network.ports, network.local_ports),
-            "explain": policy.explain,
-            "observed": {},
-        }
+        own = seccomp.programs(policy.seccomp, noexec=policy.noexec)[1:]
+        return _program(seccomp.machine(), ours), *own
 
 
 _program = functools.cache(supervised.program)
+
+
+def _rlimits(policy: Policy) -> list[tuple[int, int]]:
+    disk = policy.disk
+    return [
+        (resource.RLIMIT_CORE, 0),
+        (resource.RLIMIT_NOFILE, policy.open_files or -1),
+        (resource.RLIMIT_STACK, policy.stack or -1),
+        # A program that fills one file gets an error that it can handle, short of being killed.
+        (resource.RLIMIT_FSIZE, disk - min(disk // 32, _ROOM_FOR_FOLDERS) if disk else -1),
+    ]
 
 
 def _changing(python: PythonFiles) -> list[str]:

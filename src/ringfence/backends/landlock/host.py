@@ -7,6 +7,7 @@ import os
 import stat
 from collections.abc import Iterable
 
+from ringfence import safefs
 from ringfence.backends import fork_server, scratch
 from ringfence.backends.driver import Finding
 from ringfence.backends.host import spare_id
@@ -94,7 +95,7 @@ def _lease() -> Lease | None:
         if found.st_uid or found.st_mode != stat.S_IFDIR | 0o711:
             return None
         for folder in abandoned(place):
-            scratch.remove(folder)
+            safefs.remove(folder)
         lease = Lease(place)
         os.chmod(lease.path, 0o711)
     except OSError:

@@ -1,33 +1,54 @@
 """A policy's paths as the supervisor wants them: rights by real path, aliases, and stand-ins."""
 
+from __future__ import annotations
+
 import os
 import stat
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from ringfence.backends.directories import Directories
-from ringfence.backends.host import Identity
 from ringfence.backends.landlock.host import is_public
+from ringfence.guest.supervisor import table
 from ringfence.guest.supervisor.view import DEVICE, READ, RUN, WRITE, View
 from ringfence.linux.listeners import RESOLVER
 from ringfence.paths import nearest, within
 from ringfence.plan import mount_tree, supervision, system
 from ringfence.plan.access import Access, home_folder, trace
 from ringfence.plan.mount_tree import SCRATCH_WORKSPACE
+from ringfence.plan.network_config import NetworkConfig
 from ringfence.plan.python_files import PythonFiles
+from ringfence.plan.system import Identity
 from ringfence.policy import Policy
 from ringfence.policy.model import wanted_home
+
+if TYPE_CHECKING:
+    from ringfence.guest.supervisor.spec import SupervisorPlan
 
 _PROGRAM = READ | RUN
 _NETWORK_FILES = ("/etc/resolv.conf", "/etc/hosts")
 
 
+class SupervisorSettings(NamedTuple):
+    """What the supervisor is told besides paths."""
+
+    network: NetworkConfig
+    processes: int | None  # the limit, if no cgroup holds it
+    landlock: int  # the ABI version
+
+
 class PathRules:
-    """What all boxes of one blueprint have in common."""
+    """Planned once for a blueprint. `supervisor_plan` adds each box's own folders."""
 
     def __init__(
-        self, policy: Policy, access: Access, python: PythonFiles, user: Identity, network: str
+        self,
+        policy: Policy,
+        access: Access,
+        python: PythonFiles,
+        user: Identity,
+        settings: SupervisorSettings,
     ) -> None:
+        self._settings = settings
         self._policy, self._access = policy, access
         self.guard = supervision.Guard(policy, access)
         self._user, self._python = user, python.select(access)
@@ -43,13 +64,16 @@ class PathRules:
         self._add_grants()
         if self._around("/etc"):
             self._texts = {path: self._texts[path] for path in _NETWORK_FILES}
-        shared = _NETWORK_FILES * (network == "host")
+        shared = _NETWORK_FILES * (settings.network.mode == "host")
         self._texts = {path: text for path, text in self._texts.items() if path not in shared}
         self._add_system([*system.PROGRAMS, *system.settings(), *shared], python)
         self._withhold(user.is_root and policy.non_root)
-        self.sockets = [path for path, _ in access.grants if not os.path.isdir(path)]
+        self._sockets = [os.fsencode(path) for path, _ in access.grants if not os.path.isdir(path)]
+        self._calls = supervision.calls(table.HANDLERS)
         self._hiding = supervision.plan(access)
         self._encoded = {os.fsencode(path): rights for path, rights in self.rights.items()}
+        self._encoded_links = frozenset(map(os.fsencode, self._links))
+        self._encoded_texts = {os.fsencode(k): os.fsencode(v) for k, v in self._texts.items()}
 
     def _around(self, path: str) -> int:
         return self.rights.get(nearest(path, self.rights), 0)
@@ -123,8 +147,8 @@ class PathRules:
             if self.rights.get(path) == 0 and not (nearest(path, written) or os.path.isdir(path))
         ]
 
-    def for_box(self, directories: Directories) -> dict[str, Any]:
-        access, encode = self._access, os.fsencode
+    def supervisor_plan(self, directories: Directories, listings: str) -> SupervisorPlan:
+        access, network, encode = self._access, self._settings.network, os.fsencode
         own = dict.fromkeys(directories.roots, self._data)
         own |= dict.fromkeys(directories.own, self._data | WRITE)
         own[f"{directories.root}/bin"] = _PROGRAM
@@ -152,7 +176,7 @@ class PathRules:
         view = View(
             path_rules,
             moved,
-            map(encode, self._links),
+            self._encoded_links,
             copy=encode(directories.copy) if directories.copies else b"",
             closed=map(encode, closed),
             unsplit=map(encode, unsplit),
@@ -160,10 +184,11 @@ class PathRules:
             dotted=dotted,
         )
         return {
+            **self._calls,
             **self._hiding,
             "view": vars(view),
             "guards": bool(private or dotted),
-            "opens all": self.guard.shows_endpoints,
+            "opens_all": self.guard.shows_endpoints,
             # A rename could bring one of the host's from a written folder into the sandbox's own.
             "ownership": (
                 self.guard.named,
@@ -172,12 +197,20 @@ class PathRules:
             "private": private,
             "grants": supervision.encoded(path for path, _ in access.grants),
             "hidden": supervision.encoded([*self.guard.hidden, *self._unsplit]),
-            "new credentials": self.guard.new_credentials(),
+            "new_credentials": self.guard.new_credentials(),
             "own": tuple(map(encode, directories.roots)),
-            "far links": any(_is_far(view, *map(encode, link)) for link in directories.links_out),
+            "far_links": any(_is_far(view, *map(encode, link)) for link in directories.links_out),
             "seed": {encode(path): rights for path, rights in seed.items()},
-            "texts": {encode(path): encode(text) for path, text in self._texts.items()},
-            "sockets": [encode(path) for path in self.sockets],
+            "texts": self._encoded_texts,
+            "sockets": self._sockets,
+            "listings": encode(listings),
+            "scripts": directories.run,
+            "network": network.mode,
+            "ports": (network.ports, network.local_ports),
+            "processes": self._settings.processes,
+            "landlock": self._settings.landlock,
+            "explain": self._policy.explain,
+            "observed": {},
         }
 
 

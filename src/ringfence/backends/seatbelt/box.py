@@ -1,4 +1,4 @@
-"""A direct box whose guest starts under sandbox-exec."""
+"""Confines a direct box on macOS, by starting its guest under sandbox-exec with a profile."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ import os
 import resource
 import socket
 import subprocess
-import time
 from collections.abc import Iterable, Iterator
 
 from ringfence.backends import direct
 from ringfence.backends.blueprint import Blueprint
-from ringfence.backends.direct import DirectBlueprint, DirectBox, Isolation
+from ringfence.backends.box import Storage, Transport
+from ringfence.backends.direct import Command, Confinement, Isolation
+from ringfence.backends.directories import Directories, DirectoryStorage
 from ringfence.backends.seatbelt import admission, path_rules, profile
 from ringfence.backends.seatbelt.profile import Place, Profile
 from ringfence.errors import PolicyError, Unavailable
@@ -26,7 +27,6 @@ MAX_ARGUMENTS = 768 << 10  # bytes of profile and paths; macOS allows a program 
 _LINUX_ONLY = ("drop_capabilities", "seccomp")
 _NETWORK = {"none": {"network": "seatbelt"}, "proxy": {"network": "seatbelt+proxy"}, "host": {}}
 _SPARE_PROCESSES = 512
-_KILL_TIME = 10  # seconds
 _BACKLOG = 128
 # Python can't lower its own stack limit on macOS, since it is linked with a stack of its own size.
 _LIMIT_THEN_RUN = 'ulimit -s "$1" && ulimit -u "$2" && shift 2 && exec "$@"'
@@ -37,7 +37,7 @@ def draw(policy: Policy, needs: Needs) -> Blueprint:
         raise Unavailable(refusal)
     if problem := admission.problem():
         raise Unavailable(problem)
-    return direct.draw(SeatbeltBlueprint, policy, needs)
+    return direct.draw("seatbelt", SeatbeltConfinement, policy, needs)
 
 
 def _refusals(policy: Policy) -> Iterator[str]:
@@ -50,11 +50,11 @@ def _refusals(policy: Policy) -> Iterator[str]:
         yield "non_root: seatbelt keeps the caller's user; run as another, or set non_root=False"
 
 
-class SeatbeltBlueprint(DirectBlueprint):
-    backend = "seatbelt"
+class SeatbeltConfinement(Confinement):
+    interval = 0.02  # A sample looks at every process of the user's.
 
     def __init__(self, isolation: Isolation) -> None:
-        super().__init__(isolation)
+        super().__init__(isolation, isolation.limits_enforced())
         policy = isolation.policy
         mechanisms = {
             **dict.fromkeys(("read_only", "noexec", "no_new_privileges"), "seatbelt"),
@@ -67,9 +67,6 @@ class SeatbeltBlueprint(DirectBlueprint):
             policy, isolation.access, isolation.interpreter
         )
         self._devices = system.devices(policy.devices)
-
-    def box(self, expected: str, beside: DirectBox | None) -> DirectBox:
-        return SeatbeltBox(self, expected, beside)
 
     def profile(self, mark: str, own: Iterable[Place], port: int) -> Profile:
         own = list(own)
@@ -89,54 +86,55 @@ class SeatbeltBlueprint(DirectBlueprint):
     def describe(self) -> dict[str, list[str]]:
         text, parameters = self.profile("", [], 0)
         return {
-            **super().describe(),
+            **self.isolation.describe(),
             "profile, but for each box's folder and proxy port": text.splitlines(),
             "parameters": [f"{name}={path}" for name, path in parameters.items() if path],
         }
 
+    def storage(self, directories: Directories) -> Storage:
+        return _LockableStorage(directories, directories.cwd)
 
-class SeatbeltBox(DirectBox):
-    blueprint: SeatbeltBlueprint
-    interval = 0.02  # A sample looks at every process of the user's.
+    def wrap(self, guest: Command, directories: Directories, transport: Transport) -> Command:
+        mark = f"ringfence.{os.urandom(16).hex()}"
+        env = self._variables(guest.env, transport)
+        port = transport.proxy[0] if transport.proxy else 0
+        return Command([*self._prefix(directories, mark, port), *guest.argv], env, mark)
 
-    def variables(self) -> dict[str, str]:
-        self.mark = f"ringfence.{os.urandom(16).hex()}"
-        env = super().variables()
+    def _variables(self, env: dict[str, str], transport: Transport) -> dict[str, str]:
+        """This also opens the proxy's listeners, whose port the variables name."""
         # Only the newest versions have C.UTF-8.
         env["LANG"] = "en_US.UTF-8"
         if os.path.isdir(brewed := f"{path_rules.HOMEBREW[0]}/bin"):
             env["PATH"] = env["PATH"].replace(system.PATH[0], f"{brewed}:{system.PATH[0]}", 1)
         if self.isolation.network.mode == "proxy":
-            self.listeners += _listen_on_loopback()
-            port, login = self.proxy = _port_of(self.listeners[0]), f"box:{os.urandom(16).hex()}"
+            transport.listeners += map(transport.keep, _listen_on_loopback())
+            port, login = _port_of(transport.listeners[0]), f"box:{os.urandom(16).hex()}"
+            transport.proxy = port, login
             names = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
             env |= dict.fromkeys(names, f"http://{login}@127.0.0.1:{port}")
             env |= {"RINGFENCE_PROXY": f"127.0.0.1:{port}", "NODE_USE_ENV_PROXY": "1"}
         return env
 
-    def command(self, argv: list[str]) -> list[str]:
-        own = path_rules.of_box(self.isolation.access, self.directories)
-        port = self.proxy[0] if self.proxy else 0
-        arguments = self.blueprint.profile(self.mark, own, port).arguments()
+    def _prefix(self, directories: Directories, mark: str, port: int) -> list[str]:
+        own = path_rules.of_box(self.isolation.access, directories)
+        arguments = self.profile(mark, own, port).arguments()
         if sum(len(os.fsencode(each)) + 9 for each in arguments) > MAX_ARGUMENTS:
             raise PolicyError("hide: too many paths for one profile; hide their folders")
         stack, processes = self.isolation.policy.stack, self.isolation.policy.processes
         # The kernel counts all of the user's processes. So this only keeps a fork bomb from
         # filling their table before the monitor's next look.
-        crowd = processes and len(darwin.processes()) + 2 * processes + _SPARE_PROCESSES
+        most = processes and len(darwin.processes()) + 2 * processes + _SPARE_PROCESSES
         limits = (
             _capped(resource.RLIMIT_STACK, stack, 1024),
-            _capped(resource.RLIMIT_NPROC, crowd, 1),
+            _capped(resource.RLIMIT_NPROC, most, 1),
         )
-        confined = [admission.SANDBOX_EXEC, *arguments, "--", *argv]
+        confined = [admission.SANDBOX_EXEC, *arguments, "--"]
         return ["/bin/bash", "-c", _LIMIT_THEN_RUN, "ringfence", *limits, *confined]
 
-    def release(self) -> None:
-        self.kill()
-        deadline = time.monotonic() + _KILL_TIME
-        while self._kill_strays and self._kill_strays() and time.monotonic() < deadline:
-            time.sleep(0.001)
-        super().release()
+
+class _LockableStorage(DirectoryStorage):
+    def remove(self) -> None:
+        super().remove()
         if os.path.exists(root := self.directories.root):
             # A program can flag its files, or give them an ACL, so that nobody may delete them.
             for unlock in (["/usr/bin/chflags", "-RP", "0"], ["/bin/chmod", "-RPN"]):

@@ -1,4 +1,7 @@
-"""The machine's counters, which its init reads from outside the guest's wall."""
+"""Usage reports in a virtual machine: the guest passes each request on, and init answers it.
+
+Init reads the programs' cgroup from outside the namespaces that confine them.
+"""
 
 from __future__ import annotations
 
@@ -6,23 +9,22 @@ import os
 import struct
 import time
 
+from ringfence.backends.reports import SIZE, Report
 from ringfence.linux.cgroup import Cgroup, Charge
 
 # Requests. The guest itself asks with no letter, ahead of each job's end.
 SAMPLE, BEGIN_RUN, SET_CLOCK = b"s", b"b", b"c"
 CLOCK = struct.Struct("<Q")
-# The request's letter; CPU microseconds; memory now, at its peak, and at its peak with files;
-# memory kills; tasks; refused tasks; bytes on the tmpfs; whether that is full.
-REPORT = struct.Struct("<c8Q?")
 
 
 def ask(line: int, request: bytes) -> bytes:
+    """Runs in the guest. `line` leads to `serve`."""
     os.write(line, request or b".")
-    return os.read(line, REPORT.size)
+    return os.read(line, SIZE)
 
 
 def serve(line: int, group: Cgroup, memory: int | None, tmpfs: int) -> None:
-    """Returns when the guest has ended."""
+    """Runs in init, and returns when the guest has ended."""
     charge = Charge(group, memory, tmpfs)
     while request := os.read(line, 1 + CLOCK.size):
         kind = request[:1]
@@ -31,6 +33,17 @@ def serve(line: int, group: Cgroup, memory: int | None, tmpfs: int) -> None:
         elif kind == BEGIN_RUN:
             charge.reset_peak()
         is_full = charge.read_tmpfs()
-        used = *charge.read_memory(), charge.peak_with_files, group.oom_kills()
-        counts = group.tasks(), group.refusals(), charge.in_tmpfs, is_full
-        os.write(line, REPORT.pack(kind, int(group.cpu_time() * 1e6), *used, *counts))
+        used, peak = charge.read_memory()
+        report = Report(
+            request=kind,
+            cpu_time=group.cpu_time(),
+            memory=used,
+            peak_memory=peak,
+            peak_charge=charge.peak_with_files,
+            memory_kills=group.oom_kills(),
+            tasks=group.tasks(),
+            refused_tasks=group.refusals(),
+            disk=charge.in_tmpfs,
+            disk_full=is_full,
+        )
+        os.write(line, report.pack())

@@ -1,18 +1,14 @@
 """What a relay and a worker say to each other, besides the frames of `guest.wire`.
 
-Before each START comes a REPORT with the box's `Plan`. The worker answers with REPORTs of `VITALS`,
+Before each START comes a REPORT with the box's `Plan`. The worker answers with usage reports,
 CONNECT for a tool call (CARRY is the answer), and an EXIT that holds only the wait status.
 """
 
 from __future__ import annotations
 
 import marshal
-import struct
 from typing import NamedTuple
 
-# The job's CPU seconds, its memory, and what it wrote; whether it was refused memory; whether the
-# worker can take another job.
-VITALS = struct.Struct("<dQQ??")
 SIGABRT, SIGKILL = 6, 9  # A wait status has these on every system.
 
 

@@ -14,8 +14,9 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 
+from ringfence.backends import reports
 from ringfence.backends.box import Sample
-from ringfence.backends.wasm.messages import SIGKILL, VITALS, Plan
+from ringfence.backends.wasm.messages import SIGKILL, Plan
 from ringfence.backends.wasm.workers import Stock, Worker
 from ringfence.errors import RingfenceError
 from ringfence.guest import wire
@@ -150,7 +151,9 @@ class Relay:
                 self._send(kind, job.number, payload)
 
     def _note(self, job: _Job, report: bytes) -> None:
-        cpu_time, memory, job.written, is_starved, job.is_reusable = VITALS.unpack(report)
+        heard = reports.parse(report)
+        cpu_time, memory, is_starved = heard.cpu_time, heard.memory, bool(heard.memory_kills)
+        job.written, job.is_reusable = heard.written, heard.is_reusable
         if not job.is_program:
             return
         self._cpu_time += max(0.0, cpu_time - job.cpu_time)

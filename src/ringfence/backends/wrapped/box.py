@@ -1,164 +1,195 @@
-"""The caller's side of one wrapped sandbox."""
+"""The parts of a box that is started through a shim: a process of ours, outside the sandbox.
+
+The shim runs the wrapper, engine or monitor that confines the guest, and ends the sandbox if the
+caller dies. `start` assembles a box for bubblewrap or firejail. All of this runs in the caller.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import marshal
 import os
 import signal
 import socket
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
-from ringfence.backends import scratch
-from ringfence.backends.base import Sample
 from ringfence.backends.box import (
     EXIT_TIME,
-    MeteredBox,
+    Box,
+    Launcher,
+    Meter,
+    Sample,
+    Transport,
     close_all,
     has_ended,
-    require_count,
     starting,
 )
-from ringfence.backends.directories import Directories
-from ringfence.backends.meter import Meter
-from ringfence.backends.replica import Replica
-from ringfence.guest import wire
+from ringfence.backends.directories import Directories, DirectoryStorage
+from ringfence.backends.forked import plan_file
+from ringfence.backends.meter import KernelMeter, Limits
+from ringfence.backends.scratch import MountPoints
 from ringfence.linux import calls, passing
+from ringfence.linux.cgroup import Cgroup
+from ringfence.linux.cgroup_host import Cgroups
 from ringfence.platform import portable
 
-if TYPE_CHECKING:
-    from ringfence.backends.scratch import MountPoints
-    from ringfence.backends.wrapped.blueprint import WrappedBlueprint
+
+class Launch(NamedTuple):
+    """What a blueprint has prepared for one box, which takes over the folders and mount points."""
+
+    command: list[str]  # the shim's
+    plan: Mapping[str, object]  # marshalled for the shim
+    lang: str  # the shim's only variable
+    cwd: str
+    directories: Directories
+    limits: Limits
+    groups: Cgroups
+    written: Sequence[str]  # the host's paths that the box writes directly
+    origin: object = None  # the blueprint's own, for when it starts a box beside this one
+    stand_ins: Mapping[str, str] = MappingProxyType({})  # scratch folders, by the path inside
+    mount_points: MountPoints | None = None  # what it leaves in the folders of the box beside
 
 
-class WrappedBox(MeteredBox):
-    interval = 0.01
+class Shim(Launcher):
+    """READY's first descriptor is the pidfd of the sandbox's first process."""
 
-    def __init__(
-        self, blueprint: WrappedBlueprint, expected: str, beside: WrappedBox | None
-    ) -> None:
-        self.blueprint = blueprint
-        self.listeners = []
-        self.polices_memory = "memory" not in blueprint.limits.by_cgroup
-        self._fds: list[int] = []  # the pidfd of the sandbox's first process, then the rest
-        self._shim: list[int] = []  # its pidfd
-        self._tmpfs: list[int] = []
-        self._mount_points: MountPoints | None = None
+    def __init__(self, launch: Launch, others: Sequence[socket.socket] = ()) -> None:
+        """The shim gets `others` after the plan and the cgroup's entries."""
+        self.launch = launch
+        self._pidfds: list[int] = []  # the shim's, until the box is forgotten
         with starting() as undo:
-            self._start(undo, expected, beside)
+            self.group = launch.limits.make_group(launch.groups)
+            undo.callback(self.group.remove)
+            channel, theirs = socket.socketpair()
+            undo.callback(channel.close)
+            self.transport = Transport(channel)
+            with theirs:
+                self.pid = self._spawn(theirs.fileno(), [end.fileno() for end in others])
+            undo.callback(self._reap)
+            self._pidfds.append(calls.pidfd_open(self.pid))
 
-    def _start(
-        self, undo: contextlib.ExitStack[bool | None], expected: str, beside: WrappedBox | None
-    ) -> None:
-        blueprint = self.blueprint
-        self.directories: Directories = blueprint.lay_directories(
-            beside.directories if beside else None
-        )
-        undo.callback(self.directories.remove)
-        if beside and (mount_points := blueprint.mount_points(beside)):
-            self._mount_points = mount_points
-            undo.callback(mount_points.erase)
-        plan = blueprint.plan(self.directories, expected, beside)
-        self.cwd = plan["cwd"]
-        self._group = blueprint.limits.make_group(blueprint.groups)
-        undo.callback(self._group.remove)
-        self.channel, theirs = socket.socketpair()
-        undo.callback(self.channel.close)
-        with theirs:
-            self._pid = self._launch(plan, theirs.fileno(), self._group.open_entries())
-        undo.callback(self._reap)
-        self._shim.append(calls.pidfd_open(self._pid))
-
-    def _launch(self, plan: dict[str, Any], channel: int, others: list[int]) -> int:
-        """Start the shim, which gets `others` after the plan. They are closed here."""
+    def _spawn(self, channel: int, others: list[int]) -> int:
+        """The shim's standard input is a socket, on which its descriptors are waiting."""
+        launch = self.launch
         with contextlib.ExitStack() as stack:
-            stack.callback(close_all, others)
-            stack.callback(close_all, fds := [calls.pidfd_open(os.getpid())])
-            fds.append(calls.memfd_create("plan"))
-            with open(fds[1], "wb", closefd=False) as file:
-                marshal.dump(plan, file, wire.MARSHAL_VERSION)
+            stack.callback(close_all, entries := self.group.open_entries())
+            stack.callback(os.close, caller := calls.pidfd_open(os.getpid()))
+            stack.callback(os.close, plan := plan_file(launch.plan))
             line, theirs = (stack.enter_context(contextlib.closing(end)) for end in passing.pair())
-            passing.send(line, "", [fds[0], channel, fds[1], *others])
-            argv = self.blueprint.shim_command()
+            passing.send(line, "", [caller, channel, plan, *entries, *others])
             silent = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
             actions = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), *silent]
-            return portable.spawn(argv, {"LANG": plan["boot_env"]["LANG"]}, actions)
-
-    def adopt(self, names: list[str], fds: list[int]) -> None:
-        self._fds = fds
-        require_count(fds, len(names))
-        named = list(zip(names, fds, strict=True))
-        self.listeners = [fd for name, fd in named if name == "network"]
-        self.tools = dict(named).get("tools")
-        self._tmpfs = [fd for name, fd in named if name == "tmpfs"]
-        limits, guest_pid = self.blueprint.limits, int(names[1].removeprefix("proc:"))
-        gauge = (
-            self.directories.gauge(list(self.blueprint.written_folders)) if limits.disk else None
-        )
-        tmpfs = next(iter(self._tmpfs), None)
-        self._meter = Meter(limits, self._group, fds[1], tmpfs, gauge, guest_pid)
-
-    def sample(self) -> Sample:
-        if self._shim and has_ended(self._shim[0], 0):
-            self.kill()  # Nothing would end it now, if we were killed.
-        sample = super().sample()
-        if self._meter is None or len(self._tmpfs) < 2:
-            return sample
-        others = map(os.fstatvfs, self._tmpfs[1:])
-        used = sum((space.f_blocks - space.f_bfree) * space.f_frsize for space in others)
-        return sample._replace(disk=sample.disk + used)
-
-    def open_layer(self) -> int | Replica | None:
-        return self.directories.open_layer()
-
-    def open_git_layer(self) -> Replica | None:
-        return self.directories.open_git_layer()
-
-    def open_private_layer(self) -> int | None:
-        fd = calls.locate(calls.AT_FDCWD, f"{self.directories.run}/private")
-        try:
-            return os.open(".", os.O_RDONLY, dir_fd=fd)
-        finally:
-            os.close(fd)
-
-    def open_scratch(self) -> dict[str, int]:
-        return scratch.open_each(self.blueprint.stand_ins(self.directories))
-
-    def kill(self) -> None:
-        with contextlib.suppress(OSError):
-            if self._fds:
-                calls.pidfd_send_signal(self._fds[0], signal.SIGKILL)
-            else:
-                self.channel.shutdown(socket.SHUT_WR)  # One that is still starting then leaves.
-        if self._mount_points and self._fds:
-            self._mount_points.erase()
+            return portable.spawn(launch.command, {"LANG": launch.lang}, actions)
 
     @property
     def exit_fd(self) -> int | None:
-        return next(iter(self._shim), None)
+        return next(iter(self._pidfds), None)
 
-    def release(self) -> None:
-        self.kill()
-        self._meter = None
-        for process in (*self._fds[:1], *self._shim):
+    def kill(self) -> None:
+        if self.transport.fds:
+            with contextlib.suppress(OSError):
+                calls.pidfd_send_signal(self.transport.fds[0], signal.SIGKILL)
+        else:
+            self.transport.shut_down(socket.SHUT_WR)  # A guest that is still starting then leaves.
+
+    def wait(self) -> None:
+        for process in (*self._first_process(), *self._pidfds):
             has_ended(process, EXIT_TIME)
         self._reap()
-        self._group.remove()
-        if self._mount_points:
-            self._mount_points.erase()
-        self.forget()
-        self.directories.remove()
+        self.group.remove()
+
+    def forget(self) -> None:
+        close_all(self._pidfds)
+
+    def _first_process(self) -> list[int]:
+        return self.transport.fds[:1]
 
     def _reap(self) -> None:
         # A caller that ignores SIGCHLD has no zombie, so the pid may be somebody else's by now.
         with contextlib.suppress(OSError):
-            if self._shim:
-                calls.pidfd_send_signal(self._shim[0], signal.SIGKILL)
+            if self._pidfds:
+                calls.pidfd_send_signal(self._pidfds[0], signal.SIGKILL)
             else:
-                os.kill(self._pid, signal.SIGKILL)
-            os.waitpid(self._pid, 0)
+                os.kill(self.pid, signal.SIGKILL)
+            os.waitpid(self.pid, 0)
 
-    def forget(self) -> None:
-        self.channel.close()
-        close_all(self._fds)
-        close_all(self._shim)
+
+class ShimMeter(KernelMeter):
+    """Also kills the box when its shim has died, as nothing would if the caller died next."""
+
+    def __init__(self, shim: Shim, group: Cgroup) -> None:
+        launch, transport = shim.launch, shim.transport
+        super().__init__(
+            launch.limits,
+            group,
+            transport.fds[1],
+            launch.directories.disk_usage(launch.written) if launch.limits.disk else None,
+            tmpfs=transport.all_named("tmpfs"),
+            guest_pid=int(transport.words[1].removeprefix("proc:")),
+        )
+        self._shim = shim
+
+    def sample(self) -> Sample:
+        if (pidfd := self._shim.exit_fd) is not None and has_ended(pidfd, 0):
+            self._shim.kill()
+        return super().sample()
+
+
+def start(launch: Launch) -> Box:
+    shim = Shim(launch)
+    return assemble(shim, lambda: ShimMeter(shim, shim.group), storage_of(launch))
+
+
+def assemble(shim: Shim, open_meter: Callable[[], Meter], storage: DirectoryStorage) -> Box:
+    polices_memory = "memory" not in shim.launch.limits.by_cgroup
+    return Box(
+        shim, shim.transport, open_meter, storage, interval=0.01, polices_memory=polices_memory
+    )
+
+
+def storage_of(launch: Launch) -> DirectoryStorage:
+    return DirectoryStorage(
+        launch.directories,
+        launch.cwd,
+        private_layer=f"{launch.directories.run}/private",
+        stand_ins=launch.stand_ins,
+        mount_points=launch.mount_points,
+    )
+
+
+def launch_of(box: Box) -> Launch:
+    """What `box` was started from, for starting another beside it."""
+    assert isinstance(box.launcher, Shim)
+    return box.launcher.launch
+
+
+class WrappedBox(Box):
+    """TRANSITIONAL: call `start`."""
+
+    def __init__(self, blueprint: Any, expected: str, beside: WrappedBox | None) -> None:
+        with starting() as undo:
+            directories = blueprint.lay_directories(beside.directories if beside else None)
+            undo.callback(directories.remove)
+            if points := blueprint.mount_points(beside) if beside else None:
+                undo.callback(points.erase)
+            plan = blueprint.plan(directories, expected, beside)
+            launch = Launch(
+                blueprint.shim_command(),
+                plan,
+                plan["boot_env"]["LANG"],
+                plan["cwd"],
+                directories,
+                blueprint.limits,
+                blueprint.groups,
+                blueprint.written_folders,
+                blueprint,
+                blueprint.stand_ins(directories),
+                points,
+            )
+            self.blueprint = blueprint
+            self.directories: Directories = directories
+            vars(self).update(vars(self._start(launch, plan, expected)))
+
+    def _start(self, launch: Launch, plan: Any, expected: str) -> Box:
+        return start(launch)

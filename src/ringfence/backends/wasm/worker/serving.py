@@ -17,7 +17,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
-from ringfence.backends.wasm.messages import SIGABRT, SIGKILL, VITALS, Plan
+from ringfence.backends.reports import Report
+from ringfence.backends.wasm.messages import SIGABRT, SIGKILL, Plan
 from ringfence.backends.wasm.runtime.engine import Engine, Job
 from ringfence.backends.wasm.runtime.terms import Limits
 from ringfence.backends.wasm.worker import file_jobs, programs, usage
@@ -118,17 +119,21 @@ class Worker:
         return max(0, usage.memory() - self._memory_before)
 
     def _report(self, job: _Job) -> None:
-        self._send(job, wire.REPORT, self._vitals(job, is_clean=True))
+        self._send(job, wire.REPORT, self._usage(job, is_clean=True))
 
-    def _vitals(self, job: _Job, *, is_clean: bool) -> bytes:
-        cpu_time = time.process_time() - job.cpu_before
-        written = usage.written() - job.written_before
-        return VITALS.pack(cpu_time, self._memory(), written, job.is_starved, is_clean)
+    def _usage(self, job: _Job, *, is_clean: bool) -> bytes:
+        return Report(
+            cpu_time=time.process_time() - job.cpu_before,
+            memory=self._memory(),
+            memory_kills=job.is_starved,
+            written=usage.written() - job.written_before,
+            is_reusable=is_clean,
+        ).pack()
 
     def _end(self, job: _Job, status: int, *, is_clean: bool) -> None:
         with self._sending:
             if self._job is job:
-                last = wire.frame(wire.REPORT, job.number, self._vitals(job, is_clean=is_clean))
+                last = wire.frame(wire.REPORT, job.number, self._usage(job, is_clean=is_clean))
                 self._job = None
                 self._busy.clear()
                 self._channel.sendall(

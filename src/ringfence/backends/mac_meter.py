@@ -5,18 +5,18 @@ import os
 import signal
 import threading
 
-from ringfence.backends.box import Sample
+from ringfence.backends.box import Meter, Sample
 from ringfence.backends.meter import DiskUsage, Limits
 from ringfence.platform import darwin
 from ringfence.platform.darwin_processes import Family
 
 
-class MacMeter:
+class MacMeter(Meter):
     def __init__(
-        self, limits: Limits, gauge: DiskUsage | None, guest_pid: int, mark: str = ""
+        self, limits: Limits, disk: DiskUsage | None, guest_pid: int, mark: str = ""
     ) -> None:
         self._limits = limits
-        self._gauge = gauge
+        self._disk = disk
         self._guest = guest_pid
         self._family = Family(guest_pid, mark)
         self._guard = threading.Lock()
@@ -27,8 +27,8 @@ class MacMeter:
         self._writers: dict[int, int] = {}  # bytes by serial
 
     def begin_run(self) -> None:
-        if self._gauge and not self._begun:
-            self._gauge.begin()
+        if self._disk and not self._begun:
+            self._disk.begin()
         self._begun = True
 
     def sample(self) -> Sample:
@@ -54,17 +54,17 @@ class MacMeter:
             memory_kills=self._memory_kills,
             tasks=sum(threads.values()),
             refused_tasks=self._refused,
-            disk=self._gauge.used if self._gauge else 0,
+            disk=self._disk.used if self._disk else 0,
             written=self._written,
         )
 
     def survey_due(self, *, final: bool) -> bool:
         room = self._limits.disk
-        return bool(self._gauge and room and self._gauge.due(room, final=final))
+        return bool(self._disk and room and self._disk.due(room, final=final))
 
     def survey(self) -> None:
-        if self._gauge:
-            self._gauge.walk(f for each in self._scan() for f in darwin.nameless_files(each.pid))
+        if self._disk:
+            self._disk.walk(f for each in self._scan() for f in darwin.nameless_files(each.pid))
 
     def kill_all(self) -> bool:
         """Send SIGKILL to every process but the guest. False if there was none."""
@@ -81,11 +81,11 @@ class MacMeter:
             return list(self._family.scan().values())
 
     def _cut(
-        self, shares: dict[darwin.Process, int], limit: int | None, spec: list[darwin.Process]
+        self, shares: dict[darwin.Process, int], limit: int | None, victims: list[darwin.Process]
     ) -> int:
-        """Kill from the end of `spec` until the rest are within `limit`, and count the killed."""
+        """Kill from the end of `victims` until the rest are within `limit`, and count them."""
         total, count = sum(shares.values()), 0
-        for each in reversed(spec):
+        for each in reversed(victims):
             if limit is None or total <= limit:
                 break
             _signal(each.pid)
