@@ -56,8 +56,10 @@ def descendants(pid):
 
 
 def is_running(pid):
+    """A process shows as a zombie once its first thread has ended, while others hold its files."""
     with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+        return state != "Z" or len(os.listdir(f"/proc/{pid}/task")) > 1
     return False
 
 
