@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import functools
 import importlib
 import inspect
 import re
@@ -18,17 +19,16 @@ LISTING = Path(__file__).with_name("surface.txt")
 PACKAGE = Path(ringfence.__file__).parent
 
 MODULES = ("ringfence", "ringfence.aio", "ringfence.approval")
-# Imported by name in the manual, or handed to the user by a public call.
-OTHER_NAMES = {
+# Imported by name in the manual.
+OTHER_NAMES = {"ringfence.events": "Request", "ringfence.gate": "Grant beneath mail_to"}
+# Public calls return these. Their members are promised, but not their modules or constructors.
+RETURNED = {
     "ringfence.workspace.refs": "RefChange",
-    "ringfence.events": "Request",
-    "ringfence.gate": "Grant beneath mail_to",
     "ringfence.result": "CellError Denial Usage",
     "ringfence.sandbox.files.api": "AsyncFiles FileInfo Files",
     "ringfence.sandbox.process": "AsyncProcess",
 }
-# Users get these ready-made, so how they are made is no promise.
-HANDED_OUT = {"AsyncFiles", "AsyncProcess", "Files", "Grant", "Process"}
+READY_MADE = {"Grant", "Process", *" ".join(RETURNED.values()).split()}
 PROTOCOLS = {"__init__", "__call__", "__enter__", "__aenter__", "__await__", "__iter__"}
 # Only ringfence's own code reads these, inside a sandbox.
 PRIVATE_VARIABLES = {"RINGFENCE_PACKAGES", "RINGFENCE_TOOLS"}
@@ -65,11 +65,11 @@ def python_class(path, kind):
     fields = getattr(kind, "_fields", ())
     if dataclasses.is_dataclass(kind):
         fields = [each.name for each in dataclasses.fields(kind)]
-    if fields:
+    if fields and kind.__name__ not in READY_MADE:
         yield f"{path}{signature(kind)}"
     for name in dict.fromkeys([*fields, *inspect.get_annotations(kind), *vars(kind)]):
         value = vars(kind).get(name)
-        is_hidden = name == "__init__" and (fields or kind.__name__ in HANDED_OUT)
+        is_hidden = name == "__init__" and (fields or kind.__name__ in READY_MADE)
         if is_hidden or (name.startswith("_") and name not in PROTOCOLS):
             continue
         if isinstance(value, classmethod | staticmethod) or inspect.isfunction(value):
@@ -91,6 +91,10 @@ def library():
         yield from names_in(module)
     for module, names in OTHER_NAMES.items():
         yield from names_in(module, names.split())
+    for module, names in RETURNED.items():
+        for line in names_in(module, names.split()):
+            if not line.endswith(": class"):
+                yield line.removeprefix(f"{module}.")
     for key in ringfence.Result(reason="exited", message="").to_dict():
         yield f"ringfence.Result.to_dict()[{key!r}]"
 
@@ -191,8 +195,24 @@ SECTIONS = {
 }
 
 
+@functools.cache
+def documented_words():
+    top = Path(__file__).parents[2]
+    pages = {top / "README.md", *top.glob("docs/**/*.md")} - {top / "docs/architecture.md"}
+    return {word for page in pages for word in re.findall(r"\w+", page.read_text())}
+
+
+def is_documented(line):
+    """A Python name is a promise only if the user docs show it."""
+    dotted = re.match(r"\w+(?:\.\w+)*\.(\w+)", line)
+    # The docs make that module's docstrings the reference.
+    if not dotted or line.startswith("ringfence.backends.base."):
+        return True
+    return dotted[1] in PROTOCOLS or dotted[1] in documented_words()
+
+
 def current(title):
-    return list(dict.fromkeys(SECTIONS[title]()))
+    return list(dict.fromkeys(filter(is_documented, SECTIONS[title]())))
 
 
 def recorded():

@@ -124,7 +124,7 @@ PINS = Kind("NAME=ADDRESS", _pins, kinds.VARIABLES.show, Variables.__or__)
 SECRETS = Kind("NAME=HOST", _secrets, _show_secrets, Variables.__or__)
 
 
-WALL = "Wall"
+ISOLATION = "Isolation"
 FILES = "Files"
 NETWORK = "Network"
 PER_RUN = "Limits per run"
@@ -160,16 +160,19 @@ class Fields:
     """The attributes of a `Policy`. Each instance holds a parsed value in place of each row."""
 
     isolation: str = _row(
-        WALL,
+        ISOLATION,
         kinds.choice("none", "process", "container", "vm", "wasm"),
         "process",
         "The weakest level of isolation accepted.",
     )
     backend: str = _row(
-        WALL, kinds.NAME, "auto", "The back end; auto takes the first that enforces the policy."
+        ISOLATION,
+        kinds.NAME,
+        "auto",
+        "The back end; auto takes the first that enforces the policy.",
     )
     image: str | None = _row(
-        WALL,
+        ISOLATION,
         kinds.IMAGE,
         None,
         "The root to run in: a registry reference, or the path of an archive or a folder.",

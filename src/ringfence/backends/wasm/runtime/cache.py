@@ -6,12 +6,11 @@ import json
 import os
 import shutil
 import stat
-import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 
 from ringfence.backends.wasm.runtime.terms import BuildError
+from ringfence.platform import files
 
 _SEAL = "seal-1.json"
 _PARTIAL = "partial-"
@@ -28,7 +27,7 @@ class Cache:
         self._open()
         entry = os.path.join(self._folder, key)
         try:
-            if not _is_private(entry):
+            if not files.is_private(entry):
                 return None
             with open(os.path.join(entry, _SEAL), "rb") as file:
                 seal = json.load(file)
@@ -48,7 +47,7 @@ class Cache:
             return found
         entry = os.path.join(self._folder, key)
         try:
-            with _locked(os.path.join(self._folder, "lock")):
+            with files.locked(os.path.join(self._folder, "lock")):
                 if found := self.find(key):
                     return found
                 self.drop(key)
@@ -82,7 +81,7 @@ class Cache:
                 os.makedirs(folder, 0o700, exist_ok=True)
             except OSError as error:
                 raise BuildError(f"can't make {folder} ({error}); set XDG_STATE_HOME") from error
-            if not _is_private(folder):
+            if not files.is_private(folder):
                 raise BuildError(
                     f"{folder} is a link, is another user's or can be written by others, "
                     "so the compiled code in it can't be trusted; remove it"
@@ -102,20 +101,13 @@ class Cache:
                     self.drop(each.name)
 
 
-def _is_ours(found: os.stat_result) -> bool:
-    return sys.platform == "win32" or found.st_uid == os.geteuid()
-
-
-def _is_private(folder: str) -> bool:
-    found = os.lstat(folder)
-    shared = sys.platform != "win32" and found.st_mode & 0o022
-    return stat.S_ISDIR(found.st_mode) and _is_ours(found) and not shared
-
-
 def _files(folder: str, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
     for each in sorted(os.scandir(folder), key=lambda each: each.name):
         found = each.stat(follow_symlinks=False)
-        if not _is_ours(found) or stat.S_IFMT(found.st_mode) not in (stat.S_IFDIR, stat.S_IFREG):
+        if not files.is_ours(found) or stat.S_IFMT(found.st_mode) not in (
+            stat.S_IFDIR,
+            stat.S_IFREG,
+        ):
             raise PermissionError(f"{each.path} is not a plain file of this user's")
         if stat.S_ISDIR(found.st_mode):
             yield from _files(each.path, f"{prefix}{each.name}/")
@@ -141,23 +133,3 @@ def _seal(entry: str, digest: str) -> None:
     with open(fd, "w", encoding="utf-8") as file:
         json.dump({"digest": digest, "stamp": _stamp(entry)}, file)
     os.replace(draft, os.path.join(entry, _SEAL))
-
-
-@contextlib.contextmanager
-def _locked(path: str) -> Iterator[None]:
-    """The system lets go of the lock when its holder dies."""
-    with open(path, "ab") as file:
-        if sys.platform == "win32":
-            import msvcrt
-
-            while True:
-                try:
-                    msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-                    break
-                except PermissionError:  # Its own way of waiting gives up after ten seconds.
-                    time.sleep(0.1)
-        else:
-            import fcntl
-
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield

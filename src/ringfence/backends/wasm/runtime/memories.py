@@ -2,51 +2,18 @@
 
 import ctypes
 import itertools
-import mmap
-import sys
 import threading
 from typing import Any
 
 import wasmtime
 from wasmtime import _ffi as ffi
 
+from ringfence.platform import virtual_memory
+
 _PAGE = 1 << 16
 _current = threading.local()  # A job's memories are made on its own thread.
 _live: dict[int, "Memory"] = {}
 _numbers = itertools.count(1)
-
-if sys.platform == "win32":
-    _system = ctypes.WinDLL("kernel32")
-    _system.VirtualAlloc.restype = ctypes.c_void_p
-    _system.VirtualAlloc.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_uint32] * 2]
-    _system.VirtualFree.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint32]
-    _COMMIT, _RESERVE, _RELEASE, _NO_ACCESS, _READ_WRITE = 0x1000, 0x2000, 0x8000, 1, 4
-
-    def _reserve(size: int) -> int:
-        return _system.VirtualAlloc(None, size, _RESERVE, _NO_ACCESS) or 0
-
-    def _open(start: int, size: int) -> bool:
-        return bool(_system.VirtualAlloc(start, size, _COMMIT, _READ_WRITE))
-
-    def _release(start: int, size: int) -> None:
-        _system.VirtualFree(start, 0, _RELEASE)
-
-else:
-    _system = ctypes.CDLL(None)
-    _RANGE: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
-    _system.mmap.restype = ctypes.c_ssize_t
-    _system.mmap.argtypes = [*_RANGE, *[ctypes.c_int] * 3, ctypes.c_int64]
-    _system.mprotect.argtypes = [*_RANGE, ctypes.c_int]
-    _system.munmap.argtypes = _RANGE
-
-    def _reserve(size: int) -> int:
-        return max(0, int(_system.mmap(None, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, 0)))
-
-    def _open(start: int, size: int) -> bool:
-        return not _system.mprotect(start, size, mmap.PROT_READ | mmap.PROT_WRITE)
-
-    def _release(start: int, size: int) -> None:
-        _system.munmap(start, size)
 
 
 class Budget:
@@ -72,7 +39,7 @@ class Memory:
     def __init__(self, budget: Budget, capacity: int, guard: int) -> None:
         self.budget, self.capacity, self.size = budget, capacity, 0
         self._span = guard + capacity + guard
-        self._start = _reserve(self._span)
+        self._start = virtual_memory.reserve(self._span)
         if not self._start:
             raise MemoryError
         self.base = self._start + guard
@@ -81,7 +48,9 @@ class Memory:
         more = size - self.size
         if more < 0 or size % _PAGE or not self.budget.take(more):
             return False
-        if size > self.capacity or (more and not _open(self.base + self.size, more)):
+        if size > self.capacity or (
+            more and not virtual_memory.commit(self.base + self.size, more)
+        ):
             self.budget.used -= more
             return False
         self.size = size
@@ -92,7 +61,7 @@ class Memory:
 
     def release(self) -> None:
         self.size = 0
-        _release(self._start, self._span)
+        virtual_memory.release(self._start, self._span)
 
 
 def supply(config: wasmtime.Config) -> None:
