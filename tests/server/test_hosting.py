@@ -81,10 +81,12 @@ def test_a_missing_extra_names_the_command_that_installs_it():
 def test_a_template_that_exposes_the_server_is_refused(tmp_path):
     (tmp_path / "keys").write_text("secret")
 
-    def try_out(**fields):
-        return asyncio.run(templates.try_out({"t": template(**fields)}, [f"{tmp_path}/keys"]))
+    def check_templates(**fields):
+        return asyncio.run(
+            templates.check_templates({"t": template(**fields)}, [f"{tmp_path}/keys"])
+        )
 
-    assert try_out(read=[tmp_path], hide=[tmp_path]) == []
+    assert check_templates(read=[tmp_path], hide=[tmp_path]) == []
     for fields, cause in (
         ({"read": [tmp_path]}, "a sandbox could read"),
         (
@@ -96,7 +98,7 @@ def test_a_template_that_exposes_the_server_is_refused(tmp_path):
         ({"at": "0.0.0.0", "port": 443, "allow_hosts": ["example.com"]}, "give --host one"),
     ):
         with pytest.raises(PolicyError, match=cause):
-            try_out(**fields)
+            check_templates(**fields)
 
 
 @pytest.mark.parametrize(("at", "own"), [("0.0.0.0", "10.0.0.5"), ("10.0.0.5",) * 2, ("::1",) * 2])
