@@ -1,8 +1,6 @@
-"""One sandbox's cgroup: its limits and its counters, on v1 and on v2.
+"""One sandbox's cgroup, on v1 or v2: its limits and its counters.
 
-Reading, writing and removing in a cgroup file system, with as few system calls as it takes.
-
-Tells the memory of a cgroup's programs from that of their files.
+Samples are frequent, so the files are read and written with as few system calls as it takes.
 """
 
 from __future__ import annotations
@@ -18,6 +16,15 @@ from ringfence.linux.lease import Lease
 
 _CHUNK = 16384
 _SIGKILL = 9  # Importing `signal` costs more than making a cgroup.
+
+_PERIOD = 100_000  # Microseconds; the kernel's default, so it is never written.
+_LEAST_QUOTA = 1000
+_MOST_PIDS = 4 * 1024 * 1024
+_MOST_BYTES = 2**62  # The kernel would wrap a longer number round.
+_PATIENCE = 2.0
+
+# Below this, telling file cache from the program's own memory isn't worth a read.
+_SMALL = 4 << 20
 
 
 def read(path: str, dir_fd: int | None = None) -> str:
@@ -88,13 +95,6 @@ def clear(folder: str, patience: float) -> None:
         for group in groups:
             remove(group, patience)
         os.rmdir(folder)
-
-
-_PERIOD = 100_000  # Microseconds; the kernel's default, so it is never written.
-_LEAST_QUOTA = 1000
-_MOST_PIDS = 4 * 1024 * 1024
-_MOST_BYTES = 2**62  # The kernel would wrap a longer number round.
-_PATIENCE = 2.0
 
 
 class Cgroup(ABC):
@@ -321,11 +321,12 @@ def _field(text: bytes, key: bytes) -> int:
     return int(rest.partition(b"\n")[0] or 0)
 
 
-# Below this, telling file cache from the program's own memory isn't worth a read.
-_SMALL = 4 << 20
-
-
 class Charge:
+    """Tells the memory of a cgroup's programs from that of their files, which is charged too.
+
+    `tmpfs` is a descriptor of the sandbox's scratch space, if that is in memory.
+    """
+
     def __init__(self, group: Cgroup, limit: int | None, tmpfs: int | None) -> None:
         self._group, self._limit, self._tmpfs = group, limit, tmpfs
         self.in_tmpfs = self.peak_with_files = 0

@@ -1,11 +1,8 @@
-"""What this process can do with cgroups: found once, and cleaned up at exit.
+"""Finds where the calling process may make cgroups: once, with a clean-up at exit.
 
-Where the cgroup hierarchies are mounted, and where in each this process is.
-
-Getting a v2 group that can hand controllers to its children.
-
-Such a group may hold no process itself. So a caller that is alone in its group steps down into
-a leaf, and one that shares a login session's group first asks systemd for a scope of its own.
+On v2, a group that hands controllers to its children may hold no process itself. So a caller
+that is alone in its group steps down into a leaf, and one that shares a login session's group
+first asks systemd for a scope of its own.
 """
 
 from __future__ import annotations
@@ -17,16 +14,37 @@ import itertools
 import os
 
 from ringfence.errors import SandboxError
-from ringfence.linux import cgroup
+from ringfence.linux import cgroup, proc
 from ringfence.linux.cgroup import Cgroup, CgroupV1, CgroupV2
 from ringfence.linux.lease import Lease, abandoned
 
 UNIFIED = ""
 """The name that /proc/self/cgroup gives v2, where a v1 hierarchy has its controllers' names."""
 
+LEAF = "ringfence.caller"
+_WANTED = ("memory", "pids", "cpu")
+_SYSTEMD_PATIENCE = 3.0
+
+CONTROLLERS = ("memory", "pids", "cpuacct", "cpu")
+_SWEEP_PATIENCE = 0.2
+_EXIT_PATIENCE = 1.0
+
+_PARENT = "RINGFENCE_CGROUP_PARENT"
+_FIX_MOUNT = "Mount cgroup2 on /sys/fs/cgroup, writable."
+_FIX_PARENT = f"Set {_PARENT} to a cgroup that this user can write and move processes into."
+_FIX_V1 = f"Run as root, or set {_PARENT} to a cgroup that this user owns in each hierarchy."
+_FIX_V2 = (
+    "Start the program alone in a delegated group: under `systemd-run --user --scope -p "
+    "Delegate=yes`, as a service with Delegate=yes, or in a container whose cgroup is writable."
+)
+_FIX_CONTROLLER = (
+    "Enable it in cgroup.subtree_control of the groups above; with systemd, set "
+    '"Delegate=cpu memory pids" on the service, or on user@.service for login sessions.'
+)
+
 
 class Hierarchy:
-    """A mount at `point` of the part of a hierarchy below `root`. We are in the group `own`."""
+    """A mount at `point` of the part of a hierarchy below `root`. The caller is in `own`."""
 
     def __init__(self, point: str, root: str, own: str) -> None:
         self.point = point
@@ -59,33 +77,19 @@ def parse(mountinfo: str, membership: str) -> dict[str, Hierarchy]:
         _, names, group = line.split(":", 2)
         own.update(dict.fromkeys(names.split(","), group))
     found = {}
-    for line in mountinfo.splitlines():
-        mount, _, source = line.partition(" - ")
-        if not source.startswith(("cgroup ", "cgroup2 ")):
-            continue
-        root, point = map(_unescape, mount.split(" ")[3:5])
-        options = source.rpartition(" ")[2].split(",")
-        for name in [UNIFIED] if source.startswith("cgroup2") else options:
-            if name in own and name not in found and relative(own[name], root) is not None:
-                found[name] = Hierarchy(point, root, own[name])
+    lines = os.fsencode(mountinfo).split(b"\n")
+    for mount in (proc.MountInfo(line) for line in lines if b" - cgroup" in line):
+        for name in [UNIFIED] if mount.filesystem == "cgroup2" else mount.super_options:
+            if name in own and name not in found and relative(own[name], mount.root) is not None:
+                found[name] = Hierarchy(mount.point, mount.root, own[name])
     return found
 
 
 def hierarchies() -> dict[str, Hierarchy]:
     try:
-        return parse(cgroup.read("/proc/self/mountinfo"), cgroup.read("/proc/self/cgroup"))
+        return parse(os.fsdecode(proc.mountinfo()), cgroup.read("/proc/self/cgroup"))
     except FileNotFoundError:
         return {}
-
-
-def _unescape(field: str) -> str:
-    first, *rest = field.split("\\")
-    return first + "".join(chr(int(part[:3], 8)) + part[3:] for part in rest)
-
-
-LEAF = "ringfence.caller"
-_WANTED = ("memory", "pids", "cpu")
-_SYSTEMD_PATIENCE = 3.0
 
 
 def settle(own: str) -> str:
@@ -99,7 +103,7 @@ def settle(own: str) -> str:
 
 
 def enable(folder: str) -> set[str]:
-    """Hand down the controllers that we use, as far as allowed; return those handed down."""
+    """Enable the wanted controllers for a group's children, if allowed. Returns those enabled."""
     control = f"{folder}/cgroup.subtree_control"
     missing = _offered(folder) - set(cgroup.read(control).split())
     # With members, the kernel would accept pids and cpu, and then let nobody into the children.
@@ -133,10 +137,9 @@ def _is_stranger(pid: int) -> bool:
     """Whether a live process is neither this one nor a descendant of it."""
     ancestor = pid
     while ancestor and ancestor != os.getpid():
-        try:
-            ancestor = int(cgroup.read(f"/proc/{ancestor}/stat").rpartition(")")[2].split()[1])
-        except OSError:
+        if not (status := proc.stat(ancestor)):
             return not _has_ended(pid)
+        ancestor = status.parent
     return not ancestor
 
 
@@ -221,24 +224,6 @@ def _ask_for_scope(own: str) -> str | None:
     return None
 
 
-CONTROLLERS = ("memory", "pids", "cpuacct", "cpu")
-_SWEEP_PATIENCE = 0.2
-_EXIT_PATIENCE = 1.0
-
-_PARENT = "RINGFENCE_CGROUP_PARENT"
-_FIX_MOUNT = "Mount cgroup2 on /sys/fs/cgroup, writable."
-_FIX_PARENT = f"Set {_PARENT} to a cgroup that this user can write and move processes into."
-_FIX_V1 = f"Run as root, or set {_PARENT} to a cgroup that this user owns in each hierarchy."
-_FIX_V2 = (
-    "Start the program alone in a delegated group: under `systemd-run --user --scope -p "
-    "Delegate=yes`, as a service with Delegate=yes, or in a container whose cgroup is writable."
-)
-_FIX_CONTROLLER = (
-    "Enable it in cgroup.subtree_control of the groups above; with systemd, set "
-    '"Delegate=cpu memory pids" on the service, or on user@.service for login sessions.'
-)
-
-
 class Cgroups:
     """This process's place to make cgroups. `problem` and `fix` are empty if nothing is missing."""
 
@@ -318,7 +303,7 @@ def _named_parents(named: str, used: dict[str, Hierarchy]) -> dict[str, str]:
 
 def _own_folder(hierarchy: Hierarchy) -> str:
     folder = hierarchy.folder(hierarchy.own)
-    assert folder is not None  # `layout` keeps only the mounts that show it.
+    assert folder is not None  # `parse` keeps only the mounts that show it.
     return folder
 
 

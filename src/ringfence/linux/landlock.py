@@ -1,4 +1,4 @@
-"""Landlock: path rules that need no mount, and hold even if one is wrong."""
+"""Landlock: the kernel's path rules, which need no mount and so hold even if a mount is wrong."""
 
 from __future__ import annotations
 
@@ -36,7 +36,10 @@ class Ruleset:
     def __init__(
         self, version: int, *, scoped: bool, tcp: bool = True, handled: int | None = None
     ) -> None:
-        """Refuses all that this ABI can, but for `tcp` and, unless `scoped`, other processes."""
+        """A ruleset that refuses all that this ABI can, until `allow` adds rules.
+
+        `tcp` leaves TCP alone. `scoped` also cuts off other processes' signals and sockets.
+        """
         known = (1 << 14) - 1 | _TRUNCATE * (version >= 3)
         known |= CONNECT * (scoped and version >= FIRST_WITH_CONNECT)
         self._handled = known if handled is None else handled
@@ -51,7 +54,7 @@ class Ruleset:
             check(libc.syscall(_ADD_RULE, self.fd, 1, rule, 0), "Landlock rule")
 
     def enter(self, rules: Iterable[tuple[str, int]] = ()) -> None:
-        """From now on, allow only what was added and `rules`: paths, and the access beneath."""
+        """Restrict this process to what was added and `rules`: paths, and the access beneath."""
         for path, access in rules:
             fd = os.open(path, os.O_PATH)
             self.allow(fd, access, stat.S_ISDIR(os.fstat(fd).st_mode))

@@ -1,4 +1,4 @@
-"""Folders that say whether their owner still lives, so that the next start can sweep them.
+"""Folders that show whether their owner still lives, so that a later start can remove them.
 
 The owner holds a `flock` on the folder. Unlike a pid in the name, that is right across pid
 namespaces and pid reuse, and it needs no file inside, which a cgroup can't have.
@@ -12,9 +12,10 @@ import stat
 import time
 from collections.abc import Iterator
 
+from ringfence import safefs
+
 _PREFIX = "ringfence-"
 _RANDOM_BYTES = 6
-_OPEN = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
 # A folder is born sticky and loses the bit once it is locked. One that is still sticky after
 # this many seconds lost its maker between the two steps.
 _BIRTH_TIME = 60
@@ -34,7 +35,7 @@ class Lease:
         os.mkdir(self.path, stat.S_ISVTX | 0o700)
         try:
             with _guard:
-                self.fd = os.open(self.path, _OPEN)
+                self.fd = safefs.open_folder(self.path)
                 _held.add(self)
             fcntl.flock(self.fd, fcntl.LOCK_EX)
             os.fchmod(self.fd, 0o700)
@@ -74,7 +75,7 @@ def abandoned(parent: str) -> Iterator[str]:
     for name in filter(_is_lease, names):
         path = os.path.join(parent, name)
         try:
-            fd = os.open(path, _OPEN)
+            fd = safefs.open_folder(path)
         except OSError:
             continue
         try:

@@ -1,4 +1,8 @@
-"""Sets up a new network namespace so that whatever leaves it arrives at sockets of ours."""
+"""Opens the sockets that catch all traffic leaving a sandbox's network namespace.
+
+This runs inside the namespace. The descriptors go to the host, whose resolver and proxy use
+them.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,8 @@ import fcntl
 import os
 import struct
 
-RESOLVER = "127.0.0.53"
+from ringfence.linux import RESOLVER as RESOLVER
+
 FIRST_FREE_PORT = 1024
 _BACKLOG = 256
 _SIOCSIFFLAGS = 0x8914
@@ -24,7 +29,7 @@ def open_all(mode: str, ports: list[int], local_ports: list[int]) -> list[int]:
 
 
 def open_unprivileged(ports: list[int], local_ports: list[int]) -> list[int]:
-    """The same in another's namespace. No look-up arrives, and only localhost has listeners."""
+    """As `open_all`, with no capability. No look-up arrives, and only localhost has listeners."""
     resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
     resolver.bind((RESOLVER, 0))
     free = [port for port in (*ports, *local_ports) if port >= FIRST_FREE_PORT]
@@ -32,7 +37,7 @@ def open_unprivileged(ports: list[int], local_ports: list[int]) -> list[int]:
 
 
 def open_emulated(mode: str, ports: list[int], local_ports: list[int]) -> list[int]:
-    """The same on gVisor, whose loopback is up and answers for all of its subnets."""
+    """As `open_all`, on gVisor, whose loopback is up and answers for all of its subnets."""
     resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
     resolver.bind((RESOLVER, 53))
     if mode != "proxy":
@@ -43,7 +48,7 @@ def open_emulated(mode: str, ports: list[int], local_ports: list[int]) -> list[i
 
 
 def open_unrouted(ports: list[int], local_ports: list[int]) -> list[int]:
-    """The same in another's namespace where any port is free. Only 127.0.0.0/8 leads to them."""
+    """As `open_all`, where any port is free but no route can be added. Only loopback works."""
     resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
     resolver.bind((RESOLVER, 53))
     everywhere = [(socket.AF_INET, "0.0.0.0", port) for port in ports]

@@ -1,6 +1,7 @@
-"""Reads and writes the memory of a descendant.
+"""Reads and writes the memory of a descendant, for the seccomp supervisor and observer.
 
-Docker's profile before version 23 refuses the quick calls for that, so /proc stands in there.
+It uses process_vm_readv and process_vm_writev. Docker's seccomp profile before version 23
+refuses those, and there /proc/PID/mem is used.
 """
 
 from __future__ import annotations

@@ -1,10 +1,11 @@
-"""Applies a list of mounts.
+"""Applies a list of mounts, to build a sandbox's root. It runs in the sandbox's first process.
 
-A root is made in two stages. The template holds all that sandboxes with one plan have in common,
-read-only; it is built once. Each sandbox copies it and adds the `fresh` mounts.
+A root is made in two steps. The *template* is a mount namespace with all that sandboxes of one
+plan have in common. It is read-only, and built once. Each sandbox copies it and adds the `fresh`
+mounts, whose sources wait in the template's folder `STAGE`.
 
-With an image, a sandbox's root is an overlay of the template on the image. The template's folders
-come first, so no link of the image's is ever in the way of a mount.
+With an image, a sandbox's root is an overlay of the template on the image. The template's
+folders come first, so no link of the image's is ever in the way of a mount.
 """
 
 from __future__ import annotations
@@ -75,7 +76,7 @@ class Builder:
         self._stage_path = STAGE
         self._gives_folders = False  # to the user, who may then write to them
         self._shared: dict[str, int] = {}
-        self._unsealed: list[int] = []
+        self._to_restrict: list[int] = []
         self._covers: list[str] = []
         self._idmaps: dict[tuple[int, int], int] = {}
 
@@ -109,7 +110,7 @@ class Builder:
         if self._user and not self._gives_folders:
             # As for an ordinary caller. Root shows as `nobody` inside, which programs distrust.
             os.chown(".", *self._user)
-        self._seal()
+        self._make_read_only()
         calls.restrict_tree(self._root, ATTR_RDONLY, deep=False)
         calls.pivot_here()
 
@@ -149,7 +150,7 @@ class Builder:
         self._gives_folders = True
         for step in plan:
             self._apply(step)
-        self._seal()
+        self._make_read_only()
 
     def open_scratch(self, name: str) -> int:
         """A writable view of a scratch folder, from which `..` leads nowhere."""
@@ -266,7 +267,7 @@ class Builder:
         self._attach_own(tree, step)
 
     def _add_stand_ins(self, overlay: Mount) -> None:
-        """A layer in the stage. Unlike a mount over a file, it lets git rename another there."""
+        """Make an overlay layer of the stand-ins. Unlike a mount, it lets git rename over them."""
         top, owner = f"{STAGE[1:]}/{overlay.name}.shown", self._user or (-1, -1)
         for path, data, mode, mtime_ns in overlay.stand_ins:
             if mode == WHITEOUT:
@@ -288,7 +289,7 @@ class Builder:
             os.chmod(f"{top}/{path}", stat.S_IMODE(like.st_mode), dir_fd=self._root)
 
     def _add_whiteouts(self, overlay: Mount, plan: Sequence[Mount]) -> None:
-        """A layer in the stage that hides by name, and so costs each sandbox no mount."""
+        """Make an overlay layer that hides files by name, and so costs each sandbox no mount."""
         top = f"{STAGE[1:]}/{overlay.name}.whiteouts"
         os.close(self._folders(top))
         for step in plan:
@@ -321,7 +322,7 @@ class Builder:
         return calls.clone_tree(self.scratch, f"{name}.merged")
 
     def _enter_image(self, step: Mount) -> None:
-        """The template moves to the stage's place, and so is covered in the end as that is."""
+        """Switch to an image's root. The template moves to `STAGE`, which is covered in the end."""
         if (tree := self._shared.get(step.target)) is None:
             self._make_layers(step)
             tree = self._merge(step, f"/:{STAGE}/{step.name}")
@@ -331,7 +332,7 @@ class Builder:
         calls.pivot_root(place)
         self._template, self._root, self._stage_path = self._root, tree, STAGE + STAGE
         if not step.writable:
-            self._unsealed.append(tree)
+            self._to_restrict.append(tree)
 
     def _workdir(self, step: Mount) -> None:
         folder = self._point(step)
@@ -356,7 +357,7 @@ class Builder:
         os.fchdir(point)
         calls.mount("tmpfs", ".", _SAFE, "mode=755,size=64k")
         os.close(point)
-        self._unsealed.append(self._point(step))
+        self._to_restrict.append(self._point(step))
 
     def _pin(self, step: Mount) -> None:
         point = self._point(step)
@@ -376,7 +377,7 @@ class Builder:
         if step.noexec:
             calls.restrict_tree(tree, ATTR_NOEXEC)
         if not step.writable:
-            self._unsealed.append(os.dup(tree))
+            self._to_restrict.append(os.dup(tree))
         self._attach(tree, step)
 
     def _attach(self, tree: int, step: Mount) -> None:
@@ -385,10 +386,10 @@ class Builder:
         os.close(point)
         os.close(tree)
 
-    def _seal(self) -> None:
-        """These become read-only last, since mount points are made in them."""
-        while self._unsealed:
-            calls.restrict_tree(self._unsealed.pop(), ATTR_RDONLY, deep=False)
+    def _make_read_only(self) -> None:
+        """Some mounts become read-only last, since mount points are made in them."""
+        while self._to_restrict:
+            calls.restrict_tree(self._to_restrict.pop(), ATTR_RDONLY, deep=False)
 
     def _point(self, step: Mount) -> int:
         """Open the mount point of `step`, making it if that is allowed."""
@@ -430,7 +431,7 @@ class Builder:
 
 
 def _room_for(step: Mount) -> int:
-    """What the template takes for the step's own files, in whole pages of any size."""
+    """The space that the step's own files take in the template, in whole pages of any size."""
     sizes = [len(os.fsencode(step.source))] * (step.kind == "cover")
     return sum(size + (64 << 10) for size in (*sizes, *(len(row[1]) for row in step.stand_ins)))
 

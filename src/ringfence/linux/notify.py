@@ -8,7 +8,7 @@ import os
 import struct
 from fcntl import ioctl
 
-from ringfence.linux import privilege
+from ringfence.linux import passing, privilege
 
 CONTINUE = -(1 << 20)
 """The answer that lets the kernel make the call, with whatever its arguments have become."""
@@ -26,17 +26,17 @@ _pack_answer = struct.Struct("QqiI").pack
 
 
 def mailbox() -> tuple[int, int]:
-    """The ends by which listeners are collected and sent."""
+    """A socket pair for seccomp listeners: the guest's end to collect, and the jobs' to send."""
     inbox, outbox = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_DGRAM)
     return inbox.detach(), outbox.detach()
 
 
 def enrol(program: bytes, outbox: int, label: bytes = b"l") -> None:
-    """Install a filter, send its listener away, and close `outbox`."""
+    """In a job: install a filter, send its listener to the guest, and close `outbox`."""
     sender = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM, 0, outbox)
     listener = privilege.filter_calls_with_listener(program)
-    rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", listener))
-    sender.sendmsg([label], [rights], ENROLLING)
+    # Not `send_fds`: the filter lets a sendmsg through only with exactly these flags.
+    sender.sendmsg([label], passing.rights([listener]), ENROLLING)
     sender.close()
     os.close(listener)
 
@@ -44,12 +44,11 @@ def enrol(program: bytes, outbox: int, label: bytes = b"l") -> None:
 def collect(inbox: int) -> tuple[bytes, list[int]]:
     receiver = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM, 0, inbox)
     try:
-        label, extras = receiver.recvmsg(1, _socket.CMSG_SPACE(4))[:2]
+        label, listeners, _ = passing.receive_fds(receiver, 1, 1)
     finally:
         receiver.detach()
-    listeners = [struct.unpack("i", data)[0] for *_, data in extras if data]
     for listener in listeners:
-        # From Linux 6.6 the two sides can take turns on one CPU, which is several times quicker.
+        # From Linux 6.6 the two sides can alternate on one CPU, which is several times quicker.
         with contextlib.suppress(OSError):
             ioctl(listener, _SET_FLAGS, _SAME_CPU)
     return label, listeners

@@ -1,10 +1,6 @@
-"""Watches a sandbox's processes from outside, through a descriptor of the /proc that it sees.
+"""Measures a sandbox's processes from outside, through a descriptor of the /proc that it sees.
 
-Tells whether any process of a sandbox has run, for a hundredth of the cost of a sample.
-
-Processes that haven't run can't have forked, so their own clocks are all there is to read.
-
-What a cgroup would count and enforce, worked out from /proc.
+Where there is no cgroup, `ProcessUsage` counts and enforces what one would.
 """
 
 from __future__ import annotations
@@ -18,50 +14,52 @@ from collections.abc import Iterator
 from time import clock_gettime_ns
 from typing import NamedTuple
 
-from ringfence.linux import calls
+from ringfence.linux import calls, proc
 
-_TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+
+_SCHEDULER_CLOCK = 2  # the kind that `clock_getcpuclockid` gives
+
+_SLOW_SCAN_EVERY = 0.1
 
 
 class Process(NamedTuple):
-    pid: str
+    pid: str  # its folder in /proc: "12", or "12/task/13" if its first thread has ended
     threads: int
     resident: int  # bytes, with all that it shares
 
 
 class ProcessTable:
-    """Every process but the guest, which is ours: all in `proc` for pid 1, else its descendants."""
+    """Every process but the guest: all in `procfs` if the guest is pid 1, else its descendants."""
 
-    def __init__(self, proc: int, guest_pid: int = 1) -> None:
-        self._proc = proc
-        self._guest = str(guest_pid)
+    def __init__(self, procfs: int, guest_pid: int = 1) -> None:
+        self._proc = procfs
+        self._guest = guest_pid
 
     def scan(self) -> tuple[list[Process], float, float]:
         """The processes; their CPU seconds, with those of the reaped; and the kernel's part."""
         found, user, kernel = [], 0, 0
         for pid in self._pids():
-            fields = self._read(f"{pid}/stat").rpartition(b")")[2].split()
-            if not fields:
+            if not (stat := proc.stat(pid, self._proc)):
                 continue
-            user, kernel = user + int(fields[13]), kernel + int(fields[14])
+            ticks = stat.reaped_ticks
+            user, kernel = user + ticks[0], kernel + ticks[1]
             if pid != self._guest:
-                user, kernel = user + int(fields[11]), kernel + int(fields[12])
-                threads, resident = int(fields[17]), int(fields[21]) * _PAGE
-                if fields[0] == b"Z" and threads > 1:
-                    pid = self._living_thread(pid)
-                    resident = _kilobytes(self._read(f"{pid}/status"), b"VmRSS:")
-                found.append(Process(pid, threads, resident))
-        return found, (user + kernel) / _TICKS, kernel / _TICKS
+                ticks = stat.own_ticks
+                user, kernel = user + ticks[0], kernel + ticks[1]
+                folder, resident = str(pid), stat.resident_pages * _PAGE
+                if stat.is_zombie and stat.is_running:
+                    folder = self._living_thread(pid)
+                    resident = _kilobytes(self._read(f"{folder}/status"), b"VmRSS")
+                found.append(Process(folder, stat.threads, resident))
+        return found, proc.seconds(user + kernel), proc.seconds(kernel)
 
     def memory(self, process: Process) -> int:
-        """Its share of the memory that no file backs, so that shared pages count once."""
+        """A process's share of the memory that no file backs, so that shared pages count once."""
         if text := self._read(f"{process.pid}/smaps_rollup"):
-            return _kilobytes(text, b"Pss_Anon:", b"Pss_Shmem:", b"SwapPss:")
-        # A process can close that file to us, and is then charged for all that it maps.
-        return _kilobytes(
-            self._read(f"{process.pid}/status"), b"RssAnon:", b"RssShmem:", b"VmSwap:"
-        )
+            return _kilobytes(text, b"Pss_Anon", b"Pss_Shmem", b"SwapPss")
+        # A process can make that file unreadable, and is then charged for all that it maps.
+        return _kilobytes(self._read(f"{process.pid}/status"), b"RssAnon", b"RssShmem", b"VmSwap")
 
     def nameless_files(self) -> Iterator[os.stat_result]:
         """Files that are held but in no folder: deleted ones, memfds and shared memory.
@@ -79,16 +77,18 @@ class ProcessTable:
                     seen.add((found.st_dev, found.st_ino))
                     yield found
 
-    def _held_files(self, pid: str) -> list[str]:
+    def _held_files(self, pid: int) -> list[str]:
         folders = (f"{pid}/fd", f"{pid}/map_files") if os.geteuid() == 0 else (f"{pid}/fd",)
-        return [f"{folder}/{name}" for folder in folders for name in self._list(folder)]
+        return [
+            f"{folder}/{name}" for folder in folders for name in proc.listdir(folder, self._proc)
+        ]
 
     def written(self) -> int:
         """Bytes sent to disk by the processes that exist, and the children they waited for."""
         total = 0
         for pid in self._pids():
             text = self._read(f"{pid}/io") if pid != self._guest else b""
-            total += int(text.partition(b"\nwrite_bytes:")[2].partition(b"\n")[0] or 0)
+            total += int(proc.field(text, b"write_bytes") or 0)
         return total
 
     def kill(self, process: Process) -> None:
@@ -99,56 +99,33 @@ class ProcessTable:
             finally:
                 os.close(fd)
 
-    def _living_thread(self, pid: str) -> str:
-        others = [thread for thread in self._list(f"{pid}/task") if thread != pid]
-        return f"{pid}/task/{others[0]}" if others else pid
+    def _living_thread(self, pid: int) -> str:
+        others = [thread for thread in proc.threads(pid, self._proc) if thread != pid]
+        return f"{pid}/task/{others[0]}" if others else str(pid)
 
-    def _pids(self) -> list[str]:
-        if self._guest == "1":
-            return [name for name in self._list(".") if name.isdigit()]
+    def _pids(self) -> list[int]:
+        if self._guest == 1:
+            return proc.pids(self._proc)
         found = [self._guest]
         for pid in found:
-            for thread in self._list(f"{pid}/task"):
-                found += self._read(f"{pid}/task/{thread}/children").decode().split()
-        return list(dict.fromkeys(found))  # An orphan may move while we look.
-
-    def _list(self, folder: str) -> list[str]:
-        try:
-            fd = os.open(folder, os.O_RDONLY, dir_fd=self._proc)
-        except (FileNotFoundError, PermissionError, ProcessLookupError):
-            return []
-        try:
-            return os.listdir(fd)
-        except OSError:
-            return []
-        finally:
-            os.close(fd)
+            found += proc.children(pid, self._proc)
+        return list(dict.fromkeys(found))  # An orphan may move to another parent during the scan.
 
     def _read(self, name: str) -> bytes:
-        try:
-            fd = os.open(name, os.O_RDONLY, dir_fd=self._proc)
-        except (FileNotFoundError, PermissionError, ProcessLookupError):
-            return b""
-        try:
-            text = part = os.read(fd, 4096)
-            while len(part) > 4000:
-                text += (part := os.read(fd, 4096))
-            return text
-        except OSError:
-            return b""
-        finally:
-            os.close(fd)
+        return proc.read(name, self._proc)
 
 
 def _kilobytes(text: bytes, *keys: bytes) -> int:
-    values = (text.partition(b"\n" + key)[2].split(None, 1) for key in keys)
-    return sum(int(value[0]) for value in values if value) * 1024
-
-
-_SCHEDULER_CLOCK = 2  # the kind that `clock_getcpuclockid` gives
+    return sum(int(proc.field(text, key) or 0) for key in keys) * 1024
 
 
 class ActivityCheck:
+    """Tells whether any of some processes has run, for a hundredth of the cost of a scan.
+
+    Processes that haven't run can't have forked, so their own CPU clocks are all there is to
+    read.
+    """
+
     def __init__(self, pids: list[int]) -> None:
         self._clocks = [~pid << 3 | _SCHEDULER_CLOCK for pid in pids]
         self._times = [*map(clock_gettime_ns, self._clocks)]
@@ -161,28 +138,26 @@ class ActivityCheck:
 
 
 def take(guest: int, tasks: int) -> ActivityCheck | None:
-    """Of the process behind the pidfd `guest`, and its descendants, which have `tasks` threads.
+    """A check on the process behind the pidfd `guest` and its descendants, with `tasks` threads.
 
     None if they are changing, or if this /proc doesn't show them all.
     """
     try:
-        proc = os.open("/proc", os.O_RDONLY)
+        procfs = os.open("/proc", os.O_RDONLY)
         try:
-            return _take(proc, guest, tasks)
+            return _take(procfs, guest, tasks)
         finally:
-            os.close(proc)
+            os.close(procfs)
     except (OSError, ValueError):
         return None
 
 
-def _take(proc: int, guest: int, tasks: int) -> ActivityCheck | None:
-    if os.readlink("self", dir_fd=proc) != str(os.getpid()):
-        return None  # Its numbers are another namespace's.
-    with open(f"/proc/self/fdinfo/{guest}", "rb") as file:
-        pid = int(file.read().partition(b"\nPid:")[2].partition(b"\n")[0])
-    if pid <= 1:
+def _take(procfs: int, guest: int, tasks: int) -> ActivityCheck | None:
+    if os.readlink("self", dir_fd=procfs) != str(os.getpid()):
+        return None  # This /proc belongs to another pid namespace.
+    if (pid := int(proc.field(proc.read(f"self/fdinfo/{guest}", procfs), b"Pid"))) <= 1:
         return None
-    table = ProcessTable(proc, pid)
+    table = ProcessTable(procfs, pid)
     found = table.scan()[0]
     activity_check = ActivityCheck(
         [pid, *(int(process.pid.partition("/")[0]) for process in found)]
@@ -192,10 +167,9 @@ def _take(proc: int, guest: int, tasks: int) -> ActivityCheck | None:
     return activity_check if is_whole else None
 
 
-_SLOW_SCAN_EVERY = 0.1
-
-
 class ProcessUsage:
+    """The CPU time and memory of a sandbox that has no cgroup, over repeated scans."""
+
     def __init__(self, table: ProcessTable) -> None:
         self._table = table
         self.cpu_time = self.kernel_time = 0.0
@@ -213,7 +187,7 @@ class ProcessUsage:
         return processes
 
     def police_memory(self, processes: list[Process], limit: int | None) -> int:
-        """Do what the kernel does in a cgroup: while there is too much, kill the largest."""
+        """As a cgroup does, kill the largest process while over `limit`. Returns the total."""
         if (now := time.monotonic()) >= self._next_slow_scan and processes:
             files = self._table.nameless_files()
             self._nameless = sum(f.st_blocks * 512 for f in files if f.st_dev == _memfd_device())

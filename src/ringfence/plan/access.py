@@ -1,27 +1,24 @@
 """Which of the host's paths a policy opens and hides, for any back end. Links are resolved here."""
 
+from __future__ import annotations
+
 import contextlib
 import os
-import sys
 import time
 from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ringfence import state
 from ringfence.credential_names import IN_HOME, is_credential
 from ringfence.errors import PolicyError
-from ringfence.git.shown import INDEX, ShownFile
-from ringfence.guest.files import globs
 from ringfence.paths import nearest, within
-from ringfence.plan import protected
-from ringfence.plan.system import tools_own
+from ringfence.plan.system import OWN_FOLDERS, tools_own
 from ringfence.policy import Policy, source_file
 
-MAX_HIDDEN = 4096
-MAX_SEARCHED = 2_000_000
+if TYPE_CHECKING:
+    from ringfence.git.shown import ShownFile
+
 _MAX_LINKS = 40
-# The sandbox has its own of these.
-_OWN = ("/proc", "/dev", "/.ringfence")
 # Not among the hidden dot entries, if the home folder is itself the workspace.
 _OF_CHECKOUT = (".git", ".gitignore", ".gitattributes", ".gitmodules")
 
@@ -32,6 +29,8 @@ class Grant(NamedTuple):
 
 
 class Access(NamedTuple):
+    """The host's real paths as a policy treats them. Every back end plans from this."""
+
     workspace: str | None
     grants: list[Grant]
     links: dict[str, str]  # those on the way from the paths as written to the real ones
@@ -51,18 +50,22 @@ class Access(NamedTuple):
 
     def with_tokens(self) -> list[str]:
         """Git's files that hold a credential, and are in no overlay."""
+        from ringfence.git.shown import INDEX
+
         modes = dict[str, str](self.grants)
         paths = (file.path for file in self.git_files if file.kind != INDEX)
         return [path for path in paths if modes.get(nearest(path, modes)) != "overlay"]
 
     def is_new_credential(self, path: str) -> bool:
-        """Whether the real `path` is named like one of the project's, and isn't to be shown."""
+        """Whether the real `path` is named like a credential of the project's that isn't shown."""
         if not (root := self.repository or self.workspace) or not path.startswith(f"{root}/"):
             return False
         return is_credential(path[len(root) + 1 :]) and path not in self.shown_credentials
 
     def protects(self, path: str) -> bool:
         """Whether the workspace's relative `path` is hidden, or the host may later execute it."""
+        from ringfence.plan import protected
+
         whole = f"{self.workspace}/{path}"
         if whole.startswith(hidden := tuple(self.hidden)) and nearest(whole, hidden):
             return True
@@ -149,11 +152,13 @@ def resolve_access(policy: Policy) -> Access:
         return access
     from ringfence.plan import gitview
 
-    return access._replace(git_files=gitview.find(access, since))
+    project = [*filter(None, (workspace, top))]
+    git_files = gitview.find(modes, {*hidden, *withheld}, project, access.git_folder, since)
+    return access._replace(git_files=git_files)
 
 
 def _named_paths(policy: Policy) -> tuple[list[str], dict[str, str], dict[str, str]]:
-    """Their real paths, with the workspace's last; the mode of each grant; the links on the way."""
+    """The named paths' real ones, workspace last; each grant's mode; and the links on the way."""
     wanted = [("read", path, "read") for path in policy.read]
     wanted += [("write", path, "write") for path in policy.write]
     if policy.workspace:
@@ -178,6 +183,8 @@ def _named_paths(policy: Policy) -> tuple[list[str], dict[str, str], dict[str, s
 
 def _repository(policy: Policy, workspace: str, home: str) -> tuple[str | None, str | None]:
     """The checkout's top and its git folder, each only if it is to be opened with `workspace`."""
+    from ringfence.plan import protected
+
     whole = policy.whole_repository
     found = protected.around(workspace, home) if whole else protected.at(workspace)
     if not found or within(found.git_folder, workspace):
@@ -232,7 +239,7 @@ def _in_tools(policy: Policy, modes: dict[str, str], withheld: list[str]) -> lis
 
 
 def _not_yet_covered(withheld: set[str], modes: dict[str, str]) -> list[str]:
-    """Those that no other one covers, unless a grant in between opens them again."""
+    """The withheld paths that no other one covers, unless a grant in between opens them again."""
     bounds = {*withheld, *modes}
     return sorted(p for p in withheld if nearest(os.path.dirname(p), bounds) not in withheld)
 
@@ -245,6 +252,7 @@ def _protected(
     roots = [path for path, mode in modes.items() if mode != "read" and os.path.isdir(path)]
     if not roots or policy.read_only:
         return [], [], []
+    from ringfence.plan import protected
 
     def mode_around(path: str) -> str:
         while (path := os.path.dirname(path)) != "/" and path not in modes:
@@ -282,7 +290,7 @@ def _links_in(folder: str) -> list[str]:
 def _check(field: str, path: str, real: str, links: Iterable[str], changeable: list[str]) -> None:
     if not os.path.exists(real):
         raise PolicyError(f"{field}: {path!r} does not exist; create it, or remove it from {field}")
-    if any(within(real, own) for own in _OWN) and not within(real, "/dev/shm"):
+    if any(within(real, own) for own in OWN_FOLDERS) and not within(real, "/dev/shm"):
         raise PolicyError(f"{field}: a sandbox has its own {real}; name devices in `devices`")
     if field == "workspace" and real == "/":
         raise PolicyError('workspace: "/" can\'t be a workspace; use read=["/"] or write=["/"]')
@@ -303,14 +311,14 @@ def _holds_compiled_code(real: str) -> bool:
 
 
 def _spread(path: str, links: dict[str, str]) -> Iterator[str]:
-    """The root is opened entry by entry, since the sandbox has entries of its own there."""
+    """The paths to grant for `path`. "/" is granted by entry, as the sandbox has its own there."""
     if path != "/":
         yield path
         return
     for entry in os.scandir("/"):
         if entry.is_symlink():
             links[entry.path] = os.readlink(entry.path)
-        elif entry.path not in _OWN:
+        elif entry.path not in OWN_FOLDERS:
             yield entry.path
 
 
@@ -334,75 +342,11 @@ def _withheld(policy: Policy, named: Collection[str]) -> list[str]:
 
 def match_hidden(policy: Policy, workspace: str | None, checkout: str | None = None) -> set[str]:
     """The real paths that `hide` matches. `checkout` is opened too, above the workspace."""
-    found: set[str] = set()
-    budget, since = iter(range(MAX_SEARCHED)), time.time_ns()
-    for pattern in policy.hide:
-        is_name = _is_bare(pattern) and not globs.has_wildcard(pattern)
-        for top, each in _searches(policy, pattern, workspace, checkout):
-            try:
-                if is_name and each != pattern and top in (workspace, checkout):
-                    paths = _named(top, pattern, since, budget)
-                else:
-                    # Hiding a folder hides all that is in it, now and later.
-                    paths = _matches(top, each.removesuffix("/**"), budget)
-                # A name such as "logs" isn't meant for git's own files.
-                paths = (p for p in paths if not (is_name and "/.git/" in p.removeprefix(top)))
-                matches = set(map(os.path.realpath, filter(os.path.exists, paths)))
-            except OSError:
-                raise PolicyError(
-                    f"hide: {pattern!r} searches more than {MAX_SEARCHED} files; narrow it, or "
-                    "give an absolute path"
-                ) from None
-            if workspace and top == checkout:
-                matches = {path for path in matches if not within(workspace, path)}
-            found |= matches
-        if len(found) > MAX_HIDDEN:
-            raise PolicyError(f"hide: more than {MAX_HIDDEN} paths match; hide their folders")
-    return found
+    if not policy.hide:
+        return set()
+    from ringfence.plan import hide_patterns
 
-
-def _is_bare(pattern: str) -> bool:
-    return "/" not in pattern and pattern not in (".", "..")
-
-
-def _searches(
-    policy: Policy, pattern: str, workspace: str | None, checkout: str | None
-) -> list[tuple[str, str]]:
-    """The folders in which an entry of `hide` holds, each with the glob to match there."""
-    if os.path.isabs(pattern):
-        return [("/", pattern)]
-    tops = [*filter(None, (workspace, checkout))] or [*policy.write, *policy.read]
-    if not (_is_bare(pattern) or globs.has_wildcard(pattern)):
-        return [(top, pattern) for top in (os.getcwd(), *tops)]
-    # It holds in all that the policy opens for work, and at any depth if it is bare.
-    deep = f"**/{pattern}" if _is_bare(pattern) else pattern
-    found = [(top, deep) for top in dict.fromkeys((*tops, *policy.write))]
-    walks_here = globs.has_wildcard(pattern) and deep.startswith("**")
-    return found if walks_here else [*found, (os.getcwd(), pattern)]
-
-
-def _named(top: str, name: str, since_ns: int, budget: Iterator[int]) -> Iterator[str]:
-    """As `_matches` for a name at any depth, but from the cached listings where they will do."""
-    from ringfence.safefs.listing import listings
-
-    folders = listings(top, after_ns=since_ns)
-    found = [os.path.join(top, path, name) for path, each in folders.items() if name in each.names]
-    has_locked = folders.unlisted or not all(map(os.path.lexists, found))
-    # Beyond Linux, file systems mostly ignore case, which only a look-up can do as they do.
-    if has_locked or sys.platform != "linux":
-        return _matches(top, f"**/{name}", budget)
-    return iter(found)
-
-
-def _matches(top: str, pattern: str, budget: Iterator[int]) -> Iterator[str]:
-    """The paths that match, and the locked folders in which some might."""
-    from ringfence.plan.credentials import could_be_unlocked
-
-    locked: list[str] = []
-    yield from globs.expand(top, pattern, budget, _OWN, locked.append)
-    for path in locked:
-        if folder := could_be_unlocked(top, os.path.normpath(path)):
-            yield folder
+    return hide_patterns.match(policy, workspace, checkout)
 
 
 def _outermost(paths: Iterable[str]) -> list[str]:

@@ -30,7 +30,7 @@ MAX_SEARCHED = 20_000_000
 _MAX_EXPECTED = 64
 _USUAL = (".env", ".env.local")
 _MAX_HASHED = 16 << 20
-_MAX_PATH = 3800  # bytes; no wall could name a longer one, and only a sandbox would make it
+_MAX_PATH = 3800  # bytes; no mount or rule could name a longer one, and only a sandbox makes one
 
 _in_folder: weakref.WeakKeyDictionary[listing.Listing, list[str]] = weakref.WeakKeyDictionary()
 _in_tree: dict[str, tuple[weakref.ref[listing.Listings], list[str]]] = {}
@@ -46,7 +46,7 @@ class Found(NamedTuple):
 def find(
     root: str, workspace: str, named: Collection[str], unseen: Collection[str], since_ns: int
 ) -> Found:
-    """The real paths beneath `root`. Those at or beneath `unseen` are hidden already.
+    """Find the credentials beneath `root`, but for those at or beneath the hidden `unseen`.
 
     A listing of `root` that began at `since_ns` or later is used again.
     """
@@ -81,7 +81,7 @@ def find(
 
 
 def _named_like_one(root: str, listings: listing.Listings) -> list[str]:
-    """Relative paths, with their templates'.
+    """The relative paths that are named like a credential, or like a template of one.
 
     An unchanged tree costs nothing, and an unchanged folder one look-up.
     """
@@ -222,7 +222,7 @@ def _parse_index(
 
 
 def _is_tracked(path: str, entry: Staged) -> bool:
-    import hashlib
+    from ringfence.git.objects import blob_id
 
     with contextlib.suppress(OSError, ValueError):
         if stat.S_ISLNK(os.lstat(path).st_mode):
@@ -230,11 +230,11 @@ def _is_tracked(path: str, entry: Staged) -> bool:
         data = protected.read_file(path, _MAX_HASHED)
         kind = "sha1" if len(entry.id) == 20 else "sha256"
         for text in (data, data.replace(b"\r\n", b"\n")):
-            if hashlib.new(kind, b"blob %d\0%s" % (len(text), text)).digest() == entry.id:
+            if blob_id(text, kind) == entry.id:
                 with contextlib.suppress(OSError, Unavailable):
                     os.unlink(_marker(path))
                 return True
-        if hashlib.new(kind, b"blob 0\0").digest() == entry.id:
+        if blob_id(b"", kind) == entry.id:
             return False  # Git has only an empty placeholder.
     # It has edits. Those that git is told to overlook are how people keep secrets in such a file.
     try:

@@ -12,6 +12,7 @@ import re
 import stat
 from collections.abc import Callable, Iterator
 
+from ringfence import safefs
 from ringfence.errors import PolicyError
 from ringfence.paths import nearest, within
 from ringfence.plan import system
@@ -181,7 +182,7 @@ def _patterns(key: str, named: str | None, access: Access) -> str:
     if is_planted or nearest(real, set(access.hidden)):
         return ""
     try:
-        with open(os.open(real, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
+        with open(safefs.open_file(real), "rb") as file:
             is_file = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
             data = file.read(MAX_PATTERNS + 1) if is_file else b""
     except OSError:

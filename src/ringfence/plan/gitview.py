@@ -12,15 +12,11 @@ import itertools
 import os
 import stat
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from ringfence.git.shown import CONFIG, CONFIG_NAMES, INDEX, LOG, ShownFile, as_shown
 from ringfence.paths import nearest, within
 from ringfence.platform import portable
 from ringfence.safefs.listing import listings
-
-if TYPE_CHECKING:
-    from ringfence.plan.access import Access
 
 MAX_SIZE = 64 << 20
 MAX_NEIGHBOURS = 1000  # entries of a folder that is not listed whole, in which to look for a `.git`
@@ -29,14 +25,20 @@ MAX_FOUND = 10_000  # git folders in one grant, and reflogs in one git folder
 _MAX_POINTER = 1 << 13
 
 
-def find(access: Access, since_ns: int) -> tuple[ShownFile, ...]:
+def find(
+    modes: dict[str, str],
+    withheld: set[str],
+    project: list[str],
+    git_folder: str | None,
+    since_ns: int,
+) -> tuple[ShownFile, ...]:
     """The files that are shown otherwise than the host has them, and every overlay's configs.
 
-    A config that was shown is the base from which the sandbox's edits are told. A listing that
-    began at `since_ns` or later is used again.
+    `modes` are the grants. Those in `project` are searched at any depth. A config that was shown
+    is the base from which the sandbox's edits are told. A listing that began at `since_ns` or
+    later is used again.
     """
-    modes = dict[str, str](access.grants)
-    hidden = {*access.hidden, *access.withheld} - modes.keys()
+    hidden = withheld - modes.keys()
     bounds = {*hidden, *modes}
     found: dict[str, ShownFile] = {}
 
@@ -52,7 +54,7 @@ def find(access: Access, since_ns: int) -> tuple[ShownFile, ...]:
         return shown
 
     folders: set[str] = set()
-    for top in {top for path in modes for top in _tops(path, access, since_ns)}:
+    for top in {top for path in modes for top in _tops(path, project, git_folder, since_ns)}:
         own = _own_git_folder(top)
         folders.update(_with_modules(own))
         inside = (path[len(top) + 1 :] for path in hidden if within(path, top) and path != top)
@@ -73,16 +75,16 @@ def find(access: Access, since_ns: int) -> tuple[ShownFile, ...]:
     return tuple(found[path] for path in sorted(found))
 
 
-def _tops(grant: str, access: Access, since_ns: int) -> Iterator[str]:
+def _tops(grant: str, project: list[str], git_folder: str | None, since_ns: int) -> Iterator[str]:
     """The checkouts and bare repositories at any depth in the project, and elsewhere one down."""
-    if grant in (access.workspace, access.repository):
+    if grant in project:
         for path, listing in listings(grant, after_ns=since_ns).items():
             names = listing.names
             if ".git" in names or ("HEAD" in names and "objects" in names):
                 yield f"{grant}/{path}" if path else grant
         return
     inner: list[str] = []
-    if grant != access.git_folder:
+    if grant != git_folder:
         with contextlib.suppress(OSError), os.scandir(grant) as entries:
             near = itertools.islice(entries, MAX_NEIGHBOURS)
             inner = [entry.path for entry in near if entry.is_dir(follow_symlinks=False)]

@@ -10,7 +10,6 @@ import glob
 import os
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from ringfence import images
 from ringfence.errors import PolicyError, Unavailable
@@ -20,16 +19,13 @@ from ringfence.paths import nearest
 from ringfence.plan import system
 from ringfence.policy import Policy
 
-if TYPE_CHECKING:
-    from ringfence.plan.layout import Runtime
-
 _LIBRARIES = "/.ringfence/lib"
 _LOADER = re.compile(rb"/[\w/.+-]*/ld-[\w.+-]+")
 _MAX_ACCOUNTS = 1 << 20  # bytes
 
 
 class ImageRoot:
-    def __init__(self, policy: Policy, runtime: Runtime, hosts_python: bool = False) -> None:
+    def __init__(self, policy: Policy, runtime: system.Runtime, hosts_python: bool = False) -> None:
         """With `hosts_python`, that is mounted even if the image has its own."""
         assert policy.image
         if policy.preload:
@@ -86,7 +82,7 @@ class ImageRoot:
             name="image",
         )
 
-    def _mount_python(self, runtime: Runtime) -> None:
+    def _mount_python(self, runtime: system.Runtime) -> None:
         """At its own paths, but started by the host's loader, on the host's libraries."""
         python = runtime.python
         program = os.path.realpath(python.executable)

@@ -4,36 +4,36 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
-from ringfence.backends.host import Identity
-from ringfence.git.shown import ShownFile
 from ringfence.linux import landlock
 from ringfence.linux.mounts import STAGE, Mount
 from ringfence.paths import nearest, within
 from ringfence.plan import gitsettings, mount_tree, network_config, python_files, system
 from ringfence.plan.access import Access, home_folder, trace
-from ringfence.plan.mount_tree import OUR_MODULES, OUR_PROGRAMS, TRUSTED, Tree, identity
+from ringfence.plan.mount_tree import OUR_MODULES, OUR_PROGRAMS, TRUSTED, MountTree, identity
 from ringfence.plan.network_config import EXPLICIT_ADDRESS, NetworkConfig
+from ringfence.plan.system import Identity
+from ringfence.plan.system import Runtime as Runtime  # TEMPORARY
 from ringfence.policy import Policy
 from ringfence.policy.model import wanted_home
 
 if TYPE_CHECKING:
+    from ringfence.git.shown import ShownFile
     from ringfence.plan.image_root import ImageRoot
+
+LandlockRule = tuple[str, int]
+"""A path, and the Landlock access at and beneath it."""
 
 _VAR_TEMP = "/var/tmp"
 _STORAGE = ("scratch", "overlay", "bind", "root", "workdir")
 
 
-class Runtime(Protocol):
-    """What knows the sandbox's Python."""
-
-    python: system.Interpreter
-
-
 class Layout(NamedTuple):
+    """The plan of a sandbox's file system, for the back ends that give it its own mounts."""
+
     mounts: tuple[Mount, ...]
-    rules: tuple[tuple[str, int], ...]
+    rules: tuple[LandlockRule, ...]
     cwd: str
     seed: str  # the scratch folder behind a read-only workspace, which `files` are put in
     layer: str  # the scratch folder that holds the workspace's changes
@@ -61,10 +61,14 @@ def plan(
     inside: ImageRoot | None = None,
     var_temp: bool = False,
 ) -> Layout:
-    """`disk` is the host folder for scratch space, if that isn't to be a tmpfs."""
+    """Plan the mounts, rules and variables of a sandbox. Later steps override earlier ones.
+
+    `disk` is the host folder for scratch space, if that isn't to be a tmpfs. `inside` is the
+    image, if there is one. `var_temp` makes /var/tmp a link to the temp folder.
+    """
     home = home_folder()
     real_home, home_links = trace(home)
-    tree = Tree(user)
+    tree = MountTree(user)
     for grant in access.grants:
         tree.add_host(
             grant.path, grant.mode, policy, optional="/" in policy.write and grant.mode == "write"
@@ -105,14 +109,7 @@ def plan(
             tree.pin_ancestors(path)
             if path not in layered and any(within(each, path) for each in edited):
                 tree.add(tree.mounts[path]._replace(kind="overlay"))
-    for step in mount_tree.network_files(network):
-        if not tree.shows(step.target):
-            tree.add(step)
-        elif network.mode == "proxy":
-            # The host's /etc is granted, and its own file names a resolver that is out of reach.
-            real = os.path.realpath(step.target)
-            if os.path.exists(real) or not tree.shows(real):
-                tree.add(step._replace(kind="cover", target=real))
+    _add_network_files(tree, network)
     executable = runtime.python.executable
     if inside:
         programs = mount_tree.images_programs(inside, user, home)
@@ -121,14 +118,7 @@ def plan(
     for step in (*programs, *mount_tree.kernel_files(policy, user)):
         if not tree.around(step.target, granted) and step.target not in tree.mounts:
             tree.add(step)
-    for path in access.protected:
-        if path not in tree.mounts:
-            tree.pin(path)
-    tree.hide(access.hidden, keep=python_paths)
-    tree.show_git_files(access.git_files)
-    for path in (*access.withheld, *filter(os.path.isdir, system.NOT_PROGRAMS)):
-        if path not in granted and path not in python_paths:
-            tree.mask(path)
+    _hide_and_protect(tree, access, granted, python_paths)
     _withhold(tree, private)
     hidden = set(access.hidden)
     for link, text in {**home_links, **python_links, **access.links}.items():
@@ -164,39 +154,73 @@ def plan(
         env["PYTHONUSERBASE"] = f"{home}/.local"
     if inside:
         env |= {"SHELL": inside.shell, **inside.image.env, "PATH": env["PATH"]}
-    if network.mode != "none":
-        env |= network_config.variables(TRUSTED)
-    if network.mode == "proxy":
-        env["RINGFENCE_PROXY"] = EXPLICIT_ADDRESS
-    if tools:
-        env["PYTHONPATH"] = ":".join(filter(None, [OUR_MODULES, env.get("PYTHONPATH")]))
+    env |= _service_variables(network, tools, env.get("PYTHONPATH"))
     socket = f"{STAGE}/tools" * tools
     rules = (
         *[(socket, landlock.CONNECT)] * tools,
         *_rules(mounts, granted),
         *([(cwd, landlock.WRITE)] if seed_name else []),
     )
+    git_mount = next((step for step in mounts if step.target == access.git_folder), None)
     return Layout(
-        mounts,
-        rules,
-        cwd,
-        seed_name,
-        layer,
-        socket,
-        tuple(access.hidden),
-        tuple(access.protected),
-        tuple(access.watched),
-        tuple(env.items()),
-        files,
-        inside.python if inside else (),
-        access.git_folder,
-        next((_in_scratch(step)[1] for step in mounts if step.target == access.git_folder), ""),
-        access.git_files,
-        access.absent,
+        mounts=mounts,
+        rules=rules,
+        cwd=cwd,
+        seed=seed_name,
+        layer=layer,
+        tools=socket,
+        hidden=tuple(access.hidden),
+        protected=tuple(access.protected),
+        watched=tuple(access.watched),
+        env=tuple(env.items()),
+        python_files=files,
+        python=inside.python if inside else (),
+        git_folder=access.git_folder,
+        git_layer=_in_scratch(git_mount)[1] if git_mount else "",
+        git_files=access.git_files,
+        absent=access.absent,
     )
 
 
-def _withhold(tree: Tree, private: list[str]) -> None:
+def _add_network_files(tree: MountTree, network: NetworkConfig) -> None:
+    for step in mount_tree.network_files(network):
+        if not tree.shows(step.target):
+            tree.add(step)
+        elif network.mode == "proxy":
+            # The host's /etc is granted, and its own file names a resolver that is out of reach.
+            real = os.path.realpath(step.target)
+            if os.path.exists(real) or not tree.shows(real):
+                tree.add(step._replace(kind="cover", target=real))
+
+
+def _hide_and_protect(
+    tree: MountTree, access: Access, granted: dict[str, Mount], python_paths: list[str]
+) -> None:
+    for path in access.protected:
+        if path not in tree.mounts:
+            tree.pin(path)
+    tree.hide(access.hidden, keep=python_paths)
+    tree.show_git_files(access.git_files)
+    for path in (*access.withheld, *filter(os.path.isdir, system.NOT_PROGRAMS)):
+        if path not in granted and path not in python_paths:
+            tree.mask(path)
+
+
+def _service_variables(
+    network: NetworkConfig, tools: bool, python_path: str | None
+) -> dict[str, str]:
+    """The variables that lead programs to the proxy, its certificates and the tools."""
+    env: dict[str, str] = {}
+    if network.mode != "none":
+        env |= network_config.variables(TRUSTED)
+    if network.mode == "proxy":
+        env["RINGFENCE_PROXY"] = EXPLICIT_ADDRESS
+    if tools:
+        env["PYTHONPATH"] = ":".join(filter(None, [OUR_MODULES, python_path]))
+    return env
+
+
+def _withhold(tree: MountTree, private: list[str]) -> None:
     """Mask the user's own files among Python's. A private layer leaves them out, at less cost."""
     for path in private:
         around = tree.around(path)
@@ -226,7 +250,7 @@ def _carried(mounts: tuple[Mount, ...]) -> Iterator[Mount]:
 
 
 def _in_scratch(workspace: Mount) -> tuple[str, str]:
-    """The folders there that hold the whole workspace, and its changes."""
+    """The folders in scratch space that hold the whole workspace, and its changes."""
     if workspace.kind == "workdir":
         name, below = workspace.source, workspace.target
     elif workspace.kind == "overlay":
@@ -245,7 +269,7 @@ def own_folders(mounts: tuple[Mount, ...]) -> dict[str, str]:
     }
 
 
-def _rules(mounts: tuple[Mount, ...], granted: dict[str, Mount]) -> Iterator[tuple[str, int]]:
+def _rules(mounts: tuple[Mount, ...], granted: dict[str, Mount]) -> Iterator[LandlockRule]:
     yield "/", landlock.READ
     yield "/dev", landlock.WRITE_FILE
     for step in mounts:

@@ -1,6 +1,7 @@
-"""A sandbox's mounts while they are planned: what shows where, and what is held in place.
+"""Collects a sandbox's mounts while `layout` plans them, and lists the base mounts.
 
-What a sandbox's root holds beside the policy's own paths, as steps of a plan.
+The base mounts are what every root has beside the policy's paths: programs, devices, /proc and a
+few generated files.
 """
 
 from __future__ import annotations
@@ -11,29 +12,41 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ringfence import guest
-from ringfence.backends.host import Identity
-from ringfence.git.shown import CONFIG, ShownFile
 from ringfence.guest import HOSTNAME
+from ringfence.linux import RESOLVER
 from ringfence.linux.calls import birth_time
-from ringfence.linux.listeners import RESOLVER
 from ringfence.linux.mounts import OWN, STAGE, Mount
 from ringfence.paths import nearest, within
 from ringfence.plan import system
 from ringfence.plan.network_config import NetworkConfig
+from ringfence.plan.system import Identity
 from ringfence.policy import Policy
 
 if TYPE_CHECKING:
+    from ringfence.git.shown import ShownFile
     from ringfence.plan.image_root import ImageRoot
 
 
 SCRATCH_WORKSPACE = "/workspace"
 _SPARE_TEMP = "/.ringfence/tmp"
 _FROM_HOST = ("bind", "overlay", "pin")
-_NO_WORKDIR = ("/proc", "/dev", "/.ringfence")
+
+OURS = "/.ringfence"
+OUR_PROGRAMS = "/.ringfence/bin"
+OUR_MODULES = "/.ringfence/python"
+TRUSTED = "/.ringfence/certificates.pem"
+_DEVICE_LINKS = {
+    "/dev/fd": "/proc/self/fd",
+    "/dev/stdin": "/proc/self/fd/0",
+    "/dev/stdout": "/proc/self/fd/1",
+    "/dev/stderr": "/proc/self/fd/2",
+    "/dev/ptmx": "pts/ptmx",
+    "/etc/mtab": "/proc/self/mounts",
+}
 
 
-class Tree:
-    """The steps by target. `ordered` gives them as they are to be applied."""
+class MountTree:
+    """The mounts by target. `ordered` gives them as they are to be applied."""
 
     def __init__(self, user: Identity) -> None:
         self.mounts: dict[str, Mount] = {}
@@ -94,9 +107,9 @@ class Tree:
             self.add(Mount("scratch", home, "workspace", not policy.read_only, policy.noexec))
 
     def add_workspace(self, policy: Policy, workdir: str) -> str:
-        """Where work happens if no folder is named: in an image's `workdir`, if that is free."""
+        """Add the workspace of a policy that names none: an image's `workdir`, if that is free."""
         around = self.around(workdir)
-        is_reserved = any(within(workdir, own) for own in _NO_WORKDIR)
+        is_reserved = any(within(workdir, own) for own in system.OWN_FOLDERS)
         if not workdir or is_reserved or (workdir not in self.mounts and self.shows(workdir)):
             workdir = SCRATCH_WORKSPACE
         elif not around:
@@ -106,7 +119,7 @@ class Tree:
         return workdir
 
     def hide(self, paths: list[str], keep: list[str]) -> None:
-        """None of `paths` lies within another."""
+        """Mask `paths`, none of which lies within another, and drop the mounts beneath them."""
         masks = {path: Mount("mask", path) for path in paths}
         for target, step in list(self.mounts.items()):
             if self.around(target, masks) and step.kind != "scratch" and target not in keep:
@@ -129,6 +142,10 @@ class Tree:
 
     def show_git_files(self, files: tuple[ShownFile, ...]) -> None:
         """Put masked configs and the like in place of the host's."""
+        if not files:
+            return
+        from ringfence.git.shown import CONFIG
+
         for file in files:
             around = self.around(file.path)
             if not around or around.kind not in _FROM_HOST:
@@ -141,7 +158,7 @@ class Tree:
                 self.add(_over("cover", file.path)._replace(source=os.fsdecode(file.data)))
 
     def pin_ancestors(self, path: str) -> None:
-        """Renaming a folder above `path` would free its place on the host, for now or later."""
+        """Pin the folders above `path`, since renaming one would free that path on the host."""
         folder = os.path.dirname(path)
         around = self.around(folder)
         if around and around.writable and around.kind in ("bind", "pin"):
@@ -171,20 +188,6 @@ def _over(kind: str, path: str, writable: bool = False) -> Mount:
 
 def _is_workspace(path: str, policy: Policy) -> bool:
     return policy.workspace is not None and path == os.path.realpath(policy.workspace)
-
-
-OURS = "/.ringfence"
-OUR_PROGRAMS = "/.ringfence/bin"
-OUR_MODULES = "/.ringfence/python"
-TRUSTED = "/.ringfence/certificates.pem"
-_DEVICE_LINKS = {
-    "/dev/fd": "/proc/self/fd",
-    "/dev/stdin": "/proc/self/fd/0",
-    "/dev/stdout": "/proc/self/fd/1",
-    "/dev/stderr": "/proc/self/fd/2",
-    "/dev/ptmx": "pts/ptmx",
-    "/etc/mtab": "/proc/self/mounts",
-}
 
 
 def hosts_programs(user: Identity, home: str, python: str) -> Iterator[Mount]:

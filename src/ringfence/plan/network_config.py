@@ -1,6 +1,6 @@
-"""What a box needs for its network: where to listen for the proxy, and whom to trust.
+"""Plans a sandbox's network: the ports that lead to the proxy, and the certificates to trust.
 
-The certificates that the caller trusts, for programs inside and for the proxy.
+Those are the caller's own certificates, which the proxy trusts too.
 """
 
 from __future__ import annotations
@@ -25,55 +25,17 @@ _LARGEST = 4 << 20
 # Only certificates are taken, since such a file may hold a key as well.
 _CERTIFICATE = r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----"
 
-
-def bundle() -> str:
-    """The system's certificates, and those that the caller's variables name, as PEM."""
-    files = []
-    named = {os.environ.get(name) for name in (*VARIABLES, "SSL_CERT_DIR")} - {
-        None,
-        "/etc/ssl/certs",
-    }
-    for path in sorted({_system_file(), *named}, key=str):
-        with contextlib.suppress(OSError):
-            found = os.stat(path or "")
-            files.append((path, found.st_ino, found.st_ctime_ns))
-    return _read(tuple(files))
-
-
-def variables(path: str) -> dict[str, str]:
-    """Those that lead a sandbox's programs to the bundle at `path`."""
-    return dict.fromkeys((*VARIABLES, "AWS_CA_BUNDLE", "DENO_CERT"), path)
-
-
-@functools.cache
-def _system_file() -> str:
-    return next(filter(os.path.exists, _SYSTEM), "")
-
-
-@functools.lru_cache(maxsize=8)
-def _read(files: tuple[tuple[str, int, int], ...]) -> str:
-    found: dict[str, None] = {}
-    for top, *_ in files:
-        paths = [top]
-        with contextlib.suppress(OSError):  # It is a file, or is closed to us.
-            paths = [f"{top}/{name}" for name in os.listdir(top)]
-        for path in filter(os.path.isfile, paths):
-            with contextlib.suppress(OSError), open(path, encoding="latin-1") as file:
-                found.update(dict.fromkeys(re.findall(_CERTIFICATE, file.read(_LARGEST))))
-    return "".join(f"{certificate}\n" for certificate in found)
-
-
 # For HTTP CONNECT and SOCKS5. It is above the ports that the kernel hands out.
 EXPLICIT_PORT = 61080
 EXPLICIT_ADDRESS = f"127.0.0.1:{EXPLICIT_PORT}"
 
 
 class Needs(NamedTuple):
-    """What shapes a wall but is no part of a policy."""
+    """What a sandbox's isolation depends on, besides its policy."""
 
     asks: bool = False  # somebody may approve hosts that the policy doesn't list
     authority: str = ""  # the certificate of the proxy's own CA
-    tools: bool = False  # there is a grant
+    tools: bool = False  # tools are granted
     lends: bool = False  # a second box may be started on its files
 
 
@@ -123,3 +85,40 @@ def proxy_variables() -> dict[str, str]:
     told = dict.fromkeys(("http_proxy", "https_proxy"), f"http://{EXPLICIT_ADDRESS}")
     told["no_proxy"] = "localhost,127.0.0.1,::1"
     return told | {name.upper(): text for name, text in told.items()} | {"NODE_USE_ENV_PROXY": "1"}
+
+
+def bundle() -> str:
+    """The system's certificates, and those that the caller's variables name, as PEM."""
+    files = []
+    named = {os.environ.get(name) for name in (*VARIABLES, "SSL_CERT_DIR")} - {
+        None,
+        "/etc/ssl/certs",
+    }
+    for path in sorted({_system_file(), *named}, key=str):
+        with contextlib.suppress(OSError):
+            found = os.stat(path or "")
+            files.append((path, found.st_ino, found.st_ctime_ns))
+    return _read(tuple(files))
+
+
+def variables(path: str) -> dict[str, str]:
+    """The variables that lead a sandbox's programs to the bundle at `path`."""
+    return dict.fromkeys((*VARIABLES, "AWS_CA_BUNDLE", "DENO_CERT"), path)
+
+
+@functools.cache
+def _system_file() -> str:
+    return next(filter(os.path.exists, _SYSTEM), "")
+
+
+@functools.lru_cache(maxsize=8)
+def _read(files: tuple[tuple[str, int, int], ...]) -> str:
+    found: dict[str, None] = {}
+    for top, *_ in files:
+        paths = [top]
+        with contextlib.suppress(OSError):  # It is a file, or is closed to us.
+            paths = [f"{top}/{name}" for name in os.listdir(top)]
+        for path in filter(os.path.isfile, paths):
+            with contextlib.suppress(OSError), open(path, encoding="latin-1") as file:
+                found.update(dict.fromkeys(re.findall(_CERTIFICATE, file.read(_LARGEST))))
+    return "".join(f"{certificate}\n" for certificate in found)

@@ -1,9 +1,8 @@
-"""Files that the host will execute, or take commands from, once the sandbox has gone.
+"""Finds the files that the host will execute, or take commands from, once the sandbox has gone.
 
-Finds the git repository that a workspace belongs to, by reading files and never running git.
-
-A sandbox may have written any `.git` file. So one counts only if the git folder that it names lies
-outside the checkout, and names the checkout in turn.
+Many are git's, so it also finds a workspace's repository, by reading files and never running
+git. A sandbox may have written any `.git` file. So one counts only if the git folder that it
+names lies outside the checkout, and names the checkout in turn.
 """
 
 from __future__ import annotations
@@ -49,18 +48,18 @@ HOLDER = _HOLDER % (r"[^/]*\.git", _ON_THE_WAY)
 
 
 def is_protected(path: str) -> bool:
-    """Whether a relative path is one of them at any depth, or stands where their folder would."""
+    """Whether a relative path is protected at any depth, or is where such a file's folder is."""
     return re.search(_PATTERN, f"/{path}", re.IGNORECASE | re.DOTALL) is not None
 
 
 def covers(known: Iterable[str], workspace: str, path: str) -> bool:
-    """Whether the workspace's relative `path` is one of them, or is in or above one of `known`."""
+    """Whether the workspace's relative `path` is protected, or is in or above one of `known`."""
     whole = f"{workspace}/{path}"
     return is_protected(path) or any(within(whole, p) or within(p, whole) for p in known)
 
 
 def places(root: str) -> Iterator[str]:
-    """Where they would be in the folder `root`, whether or not they are there."""
+    """Where protected files would be in the folder `root`, whether or not they are there."""
     parent, last = os.path.split(root)
     for name in NAMES:
         yield f"{root}/{name}"

@@ -29,7 +29,7 @@ _SYSTEM_PREFIXES = ("/", "/usr", "/usr/local")
 
 
 class Selection(NamedTuple):
-    """What one sandbox gets of them."""
+    """What one sandbox gets of Python's files."""
 
     paths: list[str]
     withheld: list[str]
@@ -40,7 +40,7 @@ class Selection(NamedTuple):
 
 
 class PythonFiles:
-    """Get one from `of`. It is hashed by identity, and all its paths are real."""
+    """The files of one interpreter, as real paths. Get one from `of`: it is hashed by identity."""
 
     def __init__(self, python: system.Interpreter) -> None:
         self.interpreter, self._survey = python, Survey()
@@ -69,7 +69,7 @@ class PythonFiles:
         del self._survey
 
     def select(self, access: Access, whole: Container[str] = ()) -> Selection:
-        """Nothing is withheld where the policy opens it anyway.
+        """The files for a sandbox with `access`. Nothing is withheld where the policy opens it.
 
         Such a prefix is listed whole, so that it can be kept read-only. So is one with nothing
         but parts, and those in `whole`, with the rest of their files withheld.
@@ -116,7 +116,7 @@ class PythonFiles:
         return self._shown, self.links, self._strays, self._installed, self._in_packages, split
 
     def _show(self, path: str, top: str) -> str:
-        """Returns its real path, or "" if that is shown already."""
+        """Show a path. Returns its real path, or "" if that is shown already."""
         real, on_the_way = trace(path)
         self.links.update(on_the_way)
         if nearest(real, self._shown) or not os.path.exists(real) or within(home_folder(), real):
@@ -164,7 +164,7 @@ class PythonFiles:
         return [part for part in parts if os.path.isdir(part) and not os.path.islink(part)]
 
     def _importable(self, folder: str, depth: int, is_top: bool = False) -> Iterator[str]:
-        """Its modules, packages and metadata, and those up to `depth` plain folders down.
+        """A folder's modules, packages and metadata, and those up to `depth` plain folders down.
 
         A folder with no `__init__.py` may be a namespace package, or hold a script and its data.
         So its other files are shown only if an installed distribution has its name.

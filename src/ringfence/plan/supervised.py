@@ -1,9 +1,9 @@
-"""Plans the supervisor of a `native` or `bubblewrap` sandbox, which most sandboxes do without.
+"""Plans the supervisor of a sandbox that has mounts: `native` or `bubblewrap`. Most need none.
 
 It *guards* the host's folders where one is written directly or has a hidden file in it, and then
 gets every call on a path. For a folder that is only read, it makes the opens, to keep the host's
-FIFOs shut. Beside an overlay it gets renames and links, which an unprivileged one does only in
-part, and sees the opens if there is a hidden path to tell of.
+FIFOs shut. Beside an overlay it gets renames and links, which an unprivileged overlay does only
+in part, and sees the opens if there is a hidden path to report.
 """
 
 from __future__ import annotations
@@ -42,7 +42,8 @@ class Supervision:
         self.guards = bool(guard.changes_view or guard.exposed or access.dot_entries_of)
         self.calls: tuple[str, ...] = ()
         self._opens_all = guard.shows_endpoints
-        # It would act outside a job's label, and capabilities let a job give a file another path.
+        # A supervisor would act outside a job's label, and capabilities let a job give a file
+        # another path.
         if policy.apparmor or policy.selinux or not policy.drop_capabilities:
             self.guards = self._opens_all = False
         elif self.guards:
@@ -56,7 +57,7 @@ class Supervision:
             self.calls += (*supervised.OPENS, *supervised.ADDRESSING * is_old)
 
     def mounted(self) -> Access:
-        """What is left for the mounts to hold."""
+        """The access that is left for the mounts to enforce."""
         access = self._access
         if self._guard.shows_endpoints and not self._opens_all:
             return supervision.masked(access)
@@ -79,7 +80,7 @@ class Supervision:
         return layout, marshal.dumps(dict(self.plan(layout)), 2)
 
     def _without_later_files(self, step: Mount) -> Mount:
-        """An overlay shows what the host makes later, as `.env` or an editor's copy of it."""
+        """Add whiteouts, as an overlay shows what the host makes later: `.env`, or a backup."""
         if step.kind != "overlay" or step.optional:
             return step
         top = f"{step.target}/"
@@ -156,20 +157,22 @@ class Supervision:
         }
 
     def _view(self, layout: Layout) -> View:
-        zones = {"": _EVERYTHING}
+        path_rules = {"": _EVERYTHING}
         if self.guards:
-            zones |= dict.fromkeys(self._guard.read_only(), READ | RUN)
-            zones |= dict.fromkeys((*self._guard.hidden, *self._guard.backups), 0)
+            path_rules |= dict.fromkeys(self._guard.read_only(), READ | RUN)
+            path_rules |= dict.fromkeys((*self._guard.hidden, *self._guard.backups), 0)
             shown = (step for step in layout.mounts if step.kind not in ("mask", "pin", "carry"))
-            zones |= {
+            path_rules |= {
                 step.target: _EVERYTHING
                 for step in shown
                 # Python's own folder is mounted even if it is withheld, as ~/.venv may be.
-                if step.target not in zones or (step.optional and not zones[step.target])
+                if step.target not in path_rules or (step.optional and not path_rules[step.target])
             }
-            zones |= {path: _EVERYTHING for path, mode in self._access.grants if mode == "write"}
-            zones |= {PRIVATE_LAYER: 0, f"{PRIVATE_LAYER}/files": _EVERYTHING}
-        encoded = {os.fsencode(path): rights for path, rights in zones.items()}
+            path_rules |= {
+                path: _EVERYTHING for path, mode in self._access.grants if mode == "write"
+            }
+            path_rules |= {PRIVATE_LAYER: 0, f"{PRIVATE_LAYER}/files": _EVERYTHING}
+        encoded = {os.fsencode(path): rights for path, rights in path_rules.items()}
         dotted = self._guard.dotted() if self.guards else None
         return View(encoded, {}, (), unsplit=encoded, dotted=dotted)
 

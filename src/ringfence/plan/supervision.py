@@ -1,8 +1,7 @@
-"""Plans the supervisor's guard over the host's folders, for `native` and `landlock`.
+"""Plans the supervisor's guard over the host's folders, for both `native` and `landlock`.
 
-The part of a supervisor's plan that keeps hidden paths in place, and unchanged for git.
-
-Finds the host's FIFOs and unix sockets in granted folders, for walls that have no supervisor.
+That is the part of its plan that keeps hidden paths in place and unchanged for git, and sets up
+the private layer. For a sandbox with no supervisor, `masked` hides the host's FIFOs and sockets.
 """
 
 from __future__ import annotations
@@ -38,9 +37,12 @@ _MOST_SEARCHED = 1000  # entries of a hidden folder, for a program
 # Git removes and moves these as part of its work.
 _COMES_AND_GOES = re.compile(r"/(?:modules|worktrees)/|/\.git\Z")
 
+MAX_SEARCHED = 100_000  # names, the shallowest first
+MAX_MASKED = 256
+
 
 class Guard:
-    """What the supervisor alone holds, by path, in the folders that a sandbox uses directly.
+    """What only the supervisor can enforce, by path, in folders that a sandbox uses directly.
 
     A mount or a Landlock rule is tied to an inode, so it lapses when the host replaces the file.
     """
@@ -121,7 +123,7 @@ class Guard:
         return [path for path in paths if self.mode_of(path) == "write" and not _has_program(path)]
 
     def dotted(self) -> tuple[bytes, tuple[bytes, ...]] | None:
-        """`View`'s argument."""
+        """`View`'s argument `dotted`, if the home folder's dot entries are hidden."""
         access = self._access
         if not access.dot_entries_of:
             return None
@@ -222,12 +224,10 @@ def plan(access: Access) -> HidingPlan:
     }
 
 
-MAX_SEARCHED = 100_000  # names, the shallowest first
-MAX_MASKED = 256
-
-
 def masked(access: Access) -> Access:
-    """`access`, with those withheld that are there now and that the policy doesn't name."""
+    """`access`, with the host's present FIFOs and sockets withheld, unless the policy names
+    them.
+    """
     kinds = [stat.S_IFIFO, *[stat.S_IFSOCK] * (landlock.abi() < landlock.FIRST_WITH_CONNECT)]
     skipped = {*access.hidden, *access.withheld, *(path for path, _ in access.grants)}
     folders = [path for path, mode in access.grants if mode != "overlay" and path != "/sys"]

@@ -1,8 +1,6 @@
-"""The parts of the host that every sandbox gets: its programs, and their settings.
+"""What every sandbox gets from the host: its programs and settings, a Python, and variables.
 
-The variables that every program in a sandbox starts with. None comes from the caller.
-
-Which Python a sandbox gets when its policy names none.
+No variable comes from the caller's environment.
 """
 
 import contextlib
@@ -13,7 +11,7 @@ import os
 import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ringfence.errors import PolicyError
 from ringfence.paths import within
@@ -23,6 +21,8 @@ PROGRAMS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/ni
 PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 # Container images keep their own application here, often with its secrets.
 NOT_PROGRAMS = ("/usr/src/app",)
+# A sandbox has its own of these, so no path of the host's can be granted there.
+OWN_FOLDERS = ("/proc", "/dev", "/.ringfence")
 DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
 
 # What programs need from /etc. The rest of it describes the host, and may hold passwords.
@@ -39,6 +39,28 @@ _GPUS = ("/dev/nvidia*", "/dev/dri", "/dev/kfd", "/dev/dxg")
 _SYSTEM = (*PROGRAMS, "/etc", "/boot", "/sys")
 _SYSTEM_TOPS = ("/var", "/run", "/var/lib", "/var/log")
 _USERS_OWN = ("/usr/src", "/usr/local/src")
+
+_THREAD_COUNTS = (
+    "OMP_NUM_THREADS OPENBLAS_NUM_THREADS MKL_NUM_THREADS NUMEXPR_NUM_THREADS RAYON_NUM_THREADS "
+    "POLARS_MAX_THREADS GOMAXPROCS"
+).split()
+
+PYTHON = {
+    "LANG": "C.UTF-8",
+    # Output that sits in a buffer would be lost to a kill.
+    "PYTHONUNBUFFERED": "1",
+}
+
+_SHIM_TIME = 30  # seconds
+_TOO_OLD = (
+    "python2",
+    "python2.7",
+    "python3.5",
+    "python3.6",
+    "python3.6m",
+    "python3.7",
+    "python3.8",
+)
 
 
 class Identity(NamedTuple):
@@ -58,6 +80,12 @@ class Interpreter(NamedTuple):
     packages: list[str]
     user_site: str | None
     mapped: tuple[str, ...] = ()  # those of `packages` that are one package, not a folder of them
+
+
+class Runtime(Protocol):
+    """What knows the sandbox's Python, such as a fork server."""
+
+    python: Interpreter
 
 
 def is_system(path: str) -> bool:
@@ -94,18 +122,6 @@ def deno_program() -> str:
         return os.path.realpath(str(find_deno_bin()))
     except (ImportError, FileNotFoundError):
         return ""
-
-
-_THREAD_COUNTS = (
-    "OMP_NUM_THREADS OPENBLAS_NUM_THREADS MKL_NUM_THREADS NUMEXPR_NUM_THREADS RAYON_NUM_THREADS "
-    "POLARS_MAX_THREADS GOMAXPROCS"
-).split()
-
-PYTHON = {
-    "LANG": "C.UTF-8",
-    # Output that sits in a buffer would be lost to a kill.
-    "PYTHONUNBUFFERED": "1",
-}
 
 
 def thread_counts(policy: Policy) -> dict[str, str]:
@@ -158,18 +174,6 @@ def runner(*command: str) -> str:
     import shlex  # Most sandboxes have no such script.
 
     return f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n'
-
-
-_SHIM_TIME = 30  # seconds
-_TOO_OLD = (
-    "python2",
-    "python2.7",
-    "python3.5",
-    "python3.6",
-    "python3.6m",
-    "python3.7",
-    "python3.8",
-)
 
 
 @functools.cache

@@ -20,8 +20,8 @@ from typing import Callable  # noqa: UP035
 
 from ringfence.guest.supervisor import socket_calls
 from ringfence.guest.supervisor.call import failure
+from ringfence.linux import RESOLVER
 from ringfence.linux.calls import check, libc
-from ringfence.linux.listeners import RESOLVER
 
 _FIRST_OWN = 0x7F400000  # There are fewer pids than addresses from here to the proxy's stand-ins.
 _NOBODYS = socket.inet_aton("127.63.255.254")

@@ -1,11 +1,9 @@
-"""The seccomp programs for a policy.
+"""Builds the seccomp programs for a policy, on the host.
 
-The system calls that the default profile allows. `rules` narrows some by their arguments.
-
-Left out: mounts and namespaces, keyrings, bpf, perf, userfaultfd, fanotify, file handles, the
-kernel's log and modules, setting clocks and host names, swap, quotas, I/O ports, and the obsolete.
-
-What ringfence's own program decides for each system call.
+*Guards* are the rules that the rest of the sandbox relies on, and they hold under every profile.
+The default profile adds an allowlist, and narrows some calls by their arguments. It leaves out
+mounts and namespaces, keyrings, bpf, perf, userfaultfd, fanotify, file handles, the kernel's log
+and modules, setting clocks and host names, swap, quotas, I/O ports, and the obsolete.
 
 The constants are the same on x86-64 and aarch64. Only the low half of an `int` argument is
 tested, as the kernel ignores the rest.
@@ -134,7 +132,7 @@ def _guards(noexec: bool, tag_limit: int) -> dict[str, Decision]:
     # Through an id-mapped mount, a set-id bit or a file capability would be the caller's own.
     mode = {n: Test(low(n), HAS_BITS, _SET_ID_BITS, REFUSE, ALLOW) for n in (1, 2, 3)}
     no_user_namespace = Test(low(0), HAS_BITS, _NEW_USER, REFUSE, ALLOW)
-    # One limit tags the run that a process belongs to, and pid 1 is the sandbox's supervisor.
+    # One limit tags the run that a process belongs to, and pid 1 is the guest.
     not_pid_1 = Test(low(0), EQUALS, 1, REFUSE, ALLOW)
     set_limit = Test(low(1), EQUALS, tag_limit, REFUSE, not_pid_1)
     return {
@@ -165,7 +163,7 @@ def _narrowed() -> dict[str, Decision]:
 
 
 def path_calls(machine: str) -> dict[int, tuple[str, int, int]]:
-    """By number: what each does, and the places of its folder (or -1) and its path."""
+    """The calls on paths, by number: what each does, and its folder (or -1) and path argument."""
     table = numbers(machine)
     return {
         table[name]: row
@@ -202,7 +200,10 @@ def program(machine: str, *, allowlist: bool, noexec: bool, explain: bool = Fals
 
 
 def explained(machine: str, found: list[Decision]) -> list[Decision]:
-    """The observer lets a call on a path go on, and refuses any other; so neither gains."""
+    """For `explain`, hand the observer the allowed calls on paths, and the refused calls.
+
+    The observer lets the first kind go on and refuses the second, so no outcome changes.
+    """
     paths = path_calls(machine)
     return [handed_over(each, ALLOW if n in paths else REFUSE) for n, each in enumerate(found)]
 
@@ -217,7 +218,7 @@ def programs(profile: str | None, *, noexec: bool, explain: bool = False) -> tup
     """Classic BPF programs to install in this order, with seccomp(2).
 
     `profile` is "default", the path of a profile in Docker's format, or None for no allowlist.
-    The guards in `rules` hold with all three. With `explain`, the first needs a listener.
+    The guards hold with all three. With `explain`, the first program needs a listener.
     """
     if profile is None or profile == "default":
         return (_own(profile is not None, noexec, explain),)
@@ -236,7 +237,7 @@ def _own(allowlist: bool, noexec: bool, explain: bool) -> bytes:
 def _compiled(path: str, text: bytes, noexec: bool) -> bytes:
     from ringfence.linux.seccomp import docker
 
-    return docker.compile_profile(path, text, machine(), noexec)
+    return docker.compile_profile(path, text, machine(), absent_calls(noexec))
 
 
 def machine() -> str:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from ringfence.errors import PolicyError, Unavailable
-from ringfence.linux import calls, seccomp
+from ringfence.linux import calls
 from ringfence.linux.seccomp import bpf
 from ringfence.linux.seccomp.numbers import numbers
 
@@ -78,20 +78,20 @@ def read(path: str) -> bytes:
         ) from None
 
 
-def compile_profile(path: str, text: bytes, machine: str, noexec: bool) -> bytes:
+def compile_profile(path: str, text: bytes, machine: str, absent_calls: list[str]) -> bytes:
     """The program for the profile `text`, read from `path`, in a process with no capabilities."""
     try:
-        return _compile(msgspec.json.decode(text, type=_Profile), machine, noexec)
+        return _compile(msgspec.json.decode(text, type=_Profile), machine, absent_calls)
     except (msgspec.DecodeError, ValueError) as error:
         raise PolicyError(f'seccomp: "{path}" is not a usable Docker profile: {error}') from None
 
 
-def _compile(profile: _Profile, machine: str, noexec: bool) -> bytes:
+def _compile(profile: _Profile, machine: str, absent_calls: list[str]) -> bytes:
     library = _libseccomp()
     table = numbers(machine)
     default = _action(profile.default_action, profile.default_errno_ret)
     compiler = library.SyscallFilter(default)
-    absent = {table[name] for name in seccomp.absent_calls(noexec)}
+    absent = {table[name] for name in absent_calls}
     newest = -1
     for rule in profile.syscalls or ():
         action = _action(rule.action, rule.errno_ret)
@@ -183,7 +183,7 @@ def _preamble(absent: set[int], end: int) -> bytes:
     """
     tests = [*((bpf.EQUALS, number) for number in sorted(absent)), (bpf.AT_LEAST, end)]
     pack = bpf.INSTRUCTION.pack
-    answer = pack(bpf.RETURN, 0, 0, seccomp.ABSENT)
+    answer = pack(bpf.RETURN, 0, 0, bpf.ERRNO | errno.ENOSYS)
     jumps = (pack(operator, 0, 1, number) + answer for operator, number in tests)
     return pack(bpf.LOAD, 0, 0, bpf.NUMBER) + b"".join(jumps)
 

@@ -1,7 +1,8 @@
-"""The programs for a sandbox with a supervisor.
+"""The seccomp programs for a sandbox with a supervisor.
 
-With no namespaces, that is the default profile less all that is host-wide, and what Landlock can't
-judge goes to the supervisor. A user's profile can only narrow these.
+On `landlock`, which has no namespaces, that is the default profile less all that is host-wide,
+and the calls that Landlock can't check go to the supervisor. A user's profile can only narrow
+these.
 """
 
 import errno
@@ -122,7 +123,7 @@ def _addressing(clone: Decision) -> dict[str, Decision]:
 
 
 def after_enrolling(machine: str) -> bytes:
-    """The second program, which closes the way by which the first one's listener was sent."""
+    """A second program, which refuses the `sendmsg` that delivered the first one's listener."""
     table = numbers(machine)
     decisions: list[Decision] = [ALLOW] * (max(table.values()) + 2)
     decisions[table["sendmsg"]] = Test(low(2), EQUALS, ENROLLING, REFUSE, ALLOW)
@@ -145,7 +146,7 @@ def _supervised(
         attaching = (ptrace.TRACE_ME, ptrace.ATTACH, ptrace.SEIZE)
         tracing = usual["ptrace"]
         found["ptrace"] = one_of(low(0), attaching, handed_over(tracing, ALLOW), tracing)
-    # A listener of its own would be asked in the supervisor's place, once that was gone.
+    # A program's own listener would be asked in the supervisor's place, once that was gone.
     found["seccomp"] = Test(low(1), HAS_BITS, _NEW_LISTENER, REFUSE, ALLOW)
     # The supervisor can't read the arguments of a process that isn't dumpable.
     only_on = Test(low(1), EQUALS, 1, ALLOW, _PRETEND)
