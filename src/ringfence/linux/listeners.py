@@ -11,6 +11,7 @@ import ctypes
 import fcntl
 import os
 import struct
+from collections.abc import Sequence
 
 from ringfence.linux import RESOLVER as RESOLVER
 
@@ -23,12 +24,12 @@ _IP_FREEBIND = 15
 _NEW_ADDRESS, _NEW_ROUTE = 20, 24
 
 
-def open_all(mode: str, ports: list[int], local_ports: list[int]) -> list[int]:
+def open_all(mode: str, ports: Sequence[int], local_ports: Sequence[int]) -> list[int]:
     """The sockets of a network namespace that we own: the resolver's, then any for the proxy."""
     return [open_resolver(), *(open_listeners(ports, local_ports) if mode == "proxy" else [])]
 
 
-def open_unprivileged(ports: list[int], local_ports: list[int]) -> list[int]:
+def open_unprivileged(ports: Sequence[int], local_ports: Sequence[int]) -> list[int]:
     """As `open_all`, with no capability. No look-up arrives, and only localhost has listeners."""
     resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
     resolver.bind((RESOLVER, 0))
@@ -36,7 +37,7 @@ def open_unprivileged(ports: list[int], local_ports: list[int]) -> list[int]:
     return [resolver.detach(), *_listen(_at_localhost(free))]
 
 
-def open_emulated(mode: str, ports: list[int], local_ports: list[int]) -> list[int]:
+def open_emulated(mode: str, ports: Sequence[int], local_ports: Sequence[int]) -> list[int]:
     """As `open_all`, on gVisor, whose loopback is up and answers for all of its subnets."""
     resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
     resolver.bind((RESOLVER, 53))
@@ -47,7 +48,7 @@ def open_emulated(mode: str, ports: list[int], local_ports: list[int]) -> list[i
     return [resolver.detach(), *_listen([*everywhere, *_at_localhost(local_ports)])]
 
 
-def open_unrouted(ports: list[int], local_ports: list[int]) -> list[int]:
+def open_unrouted(ports: Sequence[int], local_ports: Sequence[int]) -> list[int]:
     """As `open_all`, where any port is free but no route can be added. Only loopback works."""
     resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
     resolver.bind((RESOLVER, 53))
@@ -70,7 +71,7 @@ def open_local(path: str) -> int:
     return listener.detach()
 
 
-def open_listeners(ports: list[int], local_ports: list[int]) -> list[int]:
+def open_listeners(ports: Sequence[int], local_ports: Sequence[int]) -> list[int]:
     """Listen on `ports` at every address there is, and on `local_ports` at localhost."""
     families = _families()
     # With only 127.0.0.1, glibc takes IPv4 to be off, and some look-ups fail unasked.
@@ -87,7 +88,7 @@ def _families() -> list[int]:
     return [socket.AF_INET, *[socket.AF_INET6] * os.path.exists("/proc/net/if_inet6")]
 
 
-def _at_localhost(ports: list[int]) -> list[tuple[int, str, int]]:
+def _at_localhost(ports: Sequence[int]) -> list[tuple[int, str, int]]:
     local = zip(_families(), ("127.0.0.1", "::1"))  # noqa: B905
     return [(family, address, port) for family, address in local for port in ports]
 

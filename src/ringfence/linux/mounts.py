@@ -15,7 +15,7 @@ import os
 import stat
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ringfence.linux import calls, privilege
 from ringfence.linux.calls import AT_FDCWD, ATTR_NODEV, ATTR_NOEXEC, ATTR_NOSUID, ATTR_RDONLY
@@ -27,6 +27,25 @@ OWN = ("scratch", "overlay", "workdir", "proc", "devpts")
 WHITEOUT = stat.S_IFCHR
 TERMINALS = "newinstance,ptmxmode=0666,mode=0620,max=64"
 _SAFE = calls.MS_NOSUID | calls.MS_NODEV
+
+
+MountKind = Literal[
+    "bind",
+    "device",
+    "copy",
+    "text",
+    "cover",
+    "link",
+    "scratch",
+    "overlay",
+    "mask",
+    "pin",
+    "root",
+    "workdir",
+    "carry",
+    "proc",
+    "devpts",
+]
 
 
 class Mount(NamedTuple):
@@ -49,7 +68,7 @@ class Mount(NamedTuple):
     proc, devpts
     """
 
-    kind: str
+    kind: MountKind
     target: str
     source: str = ""
     writable: bool = False
@@ -84,7 +103,7 @@ class Builder:
         """Leave the host's mounts for a new namespace that holds only the template."""
         self._begin_root(sum(map(_room_for, plan)))
         self._gives_folders = any(step.kind == "root" for step in plan)
-        self._stage = self._point(Mount("", STAGE))
+        self._stage = self._point(Mount("scratch", STAGE))
         os.mkdir("scratch", dir_fd=self._stage)
         os.close(os.open("unreadable", os.O_CREAT, 0, dir_fd=self._stage))
         for step in plan:

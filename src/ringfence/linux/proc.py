@@ -173,19 +173,3 @@ def mounts(text: bytes) -> list[MountInfo]:
 def _unescape(escaped: bytes) -> str:
     first, *rest = escaped.split(b"\\")
     return os.fsdecode(first + b"".join(bytes([int(part[:3], 8)]) + part[3:] for part in rest))
-
-
-# TEMPORARY, until every importer has moved to linux.usage.
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from ringfence.linux.usage import ProcessTable as ProcessTable
-    from ringfence.linux.usage import ProcessUsage as ProcessUsage
-    from ringfence.linux.usage import take as take
-else:
-
-    def __getattr__(name):
-        if name not in ("ProcessTable", "ProcessUsage", "take"):
-            raise AttributeError(name)
-        from ringfence.linux import usage
-
-        return getattr(usage, name)

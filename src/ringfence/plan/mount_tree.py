@@ -15,7 +15,7 @@ from ringfence import guest
 from ringfence.guest import HOSTNAME
 from ringfence.linux import RESOLVER
 from ringfence.linux.calls import birth_time
-from ringfence.linux.mounts import OWN, STAGE, Mount
+from ringfence.linux.mounts import OWN, STAGE, Mount, MountKind
 from ringfence.paths import nearest, within
 from ringfence.plan import system
 from ringfence.plan.network_config import NetworkConfig
@@ -178,7 +178,7 @@ class MountTree:
         return tuple(done.values())
 
 
-def _over(kind: str, path: str, writable: bool = False) -> Mount:
+def _over(kind: MountKind, path: str, writable: bool = False) -> Mount:
     """A mount on the host's `path`. It falls off if that is removed, so a new one is a new plan."""
     found = os.lstat(path)
     folder, known = stat.S_ISDIR(found.st_mode), (found.st_dev, found.st_ino)

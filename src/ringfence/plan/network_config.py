@@ -9,7 +9,7 @@ import contextlib
 import functools
 import os
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ringfence.errors import PolicyError
 from ringfence.policy import Policy
@@ -40,7 +40,7 @@ class Needs(NamedTuple):
 
 
 class NetworkConfig(NamedTuple):
-    mode: str = "none"  # or proxy, or host
+    mode: Literal["none", "proxy", "host"] = "none"
     ports: tuple[int, ...] = ()
     local_ports: tuple[int, ...] = ()
     certificates: str = ""

@@ -12,7 +12,7 @@ import errno
 import os
 import select
 import struct
-from typing import TYPE_CHECKING, Any, Callable  # noqa: UP035
+from typing import TYPE_CHECKING, Callable  # noqa: UP035
 
 from ringfence.guest.observer import Notes, judge
 from ringfence.guest.python import script
@@ -51,14 +51,12 @@ SEEDER = b"s"
 
 class Supervisor:
     def __init__(
-        self, given: Any, view: View, refusals_fd: int = -1, proxy: int | None = None
+        self, plan: SupervisorPlan, view: View, refusals_fd: int = -1, proxy: int | None = None
     ) -> None:
         """`refusals_fd` is a file for the count of refused forks. `proxy` takes connections.
 
         On `native` neither is given, since namespaces confine the network and the processes.
         """
-        given = {k.replace(" ", "_"): v for k, v in given.items()}  # TEMPORARY
-        plan: SupervisorPlan = given
         self._plan = plan
         self._inbox, self.outbox = notify.mailbox()
         self._poll: select.poll | None = None
@@ -234,7 +232,7 @@ class Supervisor:
         self._services.opens.abandon(call)
 
 
-def seeding_view(plan: Any) -> View:
+def seeding_view(plan: SupervisorPlan) -> View:
     """The view for the job that puts `files` into a workspace that programs can only read."""
     usual = View.revive(plan["view"])
     path_rules = {**usual.path_rules, **plan["seed"]}
@@ -248,7 +246,7 @@ def seeding_view(plan: Any) -> View:
     )
 
 
-def load(plan: Any) -> None:
+def load(plan: SupervisorPlan) -> None:
     """Import what `plan` needs, while the guest can still read ringfence's own files."""
     if plan["private"]:
         script.import_late(_PRIVATE)
