@@ -45,6 +45,9 @@ MountKind = Literal[
     "carry",
     "proc",
     "devpts",
+    "anchor",
+    "kit",  # TEMPORARY
+    "",  # TEMPORARY
 ]
 
 
@@ -66,6 +69,7 @@ class Mount(NamedTuple):
     workdir  a folder of that root as a mount of its own, called `source` in scratch space
     carry    what the template has there, in that root
     proc, devpts
+    anchor   a folder above other mounts, for tools that mount by path; `Builder` has none
     """
 
     kind: MountKind
