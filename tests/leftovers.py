@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
-_SERVERS = ("guest.fork_server", "boot.py", "ringfence.network")  # in their command lines
+_SERVERS = ("guest.fork_server", "wasm.worker.roles", "ringfence.network")  # in their command lines
 # Firejail makes these on its first run after a boot, whoever starts it, and keeps them.
 _FIREJAILS_OWN = {
     f"/run/firejail/{name}" for name in ("dbus", "firejail.ro.dir", "firejail.ro.file")

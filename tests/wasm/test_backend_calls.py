@@ -254,7 +254,7 @@ def test_workers_that_were_killed_from_outside_are_replaced():
     ours = [
         pid
         for pid in leftovers.descendants(os.getpid())
-        if leftovers.is_running(pid) and "wasm/worker/boot.py" in leftovers._command_line(pid)
+        if leftovers.is_running(pid) and "wasm.worker.roles" in leftovers._command_line(pid)
     ]
     assert ours
     for pid in ours:

@@ -13,6 +13,7 @@ import threading
 from contextlib import suppress
 from itertools import pairwise
 
+from ringfence import safefs
 from ringfence.audit import chain
 from ringfence.audit.chain import LONGEST, OPENING, ORIGIN, Link, claimed
 from ringfence.audit.place import PATIENCE, generations, lock
@@ -43,7 +44,7 @@ def read_tail(descriptor: int, size: int) -> tuple[Link | None, bytes]:
 def last_in(path: str) -> Link:
     """The last link in a rotated file, or the chain's origin if there is no such file."""
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        descriptor = safefs.open_file(path)
     except FileNotFoundError:
         return ORIGIN
     try:
@@ -56,7 +57,7 @@ FILE_SIZE = 32 * 2**20
 _MOST_OPEN = 16
 _LOW, _RESERVE = chain.LONGEST + 64 * 1024, chain.LONGEST + 96 * 1024
 _KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
-_FLAGS = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+_FLAGS = os.O_RDWR | os.O_APPEND | os.O_CREAT | safefs.FILE
 
 
 class Writer:

@@ -89,10 +89,10 @@ class Directories:
             self.remove()
             raise
 
-    def gauge(self, written: list[str]) -> DiskUsage:
+    def disk_usage(self, written: list[str]) -> DiskUsage:
         """Measures what is added here and in the host's `written` paths."""
         tops = [path for path in written if not any(within(path, o) for o in {*written} - {path})]
-        return _Gauge([self.root, *tops])
+        return _TotalUsage([self.root, *tops])
 
     def open_layer(self) -> None:
         """No changes are reviewed on Windows."""
@@ -103,7 +103,7 @@ class Directories:
             _remove(self.root)
 
 
-class _Gauge(DiskUsage):
+class _TotalUsage(DiskUsage):
     """Measures disk use as the growth of the total, since a file's times can be forged here."""
 
     def __init__(self, folders: list[str]) -> None:

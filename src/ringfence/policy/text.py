@@ -1,29 +1,8 @@
 """Text files as editors on any system save them: a byte-order mark, UTF-16, CRLF."""
 
-import codecs
 import json
 
 from ringfence.errors import PolicyError
-
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-
-
-def detect_encoding(head: bytes) -> tuple[str, int]:
-    """From a file's first four bytes: its encoding, and the length of its byte-order mark."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding, len(mark)
-    # Our formats start with an ASCII character, which in UTF-16 has one zero byte.
-    if len(head) >= 2 and (head[0] == 0) != (head[1] == 0):
-        return "utf-16-be" if head[0] == 0 else "utf-16-le", 0
-    return "utf-8", 0
 
 
 def decode(data: bytes, source: str) -> str:

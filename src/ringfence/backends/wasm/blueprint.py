@@ -10,8 +10,7 @@ from typing import Any
 from ringfence.backends.blueprint import Blueprint
 from ringfence.backends.box import Box
 from ringfence.backends.portable_directories import resolve_access, sweep
-from ringfence.backends.wasm import installation, path_rules, workers
-from ringfence.backends.wasm.box import WasmBox
+from ringfence.backends.wasm import box, installation, path_rules, workers
 from ringfence.backends.wasm.worker.commands import is_python
 from ringfence.errors import Unavailable
 from ringfence.paths import within
@@ -62,7 +61,7 @@ class WasmBlueprint(Blueprint):
     def __init__(self, policy: Policy, access: Access, opened: path_rules.GrantedPaths) -> None:
         # A blueprint outlives the call, so it keeps no variable and no secret.
         self.policy = policy.replace(env={}, pass_env=())
-        self.access, self.places = access, opened
+        self.access, self.granted = access, opened
         self.enforced = {"files": "wasi", "network": "wasi"}
         self.enforced |= {name: how for name, how in _LIMITS.items() if getattr(policy, name)}
         self.cwd = access.workspace or ""
@@ -72,11 +71,10 @@ class WasmBlueprint(Blueprint):
         self.watched = access.watched
 
     def start(self, expected: str) -> Box:
-        return WasmBox(self, None)
+        return box.start(self.policy, self.access, self.granted)
 
     def start_beside(self, other: Box) -> Box:
-        assert isinstance(other, WasmBox)
-        return WasmBox(self, other)
+        return box.start(self.policy, self.access, self.granted, other)
 
     def vet(self, spec: Mapping[str, Any]) -> Callable[[], None] | None:
         kind = spec["kind"]
@@ -102,13 +100,13 @@ class WasmBlueprint(Blueprint):
         how = {"read": "read-only", "write": "written directly", "overlay": "a copy"}
         own = ["/tmp", "the home folder", *["/workspace"] * (not self.cwd)]
         return {
-            "preopened": [f"{place.inside} ({how[place.mode]})" for place in self.places.folders],
-            "copied in": [place.inside for place in self.places.files],
+            "preopened": [f"{place.inside} ({how[place.mode]})" for place in self.granted.folders],
+            "copied in": [place.inside for place in self.granted.files],
             "empty and its own": own,
             "left out of the copy": [
                 path
                 for path in (*self.access.hidden, *self.access.withheld)
-                if any(within(path, place.host) for place in self.places.folders)
+                if any(within(path, place.host) for place in self.granted.folders)
             ],
         }
 
@@ -120,10 +118,10 @@ class WasmBlueprint(Blueprint):
 
 
 _sweep_once = functools.cache(sweep)
-_drawn: dict[object, WasmBlueprint] = {}
+_cache: dict[object, WasmBlueprint] = {}
 
 
-def draw(policy: Policy, needs: Needs) -> WasmBlueprint:
+def prepare(policy: Policy, needs: Needs) -> WasmBlueprint:
     """The cached blueprint, for as long as the policy's isolation and the host stay the same."""
     installation.require()
     _sweep_once()
@@ -135,11 +133,11 @@ def draw(policy: Policy, needs: Needs) -> WasmBlueprint:
     access = resolve_access(policy) if has_paths else _NO_PATHS
     opened = path_rules.plan(policy, access)
     key = tuple(getattr(policy, name) for name in _SHAPING), repr(access), opened, workers.stock()
-    if (blueprint := _drawn.get(key)) is None:
-        if len(_drawn) >= REMEMBERED:
-            _drawn.clear()
-        blueprint = _drawn.setdefault(key, WasmBlueprint(policy, access, opened))
+    if (blueprint := _cache.get(key)) is None:
+        if len(_cache) >= REMEMBERED:
+            _cache.clear()
+        blueprint = _cache.setdefault(key, WasmBlueprint(policy, access, opened))
     return blueprint
 
 
-after_fork(_drawn.clear)
+after_fork(_cache.clear)

@@ -18,7 +18,7 @@ from ringfence.backends.box import (
 from ringfence.backends.wasm import workers
 from ringfence.backends.wasm.messages import Plan
 from ringfence.backends.wasm.path_rules import GrantedPaths
-from ringfence.backends.wasm.preopens import TEMP, Plot
+from ringfence.backends.wasm.preopens import TEMP, Preopens
 from ringfence.backends.wasm.relay import Relay
 from ringfence.plan import system
 from ringfence.plan.access import Access
@@ -47,7 +47,7 @@ class _RelayLauncher(Launcher):
 
 
 class _RelayMeter(Meter):
-    def __init__(self, relay: Relay, preopens: Plot) -> None:
+    def __init__(self, relay: Relay, preopens: Preopens) -> None:
         self._relay, self._preopens = relay, preopens
 
     def sample(self) -> Sample:
@@ -66,7 +66,7 @@ class _RelayMeter(Meter):
 class _PreopenStorage(Storage):
     """Idle workers are kept for as long as any box has its folders."""
 
-    def __init__(self, preopens: Plot) -> None:
+    def __init__(self, preopens: Preopens) -> None:
         self.preopens, self.cwd = preopens, preopens.cwd
 
     def open_layer(self) -> Replica | None:
@@ -83,7 +83,7 @@ def start(policy: Policy, access: Access, granted: GrantedPaths, beside: Box | N
         assert isinstance(beside.storage, _PreopenStorage)
         shared = beside.storage.preopens
     with starting(RuntimeError) as undo:
-        preopens = Plot(policy, access, granted, shared)
+        preopens = Preopens(policy, access, granted, shared)
         undo.callback(preopens.remove)
         env = {"HOME": preopens.home, "TMPDIR": TEMP, **system.PYTHON}
         env |= dict.fromkeys(("USER", "LOGNAME"), "sandbox")

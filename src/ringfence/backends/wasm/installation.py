@@ -3,17 +3,16 @@
 import functools
 import importlib.util
 import os
-import sys
 
 from ringfence import state
-from ringfence.backends.base import Finding
+from ringfence.backends import launching
+from ringfence.backends.driver import Finding
 from ringfence.backends.wasm.runtime import build
 from ringfence.errors import Unavailable
 from ringfence.extras import install_command
 from ringfence.platform import portable
 
 _PACKAGES = {"wasmtime": "wasmtime", "componentize_py": "componentize-py"}
-_BOOT = os.path.join(os.path.dirname(__file__), "worker", "boot.py")
 _PASSED = ("LD_LIBRARY_PATH",)
 
 
@@ -36,7 +35,12 @@ def cache() -> str:
 
 def command(role: str, folder: str) -> list[str]:
     """Starts a worker, which imports only from Python's folders and the extra's."""
-    return [sys.executable, "-I", "-S", _BOOT, os.pathsep.join(require()), role, folder]
+    return [
+        *launching.command("backends.wasm.worker.roles"),
+        os.pathsep.join(require()),
+        role,
+        folder,
+    ]
 
 
 def variables() -> dict[str, str]:

@@ -26,13 +26,13 @@ MAX_COPIED = 1 << 30  # bytes of a file that is granted on its own
 _SOURCE = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
 
-class Plot:
+class Preopens:
     """One box's preopened folders. Making them may block, to copy. With `beside`, they are that
     box's.
     """
 
     def __init__(
-        self, policy: Policy, access: Access, opened: GrantedPaths, beside: Plot | None
+        self, policy: Policy, access: Access, opened: GrantedPaths, beside: Preopens | None
     ) -> None:
         self._directories: portable_directories.Directories = portable_directories.Directories(
             policy, access, portable_directories.parent(), beside._directories if beside else None
@@ -55,7 +55,7 @@ class Plot:
             for place in opened.files:
                 self._copy_in(place, mounts, is_shared=beside is not None)
             written = {place.host for place in opened.folders if place.mode == "write"}
-            self._gauge = directories.gauge(sorted(written)) if policy.disk else None
+            self._usage = directories.disk_usage(sorted(written)) if policy.disk else None
         except BaseException:
             self.remove()
             raise
@@ -93,18 +93,18 @@ class Plot:
     @property
     def used(self) -> int:
         """Bytes that its programs have written, as of the last `survey`."""
-        return self._gauge.used if self._gauge else 0
+        return self._usage.used if self._usage else 0
 
     def begin_run(self) -> None:
-        if self._gauge:
-            self._gauge.begin()
+        if self._usage:
+            self._usage.begin()
 
     def survey_due(self, *, final: bool) -> bool:
-        return bool(self._gauge and self._gauge.due(self._disk or 0, final=final))
+        return bool(self._usage and self._usage.due(self._disk or 0, final=final))
 
     def survey(self, nameless: Iterable[os.stat_result]) -> None:
-        if self._gauge:
-            self._gauge.walk(nameless)
+        if self._usage:
+            self._usage.walk(nameless)
 
     def open_layer(self) -> Replica | None:
         return self._directories.open_layer()

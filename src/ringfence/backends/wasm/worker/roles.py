@@ -12,13 +12,16 @@ import sys
 from typing import NoReturn
 
 from ringfence.guest import wire
+from ringfence.linux import passing
 
 
-def main(role: str, folder: str, number: int) -> NoReturn:
+def main() -> NoReturn:
+    packages, role, folder, number = sys.argv[2:]
+    sys.path += packages.split(os.pathsep)
     if sys.platform == "win32":
         channel = socket.fromshare(sys.stdin.buffer.read())
     else:
-        channel = socket.socket(fileno=number)
+        channel = socket.socket(fileno=int(number))
     channel.set_inheritable(False)
     try:
         if sys.platform == "linux":
@@ -45,7 +48,7 @@ def _fork_on_demand(channel: socket.socket) -> socket.socket:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     channel.sendall(wire.frame(wire.READY, os.getpid()))
     with contextlib.suppress(ConnectionError):
-        while (message := socket.recv_fds(channel, 1, 1))[0]:
+        while (message := passing.receive_fds(channel, 1, 1))[0]:
             for fd in message[1]:
                 with contextlib.suppress(OSError):  # The caller sees the channel close.
                     if os.fork() == 0:

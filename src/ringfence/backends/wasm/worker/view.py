@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ringfence.backends.wasm.messages import Mount
+from ringfence.linux import proc
 
 if sys.platform == "win32":
     from ringfence.platform import windows_dir_fd as os
@@ -132,7 +133,7 @@ class View:
         if sys.platform == "darwin":
             found = os.fstat(fd)
             return f"/.vol/{found.st_dev}/{found.st_ino}"
-        return f"/proc/self/fd/{fd}"
+        return proc.fd_path(fd)
 
 
 def _names(path: str) -> list[str]:
