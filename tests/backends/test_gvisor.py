@@ -16,7 +16,7 @@ from refusals import READ_ONLY, refused
 
 import ringfence
 from ringfence import Policy, Sandbox, SandboxError, Unavailable
-from ringfence.backends import selection
+from ringfence.backends import programs, selection
 from ringfence.backends.gvisor import backend
 
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.only("gvisor")]
@@ -160,7 +160,7 @@ def test_what_it_cannot_do_is_refused_by_name(fields):
 
 
 def test_doctor_says_how_to_install_it(monkeypatch):
-    monkeypatch.setattr(backend, "FOLDERS", [])
+    monkeypatch.setattr(programs, "FOLDERS", [])
     [finding] = backend.Gvisor().diagnose()
     assert not finding.ok and finding.fix.endswith("\nsudo apt install runsc")
 
@@ -168,7 +168,7 @@ def test_doctor_says_how_to_install_it(monkeypatch):
 def test_a_runsc_that_is_too_old_is_refused_with_the_fix(monkeypatch, tmp_path):
     (tmp_path / "runsc").write_text("#!/bin/sh\necho runsc version 0.0~20221219.0\n")
     (tmp_path / "runsc").chmod(0o755)
-    monkeypatch.setattr(backend, "FOLDERS", [str(tmp_path)])
+    monkeypatch.setattr(programs, "FOLDERS", [str(tmp_path)])
     with pytest.raises(Unavailable, match=r"^backend: .* 20221219, .*install release 20230227"):
         backend.Gvisor().prepare(Policy())
     assert "20230227 or later" in backend.Gvisor().diagnose()[-1].fix

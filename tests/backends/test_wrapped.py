@@ -1,4 +1,4 @@
-"""What is particular to the back ends whose wall another program builds."""
+"""What is particular to the back ends whose sandbox another program builds."""
 
 import os
 import socket
@@ -11,8 +11,7 @@ from refusals import HIDDEN, READ_ONLY, UNSEEN, refused
 
 import ringfence
 from ringfence import PolicyError, Sandbox, Unavailable
-from ringfence.backends import selection
-from ringfence.backends.wrapped import backend as wrapped
+from ringfence.backends import programs, selection
 from ringfence.linux import landlock
 
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.only("bubblewrap", "firejail")]
@@ -101,14 +100,14 @@ def test_a_wrapper_that_skips_a_step_runs_nothing(afresh, monkeypatch):
 
     real = options.namespaces
     monkeypatch.setattr(
-        options, "namespaces", lambda plan: [w for w in real(plan) if w != "--unshare-net"]
+        options, "namespaces", lambda *plan: [w for w in real(*plan) if w != "--unshare-net"]
     )
     with pytest.raises(Unavailable, match="no net namespace"):
         ringfence.run("true")
 
 
 def test_a_missing_program_is_named_with_its_package(afresh, backend, monkeypatch):
-    monkeypatch.setattr(wrapped, "FOLDERS", [])
+    monkeypatch.setattr(programs, "FOLDERS", [])
     with pytest.raises(Unavailable, match=f"^backend: .*apt install {backend}"):
         ringfence.run("true")
     [finding] = selection.load(backend).diagnose()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from ringfence.backends.vm.firecracker import api, machine
+from ringfence.backends.vm.firecracker import api, monitor
 
 RECORDED = tomllib.loads(Path(__file__).with_name("api.toml").read_text())
 TYPES = {"integer": int, "string": str}
@@ -46,7 +46,7 @@ def check(body, schema):
 
 def check_all(schemas):
     for cpus in range(1, 70):
-        requests = machine.requests("/", "quiet", 512 << 20, cpus)
+        requests = monitor.requests("/", "quiet", 512 << 20, cpus)
         assert [path for path, _ in requests] == list(schemas)
         for path, body in requests:
             check(body, schemas[path])

@@ -91,9 +91,7 @@ def test_root_is_refused_without_the_jailer(caller, programs):
 
 
 def test_forced_emulation_rules_it_out(caller, programs):
-    found = (
-        f"from ringfence.backends.vm.firecracker import host; host.FOLDERS = [{str(programs)!r}]"
-    )
+    found = f"from ringfence.backends import programs; programs.FOLDERS = [{str(programs)!r}]"
     assert "firecracker can't emulate" in caller(f"{found}; {TRUE}", pretend=False)
 
 

@@ -9,8 +9,7 @@ import sys
 import pytest
 
 from ringfence import Policy, PolicyError, Unavailable
-from ringfence.backends.vm import blueprint, kernels, store
-from ringfence.backends.vm.qemu import machine
+from ringfence.backends.vm import blueprint, kernels, monitor, store
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +54,7 @@ def test_a_damaged_module_leaves_nothing_in_the_store(tmp_path):
     (tmp_path / "lib/modules/6.1/9p.ko.xz").write_text("damaged")
     with pytest.raises(Unavailable, match="can't take the kernel"):
         kernels.prepare(str(tmp_path))
-    assert os.listdir(store.shelf("kernels")) == []
+    assert os.listdir(store.folder_of("kernels")) == []
 
 
 def test_a_kernel_with_no_9p_is_refused(tmp_path):
@@ -65,11 +64,11 @@ def test_a_kernel_with_no_9p_is_refused(tmp_path):
 
 
 def test_the_operator_chooses_the_accelerator(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "KVM", str(device := tmp_path / "kvm"))
+    monkeypatch.setattr(monitor, "KVM", str(device := tmp_path / "kvm"))
 
     def chosen(setting):
-        monkeypatch.setenv(machine.SETTING, setting)
-        return machine.accelerator()
+        monkeypatch.setenv(monitor.ACCELERATOR_SETTING, setting)
+        return monitor.accelerator()
 
     assert chosen("") == "tcg"
     with pytest.raises(Unavailable, match="can't open"):

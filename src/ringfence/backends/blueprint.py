@@ -1,6 +1,7 @@
-"""Remembers blueprints, so that equal walls share one pool, and most needn't be planned again.
+"""A blueprint is a policy planned for one back end. Boxes are started from it.
 
-What the back ends that need Linux share. Each imports the rest of itself only there.
+Blueprints are cached. Policies that need the same isolation get the same blueprint, and so share
+one pool of boxes, and a policy that names no host path is planned only once.
 """
 
 from __future__ import annotations
@@ -14,32 +15,34 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from ringfence.backends.base import Backend, Finding
+from ringfence.backends.driver import Driver, Finding
 from ringfence.errors import Unavailable
 from ringfence.plan import network_config
 from ringfence.plan.network_config import NO_NEEDS, Needs
 from ringfence.platform import portable
 from ringfence.policy import Policy
 
-REMEMBERED = 32
+if TYPE_CHECKING:
+    from ringfence.backends.box import Box
+    from ringfence.git.shown import ShownFile
+    from ringfence.result import Denial
+
+REMEMBERED = 32  # blueprints in each cache
 _SHAPING = (
     *("non_root", "drop_capabilities", "no_new_privileges"),
     *("read_only", "noexec", "memory", "disk", "processes", "open_files", "stack", "cpus"),
     *("disk_rate", "python", "preload", "explain", "image", "apparmor", "selinux", "_home"),
 )
 shape = operator.attrgetter(*_SHAPING)
-
-if TYPE_CHECKING:
-    from ringfence.backends.box import Box
-    from ringfence.git.shown import ShownFile
-    from ringfence.result import Denial
+"""The fields of a policy, other than paths and network, that are fixed when a box starts."""
 
 
 class Blueprint(ABC):
-    """All that shapes a wall. Boxes from one blueprint are alike, so they can be made early."""
+    """All that a box's isolation depends on. Its boxes are alike, so they can be started early."""
 
     backend: str
     enforced: dict[str, str]
+    """The mechanism of each restriction."""
     cwd: str
     """The workspace's real path on the host, if any; also its path inside, but for `Box.cwd`."""
     python: str
@@ -53,17 +56,17 @@ class Blueprint(ABC):
     is_billed: bool = False
     """Each box costs money, so none is made early unless the operator asks for that."""
     ends_terminal_input: bool = True
-    """Ctrl-D on its terminals reads as the end of a file. If not, shell lines get no input."""
+    """Ctrl-D on a box's terminals reads as the end of a file. If not, shell lines get no input."""
     confines_programs: bool = False
-    """The kernel holds a job to the `programs` in its order."""
+    """The kernel lets a job execute only the `programs` in its spec."""
     written_folders: Sequence[str] = ()
     """The host's paths that a box writes directly."""
     watched: Sequence[str] = ()
-    """The places in those from which the host may execute something."""
+    """The paths in `written_folders` from which the host may execute something."""
     mounted_over: Mapping[str, tuple[int, int]] = MappingProxyType({})
     """The host's files that only a mount hides or protects, each with its device and inode."""
     holds_back: bool = False
-    """Changes to such places go to a private layer, so they needn't be watched."""
+    """Changes to the `watched` paths go to a private layer, so they needn't be watched."""
     held_checkout: str | None = None
     """The checkout around the workspace, if git's changes to its other files go there too."""
     git_folder: str | None = None
@@ -71,16 +74,35 @@ class Blueprint(ABC):
     git_files: Sequence[ShownFile] = ()
     """What stands in for git's files in an overlay. A copy has them in its `Replica`."""
     protected_paths: Sequence[str] = ()
-    """The host's existing paths that it may execute, in all that a box can change."""
+    """The existing paths that the host may execute, in all that a box can change."""
+
+    @abstractmethod
+    def start(self, expected: str) -> Box:
+        """Begin to start a box, without waiting for it.
+
+        `expected` is the kind of job that the box may warm up for, if there is time to spare.
+        """
+
+    @abstractmethod
+    def start_beside(self, other: Box) -> Box:
+        """Begin to start a second box, which shares the files of `other`.
+
+        That is how `elevate` works. `other` must have been prepared with `Needs.lends`.
+        """
+
+    @abstractmethod
+    def describe(self) -> dict[str, list[str]]:
+        """The plan, as printable lines under headings."""
 
     def explain(self, note: bytes) -> Denial | None:
-        """What a NOTE frame means, if the policy asks to be told."""
+        """The denial that a guest's NOTE frame stands for, if the policy asks to be told."""
         return None
 
     def vet(self, spec: Mapping[str, Any]) -> Callable[[], None] | None:
-        """Raise `Unavailable` for an order that its boxes can't run.
+        """Raise `Unavailable` for a job that the boxes can't run.
 
-        What it returns must be called first, may take long, and counts toward no run's limits.
+        A function that is returned must be called before the job is sent. It may take long, and
+        counts toward no run's limits.
         """
         return None
 
@@ -88,40 +110,21 @@ class Blueprint(ABC):
         """Whether the host may later execute the workspace's `path`, which is relative."""
         return False
 
-    @abstractmethod
-    def start(self, expected: str) -> Box:
-        """Begin to start a box, without waiting for it.
-
-        `expected` is the kind of order that it may warm up for, if there is time to spare.
-        """
-
-    @abstractmethod
-    def start_beside(self, other: Box) -> Box:
-        """Begin to start a box that shares the files of `other`, which has `Needs.lends`."""
-
-    @abstractmethod
-    def describe(self) -> dict[str, list[str]]:
-        """The plan, as printable lines under headings."""
+    def is_current(self) -> bool:
+        """Whether the host is unchanged in all that the plan of a plain policy depends on."""
+        return False
 
     def retain(self) -> None:  # noqa: B027
-        """The pool is going to start boxes from this, until it calls `retire`."""
+        """The pool is going to start boxes from this blueprint, until it calls `retire`."""
 
     def retire(self) -> None:  # noqa: B027
-        """Let go of what makes the next start quick."""
+        """Release what was kept to make the next start quick."""
 
 
 def is_plain(policy: Policy) -> bool:
-    """Whether it names nothing on the host, so that its wall needn't be planned each time."""
+    """Whether the policy names nothing on the host, so that it needn't be planned each time."""
     named = policy.workspace or policy.read or policy.write or policy.hide or policy.devices
     return not (named or policy.image or policy.git_settings) and policy.seccomp == "default"
-
-
-class CachedBlueprint(Blueprint):
-    """A blueprint that can be recalled."""
-
-    @abstractmethod
-    def is_current(self) -> bool:
-        """Whether the host is as it was, in all that a plain policy's wall rests on."""
 
 
 class PlanCache:
@@ -131,31 +134,31 @@ class PlanCache:
         self.forget()
         portable.after_fork(self.forget)
 
-    def recall(self, policy: Policy, needs: Needs) -> CachedBlueprint | None:
-        """That of a plain policy, with no planning."""
+    def recall(self, policy: Policy, needs: Needs) -> Blueprint | None:
+        """The blueprint of a plain policy, if it is known and current. Nothing is planned."""
         if not (self._plain and is_plain(policy)):
             return None
         known = self._plain.get(_plain_key(policy, needs))
         return known if known and known.is_current() else None
 
     def obtain(
-        self, policy: Policy, needs: Needs, key: object, make: Callable[[], CachedBlueprint]
-    ) -> CachedBlueprint:
-        """The one for the wall that `key` stands for, which was planned from `policy`."""
+        self, policy: Policy, needs: Needs, key: object, make: Callable[[], Blueprint]
+    ) -> Blueprint:
+        """The known blueprint for `key`, or else a new one. `key` is what `policy` planned to."""
         with self._guard:
-            blueprint = self._by_wall.pop(key, None) or make()
-            self._by_wall[key] = blueprint
+            blueprint = self._by_plan.pop(key, None) or make()
+            self._by_plan[key] = blueprint
             if is_plain(policy):
                 self._plain[_plain_key(policy, needs)] = blueprint
-            for table in (self._by_wall, self._plain):
+            for table in (self._by_plan, self._plain):
                 if len(table) > REMEMBERED:
                     del table[next(iter(table))]
         return blueprint
 
     def forget(self) -> None:
         self._guard = threading.Lock()
-        self._by_wall: dict[object, CachedBlueprint] = {}
-        self._plain: dict[object, CachedBlueprint] = {}
+        self._by_plan: dict[object, Blueprint] = {}
+        self._plain: dict[object, Blueprint] = {}
 
 
 def _plain_key(policy: Policy, needs: Needs) -> object:
@@ -163,17 +166,23 @@ def _plain_key(policy: Policy, needs: Needs) -> object:
     return shape(policy), user, network_config.plan(policy, needs), needs
 
 
-class LinuxBackend(Backend):
+class LinuxBackend(Driver):
+    """A back end that needs Linux.
+
+    Its module is imported on every platform, so it imports its Linux-only modules inside the two
+    methods below.
+    """
+
     def __init__(self) -> None:
         self.plan_cache = PlanCache()
 
     @abstractmethod
     def draw(self, policy: Policy, needs: Needs) -> Blueprint:
-        """`prepare`, on Linux."""
+        """`prepare`, once the platform is known to be Linux."""
 
     @abstractmethod
     def examine(self) -> list[Finding]:
-        """`diagnose`, on Linux."""
+        """`diagnose`, once the platform is known to be Linux."""
 
     def prepare(self, policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:
         if sys.platform != "linux":

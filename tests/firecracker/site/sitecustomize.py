@@ -6,11 +6,11 @@ RINGFENCE_TEST_PROBES is set, the admission is skipped: it takes some fifty emul
 
 import os
 
-from ringfence.backends import admission
+from ringfence.backends import admission, programs
 from ringfence.backends.vm.firecracker import host
 from ringfence.sandbox import connection
 
-host.FOLDERS = [os.environ.get("RINGFENCE_TEST_FIRECRACKER", "")]
+programs.FOLDERS = [os.environ.get("RINGFENCE_TEST_FIRECRACKER", "")]
 host.kvm = lambda: "/dev/zero"
 # An emulated boot is slow.
 host.PROBING_TIME *= 4

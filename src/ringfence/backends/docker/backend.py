@@ -1,4 +1,7 @@
-"""Back ends whose containers are made by an engine with Docker's API."""
+"""The `docker` and `podman` back ends: a container for each sandbox, made through Docker's API.
+
+`local.py` plans for an engine that shares the caller's files, and `remote.py` for any other.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,8 @@ from abc import abstractmethod
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, ClassVar
 
-from ringfence.backends.base import Backend, Finding
 from ringfence.backends.blueprint import Blueprint
+from ringfence.backends.driver import Driver, Finding
 from ringfence.errors import Unavailable
 from ringfence.extras import install_command
 from ringfence.plan.network_config import NO_NEEDS, Needs
@@ -18,7 +21,7 @@ if TYPE_CHECKING:
     from ringfence.backends.docker.client import Engine
 
 
-class EngineBackend(Backend):
+class EngineBackend(Driver):
     level = "container"
     applies = frozenset({"image", "apparmor", "selinux"})
     variable: ClassVar[str]
@@ -33,7 +36,7 @@ class EngineBackend(Backend):
         if engine.is_local:
             from ringfence.backends.docker import local
 
-            return local.draw(engine, policy, needs)
+            return local.prepare(engine, policy, needs)
         from ringfence.backends.docker import remote
 
         return remote.draw(engine, policy, needs)
@@ -47,9 +50,9 @@ class EngineBackend(Backend):
         found = [Finding("engine", True, engine.describe())]
         if not engine.is_local:
             return found  # A trial would pull an image.
-        from ringfence.backends import host
+        from ringfence.backends import trial
 
-        problem, have = host.attempt(self, Policy()), ", ".join(sorted(engine.controllers))
+        problem, have = trial.attempt(self, Policy()), ", ".join(sorted(engine.controllers))
         delegate = "Give the engine cgroup v2, with the controllers delegated if it is rootless."
         return [
             *found,
@@ -58,7 +61,7 @@ class EngineBackend(Backend):
         ]
 
     def _engine(self) -> Engine:
-        """With no socket, this fails before the SDK's slow import."""
+        """Connect. With no socket there, this fails before the SDK's slow import."""
         named = os.environ.get(self.variable, "")
         places = [named] if named else [f"unix://{path}" for path in self.usual_sockets()]
         there = (p for p in places if not p.startswith("unix://") or os.path.exists(p[7:]))
@@ -76,5 +79,24 @@ class EngineBackend(Backend):
         return client.connect(self.name, address)
 
 
-def runtime_folder() -> str:
+class Docker(EngineBackend):
+    name = "docker"
+    variable = "DOCKER_HOST"
+    how_to_start = "Start Docker"
+
+    def usual_sockets(self) -> list[str]:
+        desktop = os.path.expanduser("~/.docker/run/docker.sock")
+        return [f"{_runtime_folder()}/docker.sock", desktop, "/var/run/docker.sock"]
+
+
+class Podman(EngineBackend):
+    name = "podman"
+    variable = "CONTAINER_HOST"
+    how_to_start = "Run `systemctl --user start podman.socket`"
+
+    def usual_sockets(self) -> list[str]:
+        return [f"{_runtime_folder() if os.geteuid() else '/run'}/podman/podman.sock"]
+
+
+def _runtime_folder() -> str:
     return os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.geteuid()}"

@@ -1,4 +1,4 @@
-"""One engine: where it is, what it can enforce, and its errors in our words."""
+"""The caller's connection to one engine: what the engine can enforce, and its errors explained."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The image that a container is made from, and what is in it."""
+"""Finds the image that a container is made from, and inspects it without running any of it."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ LABELS = {"ringfence": "sandbox"}
 
 _EMPTY = "localhost/ringfence-empty"
 _USUAL_PATH = "/usr/local/bin:/usr/bin:/bin"
-_MOST_PLACES = 32
+_MOST_FOLDERS = 32
 _TOO_OLD = re.compile(r"python(2.*|3\.[0-8]m?)")
 _REMEMBERED = 16
 _MOST_VOLUMES = 32
 _RESERVED = (".ringfence", "proc", "dev")
-_PLAIN_PLACE = re.compile(r"(?:/[\w.+@~ -]+){1,16}/?")  # Other signs are options to Podman.
+_PLAIN_PATH = re.compile(r"(?:/[\w.+@~ -]+){1,16}/?")  # Other signs are options to Podman.
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Root:
     """All that an empty root holds."""
 
     def provide(self, engine: Engine) -> None:
-        """The engine lacks it. Only an empty root can be made again."""
+        """Import the image, which the engine lacks. Only an empty root can be made again."""
         if self.links is None:
             return
         made = io.BytesIO()
@@ -68,7 +68,7 @@ def new_name() -> str:
 
 
 def empty(links: Mapping[str, str]) -> Root:
-    """A root for the host's programs to be mounted in. A link at its top can't be mounted."""
+    """A root to mount the host's programs in. It holds `links`, which can't be mounted."""
     pairs = tuple(sorted(links.items()))
     return Root(f"{_EMPTY}:{hashlib.sha256(ascii(pairs).encode()).hexdigest()[:16]}", links=pairs)
 
@@ -126,14 +126,14 @@ def _follow(progress: Any, problem: str) -> None:
 
 
 def _examine(engine: Engine, found: dict[str, Any]) -> Root:
-    """Nothing of the image is run for this."""
+    """Read the image's settings and files, from a container that is never started."""
     settings = found.get("Config") or {}
     env = dict(each.split("=", 1) for each in settings.get("Env") or () if "=" in each)
     workdir = os.path.normpath("/" + (settings.get("WorkingDir") or "").lstrip("/")).rstrip("/")
-    folders = dict.fromkeys(f"{env.get('PATH', '')}:{_USUAL_PATH}".split(":")[-_MOST_PLACES:])
+    folders = dict.fromkeys(f"{env.get('PATH', '')}:{_USUAL_PATH}".split(":")[-_MOST_FOLDERS:])
     places = [f"{folder}/python3" for folder in folders if folder.startswith("/")]
     volumes = tuple(sorted(settings.get("Volumes") or ()))
-    _check_places([*volumes, *filter(None, [workdir])], volumes)
+    _check_mount_points([*volumes, *filter(None, [workdir])], volumes)
     with _unstarted(engine, found["Id"]) as name:
         targets = ((path, _target(engine, name, path)) for path in places)
         python = next((path for path, real in targets if real and not _TOO_OLD.fullmatch(real)), "")
@@ -144,14 +144,14 @@ def _examine(engine: Engine, found: dict[str, Any]) -> Root:
     return Root(found["Id"], env, workdir, volumes, python, shell, contents)
 
 
-def _check_places(paths: list[str], volumes: tuple[str, ...]) -> None:
+def _check_mount_points(paths: list[str], volumes: tuple[str, ...]) -> None:
     """The engine mounts at these, and must not put the image's files over the guest's own."""
     if len(volumes) > _MOST_VOLUMES:
         raise PolicyError(f"image: it has more than {_MOST_VOLUMES} volumes; build it with fewer")
     for path in paths:
         names = path.rstrip("/").split("/")[1:]
         reserved = (*_RESERVED, "etc") if path in volumes and len(names) == 1 else _RESERVED
-        if not _PLAIN_PLACE.fullmatch(path) or {".", ".."} & set(names):
+        if not _PLAIN_PATH.fullmatch(path) or {".", ".."} & set(names):
             problem = "is not a plain absolute path"
         elif names[0] in reserved or path.startswith("/etc/ld.so"):
             problem = "is where the sandbox has its own files"

@@ -1,15 +1,18 @@
-"""Puts a policy's limits and privilege in the engine's words."""
+"""Translates a policy's limits and privileges into the engine's request for a container."""
 
 from __future__ import annotations
 
 import os
 import resource
-from typing import Any
+from typing import TYPE_CHECKING, Literal, TypedDict
 
 from ringfence.backends.docker.client import Engine
 from ringfence.backends.docker.roots import LABELS, Root
 from ringfence.errors import Unavailable
 from ringfence.policy import Policy
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import EngineChecks
 
 GUEST_MEMORY = 12 << 20  # The guest is in the container's cgroup, and isn't the program's.
 _USUAL_STACK = 8 << 20
@@ -19,7 +22,78 @@ _MOST_PIDS = 1 << 22
 _SELINUX_PARTS = ("user", "role", "type", "level")
 
 
+# The parts of the Docker Engine API's ContainerCreate that are used.
+
+
+class BindMount(TypedDict):
+    Type: Literal["bind"]
+    Source: str
+    Target: str
+    ReadOnly: bool
+
+
+class Device(TypedDict):
+    PathOnHost: str
+    PathInContainer: str
+    CgroupPermissions: str
+
+
+class Ulimit(TypedDict):
+    Name: str
+    Soft: int
+    Hard: int
+
+
+class HostConfig(TypedDict, total=False):
+    AutoRemove: bool
+    ReadonlyRootfs: bool
+    Mounts: list[BindMount]
+    Tmpfs: dict[str, str]  # mount options, by target
+    Devices: list[Device]
+    CapDrop: list[str]
+    CapAdd: list[str]
+    SecurityOpt: list[str]
+    UsernsMode: Literal["host"]
+    NetworkMode: Literal["host", "none"]
+    Dns: list[str]
+    Sysctls: dict[str, str]
+    IpcMode: Literal["private"]
+    Init: bool
+    LogConfig: dict[str, str]
+    CgroupParent: str
+    Memory: int
+    MemorySwap: int
+    MemorySwappiness: int
+    PidsLimit: int | None
+    CpuQuota: int
+    CpuPeriod: int
+    Ulimits: list[Ulimit]
+
+
+class _Input(TypedDict, total=False):
+    AttachStdin: bool
+    OpenStdin: bool
+    StdinOnce: bool
+
+
+class ContainerRequest(_Input):
+    Image: str
+    Entrypoint: list[str]
+    Cmd: list[str]
+    Env: list[str]
+    User: str
+    WorkingDir: str
+    Hostname: str
+    Labels: dict[str, str]
+    NetworkDisabled: bool
+    Healthcheck: dict[str, list[str]]
+    StopSignal: str
+    StopTimeout: int
+    HostConfig: HostConfig
+
+
 def cgroup_parent() -> str:
+    """The operator's setting. A path in /sys/fs/cgroup is turned into a cgroup's name."""
     named = os.environ.get("RINGFENCE_CGROUP_PARENT", "")
     if not named.startswith("/sys/fs/cgroup/"):
         return named
@@ -51,8 +125,8 @@ def cgroup_limits(engine: Engine, policy: Policy) -> dict[str, tuple[str, int]]:
     }
 
 
-def for_guest(engine: Engine, policy: Policy) -> dict[str, Any]:
-    """What the guest needs to check the engine's work, and to count."""
+def for_guest(engine: Engine, policy: Policy) -> EngineChecks:
+    """What the guest needs to check the engine's work, and to read the cgroups' counters."""
     return {
         "controllers": sorted(engine.controllers),
         "cgroup_limits": cgroup_limits(engine, policy),
@@ -67,11 +141,11 @@ def container(
     command: list[str],
     env: dict[str, str],
     user: tuple[int, int],
-    **host: Any,
-) -> dict[str, Any]:
-    """The request that makes one. `host` adds to its HostConfig."""
+    added: HostConfig,
+) -> ContainerRequest:
+    """The request for a container. `added` goes in its HostConfig, and must have "Tmpfs"."""
     most = {name: figure for name, (_, figure) in cgroup_limits(engine, policy).items()}
-    usual = {
+    host: HostConfig = {
         "AutoRemove": True,
         "ReadonlyRootfs": True,
         "CapDrop": ["ALL"],
@@ -88,13 +162,14 @@ def container(
         "CpuQuota": most.get("cpu", 0),
         "CpuPeriod": _PERIOD * ("cpu" in most),
         "Ulimits": _first_limits(engine, policy),
+        **added,
     }
-    if engine.is_podman:  # It would make these writable, with no limit.
+    if engine.is_podman:  # Podman would make these writable, with no limit.
         taken = [*host["Tmpfs"], *(mount["Target"] for mount in host.get("Mounts", ()))]
-        sealed = (path for path in ("/run", "/var/tmp") if path not in taken)
-        host["Tmpfs"] = host["Tmpfs"] | dict.fromkeys(sealed, "ro,nosuid,nodev,noexec")
+        unused = (path for path in ("/run", "/var/tmp") if path not in taken)
+        host["Tmpfs"] = host["Tmpfs"] | dict.fromkeys(unused, "ro,nosuid,nodev,noexec")
     if "memory" in most and not engine.limits_swap:
-        usual["MemorySwappiness"] = 0
+        host["MemorySwappiness"] = 0
     return {
         "Image": root.image,
         "Entrypoint": command,
@@ -109,14 +184,14 @@ def container(
         "Healthcheck": {"Test": ["NONE"]},
         "StopSignal": "SIGKILL",
         "StopTimeout": 0,
-        "HostConfig": usual | host,
+        "HostConfig": host,
     }
 
 
-def sealed_volumes(engine: Engine, root: Root, mounted: list[str]) -> dict[str, str]:
+def empty_volumes(engine: Engine, root: Root, mounted: list[str]) -> dict[str, str]:
     """An empty tmpfs for each of the image's volumes.
 
-    The engine would give it a writable folder with no limit, filled from the image. Behind a link,
+    The engine would give each a writable folder with no limit, filled from the image. Behind a link,
     that could put the image's files over the guest's own.
     """
     options = "ro,nosuid,nodev,noexec,size=4096" + ",notmpcopyup" * engine.is_podman
@@ -131,12 +206,12 @@ def tmpfs(engine: Engine, policy: Policy, user: tuple[int, int]) -> str:
     return f"rw,nosuid,nodev,{run},mode=1777,{owner}{size}"
 
 
-def _first_limits(engine: Engine, policy: Policy) -> list[dict[str, Any]]:
+def _first_limits(engine: Engine, policy: Policy) -> list[Ulimit]:
     """The address space and threads' stacks are laid out by the limit that holds at exec."""
     if policy.stack in (None, _USUAL_STACK):
         return []
     limits = {"stack": max(policy.stack or 0, 1 << 20)}
-    if engine.is_podman:  # Given one limit, it drops its configured ones for some that it may lack.
+    if engine.is_podman:  # Given one limit, it resets these two, maybe to more than it has.
         for name, which in (("nofile", resource.RLIMIT_NOFILE), ("nproc", resource.RLIMIT_NPROC)):
             hard = resource.getrlimit(which)[1]
             limits[name] = hard if 0 < hard < 1 << 20 else 1 << 20

@@ -3,38 +3,54 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
 
-from ringfence.backends.base import Finding
-from ringfence.backends.wrapped.backend import Wrapper
+from ringfence.backends.blueprint import Blueprint, LinuxBackend
+from ringfence.backends.driver import Finding
+from ringfence.backends.programs import Program
+from ringfence.plan.network_config import Needs
+from ringfence.policy import Policy
 
-if TYPE_CHECKING:
-    from ringfence.backends.wrapped.blueprint import WrappedBlueprint
+_FIREJAIL = Program.from_package("firejail", "firejail")
 
 
-class Firejail(Wrapper):
+class Firejail(LinuxBackend):
     name = "firejail"
-    program = "firejail"
+    level = "container"
 
-    def blueprint_class(self) -> type[WrappedBlueprint]:
-        from ringfence.backends.firejail.blueprint import FirejailBlueprint
+    def draw(self, policy: Policy, needs: Needs) -> Blueprint:
+        path = _FIREJAIL.require()
+        from ringfence.backends.firejail import blueprint
 
-        return FirejailBlueprint
+        known = self.prepared(policy, needs)
+        return known or blueprint.prepare(path, policy, needs, self.plan_cache)
 
-    def advice(self, path: str, problem: str) -> str:
-        if "made no" in problem:
-            return "Firejail confines nothing inside a container or sandbox; use landlock."
-        if "not allowed to use Firejail" in problem:
-            return "Run `sudo firecfg --add-users $USER`."
-        if "keep-fd" in problem or "deterministic-shutdown" in problem:
-            return "Upgrade firejail to 0.9.68 or later."
-        return (
-            f"It must be setuid root (`sudo chmod u+s {path}`), started without no_new_privs, and "
-            "have whitelist left on in /etc/firejail/firejail.config."
-        )
+    def examine(self) -> list[Finding]:
+        found = _FIREJAIL.finding()
+        if not (path := _FIREJAIL.find()):
+            return [found]
+        from ringfence.backends import trial
 
-    def findings(self, path: str) -> list[Finding]:
-        if os.geteuid() == 0:
-            return [Finding("user", False, "programs keep uid 0", "Run as an ordinary user.")]
-        detail = "only programs that honour the proxy variables get through"
-        return [Finding("allow_hosts", False, detail, "Use bubblewrap for the others.")]
+        if problem := trial.attempt(self, Policy()):
+            return [found, Finding("sandbox", False, problem, _fix(path, problem))]
+        return [found, Finding("sandbox", True, "it built an empty one"), _limitation()]
+
+
+def _fix(path: str, problem: str) -> str:
+    """What to do when firejail can't build an empty sandbox."""
+    if "made no" in problem:
+        return "Firejail confines nothing inside a container or sandbox; use landlock."
+    if "not allowed to use Firejail" in problem:
+        return "Run `sudo firecfg --add-users $USER`."
+    if "keep-fd" in problem or "deterministic-shutdown" in problem:
+        return "Upgrade firejail to 0.9.68 or later."
+    return (
+        f"It must be setuid root (`sudo chmod u+s {path}`), started without no_new_privs, and "
+        "have whitelist left on in /etc/firejail/firejail.config."
+    )
+
+
+def _limitation() -> Finding:
+    if os.geteuid() == 0:
+        return Finding("user", False, "programs keep uid 0", "Run as an ordinary user.")
+    detail = "only programs that honour the proxy variables get through"
+    return Finding("allow_hosts", False, detail, "Use bubblewrap for the others.")

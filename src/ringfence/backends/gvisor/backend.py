@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from ringfence.backends.base import Finding
+from ringfence.backends import programs
 from ringfence.backends.blueprint import Blueprint, LinuxBackend
-from ringfence.backends.wrapped.backend import FOLDERS
+from ringfence.backends.driver import Finding
 from ringfence.errors import Unavailable
 from ringfence.plan.network_config import Needs
 from ringfence.policy import Policy
@@ -24,20 +24,19 @@ class Gvisor(LinuxBackend):
             raise Unavailable("backend: runsc is not installed; run `sudo apt install runsc`")
         from ringfence.backends.gvisor import blueprint
 
-        blueprint.refuse_the_impossible(policy)
-        return self.prepared(policy, needs) or blueprint.draw(
-            program, policy, needs, self.plan_cache
-        )
+        blueprint.refuse_unsupported(policy)
+        known = self.prepared(policy, needs)
+        return known or blueprint.prepare(program, policy, needs, self.plan_cache)
 
     def examine(self) -> list[Finding]:
         if not (program := _find()):
             return [Finding("runsc", False, "not installed", _INSTALL)]
-        from ringfence.backends import host
+        from ringfence.backends import trial
         from ringfence.backends.gvisor import runsc
         from ringfence.linux import cgroup_host
 
         found = Finding("runsc", True, program)
-        if problem := host.attempt(self, Policy()):
+        if problem := trial.attempt(self, Policy()):
             return [found, Finding("sandbox", False, problem, runsc.advice(problem))]
         groups = cgroup_host.find()
         detail = f"{groups.problem} The monitor stands in." if groups.problem else "writable"
@@ -49,5 +48,5 @@ class Gvisor(LinuxBackend):
 
 
 def _find() -> str:
-    paths = (f"{folder}/runsc" for folder in FOLDERS)
-    return next((os.path.realpath(path) for path in paths if os.access(path, os.X_OK)), "")
+    path = programs.find("runsc")
+    return path and os.path.realpath(path)

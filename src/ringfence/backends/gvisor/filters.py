@@ -13,7 +13,7 @@ _WITH_MODES = "chmod fchmod fchmodat fchmodat2 creat mknod mknodat open openat o
 
 @functools.cache
 def no_set_id() -> bytes:
-    """For gVisor itself: through an id-mapped mount, a set-id bit would be the caller's own."""
+    """Keeps runsc from setting setuid and setgid bits, which an id-mapped mount makes root's."""
     machine = seccomp.machine()
     table, guards = numbers(machine), seccomp.decisions(machine, allowlist=False, noexec=False)
     return _only({name: guards[table[name]] for name in _WITH_MODES if name in table})
@@ -21,14 +21,14 @@ def no_set_id() -> bytes:
 
 @functools.cache
 def for_jobs() -> bytes:
-    """Among other things, it freezes the limit in which `guest.sentry` keeps a job's number."""
+    """Mends two differences from Linux, and freezes RLIMIT_RSS, which holds a job's tag."""
     done = ERRNO | 0
     by_pid = Test(low(1), EQUALS, resource.RLIMIT_RSS, seccomp.REFUSE, ALLOW)
     return _only(
         {
             # Linux drops the signals that pid 1 doesn't handle, and gVisor doesn't.
             **dict.fromkeys(_SIGNALLING, Test(low(0), EQUALS, 1, done, ALLOW)),
-            # On its terminals, a write of nothing never returns, and Python's tracebacks have one.
+            # On gVisor's terminals an empty write never returns, and tracebacks make one.
             "write": Test(low(2), EQUALS, 0, Test(high(2), EQUALS, 0, done, ALLOW), ALLOW),
             "setrlimit": Test(low(0), EQUALS, resource.RLIMIT_RSS, seccomp.REFUSE, ALLOW),
             "prlimit64": Test(low(2), EQUALS, 0, Test(high(2), EQUALS, 0, ALLOW, by_pid), by_pid),

@@ -1,4 +1,4 @@
-"""Puts a layout in runsc's words: its command line, and the bundle's config.json."""
+"""Writes runsc's command line and the OCI bundle's config.json, in the caller."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import json
 import re
 import subprocess
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from typing import Literal, TypedDict
 
 from ringfence.backends import host
 from ringfence.backends.gvisor.shim import ROOT, SEED
@@ -19,7 +19,8 @@ from ringfence.paths import within
 OLDEST_RELEASE = 20230227
 """Before it, gVisor's `statx` refuses AT_NO_AUTOMOUNT, which coreutils 9.1 passes."""
 SEED_POINT = "/.ringfence/seed"
-# The guest's, on gVisor's kernel, until it has set the sandbox up.
+"""A writable mount of a read-only workspace, which the guest opens and then detaches."""
+# The guest holds these, on gVisor's kernel, until it has set the sandbox up.
 _CAPABILITIES = "SYS_ADMIN NET_ADMIN NET_BIND_SERVICE SETPCAP CHOWN FOWNER"
 _STORAGE = ("scratch", "overlay", "workdir", "bind")
 _UPGRADE = (
@@ -28,6 +29,51 @@ _UPGRADE = (
 )
 _MOST_FILES = 1 << 20
 _UNLIMITED = 2**64 - 1
+
+
+# The parts of the OCI runtime specification that are used.
+
+
+class _User(TypedDict):
+    uid: int
+    gid: int
+
+
+class _Rlimit(TypedDict):
+    type: str
+    soft: int
+    hard: int
+
+
+class _Process(TypedDict):
+    args: list[str]
+    env: list[str]
+    cwd: str
+    user: _User
+    capabilities: dict[str, list[str]]
+    noNewPrivileges: bool
+    rlimits: list[_Rlimit]
+
+
+class _Root(TypedDict):
+    path: str
+    readonly: bool
+
+
+class _Bind(TypedDict):
+    destination: str
+    type: Literal["bind"]
+    source: str
+    options: list[str]
+
+
+class _Config(TypedDict):
+    ociVersion: str
+    hostname: str
+    root: _Root
+    process: _Process
+    mounts: list[_Bind]
+    linux: dict[str, object]
 
 
 @functools.cache
@@ -60,7 +106,7 @@ def command(program: str, *, shares_root: bool, shares_mounts: bool) -> list[str
     from release 20230517 a hint also puts an overlay on the mount, which keeps writes inside.
     """
     known = _ask(program, "flags")
-    # Newer ones would put an overlay of their own on the root, and give the kernel its files.
+    # By default runsc would put an overlay on the root, and let its kernel open host files.
     newer = {"overlay2": "none", "directfs": "false"}
     return [
         "runsc",
@@ -68,7 +114,7 @@ def command(program: str, *, shares_root: bool, shares_mounts: bool) -> list[str
         "--rootless",
         f"--platform={platform(program)}",
         "--network=none",
-        "--ignore-cgroups",  # It is in ours from its first instruction.
+        "--ignore-cgroups",  # The shim puts runsc in the box's cgroups.
         *(f"--{name}={to}" for name, to in newer.items() if f"-{name}".encode() in known),
         *["--file-access=shared"] * shares_root,
         f"--file-access-mounts={'shared' if shares_mounts else 'exclusive'}",
@@ -87,7 +133,7 @@ def config(
 ) -> bytes:
     size = max(stack, 1 << 20) if stack else _UNLIMITED
     held = [f"CAP_{name}" for name in _CAPABILITIES.split()]
-    spec = {
+    spec: _Config = {
         "ociVersion": "1.0.2",
         "hostname": HOSTNAME,
         "root": {"path": ROOT, "readonly": read_only},
@@ -113,7 +159,11 @@ def config(
 
 
 def own_mounts(mounts: Iterable[Mount], changing: Collection[str]) -> Iterator[Mount]:
-    """Those that gVisor must know of. To it the rest are plain folders, which the host guards."""
+    """The mounts that gVisor is told of. It sees the rest as folders of the root.
+
+    `changing` are the targets that something outside may write. The host's kernel enforces every
+    mount's flags, whether gVisor knows of the mount or not.
+    """
     known: list[str] = []
     for step in mounts:
         if step.kind in _STORAGE and not step.target.startswith(f"{STAGE}/"):
@@ -124,13 +174,13 @@ def own_mounts(mounts: Iterable[Mount], changing: Collection[str]) -> Iterator[M
                 yield step
 
 
-def _bind(source: str, target: str, writable: bool, noexec: bool) -> dict[str, Any]:
+def _bind(source: str, target: str, writable: bool, noexec: bool) -> _Bind:
     options = ["rbind", "rw" if writable else "ro", *["noexec"] * noexec]
     return {"destination": target, "type": "bind", "source": source, "options": options}
 
 
 def advice(problem: str) -> str:
-    """The fix, when runsc can't start an empty sandbox."""
+    """What to do when runsc can't start an empty sandbox."""
     if "ptrace" in problem:
         return "gVisor traces its own children; allow that:\nsudo sysctl kernel.yama.ptrace_scope=1"
     if "is release" in problem or ("runsc: " in problem and "not permitted" not in problem):

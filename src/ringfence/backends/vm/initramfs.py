@@ -46,7 +46,7 @@ class Boot(NamedTuple):
     stack: int | None
 
     def folder(self) -> str:
-        """In the store, with `vmlinuz` and `initrd`. It is made if anything in it has changed."""
+        """The store's folder with `vmlinuz` and `initrd`. It is rebuilt if a source has changed."""
         paths, stamps = self._inventory()
         return store.obtain("boot", store.digest(self, stamps), lambda top: self._fill(top, paths))
 
@@ -107,7 +107,7 @@ class Boot(NamedTuple):
 
 
 def _stamps(paths: list[str]) -> str:
-    # A folder is there for its name alone, but for the .pth files that may have been put in it.
+    # A folder's contents don't matter, except that site-packages may have gained a .pth file.
     files = (path for path in paths if path.endswith("-packages") or not os.path.isdir(path))
     return store.digest(*((path, store.stamp(path)) for path in (*files, early.__file__)))
 

@@ -23,11 +23,11 @@ MODULES = (
     "virtio_pci virtio_mmio virtio_console 9pnet_virtio 9pnet_fd 9p overlay "
     "vmw_vsock_virtio_transport"
 ).split()
-_SHELF = "kernels"
+_KIND = "kernels"
 _FIX = "install your distribution's kernel, or unpack its package and run `ringfence image vm DIR`"
 
 
-class Source(NamedTuple):
+class InstalledKernel(NamedTuple):
     """A kernel as a distribution installs it."""
 
     release: str
@@ -59,7 +59,7 @@ def current() -> Kernel:
     """The operator's, else the last one prepared, else the newest that is installed."""
     if named := os.environ.get(SETTING):
         return prepare(named)
-    known = store.entries(_SHELF)
+    known = store.entries(_KIND)
     return _load(known[0]) if known else prepare("/")
 
 
@@ -68,29 +68,29 @@ def prepare(top: str) -> Kernel:
     source = find(top)
     key = store.digest(source, store.stamp(source.image), store.stamp(source.modules), MODULES)
     try:
-        return _load(store.obtain(_SHELF, key, lambda folder: _take(source, folder)))
+        return _load(store.obtain(_KIND, key, lambda folder: _take(source, folder)))
     except (OSError, EOFError, lzma.LZMAError, subprocess.SubprocessError) as error:
         raise Unavailable(
             f"backend: can't take the kernel {source.image} ({error}); {_FIX}"
         ) from None
 
 
-def find(top: str) -> Source:
+def find(top: str) -> InstalledKernel:
     """`top` is laid out as a system's root, or holds just `vmlinuz` and `modules`."""
     top = os.path.abspath(top).rstrip("/")
-    found = [Source(os.path.basename(top), f"{top}/vmlinuz", f"{top}/modules")]
+    found = [InstalledKernel(os.path.basename(top), f"{top}/vmlinuz", f"{top}/modules")]
     for modules in (f"{top}/lib/modules", f"{top}/usr/lib/modules"):
         for folder in glob.glob(f"{glob.escape(modules)}/*"):
             release = os.path.basename(folder)
             images = f"{top}/boot/vmlinuz-{release}", f"{folder}/vmlinuz"
-            found += [Source(release, image, folder) for image in images]
+            found += [InstalledKernel(release, image, folder) for image in images]
     found = [each for each in found if os.path.isfile(each.image) and os.path.isdir(each.modules)]
     if not found:
         raise Unavailable(f"backend: there is no kernel for the guest in {top or '/boot'}; {_FIX}")
     return max(found, key=lambda each: [int(n) for n in re.findall(r"\d+", each.release)])
 
 
-def _take(source: Source, folder: str) -> None:
+def _take(source: InstalledKernel, folder: str) -> None:
     shutil.copyfile(source.image, f"{folder}/vmlinuz")
     for name, module in _in_order(MODULES, _index(source.modules)):
         Path(folder, f"{name}.ko").write_bytes(module)

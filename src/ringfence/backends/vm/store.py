@@ -1,4 +1,7 @@
-"""Where kernels, initramfs files and snapshots are kept. No sandbox can see it."""
+"""The cache of kernels, initramfs files and snapshots, in the state folder. No sandbox can see it.
+
+Each kind of entry has a folder, and each entry is a folder in that, named by a digest.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,12 @@ from ringfence import state
 
 VERSION = 1
 """Of the store's layout. Another version's folder is left alone."""
-KEPT = 6  # entries on each shelf
+KEPT = 6  # entries of each kind
 _UNFINISHED = ".unfinished"
 
 
-def shelf(name: str) -> str:
-    return os.path.realpath(state.state_folder(f"vm/v{VERSION}/{name}"))
+def folder_of(kind: str) -> str:
+    return os.path.realpath(state.state_folder(f"vm/v{VERSION}/{kind}"))
 
 
 def digest(*parts: object) -> str:
@@ -34,37 +37,37 @@ def stamp(path: str) -> tuple[int, int] | None:
     return found.st_size, found.st_mtime_ns
 
 
-def entries(name: str) -> list[str]:
-    """The folders on a shelf, with the last one used first."""
-    found = (entry.path for entry in os.scandir(shelf(name)) if entry.name != _UNFINISHED)
+def entries(kind: str) -> list[str]:
+    """The entries of one kind, with the last one used first."""
+    found = (entry.path for entry in os.scandir(folder_of(kind)) if entry.name != _UNFINISHED)
     return sorted(found, key=lambda path: (stamp(path) or (0, 0))[1], reverse=True)
 
 
-def find(name: str, key: str) -> str | None:
+def find(kind: str, key: str) -> str | None:
     try:
-        os.utime(folder := f"{shelf(name)}/{key}")
+        os.utime(folder := f"{folder_of(kind)}/{key}")
     except FileNotFoundError:
         return None
     return folder
 
 
-def obtain(name: str, key: str, fill: Callable[[str], object]) -> str:
+def obtain(kind: str, key: str, fill: Callable[[str], object]) -> str:
     """The entry's folder. If it is missing, one caller fills a new one, and the others wait."""
-    if folder := find(name, key):
+    if folder := find(kind, key):
         return folder
-    top = shelf(name)
+    top = folder_of(kind)
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, lock := os.open(top, os.O_RDONLY))
         fcntl.flock(lock, fcntl.LOCK_EX)
         stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # A fork may share the descriptor.
-        if folder := find(name, key):
+        if folder := find(kind, key):
             return folder
-        for old in (*entries(name)[KEPT - 1 :], work := f"{top}/{_UNFINISHED}"):
+        for old in (*entries(kind)[KEPT - 1 :], work := f"{top}/{_UNFINISHED}"):
             shutil.rmtree(old, ignore_errors=True)
         stack.callback(shutil.rmtree, work, ignore_errors=True)
         os.mkdir(work)
         fill(work)
-        # A root caller's monitor is another user. The shelf stays private.
+        # A root caller's monitor is another user. The folder above stays private.
         for entry in os.scandir(work):
             os.chmod(entry.path, 0o444)
         os.chmod(work, 0o755)

@@ -1,18 +1,20 @@
 """Splits a layout between the host, which enforces it, and the machine, which completes it.
 
-On the host it is built as a folder, the view. The machine mounts that twice: at `CACHED` for what
-doesn't change, which is also its root, and at `LIVE` for the policy's own paths.
+On the host the layout is built as one folder, the view, which the monitor shares with the machine.
+The machine mounts it twice: at `CACHED` for what doesn't change, which is also its root, and at
+`LIVE` for the policy's own paths. This module only plans, in the caller.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ringfence.backends.directories import Directories
 from ringfence.backends.isolated import Isolation
 from ringfence.backends.vm.guest import CACHED, LIVE, ROOT, SCRATCH
-from ringfence.backends.wrapped.translation import own_folder
+from ringfence.backends.wrapped.mounted import own_folder
 from ringfence.linux.mounts import STAGE, Mount
 from ringfence.paths import nearest, within
 from ringfence.plan import system
@@ -26,6 +28,24 @@ _FOR_THE_MACHINE = ("scratch", "proc", "devpts")
 
 Filesystem = tuple[str, str, str, str]
 """A source, place, type and options. With no type, it is a bind."""
+
+
+class HostView(NamedTuple):
+    """How the view of one box is built, in the monitor's root."""
+
+    mounts: list[Mount]
+    directories: str  # the host's folder that holds those in `own`
+    own: dict[str, str]  # the sandbox's own folders, by target
+    file_size: int | None  # of the largest file that may be written in it
+
+
+class MachineRoot(NamedTuple):
+    """How the machine's init builds the sandbox's root from the view."""
+
+    filesystems: list[Filesystem]
+    mounts: list[Mount]
+    read_only_last: list[str]
+    seed: str  # where a read-only workspace can be filled, or ""
 
 
 class Views:
@@ -44,15 +64,18 @@ class Views:
             for target, step in self._steps.items()
             if step.kind == "overlay" or (step.kind == "scratch" and step.source not in local)
         }
-        """The steps that stand for a folder in a box's sandbox directories."""
+        """The steps whose files are in the sandbox's directories on the host."""
 
-    def outer(self, directories: Directories, first: Views | None) -> dict[str, object]:
-        """The keeper's plan for the view. `first` is that of a box whose files it shares."""
+    def on_host(
+        self, directories: Directories, first: Views | None, file_size: int | None
+    ) -> HostView:
+        """`first` belongs to a box whose files this one shares."""
         steps = [Mount("scratch", VIEW)]
         if self._image:
             steps.append(self._image._replace(kind="bind", target=f"{VIEW}/image", writable=False))
         steps += [
-            s._replace(target=f"{VIEW}/root{s.target}") for s in self._outer(directories, first)
+            s._replace(target=f"{VIEW}/root{s.target}")
+            for s in self._host_mounts(directories, first)
         ]
         named = (
             step._replace(source=f"{n}", name="")
@@ -63,13 +86,10 @@ class Views:
         view = [step._replace(fresh=True) for step in named]
         top = directories.roots[-1]
         folders = {t: os.path.relpath(own_folder(s, directories), top) for t, s in self.own.items()}
-        return {
-            "view": [tuple(step) for step in view],
-            "directories": top,
-            "own": {f"{VIEW}/root{target}": name for target, name in folders.items()},
-        }
+        own = {f"{VIEW}/root{target}": name for target, name in folders.items()}
+        return HostView(view, top, own, file_size)
 
-    def _outer(self, directories: Directories, first: Views | None) -> Iterator[Mount]:
+    def _host_mounts(self, directories: Directories, first: Views | None) -> Iterator[Mount]:
         for target, step in self._steps.items():
             if target in self.own:
                 yield step._replace(kind="scratch", writable=step.writable or self._is_seeded(step))
@@ -86,33 +106,33 @@ class Views:
             elif step.kind != "device" and not self._was_left_out(step, directories):
                 yield step
 
-    def inner(
-        self, directories: Directories, shares: list[Filesystem], tmpfs: int
-    ) -> dict[str, object]:
-        """The machine's plan for its root. `shares` put the view at `CACHED` and at `LIVE`."""
-        room = f"mode=755,size={tmpfs},nr_inodes={tmpfs // 2048 + 256}"
+    def in_machine(
+        self, directories: Directories, shares: Sequence[Filesystem], tmpfs: int
+    ) -> MachineRoot:
+        """`shares` put the view at `CACHED` and at `LIVE`. `tmpfs` is a size in bytes."""
+        options = f"mode=755,size={tmpfs},nr_inodes={tmpfs // 2048 + 256}"
         root: Filesystem = f"{CACHED}/root", ROOT, "", ""
         if self._image:
             layers = f"lowerdir={CACHED}/root:{CACHED}/image"
             root = "root", ROOT, "overlay", f"{layers},upperdir={SCRATCH}/up,workdir={SCRATCH}/work"
         staged = {"cached": f"{CACHED}/root", "live": f"{LIVE}/root", "dev": "/dev"}
         cwd = self._steps[self._layout.cwd]
-        return {
-            "filesystems": [
+        return MachineRoot(
+            filesystems=[
                 *shares,
-                ("tmpfs", SCRATCH, "tmpfs", room),
+                ("tmpfs", SCRATCH, "tmpfs", options),
                 root,
                 ("tmpfs", f"{ROOT}/dev", "tmpfs", "mode=755,size=1m"),
                 ("tmpfs", ROOT + STAGE, "tmpfs", "mode=700"),
                 (SCRATCH, f"{ROOT}{STAGE}/scratch", "", ""),
                 *((source, f"{ROOT}{STAGE}/{name}", "", "") for name, source in staged.items()),
             ],
-            "inner": [tuple(step) for step in self._inner(directories)],
-            "sealed": ["/dev", *["/"] * (not (self._image and self._image.writable))],
-            "seed": f"{STAGE}/live{cwd.target}" if self._is_seeded(cwd) else "",
-        }
+            mounts=list(self._machine_mounts(directories)),
+            read_only_last=["/dev", *["/"] * (not (self._image and self._image.writable))],
+            seed=f"{STAGE}/live{cwd.target}" if self._is_seeded(cwd) else "",
+        )
 
-    def _inner(self, directories: Directories) -> Iterator[Mount]:
+    def _machine_mounts(self, directories: Directories) -> Iterator[Mount]:
         for target, step in self._steps.items():
             live = Mount("bind", target, f"{STAGE}/live{target}", *step[3:6])
             is_granted = step.kind == "bind" and target in self._granted
@@ -132,10 +152,10 @@ class Views:
             elif step.kind == "pin" and not (
                 step.writable or self._was_left_out(step, directories)
             ):
-                yield step  # So that `access` tells the truth.
+                yield step  # So that access(2) says that it is read-only.
 
     def _is_seeded(self, step: Mount) -> bool:
-        """It is a read-only workspace that `files` go in, and none of the host's own folders."""
+        """Whether it is a read-only workspace that is no host folder, so `files` may fill it."""
         return bool(self._layout.seed) and step.target == self._layout.cwd
 
     def _around(self, path: str) -> str:
@@ -143,7 +163,7 @@ class Views:
         return nearest(path.rpartition("/")[0], self._steps)
 
     def _is_covered(self, path: str) -> bool:
-        """Whether its folder is one of the machine's own."""
+        """Whether `path` is in a folder that the machine makes, and not in the view."""
         if around := self._around(path):
             return self._steps[around].kind == "scratch" and around not in self.own
         return within(path, "/dev")

@@ -1,1 +1,1 @@
-"""Shared by the back ends whose namespaces another program makes."""
+"""What the back ends share whose sandbox is built by another program, the wrapper."""

@@ -1,4 +1,8 @@
-"""Goes through a layout for one box. A subclass has a method for each other kind of step."""
+"""Translates a layout into a `WrapperRequest` for one box, in the caller.
+
+Each step is handled by the method that is named for its kind: `_bind`, `_mask`, `_pin` and so on.
+A subclass adds the kinds that wrappers do differently, such as `_scratch` and `_link`.
+"""
 
 from __future__ import annotations
 
@@ -8,32 +12,22 @@ import stat
 from abc import ABC, abstractmethod
 
 from ringfence.backends.directories import Directories
-from ringfence.backends.wrapped.blueprint import JobSpecs, WrappedBlueprint
+from ringfence.backends.isolated import Isolation
+from ringfence.backends.wrapped.mounted import OWN_KINDS
+from ringfence.backends.wrapped.planning import FirstBox, WrapperRequest
 from ringfence.linux import calls
-from ringfence.linux.mounts import STAGE, Mount
+from ringfence.linux.mounts import Mount
 from ringfence.paths import nearest, within
-
-OWN = ("scratch", "overlay")
-
-
-def own_folder(step: Mount, directories: Directories) -> str:
-    """The host's folder behind a scratch folder or an overlay."""
-    if step.kind == "overlay":
-        return directories.copies[step.source]
-    # The sandbox directories' own home has links where this one has mount points.
-    name = "house" if step.source == "home" else step.source
-    return f"{directories.root if step.target == STAGE else directories.roots[-1]}/{name}"
 
 
 class Translation(ABC):
-    """`first` are the mounts of the box whose files it shares, if it does."""
-
     def __init__(
-        self, blueprint: WrappedBlueprint, directories: Directories, first: dict[str, Mount] | None
+        self, isolation: Isolation, directories: Directories, first: FirstBox | None
     ) -> None:
-        self._blueprint, self._isolation = blueprint, blueprint.isolation
-        self._directories, self._first = directories, first
-        self._specs = JobSpecs([], self._isolation.layout.cwd, dict(self._isolation.layout.env))
+        self._isolation, self._directories = isolation, directories
+        self._first = first.blueprint.mounts if first else None
+        """The mounts of the box whose files this one shares, if it does."""
+        self._request = WrapperRequest([], isolation.layout.cwd, dict(isolation.layout.env))
         self._mounted: dict[str, tuple[Mount, str]] = {}  # with its source on the host
 
     @abstractmethod
@@ -60,7 +54,7 @@ class Translation(ABC):
 
     def _mask(self, step: Mount) -> None:
         if step.identity:
-            self._specs.covered[step.target] = step.identity
+            self._request.covered[step.target] = step.identity
         if step.folder:
             return self._mask_folder(step)
         unreadable = f"{self._directories.root}/unreadable"
@@ -83,25 +77,25 @@ class Translation(ABC):
             os.close(fd)
             identity = found.st_dev, found.st_ino
         if stat.S_ISLNK(os.lstat(source).st_mode):
-            return self._hold_link(step)
+            return self._pin_link(step)
         self._mount(step, source, identity)
 
     def _proc(self, step: Mount) -> None:
-        self._specs.terms[step.target] = step.writable, False
+        self._request.terms[step.target] = step.writable, False
 
     def _devpts(self, step: Mount) -> None:
-        self._specs.terms[step.target] = True, False
+        self._request.terms[step.target] = True, False
 
     def _anchors(self) -> list[Mount]:
-        """The folders on the way to each mount, if a second box is to find them unchanged.
+        """Mounts on the folders above each mount, so that those can't be renamed.
 
-        It reaches its Python by these paths, while the first is free to rename folders.
+        They are needed only with a second box, which reaches its Python by these paths.
         """
         mounts = {step.target: step for step in self._isolation.layout.mounts}
         held = self._first or (mounts if self._isolation.lends else {})
         folders = set()
         for path, step in held.items():
-            is_own = step.kind in OWN and not within(path, "/.ringfence")
+            is_own = step.kind in OWN_KINDS and not within(path, "/.ringfence")
             if is_own or step.kind in ("bind", "pin", "mask") or path in self._python_links:
                 while path := path.rpartition("/")[0]:
                     folders.add(path)
@@ -117,15 +111,15 @@ class Translation(ABC):
     def _python_links(self) -> dict[str, str]:
         return self._isolation.layout.python_files.links
 
-    def _hold_if_pythons(self, step: Mount) -> None:
-        """A second box reaches its Python by these links."""
+    def _pin_link_to_python(self, step: Mount) -> None:
+        """A second box reaches its Python by these links, so the first must not replace them."""
         if (self._isolation.lends or self._first) and step.target in self._python_links:
-            self._hold_link(step)
+            self._pin_link(step)
 
-    def _hold_link(self, step: Mount) -> None:
-        """Bubblewrap can't mount on a link."""
+    def _pin_link(self, step: Mount) -> None:
+        """The shim does it, since a wrapper can't mount on a link."""
         if self._around(step.target)[0].writable:
-            self._specs.amendments.append(Mount("pin", step.target, folder=False, ours=False))
+            self._request.amendments.append(Mount("pin", step.target, folder=False, ours=False))
 
     def _mount(
         self,
@@ -136,10 +130,10 @@ class Translation(ABC):
     ) -> None:
         self._ask_for(step, source, writable or step.writable)
         self._mounted[step.target] = step, source
-        self._specs.terms[step.target] = step.writable, step.noexec
-        self._specs.points.append(step.target)
+        self._request.terms[step.target] = step.writable, step.noexec
+        self._request.points.append(step.target)
         if identity:
-            self._specs.shown[step.target] = identity
+            self._request.shown[step.target] = identity
 
     def _around(self, path: str) -> tuple[Mount, str]:
         """The mount that `path` is beneath, and where the host has `path`, if it does."""
@@ -148,8 +142,8 @@ class Translation(ABC):
         step, source = self._mounted[folder]
         return step, source and source + path[len(folder) :]
 
-    def _is_there(self, step: Mount) -> bool:
-        """Whether the first box has made it, in a folder that they share."""
+    def _made_by_first(self, step: Mount) -> bool:
+        """Whether the first box has made the file or link, in a folder that both share."""
         source = self._around(step.target)[1]
         is_shared = self._first and within(source, self._directories.roots[-1])
         return bool(is_shared and step.target in (self._first or ()))

@@ -1,42 +1,46 @@
-"""The `firecracker` back end: `qemu`'s guest, in a Firecracker microVM."""
+"""The `firecracker` back end: the same guest as for `qemu`, in a Firecracker microVM."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from ringfence.backends.blueprint import Blueprint, LinuxBackend
+from ringfence.backends.driver import Finding
+from ringfence.backends.programs import Program
+from ringfence.backends.vm import backend
+from ringfence.plan.network_config import Needs
+from ringfence.policy import Policy
 
-from ringfence.backends.base import Finding
-from ringfence.backends.vm.qemu.backend import Qemu
-
-if TYPE_CHECKING:
-    from ringfence.backends.wrapped.blueprint import WrappedBlueprint
+_FIRECRACKER = Program(
+    "firecracker", "Put `firecracker` and `jailer` from a release, 1.8 or later, in /usr/local/bin."
+)
 
 
-class Firecracker(Qemu):
+class Firecracker(LinuxBackend):
     name = "firecracker"
-    program = "firecracker"
+    level = "vm"
+    applies = frozenset({"image"})
 
-    def blueprint_class(self) -> type[WrappedBlueprint]:
-        from ringfence.backends.vm.firecracker.blueprint import FirecrackerBlueprint
+    def draw(self, policy: Policy, needs: Needs) -> Blueprint:
+        backend.refuse_unsupported(self.name, policy)
+        path = _FIRECRACKER.require()
+        from ringfence.backends.vm import blueprint
+        from ringfence.backends.vm.firecracker import host
+        from ringfence.backends.vm.firecracker.monitor import FirecrackerMonitor
 
-        return FirecrackerBlueprint
+        host.kvm()  # Without KVM, advice about the kernel or the policy would be of no use.
+        return blueprint.prepare(FirecrackerMonitor, path, policy, needs, self.plan_cache)
 
-    def findings(self, path: str) -> list[Finding]:
+    def examine(self) -> list[Finding]:
+        if not (found := _FIRECRACKER.finding()).ok:
+            return [found]
         from ringfence import state
         from ringfence.backends.vm import kernels
         from ringfence.backends.vm.firecracker import host
 
-        looks: dict[str, Callable[[], str]] = {
-            "KVM": host.kvm,
-            "jailer": lambda: host.jailer(state.state_folder("scratch")) or "only root uses it",
-            "kernel": lambda: kernels.current().release,
-        }
-        return self._try_each(looks)
-
-    def _find(self) -> str:
-        from ringfence.backends.vm.firecracker import host
-
-        return host.find(self.program)
-
-    def _install(self) -> str:
-        return "Put `firecracker` and `jailer` from a release, 1.8 or later, in /usr/local/bin."
+        others = backend.findings(
+            {
+                "KVM": host.kvm,
+                "jailer": lambda: host.jailer(state.state_folder("scratch")) or "only root uses it",
+                "kernel": lambda: kernels.current().release,
+            }
+        )
+        return [found, *others]

@@ -20,7 +20,7 @@ _UNPACKING_TIME = 120  # seconds
 
 
 def unpacked(kernel: Kernel) -> str:
-    """Its file in the store."""
+    """The path of the unpacked kernel in the store."""
 
     def fill(folder: str) -> None:
         image = unpack(Path(kernel.image).read_bytes(), kernel.release)

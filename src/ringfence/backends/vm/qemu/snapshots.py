@@ -1,4 +1,7 @@
-"""Boots a machine once, and saves it as it waits for its plan."""
+"""Boots a machine once, and saves it while its init waits for a plan. It runs in the caller.
+
+The snapshot holds nothing of any policy or sandbox, so every box of that size can start from it.
+"""
 
 from __future__ import annotations
 
@@ -16,17 +19,17 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
 from ringfence.backends import launching
-from ringfence.backends.host import Identity
-from ringfence.backends.vm import blueprint, store
+from ringfence.backends.vm import monitor, store
 from ringfence.backends.vm.qemu.machine import EXTRA, Machine
 from ringfence.errors import PolicyError, SandboxError, Unavailable
 from ringfence.extras import install_command
 from ringfence.guest import wire
 from ringfence.linux import calls, passing
+from ringfence.plan.system import Identity
 
 SETTING = "RINGFENCE_VM_SNAPSHOTS"
 BOOT_TIME = 180.0
-_SHELF = "snapshots"
+_KIND = "snapshots"
 
 
 def are_wanted() -> bool:
@@ -40,7 +43,7 @@ def are_wanted() -> bool:
 
 
 def find(machine: Machine, boot_folder: str) -> str | None:
-    folder = store.find(_SHELF, machine.key(boot_folder))
+    folder = store.find(_KIND, machine.key(boot_folder))
     return folder and f"{folder}/state"
 
 
@@ -57,7 +60,7 @@ def obtain(machine: Machine, boot_folder: str, user: Identity) -> str:
                 os.fsync(file.fileno())
 
     try:
-        return f"{store.obtain(_SHELF, machine.key(boot_folder), fill)}/state"
+        return f"{store.obtain(_KIND, machine.key(boot_folder), fill)}/state"
     except TimeoutError:
         raise SandboxError(f"the virtual machine did not boot in {BOOT_TIME:.0f} s") from None
 
@@ -67,9 +70,10 @@ def _started(
     machine: Machine, boot_folder: str, user: Identity
 ) -> Iterator[tuple[socket.socket, socket.socket]]:
     """The channel and QMP of a machine that is confined as any other, and has an empty view."""
-    monitor = machine.monitor(boot_folder, None)
-    monitor.argv.extend(["-chardev", f"socket,id=qmp,fd={EXTRA}", "-mon", "qmp,mode=control"])
-    plan = blueprint.keeper_plan(monitor, user) | {"passed": 1}
+    command = machine.command(boot_folder, None)
+    command.argv.extend(["-chardev", f"socket,id=qmp,fd={EXTRA}", "-mon", "qmp,mode=control"])
+    plan = monitor.confinement(command, user)
+    plan["passed"] = 1
     with contextlib.ExitStack() as ours:
         with contextlib.ExitStack() as given:
             pairs = [socket.socketpair(), socket.socketpair()]
@@ -80,10 +84,10 @@ def _started(
             file = given.enter_context(tempfile.TemporaryFile(buffering=0))
             file.write(marshal.dumps(plan, wire.MARSHAL_VERSION))
             passing.send(line, "", [caller, theirs[0], file.fileno(), theirs[1]])
-            command = launching.command("backends.vm.supervisor")
-            keeper = subprocess.Popen(command, stdin=theirs[2], env={}, start_new_session=True)
-        ours.callback(keeper.wait)
-        ours.callback(keeper.terminate)
+            argv = launching.command(monitor.SUPERVISOR)
+            supervisor = subprocess.Popen(argv, stdin=theirs[2], env={}, start_new_session=True)
+        ours.callback(supervisor.wait)
+        ours.callback(supervisor.terminate)
         yield channel, control
 
 

@@ -1,7 +1,7 @@
-"""Changes a layout of the host's programs into one for an image.
+"""Changes a layout of the host's programs into one for a container image.
 
-On this machine the guest is the caller's Python, mounted in the image. The image's own would be
-free to leave out the guest's checks and its seccomp filter.
+On the caller's machine the guest runs on the caller's Python, which is mounted in the image. The
+image's own Python could skip the guest's checks and its seccomp filter.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ import sys
 import sysconfig
 
 from ringfence.backends.docker.roots import Root
-from ringfence.backends.wrapped.blueprint import Runtime
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.linux.mounts import Mount
 from ringfence.paths import within
@@ -29,15 +28,16 @@ _ACCOUNTS = ("/etc/passwd", "/etc/group", "/etc/hosts", "/etc/hostname", "/etc/r
 _OWN_KINDS = ("scratch", "device", "devpts", "proc")
 
 
-def runtime(root: Root, policy: Policy) -> Runtime:
+def interpreter(root: Root, policy: Policy) -> system.Interpreter:
+    """The Python that jobs get: the image's, or else the caller's."""
     for name in ("python", "preload"):
         if getattr(policy, name):
             raise Unavailable(f"{name}: an engine can't apply it in an image; remove {name}")
-    return Runtime(system.Interpreter(root.python or f"{PROGRAMS}/python", [], [], None))
+    return system.Interpreter(root.python or f"{PROGRAMS}/python", [], [], None)
 
 
 def environment(root: Root, ours: dict[str, str]) -> dict[str, str]:
-    """The image's variables win over our defaults, but not over the places that we provide."""
+    """The image's variables win over our defaults, but not over the paths that we provide."""
     env = ours | {"SHELL": root.shell} | dict(root.env)
     env |= {name: ours[name] for name in ("HOME", "TMPDIR")}
     env |= {name: value for name, value in ours.items() if value.startswith(f"{OURS}/")}
@@ -83,7 +83,7 @@ def lend_python() -> tuple[tuple[str, ...], list[str]]:
     """How to run the caller's Python under another root, and the host's paths that it needs."""
     with open("/proc/self/maps") as file:
         mapped = sorted({line.split(None, 5)[-1].strip() for line in file})
-    # One that has been upgraded since we started is listed as deleted.
+    # A library that has been upgraded since the caller started is listed as deleted.
     files = [path.removesuffix(" (deleted)") for path in mapped if path.startswith("/")]
 
     def named(*starts: str) -> list[str]:
