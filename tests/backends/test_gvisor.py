@@ -138,8 +138,8 @@ def test_an_image_gives_its_root_environment_and_folder(name):
         assert said.stdout.split() == ["/app", "hello", name, "more"]
         assert box.run_code("open('made', 'w'); print(6 * 7)").stdout == "42\n"
         assert [change.path for change in box.changes()] == ["made"]
-    sealed = ringfence.run("cat /etc/test-image; touch /etc/x", image=image, read_only=True)
-    assert sealed.stdout == f"{name}\n" and refused(sealed, READ_ONLY)
+    read_only = ringfence.run("cat /etc/test-image; touch /etc/x", image=image, read_only=True)
+    assert read_only.stdout == f"{name}\n" and refused(read_only, READ_ONLY)
 
 
 @pytest.mark.parametrize(

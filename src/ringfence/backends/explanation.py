@@ -1,4 +1,7 @@
-"""Turns the guest's notes about refused calls into denials, each with the change that allows it."""
+"""Turns refused calls into denials, each with the change to the policy that would allow it.
+
+It runs in the caller. Its input is a guest's notes or a program's output, so all of it is hostile.
+"""
 
 import os
 import re
@@ -28,11 +31,14 @@ _MOST_NAMED = 10
 
 
 def explain(note: bytes, policy: Policy, hidden: Sequence[str]) -> Denial | None:
-    """None if the host would have refused it too. The note is the sandbox's, and so hostile.
+    """The denial for one note, or None if the host would have refused the call too.
 
-    These count without `explain` too: a hidden path that was opened to read ("h") or to write
-    ("H"), a protected path that can't be moved ("p"), and the hidden or granted paths that are in
-    the way of a move, in an overlay ("F") or not ("f"). `hidden` has the paths that `hide` matched.
+    `hidden` has the paths that `hide` matched. The note's first byte gives its kind:
+
+    - "h", "H": a hidden path was opened to read, or to write.
+    - "p": a protected path can't be moved.
+    - "f", "F": hidden or granted paths are in the way of a move. "F" is in an overlay.
+    - "r", "w", "c": a read, a write or a system call was refused. These need `explain`.
     """
     kind, text = note[:1], os.fsdecode(note[1:4097])
     is_path = "\0" not in text and text.startswith("/")
@@ -80,7 +86,7 @@ def _of_hidden(path: str, field: str, hidden: Sequence[str]) -> Denial | None:
 
 
 def _of_move(paths: list[str], policy: Policy, hidden: Sequence[str], in_overlay: bool) -> Denial:
-    """An overlay holds a path in place even once it is named, so there that is not enough."""
+    """In an overlay, naming a path doesn't make it movable, so the fix also changes the mode."""
     fields = {os.path.realpath(p): f for f in ("read", "write") for p in getattr(policy, f)}
     steps, unnamed = [], []
     for path in paths[:_MOST_NAMED]:
@@ -120,7 +126,7 @@ def names_refused(output: bytes) -> list[str]:
 def of_git(output: bytes, policy: Policy) -> list[Denial]:
     """Denials for the hidden files that git has refused to overwrite. It may block.
 
-    Git looks at such a file before it would write it, and so never makes a call that is refused.
+    Git checks such a file before writing it, so no call is refused, and there is no note.
     """
     from ringfence.backends.portable_directories import resolve_access
 
@@ -142,7 +148,7 @@ def of_git(output: bytes, policy: Policy) -> list[Denial]:
 
 
 def of_credentials(names: list[str], policy: Policy) -> list[Denial]:
-    """Denials for those of `names` that are hidden, where no note tells of them. It may block."""
+    """Denials for the hidden ones among `names`, for a guest that sends no notes. It may block."""
     from ringfence.backends.portable_directories import resolve_access
 
     try:
@@ -151,7 +157,7 @@ def of_credentials(names: list[str], policy: Policy) -> list[Denial]:
         return []
     found = []
     for name in names:
-        # Programs name it from wherever they are, and a copy of the workspace has a longer path.
+        # A name may be relative to any folder, and a copy of the workspace has a longer path.
         whole = os.path.normpath(os.path.join(access.workspace or "/", name))
         exact = [path for path in access.credentials if f"{path}/" in f"{whole}/"]
         found += exact or [path for path in access.credentials if path.endswith(f"/{name}")]

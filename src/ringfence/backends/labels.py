@@ -1,4 +1,4 @@
-"""Whether this host can apply a policy's `apparmor` and `selinux` labels."""
+"""Checks, in the caller, that this host can apply a policy's `apparmor` and `selinux` labels."""
 
 import errno
 import os
@@ -21,7 +21,7 @@ _SWITCHES = {
 
 
 def plan(policy: Policy, as_root: bool) -> list[tuple[str, str]]:
-    """Each field that is set, with its label, which a process of ours has just been able to take.
+    """Each field that is set, with its label. Raises `Unavailable` if a label can't be taken.
 
     Every job checks its label again, so one that is unloaded later stops jobs from starting.
     """
@@ -49,7 +49,10 @@ def _read(path: str) -> str:
 
 
 def _attempt(field: str, label: str) -> str:
-    """Only root may list the profiles, and only taking one shows its mode."""
+    """Have a child process take the label. Returns the problem, or "".
+
+    There is no simpler test: only root may list the profiles, and only taking one shows its mode.
+    """
     command = [sys.executable, "-I", "-S", labels.__file__, field, label]
     try:
         done = subprocess.run(

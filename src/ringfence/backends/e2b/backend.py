@@ -1,6 +1,6 @@
 """The `e2b` back end: a sandbox of E2B's service, or of a server that speaks its API."""
 
-from ringfence.backends.base import Backend, Finding
+from ringfence.backends.driver import Driver, Finding
 from ringfence.backends.blueprint import Blueprint
 from ringfence.backends.e2b import service
 from ringfence.errors import Unavailable
@@ -8,7 +8,7 @@ from ringfence.plan.network_config import NO_NEEDS, Needs
 from ringfence.policy import Policy
 
 
-class E2B(Backend):
+class E2B(Driver):
     name = "e2b"
     level = "vm"
     applies = frozenset({"image"})
@@ -17,7 +17,7 @@ class E2B(Backend):
         found = service.find()
         from ringfence.backends.e2b import blueprint
 
-        return blueprint.draw(found, policy, needs)
+        return blueprint.prepare(found, policy, needs)
 
     def diagnose(self) -> list[Finding]:
         try:

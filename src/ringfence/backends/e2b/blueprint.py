@@ -1,18 +1,19 @@
-"""What a remote sandbox is told, and who then holds each restriction."""
+"""Plans a sandbox on E2B, in the caller: what its guest is told, and what holds each restriction."""
 
 from __future__ import annotations
 
 import functools
 import os
 import shlex
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ringfence.backends import remote, scratch
 from ringfence.backends.blueprint import Blueprint
 from ringfence.backends.box import Box, starting
 from ringfence.backends.direct import PER_RUN
 from ringfence.backends.directories import Directories
-from ringfence.backends.e2b.box import OURS, WORKSPACE, E2BBox
+from ringfence.backends.e2b import box
+from ringfence.backends.e2b.box import OURS, WORKSPACE
 from ringfence.backends.e2b.guest import TAG_LIMIT
 from ringfence.backends.e2b.lease import Lease
 from ringfence.backends.e2b.service import Service
@@ -24,6 +25,9 @@ from ringfence.plan import network_config, system
 from ringfence.plan.access import Access, Grant, resolve_access
 from ringfence.plan.network_config import Needs
 from ringfence.policy import Policy
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import E2BSpec
 
 _ELSEWHERE = "an e2b sandbox is on another machine"
 _ON_THE_HOST = ("read", "write", "devices", "python")
@@ -47,11 +51,8 @@ class E2BBlueprint(Blueprint):
         self, service: Service, template: str, policy: Policy, needs: Needs, access: Access
     ) -> None:
         self._service, self._template, self._policy = service, template, policy
-        self._network, self._tools, self._access = (
-            network_config.plan(policy, needs),
-            needs.tools,
-            access,
-        )
+        self._network, self._tools = network_config.plan(policy, needs), needs.tools
+        self._access = access
         self.cwd = access.workspace or WORKSPACE
         self.has_host_paths = self.copies_files = bool(access.workspace)
         holder = "e2b" if service.is_e2b else "remote server"
@@ -64,15 +65,15 @@ class E2BBlueprint(Blueprint):
     def start(self, expected: str) -> Box:
         command = f"exec python3 -c {shlex.quote(remote.boot())}"
 
-        def rent(contents: bytes) -> Lease:
-            greeting = remote.greeting(self._plan(expected) | {"contents": contents})
+        def lease(contents: bytes) -> Lease:
+            greeting = remote.greeting(self._guest_spec(expected, contents))
             return Lease(self._service, self._template, command, greeting)
 
         with starting():
             directories = Directories(
                 self._policy, self._access, scratch.parent(), advice=COPY_LESS
             )
-            return E2BBox(directories, rent, network_config.carried(self._network, self._tools))
+            return box.start(directories, lease, network_config.carried(self._network, self._tools))
 
     def start_beside(self, other: Box) -> Box:
         raise Unavailable("backend: e2b can't elevate; open another sandbox")
@@ -88,7 +89,7 @@ class E2BBlueprint(Blueprint):
             "left out": [*self._access.hidden, *self._access.withheld],
         }
 
-    def _plan(self, expected: str) -> dict[str, Any]:
+    def _guest_spec(self, expected: str, contents: bytes) -> E2BSpec:
         policy, network = self._policy, self._network
         texts, fixed = remote.base_files(OURS, network, self._tools)
         tools = f"{OURS}/run/tools" * self._tools
@@ -108,19 +109,18 @@ class E2BBlueprint(Blueprint):
             "ports": (network.ports, network.local_ports),
             "memory": policy.memory,
             "processes": policy.processes,
-            # Between two looks of the monitor, one call could reserve the whole disk.
+            # Between two samples of the monitor, one call could reserve the whole disk.
             "limits": remote.rlimits(policy) | {"FSIZE": policy.disk or -1},
             "filters": _filters(policy.seccomp is not None),
             "preload": list(policy.preload),
             "expected": expected,
-            **dict.fromkeys(remote.ALWAYS, True),
-            **dict.fromkeys(("landlock", "observed"), 0),
+            "contents": contents,
         }
 
 
 @functools.cache
 def _filters(allowlist: bool) -> dict[str, bytes]:
-    """By machine, since only the guest knows which it is on."""
+    """A seccomp program for each architecture, since only the guest knows which it is on."""
     decide = functools.partial(seccomp.decisions, allowlist=allowlist, noexec=False)
     return {name: seccomp.assemble(name, decide(name, tag_limit=TAG_LIMIT)) for name in MACHINES}
 
@@ -132,7 +132,7 @@ def _without_workspace(
     return E2BBlueprint(service, template, policy, needs, resolve_access(policy))
 
 
-def draw(service: Service, policy: Policy, needs: Needs) -> Blueprint:
+def prepare(service: Service, policy: Policy, needs: Needs) -> Blueprint:
     remote.refuse(policy, _ELSEWHERE, _ON_THE_HOST, _UNSUPPORTED)
     if policy.workspace and policy.workspace_mode != "overlay":
         raise Unavailable(f'workspace_mode: {_ELSEWHERE}; use "overlay", and commit the changes')
@@ -146,6 +146,6 @@ def draw(service: Service, policy: Policy, needs: Needs) -> Blueprint:
     if not policy.workspace:
         return _without_workspace(service, template, policy, needs)
     access = resolve_access(policy)
-    # A linked worktree's repository stays here.
+    # Only the workspace is uploaded, and not the repository of a linked worktree.
     access = access._replace(grants=[Grant(access.workspace or "", "overlay")])
     return E2BBlueprint(service, template, policy, needs, access)

@@ -1,4 +1,4 @@
-"""The service that the SDK's variables name, and its failures in our words."""
+"""Finds the service that the E2B SDK's variables name, and turns its failures into our errors."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ringfence.extras import install_command
 
 REQUEST_TIME = 30.0
 _THEIR_DOMAINS = ("e2b.app", "e2b.dev")
-# Their other names, like 8000-ID.e2b.app, lead to whatever a customer runs in a sandbox.
+# E2B's other host names, like 8000-ID.e2b.app, lead to whatever a customer runs in a sandbox.
 _THEIR_HOSTS = {f"{part}.{domain}" for part in ("api", "sandbox") for domain in _THEIR_DOMAINS}
 _MOST_SAID = 300
 
@@ -27,7 +27,7 @@ class Service:
 
     @property
     def is_e2b(self) -> bool:
-        """Anything else may be any kind of server, so its sandboxes may be no machines."""
+        """Whether it is E2B's own. The sandboxes of another server may not be virtual machines."""
         urls = map(urlsplit, filter(None, (self.api_url, self.sandbox_url)))
         return self.domain in _THEIR_DOMAINS and all(
             url.scheme == "https" and url.hostname in _THEIR_HOSTS for url in urls
@@ -50,12 +50,12 @@ class Service:
         }
 
     def quote(self, error: BaseException) -> str:
-        """What the SDK said, which repeats the server's words."""
+        """The error's text, made safe to show: the SDK repeats what the server sent."""
         text = (str(error) or type(error).__name__).replace(self.key, "[key]")[:_MOST_SAID]
         return "".join(c if c.isprintable() else " " for c in text)
 
     def refusal(self, error: Exception, template: str) -> RingfenceError:
-        """Why no sandbox was made."""
+        """The error to raise when the SDK has failed to make a sandbox."""
         import e2b
 
         said, status = self.quote(error), getattr(error, "status_code", None)

@@ -13,7 +13,7 @@ from ringfence.backends.firejail.profile import HostView
 from ringfence.backends.isolated import IsolatedBlueprint, Isolation
 from ringfence.backends.launching import PACKAGE
 from ringfence.backends.wrapped import box, planning
-from ringfence.backends.wrapped.guest import OWN_PID
+from ringfence.guest.confine_steps import OWN_PID
 from ringfence.backends.wrapped.planning import BoxFolders, FirstBox, Wrapper, WrapperRequest
 from ringfence.errors import Unavailable
 from ringfence.guest import HOSTNAME

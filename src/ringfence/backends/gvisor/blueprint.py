@@ -11,7 +11,7 @@ import os
 import resource
 from typing import TYPE_CHECKING
 
-from ringfence.backends import forked, host, interpreter, isolated
+from ringfence.backends import forked, host, interpreter, isolated, launching
 from ringfence.backends.blueprint import Blueprint, PlanCache
 from ringfence.backends.box import Box
 from ringfence.backends.gvisor import box, filters, runsc
@@ -32,13 +32,6 @@ from ringfence.policy import Policy, format_size
 if TYPE_CHECKING:
     from ringfence.plan.spec import GvisorGuestSpec, GvisorShimSpec, RunscLaunch
 
-# Only this package becomes importable, and not the working folder.
-_START = f"""import sys
-sys.path[:] = filter(None, sys.path)
-package = sys.modules["ringfence"] = type(sys)("ringfence")
-package.__path__ = [{MOUNTED_PACKAGE!r}]
-from ringfence.backends.gvisor.guest import main
-main()()"""
 _OWN_MEMORY = 192 << 20  # for gVisor, and for what a program takes before the monitor has acted
 _TASK_MEMORY = 1 << 20
 _MOST_TASKS = 1024  # that are given memory of their own
@@ -93,6 +86,7 @@ class GvisorBlueprint(IsolatedBlueprint):
         self._first_launch = self._launch(is_second=False)
         spec: GvisorShimSpec = {
             **isolated.forked_spec(self, []),
+            "shim": "ringfence.backends.gvisor.shim",
             "program": program,
             "host_seccomp": filters.no_set_id(),
             "runsc": [self._first_launch, self._launch(is_second=True)],
@@ -154,7 +148,7 @@ class GvisorBlueprint(IsolatedBlueprint):
                 shares_mounts=any(step.target in changing for step in mounts),
             ),
             "config": runsc.config(
-                [*python, "-c", _START],
+                [*python, launching.script(MOUNTED_PACKAGE), "backends.gvisor.guest"],
                 interpreter.variables(policy),
                 policy.stack,
                 mounts,

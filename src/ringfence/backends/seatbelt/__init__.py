@@ -2,14 +2,14 @@
 
 import sys
 
-from ringfence.backends.base import Backend, Finding
+from ringfence.backends.driver import Driver, Finding
 from ringfence.backends.blueprint import Blueprint
 from ringfence.errors import Unavailable
 from ringfence.plan.network_config import NO_NEEDS, Needs
 from ringfence.policy import Policy
 
 
-class Seatbelt(Backend):
+class Seatbelt(Driver):
     name = "seatbelt"
     level = "process"
 

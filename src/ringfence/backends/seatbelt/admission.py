@@ -1,6 +1,6 @@
 """Nothing runs on a Mac until the confinement probes have passed there.
 
-Apple doesn't document the profile language, and changes it.
+Apple doesn't document the profile language, and changes it between releases.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Which of a Mac's paths one box may read and write."""
+"""Decides which of a Mac's paths a box may read and write. It runs in the caller."""
 
 import fcntl
 import os
@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterator
 
 from ringfence.backends.directories import Directories
-from ringfence.backends.seatbelt.profile import HIDE, LOCK, READ, SHOW, WRITE, Place
+from ringfence.backends.seatbelt.profile import HIDE, LOCK, READ, SHOW, WRITE, PathRule
 from ringfence.paths import within
 from ringfence.plan import python_files, system
 from ringfence.plan.access import Access, home_folder, trace
@@ -44,41 +44,41 @@ _OUR_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(_
 
 def of_host(
     policy: Policy, access: Access, python: system.Interpreter
-) -> tuple[list[Place], list[str]]:
-    """The places that all of a blueprint's boxes have, and the links on the way to them."""
+) -> tuple[list[PathRule], list[str]]:
+    """The rules that all of a blueprint's boxes have, and the links on the way to them."""
     programs = [*_SYSTEM.split(), *(f"{top}/{n}" for top in HOMEBREW for n in _INSTALLED.split())]
     programs += _FOR_HOST_NETWORK.split() * policy.host_network
     files = python_files.of(python)
     needed, private, *_ = files.select(access)
-    # Those leave out what is in /usr, which is not all readable here.
+    # `select` assumes that all of /usr is readable, which it isn't here.
     needed += [path for path in (*python.prefixes, *python.packages) if within(path, "/usr/local")]
     links = {*access.links, *files.links}
-    places = [Place(_DATA_VOLUME, HIDE)]
+    rules = [PathRule(_DATA_VOLUME, HIDE)]
     for path in filter(os.path.exists, (*programs, *needed, _OUR_PACKAGE)):
         real, on_the_way = trace(path)
         links.update(on_the_way)
         hidden = any(within(real, each) for each in access.hidden)
         # The guest can't start without its Python.
         if real not in HOMEBREW and not (hidden and path in programs):
-            places.append(Place(real, SHOW))
+            rules.append(PathRule(real, SHOW))
     for path, mode in access.grants:
-        places.append(Place(path, WRITE if mode == "write" and not policy.read_only else READ))
-    places += [Place(path, LOCK) for path in access.protected]
-    places += [Place(path, HIDE) for path in (*access.hidden, *access.withheld, *private)]
+        rules.append(PathRule(path, WRITE if mode == "write" and not policy.read_only else READ))
+    rules += [PathRule(path, LOCK) for path in access.protected]
+    rules += [PathRule(path, HIDE) for path in (*access.hidden, *access.withheld, *private)]
     # A profile can't show a masked copy, so a file with a token is closed where it isn't copied.
-    places += [Place(path, HIDE) for path in access.with_tokens()]
+    rules += [PathRule(path, HIDE) for path in access.with_tokens()]
     home, named = os.path.realpath(home_folder()), {grant.path for grant in access.grants}
-    guarded = (Place(f"{home}/{name}", mode) for name, mode in _GUARDED.items())
-    places += [place for place in guarded if place.path not in named]
-    spelt = [Place(spelling(path), mode) for path, mode in places]
+    guarded = (PathRule(f"{home}/{name}", mode) for name, mode in _GUARDED.items())
+    rules += [rule for rule in guarded if rule.path not in named]
+    spelt = [PathRule(spelling(path), mode) for path, mode in rules]
     return spelt, sorted({*_LINKS, *map(spelling, links)})
 
 
-def of_box(access: Access, directories: Directories) -> Iterator[Place]:
+def of_box(access: Access, directories: Directories) -> Iterator[PathRule]:
     # Another box's folder stays closed even to a policy that opens all the rest.
-    yield Place(spelling(os.path.dirname(os.path.dirname(directories.root))), HIDE)
-    yield from (Place(spelling(path), READ) for path in directories.roots)
-    yield from (Place(spelling(path), WRITE) for path in directories.own)
+    yield PathRule(spelling(os.path.dirname(os.path.dirname(directories.root))), HIDE)
+    yield from (PathRule(spelling(path), READ) for path in directories.roots)
+    yield from (PathRule(spelling(path), WRITE) for path in directories.own)
 
 
 def spelling(path: str) -> str:
@@ -94,7 +94,7 @@ def spelling(path: str) -> str:
             folder, name = os.path.split(path)
             return os.path.join(spelling(folder), name) if name else path
         found = os.fsdecode(answer.partition(b"\0")[0])
-        # Any other answer is a second hard link's name, or comes of a link that was just planted.
+        # Any other answer names a second hard link, or a symlink was just planted on the way.
         if _folded(found) in (_folded(path), _folded(path.removeprefix(_DATA_VOLUME))):
             return found
     return path

@@ -1,8 +1,8 @@
-"""Turns a wall into a Seatbelt profile. Nothing here touches the host, so it is tested anywhere.
+"""Writes a Seatbelt profile from path rules. It is pure, so it is tested on any platform.
 
-Of the rules for one operation, the last that matches wins, so places go from the shallowest to the
-deepest. A rule for one operation may outrank a later one for its whole family, so each place names
-the same operations.
+Of Seatbelt's rules for one operation, the last that matches wins, so paths go from the shallowest
+to the deepest. A rule for one operation may outrank a later one for its whole family, so the same
+operations are named for every path.
 """
 
 import os
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ringfence.paths import within
 
-# Of two places with one path, the later in this list wins.
+# Of two rules for one path, the later in this list wins.
 SHOW = "show"  # readable, and writable if what is around it is
 READ = "read"
 WRITE = "write"
@@ -62,7 +62,7 @@ _START = f"""\
 (allow ipc-posix-sem {_each("ipc-posix-name-prefix", "/mp- /loky-")})
 (allow system-socket (socket-domain AF_UNIX))
 (allow pseudo-tty)"""
-_AFTER_PLACES = f"""\
+_AFTER_PATHS = f"""\
 ; The loader opens the root.
 (allow file-read* (literal "/"))
 (allow file-read* file-write* file-ioctl {_each("literal", _DEVICES)} (subpath "/dev/fd"))
@@ -87,15 +87,15 @@ _HOST_NETWORK = f"""\
 (allow mach-lookup {_each("global-name", _NETWORK_SERVICES)})"""
 
 
-class Place(NamedTuple):
+class PathRule(NamedTuple):
     path: str  # as the kernel spells it
     mode: str
 
 
-class Isolation(NamedTuple):
-    places: list[Place]
+class Permissions(NamedTuple):
+    rules: list[PathRule]
     mark: str
-    links: Iterable[str] = ()  # those on the way to the places
+    links: Iterable[str] = ()  # those on the way to the rules' paths
     sockets: Iterable[str] = ()  # folders in which unix sockets work
     devices: Iterable[str] = ()
     noexec: bool = False
@@ -112,45 +112,45 @@ class Profile(NamedTuple):
         return ["-p", self.text, *(f"-D{name}={value}" for name, value in self.parameters.items())]
 
 
-def write(isolation: Isolation) -> Profile:
+def write(permissions: Permissions) -> Profile:
     names: dict[str, str] = {}
 
     def at(kind: str, path: str) -> str:
         name = names.setdefault(path, f"P{len(names)}")
         return f'({kind} (param "{name}"))'
 
-    places = sorted(set(isolation.places), key=lambda p: (p.path.split("/"), _MODES.index(p.mode)))
+    rules = sorted(set(permissions.rules), key=lambda p: (p.path.split("/"), _MODES.index(p.mode)))
     lines = [_START]
-    for index, (path, mode) in enumerate(places):
-        runs = not (isolation.noexec and mode != HIDE and _is_writable(path, places[: index + 1]))
-        lines += [f"({rule} {at('subpath', path)})" for rule in _rules(mode, runs)]
-    lines.append(_AFTER_PLACES)
+    for index, (path, mode) in enumerate(rules):
+        runs = not (permissions.noexec and mode != HIDE and _is_writable(path, rules[: index + 1]))
+        lines += [f"({clause} {at('subpath', path)})" for clause in _clauses(mode, runs)]
+    lines.append(_AFTER_PATHS)
     lines += [
-        f"(allow file-read* file-write* file-ioctl {at('literal', p)})" for p in isolation.devices
+        f"(allow file-read* file-write* file-ioctl {at('literal', p)})" for p in permissions.devices
     ]
     # Enough to resolve a path, and not to list a folder.
-    seen = [*(path for path, mode in places if mode in (SHOW, READ, WRITE)), *isolation.links]
-    on_the_way = sorted({*isolation.links, *(above for path in seen for above in _ancestors(path))})
+    seen = [*(path for path, mode in rules if mode in (SHOW, READ, WRITE)), *permissions.links]
+    on_the_way = sorted({*permissions.links, *(above for path in seen for above in _ancestors(path))})
     lines += [f"(allow file-read-metadata {at('literal', path)})" for path in on_the_way]
-    # Rules go by path, so a place would leave its own behind if it or a folder above were moved.
-    pinned = {each for path, mode in places if mode != SHOW for each in (path, *_ancestors(path))}
-    writable = [path for path, mode in places if mode == WRITE]
+    # Rules go by path, so a file would escape its rule if it or a folder above were moved.
+    pinned = {each for path, mode in rules if mode != SHOW for each in (path, *_ancestors(path))}
+    writable = [path for path, mode in rules if mode == WRITE]
     movable = sorted(path for path in pinned if any(within(path, top) for top in writable))
     lines += [f"(deny file-write-unlink {at('literal', path)})" for path in movable]
-    for path in isolation.sockets:
+    for path in permissions.sockets:
         lines.append(
             f"(allow network-bind network-inbound (local unix-socket {at('subpath', path)}))"
         )
         lines.append(f"(allow network-outbound (remote unix-socket {at('subpath', path)}))")
-    if isolation.host_network:
+    if permissions.host_network:
         lines.append(_HOST_NETWORK)
-    elif isolation.proxy_port:
-        lines.append(f'(allow network-outbound (remote tcp "localhost:{isolation.proxy_port:d}"))')
-    parameters = {"MARK": isolation.mark} | {name: path for path, name in names.items()}
+    elif permissions.proxy_port:
+        lines.append(f'(allow network-outbound (remote tcp "localhost:{permissions.proxy_port:d}"))')
+    parameters = {"MARK": permissions.mark} | {name: path for path, name in names.items()}
     return Profile("\n".join([*lines, _END, ""]), parameters)
 
 
-def _rules(mode: str, runs: bool) -> Iterator[str]:
+def _clauses(mode: str, runs: bool) -> Iterator[str]:
     if mode == HIDE:
         yield f"deny {_READING} {_WRITING} {_RUNNING}"
         return
@@ -161,7 +161,7 @@ def _rules(mode: str, runs: bool) -> Iterator[str]:
         yield f"{'allow' if mode == WRITE else 'deny'} {_WRITING}"
 
 
-def _is_writable(path: str, ordered: list[Place]) -> bool:
+def _is_writable(path: str, ordered: list[PathRule]) -> bool:
     around = (mode for top, mode in reversed(ordered) if mode != SHOW and within(path, top))
     return next(around, READ) == WRITE
 
