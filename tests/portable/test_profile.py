@@ -95,8 +95,8 @@ def test_each_path_gets_what_the_policy_gives_it(modes, others, noexec):
 def test_no_path_reaches_the_text(names):
     def write(name):
         path = f"/x/{name.replace('/', '').replace(chr(0), '')}x"
-        each = [profile.Place(f"{path}/{mode}", mode) for mode in ("read", "write", "hide")]
-        return path, profile.write(profile.Isolation(each, path, [path], [path], [path]))
+        each = [profile.PathRule(f"{path}/{mode}", mode) for mode in ("read", "write", "hide")]
+        return path, profile.write(profile.Permissions(each, path, [path], [path], [path]))
 
     path, made = write("".join(names))
     assert made.text == write("plain")[1].text

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from ringfence.guest.supervisor.spec import SupervisorPlan
     from ringfence.plan.access import Access
     from ringfence.plan.image_root import ImageRoot
-    from ringfence.plan.spec import IsolatedSpec, NativeSpec
+    from ringfence.plan.spec import IsolatedSpec, NativeOptions, NativeSpec
     from ringfence.plan.supervised import Supervision
 
 MAX_TMPFS = 1 << 30
@@ -330,12 +330,19 @@ def _fits_in_memory(policy: Policy) -> bool:
     return policy.disk <= min(MAX_TMPFS, (policy.memory or 2 * MAX_TMPFS) // 2)
 
 
-def forked_spec(blueprint: IsolatedBlueprint, labels: list[tuple[str, str]]) -> NativeSpec:
-    """What a child of the fork server needs to build a box's root."""
+def forked_spec(
+    blueprint: IsolatedBlueprint, labels: list[tuple[str, str]], shim: str = ""
+) -> NativeSpec:
+    """What a child of the fork server needs to build a box's root.
+
+    `shim` is a module that the child then runs, in place of becoming the guest.
+    """
+    options: NativeOptions = {"shim": shim} if shim else {}
     isolation, size = blueprint.isolation, blueprint.policy.disk or 0
     mounts = isolation.layout.mounts
     return {
         **blueprint.guest_spec(),
+        **options,
         "template": marshal.dumps([tuple(step) for step in mounts], wire.MARSHAL_VERSION),
         "mounts": [tuple(step) for step in mounts if step.fresh],
         "tmpfs": "" if blueprint.disk else f"mode=755,size={size},nr_inodes={size // 2048 + 256}",

@@ -91,12 +91,12 @@ class IsolatedSpec(ConfinedSpec):
     python: tuple[str, ...]  # the command that runs Python code in an image, or ()
 
 
-class _NativeOptions(TypedDict, total=False):
+class NativeOptions(TypedDict, total=False):
     cgroups: int  # how many cgroup descriptors come with the plan; the box adds it
     shim: str  # a module whose `start` runs in place of the guest
 
 
-class NativeSpec(IsolatedSpec, _NativeOptions):
+class NativeSpec(IsolatedSpec, NativeOptions):
     """For `confine.native`."""
 
     template: bytes  # the mounts that all boxes of a blueprint share: marshalled `MountFields`

@@ -9,7 +9,6 @@ import contextlib
 import os
 import socket
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from ringfence.backends.box import Box, Meter, Transport, starting
 from ringfence.backends.directories import DirectoryStorage
@@ -89,14 +88,3 @@ def _listen(path: str) -> socket.socket:
         os.chmod(path, 0o666)  # The folders above it are closed to other users.
         listener.listen(1)
         return listener
-
-
-class LocalBox(wrapped.WrappedBox):
-    """TRANSITIONAL: call `start`."""
-
-    def _start(self, launch: Launch, plan: Any, expected: str) -> Box:
-        from ringfence.backends.docker.guest import DOOR
-        from ringfence.backends.docker.mounts import kit
-
-        engine, root, path = self.blueprint.engine, self.blueprint.root, kit(self.directories)
-        return start(launch, engine, root, plan.pop("container"), path + DOOR, plan["tmpfs"])

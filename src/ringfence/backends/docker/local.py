@@ -162,7 +162,7 @@ class LocalBlueprint(IsolatedBlueprint):
             host_config["CapAdd"] = ["SETFCAP"]
         elif "userns" in engine.security:
             host_config["UsernsMode"] = "host"  # Remapped ids could not use the caller's files.
-        return settings.container(
+        return settings.container_request(
             engine,
             policy,
             root,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import resource
-from typing import TYPE_CHECKING, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from ringfence.backends.docker.client import Engine
 from ringfence.backends.docker.roots import LABELS, Root
@@ -134,7 +134,7 @@ def for_guest(engine: Engine, policy: Policy) -> EngineChecks:
     }
 
 
-def container(
+def container_request(
     engine: Engine,
     policy: Policy,
     root: Root,
@@ -191,8 +191,8 @@ def container(
 def empty_volumes(engine: Engine, root: Root, mounted: list[str]) -> dict[str, str]:
     """An empty tmpfs for each of the image's volumes.
 
-    The engine would give each a writable folder with no limit, filled from the image. Behind a link,
-    that could put the image's files over the guest's own.
+    The engine would give each a writable folder with no limit, filled from the image. Behind a
+    link, that could put the image's files over the guest's own.
     """
     options = "ro,nosuid,nodev,noexec,size=4096" + ",notmpcopyup" * engine.is_podman
     return {path: options for path in map(os.path.normpath, root.volumes) if path not in mounted}
@@ -232,3 +232,11 @@ def _security(engine: Engine, policy: Policy) -> list[str]:
     elif engine.is_local and "selinux" in engine.security:
         options.append("label=disable")  # Or the host's files would have to be relabelled.
     return options
+
+
+sealed_volumes = empty_volumes  # TRANSITIONAL
+
+
+def container(*arguments: Any, **added: Any) -> dict[str, Any]:
+    """TRANSITIONAL: use `container_request`."""
+    return dict(container_request(*arguments, added))  # type: ignore

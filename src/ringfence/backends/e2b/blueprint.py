@@ -1,4 +1,4 @@
-"""Plans a sandbox on E2B, in the caller: what its guest is told, and what holds each restriction."""
+"""Plans a sandbox on E2B, in the caller: what its guest is told, and what enforces the policy."""
 
 from __future__ import annotations
 

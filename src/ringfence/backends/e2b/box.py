@@ -6,7 +6,6 @@ import io
 import os
 import tarfile
 from collections.abc import Callable
-from typing import Any
 
 from ringfence.backends import remote
 from ringfence.backends.box import Box, Sample
@@ -83,10 +82,3 @@ def _sample(report: Report) -> Sample:
         refused_tasks=None,
         disk=report.disk,
     )
-
-
-class E2BBox(Box):
-    """TRANSITIONAL: call `start`."""
-
-    def __init__(self, *arguments: Any) -> None:
-        vars(self).update(vars(start(*arguments)))

@@ -13,10 +13,10 @@ from ringfence.backends.firejail.profile import HostView
 from ringfence.backends.isolated import IsolatedBlueprint, Isolation
 from ringfence.backends.launching import PACKAGE
 from ringfence.backends.wrapped import box, planning
-from ringfence.guest.confine_steps import OWN_PID
 from ringfence.backends.wrapped.planning import BoxFolders, FirstBox, Wrapper, WrapperRequest
 from ringfence.errors import Unavailable
 from ringfence.guest import HOSTNAME
+from ringfence.guest.confine_steps import OWN_PID
 from ringfence.linux import cgroup_host, landlock, seccomp
 from ringfence.linux.seccomp import bpf
 from ringfence.linux.seccomp.numbers import numbers

@@ -85,8 +85,7 @@ class GvisorBlueprint(IsolatedBlueprint):
         )
         self._first_launch = self._launch(is_second=False)
         spec: GvisorShimSpec = {
-            **isolated.forked_spec(self, []),
-            "shim": "ringfence.backends.gvisor.shim",
+            **isolated.forked_spec(self, [], shim="ringfence.backends.gvisor.shim"),
             "program": program,
             "host_seccomp": filters.no_set_id(),
             "runsc": [self._first_launch, self._launch(is_second=True)],
@@ -157,7 +156,7 @@ class GvisorBlueprint(IsolatedBlueprint):
             ),
             "read_only": read_only,
             "seeds": seeds,
-            "guest": marshal.dumps(guest, wire.MARSHAL_VERSION),
+            "guest": marshal.dumps(dict(guest), wire.MARSHAL_VERSION),
         }
 
     def _gvisor_guest_spec(self, *, seeds: bool, is_second: bool) -> GvisorGuestSpec:

@@ -6,7 +6,6 @@ import contextlib
 import math
 import os
 import time
-from typing import Any
 
 from ringfence.backends import forked, reports
 from ringfence.backends.box import Box, Meter, Sample, Transport
@@ -162,10 +161,3 @@ def _open_pages(proc: int) -> int:
                     if os.readlink(f"{folder}/{name}") == "/memfd:runsc-memory (deleted)":
                         return os.open(f"{folder}/{name}", os.O_PATH)
     raise SandboxError("memory: this runsc's use of it can't be watched; use another back end")
-
-
-class GvisorBox(Box):
-    """TRANSITIONAL: call `start`."""
-
-    def __init__(self, *arguments: Any) -> None:
-        vars(self).update(vars(start(*arguments)))

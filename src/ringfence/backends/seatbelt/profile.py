@@ -130,7 +130,9 @@ def write(permissions: Permissions) -> Profile:
     ]
     # Enough to resolve a path, and not to list a folder.
     seen = [*(path for path, mode in rules if mode in (SHOW, READ, WRITE)), *permissions.links]
-    on_the_way = sorted({*permissions.links, *(above for path in seen for above in _ancestors(path))})
+    on_the_way = sorted(
+        {*permissions.links, *(above for path in seen for above in _ancestors(path))}
+    )
     lines += [f"(allow file-read-metadata {at('literal', path)})" for path in on_the_way]
     # Rules go by path, so a file would escape its rule if it or a folder above were moved.
     pinned = {each for path, mode in rules if mode != SHOW for each in (path, *_ancestors(path))}
@@ -145,7 +147,9 @@ def write(permissions: Permissions) -> Profile:
     if permissions.host_network:
         lines.append(_HOST_NETWORK)
     elif permissions.proxy_port:
-        lines.append(f'(allow network-outbound (remote tcp "localhost:{permissions.proxy_port:d}"))')
+        lines.append(
+            f'(allow network-outbound (remote tcp "localhost:{permissions.proxy_port:d}"))'
+        )
     parameters = {"MARK": permissions.mark} | {name: path for path, name in names.items()}
     return Profile("\n".join([*lines, _END, ""]), parameters)
 
@@ -169,3 +173,7 @@ def _is_writable(path: str, ordered: list[PathRule]) -> bool:
 def _ancestors(path: str) -> Iterator[str]:
     while (path := os.path.dirname(path)).strip("/"):
         yield path
+
+
+Place = PathRule  # TRANSITIONAL
+Isolation = Permissions  # TRANSITIONAL

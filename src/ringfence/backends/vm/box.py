@@ -8,7 +8,6 @@ import os
 import signal
 import time
 from collections.abc import Mapping
-from typing import Any
 
 from ringfence import safefs
 from ringfence.backends.box import Box, Meter, Sample, marshalled, unnamed
@@ -124,14 +123,3 @@ def start(
         box.release()
         raise
     return box
-
-
-class MachineBox(wrapped.WrappedBox):
-    """TRANSITIONAL: call `start`."""
-
-    def _start(self, launch: Launch, plan: Any, expected: str) -> Box:
-        from ringfence.plan import network_config
-
-        isolation = self.blueprint.isolation
-        carried = network_config.carried(isolation.network_config, bool(isolation.layout.tools))
-        return start(launch, self.blueprint.machine_plan(self.directories, expected), carried)

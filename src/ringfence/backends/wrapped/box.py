@@ -12,7 +12,7 @@ import signal
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ringfence.backends.box import (
     EXIT_TIME,
@@ -162,34 +162,3 @@ def launch_of(box: Box) -> Launch:
     """What `box` was started from, for starting another beside it."""
     assert isinstance(box.launcher, Shim)
     return box.launcher.launch
-
-
-class WrappedBox(Box):
-    """TRANSITIONAL: call `start`."""
-
-    def __init__(self, blueprint: Any, expected: str, beside: WrappedBox | None) -> None:
-        with starting() as undo:
-            directories = blueprint.lay_directories(beside.directories if beside else None)
-            undo.callback(directories.remove)
-            if points := blueprint.mount_points(beside) if beside else None:
-                undo.callback(points.erase)
-            plan = blueprint.plan(directories, expected, beside)
-            launch = Launch(
-                blueprint.shim_command(),
-                plan,
-                plan["boot_env"]["LANG"],
-                plan["cwd"],
-                directories,
-                blueprint.limits,
-                blueprint.groups,
-                blueprint.written_folders,
-                blueprint,
-                blueprint.stand_ins(directories),
-                points,
-            )
-            self.blueprint = blueprint
-            self.directories: Directories = directories
-            vars(self).update(vars(self._start(launch, plan, expected)))
-
-    def _start(self, launch: Launch, plan: Any, expected: str) -> Box:
-        return start(launch)

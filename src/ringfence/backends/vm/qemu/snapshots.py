@@ -82,7 +82,7 @@ def _started(
             theirs = [given.enter_context(end).fileno() for _, end in pairs]
             given.callback(os.close, caller := calls.pidfd_open(os.getpid()))
             file = given.enter_context(tempfile.TemporaryFile(buffering=0))
-            file.write(marshal.dumps(plan, wire.MARSHAL_VERSION))
+            file.write(marshal.dumps(dict(plan), wire.MARSHAL_VERSION))
             passing.send(line, "", [caller, theirs[0], file.fileno(), theirs[1]])
             argv = launching.command(monitor.SUPERVISOR)
             supervisor = subprocess.Popen(argv, stdin=theirs[2], env={}, start_new_session=True)
