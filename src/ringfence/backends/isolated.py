@@ -45,7 +45,7 @@ class Isolation(NamedTuple):
     layout: layout.Layout
     user: system.Identity
     seccomp: tuple[bytes, ...]
-    runtime: layout.Runtime
+    runtime: system.Runtime
     network: NetworkConfig
     lends: bool  # a second box may share the files of a first
     supervisor: bytes = b""  # the supervisor's plan, marshalled so that it can be hashed
@@ -65,7 +65,7 @@ class Isolation(NamedTuple):
 
 
 class PlainRuntime:
-    """A `layout.Runtime` for the back ends that have no fork server."""
+    """A `system.Runtime` for the back ends that have no fork server."""
 
     def __init__(self, python: system.Interpreter) -> None:
         self.python = python
@@ -76,7 +76,7 @@ def plan_isolation(
     needs: Needs,
     user: system.Identity,
     access: Access,
-    runtime: layout.Runtime,
+    runtime: system.Runtime,
     *,
     disk: str | None = None,
     image_root: ImageRoot | None = None,

@@ -46,7 +46,7 @@ MountKind = Literal[
     "proc",
     "devpts",
     "anchor",
-    "kit",  # TEMPORARY
+    "support",  # TEMPORARY
     "",  # TEMPORARY
 ]
 

@@ -138,7 +138,7 @@ class Translation(ABC):
     def _around(self, path: str) -> tuple[Mount, str]:
         """The mount that `path` is beneath, and where the host has `path`, if it does."""
         if not (folder := nearest(path.rpartition("/")[0], self._mounted)):
-            return Mount("", "/"), ""
+            return Mount("bind", "/"), ""
         step, source = self._mounted[folder]
         return step, source and source + path[len(folder) :]
 
