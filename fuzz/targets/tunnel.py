@@ -33,9 +33,9 @@ def check(data: bytes) -> None:
             with contextlib.suppress(wire.ProtocolError):
                 for count, (kind, number, payload) in enumerate(shapes.steps(data), 1):
                     host.obey(wire.FERRIED[kind % len(wire.FERRIED)], number, payload)
-                    crossings = host._crossings
-                    assert len(crossings.by_fd) == len(crossings.by_number) <= count
-                    for each in crossings.by_fd.values():
+                    connections = host._connections
+                    assert len(connections.by_fd) == len(connections.by_number) <= count
+                    for each in connections.by_fd.values():
                         assert len(each.unwritten) <= tunnel.WINDOW >= each.credit
                     assert len(sent) <= count
         finally:

@@ -5,7 +5,7 @@ import re
 NAMES_NO_STEP = r"(sandbox|program): (\[Errno 5\] )?Input/output error(;|$)"
 
 
-def test_the_program_never_starts_when_any_step_of_the_wall_fails(caller, isolation):
+def test_the_program_never_starts_when_any_step_of_confinement_fails(caller, isolation):
     control, *steps = map(json.loads, caller("hobbled", isolation).splitlines())
     assert control == ["nothing", True, "exited"] and len(steps) >= 9
     for step, started, outcome in steps:

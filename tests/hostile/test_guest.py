@@ -251,7 +251,7 @@ def test_output_beyond_the_window_ends_the_sandbox():
 
 
 def flooding(frames):
-    """A guest that reads nothing after its first order."""
+    """A guest that reads nothing after its first job spec."""
 
     def behave(guest):
         job, report = guest.begin(), wire.frame(wire.REPORT)

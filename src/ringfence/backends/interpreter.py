@@ -26,7 +26,7 @@ def variables(policy: Policy) -> dict[str, str]:
 
 
 def describe(policy: Policy) -> system.Interpreter:
-    """It is started only the first time, and again once it or its packages have changed."""
+    """Python is started only the first time, and again once it or its packages have changed."""
     python = policy.python or callers_python()
     key = python, policy.preload, home_folder()
     if (known := _known.get(key)) and known[1] == _stamps(known[0]):

@@ -16,7 +16,7 @@ from ringfence.guest import deno, tree, wire, worker
 from ringfence.guest.jobs import Job, Ledger
 from ringfence.guest.python import early_exit
 from ringfence.guest.signals import signal
-from ringfence.guest.streams import Connection, Streams, widen, write_all
+from ringfence.guest.streams import PortStreams, Streams, widen, write_all
 
 if TYPE_CHECKING:
     from ringfence.plan.spec import JobSpec, ProcessJob, ProcessOptions
@@ -211,7 +211,7 @@ class Agent:
     def _dial(self, number: int, port: int) -> None:
         """A job with no process: its streams are a connection to a port in the sandbox."""
         try:
-            job = self._jobs[number] = Job(0, 0, Connection(port, self._setup.connect_inside))
+            job = self._jobs[number] = Job(0, 0, PortStreams(port, self._setup.connect_inside))
         except OSError as error:
             return self._send(wire.FAILED, number, str(error).encode())
         job.number = number

@@ -1,4 +1,4 @@
-"""Completes Deno's settings with the folders that only the guest knows.
+"""Completes Deno's settings with the folders that only the guest knows. Runs in a worker.
 
 They go in a file, since Deno's flags split at commas. Naming that file also keeps Deno from
 looking for one in the workspace.
@@ -18,7 +18,7 @@ _TOOLS = "/.ringfence/run/tools"  # as in `tools`
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789/._-~")
 
 
-def plan(
+def command(
     spec: DenoJob, script: str, workspace: str, own: dict[str, str]
 ) -> tuple[list[str], dict[str, str], dict[str, bytes]]:
     """The command, more variables, and files to save. `own` are the sandbox's own variables."""

@@ -1,7 +1,7 @@
-"""For `explain`: sees, through seccomp, the calls of a sandbox's programs that the wall refuses.
+"""For `explain`: notes which system calls of a sandbox's programs are refused. Runs in the guest.
 
-It decides nothing. A call on a path goes on to the kernel as it is, and any other call that comes
-here is one that the filter refuses.
+It sees them as seccomp notifications, and decides nothing. A call on a path goes on to the kernel
+as it is, and any other call that comes here is one that the filter refuses.
 """
 
 from __future__ import annotations
@@ -19,6 +19,8 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
 class Notes:
+    """Keeps each refusal from being reported more than once in a run."""
+
     def __init__(self) -> None:
         self._seen: set[bytes] = set()
 
@@ -33,9 +35,9 @@ class Notes:
         return note
 
 
-class Observer:
+class DenialObserver:
     def __init__(self, path_calls: dict[int, tuple[str, int, int]]) -> None:
-        """Each call's kind, and the places of its folder descriptor (or -1) and its path."""
+        """`path_calls` is described at `plan.spec.PathCalls`."""
         self._path_calls = path_calls
         self._inbox, self.outbox = notify.mailbox()
         self.watched = {self._inbox}
@@ -76,7 +78,8 @@ class Observer:
 def judge(pid: int, arguments: Sequence[int], kind: str, folder_at: int, path_at: int) -> bytes:
     """The note for a call on a path, if the mounts are going to refuse it.
 
-    Its kind is "m" for a change that lacks only a folder, which the program could make.
+    A note is a letter and the path: "r" for a read, "w" for a write, or "m" for a write that lacks
+    only a folder, which the program could make.
     """
     path = memory.text(pid, arguments[path_at])
     if not path:

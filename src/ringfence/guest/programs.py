@@ -1,4 +1,4 @@
-"""Has the kernel hold a job to `allow_commands`."""
+"""Enforces `allow_commands` with Landlock. Runs in a worker, just before its job starts."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _LOADER = rb"/[\w/.+-]*/ld-[\w.+-]+"
 
 
 def allow_only(names: list[str], search_path: str) -> None:
-    """From now on only these can be executed, and what running anything at all needs."""
+    """Allow the execution of only these programs, the shells, Python, and what each one needs."""
     folders = [folder for folder in search_path.split(":") if os.path.isabs(folder)]
     pending = [path for name in names for path in _candidates(name, folders)]
     pending += ["/bin/bash", "/bin/sh", sys.executable]

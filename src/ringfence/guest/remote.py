@@ -14,7 +14,7 @@ from ringfence.guest.descriptors import open_own_io
 from ringfence.guest.python import preload, script
 from ringfence.guest.signals import signal
 from ringfence.guest.streams import write_all
-from ringfence.guest.tunnel import Tunnel
+from ringfence.guest.tunnel import GuestTunnel
 from ringfence.guest.worker import Become, Setup
 from ringfence.linux import calls
 
@@ -50,7 +50,9 @@ def prepare(plan: RemoteSpec, sockets: list[int], seccomp: Sequence[bytes]) -> S
     os.makedirs(plan["scripts"])
     _write_files(plan["texts"], plan["links"])
     container.unpack(plan.pop("contents"), plan["cwd"])
-    tunnel = Tunnel([*(("network", fd) for fd in sockets), *confine_steps.open_tool_socket(plan)])
+    tunnel = GuestTunnel(
+        [*(("network", fd) for fd in sockets), *confine_steps.open_tool_socket(plan)]
+    )
     io = open_own_io()
     calls.prctl(calls.PR_SET_DUMPABLE, 0)
     signal.signal(signal.SIGINT, signal.SIG_DFL)

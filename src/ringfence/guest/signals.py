@@ -1,4 +1,4 @@
-"""`signal`, without the enums around every call: they cost a fork dozens of page faults."""
+"""`signal` without the enums around every call, which cost each fork dozens of page faults."""
 
 from typing import TYPE_CHECKING
 

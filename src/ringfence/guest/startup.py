@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 from ringfence.guest import confine, programs, wire, worker
 from ringfence.guest.agent import Agent
 from ringfence.guest.descriptors import close_all_but
-from ringfence.guest.observer import Observer
+from ringfence.guest.observer import DenialObserver
 from ringfence.guest.python import preload, script
 from ringfence.linux import passing
 
@@ -69,7 +69,7 @@ def _observer(plan: IsolatedSpec) -> worker.Observer | None:
         serving = script.import_late(SUPERVISOR)
         supervisor: worker.Observer = serving.Supervisor(own, serving.View.revive(own["view"]))
         return supervisor
-    return Observer(plan["observed"]) if plan["observed"] else None
+    return DenialObserver(plan["observed"]) if plan["observed"] else None
 
 
 def import_preloads(modules: list[str]) -> None:

@@ -159,7 +159,7 @@ def widen(pipe: int) -> None:
             fcntl.fcntl(pipe, _F_SETPIPE_SZ, wire.MAX_REPLY)
 
 
-class Connection(Streams):
+class PortStreams(Streams):
     """The streams of a "dial" job. `connect` is `Setup.connect_inside`."""
 
     def __init__(self, port: int, connect: Callable[[int, int], int] | None) -> None:

@@ -1,6 +1,8 @@
-"""Carries a sandbox's connections in frames, for a box that can't pass descriptors.
+"""Carries a sandbox's outgoing connections in frames, where descriptors can't reach the host.
 
-`Crossings` is the same on both sides of the channel. `Tunnel` is the guest's.
+On the host's own kernel the guest hands its listening sockets to the host. On gVisor, in a virtual
+machine or on another machine it can't, so `GuestTunnel` accepts at them, and `sandbox.tunnel`
+makes the matching connections on the host. `Connections` moves the bytes on both sides.
 """
 
 from __future__ import annotations
@@ -10,24 +12,25 @@ import contextlib
 import os
 import select
 import struct
-from typing import Callable  # noqa: UP035
+from typing import Callable, TypeVar  # noqa: UP035
 
 from ringfence.guest import wire
 from ringfence.platform import NO_SIGNAL
 
-MAX_CROSSINGS = 320
+MAX_CONNECTIONS = 320
 WINDOW = 256 << 10  # bytes of one connection that may be unacknowledged
 MAX_QUERY = 2048
-_MOST_ASKERS = 1024
+_MOST_LOOK_UPS = 1024
 _CHUNK = 64 << 10
-_ABORT = struct.pack("ii", 1, 0)
+_LINGER_NONE = struct.pack("ii", 1, 0)
 
+_T = TypeVar("_T")
 Send = Callable[[int, int, bytes], None]
 Watch = Callable[[int, bool, bool], None]  # a descriptor, and whether to read and to write it
 
 
-def _on(fd: int, action: Callable[[socket.socket], object]) -> object:
-    """No socket object is kept, since each fork of the guest would close it again."""
+def _with_socket(fd: int, action: Callable[[socket.socket], _T]) -> _T:
+    """Apply `action` to `fd` as a socket. None is kept, since each fork would close it again."""
     borrowed = socket.socket(fileno=fd)
     try:
         borrowed.setblocking(False)  # whatever the default timeout is
@@ -36,7 +39,7 @@ def _on(fd: int, action: Callable[[socket.socket], object]) -> object:
         borrowed.detach()
 
 
-class _Crossing:
+class _Connection:
     def __init__(self, number: int, fd: int) -> None:
         self.number, self.fd = number, fd
         self.credit = WINDOW
@@ -46,116 +49,120 @@ class _Crossing:
         self.is_ending = False  # The other side will send no more.
 
 
-class Crossings:
+class Connections:
+    """One side's sockets, each known to both sides by a number, and each with a credit window."""
+
     def __init__(self, send: Send, watch: Watch) -> None:
         self._send, self._watch = send, watch
-        self.by_fd: dict[int, _Crossing] = {}
-        self.by_number: dict[int, _Crossing] = {}
+        self.by_fd: dict[int, _Connection] = {}
+        self.by_number: dict[int, _Connection] = {}
 
     def add(self, number: int, fd: int) -> None:
         os.set_blocking(fd, False)
-        self.by_fd[fd] = self.by_number[number] = crossing = _Crossing(number, fd)
-        self._update(crossing)
+        self.by_fd[fd] = self.by_number[number] = connection = _Connection(number, fd)
+        self._update(connection)
 
     def serve(self, fd: int) -> None:
-        """The descriptor is ready for something."""
-        crossing = self.by_fd[fd]
+        """Read and write what `fd` is ready for."""
+        connection = self.by_fd[fd]
         try:
-            self._write(crossing)
-            if crossing.reads and crossing.credit > 0:
+            self._write(connection)
+            if connection.reads and connection.credit > 0:
                 with contextlib.suppress(BlockingIOError):
-                    data = os.read(fd, min(_CHUNK, crossing.credit))
-                    crossing.credit -= len(data)
-                    crossing.reads = bool(data)
-                    self._send(wire.CARRY, crossing.number, data)
+                    data = os.read(fd, min(_CHUNK, connection.credit))
+                    connection.credit -= len(data)
+                    connection.reads = bool(data)
+                    self._send(wire.CARRY, connection.number, data)
         except OSError:
-            return self._abort(crossing)
-        self._update(crossing)
+            return self._abort(connection)
+        self._update(connection)
 
     def obey(self, kind: int, number: int, payload: bytes) -> None:
-        if not (crossing := self.by_number.get(number)):
+        if not (connection := self.by_number.get(number)):
             return  # It has just ended here.
         if kind == wire.ABORT:
-            return self._close(crossing, abort=True)
+            return self._close(connection, abort=True)
         if kind == wire.CARRIED and len(payload) == wire.NUMBER.size:
-            crossing.credit += wire.NUMBER.unpack(payload)[0]
-        elif kind == wire.CARRY and not crossing.is_ending:
-            crossing.unwritten += payload
-            crossing.is_ending = not payload
+            connection.credit += wire.NUMBER.unpack(payload)[0]
+        elif kind == wire.CARRY and not connection.is_ending:
+            connection.unwritten += payload
+            connection.is_ending = not payload
         else:
             raise wire.ProtocolError("a damaged frame for a connection")
-        if crossing.credit > WINDOW or len(crossing.unwritten) > WINDOW:
+        if connection.credit > WINDOW or len(connection.unwritten) > WINDOW:
             raise wire.ProtocolError("more of a connection than its window")
         try:
-            self._write(crossing)
+            self._write(connection)
         except OSError:
-            return self._abort(crossing)
-        self._update(crossing)
+            return self._abort(connection)
+        self._update(connection)
 
     def close(self) -> None:
-        for crossing in list(self.by_fd.values()):
-            self._close(crossing, abort=True)
+        for connection in list(self.by_fd.values()):
+            self._close(connection, abort=True)
 
-    def _write(self, crossing: _Crossing) -> None:
-        if crossing.unwritten:
+    def _write(self, connection: _Connection) -> None:
+        if connection.unwritten:
             with contextlib.suppress(BlockingIOError):
-                count = _on(crossing.fd, lambda end: end.send(crossing.unwritten, NO_SIGNAL))
-                assert isinstance(count, int)
-                del crossing.unwritten[:count]
-                crossing.owed += count
-        if crossing.owed >= _CHUNK:
-            owed, crossing.owed = crossing.owed, 0
-            self._send(wire.CARRIED, crossing.number, wire.NUMBER.pack(owed))
-        if crossing.is_ending and crossing.writes and not crossing.unwritten:
-            crossing.writes = False
-            _on(crossing.fd, lambda end: end.shutdown(socket.SHUT_WR))
+                count = _with_socket(
+                    connection.fd, lambda end: end.send(connection.unwritten, NO_SIGNAL)
+                )
+                del connection.unwritten[:count]
+                connection.owed += count
+        if connection.owed >= _CHUNK:
+            owed, connection.owed = connection.owed, 0
+            self._send(wire.CARRIED, connection.number, wire.NUMBER.pack(owed))
+        if connection.is_ending and connection.writes and not connection.unwritten:
+            connection.writes = False
+            _with_socket(connection.fd, lambda end: end.shutdown(socket.SHUT_WR))
 
-    def _update(self, crossing: _Crossing) -> None:
-        if crossing.fd not in self.by_fd:  # Sending has ended the box.
+    def _update(self, connection: _Connection) -> None:
+        if connection.fd not in self.by_fd:  # Sending has ended the box.
             return
-        if crossing.reads or crossing.writes:
-            reads = crossing.reads and crossing.credit > 0
-            self._watch(crossing.fd, reads, bool(crossing.unwritten))
+        if connection.reads or connection.writes:
+            reads = connection.reads and connection.credit > 0
+            self._watch(connection.fd, reads, bool(connection.unwritten))
         else:
-            self._close(crossing, abort=False)
+            self._close(connection, abort=False)
 
-    def _abort(self, crossing: _Crossing) -> None:
-        self._close(crossing, abort=True)
-        self._send(wire.ABORT, crossing.number, b"")
+    def _abort(self, connection: _Connection) -> None:
+        self._close(connection, abort=True)
+        self._send(wire.ABORT, connection.number, b"")
 
-    def _close(self, crossing: _Crossing, *, abort: bool) -> None:
-        if self.by_fd.pop(crossing.fd, None):
-            del self.by_number[crossing.number]
-            self._watch(crossing.fd, False, False)
+    def _close(self, connection: _Connection, *, abort: bool) -> None:
+        if self.by_fd.pop(connection.fd, None):
+            del self.by_number[connection.number]
+            self._watch(connection.fd, False, False)
             if abort:  # A download that was cut short must not look complete.
                 with contextlib.suppress(OSError):
-                    _on(
-                        crossing.fd,
-                        lambda end: end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _ABORT),
+                    _with_socket(
+                        connection.fd,
+                        lambda end: end.setsockopt(
+                            socket.SOL_SOCKET, socket.SO_LINGER, _LINGER_NONE
+                        ),
                     )
-            os.close(crossing.fd)
+            os.close(connection.fd)
 
 
-class Tunnel:
-    """Takes what arrives at the sockets that a box on the host's kernel would hand to the host."""
+class GuestTunnel:
+    """Forwards the connections, DNS queries and refused connections that reach its sockets."""
 
     def __init__(self, handles: list[tuple[str, int]]) -> None:
         """`handles` are the sockets named "network", with the resolver's first, and "tools"."""
         self._sources: dict[int, Callable[[socket.socket], None]] = {}
-        by_type = {socket.SOCK_DGRAM: self._ask, socket.SOCK_RAW: self._notice_reset}
+        by_type = {socket.SOCK_DGRAM: self._forward_query, socket.SOCK_RAW: self._notice_reset}
         for _, fd in handles:
             os.set_blocking(fd, False)
-            kind = _on(fd, lambda each: each.type)
-            assert isinstance(kind, int)
+            kind = _with_socket(fd, lambda each: each.type)
             self._sources[fd] = by_type.get(kind, self._accept)
         self._resolver = next((fd for name, fd in handles if name == "network"), -1)
-        self._askers: dict[int, object] = {}
+        self._clients: dict[int, object] = {}
         self._last = 0
         self._is_full = False
 
     def attach(self, poll: select.poll, send: Send) -> None:
         self._poll, self._send = poll, send
-        self._crossings = Crossings(send, self._watch)
+        self._connections = Connections(send, self._watch)
         for fd in self._sources:
             self._watch(fd, True, False)
 
@@ -167,31 +174,31 @@ class Tunnel:
                 self._poll.unregister(fd)
 
     def serve(self, fd: int) -> None:
-        if fd in self._crossings.by_fd:
-            self._crossings.serve(fd)
+        if fd in self._connections.by_fd:
+            self._connections.serve(fd)
         elif fd in self._sources:
             with contextlib.suppress(OSError):
-                _on(fd, self._sources[fd])
-        self._pace()
+                _with_socket(fd, self._sources[fd])
+        self._limit_accepts()
 
     def drain(self) -> None:
-        """What a job was refused has to reach the host before its end does."""
+        """Forward the queries and refusals that wait, so that they reach the host before EXIT."""
         for fd, take in self._sources.items():
             with contextlib.suppress(OSError):
                 for _ in range(64 * (take != self._accept)):
-                    _on(fd, take)
+                    _with_socket(fd, take)
 
     def obey(self, kind: int, number: int, payload: bytes) -> None:
         if kind != wire.LOOK_UP:
-            self._crossings.obey(kind, number, payload)
-            self._pace()
-        elif asker := self._askers.pop(number, None):
+            self._connections.obey(kind, number, payload)
+            self._limit_accepts()
+        elif client := self._clients.pop(number, None):
             with contextlib.suppress(OSError):
-                _on(self._resolver, lambda resolver: resolver.sendto(payload, asker))  # type: ignore[call-overload]
+                _with_socket(self._resolver, lambda resolver: resolver.sendto(payload, client))  # type: ignore[call-overload]
 
-    def _pace(self) -> None:
+    def _limit_accepts(self) -> None:
         """At the limit, the kernel's queues hold the rest."""
-        if (is_full := len(self._crossings.by_fd) >= MAX_CROSSINGS) != self._is_full:
+        if (is_full := len(self._connections.by_fd) >= MAX_CONNECTIONS) != self._is_full:
             self._is_full = is_full
             for fd, take in self._sources.items():
                 self._watch(fd, not is_full or take != self._accept, False)
@@ -202,22 +209,23 @@ class Tunnel:
 
     def _accept(self, listener: socket.socket) -> None:
         fd = listener._accept()[0]  # type: ignore[attr-defined]
-        target = b""  # the gate
+        target = b""  # the tool socket
         if listener.family != socket.AF_UNIX:
             with contextlib.suppress(OSError):
-                _on(fd, lambda end: end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1))
-            own = _on(fd, lambda end: end.getsockname())
-            assert isinstance(own, tuple)
+                _with_socket(
+                    fd, lambda end: end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                )
+            own = _with_socket(fd, lambda end: end.getsockname())
             target = _pack(listener.family, own[0], own[1].to_bytes(2, "big"))
         self._send(wire.CONNECT, number := self._next(), target)
-        self._crossings.add(number, fd)
+        self._connections.add(number, fd)
 
-    def _ask(self, resolver: socket.socket) -> None:
-        query, asker = resolver.recvfrom(MAX_QUERY)
-        if len(self._askers) >= _MOST_ASKERS:
-            del self._askers[next(iter(self._askers))]
+    def _forward_query(self, resolver: socket.socket) -> None:
+        query, client = resolver.recvfrom(MAX_QUERY)
+        if len(self._clients) >= _MOST_LOOK_UPS:
+            del self._clients[next(iter(self._clients))]
         number = self._next()
-        self._askers[number] = asker
+        self._clients[number] = client
         self._send(wire.LOOK_UP, number, query)
 
     def _notice_reset(self, watcher: socket.socket) -> None:

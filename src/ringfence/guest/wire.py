@@ -1,6 +1,6 @@
 """The protocol between the host and the guest. There is no I/O here.
 
-A frame is a length, a kind, a job number and a payload. Orders from the host are marshalled, as
+A frame is a length, a kind, a job number and a payload. Job specs from the host are marshalled, as
 the guest trusts the host. What comes back is bytes or fixed structures, and is never trusted.
 """
 
@@ -29,19 +29,19 @@ OVERDRAFT = 4 * MAX_REPLY
 
 # From the host.
 START, INPUT, END_INPUT, SIGNAL, KILL, RESIZE, MEASURE = range(1, 8)
-# From the host, for the whole sandbox. The crowd is the job with the most processes.
+# From the host, for the whole sandbox. KILL_CROWD kills the job with the most threads.
 PAUSE, RESUME, KILL_ALL, KILL_CROWD = range(8, 12)
-# From the host, for a job with a side channel. A turn is one request, with all that it starts.
+# From the host, for a REPL. A request includes all the processes that it starts.
 # INTERRUPT carries the signal for a command in the foreground of the job's terminal.
 BEGIN_TURN, INTERRUPT, SWEEP_TURN = range(12, 15)
 # From either side: this many bytes were consumed.
 CREDIT = 32
 # From the guest.
 READY, FAILED, STDOUT, STDERR, SIDE, INPUT_CLOSED, EXIT, MEASURED, NOTE = range(64, 73)
-# From the guest, if the order asks: the number of the job's process, as the sandbox sees it.
+# From the guest, if the job's spec asks: the number of the job's process, as the sandbox sees it.
 STARTED = 73
 # From either side, for `guest.tunnel`; the number is a connection's or a look-up's. CONNECT has
-# the address and port, or nothing for the gate, and with no number reports one that was refused.
+# the address and port, or nothing for tools, and with no number reports one that was refused.
 # An empty CARRY ends one direction.
 FERRIED = CONNECT, CARRY, CARRIED, ABORT, LOOK_UP = range(96, 101)
 # Between a back end and its guest's `Setup.reporter`, which alone know the payload.

@@ -23,7 +23,7 @@ from ringfence.guest.signals import signal
 from ringfence.guest.streams import write_all
 
 if TYPE_CHECKING:
-    from ringfence.guest.tunnel import Tunnel
+    from ringfence.guest.tunnel import GuestTunnel
     from ringfence.plan.spec import DenoJob, JobSpec, ProcessJob, ProgramJob, PythonJob
 
 # With a message on the trouble pipe, this status means that the job never started.
@@ -55,7 +55,7 @@ class Setup(NamedTuple):
     env: dict[str, str]
     cwd: str
     scripts: str  # a folder for the jobs' source files
-    workspace: int  # a descriptor through which it can be filled even if it is read-only
+    workspace: int  # a descriptor through which the workspace can be filled, even if read-only
     io: int  # the guest's /proc/self/io, which includes the children that it has waited for
     cgroups: list[int]  # writing "0" to each of these joins the sandbox's limits
     rlimits: list[tuple[int, int]]
@@ -69,7 +69,7 @@ class Setup(NamedTuple):
     seeds_apart: bool = False  # that job needs wider rights, so the spare worker can't run it
     python: tuple[str, ...] = ()  # runs Python code, where this interpreter's files are absent
     on_empty: Callable[[], object] | None = None  # called as the guest exits, when no job is left
-    tunnel: Tunnel | None = None  # for a channel that can't pass descriptors
+    tunnel: GuestTunnel | None = None  # for a channel that can't pass descriptors
     # Answers each REPORT frame. With nothing, it is also asked ahead of each job's usage.
     reporter: Callable[[bytes], bytes] | None = None
     # Connects a socket to a port inside and gives the errno, if servers aren't at localhost.
@@ -235,7 +235,7 @@ def _execute_deno(setup: Setup, spec: DenoJob, path: str, env: dict[str, str]) -
     if not os.path.exists(spec["argv"][0]):
         os.write(2, b"ringfence: this host's Deno is out of this back end's reach\n")
         os._exit(127)
-    argv, more, files = deno.plan(spec, path, setup.cwd, setup.env)
+    argv, more, files = deno.command(spec, path, setup.cwd, setup.env)
     for name, content in {**files, path: spec["source"]}.items():
         _save(name, content)
     _execute(argv[0], argv, {**env, **more})

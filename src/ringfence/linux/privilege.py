@@ -1,4 +1,7 @@
-"""Giving up identity, capabilities and system calls, each checked after it is done."""
+"""Drops a process's user, capabilities and system calls, and checks each drop afterwards.
+
+`guest.confine` has the order in which a sandbox uses these.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,7 @@ def become(uid: int, gid: int) -> None:
 
 
 def enter_user_namespace(ids: tuple[int, int], proc: int, flags: int = 0) -> None:
-    """Enter a new user namespace (and those in `flags`) in which we have these `ids`.
+    """Enter a new user namespace (and those in `flags`) in which the caller has these `ids`.
 
     `proc` is the folder /proc/self, in a /proc that is writable.
     """

@@ -1,4 +1,8 @@
-"""Carries connections from the host's loopback to a port inside, over the channel.
+"""Carries connections from the host's loopback to a port inside the sandbox. Runs in the caller.
+
+Each connection is a "dial" job, whose input and output are the two directions. Unlike the frames
+of `sandbox.tunnel`, a job works with every guest, and it still delivers a server's answer after
+that server has stopped reading.
 
 Everything here is called with the loop's lock held.
 """
@@ -26,6 +30,8 @@ def check_port(name: str, port: object) -> int:
 
 
 class Exposure:
+    """One listening port on the host."""
+
     def __init__(self, connection: Connection, port: int, host_port: int | None) -> None:
         try:
             self._listener = socket.create_server((HOST, host_port or 0))
@@ -36,7 +42,7 @@ class Exposure:
         self._listener.setblocking(False)
         self.address: tuple[str, int] = self._listener.getsockname()
         self.connection, self.port = connection, port
-        self._carried: set[_Carried] = set()
+        self._clients: set[_Client] = set()
         self._listen()
 
     def close(self) -> None:
@@ -44,8 +50,8 @@ class Exposure:
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
-        for carried in list(self._carried):
-            carried.close()
+        for client in list(self._clients):
+            client.close()
 
     def _accept(self, events: int) -> None:
         try:
@@ -56,14 +62,14 @@ class Exposure:
             loop.later(_REST_TIME, self._listen)
             return
         try:
-            self._carried.add(_Carried(self, client))
+            self._clients.add(_Client(self, client))
         except (OSError, SandboxError):
             client.close()
-        if len(self._carried) >= MAX_CONNECTIONS:
+        if len(self._clients) >= MAX_CONNECTIONS:
             loop.unwatch(self._listener.fileno())
 
-    def forget(self, carried: _Carried) -> None:
-        self._carried.discard(carried)
+    def forget(self, client: _Client) -> None:
+        self._clients.discard(client)
         self._listen()
 
     def _listen(self) -> None:
@@ -71,7 +77,9 @@ class Exposure:
             loop.watch(self._listener.fileno(), self._accept)
 
 
-class _Carried:
+class _Client:
+    """One accepted connection, and the receiver of its job's output."""
+
     def __init__(self, exposure: Exposure, client: socket.socket) -> None:
         client.setblocking(False)
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

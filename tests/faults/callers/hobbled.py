@@ -1,4 +1,4 @@
-"""Runs a program once for each step of the wall, with the kernel failing that step's system call."""
+"""Runs a program once for each step of confinement, with that step's system call failing."""
 
 import errno
 import gc

@@ -20,7 +20,7 @@ from ringfence.guest.files import outbound
 from ringfence.guest.python import preload, script
 from ringfence.guest.signals import signal
 from ringfence.guest.streams import write_all
-from ringfence.guest.tunnel import Tunnel
+from ringfence.guest.tunnel import GuestTunnel
 from ringfence.guest.worker import Become, Setup
 from ringfence.linux import calls, passing, proc
 from ringfence.safefs import folders
@@ -66,7 +66,7 @@ def _set_up(plan: GvisorGuestSpec) -> Setup:
         raise OSError(errno.EPERM, "this runsc's kernel is not one that ringfence knows")
     tree.table = process_list
     handles, workspace, io = confine.gvisor(plan)
-    tunnel = Tunnel(handles)
+    tunnel = GuestTunnel(handles)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     startup.import_preloads(plan["preload"])
     if plan["python"]:

@@ -1,4 +1,4 @@
-"""The machine's /init. It readies the kernel, and starts Python as a sandbox's is started.
+"""The machine's /init. It mounts /proc and the like, loads modules, and executes `init`.
 
 It is copied into the initramfs as it is, so it imports nothing of ours.
 """

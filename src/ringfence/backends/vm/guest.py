@@ -15,7 +15,7 @@ from ringfence.guest.agent import Agent
 from ringfence.guest.descriptors import close_all_but
 from ringfence.guest.python import script
 from ringfence.guest.streams import write_all
-from ringfence.guest.tunnel import Tunnel
+from ringfence.guest.tunnel import GuestTunnel
 from ringfence.linux import calls, landlock
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def serve(plan: MachineSpec, channel: int, cgroups: list[int], line: int) -> NoR
     """Be the guest, as pid 1 of a new namespace. `line` leads to `reports.serve`."""
     close_all_but([channel, line, *cgroups])
     confined = confine.vm(plan, ROOT)
-    tunnel = Tunnel(confined.handles)
+    tunnel = GuestTunnel(confined.handles)
     time.tzset()
     sys.path_importer_cache.clear()
     if plan["python"]:

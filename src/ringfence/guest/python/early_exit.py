@@ -1,4 +1,4 @@
-"""Lets a script's success overtake the teardown of its interpreter, a third of a short run.
+"""Reports a script's success ahead of its process's teardown, which is a third of a short run.
 
 The worker notes its success in a resource limit that only real-time tasks use, and closes its
 output. A program that fakes this gains nothing over exiting: the guest kills it at once.
@@ -16,6 +16,7 @@ _MARK = 0x5246 << 44
 
 
 def leave() -> None:
+    """Called in the worker, just before it exits."""
     if sys.platform != "linux":
         return
     try:
@@ -27,7 +28,7 @@ def leave() -> None:
 
 
 def read(pid: int) -> tuple[float, int] | None:
-    """The CPU seconds and peak bytes of a worker that has said farewell."""
+    """The CPU seconds and peak bytes of a worker that has called `leave`, or None."""
     if sys.platform != "linux":
         return None
     try:

@@ -1,4 +1,7 @@
-"""The persistent interpreter. The host sends this file's text, so it imports nothing of ours."""
+"""The Python REPL behind `run_cell`. It runs as a job, and answers requests on the side channel.
+
+The host sends this file's text, so it imports nothing of ringfence's.
+"""
 
 # ruff: noqa: E402
 

@@ -16,7 +16,10 @@ COMMON = (
 
 
 def match_stack(size: int) -> None:
-    """The address space and threads' stacks are laid out by the limit that holds at exec."""
+    """Set RLIMIT_STACK, and execute this program again if that changed it.
+
+    The address space and threads' stacks are laid out by the limit that holds at exec.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
     size = hard if size < 0 or 0 <= hard < size else size
     if size != soft and not 0 <= size < 1 << 20:
@@ -42,6 +45,7 @@ def import_modules(preload: list[str]) -> str:
 
 
 def silence() -> None:
+    """Point the three standard streams at /dev/null."""
     null = os.open(os.devnull, os.O_RDWR)
     for fd in (0, 1, 2):
         os.dup2(null, fd)
@@ -49,7 +53,7 @@ def silence() -> None:
 
 
 def describe() -> dict[str, Any]:
-    """The fields of `backends.system.Interpreter`."""
+    """The fields of `plan.system.Interpreter`."""
     mapped = []
     for name, module in list(sys.modules.items()):
         # setuptools' editable installs are import hooks, with no entry in sys.path.

@@ -24,7 +24,7 @@ from ringfence.guest.signals import signal
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "GLIBC_", "HOME")
 _flush_c_streams = ctypes.PyDLL(None).fflush
 _ours: dict[str, ModuleType] = {}
-_template_modules = 0
+_inherited_modules = 0
 _applied: dict[str, str] = {}
 _REHEARSAL = b"""
 def f(a: int, *b):
@@ -35,7 +35,7 @@ print(end="")
 
 
 def rehearse() -> None:
-    """Do what a script's start and end do, unseen, so that the real one finds it all warm."""
+    """Go through a script's start and end with no effect, so that a real one finds it all warm."""
     scope = {"__name__": "rehearsal"}
     exec(compile(_REHEARSAL, "script.py", "exec", dont_inherit=True), scope)
     scope.clear()
@@ -47,18 +47,18 @@ def rehearse() -> None:
 
 
 def freeze() -> None:
-    """Finish the template: hide ringfence from it, and keep the collector off its pages."""
-    global _template_modules
+    """Ready this interpreter to be forked: hide ringfence's modules, and freeze the collector."""
+    global _inherited_modules
     _hide_ours()
     # A module's globals must outlive its entry in sys.modules.
-    freeze.boot = sys.modules.pop("__main__")  # type: ignore[attr-defined]
-    _template_modules = len(sys.modules)
+    freeze.main = sys.modules.pop("__main__")  # type: ignore[attr-defined]
+    _inherited_modules = len(sys.modules)
     gc.collect()
     gc.freeze()
 
 
 def import_late(name: str) -> ModuleType:
-    """One of our modules that only some guests need. Ask first while its file can be read."""
+    """Import one of our modules after `freeze`. The first call must precede confinement."""
     if name not in _ours:
         sys.modules.update(_ours)
         try:
@@ -175,7 +175,7 @@ def _run(path: str, source: bytes) -> NoReturn:
 
 
 def _finish(status: int) -> NoReturn:
-    """What the interpreter does on its way out, less the freeing of the template's objects."""
+    """What the interpreter does on its way out, less the freeing of the inherited objects."""
     try:
         if "threading" in sys.modules:
             with contextlib.suppress(BaseException):
@@ -202,11 +202,11 @@ def _finalize_objects() -> None:
     """Run the `__del__` of the script's own objects."""
     sys.last_value = sys.last_traceback = None
     sys.modules.pop("__main__", None)
-    if len(sys.modules) > _template_modules and sys.path:
-        for name, module in list(sys.modules.items())[_template_modules:]:
+    if len(sys.modules) > _inherited_modules and sys.path:
+        for name, module in list(sys.modules.items())[_inherited_modules:]:
             file = type(module) is ModuleType and vars(module).get("__file__")
             if isinstance(file, str) and os.path.dirname(file) == sys.path[0]:
                 del sys.modules[name]
         module = None  # type: ignore[assignment]
-    # A full collection also empties the template's free lists, a page fault for each entry.
+    # A full collection also empties the inherited free lists, a page fault for each entry.
     gc.collect(2 if gc.get_objects(2) else 1)

@@ -1,4 +1,4 @@
-"""The inside of the smolagents executor, and the form in which values cross in both directions.
+"""The sandbox's half of the smolagents executor, and the encoding of values in both directions.
 
 The host sends this file's text, so it imports nothing of ours. A value is JSON in which every
 object is `{kind: data}`. Only `_received`, which runs inside, knows the kind `pickle`.

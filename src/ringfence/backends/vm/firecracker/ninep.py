@@ -1,7 +1,7 @@
 """Serves one folder by 9P2000.L, for a monitor that can share no folder itself.
 
 The client is a machine's kernel, which may be hostile. No link is followed and no name may lead
-upwards, but the boundary is the keeper's wall, inside which this runs.
+upwards. The security boundary, however, is `supervisor.confine`, under which this runs on the host.
 """
 
 from __future__ import annotations
@@ -14,8 +14,9 @@ import struct
 from collections.abc import Iterator
 from typing import BinaryIO, Callable  # noqa: UP035
 
+from ringfence import safefs
 from ringfence.guest.streams import write_all
-from ringfence.linux import calls
+from ringfence.linux import calls, proc
 
 MAX_MESSAGE = 512 * 1024
 MAX_FIDS = 1 << 20
@@ -85,7 +86,7 @@ class Share:
         self._writable = writable
         self._fids: dict[int, _Fid] = {}
         self._devices: dict[int, int] = {}
-        self._passing: list[int] = []  # descriptors that last for one request
+        self._temporary: list[int] = []  # descriptors that last for one request
 
     def serve(self, connection: int) -> None:
         """Returns when the client leaves, or sends what is no message."""
@@ -108,8 +109,8 @@ class Share:
         except (struct.error, ValueError, OverflowError):
             return _ERROR, struct.pack("<I", errno.EINVAL)
         finally:
-            while self._passing:
-                os.close(self._passing.pop())
+            while self._temporary:
+                os.close(self._temporary.pop())
 
     def _parse(self, letters: str, body: bytes) -> Iterator[object]:
         at = 0
@@ -135,12 +136,12 @@ class Share:
         return fid.held if fid.held >= 0 else functools.reduce(self._step, fid.path, self._root)
 
     def _step(self, folder: int, name: bytes) -> int:
-        self._passing.append(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder))
-        return self._passing[-1]
+        self._temporary.append(os.open(name, safefs.LOCATE, dir_fd=folder))
+        return self._temporary[-1]
 
     def _name(self, fid: _Fid) -> str:
         """For the calls that take no O_PATH descriptor. It never leads on through a link."""
-        return f"/proc/self/fd/{self._at(fid)}"
+        return proc.fd_path(self._at(fid))
 
     def _keep(self, number: int, path: tuple[bytes, ...], fd: int) -> None:
         if number not in self._fids and len(self._fids) >= MAX_FIDS:
@@ -232,13 +233,13 @@ class Share:
         return self._qid(found) + bytes(4)
 
     def _create(self, fid: _Fid, name: bytes, flags: int, mode: int, group: int) -> bytes:
-        flags = flags & _KEPT_FLAGS | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
-        self._passing.append(fd := os.open(name, flags, mode & _PERMISSIONS, dir_fd=fid.held))
+        flags = flags & _KEPT_FLAGS | os.O_CREAT | safefs.FILE
+        self._temporary.append(fd := os.open(name, flags, mode & _PERMISSIONS, dir_fd=fid.held))
         if not stat.S_ISREG((found := os.fstat(fd)).st_mode):
             raise _error(errno.EEXIST)
-        held = os.open(f"/proc/self/fd/{fd}", os.O_PATH)
+        held = os.open(proc.fd_path(fd), os.O_PATH)
         fid.close()
-        fid.held, fid.opened = held, self._passing.pop()
+        fid.held, fid.opened = held, self._temporary.pop()
         return self._qid(found) + bytes(4)
 
     def _read(self, fid: _Fid, offset: int, count: int) -> bytes:
