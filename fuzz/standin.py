@@ -1,19 +1,18 @@
 """A back end whose guest is a function of the test's, on a real channel. Nothing is executed."""
 
 import contextlib
-import marshal
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 from unittest import mock
 
 from ringfence import Policy
 from ringfence.backends import selection
-from ringfence.backends.base import NO_NEEDS, Backend, Finding, Needs, Sample
 from ringfence.backends.blueprint import Blueprint
-from ringfence.backends.box import Box
+from ringfence.backends.box import Box, Launcher
+from ringfence.backends.driver import Driver, Finding
 from ringfence.guest import wire
+from ringfence.plan.network_config import NO_NEEDS, Needs
 
 
 class Guest:
@@ -42,10 +41,6 @@ class Guest:
         self.send(wire.READY)
         return self.expect(wire.START)[0]
 
-    def order(self) -> tuple[int, dict[str, Any]]:
-        job, payload = self.expect(wire.START)
-        return job, marshal.loads(payload)
-
     def wait(self) -> None:
         """Take all that comes, and say nothing."""
         self.expect(-1)
@@ -55,9 +50,8 @@ def ending(status: int = 0) -> bytes:
     return wire.ENDING.pack(status, 0.0, -1.0, 0, 0, 0, 0)
 
 
-class _Box(Box):
+class _Thread(Launcher):
     def __init__(self, behave: Callable[[Guest], object]) -> None:
-        self.listeners = []
         self.channel, self._theirs = socket.socketpair()
         self._thread = threading.Thread(target=self._live, args=[behave], daemon=True)
         self._thread.start()
@@ -69,30 +63,32 @@ class _Box(Box):
             finally:
                 self._theirs.shutdown(socket.SHUT_WR)
 
-    def adopt(self, names: list[str], fds: list[int]) -> None:
-        assert not fds
-
-    def sample(self) -> Sample:
-        return Sample()
-
-    def open_layer(self) -> None:
-        return None
-
     def kill(self) -> None:
         with contextlib.suppress(OSError):
             self.channel.shutdown(socket.SHUT_RDWR)
 
-    def release(self) -> None:
-        self.kill()
+    def wait(self) -> None:
         self._thread.join()
-        self.forget()
 
     def forget(self) -> None:
-        self.channel.close()
         self._theirs.close()
 
 
-class _StandIn(Backend, Blueprint):
+class _Box(Box):
+    """A class of its own, so that a test can patch it and leave real boxes alone."""
+
+    carried = frozenset[str]()
+
+    def __init__(self, behave: Callable[[Guest], object]) -> None:
+        launcher = _Thread(behave)
+        super().__init__(launcher, Transport(launcher.channel, self.carried))
+
+    def adopt(self, names: list[str], fds: list[int]) -> None:
+        assert not fds
+        super().adopt([], [])
+
+
+class _StandIn(Driver, Blueprint):
     name = backend = "standin"
     level = "vm"
     cwd, python = "/workspace", "python"

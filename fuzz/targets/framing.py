@@ -1,7 +1,7 @@
 """The server's envelopes: any split gives the same messages, and every byte is accounted for."""
 
 from fuzz import shapes
-from ringfence.server.envd import framing
+from ringfence.server.e2b.envd import framing
 
 LIMIT = 300
 

@@ -363,7 +363,7 @@ def test_a_display_can_be_redacted_and_passed_on_as_json(sent, shown):
 def test_a_guest_that_asks_for_connections_and_never_reads_is_ended(monkeypatch):
     def behave(guest):
         guest.begin()
-        for _ in range(1000):  # There is no gate, so each is answered with a refusal.
+        for _ in range(1000):  # There is no tool broker, so each is answered with a refusal.
             guest.channel.sendall(wire.frame(wire.CONNECT, 1) * 100)
 
     monkeypatch.setattr("fuzz.standin._Box.carried", frozenset({"resolver"}))

@@ -63,13 +63,8 @@ class Agent:
         except worker.Become:
             raise
         except BaseException:
-            self._end_all()
+            tree.end_all()
             raise
-
-    def _end_all(self) -> None:
-        tree.end_all()
-        if self._setup.on_empty:
-            self._setup.on_empty()
 
     def _loop(self) -> NoReturn:
         decoder, observer = wire.Decoder(wire.MAX_SPEC), self._setup.observer
@@ -89,7 +84,7 @@ class Agent:
                 elif fd == self._channel:
                     data = os.read(fd, decoder.read_size)
                     if not data:
-                        self._end_all()
+                        tree.end_all()
                         os._exit(0)
                     for kind, number, payload in decoder.feed(data):
                         self._obey(kind, number, payload)

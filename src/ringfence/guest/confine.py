@@ -76,10 +76,10 @@ def native(plan: spec.NativeSpec, request: steps.BoxRequest) -> Confined:
     return Confined(handles, workspace, io)
 
 
-def landlock_only(plan: spec.LandlockSpec, open_rulesets: Callable[[], list[int]]) -> list[int]:
+def landlock_only(plan: spec.LandlockSpec, open_rulesets: Callable[[], tuple[int, int]]) -> int:
     """Starts as the caller's user, in the caller's namespaces.
 
-    Returns the rulesets: the guest's, which it has entered, and the narrower one for its jobs.
+    Of the two rulesets it enters the guest's, and returns the narrower one for its jobs.
     """
     if held := privilege.capabilities():
         if held >> _CAP_SETPCAP & 1:  # If not, no_new_privs makes the bounding set harmless.
@@ -89,9 +89,9 @@ def landlock_only(plan: spec.LandlockSpec, open_rulesets: Callable[[], list[int]
         privilege.drop_capabilities()
     calls.prctl(calls.PR_SET_NO_NEW_PRIVS, 1)
     calls.prctl(calls.PR_SET_DUMPABLE, 0)
-    rulesets = open_rulesets()
-    landlock.enter(rulesets[0])
-    return rulesets
+    for_guest, for_jobs = open_rulesets()
+    landlock.enter(for_guest)
+    return for_jobs
 
 
 def wrapped(plan: spec.WrappedSpec, shim: _socket.socket, listen: steps.Listen) -> Confined:

@@ -31,38 +31,33 @@ _TERMINALS = landlock.READ_FILE | landlock.WRITE_FILE
 
 
 def start(fds: list[int], fork: Callable[[], int]) -> NoReturn:
-    """`fds` are the channel, the cgroup entries, a file with the plan, and any cached rulesets."""
+    """`fds` are the channel, the cgroup entries, and a file with the plan."""
     channel = fds[0]
     try:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         expected, count = marshal.loads(os.read(channel, 4096))
-        cgroups, (plan_file, *cached) = fds[1 : 1 + count], fds[1 + count :]
-        plan = passing.read_plan(plan_file)
-        plan.setdefault("supervisor", plan)  # TEMPORARY, until the blueprint nests it.
-        close_all_but([channel, *cgroups, *cached])
-        Agent(_set_up(plan, channel, cgroups, cached, fork), channel, expected).serve()
+        cgroups = fds[1 : 1 + count]
+        plan: LandlockSpec = passing.read_plan(fds[1 + count])
+        close_all_but([channel, *cgroups])
+        Agent(_set_up(plan, channel, cgroups, fork), channel, expected).serve()
     except Become:
         raise
     except BaseException as error:
         startup.refuse(channel, error)
 
 
-def _set_up(
-    plan: LandlockSpec, channel: int, cgroups: list[int], cached: list[int], fork: Callable[[], int]
-) -> Setup:
+def _set_up(plan: LandlockSpec, channel: int, cgroups: list[int], fork: Callable[[], int]) -> Setup:
     """Confine the guest, and tell the host that it is ready."""
     os.setsid()
     calls.prctl(calls.PR_SET_CHILD_SUBREAPER, 1)
     io = open_own_io()
     serving.load(plan["supervisor"])
     view = View.revive(plan["supervisor"]["view"])
-    rulesets = confine.landlock_only(plan, lambda: cached or _rulesets(plan["supervisor"], view))
+    for_jobs = confine.landlock_only(plan, lambda: _rulesets(plan["supervisor"], view))
     handles = [(f"{os.getpid()}", calls.pidfd_open(os.getpid()))]
-    if not cached:
-        handles += [("ruleset", os.dup(fd)) for fd in rulesets]
-    jobs, counters = _JobConfinement(plan, rulesets[1]), calls.memfd_create("counters")
-    supervisor = _supervisor(plan, view, counters, handles)
+    jobs, refusals = _JobConfinement(plan, for_jobs), calls.memfd_create("refusals")
+    supervisor = _supervisor(plan, view, refusals, handles)
     startup.announce(channel, handles)
     real_cwd = view.alias(os.fsencode(plan["cwd"]))
     return Setup(
@@ -81,7 +76,6 @@ def _set_up(
         enter_landlock=jobs.enter_landlock,
         connect_inside=supervisor.loopback.connect_own if supervisor.loopback else None,
         seeds_apart=bool(plan["supervisor"]["seed"]),
-        on_empty=lambda: os.pwrite(counters, b"\1", 8),
     )
 
 
@@ -102,7 +96,7 @@ def check_host() -> None:
         os.waitpid(pid, 0)
 
 
-def _rulesets(plan: SupervisorPlan, view: View) -> list[int]:
+def _rulesets(plan: SupervisorPlan, view: View) -> tuple[int, int]:
     """The guest's, and the narrower one for its jobs.
 
     Only the guest's has scopes, so that jobs can signal and connect to each other.
@@ -121,7 +115,7 @@ def _rulesets(plan: SupervisorPlan, view: View) -> list[int]:
     wide.update({path: wide.get(path, 0) | landlock.CONNECT for path in plan["sockets"]})
     for path in {*narrow, *wide}:
         _add_rules(path, [(ours, wide.get(path, 0)), (theirs, narrow.get(path, 0))])
-    return [ours.fd, theirs.fd]
+    return ours.fd, theirs.fd
 
 
 def _add_rules(path: bytes, wanted: list[tuple[landlock.Ruleset, int]]) -> None:
@@ -139,11 +133,11 @@ def _add_rules(path: bytes, wanted: list[tuple[landlock.Ruleset, int]]) -> None:
 
 
 def _supervisor(
-    plan: LandlockSpec, view: View, counters: int, handles: Handles
+    plan: LandlockSpec, view: View, refusals: int, handles: Handles
 ) -> serving.Supervisor:
     """Make the supervisor, and add to `handles` the host's ends of what it uses.
 
-    `counters` is a file in which the guest leaves numbers for the host to read.
+    `refusals` is a file in which the supervisor counts refused forks, for the host to read.
     """
     proxy = []
     if plan["network"] == "proxy":
@@ -153,8 +147,8 @@ def _supervisor(
         handles.append(("tools", listeners.open_local(os.path.basename(plan["tools"]))))
         os.chdir("/")
         plan["supervisor"]["sockets"].append(os.fsencode(plan["tools"]))
-    supervisor = serving.Supervisor(plan["supervisor"], view, counters, proxy[0] if proxy else None)
-    handles.append(("tally", os.dup(counters)))
+    supervisor = serving.Supervisor(plan["supervisor"], view, refusals, proxy[0] if proxy else None)
+    handles.append(("refusals", os.dup(refusals)))
     if supervisor.lookups:
         handles += [("network", fd) for fd in (supervisor.lookups.resolver, *proxy[1:])]
     return supervisor

@@ -68,7 +68,6 @@ class Setup(NamedTuple):
     enter_landlock: Callable[[bool], None] | None = None
     seeds_apart: bool = False  # that job needs wider rights, so the spare worker can't run it
     python: tuple[str, ...] = ()  # runs Python code, where this interpreter's files are absent
-    on_empty: Callable[[], object] | None = None  # called as the guest exits, when no job is left
     tunnel: GuestTunnel | None = None  # for a channel that can't pass descriptors
     # Answers each REPORT frame. With nothing, it is also asked ahead of each job's usage.
     reporter: Callable[[bytes], bytes] | None = None

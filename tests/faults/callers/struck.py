@@ -52,6 +52,11 @@ def strike(*_):
         killed.extend(fork_servers())  # The real one follows the other, and takes its guests along.
     for pid in VICTIMS[victim]():
         with contextlib.suppress(ProcessLookupError):
+            if victim == "guest":
+                # A job that was just forked still holds the guest's channel, so it is waited for
+                # too. Once the guest is stopped, it can fork no other.
+                os.kill(pid, signal.SIGSTOP)
+                killed.extend(leftovers.descendants(pid))
             os.kill(pid, signal.SIGKILL)
             killed.append(pid)
 

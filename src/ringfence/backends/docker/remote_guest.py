@@ -11,7 +11,6 @@ from ringfence.backends.docker import counters
 from ringfence.guest import container, inspection, remote
 from ringfence.guest.worker import Setup
 from ringfence.linux import listeners
-from ringfence.linux.cgroup import Cgroup
 
 if TYPE_CHECKING:
     from ringfence.plan.spec import RemoteDockerSpec
@@ -29,14 +28,4 @@ def _set_up(plan: RemoteDockerSpec) -> Setup:
     counters.check(folders, plan["cgroup_limits"])
     container.check_labels(plan["engine_labels"])
     setup = remote.prepare(plan, listeners.open_unrouted(*plan["ports"]), plan["seccomp"])
-    return setup._replace(reporter=partial(_report, counters.read(folders), plan["tmpfs"]))
-
-
-def _report(group: Cgroup, tmpfs: list[str], request: bytes) -> bytes:
-    spaces = [os.statvfs(path) for path in tmpfs]
-    used = sum((space.f_blocks - space.f_bfree) * space.f_frsize for space in spaces)
-    is_full = any(space.f_bfree <= space.f_blocks // 100 for space in spaces)
-    cache, shared = group.memory_detail()
-    memory = max(0, group.memory() - cache - min(shared, used))
-    counts = group.oom_kills(), group.tasks(), group.refusals()
-    return counters.REPORT.pack(int(group.cpu_time() * 1e6), memory, *counts, used, is_full)
+    return setup._replace(reporter=partial(counters.report, counters.read(folders), plan["tmpfs"]))

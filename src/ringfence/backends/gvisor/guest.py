@@ -14,7 +14,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Callable, NoReturn  # noqa: UP035
 
 from ringfence.backends.gvisor import process_list
-from ringfence.backends.gvisor.agent import REPORT, REQUEST, GvisorAgent
+from ringfence.backends.gvisor.agent import REQUEST, GvisorAgent
+from ringfence.backends.reports import Report
 from ringfence.guest import confine, startup, tree, wire
 from ringfence.guest.files import outbound
 from ringfence.guest.python import preload, script
@@ -98,7 +99,7 @@ def _report(request: bytes) -> bytes:
                 os.kill(max(sizes)[1], signal.SIGKILL)
     calls.libc.sysinfo(_system)
     (tasks,) = struct.unpack_from("H", _system, 80)
-    return REPORT.pack(max(0, tasks - 1), kills)
+    return Report(tasks=max(0, tasks - 1), memory_kills=kills).pack()
 
 
 def _resident(pid: int) -> int:
