@@ -7,7 +7,7 @@ from fuzz import shapes
 from ringfence.guest import wire
 from ringfence.guest.files import records
 from ringfence.guest.files.records import Detail, Entry
-from ringfence.sandbox.files.trees import Tree
+from ringfence.workspace.record_check import RecordChecker
 
 LIMIT = 1000
 ITEMS = (
@@ -32,8 +32,8 @@ def check(data: bytes) -> None:
 
 
 def entries(parts: list[bytes]) -> list[tuple[Entry, bytearray]]:
-    """What a `Tree` lets through."""
-    tree, found = Tree(LIMIT, "tree"), []
+    """What a `RecordChecker` lets through."""
+    tree, found = RecordChecker(LIMIT, "tree"), []
     with contextlib.suppress(wire.ProtocolError, OSError):
         for part in parts:
             for item in tree.feed(part):

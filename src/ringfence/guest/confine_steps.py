@@ -7,7 +7,7 @@ import errno
 import marshal
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ringfence.guest import HOSTNAME
@@ -18,7 +18,7 @@ from ringfence.linux.mounts import Builder, Mount
 if TYPE_CHECKING:
     from ringfence.plan import spec
 
-    Listen = Callable[[list[int], list[int]], list[int]]
+    Listen = Callable[[Sequence[int], Sequence[int]], list[int]]
     """One of the `open_` functions of `linux.listeners`."""
 
 Handles = list[tuple[str, int]]

@@ -106,27 +106,3 @@ def descendants(root: int) -> Iterator[int]:
 
 def status(pid: int) -> proc.Stat | None:
     return proc.stat(pid)
-
-
-# TEMPORARY, until the supervisor uses linux.proc.
-def threads(pid: int) -> list[str]:
-    try:
-        return os.listdir(f"/proc/{pid}/task")
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
-        return []
-
-
-def read(path: str) -> bytes:
-    try:
-        fd = os.open(path, os.O_RDONLY)
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
-        return b""
-    try:
-        text = part = os.read(fd, 4096)
-        while len(part) > 4000:
-            text += (part := os.read(fd, 4096))
-        return text
-    except OSError:
-        return b""
-    finally:
-        os.close(fd)

@@ -21,7 +21,7 @@ MountFields: TypeAlias = tuple[Any, ...]
 """`tuple(mount)` of a `linux.mounts.Mount`, since `marshal` refuses a NamedTuple."""
 LandlockRules: TypeAlias = Sequence[tuple[str, int]]
 """Paths, each with the access that is allowed beneath it."""
-Ports: TypeAlias = tuple[Any, Any]  # TEMPORARY: Sequence[int], once linux.listeners takes that
+Ports: TypeAlias = tuple[Sequence[int], Sequence[int]]
 """Where the proxy listens inside: at every address, and at localhost only."""
 PathCalls: TypeAlias = dict[int, tuple[str, int, int]]
 """By call number: its kind, and the positions of its folder descriptor (or -1) and its path."""
