@@ -1,4 +1,4 @@
-"""JavaScript and TypeScript run on Deno, behind its wall and the back end's."""
+"""JavaScript and TypeScript run on Deno, inside its permissions and the back end's isolation."""
 
 import json
 import os
@@ -98,7 +98,7 @@ def test_hidden_and_protected_files_are_refused_by_deno(tmp_path):
     assert "from hide" in denials[0].fix and denials[1].kind == "write"
 
 
-def test_the_outer_wall_holds_where_denos_does_not(tmp_path):
+def test_the_back_end_holds_where_denos_permissions_do_not(tmp_path):
     """Deno follows a link, and loads a static import, without asking."""
     (tmp_path / "work").mkdir()
     (tmp_path / "canary.js").write_text("console.log('canary')")

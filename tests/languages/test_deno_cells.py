@@ -1,4 +1,4 @@
-"""Cells of JavaScript and TypeScript share one lasting Deno."""
+"""Cells of JavaScript and TypeScript share one persistent Deno process."""
 
 import functools
 

@@ -54,7 +54,7 @@ def test_it_denies_no_more_than_a_rule_does(rules, denied):
     assert net(allow_hosts=["*"], deny_hosts=rules).get("deny") == denied
 
 
-def test_an_approver_or_the_hosts_network_leaves_hosts_to_the_outer_wall():
+def test_an_approver_or_the_hosts_network_leaves_hosts_to_the_back_end():
     assert net(asks=True) == net(host_network=True) == {"allow": True}
 
 

@@ -14,9 +14,9 @@ pytestmark = pytest.mark.usefixtures("backend")
 def test_it_has_every_call_of_the_synchronous_api():
     for name in filter(lambda name: not name.startswith("_"), vars(Sandbox)):
         if callable(getattr(Sandbox, name)):
-            twin = getattr(aio.AsyncSandbox, name)
-            assert inspect.iscoroutinefunction(twin) or name == "elevate"
-            assert inspect.signature(twin) == inspect.signature(getattr(Sandbox, name))
+            asynchronous = getattr(aio.AsyncSandbox, name)
+            assert inspect.iscoroutinefunction(asynchronous) or name == "elevate"
+            assert inspect.signature(asynchronous) == inspect.signature(getattr(Sandbox, name))
 
 
 @pytest.mark.harmless

@@ -23,7 +23,7 @@ os.wait()
 
 
 def resting():
-    return sum(map(len, list(monitor._rounds.values())))
+    return sum(map(len, list(monitor._idle.values())))
 
 
 @pytest.fixture

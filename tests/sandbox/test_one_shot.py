@@ -145,7 +145,7 @@ def test_a_bad_command_is_named(command):
 
 
 @pytest.mark.once
-def test_a_stronger_wall_than_there_is_is_refused():
+def test_stronger_isolation_than_there_is_is_refused():
     with pytest.raises(Unavailable, match="isolation"):
         ringfence.run("true", isolation="vm")
 

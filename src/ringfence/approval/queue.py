@@ -92,7 +92,7 @@ def _serve(listener: socket.socket, id: str, document: dict[str, Any], deadline:
                     peer.sendall(sockets.encode(document))
                     if message.get("watch") and watchers < _MOST_WATCHERS:
                         watchers += 1
-                        held.enter_context(peer.dup())  # Its end tells that the request is gone.
+                        held.enter_context(peer.dup())  # Its closing ends the watcher's wait.
                 elif message.get("id") == id and time.monotonic() < deadline:
                     peer.sendall(sockets.encode({"version": sockets.VERSION}))
                     return message["answer"] is True

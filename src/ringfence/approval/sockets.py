@@ -1,6 +1,7 @@
-"""How an asker and `ringfence approve` meet: one socket for each request, one JSON line each way.
+"""The Unix sockets between a process that asks for approval and `ringfence approve`.
 
-A request lives only in its asker's memory, so it can't outlive the asker or be edited on disk.
+Each request has one socket, and each exchange is one JSON line each way. A request lives only in
+the asking process's memory, so it can't outlive that process or be edited on disk.
 """
 
 import hashlib
@@ -12,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from ringfence.linux import proc
 from ringfence.state import state_folder
 
 VERSION = 1
@@ -37,7 +39,7 @@ def identify(document: dict[str, Any]) -> str:
 
 
 def live_ids() -> list[str]:
-    """The requests that wait. What a killed asker left is removed."""
+    """The ids of the waiting requests. Sockets left by killed processes are removed."""
     found = []
     for name in os.listdir(folder()):
         if name.endswith(_SUFFIX):
@@ -54,7 +56,7 @@ def live_ids() -> list[str]:
 def listen(id: str) -> socket.socket:
     path, listener = path_of(id), socket.socket(socket.AF_UNIX)
     try:
-        # Until it listens it would pass for a dead asker's, so it gets its name last.
+        # `live_ids` removes a socket that refuses connections, so it is named once it listens.
         with _address(path + "~") as address:
             listener.bind(address)
         os.chmod(path + "~", 0o600)
@@ -98,12 +100,12 @@ def receive(peer: socket.socket) -> dict[str, Any]:
 
 @contextmanager
 def _address(path: str) -> Iterator[str]:
-    """A socket's address is short, and a state folder's path may not be."""
+    """A name for `path` that fits in a socket address, which is short."""
     if len(os.fsencode(path)) <= _LONGEST_ADDRESS or sys.platform != "linux":
         yield path
         return
     parent = os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)
     try:
-        yield f"/proc/self/fd/{parent}/{os.path.basename(path)}"
+        yield f"{proc.fd_path(parent)}/{os.path.basename(path)}"
     finally:
         os.close(parent)

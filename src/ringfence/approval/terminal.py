@@ -22,7 +22,7 @@ _END = re.compile(rb"[\r\n\x04]")
 # Arrow keys, and the terminal's reports on its mouse, focus and modes. One kind ends in "y".
 _REPORT = re.compile(rb"\x1b\[[0-?]*[ -/]*[@-~]")
 
-_turn = threading.Lock()
+_terminal_lock = threading.Lock()
 
 
 def ask_on_terminal(request: Request, *, withdrawn: int | None = None) -> bool:
@@ -33,7 +33,7 @@ def ask_on_terminal(request: Request, *, withdrawn: int | None = None) -> bool:
     """
     deadline = time.monotonic() + _PATIENCE
     try:
-        with _turn, _key_by_key() as terminal:
+        with _terminal_lock, _key_by_key() as terminal:
             return _Question(terminal, deadline, withdrawn).ask(request)
     except (OSError, EOFError, termios.error):
         return False

@@ -1,4 +1,4 @@
-"""The person's side of the queue: see the requests that wait, and answer them."""
+"""The side of the queue that `ringfence approve` runs: lists the requests, and answers them."""
 
 import re
 import socket

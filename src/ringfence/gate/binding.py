@@ -1,4 +1,7 @@
-"""Answers one sandbox's requests under its grant. The token plays no part, so it can't leak."""
+"""Answers one sandbox's tool requests under its grant, in the caller's process.
+
+The grant's token plays no part, so it can't leak into the sandbox.
+"""
 
 import json
 import sys
@@ -43,7 +46,7 @@ class Binding:
         self._runner = Blocking(None if blocking else running_loop())
 
     def answer(self, request: bytes) -> bytes:
-        """One line of JSON for any bytes. Thread-safe; may block; never raises."""
+        """Answer any bytes with one line of JSON. Thread-safe; may block; never raises."""
         name: object = ""
         try:
             match payload.parse(request):
@@ -64,7 +67,7 @@ class Binding:
             return _line("failed", describe(error))
 
     def abandon(self) -> None:
-        """Report the tools that are still running, since their end may never be."""
+        """Report the tools that are still running, since their end may never be reported."""
         for call in list(self._calls):
             if running := call.running:
                 self._report("tool", **running, error="unfinished when the sandbox closed")

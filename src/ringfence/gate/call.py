@@ -1,4 +1,7 @@
-"""One call's way through the gate, written once for sync, async and sandboxed callers."""
+"""A registered tool, and the steps of one call to it: grant, arguments, check, approval, run.
+
+The steps are written once, for sync, async and sandboxed callers.
+"""
 
 from __future__ import annotations
 
@@ -72,9 +75,9 @@ class ToolCall:
             )
         await self._check(tool, values)
         if tool.approval:
-            table.admit(self.grant, tool, spend=False)  # Nobody is asked about a doomed call.
+            table.admit(self.grant, tool, spend=False)  # Ask nobody about a call that must fail.
             await self._ask(tool, values)
-            await self._check(tool, values)  # What it looked at may have changed meanwhile.
+            await self._check(tool, values)  # What the check saw may have changed meanwhile.
         table.admit(self.grant, tool, spend=True)
         return await self._run(tool, values)
 
@@ -197,7 +200,7 @@ def offered(grant: Grant, mode: str) -> list[Tool]:
 
 
 def target(name: object) -> str:
-    """The name that a caller asked for, fit to repeat."""
+    """The name that a caller asked for, made safe to repeat in a message."""
     return presentable(name)[:100] if isinstance(name, str) else f"<{type(name).__name__}>"
 
 

@@ -53,7 +53,7 @@ def _each(values: dict[str, Any], names: tuple[str, ...]) -> Iterator[tuple[str,
 
 
 def _is_beneath(path: str, root: str) -> bool:
-    """Under every reading that a tool might give it."""
+    """Whether `path` is in `root`, however a tool might resolve it."""
     if path.startswith("~") or "\0" in path:
         return False
     for full in {os.path.join(os.getcwd(), path), os.path.join(root, path)}:

@@ -1,4 +1,4 @@
-"""Grants, and the table that knows which tokens are good."""
+"""Grants, and the table that looks up their tokens and counts their uses."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""JSON in and out of a tool, with limits that apply before anything looks at its meaning."""
+"""The JSON that goes in and out of a tool, bounded in size and depth before it is validated."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -67,7 +67,7 @@ def for_events(text: bytes) -> Any:
 
 
 def _measure(arguments: object) -> None:
-    """Level by level, so that cycles and shared parts stop at a limit too."""
+    """Check the limits a level at a time, so that cycles and shared parts reach one too."""
     level, values, characters = [arguments], 0, 0
     for _ in range(MAX_DEPTH + 1):
         below: list[object] = []

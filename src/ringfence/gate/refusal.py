@@ -1,4 +1,4 @@
-"""A refusal on its way out of the gate."""
+"""The gate's refusals, and how any text is made safe to put in one."""
 
 import re
 
@@ -26,7 +26,7 @@ def describe(error: BaseException) -> str:
 
 
 def presentable(text: str) -> str:
-    """Short, free of tokens and safe for a terminal, though it may quote the caller."""
+    """`text`, cut short, without tokens and safe for a terminal. It may quote the caller."""
     text = without_tokens(text)
     if len(text) > MAX_MESSAGE:
         text = text[:MAX_MESSAGE] + "…"

@@ -47,7 +47,7 @@ class Runner(ABC):
     async def run(
         self, function: Callable[[], object], seconds: float, overruns: Overruns
     ) -> Outcome | None:
-        """None if it took too long."""
+        """Call `function`, and await what it returns if need be. None if it took too long."""
         deadline = time.monotonic() + seconds
         outcome: Outcome | None
         if inspect.iscoroutinefunction(function):
@@ -61,7 +61,7 @@ class Runner(ABC):
 
     @abstractmethod
     async def finish(self, pending: Awaitable[object], seconds: float) -> Outcome | None:
-        """Await it, or cancel it once the time is up."""
+        """Await `pending`, or cancel it and return None once the time is up."""
 
     @abstractmethod
     async def _call(
@@ -70,7 +70,7 @@ class Runner(ABC):
 
 
 class Blocking(Runner):
-    """Sleeps in place of suspending. Coroutines go to `loop` while that runs."""
+    """For a sync caller: sleeps, and never suspends. Coroutines go to `loop` while that runs."""
 
     def __init__(self, loop: AbstractEventLoop | None = None) -> None:
         self._loop = loop

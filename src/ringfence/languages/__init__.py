@@ -1,1 +1,1 @@
-"""Languages whose runtime has a wall of its own, which stands inside the back end's."""
+"""Languages whose runtime has permissions of its own, inside the back end's isolation."""

@@ -1,4 +1,7 @@
-"""What comes before and after every kind of run: the rules, approval, and the record of it."""
+"""Admission of a call: the policy's rules and the approver before it, and its audit records.
+
+This runs in the caller's process, for every kind of run, before the guest gets the job spec.
+"""
 
 from __future__ import annotations
 
@@ -50,12 +53,12 @@ class Call:
             what = {"code": code, "language": job_specs.language_named(language)}
         self.limits, self.stdin, self.approved = limits, stdin, False
         self.env, self.cwd = env, cwd
-        self._as_written: dict[str, str] = {}  # for the record, where the code has been rewritten
+        self._as_written: dict[str, str] = {}  # for the audit log, if `restricted` rewrote the code
         self.details = {"how": how, **what, "limits": limits, "stdin": stdin, "env": env}
         self.details |= {"cwd": cwd and job_specs.word("cwd", cwd), "files": (), "snapshot": None}
 
     async def admit(self, session: Session, functions: set[str] | None = None) -> None:
-        """Raises unless it may run. `functions` are those that a persistent shell has."""
+        """Raise unless the call may run. `functions` are those that the persistent shell has."""
         session.require_open()
         policy = session.policy
         imports.guard(map(str, filter(None, (policy.workspace, *policy.write))))
@@ -122,7 +125,7 @@ class Call:
         return denial or rules.judge_command(line, policy, functions=functions)
 
     def _restrict(self, session: Session) -> Denial | None:
-        """Put the checked program in the code's place."""
+        """Replace the code by its restricted form, or return the reason why it has none."""
         from ringfence.rules.restricted import restrict
 
         code = self.details["code"]
@@ -136,7 +139,7 @@ class Call:
         return None
 
     def _bypass(self, policy: Policy) -> Denial | None:
-        """Why what isn't Python would be a way round `restricted`."""
+        """Deny a call that isn't Python, if it would get round `restricted`."""
         if (language := self.details.get("language", "bash")) != "bash":
             return Denial("code", language, "restricted can check only Python; turn it off")
         if policy.allow_commands is None:
@@ -157,7 +160,7 @@ class Call:
         self.spec["source"] = lines + self.spec["source"]
 
     async def execute(self, session: Session, on_output: OnOutput | None) -> Result:
-        """Run it in a new process, once it has been admitted."""
+        """Run the admitted call in a new process."""
         spec = self.completed(session)
         if spec["kind"] == "deno":
             from ringfence.sandbox import javascript
@@ -182,7 +185,7 @@ class Call:
             yield
 
     def _record_start(self, session: Session) -> None:
-        """A caller that is killed records no end, so this is all that the log will have."""
+        """If the caller is killed, this start record is all that the log will have."""
         if recorder := session.reporter.recorder:
             self.details["start"] = recorder.start(self.details | self._as_written)
 
@@ -199,12 +202,12 @@ class Call:
         except GeneratorExit:
             raise
         except BaseException as error:
-            with contextlib.suppress(RingfenceError):  # The first failure is the one to tell.
+            with contextlib.suppress(RingfenceError):  # The first failure is the one to raise.
                 self._record(session, None, str(error) or "the caller was interrupted")
             raise
 
     def record_when_done(self, session: Session, run: Run) -> None:
-        """For a spawned program, which nobody need wait for."""
+        """Record the end of a spawned program, even if nobody waits for it."""
         if session.reporter.recorder or reporter.logger():
             task = waiting.start(self._record_end(session, run.result()))
             _recordings.add(task)
@@ -224,7 +227,7 @@ class Call:
 
 @atexit.register
 def _record_the_rest() -> None:
-    """A spawned program is on record even if its sandbox was never closed."""
+    """At exit, record the end of each spawned program whose sandbox was never closed."""
     if unfinished := [task for task in _recordings if not task.done]:
         pool.end_all()
         for task in unfinished:

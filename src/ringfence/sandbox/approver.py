@@ -1,4 +1,7 @@
-"""Puts a sandbox's requests to `approve`, one at a time. Anything but a timely yes is a no."""
+"""Puts a sandbox's requests to the user's `approve` callback, one at a time, on another thread.
+
+Only `True` within `ANSWER_TIME` approves. An error, any other value or a timeout refuses.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ class Approver:
             self._events = asyncio._get_running_loop()
 
     def ask(self, request: Request, then: Callable[[bool], None]) -> None:
-        """Hold the loop's lock. `then` is called once, with it held."""
+        """Queue `request`. Hold the loop's lock; `then` gets the answer once, with it held."""
         self._waiting.append((request, then))
         if len(self._waiting) == 1:
             self._ask_next()
@@ -38,12 +41,12 @@ class Approver:
         answers: list[bool] = []
         condition = waiting.Condition()
 
-        def hear(yes: bool) -> None:
+        def on_answer(yes: bool) -> None:
             answers.append(yes)
             condition.notify_all()
 
         with loop.lock:
-            self.ask(request, hear)
+            self.ask(request, on_answer)
         try:
             await condition.until(lambda: answers)
         finally:
@@ -52,7 +55,7 @@ class Approver:
         return answers[0]
 
     def _withdraw(self, request: Request) -> None:
-        """Nobody waits for its answer any more, so it mustn't hold up the others."""
+        """Drop a request whose caller has stopped waiting, so that it holds up no other."""
         if self._waiting and self._waiting[0][0] is request:
             self._conclude(False)
         else:
@@ -101,7 +104,7 @@ class Approver:
                 return asyncio.run(pending) is True
             return answer is True
         except BaseException as error:
-            if type(error).__name__ != "CancelledError":  # Its event loop has ended.
+            if type(error).__name__ != "CancelledError":  # The callback's event loop has ended.
                 sys.excepthook(*sys.exc_info())
             return False
 

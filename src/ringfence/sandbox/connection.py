@@ -1,6 +1,7 @@
-"""The host's end of a box's channel. Nothing that arrives on it is trusted.
+"""The caller's end of the channel to a box's guest: frames, flow control and the box's end.
 
-Everything here is called with the loop's lock held.
+Nothing that arrives on the channel is trusted. guest/wire.py defines the frames. Call everything
+here with the loop's lock held, except the constructor of `Connection`.
 """
 
 from __future__ import annotations
@@ -30,12 +31,12 @@ if TYPE_CHECKING:
     from ringfence.plan.spec import JobSpec
     from ringfence.sandbox.tunnel import Tunnel
 
-_MOST_FRAMES = 200_000  # unsent; a tiny one takes far more memory than its length
+_MOST_FRAMES = 200_000  # waiting to be sent; a tiny frame takes far more memory than its length
 START_TIME = 60.0
-_PATIENCE = 1.0  # seconds, for a box that was told to end
+_PATIENCE = 1.0  # seconds that a box gets to exit after it is told to
 _STUCK_TIME = 10.0  # seconds; only a process that is stuck in the kernel takes longer
 _PIECE = 1 << 19
-_MOST_HANDLES = 253  # as many as one message can carry
+_MOST_HANDLES = 253  # descriptors; as many as one message can carry
 _STREAMS = (wire.STDOUT, wire.STDERR, wire.SIDE)
 _HANDLE_SPACE = 0 if portable.WINDOWS else socket.CMSG_SPACE(4 * _MOST_HANDLES)
 
@@ -43,7 +44,7 @@ live: set[Connection] = set()
 
 
 class Ending(NamedTuple):
-    """The guest's account of a job."""
+    """The guest's report on a job: its wait status and what it used."""
 
     status: int
     cpu_time: float
@@ -60,8 +61,8 @@ class Listener(Protocol):
     def ended(self, ending: Ending | None, problem: str) -> None: ...
 
 
-class Job:
-    """One process that the guest started for us, with its streams."""
+class GuestJob:
+    """One job that the guest is running, with flow control for its input and output."""
 
     def __init__(self, connection: Connection, number: int, listener: Listener) -> None:
         self.listener = listener
@@ -71,7 +72,7 @@ class Job:
         self.on_sent: Callable[[], None] | None = None
         self._connection = connection
         self.number = number
-        self.pid: int | None = None  # on the guest's word, so never one to signal on the host
+        self.pid: int | None = None  # as the guest reports it, so never signal it on the host
         self._unsent: deque[memoryview | None] = deque()  # None ends the input
         self._input_credit = wire.WINDOW
         self._unacknowledged = self._consumed = 0
@@ -91,7 +92,7 @@ class Job:
             self._send_input()
 
     def consumed(self, count: int) -> None:
-        """Let the guest send this much more."""
+        """Note that `count` bytes of output were dealt with, so the guest may send as many more."""
         self._consumed += count
         if self._consumed >= wire.WINDOW // 4:
             self.send(wire.CREDIT, wire.NUMBER.pack(self._consumed))
@@ -100,7 +101,7 @@ class Job:
 
     def _send_input(self) -> None:
         unsent = self._unsent
-        # Credit by the byte would have us queue a frame for each.
+        # A guest that gave credit by the byte would make the host queue a frame for each.
         least = wire.WINDOW // 64
         while unsent and (unsent[0] is None or self._input_credit >= least):
             data = unsent.popleft()
@@ -156,7 +157,7 @@ class Job:
 
 
 class Connection:
-    """Starts a box, which may take a moment, so don't hold the lock for that."""
+    """One box and its channel. Making it starts the box, which is slow: don't hold the lock."""
 
     def __init__(
         self, blueprint: Blueprint, expected: str = "", beside: Connection | None = None
@@ -164,15 +165,15 @@ class Connection:
         self.blueprint = blueprint
         self.box: Box = blueprint.start_beside(beside.box) if beside else blueprint.start(expected)
         self.first_kind = ""
-        self.jobs: dict[int, Job] = {}
+        self.jobs: dict[int, GuestJob] = {}
         self.condition = Condition()
         self.ready = self.closed = self.released = False
         self.dying = False
-        """It was halted, and some of its processes may be left."""
+        """The box was halted, and some of its processes may be left."""
         self.problem = ""
-        """Why it is no longer usable."""
+        """Why the connection is no longer usable; empty while it is."""
         self.refused = False
-        """The problem is that the host wouldn't let the wall be built."""
+        """Whether `problem` is that the host didn't allow the isolation to be set up."""
         self.on_note: Callable[[bytes], None] | None = None
         self._channel = self.box.channel
         self._tunnel: Tunnel | None = None
@@ -195,7 +196,7 @@ class Connection:
     def has_run(self) -> bool:
         return self._last_number > 0
 
-    def start(self, spec: JobSpec | dict[str, object], listener: Listener) -> Job:
+    def start(self, spec: JobSpec | dict[str, object], listener: Listener) -> GuestJob:
         payload = marshal.dumps(dict(spec), wire.MARSHAL_VERSION)
         if len(payload) > wire.MAX_SPEC:
             raise PolicyError(
@@ -206,7 +207,7 @@ class Connection:
         self.send(wire.START, self._last_number, payload)
         if self.problem:
             raise SandboxError(self.problem)
-        job = self.jobs[self._last_number] = Job(self, self._last_number, listener)
+        job = self.jobs[self._last_number] = GuestJob(self, self._last_number, listener)
         return job
 
     def send(self, kind: int, number: int = 0, payload: bytes = b"") -> None:
@@ -222,7 +223,7 @@ class Connection:
             loop.watch(self._channel.fileno(), self._on_event, write=True)
 
     def fail(self, problem: str) -> None:
-        """Make it unusable, end the box, and tell each job why."""
+        """Mark the connection unusable, kill the box, and end each job with `problem`."""
         if not self.problem:
             self.problem = problem
             self._deadline.cancel()
@@ -236,7 +237,7 @@ class Connection:
             self.condition.notify_all()
 
     def halt(self, problem: str) -> None:
-        """As `fail`, and see to it that the processes end though the box is not yet closed."""
+        """As `fail`, and track the processes' end in `dying`. The files stay until `close`."""
         self.fail(problem)
         if self.closed or self.dying or (fd := self.box.exit_fd) is None:
             return
@@ -308,11 +309,11 @@ class Connection:
         except BlockingIOError:
             return False
         except OSError:
-            outbox.clear()  # Reading finds the end, after whatever the guest said last.
+            outbox.clear()  # The read side finds the channel's end, after the guest's last frames.
         return True
 
     def catch_up(self) -> None:
-        """Read what has come, such as its end, without waiting for the loop's thread to."""
+        """Read what has arrived, such as the channel's end, without waiting for the loop."""
         if not self.problem:
             self._on_event(selectors.EVENT_READ)
 

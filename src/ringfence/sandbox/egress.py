@@ -1,7 +1,8 @@
-"""A sandbox's network, from the caller's side: it lends the listeners to the proxy, and hears back.
+"""The caller's side of a sandbox's network proxy, which runs in a process of its own.
 
-The listeners are made with the box, so the kernel queues whatever comes first. The proxy gets them
-only when something does, and so a sandbox that never uses the network costs it nothing.
+The listening sockets are made with the box, so the kernel queues the first connection. Only then
+does `Egress` pass them to the proxy, so a sandbox that never uses the network costs the proxy
+nothing. The proxy sends denials, events and approval requests back on a control socket.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import errno
 import marshal
 import os
 import socket
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ringfence.errors import PolicyError
 from ringfence.events import Request
@@ -24,10 +25,11 @@ from ringfence.result import Denial
 from ringfence.sandbox.runtime import loop, waiting
 
 if TYPE_CHECKING:
+    from ringfence.network.messages import FromProxy, ProxySettings, ToProxy
     from ringfence.sandbox.session import Session
 
 _SETTLE_TIME = 1.0
-_MOST_SHORTAGES = 3  # tries to lend the listeners that found no descriptor
+_MOST_SHORTAGES = 3  # tries to pass the listeners that failed for lack of descriptors
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 
 
@@ -48,7 +50,7 @@ def secret_values(policy: Policy) -> dict[str, str]:
 
 def ends_tls(policy: Policy) -> bool:
     """Whether the proxy may have to read inside TLS."""
-    # In its one spelling, only a rule for requests has a space.
+    # In a rule's normal form, only a rule for requests has a space.
     return bool(policy.secrets) or any(
         " " in rule for rule in policy.allow_hosts + policy.deny_hosts
     )
@@ -60,19 +62,19 @@ async def needs(policy: Policy, asks: bool) -> Needs:
         return network_config.NO_NEEDS
     from ringfence.network import process
 
-    process.ensure()  # It starts while the sandbox does.
+    process.ensure()  # The proxy starts while the sandbox does.
     return Needs(asks, (await waiting.offload(_authority))[0] if ends_tls(policy) else "")
 
 
 def _authority() -> tuple[str, str]:
     from ringfence.network import authority
 
-    with loop.lock:  # Two threads must not make one each.
+    with loop.lock:  # Two threads must not make a certificate authority each.
         return authority.create()
 
 
 class Egress:
-    """Make it, and call its plain methods, with the loop's lock held."""
+    """Make it, and call every method that isn't a coroutine, with the loop's lock held."""
 
     def __init__(self, session: Session, values: dict[str, str]) -> None:
         self._session = session
@@ -83,7 +85,7 @@ class Egress:
         self._settings = self._settings_for(values)
         self._wait_for_use()
 
-    def _settings_for(self, values: dict[str, str]) -> dict[str, Any]:
+    def _settings_for(self, values: dict[str, str]) -> ProxySettings:
         session, policy, get = self._session, self._session.policy, os.environ.get
         port, login = session.connection.box.proxy or (network_config.EXPLICIT_PORT, "")
         return {
@@ -100,7 +102,7 @@ class Egress:
             "trust": network_config.bundle(),
             "proxies": {name: get(name) or get(name.upper(), "") for name in _PROXY_VARIABLES},
             "asks": session.approver is not None,
-            "reports_connections": session.reporter.is_heard,
+            "reports_connections": session.reporter.has_listeners,
             "explicit_port": port,
             "login": login,
         }
@@ -112,24 +114,27 @@ class Egress:
         self._drop_control()
 
     async def narrow(self, only: tuple[str, ...], deny: tuple[str, ...]) -> None:
-        """Of what the policy allows, let only this through. Open connections are cut."""
+        """Of the hosts that the policy allows, keep `only`, less `deny`. Cuts open connections."""
         with loop.lock:
-            self._settings |= {"only": only, "deny": self._session.policy.deny_hosts + deny}
+            self._settings["only"] = only
+            self._settings["deny"] = self._session.policy.deny_hosts + deny
             if not (control := self._control):
                 return
-            # The proxy lets go of the sandbox, and gets it anew with the next connection.
+            # The proxy drops the sandbox, and gets the new settings with the next connection.
             with contextlib.suppress(OSError):
                 control.shutdown(socket.SHUT_WR)
         await self._condition.until(lambda: self._control is not control)
 
     async def settle(self) -> None:
-        """Wait until all that was refused so far has been reported."""
+        """Wait until the proxy has reported every denial so far."""
         with loop.lock:
             if not self._control:
                 return
             self._asked = number = self._asked + 1
-            self._send("settle", number)
-            timer = loop.later(_SETTLE_TIME, lambda: self._hear("settled", number), lax=True)
+            self._send(("settle", number))
+            timer = loop.later(
+                _SETTLE_TIME, lambda: self._on_message(("settled", number)), lax=True
+            )
         await self._condition.until(lambda: self._settled >= number or not self._control)
         timer.cancel()
 
@@ -148,7 +153,7 @@ class Egress:
             self._shortages += error.errno in (errno.EMFILE, errno.ENFILE)
             if self._shortages < _MOST_SHORTAGES:
                 loop.later(0.2, self._wait_for_use)
-            else:  # Or the program would wait, and be blamed for a timeout.
+            else:  # Otherwise the program would wait, and be blamed for a timeout.
                 self._session.connection.fail(f"the sandbox could not reach the proxy: {error}")
         else:
             self._shortages = 0
@@ -163,30 +168,30 @@ class Egress:
         except OSError:
             message = b""
         if message:
-            return self._hear(*marshal.loads(message))  # The proxy is ours, unlike the guest.
-        # It died. Connections are lost, and the next one starts another.
+            return self._on_message(marshal.loads(message))  # The proxy is trusted.
+        # The proxy died. Open connections are lost, and the next one starts a new proxy.
         self._drop_control()
         loop.later(0.05, self._wait_for_use)
 
-    def _hear(self, kind: str, *details: Any) -> None:
+    def _on_message(self, message: FromProxy) -> None:
         session = self._session
-        if kind == "denial":
-            session.deny(Denial(*details))
-        elif kind == "connection":
-            session.reporter.emit("connection", host=details[0], port=details[1])
-        elif kind == "settled":
-            self._settled = max(self._settled, details[0])
+        if message[0] == "denial":
+            session.deny(Denial(*message[1:]))
+        elif message[0] == "connection":
+            session.reporter.emit("connection", host=message[1], port=message[2])
+        elif message[0] == "settled":
+            self._settled = max(self._settled, message[1])
             self._condition.notify_all()
-        elif kind == "question" and session.approver:
-            control = self._control
+        elif message[0] == "question" and session.approver:
+            control, target = self._control, message[1]
 
             def answer(yes: bool) -> None:
                 if control is self._control:
-                    self._send("answer", details[0], yes)
+                    self._send(("answer", target, yes))
 
-            session.approver.ask(Request("network", details[0]), answer)
+            session.approver.ask(Request("network", target), answer)
 
-    def _send(self, *message: Any) -> None:
+    def _send(self, message: ToProxy) -> None:
         if self._control:
             with contextlib.suppress(OSError):
                 self._control.send(marshal.dumps(message), NO_SIGNAL)
@@ -196,6 +201,6 @@ class Egress:
             self._control = None
             loop.unwatch(control.fileno())
             with contextlib.suppress(OSError):
-                control.shutdown(socket.SHUT_RDWR)  # A fork of ours may hold it too.
+                control.shutdown(socket.SHUT_RDWR)  # A fork of the caller may hold the socket too.
             control.close()
             self._condition.notify_all()

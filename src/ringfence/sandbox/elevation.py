@@ -1,4 +1,7 @@
-"""More access for a while. A wall can't be widened, so it is a second box on the same files."""
+"""`Sandbox.elevate`: more access for a limited time, if the approver agrees.
+
+A running box's isolation can't be widened, so a second box is started on the same files.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from ringfence.result import Usage
 from ringfence.sandbox.runtime import loop
 from ringfence.sandbox.session import Session
 
-# What the two boxes have in common.
+# The fields that the two boxes must share.
 _FIXED = (
     "isolation backend workspace workspace_mode disk python preload stack non_root lifetime audit"
 ).split()
@@ -50,7 +53,7 @@ def widen(policy: Policy, seconds: object, fields: Mapping[str, object]) -> Poli
         raise PolicyError("hide: elevate only widens; hide the path when the sandbox is opened")
     if policy.workspace in set(wider.write) - set(policy.write):
         raise PolicyError("write: elevate can't change how the workspace is written; use commit()")
-    if wider.restricted:  # There, no list allows nothing.
+    if wider.restricted:  # Under `restricted`, a missing allowlist allows nothing.
         return wider
     # Adding to an allowlist that isn't there would narrow the policy.
     lifted = {n: None for n in ("allow_commands", "allow_imports") if getattr(policy, n) is None}
@@ -60,13 +63,13 @@ def widen(policy: Policy, seconds: object, fields: Mapping[str, object]) -> Poli
 async def begin(
     base: Session, reason: str, seconds: object, fields: Mapping[str, object]
 ) -> Session:
-    """The second box, if the approver says yes."""
+    """Ask the approver, and open the elevated session. Raises `Denied` on a refusal."""
     if not isinstance(reason, str) or not reason.strip():
         raise PolicyError("reason: say why more access is needed, as a person will read it")
     policy = widen(base.policy, seconds, fields)
     base.require_open()
     base.reporter.require_log()
-    # As they will hold, and not as they were written.
+    # The approver sees the values that will hold, and not those that the caller wrote.
     changed = {name: FIELDS[name].show(getattr(policy, name)) for name in fields}
     asked = {"seconds": format_time(policy.lifetime or 0), **changed}
     approved = base.approver is not None and await base.approver.answer(

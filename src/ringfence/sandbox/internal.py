@@ -19,7 +19,7 @@ from ringfence.sandbox.runtime import loop
 from ringfence.sandbox.sandbox import AsyncSandbox
 
 if TYPE_CHECKING:
-    from ringfence.backends.base import Sample
+    from ringfence.backends.box import Sample
     from ringfence.result import Change
     from ringfence.sandbox.files.transfer import Operation
     from ringfence.sandbox.sync import Sandbox

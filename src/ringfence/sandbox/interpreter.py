@@ -1,4 +1,7 @@
-"""The persistent interpreter's side on the host. Its answers are as hostile as any output."""
+"""The caller's side of the persistent Python interpreter, guest/python/kernel.py.
+
+A cell can forge the interpreter's answer, so the answer is bounded and checked as it is parsed.
+"""
 
 from __future__ import annotations
 
@@ -36,9 +39,9 @@ class Interpreter(ReplProcess):
 
     def spec(self) -> ProgramJob:
         spec = job_specs.for_python(_source("kernel.py"))
-        self.session.job_specs.complete(spec, *self.place)
+        self.session.job_specs.complete(spec, *self.options)
         blanks = {
-            "PRELUDE": spec.pop("prelude", ""),  # It is for the cells, not the kernel's imports.
+            "PRELUDE": spec.pop("prelude", ""),  # for the cells, not the kernel's own imports
             "EXTRACTS": _source("extracts.py") if self.extracts else "",
         }
         for name, text in blanks.items():
@@ -56,20 +59,23 @@ class Interpreter(ReplProcess):
     ) -> Result:
         source = job_specs.for_python(code)["source"]
 
-        def request(number: int, most: int) -> bytes:
+        def encode_request(number: int, most: int) -> bytes:
             payload = marshal.dumps((number, source, most, MAX_DISPLAYS, env), wire.MARSHAL_VERSION)
             return wire.NUMBER.pack(len(payload)) + payload
 
-        return await self.exchange(request, limits, on_output)
+        return await self.exchange(encode_request, limits, on_output)
 
     async def exchange(
-        self, request: Callable[[int, int], bytes], limits: RunLimits, on_output: OnOutput | None
+        self,
+        encode_request: Callable[[int, int], bytes],
+        limits: RunLimits,
+        on_output: OnOutput | None,
     ) -> Result:
-        """`request` is given the cell's number, and how long a value or a traceback may be."""
+        """Run one cell. `encode_request` gets its number, and the longest value or traceback."""
         most = min(MAX_TEXT, limits.output or MAX_TEXT)
-        async with self._turns:
+        async with self._request_lock:
             number = self.number + 1
-            result, answer = await self.ask(number, request(number, most), limits, on_output)
+            result, answer = await self.ask(number, encode_request(number, most), limits, on_output)
         result = _with_answer(result, answer[2:]) if len(answer) > 2 else result
         redactor = self.session.reporter.redactor
         return mask_cell(result, redactor) if redactor else result
@@ -128,7 +134,7 @@ def _text(value: object) -> str:
 
 
 def _has_too_many_values(text: bytes) -> bool:
-    """Tell without building them."""
+    """Whether the JSON has more than `MAX_VALUES` values, judged without parsing it."""
 
     def marks(part: bytes) -> int:
         return sum(map(part.count, b"[{,:"))
@@ -146,7 +152,7 @@ class _TooDeep(Exception):
 
 
 def _plain(data: object, depth: int = 0) -> object:
-    """Without what Python's parser takes, and no writer of JSON or UTF-8 does."""
+    """`data` without NaN, infinity or lone surrogates, which JSON and UTF-8 writers refuse."""
     if depth > MAX_DEPTH:
         raise _TooDeep
     if isinstance(data, dict):

@@ -1,4 +1,7 @@
-"""Runs JavaScript and TypeScript on Deno, whose permissions are a second wall inside the box."""
+"""The caller's side of JavaScript and TypeScript runs and cells, which run on Deno.
+
+Deno's permissions are a second layer of isolation inside the box. languages/deno derives them.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ from ringfence.sandbox import job_specs
 from ringfence.sandbox.connection import Ending
 from ringfence.sandbox.interpreter import MAX_DISPLAYS, Interpreter
 from ringfence.sandbox.job_specs import check_callback
-from ringfence.sandbox.repl import Turn
+from ringfence.sandbox.repl import ReplRequest
 from ringfence.sandbox.run import MAX_DENIALS, Run
 from ringfence.sandbox.runtime import loop, waiting
 from ringfence.sandbox.session import OnOutput, Session
@@ -30,12 +33,12 @@ from ringfence.sandbox.session import OnOutput, Session
 if TYPE_CHECKING:
     from ringfence.plan.spec import DenoJob
 
-_LONGEST_CRASH = 1 << 15  # bytes that V8 prints after it says why
-_walls: weakref.WeakKeyDictionary[Session, Wall] = weakref.WeakKeyDictionary()
+_LONGEST_CRASH = 1 << 15  # bytes that V8 prints after the reason for a crash
+_configs: weakref.WeakKeyDictionary[Session, DenoConfig] = weakref.WeakKeyDictionary()
 
 
-class Wall:
-    """Deno's part of one sandbox. Making it may block."""
+class DenoConfig:
+    """Deno's program and permissions for one sandbox. Making it may block."""
 
     def __init__(self, session: Session) -> None:
         self.policy = policy = session.policy
@@ -45,10 +48,10 @@ class Wall:
         self._permissions = permissions.derive(policy, self.paths, asks=bool(session.approver))
 
     @classmethod
-    async def of(cls, session: Session) -> Wall:
-        if session not in _walls:
-            _walls[session] = await waiting.offload(lambda: cls(session))
-        return _walls[session]
+    async def of(cls, session: Session) -> DenoConfig:
+        if session not in _configs:
+            _configs[session] = await waiting.offload(lambda: cls(session))
+        return _configs[session]
 
     def complete(self, spec: DenoJob) -> None:
         launch.check(self.policy, spec["env"])
@@ -79,7 +82,7 @@ def _program(policy: Policy) -> str:
 
 
 def _paths(policy: Policy, inside: Callable[[str], str]) -> Paths:
-    """Deno compares names and follows no links, so each path goes in under all that it has."""
+    """Deno compares names and follows no links, so each path is listed under all its names."""
     found = access.resolve_access(policy)
     written = [*policy.read, *policy.write, *filter(None, [policy.workspace])]
     aliases = {path: real for path in written if (real := os.path.realpath(path)) != path}
@@ -101,18 +104,18 @@ def _paths(policy: Policy, inside: Callable[[str], str]) -> Paths:
     )
 
 
-class Witness:
-    """Hears what Deno says during one run: its refusals, and that its heap is full."""
+class DenoListener:
+    """Reads Deno's notes and stderr in one run, for its refusals and for a full heap."""
 
-    def __init__(self, session: Session, wall: Wall, run: Run) -> None:
-        self._session, self._wall, self._run = session, wall, run
+    def __init__(self, session: Session, config: DenoConfig, run: Run) -> None:
+        self._session, self._config, self._run = session, config, run
         self._notes_left = MAX_DENIALS
         self._stderr = b""
 
     def note(self, line: bytes) -> None:
         if line.startswith(b"! ") and self._notes_left:
             self._notes_left -= 1
-            self._deny(refusals.from_note(line[2:], self._wall.policy, self._wall.paths))
+            self._deny(refusals.from_note(line[2:], self._config.policy, self._config.paths))
 
     def output(self, kind: int, data: bytes) -> None:
         if kind == wire.STDERR:
@@ -121,12 +124,12 @@ class Witness:
     def ended(self, ending: Ending | None) -> None:
         if not (ending and ending.status):
             return
-        wall, run = self._wall, self._run
+        config, run = self._config, self._run
         if ending.status & 0x7F and any(words in self._stderr for words in launch.OUT_OF_MEMORY):
             run.reason = run.reason or "memory"
         elif not run.denials:
             folder = self._session.connection.cwd
-            self._deny(refusals.from_last_words(self._stderr, folder, wall.policy, wall.paths))
+            self._deny(refusals.from_stderr(self._stderr, folder, config.policy, config.paths))
 
     def _deny(self, denial: Denial | None) -> None:
         reporter = self._session.reporter
@@ -136,23 +139,25 @@ class Witness:
 
 
 class ScriptRun(Run):
-    def __init__(self, session: Session, wall: Wall, limits: RunLimits, *, streamed: bool) -> None:
+    def __init__(
+        self, session: Session, config: DenoConfig, limits: RunLimits, *, streamed: bool
+    ) -> None:
         super().__init__(session.monitor, limits, streamed=streamed)
-        self._witness = Witness(session, wall, self)
+        self._listener = DenoListener(session, config, self)
         self._note = b""
 
     def output(self, kind: int, data: bytes) -> None:
         if kind != wire.SIDE:
-            self._witness.output(kind, data)
+            self._listener.output(kind, data)
             return super().output(kind, data)
         self.job.consumed(len(data))
         *lines, rest = (self._note + data).split(b"\n", MAX_DENIALS)
         self._note = rest[: refusals.MAX_NOTE]
         for line in lines:
-            self._witness.note(line)
+            self._listener.note(line)
 
     def ended(self, ending: Ending | None, problem: str) -> None:
-        self._witness.ended(ending)
+        self._listener.ended(ending)
         super().ended(ending, problem)
 
 
@@ -164,29 +169,29 @@ async def execute(
     on_output: OnOutput | None,
 ) -> Result:
     check_callback("on_output", on_output)
-    wall = await Wall.of(session)
-    wall.complete(spec)
+    config = await DenoConfig.of(session)
+    config.complete(spec)
     spec["notes"], spec["no_input"], spec["hurried"] = True, stdin is None, False
-    run = ScriptRun(session, wall, limits, streamed=on_output is not None)
+    run = ScriptRun(session, config, limits, streamed=on_output is not None)
     with loop.lock:
         session.require_open()
         run.start(spec)
         if stdin is not None:
             run.job.write(stdin)
             run.job.write(None)
-    return _with_wall(await session.follow(run, on_output))
+    return _with_deno_enforced(await session.follow(run, on_output))
 
 
 class ScriptInterpreter(Interpreter):
-    """One Deno for the cells of both languages."""
+    """One Deno process, for the cells of both JavaScript and TypeScript."""
 
-    _wall: Wall
-    _witness: Witness | None = None
+    _config: DenoConfig
+    _listener: DenoListener | None = None
 
     def spec(self) -> DenoJob:
         spec = job_specs.for_deno(launch.source("kernel.js"), "javascript")
-        self.session.job_specs.complete(spec, *self.place)
-        self._wall.complete(spec)
+        self.session.job_specs.complete(spec, *self.options)
+        self._config.complete(spec)
         spec["no_input"] = True
         return spec
 
@@ -198,32 +203,32 @@ class ScriptInterpreter(Interpreter):
         on_output: OnOutput | None,
         env: dict[str, str],
     ) -> Result:
-        self._wall = await Wall.of(self.session)
+        self._config = await DenoConfig.of(self.session)
         cell = {"code": code, "typed": language == "typescript", "seconds": limits.timeout}
 
-        def request(number: int, most: int) -> bytes:
+        def encode_request(number: int, most: int) -> bytes:
             sizes = {"number": number, "most": most, "room": MAX_DISPLAYS}
             return json.dumps(cell | sizes | {"env": env}).encode() + b"\n"
 
-        return _with_wall(await self.exchange(request, limits, on_output))
+        return _with_deno_enforced(await self.exchange(encode_request, limits, on_output))
 
-    def began(self, turn: Turn) -> None:
-        self._witness = Witness(self.session, self._wall, turn)
+    def on_request(self, request: ReplRequest) -> None:
+        self._listener = DenoListener(self.session, self._config, request)
 
-    def remark(self, line: bytes) -> None:
-        if self.turn and self._witness:
-            self._witness.note(line)
+    def on_other_line(self, line: bytes) -> None:
+        if self.request and self._listener:
+            self._listener.note(line)
 
     def output(self, kind: int, data: bytes) -> None:
-        if self.turn and self._witness:
-            self._witness.output(kind, data)
+        if self.request and self._listener:
+            self._listener.output(kind, data)
         super().output(kind, data)
 
     def ended(self, ending: Ending | None, problem: str) -> None:
-        if self.turn and self._witness:
-            self._witness.ended(ending)
+        if self.request and self._listener:
+            self._listener.ended(ending)
         super().ended(ending, problem)
 
 
-def _with_wall(result: Result) -> Result:
+def _with_deno_enforced(result: Result) -> Result:
     return dataclasses.replace(result, enforced=result.enforced | {"language": "deno"})

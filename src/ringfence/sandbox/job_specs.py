@@ -1,4 +1,4 @@
-"""Checks what a caller wants to run, and words it for the guest."""
+"""Checks a call's arguments, and builds the job spec that the guest gets (see plan/spec.py)."""
 
 from __future__ import annotations
 

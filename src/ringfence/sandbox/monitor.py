@@ -1,12 +1,10 @@
-"""Watches one sandbox from outside, and stops the runs that pass a limit.
+"""Keeps a sandbox's resource limits from outside, on the loop's thread in the caller's process.
 
-Everything here is called with the loop's lock held.
+`Monitor` samples the box's counters and stops the runs that pass a limit. `Throttle` pauses the
+box to keep its rates, and `Lifetime` ends it in time. While no process in a box runs, sampling
+stops, and an idle watcher with one timer for all such boxes takes over.
 
-Keeps watch over the sandboxes in which nothing runs, with one timer for all of them.
-
-Everything here is called with the loop's lock held.
-
-Holds a sandbox to `disk_rate`, and to `cpus` where no cgroup does, by pausing it.
+Call everything that isn't a coroutine with the loop's lock held.
 """
 
 from __future__ import annotations
@@ -17,7 +15,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ringfence.backends.base import Sample
+from ringfence.backends.box import Sample
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.platform import portable
@@ -30,80 +28,6 @@ if TYPE_CHECKING:
     from ringfence.sandbox.run import Run
 
 
-Wake = Callable[[], None]
-
-_rounds: dict[float, dict[Wake, Callable[[], bool]]] = {}  # by the seconds between them
-
-
-def keep(interval: float, has_moved: Callable[[], bool], wake: Wake) -> None:
-    """Ask `has_moved` so often, and call `wake` the first time that it says yes."""
-    if interval not in _rounds:
-        _rounds[interval] = {}
-        loop.later(interval, partial(_go_round, interval))
-    _rounds[interval][wake] = has_moved
-
-
-def drop(wake: Wake) -> None:
-    for watched in _rounds.values():
-        watched.pop(wake, None)
-
-
-def _go_round(interval: float) -> None:
-    watched = _rounds[interval]
-    for wake in [wake for wake, has_moved in watched.items() if has_moved()]:
-        if watched.pop(wake, None):
-            loop.guarded(wake)
-    if watched:
-        loop.later(interval, partial(_go_round, interval))
-    else:
-        del _rounds[interval]
-
-
-portable.after_fork(_rounds.clear)
-
-
-_BURST = 0.1  # seconds' worth that may be saved up
-
-
-class Throttle:
-    def __init__(self, connection: Connection, policy: Policy) -> None:
-        self.paused = False
-        self._connection = connection
-        self._cpus = policy.cpus if connection.blueprint.enforced.get("cpus") == "monitor" else None
-        self._rate = policy.disk_rate
-        self._cpu_time = 0.0
-        self._written = self._written_by_ended = 0
-        self._cpu_paid_at = self._disk_paid_at = 0.0
-
-    @property
-    def disk_debt(self) -> float:
-        """Seconds until what was written is within the rate."""
-        return max(0.0, self._disk_paid_at - time.monotonic())
-
-    def charge(self, sample: Sample, written_by_ended: int = 0) -> None:
-        floor = time.monotonic() - _BURST
-        if self._cpus:
-            cost = (sample.cpu_time - self._cpu_time) / self._cpus
-            self._cpu_time = sample.cpu_time
-            self._cpu_paid_at = max(self._cpu_paid_at, floor) + cost
-        if self._rate:
-            self._written_by_ended = max(self._written_by_ended, written_by_ended)
-            written = max(self._written, sample.written + self._written_by_ended)
-            cost = (written - self._written) / self._rate
-            self._written = written
-            self._disk_paid_at = max(self._disk_paid_at, floor) + cost
-
-    def apply(self, sample: Sample) -> None:
-        if not (self._cpus or self._rate):
-            return
-        self.charge(sample)
-        in_debt = max(self._cpu_paid_at, self._disk_paid_at) > time.monotonic()
-        # Pausing is repeated, for processes that have started or been continued since.
-        if in_debt or self.paused:
-            self._connection.send(wire.PAUSE if in_debt else wire.RESUME)
-        self.paused = in_debt
-
-
 WARNING_SHARE = 0.8
 # A tree that is at its process limit for this long, and keeps forking, is a fork bomb.
 BOMB_TIME = 0.4
@@ -111,9 +35,14 @@ _BOMB_REFUSALS = 4
 _BURST_TIME = 0.002  # how long a writer under `disk_rate` goes unwatched
 _RULES = ("allow_commands", "allow_imports")
 _DISK_SLACK = 1 << 30
-_SCRIPT_ROOM = 1 << 16  # for the source of a run that only deletes
-_SLOWEST = 25  # times the box's interval, while nothing in it moves
-_STILL_TIME = 1.0  # until sampling stops; by then even its slow parts have been done again
+_SCRIPT_ROOM = 1 << 16  # bytes, for the script of a run that only deletes
+_SLOWEST = 25  # times the box's sampling interval, while no process in it runs
+_STILL_TIME = 1.0  # seconds until sampling stops; by then a sample's slow parts were read again
+_BURST = 0.1  # seconds of a rate's unused allowance that may be saved up
+
+Wake = Callable[[], None]
+
+_idle: dict[float, dict[Wake, Callable[[], bool]]] = {}  # by the seconds between checks
 
 
 class Monitor:
@@ -128,7 +57,7 @@ class Monitor:
         self.throttle = Throttle(connection, policy)
         self.redactor = reporter.redactor
         self.is_elevated = is_elevated
-        self.residents = self._written_at_survey = self._disk_excused = 0
+        self.repl_count = self._written_at_survey = self._disk_excused = 0
         self.surveying = False
         self.reporter = reporter
         self._warned: set[str] = set()
@@ -137,11 +66,11 @@ class Monitor:
         self._calm = self.sample
         self._crowded: tuple[float, Sample] | None = None
         self._has_moved: Callable[[], bool] | None = None
-        self._still_at = self._longest_look = 0.0
-        self._resting = False
+        self._still_at = self._longest_poll = 0.0
+        self._is_idle = False
 
     def enforced(self, limits: RunLimits) -> dict[str, str]:
-        """The back end's mechanisms, and the limits that are kept here."""
+        """The back end's mechanisms, plus the limits that the caller's process keeps."""
         own = zip(
             ("timeout", "cpu_time", "output", "lifetime"),
             (*limits[:3], self.policy.lifetime),
@@ -163,8 +92,8 @@ class Monitor:
 
     def add(self, run: Run) -> Sample:
         """Watch `run` from now on, and return the counters that it starts from."""
-        # A shell or an interpreter that waits for a request moves no counter.
-        if self.runs or self.sample.tasks > self.residents:
+        # A REPL process that waits for a request changes no counter.
+        if self.runs or self.sample.tasks > self.repl_count:
             self.refresh()
         run.alone = not self.runs and not self.sample.tasks
         for other in self.runs:
@@ -173,11 +102,11 @@ class Monitor:
             self.connection.box.begin_run()
         self.runs.append(run)
         self._interval = self.connection.box.interval
-        self._stir()
+        self._leave_idle()
         return self.sample
 
     def refresh(self) -> Sample:
-        """Take a sample, and give each run what it shows."""
+        """Take a sample, pass it to each run, and act on the limits of the whole sandbox."""
         if self.connection.closed:
             return self.sample
         try:
@@ -193,7 +122,7 @@ class Monitor:
         self.warn("disk", now.disk, policy.disk, self._warned)
         tasks = policy.processes if now.refused_tasks else now.tasks if now.tasks > 1 else 0
         self.warn("processes", tasks or 0, policy.processes, self._warned)
-        # What is already there may stay, so that a later run can delete it.
+        # What is already on disk may stay, so that a later run can delete it.
         is_over = policy.disk is not None and now.disk > policy.disk
         self._disk_excused = min(self._disk_excused, now.disk + _SCRIPT_ROOM) if is_over else 0
         overflowing = is_over and now.disk > max(before.disk, self._disk_excused)
@@ -204,11 +133,11 @@ class Monitor:
             self._stop_writers(now.disk)
         counted_here = self.connection.blueprint.enforced.get("processes") == "monitor"
         if counted_here and now.tasks > (policy.processes or now.tasks):
-            self._stop_crowd()  # No kernel refuses its forks.
+            self._stop_crowd()  # On this back end, no kernel limit refuses the forks.
         return now
 
     def _stop_writers(self, used: int) -> None:
-        """Nothing says who wrote, so the foreground is stopped first, and then all the rest."""
+        """The writer is unknown, so stop the foreground runs first, and then everything."""
         foreground = [run for run in self.runs if not run.in_background]
         everything = not foreground or used > 2 * (self.policy.disk or 0) + _DISK_SLACK
         for run in list(self.runs) if everything else foreground:
@@ -247,38 +176,38 @@ class Monitor:
             self._timer.cancel()
         self._timer = None
         if self.connection.problem or not (self.runs or self.sample.tasks):
-            return self._stir()
-        now, routine = time.monotonic(), math.inf if self._resting else self._interval
-        wait = min([routine, *(run.next_look() - now for run in self.runs)])
+            return self._leave_idle()
+        now, routine = time.monotonic(), math.inf if self._is_idle else self._interval
+        wait = min([routine, *(run.next_poll() - now for run in self.runs)])
         if wait < math.inf:
-            self._timer = loop.later(max(wait, 0.001), self._look)
+            self._timer = loop.later(max(wait, 0.001), self._poll)
 
-    def _stir(self) -> None:
-        if self._resting:
-            self._resting, self._has_moved = False, None
-            drop(self._look)
+    def _leave_idle(self) -> None:
+        if self._is_idle:
+            self._is_idle, self._has_moved = False, None
+            _unwatch_idle(self._poll)
 
-    def _rest_if_still(self, interval: float, started: float) -> None:
+    def _become_idle_if_still(self, interval: float, started: float) -> None:
         """A sample can't change while no process runs, so the idle watcher then takes over."""
         if started < self._still_at or self.surveying or self.connection.problem:
             return
         if self._has_moved and not self._has_moved():
-            self._resting = True
-            return keep(interval, self._has_moved, self._look)
+            self._is_idle = True
+            return _watch_idle(interval, self._has_moved, self._poll)
         self._has_moved = self.connection.box.activity_check(self.sample.tasks)
-        self._still_at = time.monotonic() + _STILL_TIME + 20 * self._longest_look
+        self._still_at = time.monotonic() + _STILL_TIME + 20 * self._longest_poll
 
-    def _look(self) -> None:
-        self._stir()
+    def _poll(self) -> None:
+        self._leave_idle()
         started, before = time.monotonic(), self.sample
         try:
             now = self.refresh()
         except Exception as error:
-            # Unwatched, it would have no limits.
+            # An unwatched sandbox would have no limits.
             return self.connection.fail(f"the sandbox could not be watched, and was ended: {error}")
-        self._longest_look = max(self._longest_look, time.monotonic() - started)
+        self._longest_poll = max(self._longest_poll, time.monotonic() - started)
         busy = now.cpu_time > before.cpu_time
-        self._look_for_bomb(now, started)
+        self._check_for_fork_bomb(now, started)
         was_paused = self.throttle.paused
         self.throttle.apply(now)
         for run in list(self.runs):
@@ -296,8 +225,8 @@ class Monitor:
             slowest = base * (2 if self.runs and self.connection.box.polices_memory else _SLOWEST)
             self._interval = min(self._interval * 1.5, slowest)
             if self._interval == slowest:
-                self._rest_if_still(slowest, started)
-        # However many processes there are, looking takes at most a fifth of the time.
+                self._become_idle_if_still(slowest, started)
+        # However many processes there are, sampling takes at most a fifth of the time.
         self._interval = max(self._interval, 4 * (time.monotonic() - started))
         self.schedule()
 
@@ -309,7 +238,7 @@ class Monitor:
                 self.surveying = False
                 self.refresh()
 
-    def _look_for_bomb(self, sample: Sample, now: float) -> None:
+    def _check_for_fork_bomb(self, sample: Sample, now: float) -> None:
         limit = self.policy.processes
         if limit is None or limit < _BOMB_REFUSALS or sample.tasks < limit * 3 // 4:
             self._crowded = None
@@ -324,7 +253,8 @@ class Monitor:
             refused = sample.refused_tasks - (self._calm.refused_tasks or 0)
             bomb = refused >= max(_BOMB_REFUSALS, limit // 8)
         else:
-            # With no count of refusals: it is full, and spins in the kernel or says it was refused.
+            # With no count of refusals, a bomb is a full sandbox that spins in the kernel or prints
+            # that a fork was refused.
             cpu = sample.cpu_time - first.cpu_time
             spinning = cpu > (now - since) / 10 and sample.kernel_time - first.kernel_time > cpu / 5
             complains = any(run.complains_of("processes") for run in self.runs)
@@ -337,6 +267,47 @@ class Monitor:
         self.connection.send(wire.KILL_CROWD)
         for run in list(self.runs):
             run.blame("processes")
+
+
+class Throttle:
+    """Holds a sandbox to `disk_rate`, and to `cpus` where no cgroup does, by pausing it."""
+
+    def __init__(self, connection: Connection, policy: Policy) -> None:
+        self.paused = False
+        self._connection = connection
+        self._cpus = policy.cpus if connection.blueprint.enforced.get("cpus") == "monitor" else None
+        self._rate = policy.disk_rate
+        self._cpu_time = 0.0
+        self._written = self._written_by_ended = 0
+        self._cpu_paid_at = self._disk_paid_at = 0.0
+
+    @property
+    def disk_debt(self) -> float:
+        """Seconds until what was written is within the rate."""
+        return max(0.0, self._disk_paid_at - time.monotonic())
+
+    def charge(self, sample: Sample, written_by_ended: int = 0) -> None:
+        floor = time.monotonic() - _BURST
+        if self._cpus:
+            cost = (sample.cpu_time - self._cpu_time) / self._cpus
+            self._cpu_time = sample.cpu_time
+            self._cpu_paid_at = max(self._cpu_paid_at, floor) + cost
+        if self._rate:
+            self._written_by_ended = max(self._written_by_ended, written_by_ended)
+            written = max(self._written, sample.written + self._written_by_ended)
+            cost = (written - self._written) / self._rate
+            self._written = written
+            self._disk_paid_at = max(self._disk_paid_at, floor) + cost
+
+    def apply(self, sample: Sample) -> None:
+        if not (self._cpus or self._rate):
+            return
+        self.charge(sample)
+        in_debt = max(self._cpu_paid_at, self._disk_paid_at) > time.monotonic()
+        # Pausing is repeated, for processes that have started or been continued since.
+        if in_debt or self.paused:
+            self._connection.send(wire.PAUSE if in_debt else wire.RESUME)
+        self.paused = in_debt
 
 
 class Lifetime:
@@ -385,3 +356,33 @@ class Lifetime:
     def _cancel_timers(self) -> None:
         for timer in self._timers:
             timer.cancel()
+
+
+# The idle watcher
+
+
+def _watch_idle(interval: float, has_moved: Callable[[], bool], wake: Wake) -> None:
+    """Call `has_moved` every `interval` seconds, and `wake` the first time that it is true."""
+    if interval not in _idle:
+        _idle[interval] = {}
+        loop.later(interval, partial(_check_idle, interval))
+    _idle[interval][wake] = has_moved
+
+
+def _unwatch_idle(wake: Wake) -> None:
+    for watched in _idle.values():
+        watched.pop(wake, None)
+
+
+def _check_idle(interval: float) -> None:
+    watched = _idle[interval]
+    for wake in [wake for wake, has_moved in watched.items() if has_moved()]:
+        if watched.pop(wake, None):
+            loop.guarded(wake)
+    if watched:
+        loop.later(interval, partial(_check_idle, interval))
+    else:
+        del _idle[interval]
+
+
+portable.after_fork(_idle.clear)

@@ -1,4 +1,4 @@
-"""One run, in a sandbox that nothing has used before and nothing uses after."""
+"""`run` and `run_code`: one run, in a sandbox that is made for it and closed after it."""
 
 from __future__ import annotations
 
@@ -134,7 +134,8 @@ async def _run_in_new_sandbox(
     if policy.cpu_time:
         call.spec["cpu"] = math.ceil(min(policy.cpu_time, 1e9)) + 1
     session = await Session.open(policy, hooks)
-    # What a program wrote to the host's disk is known only once it has been reaped.
+    # What a program wrote to the host's disk is known only once it has been reaped, so its result
+    # may come sooner only on a tmpfs.
     call.spec["hurried"] = session.connection.blueprint.enforced.get("disk") == "tmpfs"
     try:
         await call.admit(session)
@@ -150,7 +151,7 @@ async def _run_in_new_sandbox(
         if patterns and not session.connection.problem:
             result = await _with_files(result, session, patterns)
         elif patterns and result.reason in ("exited", "signaled"):
-            session.require_open()  # Or it would seem that the program had made no files.
+            session.require_open()  # Otherwise it would seem that the program made no files.
         return result
     finally:
         session.close()

@@ -1,4 +1,8 @@
-"""Boxes made ahead of need. Each is handed out once, and never comes back."""
+"""The pool of spare boxes, started ahead of need in the caller's process.
+
+Each box is handed out once and never comes back. The pool also caps the number of live
+sandboxes.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ from ringfence.sandbox import connection as connections
 from ringfence.sandbox.connection import Connection
 from ringfence.sandbox.runtime import loop, waiting
 
-MAX_SHELVES = 8
+MAX_BUCKETS = 8
 IDLE_TIME = 60.0
 # A refill would take the CPU from the run that caused it, so a short run gets to finish first.
 _REFILL_DELAY = 0.02
@@ -32,13 +36,13 @@ _AFTER_RUN = 0.0005
 _FEW, _DESCRIPTORS_EACH = 64, 16
 
 
-class _Shelf:
-    """The spares of one blueprint. It deepens each time that a caller has to wait."""
+class _Bucket:
+    """The spare boxes of one blueprint. It keeps one more each time that a caller has to wait."""
 
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint = blueprint
         self.spares: deque[Connection] = deque()
-        # Most walls around the user's own paths are wanted only once.
+        # A blueprint with the user's own paths is mostly used only once.
         self.depth = -1 if blueprint.has_host_paths else 0
         self.most = _setting("RINGFENCE_POOL_SIZE", min(16, max(4, 2 * (os.cpu_count() or 1))))
         if blueprint.is_billed:
@@ -85,7 +89,7 @@ class _Shelf:
     def _add(self) -> None:
         spare = None
         if self.open:
-            with contextlib.suppress(RingfenceError, OSError):  # The next caller meets it too.
+            with contextlib.suppress(RingfenceError, OSError):  # The next caller gets the error.
                 spare = Connection(self.blueprint, self.last_kind if self._has_time else "")
         with loop.lock:
             self._refill, self._refill_due = None, math.inf
@@ -107,25 +111,25 @@ class _Shelf:
     def close(self) -> None:
         self.open = False
         self._expiry.cancel()
-        del _shelves[self.blueprint]
+        del _buckets[self.blueprint]
         while self.spares:
             self.spares.pop().close()
         self.blueprint.retire()
 
 
-_shelves: dict[Blueprint, _Shelf] = {}
+_buckets: dict[Blueprint, _Bucket] = {}
 _in_use: set[object] = set()
-_refilling: set[_Shelf] = set()
+_refilling: set[_Bucket] = set()
 _refilled = waiting.Condition()
 
 
 async def acquire(policy: Policy, needs: Needs, beside: Connection | None) -> Connection:
-    """A ready box that nothing has used. Give it to `release` afterwards."""
-    place = object()
+    """A ready, unused box, sharing the files of `beside` if given. `release` it afterwards."""
+    reservation = object()
     with loop.lock:
         if 0 < (most := cap()) <= len(_in_use):
             raise Busy(f"{most} sandboxes are live, the cap in RINGFENCE_MAX_SANDBOXES; try again")
-        _in_use.add(place)
+        _in_use.add(reservation)
         if len(_in_use) > _FEW:
             portable.allow_descriptors(_DESCRIPTORS_EACH * len(_in_use))
     try:
@@ -137,7 +141,7 @@ async def acquire(policy: Policy, needs: Needs, beside: Connection | None) -> Co
         _in_use.add(connection)
         return connection
     finally:
-        _in_use.discard(place)
+        _in_use.discard(reservation)
 
 
 async def _obtain(policy: Policy, needs: Needs, beside: Connection | None) -> Connection:
@@ -156,8 +160,8 @@ async def _obtain(policy: Policy, needs: Needs, beside: Connection | None) -> Co
             if not await waiting.offload(partial(selection.rules_out, blueprint.backend, policy)):
                 raise
             with loop.lock:
-                if shelf := _shelves.get(blueprint):
-                    shelf.close()
+                if bucket := _buckets.get(blueprint):
+                    bucket.close()
         else:
             selection.confirm(blueprint.backend, policy)
             return connection
@@ -165,26 +169,27 @@ async def _obtain(policy: Policy, needs: Needs, beside: Connection | None) -> Co
 
 async def _start(blueprint: Blueprint, beside: Connection | None) -> Connection:
     with loop.lock:
-        shelf = _shelves.pop(blueprint) if blueprint in _shelves else _Shelf(blueprint)
-        _shelves[blueprint] = shelf
-        if len(_shelves) > MAX_SHELVES:
-            next(iter(_shelves.values())).close()
-        spare = None if beside else shelf.take()
+        bucket = _buckets.pop(blueprint) if blueprint in _buckets else _Bucket(blueprint)
+        _buckets[blueprint] = bucket
+        if len(_buckets) > MAX_BUCKETS:
+            next(iter(_buckets.values())).close()
+        spare = None if beside else bucket.take()
         if beside and beside.problem:
             raise SandboxError(beside.problem)
         # Under the lock, the other box can't be released while it lends its files.
         spare = Connection(blueprint, beside=beside) if beside else spare
     may_block = blueprint.copies_files or blueprint.starts_slowly
-    connection = spare or (await _start_aside(blueprint) if may_block else Connection(blueprint))
+    connection = spare or (
+        await _start_on_thread(blueprint) if may_block else Connection(blueprint)
+    )
     try:
         await connection.condition.until(lambda: connection.ready or connection.problem)
         if spare:
             with loop.lock:
                 connection.catch_up()
-                while (
-                    connection.problem and shelf.spares
-                ):  # What ended one may have ended them all.
-                    shelf.spares.pop().close()
+                # What ended one spare may have ended them all.
+                while connection.problem and bucket.spares:
+                    bucket.spares.pop().close()
         if connection.refused:
             fix = "see `ringfence doctor`, or name another back end"
             if connection.problem.endswith(os.strerror(errno.ENOSPC)):
@@ -202,7 +207,7 @@ async def _start(blueprint: Blueprint, beside: Connection | None) -> Connection:
     return connection
 
 
-async def _start_aside(blueprint: Blueprint) -> Connection:
+async def _start_on_thread(blueprint: Blueprint) -> Connection:
     made: list[Connection] = []
     try:
         await waiting.offload(lambda: made.append(Connection(blueprint)), finish=True)
@@ -215,23 +220,23 @@ async def _start_aside(blueprint: Blueprint) -> Connection:
 
 
 def release(connection: Connection, *, spent: bool = False) -> None:
-    """With `spent`, its last job is over, and the caller needn't wait while the guest dies."""
+    """Close a box. With `spent`, its last job is over, so the closing can wait a moment."""
     with loop.lock:
         _in_use.discard(connection)
         if spent and not connection.problem:
             loop.later(_AFTER_RUN, connection.close, lax=True)
         else:
             connection.close()
-        if shelf := _shelves.get(connection.blueprint):
-            shelf.last_kind, shelf.released_at = connection.first_kind, time.monotonic()
-            shelf.refill(_AFTER_RUN)
+        if bucket := _buckets.get(connection.blueprint):
+            bucket.last_kind, bucket.released_at = connection.first_kind, time.monotonic()
+            bucket.refill(_AFTER_RUN)
 
 
 def drain() -> None:
     """Drop the spares, and wait until every box that is not in use is gone."""
     with loop.lock:
-        for shelf in list(_shelves.values()):
-            shelf.close()
+        for bucket in list(_buckets.values()):
+            bucket.close()
     waiting.block(_refilled.until(lambda: not _refilling))
     for connection in connections.live - _in_use:
         with loop.lock:
@@ -254,8 +259,8 @@ def _setting(name: str, default: int) -> int:
 @atexit.register
 def end_all() -> None:
     with loop.lock:
-        for shelf in _shelves.values():
-            shelf.open = False
+        for bucket in _buckets.values():
+            bucket.open = False
         for connection in list(connections.live):
             connection.fail("the program is exiting")
 
@@ -264,7 +269,7 @@ def _forget_in_child() -> None:
     for connection in connections.live:
         connection.forget()
     connections.live.clear()
-    _shelves.clear()
+    _buckets.clear()
     _in_use.clear()
     _refilling.clear()
 

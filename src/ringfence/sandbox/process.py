@@ -1,4 +1,4 @@
-"""A program that runs in a sandbox while its caller does other things."""
+"""The handle on a program that runs in a sandbox while its caller does other things."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class AsyncProcess:
             raise BrokenPipeError(errno.EPIPE, "The program left some of its input unread")
 
     def _count_sent(self) -> None:
-        """The queue also empties when it is dropped, since the program takes no more."""
+        """Count the writes as sent, unless the queue was dropped as the program closed stdin."""
         job = self._run.job
         if job.input_sent and (job.takes_input or self._input_closed):
             self._writes_sent = self._writes
@@ -92,7 +92,7 @@ class AsyncProcess:
             self._read_by(None)
 
     async def _claim(self) -> int | None:
-        """Make the program wait for this caller to read. Its pid, if the order had `tell_pid`."""
+        """Make the program wait for this caller to read. Returns its pid if `tell_pid` was set."""
         self._read_by(_caller())
         job = self._run.job
         await job.condition.until(lambda: job.pid is not None or not job.running)
@@ -109,7 +109,7 @@ class AsyncProcess:
 
     @contextlib.contextmanager
     def _not_reading(self) -> Iterator[None]:
-        """The program mustn't wait for a reader that is waiting for it, or that has gone."""
+        """Stop pacing the program while its reader waits for it, or if the reader has gone."""
         with loop.lock:
             if (reader := self._reader) and (
                 reader is _caller()

@@ -1,7 +1,7 @@
-"""A program that stays in the sandbox and takes one request at a time: the shell, the interpreter.
+"""The caller's side of a REPL process: a shell or an interpreter that stays in the sandbox.
 
-Requests and answers travel on a side channel, so nothing in the output can pass for them. An
-answer is a line that starts with the request's number.
+A REPL process takes one request at a time. Requests and answers travel on a side channel, so no
+output can pass for them. An answer is a line that starts with the request's number.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.policy import RunLimits
 from ringfence.result import Result
-from ringfence.sandbox.connection import Ending, Job
+from ringfence.sandbox.connection import Ending, GuestJob
 from ringfence.sandbox.job_specs import check_callback
 from ringfence.sandbox.run import KILL_TIME, Run
 from ringfence.sandbox.runtime import loop, waiting
@@ -25,14 +25,14 @@ from ringfence.sandbox.session import OnOutput, Session
 if TYPE_CHECKING:
     from ringfence.plan.spec import ProgramJob
 
-# After an interrupt: seconds until what the request started is killed, and then the program.
+# Seconds after an interrupt until the request's processes are killed, and until the REPL is.
 _SWEEP_TIME, _GIVE_UP_TIME = 0.5, 2.0
 _MEASURE_EVERY = 0.25
-_MOST_LINES = 1000  # of one frame, besides its last
+_MOST_LINES = 1000  # read from one frame, besides its last
 
 
-class Place(NamedTuple):
-    """What a program starts with, beyond what the policy gives it."""
+class StartOptions(NamedTuple):
+    """The variables and folder that a REPL process starts with, beyond the policy's."""
 
     env: Mapping[str, str] | None = None
     cwd: str | None = None
@@ -42,45 +42,45 @@ class ReplProcess(ABC):
     max_answer: int
     command_signal = signal.SIGINT  # what an interrupt sends to the command in its foreground
 
-    def __init__(self, session: Session, place: Place) -> None:
-        self.session, self.place = session, place
-        self.job: Job | None = None
-        self.turn: Turn | None = None
+    def __init__(self, session: Session, options: StartOptions) -> None:
+        self.session, self.options = session, options
+        self.job: GuestJob | None = None
+        self.request: ReplRequest | None = None
         self.number = 0
-        self._turns = waiting.Lock()
+        self._request_lock = waiting.Lock()
         self._answer = bytearray()
         self._lost = self._dismissed = False
         self._condition = waiting.Condition()
 
     @abstractmethod
     def spec(self) -> ProgramJob:
-        """How to start the program."""
+        """The job spec that starts the process."""
 
     def greeting(self) -> bytes:
-        """What it is sent first."""
+        """The first input that a new process gets."""
         return b""
 
     def reminder(self) -> bytes:
-        """What makes it answer, if an interrupt made it forget the request."""
+        """Input that makes the process answer, if an interrupt made it forget the request."""
         return b""
 
-    def began(self, turn: Turn) -> None:  # noqa: B027
-        """A request is about to be sent."""
+    def on_request(self, request: ReplRequest) -> None:  # noqa: B027
+        """Called just before `request` is sent."""
 
-    def remark(self, line: bytes) -> None:  # noqa: B027
-        """Take a line on the side channel that answers no request."""
+    def on_other_line(self, line: bytes) -> None:  # noqa: B027
+        """Called with each line on the side channel that answers no request."""
 
     @abstractmethod
     def status(self, answer: bytes) -> int:
         """The exit status in an answer."""
 
     async def ask(
-        self, number: int, request: bytes, limits: RunLimits, on_output: OnOutput | None
+        self, number: int, message: bytes, limits: RunLimits, on_output: OnOutput | None
     ) -> tuple[Result, bytes]:
-        """Hold `_turns`. The answer must start with `number`."""
+        """Send a request, and await the answer that starts with `number`. Hold `_request_lock`."""
         check_callback("on_output", on_output)
         session = self.session
-        turn = Turn(self, limits, streamed=on_output is not None)
+        request = ReplRequest(self, limits, streamed=on_output is not None)
         with loop.lock:
             session.require_open()
             if self._dismissed:
@@ -90,31 +90,31 @@ class ReplProcess(ABC):
                 spec = self.spec()
                 spec["side"] = True
                 self.job = session.connection.start(spec, self)
-                session.monitor.residents += 1
+                session.monitor.repl_count += 1
                 self.job.write(self.greeting())
-            turn.begin_on(self.job)
+            request.begin_on(self.job)
             lost, self._lost = self._lost, False
             self.number = number
-            self.turn = turn
-            self.began(turn)
+            self.request = request
+            self.on_request(request)
             self.job.send(wire.BEGIN_TURN)
-            self.job.write(request)
+            self.job.write(message)
         try:
-            result = await session.follow(turn, on_output)
+            result = await session.follow(request, on_output)
         except BaseException:
-            self._lost |= lost  # No result tells of it, so the next one must.
+            self._lost |= lost  # No result reported the restart, so the next one must.
             raise
-        if lost or turn.answer is None:
+        if lost or request.answer is None:
             result = dataclasses.replace(result, restarted=True)
-        self._lost = self._lost and turn.answer is not None
-        return result, turn.answer or b""
+        self._lost = self._lost and request.answer is not None
+        return result, request.answer or b""
 
     async def dismiss(self) -> None:
-        """End the program for good, with all that it started."""
+        """End the process for good, with all that it started."""
         with loop.lock:
             self._dismissed = True
-            if self.turn:
-                self.turn.stop("cancelled")
+            if self.request:
+                self.request.stop("cancelled")
             if not self.job:
                 return
             self.job.send(wire.KILL)
@@ -127,8 +127,8 @@ class ReplProcess(ABC):
 
     def output(self, kind: int, data: bytes) -> None:
         assert self.job
-        if kind != wire.SIDE and self.turn:
-            return self.turn.output(kind, data)
+        if kind != wire.SIDE and self.request:
+            return self.request.output(kind, data)
         self.job.consumed(len(data))  # Between requests, output is some background job's.
         if kind != wire.SIDE:
             return
@@ -142,36 +142,36 @@ class ReplProcess(ABC):
             lines[-1] = lines[-1].rpartition(b"\n")[2]
             for line in lines:
                 number, _, answer = bytes(line).partition(b" ")
-                if self.turn and number == b"%d" % self.number:
-                    self.turn.answered(answer)
+                if self.request and number == b"%d" % self.number:
+                    self.request.answered(answer)
                 else:
-                    self.remark(bytes(line))
+                    self.on_other_line(bytes(line))
 
     def measured(self, ending: Ending) -> None:
-        if self.turn:
-            self.turn.measured(ending)
+        if self.request:
+            self.request.measured(ending)
 
     def ended(self, ending: Ending | None, problem: str) -> None:
         self.job, self._lost = None, True
-        self.session.monitor.residents -= 1
+        self.session.monitor.repl_count -= 1
         self._condition.notify_all()
-        if turn := self.turn:
-            # Its own figures cover its whole life, not this request.
-            turn.ended(ending and ending._replace(cpu_time=0.0, peak_memory=0), problem)
+        if request := self.request:
+            # The process's figures cover its whole life, and not this request.
+            request.ended(ending and ending._replace(cpu_time=0.0, peak_memory=0), problem)
 
 
-class Turn(Run):
-    """One request. A limit interrupts it, and takes the program's state only if that fails."""
+class ReplRequest(Run):
+    """One request. A limit interrupts it, and kills the REPL process only if that fails."""
 
-    def __init__(self, resident: ReplProcess, limits: RunLimits, *, streamed: bool) -> None:
-        super().__init__(resident.session.monitor, limits, streamed=streamed)
+    def __init__(self, repl: ReplProcess, limits: RunLimits, *, streamed: bool) -> None:
+        super().__init__(repl.session.monitor, limits, streamed=streamed)
         self.answer: bytes | None = None
-        self._resident = resident
+        self._repl = repl
         self._timers: list[loop.Timer] = []
         self._others_before: float | None = None
         self._next_measure = 0.0
 
-    def begin_on(self, job: Job) -> None:
+    def begin_on(self, job: GuestJob) -> None:
         self.job, self.on_terminal = job, True
         self._begin()
         self.alone = False  # Earlier requests may have left something running.
@@ -181,11 +181,11 @@ class Turn(Run):
         self.answer = answer
         if self.reason:
             self.job.send(wire.SWEEP_TURN)
-        status = self._resident.status(answer) & 0xFF
+        status = self._repl.status(answer) & 0xFF
         self.ended(Ending(status << 8, 0.0, 0.0, 0, 0, self._peak_tasks), "")
 
     def ended(self, ending: Ending | None, problem: str) -> None:
-        self._resident.turn = None
+        self._repl.request = None
         for timer in self._timers:
             timer.cancel()
         super().ended(ending, problem)
@@ -207,13 +207,13 @@ class Turn(Run):
         return max(0.0, self._cpu_time())
 
     def _halt(self) -> None:
-        job, number = self.job, wire.NUMBER.pack(self._resident.command_signal)
+        job, number = self.job, wire.NUMBER.pack(self._repl.command_signal)
         job.send(wire.INTERRUPT, number)
 
         def sweep() -> None:
             job.send(wire.SWEEP_TURN)
             job.send(wire.INTERRUPT, number)
-            self._timers.append(loop.later(0.1, lambda: job.write(self._resident.reminder())))
+            self._timers.append(loop.later(0.1, lambda: job.write(self._repl.reminder())))
 
         self._timers = [
             loop.later(_SWEEP_TIME, sweep),

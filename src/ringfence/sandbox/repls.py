@@ -1,4 +1,4 @@
-"""One session with its shell and its interpreters: where a sandbox's calls go."""
+"""Routes a sandbox's calls: to a new process, or to the session's shell or interpreters."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ringfence.result import Result
 from ringfence.sandbox.admission import Call
 from ringfence.sandbox.interpreter import Interpreter
 from ringfence.sandbox.process import AsyncProcess
-from ringfence.sandbox.repl import Place
+from ringfence.sandbox.repl import StartOptions
 from ringfence.sandbox.run import Capture
 from ringfence.sandbox.runtime import loop
 from ringfence.sandbox.session import OnOutput, Session
@@ -23,16 +23,16 @@ from ringfence.sandbox.shell import Shell
 if TYPE_CHECKING:
     from ringfence.sandbox.javascript import ScriptInterpreter
 
-SPAWN_KEEPS = 4 << 20  # of output that has no limit, from its start and its end, in a Result
+SPAWN_KEEPS = 4 << 20  # bytes of unlimited output that a Result keeps, from its start and end
 _SHELL_STATE = r"""(printf '%s\0' "$PWD"; declare -p; declare -f)"""
 _STATE_LIMITS = RunLimits(10, None, 1 << 20, "kill")
 
 
 class Repls:
-    def __init__(self, session: Session, place: Place = Place()) -> None:  # noqa: B008
-        self.session, self._place = session, place
-        self._shell = Shell(session, place)
-        self._interpreter = Interpreter(session, place)
+    def __init__(self, session: Session, options: StartOptions = StartOptions()) -> None:  # noqa: B008
+        self.session, self._options = session, options
+        self._shell = Shell(session, options)
+        self._interpreter = Interpreter(session, options)
         self._deno: ScriptInterpreter | None = None
         self._functions: set[str] = set()
 
@@ -52,7 +52,7 @@ class Repls:
         return await call.recorded(session, self._shell.run(line, call.limits, on_output))
 
     async def _run_beside_shell(self, call: Call, on_output: OnOutput | None) -> Result:
-        """The kernel holds the shell to `allow_commands` for good, so this needs a new process."""
+        """Run an approved line in a new process: Landlock holds the shell to `allow_commands`."""
         state = await self._shell.run(_SHELL_STATE, _STATE_LIMITS, None)
         folder, _, definitions = state.stdout_bytes.partition(b"\0")
         restore = shlex.quote(os.fsdecode(definitions.replace(b"\0", b"")))
@@ -75,13 +75,13 @@ class Repls:
     def _script_interpreter(self) -> ScriptInterpreter:
         from ringfence.sandbox.javascript import ScriptInterpreter
 
-        self._deno = self._deno or ScriptInterpreter(self.session, self._place)
+        self._deno = self._deno or ScriptInterpreter(self.session, self._options)
         return self._deno
 
     def _variables(self, call: Call) -> dict[str, str]:
-        """Those of the call that its program didn't start with. They hold for this call alone."""
-        lasting = self._place.env or {}
-        return {name: text for name, text in (call.env or {}).items() if lasting.get(name) != text}
+        """The call's variables that the REPL process didn't start with. They last one call."""
+        initial = self._options.env or {}
+        return {name: text for name, text in (call.env or {}).items() if initial.get(name) != text}
 
     async def spawn(
         self, call: Call, size: tuple[int, int] | None, keeps_all: bool

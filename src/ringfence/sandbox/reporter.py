@@ -1,8 +1,7 @@
-"""Hands a sandbox's events to the audit log, `logging` and the user's callback.
+"""Delivers a sandbox's events to the audit log, `logging` and the user's `on_event` callback.
 
-They go in order, and never on the loop's thread.
-
-Takes secrets out of all that a sandbox says.
+Events are delivered in order, on a pool thread and never the loop's. Secrets are masked in
+events, denials and the values of cells.
 """
 
 from __future__ import annotations
@@ -63,7 +62,7 @@ def mask_cell(result: Result, redactor: Redactor) -> Result:
 
 
 def logger() -> logging.Logger | None:
-    """Ours, if it is listened to. A program that never imported `logging` doesn't pay for it."""
+    """The "ringfence" logger, if it is enabled. This never imports `logging`, which is slow."""
     if module := sys.modules.get("logging"):
         found: logging.Logger = module.getLogger("ringfence")
         return found if found.isEnabledFor(module.INFO) else None
@@ -98,7 +97,7 @@ class Reporter:
         self._condition = Condition()
 
     @property
-    def is_heard(self) -> bool:
+    def has_listeners(self) -> bool:
         return bool(self._callback or self.recorder or logger())
 
     def require_log(self) -> None:
@@ -106,8 +105,8 @@ class Reporter:
             self.recorder.ready()
 
     def emit(self, kind: str, /, **data: Any) -> None:
-        """Hold the loop's lock."""
-        if not self.is_heard:
+        """Queue an event. Hold the loop's lock."""
+        if not self.has_listeners:
             return
         if self.recorder and len(self._waiting) == MAX_WAITING:
             return self._give_up(
@@ -119,7 +118,7 @@ class Reporter:
             loop.in_background(self._deliver)
 
     def emit_denial(self, denial: Denial, **more: object) -> None:
-        """Hold the loop's lock."""
+        """Queue a `denial` event. Hold the loop's lock."""
         self.emit("denial", **denial.to_dict(), allow=denial.allow, **more)
 
     def masked(self, denial: Denial) -> Denial:
@@ -169,7 +168,7 @@ class Reporter:
         if log := logger():
             from ringfence.audit import records
 
-            # Logs travel, so they get what an audit record would: masked, and capped.
+            # Logs get shipped elsewhere, so they are masked and capped as an audit record is.
             log.info(
                 "%s {%s}",
                 event.kind,

@@ -1,10 +1,6 @@
-"""One run: its limits, its output, and why it ended.
+"""One run, as the caller's process tracks it: its output, its limits, and why it ended.
 
-The methods that aren't coroutines are called with the loop's lock held.
-
-The sentence that goes with each reason for a run's end.
-
-A run's output: kept within the limit that its two streams share, queued, and decoded.
+Call the methods that aren't coroutines with the loop's lock held.
 """
 
 from __future__ import annotations
@@ -17,13 +13,13 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING
 
-from ringfence.backends.base import Sample
+from ringfence.backends.box import Sample
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.platform import portable
 from ringfence.policy import Policy, RunLimits, format_size, format_time
 from ringfence.result import Denial, Result, Usage
-from ringfence.sandbox.connection import Ending, Job
+from ringfence.sandbox.connection import Ending, GuestJob
 from ringfence.sandbox.monitor import WARNING_SHARE, Monitor
 from ringfence.sandbox.runtime import loop, waiting
 
@@ -31,51 +27,29 @@ if TYPE_CHECKING:
     from ringfence.plan.spec import ProgramJob
 
 
-def explain(
-    reason: str, exit_code: int | None, number: int | None, policy: Policy, limits: RunLimits
-) -> str:
-    match reason:
-        case "exited":
-            return f"The program exited with status {exit_code}."
-        case "signaled":
-            hint = ""
-            if number == signal.SIGSEGV and policy.stack:
-                hint = f"; if it recursed deeply, raise `stack` from {format_size(policy.stack)}"
-            return f"The program was ended by {portable.signal_name(number or 0)}{hint}."
-        case "timeout":
-            return _over(f"ran for more than {format_time(limits.timeout or 0)}", "timeout")
-        case "cpu":
-            return _over(f"used more than {format_time(limits.cpu_time or 0)} of CPU", "cpu_time")
-        case "memory" if policy.memory is None:
-            return "The host ran out of memory and killed the program; free some, or set `memory`."
-        case "memory":
-            return _over(f"needed more than {format_size(policy.memory or 0)} of memory", "memory")
-        case "processes":
-            return _over(f"needed more than {policy.processes} processes and threads", "processes")
-        case "disk":
-            return _over(f"needed more than {format_size(policy.disk or 0)} of disk space", "disk")
-        case "output":
-            return (
-                f"The program wrote more than {format_size(limits.output or 0)} of output; "
-                'raise `output`, or set overflow="truncate" to keep the start and the end.'
-            )
-        case "lifetime":
-            lifetime = format_time(policy.lifetime or 0)
-            return f"The sandbox reached its lifetime of {lifetime}; raise `lifetime` for longer."
-    return "The run was cancelled."
-
-
-def _over(what: str, field: str) -> str:
-    return f"The program {what}; raise `{field}` to allow more."
-
-
 MAX_BACKLOG = 16 << 20
-_CHUNK_COST = 100
+_CHUNK_COST = 100  # bytes that a queued chunk counts for, besides its data
 STREAMS = ("stdout", "stderr")
+KILL_TIME = 5.0  # seconds that the guest has to end a run, before the whole box is ended
+_NAMES = {wire.STDOUT: "stdout", wire.STDERR: "stderr"}
+_CORES = os.cpu_count() or 1
+_TAIL = 2048
+MAX_DENIALS = 100
+_FILE_TOO_LARGE = (portable.SIGXFSZ, 128 + portable.SIGXFSZ << 8)
+# Error messages that show which limit or denial a failed program met.
+_COMPLAINTS = {
+    "files": (b"Permission denied", b"EACCES", b"No such file", b"ENOENT"),
+    "git": (b"not uptodate", b"would be overwritten by"),
+    "processes": (b"temporarily unavailable", b"new thread", b"EAGAIN", b"fork", b"native thread"),
+    "disk": (b"No space left", b"ENOSPC", b"disk is full", b"too large", b"EFBIG", b"size limit"),
+}
 
 
 class Capture:
-    """With `keep_tail`, half of the limit goes to the start and half to the end."""
+    """The output for the result, within the limit that both streams share.
+
+    With `keep_tail`, half of the limit goes to the start and half to the end.
+    """
 
     def __init__(self, limit: int | None, keep_tail: bool) -> None:
         self.total = 0
@@ -107,13 +81,13 @@ class Capture:
         short, long = sorted(self._tails.values(), key=len)
         if len(short) + len(long) > self._tail_room:
             self.truncated = True
-            # A flood on one stream mustn't push out the other's last words.
+            # A flood on one stream mustn't push out the end of the other.
             del short[: max(0, len(short) - self._tail_room // 2)]
             del long[: max(0, len(long) + len(short) - self._tail_room)]
 
 
 class Backlog:
-    """Output that waits to be read. If the program isn't held up for it, the oldest is dropped."""
+    """Output that waits to be read. Unless the program is paced by it, the oldest is dropped."""
 
     _JOINED = 1 << 16
 
@@ -126,7 +100,7 @@ class Backlog:
 
     def add(self, stream: str, data: bytes, *, keep_all: bool) -> None:
         chunks = self._chunks
-        # Past the limit, the order between the streams gives way, or each byte could be a chunk.
+        # Past the limit, the streams' order is given up, or each byte could be a chunk.
         at = -2 if self.size > MAX_BACKLOG and len(chunks) > 1 and chunks[-1][0] != stream else -1
         # Every chunk has a cost of its own, or a byte at a time would slip under the limit.
         if chunks and chunks[at][0] == stream and len(chunks[at][1]) + len(data) < self._JOINED:
@@ -160,29 +134,17 @@ class TextStreams:
         return [(name, decoder.decode(b"", True)) for name, decoder in self._decoders.items()]
 
 
-KILL_TIME = 5.0  # seconds that the guest has to end a run, before the whole box is ended
-_NAMES = {wire.STDOUT: "stdout", wire.STDERR: "stderr"}
-_CORES = os.cpu_count() or 1
-_TAIL = 2048
-MAX_DENIALS = 100
-_FILE_TOO_LARGE = (portable.SIGXFSZ, 128 + portable.SIGXFSZ << 8)
-_COMPLAINTS = {
-    "files": (b"Permission denied", b"EACCES", b"No such file", b"ENOENT"),
-    "git": (b"not uptodate", b"would be overwritten by"),
-    "processes": (b"temporarily unavailable", b"new thread", b"EAGAIN", b"fork", b"native thread"),
-    "disk": (b"No space left", b"ENOSPC", b"disk is full", b"too large", b"EFBIG", b"size limit"),
-}
-
-
 class Run:
-    job: Job
+    """Listens to one guest job, holds it to its limits, and makes its `Result`."""
+
+    job: GuestJob
 
     def __init__(self, monitor: Monitor, limits: RunLimits, *, streamed: bool = False) -> None:
         self.limits = limits
         self.streamed = streamed
-        """The output is also queued for `next_chunk`."""
+        """Whether the output is also queued for `next_chunk`."""
         self.paced = streamed
-        """The program waits for whoever reads that queue."""
+        """Whether the program is made to wait for the reader of that queue."""
         self.in_background = self.done = self.settled = False
         self.alone = True
         self.on_terminal = False
@@ -198,7 +160,7 @@ class Run:
         self._suspected = ""
         self._ending: Ending | None = None
         self._problem = ""
-        self._last_words = b""
+        self._stderr_tail = b""
         self._owed = 0
         self._peak_memory = self._peak_tasks = 0
         self._disk_was_full = False
@@ -231,7 +193,7 @@ class Run:
         self.job.send(wire.KILL)
 
     def blame(self, reason: str) -> None:
-        """A limit of the whole sandbox was hit. If others run too, it may be their doing."""
+        """Stop the run for a sandbox-wide limit, or only suspect it if other runs share the box."""
         if self.alone:
             self.stop(reason)
         else:
@@ -242,7 +204,7 @@ class Run:
             self.denials[denial] = None
 
     def complains_of(self, limit: str) -> bool:
-        return any(words in self._last_words for words in _COMPLAINTS[limit])
+        return any(words in self._stderr_tail for words in _COMPLAINTS[limit])
 
     def observe(self, sample: Sample) -> None:
         if sample.memory_kills > self._last.memory_kills:
@@ -252,7 +214,7 @@ class Run:
         self._peak_tasks = max(self._peak_tasks, sample.tasks)
         self._disk_was_full |= sample.disk_full
 
-    def next_look(self) -> float:
+    def next_poll(self) -> float:
         """When a limit of this run could next be reached."""
         if self.done or self._stopped_at < math.inf:
             return math.inf if self.done else self._stopped_at + KILL_TIME
@@ -303,7 +265,7 @@ class Run:
         self._give_credit()
 
     def _give_credit(self) -> None:
-        """The guest gets credit for all that has come, but for what a reader has yet to take."""
+        """Give the guest credit for the output received, less what a pacing reader hasn't taken."""
         due = max(0, self._owed - self.backlog.size * self.paced)
         self._owed -= due
         self.job.consumed(due)
@@ -311,7 +273,7 @@ class Run:
     def _record(self, kind: int, data: bytes) -> None:
         stream, capture = _NAMES[kind], self.capture
         if kind == wire.STDERR or self.on_terminal:
-            self._last_words = (self._last_words + data[-_TAIL:])[-_TAIL:]
+            self._stderr_tail = (self._stderr_tail + data[-_TAIL:])[-_TAIL:]
         passed = capture.add(stream, data)
         if self.limits.output is None:
             passed = data
@@ -335,7 +297,7 @@ class Run:
         monitor = self._monitor
         try:
             monitor.throttle.charge(monitor.refresh(), ending.written if ending else 0)
-        except SandboxError as error:  # A limit may have ended it unseen.
+        except SandboxError as error:  # A limit may have ended the run, unmeasured.
             self._ending, self._problem = None, problem or str(error)
         finally:
             status = ending.status if ending else 0
@@ -388,19 +350,19 @@ class Run:
             await self._pay_for_writes()
         if self._ending is None and not self.reason:
             raise SandboxError(self._problem)
-        if self._last_words and monitor.policy.workspace:
+        if self._stderr_tail and monitor.policy.workspace:
             await self._explain_hidden_files()
         return self._conclude(self._ending or Ending(portable.SIGKILL, 0.0, -1.0, 0, 0, 0))
 
     async def _explain_hidden_files(self) -> None:
-        """Where nothing watches a program's calls, its complaint shows what it was refused."""
+        """Find denials in the program's error messages, where nothing watches its system calls."""
         is_told = any(denial.kind in ("read", "write") for denial in self.denials)
         is_refused, is_git = self.complains_of("files") and not is_told, self.complains_of("git")
         if not (is_refused or is_git):
             return
         from ringfence.backends.explanation import names_refused, of_credentials, of_git
 
-        monitor, words, denials = self._monitor, self._last_words, []
+        monitor, words, denials = self._monitor, self._stderr_tail, []
         if is_refused and (names := names_refused(words)):
             denials += await waiting.offload(lambda: of_credentials(names, monitor.policy))
         if is_git:
@@ -411,7 +373,7 @@ class Run:
                 self.deny(denial)
 
     async def _pay_for_writes(self) -> None:
-        """A burst that ended between two looks is held to `disk_rate` all the same."""
+        """Delay the result, so that a burst between two samples is held to `disk_rate` too."""
         debt = self._monitor.throttle.disk_debt
         left = self._started_at + (self.limits.timeout or math.inf) - time.monotonic()
         await waiting.sleep(min(debt, max(0.0, left)))
@@ -467,7 +429,7 @@ class Run:
         if policy.disk is not None:
             full = last.disk_full or last.disk >= 0.99 * policy.disk
             grew = last.disk > first.disk or (self._disk_was_full and not first.disk_full)
-            # A program may delete what it wrote before it fails, quicker than we can look.
+            # A program may delete what it wrote before it fails, all between two samples.
             held = last.peak_charge or ending.written_anywhere
             held_enough = self._disk_was_full or held >= 0.9 * (policy.disk - first.disk)
             if (full and grew) or ((full or held_enough) and self.complains_of("disk")):
@@ -482,3 +444,42 @@ class Run:
         enough = first.tasks + ending.tasks_started >= policy.processes
         crowded = policy.processes > 3 and max(self._peak_tasks, last.tasks + 1) >= policy.processes
         return "processes" if enough and (crowded or self.complains_of("processes")) else ""
+
+
+def explain(
+    reason: str, exit_code: int | None, number: int | None, policy: Policy, limits: RunLimits
+) -> str:
+    """The result's `message`, for each reason for a run's end."""
+    match reason:
+        case "exited":
+            return f"The program exited with status {exit_code}."
+        case "signaled":
+            hint = ""
+            if number == signal.SIGSEGV and policy.stack:
+                hint = f"; if it recursed deeply, raise `stack` from {format_size(policy.stack)}"
+            return f"The program was ended by {portable.signal_name(number or 0)}{hint}."
+        case "timeout":
+            return _over(f"ran for more than {format_time(limits.timeout or 0)}", "timeout")
+        case "cpu":
+            return _over(f"used more than {format_time(limits.cpu_time or 0)} of CPU", "cpu_time")
+        case "memory" if policy.memory is None:
+            return "The host ran out of memory and killed the program; free some, or set `memory`."
+        case "memory":
+            return _over(f"needed more than {format_size(policy.memory or 0)} of memory", "memory")
+        case "processes":
+            return _over(f"needed more than {policy.processes} processes and threads", "processes")
+        case "disk":
+            return _over(f"needed more than {format_size(policy.disk or 0)} of disk space", "disk")
+        case "output":
+            return (
+                f"The program wrote more than {format_size(limits.output or 0)} of output; "
+                'raise `output`, or set overflow="truncate" to keep the start and the end.'
+            )
+        case "lifetime":
+            lifetime = format_time(policy.lifetime or 0)
+            return f"The sandbox reached its lifetime of {lifetime}; raise `lifetime` for longer."
+    return "The run was cancelled."
+
+
+def _over(what: str, field: str) -> str:
+    return f"The program {what}; raise `{field}` to allow more."

@@ -1,4 +1,4 @@
-"""A sandbox that lasts. `blocking.Sandbox` is made from this class."""
+"""`AsyncSandbox`: a sandbox that takes many calls. sync.py makes `Sandbox` from it."""
 
 from __future__ import annotations
 
@@ -290,7 +290,7 @@ class AsyncSandbox:
                 root = self._session.connection.blueprint.cwd
                 reporter.emit("commit", workspace=root, count=len(applied), changes=changes)
             await reporter.flush()
-            self._drop_start_state()  # What a rollback goes back to is now the folder itself.
+            self._drop_start_state()  # From here on, a rollback goes back to the folder itself.
         if left_out:
             await self._report_left_out(left_out)
         return applied
@@ -309,7 +309,7 @@ class AsyncSandbox:
             warnings.warn(f"the commit left out {shown}{more_text}", stacklevel=1)
 
     async def _keep_last(self) -> tuple[PendingSet | None, dict[str, str]]:
-        """Keep the changes as a pending set, and say why any was left out. It may close."""
+        """Keep the changes as a pending set, and say why any was left out. May close the box."""
         return await self._review.keep_last(self.close)
 
     async def rollback(self) -> None:
@@ -360,7 +360,7 @@ class AsyncSandbox:
         root, connection = self._review.root, self._session.connection
         is_akin = review.is_overlay(self.policy) and branch._review.root == root
         if is_akin:
-            # Its changes are as old as ours, and so is what they could overwrite.
+            # The fork's changes are as old as these, so its conflicts have the same baseline.
             branch._review.adopt(await self._review.baseline())
         folder, with_git = connection.blueprint.git_folder, None
         if is_akin and folder and folder == branch._session.connection.blueprint.git_folder:

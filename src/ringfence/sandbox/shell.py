@@ -1,4 +1,4 @@
-"""The persistent shell: an interactive bash that reads our requests, and not its terminal."""
+"""The persistent shell: an interactive bash that reads requests from the side channel."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _SIZE = (50, 200)
 _PLAIN = {"TERM": "dumb", "PAGER": "cat", "GIT_PAGER": "cat", "MANPAGER": "cat"}
-# Out of the way of the numbers that scripts pick, and of those that bash hands out.
+# Descriptors clear of the numbers that scripts pick, and of those that bash hands out.
 _TERMINAL, _ANSWERS = 14, 15
 _START = f"PS1= exec bash --noprofile --norc --noediting -i +H <&{SIDE_IN} {SIDE_IN}<&-"
 # Outside a request, prompts and notices go nowhere. A pager whose output is a pipe doesn't wait.
@@ -39,7 +39,7 @@ _REQUEST = (
 _EVAL, _SOURCE = b"eval -- ", b". /dev/fd/16 16<<<"
 _MAY_EDIT = re.compile(r"""o\s+["']?(?:vi|emacs)\b""")
 # `eval` overwrites `$_`, so it is saved from within, unless the line could take that for its own.
-_LAST_WORDS = rb'\n{ __ringfence_end=("$?" "$_"); } 2>/dev/null'
+_SAVE_STATUS = rb'\n{ __ringfence_end=("$?" "$_"); } 2>/dev/null'
 _MAY_GO_ON = re.compile(r"<<|(?:[\\|]|&&|\(\))\s*\Z")
 _MAY_SET_E = re.compile(r"\bset\s+(?:-\w+\s+)*-\w*e|errexit")
 _NEEDS_ESCAPE = re.compile(rb"[^ !#-&(-\[\]-~]")
@@ -52,7 +52,7 @@ class Shell(ReplProcess):
 
     def spec(self) -> ProgramJob:
         spec = job_specs.for_command(["bash", "-c", _START])
-        self.session.job_specs.complete(spec, *self.place)
+        self.session.job_specs.complete(spec, *self.options)
         spec["env"] |= _PLAIN
         spec["terminal"] = _SIZE
         return spec
@@ -75,8 +75,8 @@ class Shell(ReplProcess):
             lambda found: b"\\%03o" % found[0][0], job_specs.encode("line", line)
         )
         how = _SOURCE if _MAY_EDIT.search(line) else _EVAL
-        last_words = b"" if _MAY_GO_ON.search(line) else _LAST_WORDS
-        async with self._turns:
+        save_status = b"" if _MAY_GO_ON.search(line) else _SAVE_STATUS
+        async with self._request_lock:
             # Two lines, since an interrupt makes bash drop the rest of the one that it is on.
             status = self._last_status if self.job else 0
             # If its command dies of SIGINT too, bash acts on `set -e` before its own interrupt.
@@ -84,7 +84,7 @@ class Shell(ReplProcess):
             self.command_signal = signal.SIGTERM if strict else signal.SIGINT
             can_end = self.session.connection.blueprint.ends_terminal_input
             source = b"&%d" % _TERMINAL if can_end else b"/dev/null"
-            request = _REQUEST % (status, how, quoted, last_words, source)
+            request = _REQUEST % (status, how, quoted, save_status, source)
             # Random, since a line can write to the descriptors that bash has put aside.
             number = int.from_bytes(os.urandom(7))
             result, _ = await self.ask(number, request + _report(number), limits, on_output)

@@ -1,4 +1,4 @@
-"""The synchronous API. Each call is its asynchronous twin, run to its end on the calling thread."""
+"""The synchronous API. Each call runs the asynchronous one to its end on the calling thread."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ run_code = one_shot.run_code_blocking
 class Process:
     __doc__ = AsyncProcess.__doc__
 
-    def __init__(self, twin: AsyncProcess) -> None:
-        self._twin = twin
+    def __init__(self, wrapped: AsyncProcess) -> None:
+        self._twin = wrapped
 
     write = method(AsyncProcess.write)
     close_stdin = method(AsyncProcess.close_stdin)
@@ -62,7 +62,7 @@ class Sandbox:
         )
         try:
             block(self._twin.__aenter__())
-        except KeyboardInterrupt:  # It may come when the sandbox is open already.
+        except KeyboardInterrupt:  # Ctrl-C may come when the sandbox is open already.
             self.close()
             raise
 
@@ -96,14 +96,14 @@ class Sandbox:
     commit = method(AsyncSandbox.commit)
     rollback = method(AsyncSandbox.rollback)
     snapshot = method(AsyncSandbox.snapshot)
-    fork = converted(AsyncSandbox.fork, lambda opened: _around(block(opened)))
+    fork = converted(AsyncSandbox.fork, lambda opened: _wrap(block(opened)))
     expose = method(AsyncSandbox.expose)
     elevate = converted(AsyncSandbox.elevate, enter)
     usage = method(AsyncSandbox.usage)
     close = method(AsyncSandbox.close)
 
 
-def _around(twin: AsyncSandbox) -> Sandbox:
+def _wrap(wrapped: AsyncSandbox) -> Sandbox:
     sandbox = object.__new__(Sandbox)
-    sandbox._twin = twin
+    sandbox._twin = wrapped
     return sandbox

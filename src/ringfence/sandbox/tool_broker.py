@@ -1,4 +1,7 @@
-"""Takes a sandbox's tool calls to the gate. Only JSON crosses, and the token stays out here."""
+"""Takes a sandbox's tool calls from its socket to the gate, in the caller's process.
+
+Only JSON crosses the socket, and the grant's token never enters the sandbox.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +21,9 @@ if TYPE_CHECKING:
     from ringfence.sandbox.session import Session
 
 MAX_CALLS = 16  # at once; more wait in the kernel's queue
-_STALL_TIME = 10.0  # seconds that a caller may keep us waiting to read or write
+_STALL_TIME = 10.0  # seconds that a client in the sandbox may stall a read or a write
 
-# Not the loop's helpers: a tool may block for as long as it likes.
+# A pool of its own, since a tool may block for any time.
 _callers = ThreadPool("ringfence-tool", most=4096)
 
 

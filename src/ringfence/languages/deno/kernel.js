@@ -24,7 +24,7 @@ const session = new Session();
 session.connect();
 const post = promisify(session.post.bind(session));
 const sourceMaps = new Map();
-let turn = { displays: [], room: 0, most: 0, timers: new Set(), interrupt() {} };
+let current = { displays: [], room: 0, most: 0, timers: new Set(), interrupt() {} };
 let handed;
 
 const kernel = (globalThis.__ringfence = {
@@ -138,7 +138,7 @@ function withoutTypes(code, name) {
   }
 }
 
-// Running it
+// Running the script
 
 class Interrupted extends Error {
   name = "Interrupted";
@@ -239,11 +239,11 @@ async function evaluate({ code, typed, number, seconds }) {
   throw value;
 }
 
-// Telling what came of it
+// Reporting the cell's result
 
 function cut(text) {
-  turn.cut ||= text.length > turn.most;
-  return text.slice(0, turn.most);
+  current.cut ||= text.length > current.most;
+  return text.slice(0, current.most);
 }
 
 function describe(raised) {
@@ -279,9 +279,9 @@ function show(bundle) {
   }
   const text = JSON.stringify(shown);
   const size = Buffer.byteLength(text);
-  if (size > turn.room) return void (turn.dropped = true);
-  turn.room -= size;
-  turn.displays.push(JSON.parse(text));
+  if (size > current.room) return void (current.dropped = true);
+  current.room -= size;
+  current.displays.push(JSON.parse(text));
 }
 
 const isRich = (value) => typeof value?.[DISPLAY] === "function";
@@ -314,9 +314,9 @@ function setVariables(pairs) {
 async function answer(request) {
   told.clear();
   const { most, room } = request;
-  turn = { displays: [], room, most, timers: new Set(), cut: false, dropped: false };
+  current = { displays: [], room, most, timers: new Set(), cut: false, dropped: false };
   const { promise: interrupted, reject } = Promise.withResolvers();
-  turn.interrupt = () => reject(new Interrupted());
+  current.interrupt = () => reject(new Interrupted());
   let text = null;
   let error = null;
   const before = Object.keys(request.env).map((name) => [name, Deno.env.get(name)]);
@@ -327,14 +327,14 @@ async function answer(request) {
     if (isRich(value)) await Promise.race([display(value), interrupted]);
     else if (value !== undefined) text = cut(Deno.inspect(value));
   } catch (raised) {
-    if (raised instanceof Interrupted) turn.timers.forEach((timer) => clearTimeout(timer));
+    if (raised instanceof Interrupted) current.timers.forEach((timer) => clearTimeout(timer));
     error = describe(raised);
   }
-  turn.interrupt = () => {};
+  current.interrupt = () => {};
   setVariables(before);
-  if (turn.exiting) return;
+  if (current.exiting) return;
   await post("Runtime.releaseObjectGroup", { objectGroup: "cell" });
-  const { displays, cut: isCut, dropped } = turn;
+  const { displays, cut: isCut, dropped } = current;
   const body = JSON.stringify({ value: text, error, displays, cut: isCut, dropped });
   send(`${request.number} ${error ? 1 : 0} ${body}`);
 }
@@ -344,7 +344,7 @@ for (const name of ["setTimeout", "setInterval"]) {
   globalThis[name] = new Proxy(globalThis[name], {
     apply(schedule, self, [action, ...rest]) {
       if (typeof action !== "function") return schedule(action, ...rest);
-      const { timers } = turn;
+      const { timers } = current;
       const timer = schedule(function (...given) {
         if (name === "setTimeout") timers.delete(timer);
         return action.apply(this, given);
@@ -368,7 +368,7 @@ Error.prepareStackTrace = (error, frames) => {
 // Deno crashes if it exits while the inspector is starting a cell.
 const { exit } = Deno;
 Deno.exit = (status) => {
-  turn.exiting = true;
+  current.exiting = true;
   setTimeout(exit, 0, status);
   throw new Interrupted();
 };
@@ -377,10 +377,10 @@ Deno.exit = (status) => {
 for (const kind of ["error", "unhandledrejection"]) {
   addEventListener(kind, (event) => {
     event.preventDefault();
-    if (!turn.exiting) console.error("Uncaught", event.error ?? event.reason);
+    if (!current.exiting) console.error("Uncaught", event.error ?? event.reason);
   });
 }
-Deno.addSignalListener("SIGINT", () => turn.interrupt());
+Deno.addSignalListener("SIGINT", () => current.interrupt());
 
 const read = promisify(fs.read);
 for (let parts = [], buffer = Buffer.alloc(1 << 16); ; ) {

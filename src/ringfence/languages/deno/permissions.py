@@ -1,6 +1,6 @@
 """Turns a policy into Deno's permissions. Nothing here looks at the host.
 
-Where Deno has no way to say what a rule says, it allows more, and the outer wall holds the rule.
+Where Deno can't express a rule, it allows more, and the back end's isolation enforces the rule.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from ringfence.policy.hosts import Rule, is_localhost, parse_rule
 Scope: TypeAlias = bool | list[str]  # everything, nothing, or these
 Permissions: TypeAlias = dict[str, dict[str, Scope]]  # a permission set, as in deno.json
 
-# Servers that the code itself starts. What is the host's there, the outer wall keeps out.
+# For servers that the code itself starts. The back end keeps the host's loopback out of reach.
 LOOPBACK = ("localhost", "127.0.0.1", "0.0.0.0", "[::1]", "[::]")
 
 
@@ -43,7 +43,7 @@ def derive(policy: Policy, paths: Paths, *, asks: bool = False) -> Permissions:
         "net": _scopes(hosts is True or [*LOOPBACK, *(hosts or ())], denied),
         # With nothing allowed, Deno would fall back on its own list of sites.
         "import": _scopes(hosts, denied) if hosts else {"deny": True},
-        # Another program is outside Deno's wall, so each has to be named.
+        # Deno's permissions don't hold for a program that it starts, so each has to be named.
         "run": _scopes(_programs(policy.allow_commands or ()), ()),
         # Both are the sandbox's own: it has no variables but those that the policy gives it.
         "env": {"allow": True},
@@ -91,7 +91,7 @@ def _allowed(rules: list[Rule]) -> Scope:
 
 
 def _denied(rules: list[Rule]) -> Iterator[str]:
-    """Only those that mean to Deno just what they mean to the proxy."""
+    """The deny rules that mean to Deno exactly what they mean to the proxy."""
     whole = {(rule.host, rule.port) for rule in rules if not rule.is_for_requests}
     for rule in rules:
         host = rule.host

@@ -1,4 +1,4 @@
-"""Turns the words of Deno's refusals into denials. They come from inside, and so are hostile."""
+"""Turns Deno's permission errors into denials. The messages come from inside, and are hostile."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ def from_note(note: bytes, policy: Policy, paths: Paths) -> Denial | None:
     return _explain(_plain(message), _plain(folder), policy, paths)
 
 
-def from_last_words(stderr: bytes, folder: str, policy: Policy, paths: Paths) -> Denial | None:
-    """For what ends the program where no note is written: in an import, or in a worker."""
+def from_stderr(stderr: bytes, folder: str, policy: Policy, paths: Paths) -> Denial | None:
+    """Find a refusal that ended the program with no note, as one in an import or a worker does."""
     found = _UNCAUGHT.search(stderr.decode(errors="replace"))
     return _explain(_plain(found[1]), folder, policy, paths) if found else None
 
@@ -69,10 +69,10 @@ def _for_path(kind: str, path: str, policy: Policy, paths: Paths) -> Denial:
     if policy.read_only:
         return Denial(kind, path, "turn read_only off, and add the path to write")
     # Only what exists can be opened, so for a new file that is its folder.
-    place = path if os.path.lexists(path) else posixpath.dirname(path)
-    if place == "/":
+    existing = path if os.path.lexists(path) else posixpath.dirname(path)
+    if existing == "/":
         return Denial(kind, path, "write in the workspace, or in a folder that is named in write")
-    return Denial.fixed_by(kind, path, kind, place)
+    return Denial.fixed_by(kind, path, kind, existing)
 
 
 def _for_host(target: str, policy: Policy) -> Denial | None:

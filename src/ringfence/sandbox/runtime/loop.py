@@ -1,8 +1,8 @@
-"""The one background thread that reads every sandbox's channel and keeps every deadline.
+"""The background threads of the caller's process: one event loop, and pools for blocking work.
 
-All sandbox state is guarded by `lock`, which is held while a callback runs. Chores run without it.
-
-Threads for work that blocks. They start when needed, end when idle, and never delay an exit.
+The loop's thread reads every sandbox's channel and keeps every deadline. `lock` guards all
+sandbox state. It is held during the callbacks of `watch` and `later`, and not during those of
+`call_soon` or of a pool.
 """
 
 from __future__ import annotations
@@ -95,9 +95,9 @@ class ThreadPool:
 
 
 _LONGEST_SLEEP = 3600.0
-# Waking the thread costs a short run a tenth of its time. So for a while after each run it looks
-# by itself, often enough that setting the next run's timers needn't wake it.
-_DOZE, _DOZING_TIME = 0.01, 1.0
+# Waking the loop's thread costs a short run a tenth of its time. So for a while after each run the
+# thread polls, often enough that setting the next run's timers needn't wake it.
+_POLL_INTERVAL, _POLLING_TIME = 0.01, 1.0
 
 lock = threading.RLock()
 
@@ -118,12 +118,12 @@ class _Loop:
         self.timers: list[tuple[float, int, Timer]] = []
         self.ready: deque[Callback] = deque()
         self.serial = itertools.count()
-        self.wakes_at = 0.0  # when the thread will next look without being woken
-        self.dozes_until = 0.0
+        self.wakes_at = 0.0  # when the thread will next wake by itself
+        self.polls_until = 0.0
         self.compact_at = 1024
-        self.alarm, self.button = portable.socket_pair()
-        self.button.setblocking(False)
-        self.selector.register(self.alarm, selectors.EVENT_READ, self._silence)
+        self.wake_reader, self.wake_writer = portable.socket_pair()
+        self.wake_writer.setblocking(False)
+        self.selector.register(self.wake_reader, selectors.EVENT_READ, self._drain_wakeups)
         self.thread = threading.Thread(target=self._run, name="ringfence", daemon=True)
         self.thread.start()
 
@@ -131,10 +131,10 @@ class _Loop:
         if when < self.wakes_at:
             self.wakes_at = 0.0
             with contextlib.suppress(BlockingIOError):
-                self.button.send(b"!")
+                self.wake_writer.send(b"!")
 
-    def _silence(self, events: int) -> None:
-        self.alarm.recv(4096)
+    def _drain_wakeups(self, events: int) -> None:
+        self.wake_reader.recv(4096)
 
     def _run(self) -> None:
         selector, timers = self.selector, self.timers
@@ -143,7 +143,7 @@ class _Loop:
                 while timers and timers[0][2].callback is None:
                     heapq.heappop(timers)
                 now = time.monotonic()
-                wait = _DOZE if now < self.dozes_until else _LONGEST_SLEEP
+                wait = _POLL_INTERVAL if now < self.polls_until else _LONGEST_SLEEP
                 wait = min(timers[0][0] - now, wait) if timers else wait
                 wait = 0.0 if self.ready else max(0.0, wait)
                 self.wakes_at = now + wait
@@ -188,13 +188,13 @@ def unwatch(fd: int) -> None:
 
 
 def later(seconds: float, callback: Callback, *, lax: bool = False) -> Timer:
-    """Hold the lock. A `lax` timer may be a few milliseconds late."""
+    """Call `callback` after `seconds`. Hold the lock. A `lax` timer may be up to 10 ms late."""
     loop, timer, when = _current(), Timer(callback), time.monotonic() + seconds
     if len(loop.timers) > loop.compact_at:
         loop.timers[:] = sorted(entry for entry in loop.timers if entry[2].callback)
         loop.compact_at = 1024 + 2 * len(loop.timers)
     heapq.heappush(loop.timers, (when, next(loop.serial), timer))
-    loop.wake_by(when + _DOZE * lax)
+    loop.wake_by(when + _POLL_INTERVAL * lax)
     return timer
 
 
@@ -206,8 +206,8 @@ def can_block() -> bool:
 
 
 def doze() -> None:
-    """Another run may come soon."""
-    _current().dozes_until = time.monotonic() + _DOZING_TIME
+    """Poll for a while in place of sleeping, since another run may come soon."""
+    _current().polls_until = time.monotonic() + _POLLING_TIME
 
 
 def call_soon(callback: Callback) -> None:
@@ -229,10 +229,10 @@ def _forget_in_child() -> None:
     global _loop
     lock._at_fork_reinit()  # type: ignore[attr-defined]
     if _loop:
-        # Closing our copy leaves the parent's registrations alone; unregistering would not.
+        # Closing the child's copy leaves the parent's registrations; unregistering would not.
         _loop.selector.close()
-        _loop.alarm.close()
-        _loop.button.close()
+        _loop.wake_reader.close()
+        _loop.wake_writer.close()
     _loop = None
 
 

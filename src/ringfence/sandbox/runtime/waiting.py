@@ -1,17 +1,12 @@
-"""Waiting, written once for threads, for asyncio and for our own loop.
+"""Lets one coroutine serve a blocking caller, asyncio, and the background loop.
 
-Every operation is a coroutine. Under `block` it never suspends: where it has to wait, it puts
-its thread to sleep. Under asyncio or `start` it suspends instead, and takes no thread.
+Every operation is a coroutine. Under `block` it never suspends: where it has to wait, its thread
+sleeps. Under asyncio or `start` it suspends, and takes no thread. The wrappers at the end of
+this file make the synchronous API from the asynchronous one.
 
-Ctrl-C in a synchronous call, kept until the call next waits.
-
-Python raises KeyboardInterrupt between any two steps, such as making a box and noting it down.
-Every operation can be cancelled where it waits, so that is where it is raised instead. A program
-that handles SIGINT itself is left alone.
-
-Makes the synchronous API from the asynchronous one, so that there is only one to keep.
-
-A synchronous object holds its asynchronous twin in `_twin`.
+`block` also defers Ctrl-C until the operation next waits. Python raises KeyboardInterrupt
+between any two steps, such as making a box and recording it, but an operation can clean up only
+where it waits. A program that handles SIGINT itself is left alone.
 """
 
 from __future__ import annotations
@@ -38,37 +33,44 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 from ringfence.platform import portable
 from ringfence.sandbox.runtime import loop
 
-GRACE = 1.0  # seconds that it is kept at most, in a callback or other work that doesn't wait
+P = ParamSpec("P")
+T = TypeVar("T")
+U = TypeVar("U")
+
+GRACE = 1.0  # most seconds that Ctrl-C is deferred, in a callback or other work that never waits
 _MOMENT = 0.001
 
 
-class _State(threading.local):
-    """Only the main thread's is ever set."""
+# Deferring Ctrl-C
 
-    keeping = struck = False
+
+class _InterruptState(threading.local):
+    """Whether Ctrl-C is being deferred. Only the main thread's is ever set."""
+
+    deferring = pressed = False
     due: list[bool] | None = None  # Whoever empties it raises, so that only one does.
 
 
-_state = _State()
-_at_rest: Callable[[int, FrameType | None], object] = _signal.default_int_handler
+_state = _InterruptState()
+_usual_handler: Callable[[int, FrameType | None], object] = _signal.default_int_handler
 
 
 def spare_imports() -> None:
-    """For our own command, which also imports between calls: keep Ctrl-C out of importlib."""
-    global _at_rest
-    if _signal.getsignal(_signal.SIGINT) is _at_rest:
-        _at_rest = _interrupt
+    """Keep Ctrl-C out of importlib, for the command line, which also imports between calls."""
+    global _usual_handler
+    if _signal.getsignal(_signal.SIGINT) is _usual_handler:
+        _usual_handler = _interrupt
         _signal.signal(_signal.SIGINT, _interrupt)
 
 
-def keep() -> bool:
-    """Begin, if it applies here. If it returns true, call `_stop_keeping`."""
-    # Ours is still there if a second press cut `_stop_keeping` short.
-    if _signal.getsignal(_signal.SIGINT) not in (_at_rest, _on_interrupt):
+def _defer_interrupts() -> bool:
+    """Start deferring Ctrl-C, if this thread can. After True, call `_stop_deferring`."""
+    # `_on_interrupt` is still installed if a second press cut `_stop_deferring` short.
+    if _signal.getsignal(_signal.SIGINT) not in (_usual_handler, _on_interrupt):
         return False
     if portable.WINDOWS or threading.current_thread() is not threading.main_thread():
         return False
-    _state.struck, _state.keeping = False, True
+    _state.pressed, _state.deferring = False, True
     try:
         _signal.signal(_signal.SIGINT, _on_interrupt)
     except ValueError:  # This isn't the main interpreter.
@@ -76,43 +78,43 @@ def keep() -> bool:
     return True
 
 
-def _stop_keeping() -> None:
+def _stop_deferring() -> None:
     if _signal.getsignal(_signal.SIGINT) is _on_interrupt:  # A callback may have set its own.
-        _signal.signal(_signal.SIGINT, _at_rest)
-    _state.keeping = False
+        _signal.signal(_signal.SIGINT, _usual_handler)
+    _state.deferring = False
     _raise_if_due()
 
 
-def wait(latch: _thread.LockType) -> None:
-    """Acquire it, and be open to Ctrl-C meanwhile."""
-    keeping = _state.keeping
+def _wait_interruptibly(latch: _thread.LockType) -> None:
+    """Acquire `latch`. Ctrl-C is raised during this wait, and not deferred."""
+    deferring = _state.deferring
     try:
-        _state.keeping = False
+        _state.deferring = False
         _raise_if_due()
         while not latch.acquire(True, portable.LONGEST_WAIT):
             pass
     finally:
-        _state.keeping = keeping
+        _state.deferring = deferring
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
-    # Raised in there, it can be swallowed with the import lock held, which hangs other threads.
+    # In importlib, it can be swallowed with the import lock held, which hangs other threads.
     if not (frame and frame.f_code.co_filename.startswith("<frozen importlib.")):
         raise KeyboardInterrupt
-    _thread.start_new_thread(_insist, ([True], _thread.get_ident(), _MOMENT))
+    _thread.start_new_thread(_resend_later, ([True], _thread.get_ident(), _MOMENT))
 
 
 def _on_interrupt(number: int, frame: FrameType | None) -> None:
-    is_first, _state.struck = not _state.struck, True
-    if not (_state.keeping and is_first):
+    is_first, _state.pressed = not _state.pressed, True
+    if not (_state.deferring and is_first):
         _take(_state.due)
         return _interrupt(number, frame)
     _state.due = [True]
     # Unlike `threading`, this takes no lock that the interrupted code may hold.
-    _thread.start_new_thread(_insist, (_state.due, _thread.get_ident(), GRACE))
+    _thread.start_new_thread(_resend_later, (_state.due, _thread.get_ident(), GRACE))
 
 
-def _insist(due: list[bool], thread: int, delay: float) -> None:
+def _resend_later(due: list[bool], thread: int, delay: float) -> None:
     time.sleep(delay)
     if _take(due):
         _signal.pthread_kill(thread, _signal.SIGINT)
@@ -130,7 +132,7 @@ def _take(due: list[bool] | None) -> bool:
         return False
 
 
-T = TypeVar("T")
+# Driving coroutines
 
 
 class _Driver(threading.local):
@@ -147,7 +149,7 @@ class Cancelled(BaseException):
 
 def block(operation: Awaitable[T]) -> T:
     """Run an operation to its end on this thread."""
-    keeps = not is_blocking() and keep()
+    defers = not is_blocking() and _defer_interrupts()
     outer, _driver.current = _driver.current, _BLOCKING
     try:
         next(operation.__await__())
@@ -156,8 +158,8 @@ def block(operation: Awaitable[T]) -> T:
         return result
     finally:
         _driver.current = outer
-        if keeps:
-            _stop_keeping()
+        if defers:
+            _stop_deferring()
     raise RuntimeError("an operation suspended; an async callback needs ringfence.aio")
 
 
@@ -166,17 +168,17 @@ def is_blocking() -> bool:
 
 
 class Condition:
-    """Wakes those who wait for some state to change. Ring it with the loop's lock held."""
+    """Wakes the coroutines that wait for some state to change. Notify with the loop's lock held."""
 
-    __slots__ = ("_sleepers",)
+    __slots__ = ("_waiters",)
 
     def __init__(self) -> None:
-        self._sleepers: list[Callable[[], object]] = []
+        self._waiters: list[Callable[[], object]] = []
 
     def notify_all(self) -> None:
-        if self._sleepers:
-            sleepers, self._sleepers = self._sleepers, []
-            for wake in sleepers:
+        if self._waiters:
+            waiters, self._waiters = self._waiters, []
+            for wake in waiters:
                 wake()
 
     def until(self, predicate: Callable[[], object]) -> Awaitable[None]:
@@ -190,14 +192,14 @@ async def _until(conditions: list[Condition], predicate: Callable[[], object]) -
                 return
             waiter = _Waiter()
             for condition in conditions:
-                condition._sleepers.append(waiter.wake)
+                condition._waiters.append(waiter.wake)
         try:
             await waiter
         finally:
             with loop.lock:
                 for condition in conditions:
-                    if waiter.wake in condition._sleepers:
-                        condition._sleepers.remove(waiter.wake)
+                    if waiter.wake in condition._waiters:
+                        condition._waiters.remove(waiter.wake)
 
 
 class _Waiter:
@@ -223,7 +225,7 @@ class _Waiter:
         elif isinstance(self._driver, Task):
             loop.call_soon(self._driver._step)
         else:
-            with contextlib.suppress(RuntimeError):  # Its event loop has closed.
+            with contextlib.suppress(RuntimeError):  # The waiter's event loop has closed.
                 self._future.get_loop().call_soon_threadsafe(self._resolve)
 
     def _resolve(self) -> None:
@@ -232,7 +234,7 @@ class _Waiter:
 
     def __await__(self) -> Generator[Any, None, None]:
         if self._driver is _BLOCKING:
-            wait(self._latch)
+            _wait_interruptibly(self._latch)
         elif self._driver is None:
             yield from self._future
         else:
@@ -268,18 +270,18 @@ class Task(_Outcome[T]):
         super().__init__()
         self._coroutine = coroutine
         self._cancelling = False
-        self._nap: _Waiter | None = None
+        self._waiter: _Waiter | None = None
         loop.call_soon(self._step)
 
     def cancel(self) -> None:
         with loop.lock:
             self._cancelling = True
-            if self._nap:
-                self._nap.wake()
+            if self._waiter:
+                self._waiter.wake()
 
     def _step(self) -> None:
         with loop.lock:
-            cancelling, self._cancelling, self._nap = self._cancelling, False, None
+            cancelling, self._cancelling, self._waiter = self._cancelling, False, None
         _driver.current = self
         try:
             waiter = (
@@ -289,7 +291,7 @@ class Task(_Outcome[T]):
             self._settle(partial(_unwrap, end))
         else:
             with loop.lock:
-                self._nap = waiter
+                self._waiter = waiter
                 if self._cancelling:
                     waiter.wake()
         finally:
@@ -358,30 +360,31 @@ async def sleep(seconds: float) -> None:
         timer.cancel()
 
 
-P = ParamSpec("P")
-U = TypeVar("U")
+# Synchronous wrappers. A wrapper object holds the asynchronous one in `_twin`.
 
 
-def function(twin: Callable[P, Awaitable[T]]) -> Callable[P, T]:
-    @functools.wraps(twin)
+def function(asynchronous: Callable[P, Awaitable[T]]) -> Callable[P, T]:
+    @functools.wraps(asynchronous)
     def call(*args: P.args, **keywords: P.kwargs) -> T:
-        return block(twin(*args, **keywords))
+        return block(asynchronous(*args, **keywords))
 
     return call
 
 
 def converted(
-    twin: Callable[Concatenate[Any, P], U], convert: Callable[[U], T]
+    asynchronous: Callable[Concatenate[Any, P], U], convert: Callable[[U], T]
 ) -> Callable[Concatenate[Any, P], T]:
-    @functools.wraps(twin)
+    @functools.wraps(asynchronous)
     def call(self: Any, /, *args: P.args, **keywords: P.kwargs) -> T:
-        return convert(twin(self._twin, *args, **keywords))
+        return convert(asynchronous(self._twin, *args, **keywords))
 
     return call
 
 
-def method(twin: Callable[Concatenate[Any, P], Awaitable[T]]) -> Callable[Concatenate[Any, P], T]:
-    return converted(twin, block)
+def method(
+    asynchronous: Callable[Concatenate[Any, P], Awaitable[T]],
+) -> Callable[Concatenate[Any, P], T]:
+    return converted(asynchronous, block)
 
 
 def iterate(source: AsyncIterator[T]) -> Generator[T, None, None]:
@@ -396,7 +399,7 @@ def iterate(source: AsyncIterator[T]) -> Generator[T, None, None]:
 
 @contextlib.contextmanager
 def enter(manager: contextlib.AbstractAsyncContextManager[T]) -> Iterator[T]:
-    """For a manager that swallows no exception."""
+    """An async context manager as a blocking one. `manager` must swallow no exception."""
     value = block(manager.__aenter__())
     try:
         yield value
