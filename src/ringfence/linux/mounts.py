@@ -46,8 +46,7 @@ MountKind = Literal[
     "proc",
     "devpts",
     "anchor",
-    "support",  # TEMPORARY
-    "",  # TEMPORARY
+    "support",
 ]
 
 
@@ -69,7 +68,11 @@ class Mount(NamedTuple):
     workdir  a folder of that root as a mount of its own, called `source` in scratch space
     carry    what the template has there, in that root
     proc, devpts
-    anchor   a folder above other mounts, for tools that mount by path; `Builder` has none
+
+    Only back ends that hand their mounts to another program use these two:
+
+    anchor   a folder above other mounts, made a mount point so that it can't be renamed
+    support  a container's folder of small generated files
     """
 
     kind: MountKind

@@ -14,7 +14,6 @@ from ringfence.plan.access import Access, home_folder, trace
 from ringfence.plan.mount_tree import OUR_MODULES, OUR_PROGRAMS, TRUSTED, MountTree, identity
 from ringfence.plan.network_config import EXPLICIT_ADDRESS, NetworkConfig
 from ringfence.plan.system import Identity
-from ringfence.plan.system import Runtime as Runtime  # TEMPORARY
 from ringfence.policy import Policy
 from ringfence.policy.model import wanted_home
 
@@ -54,7 +53,7 @@ def plan(
     policy: Policy,
     access: Access,
     user: Identity,
-    runtime: Runtime,
+    runtime: system.Runtime,
     disk: str | None,
     network: NetworkConfig,
     tools: bool,

@@ -13,7 +13,6 @@ import marshal
 import os
 from typing import TYPE_CHECKING
 
-from ringfence.backends.isolated import Isolation
 from ringfence.guest.supervisor import table
 from ringfence.guest.supervisor.view import READ, RUN, WRITE, View
 from ringfence.linux import landlock, seccomp
@@ -62,13 +61,6 @@ class Supervision:
         if self._guard.shows_endpoints and not self._opens_all:
             return supervision.masked(access)
         return access._replace(protected=self._guard.read_only()) if self.guards else access
-
-    def added_to(self, isolation: Isolation) -> Isolation:
-        """`isolation`, which was planned from `mounted`, with the supervisor if it needs one."""
-        if not self.calls:
-            return isolation
-        layout, plan = self.supervised(isolation.layout)
-        return isolation._replace(layout=layout, seccomp=self.programs(), supervisor=plan)
 
     def supervised(self, layout: Layout) -> tuple[Layout, bytes]:
         """Adjust a layout that was planned from `mounted`, and add the marshalled plan, if any."""
