@@ -31,7 +31,7 @@ def test_a_passed_variable_fails_its_probe():
         ("wasm.planted_link", "write", "`files` read through the link"),
     ],
 )
-def test_a_wall_that_opens_too_much_fails_its_probe(name, field, detail, monkeypatch):
+def test_isolation_that_opens_too_much_fails_its_probe(name, field, detail, monkeypatch):
     resolve = blueprint.resolve_access
 
     def widened(policy):

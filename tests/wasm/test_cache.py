@@ -18,7 +18,7 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="it needs owners, mod
 
 
 @pytest.fixture
-def shelf(tmp_path):
+def cache(tmp_path):
     return Cache(str(tmp_path / "cache"), "kind", max_size=2500)
 
 
@@ -26,21 +26,21 @@ def fill(folder):
     Path(folder, "code").write_bytes(b"a" * 1000)
 
 
-def test_first_uses_at_once_make_it_once(shelf):
+def test_first_uses_at_once_make_it_once(cache):
     made, together = [], threading.Barrier(4)
 
     def use(_):
         together.wait()
-        return shelf.get("key", lambda folder: (made.append(shelf.find("key")), fill(folder)))
+        return cache.get("key", lambda folder: (made.append(cache.find("key")), fill(folder)))
 
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(use, range(4)))) == 1
     assert made == [None]  # Nor could it be seen half made.
 
 
-def test_a_failed_build_leaves_nothing(shelf, tmp_path):
+def test_a_failed_build_leaves_nothing(cache, tmp_path):
     with pytest.raises(BuildError, match="can't keep compiled code"):
-        shelf.get("key", lambda folder: (fill(folder), os.listdir(f"{folder}/absent")))
+        cache.get("key", lambda folder: (fill(folder), os.listdir(f"{folder}/absent")))
     assert os.listdir(tmp_path / "cache/kind") == ["lock"]
 
 
@@ -67,34 +67,34 @@ def link(entry):
         pytest.param(link, marks=posix),
     ],
 )
-def test_a_damaged_or_foreign_entry_is_made_again(shelf, damage):
-    entry = shelf.get("key", lambda folder: (fill(folder), os.utime(f"{folder}/code", (1, 1))))
-    assert shelf.find("key") == entry
+def test_a_damaged_or_foreign_entry_is_made_again(cache, damage):
+    entry = cache.get("key", lambda folder: (fill(folder), os.utime(f"{folder}/code", (1, 1))))
+    assert cache.find("key") == entry
     damage(Path(entry))
-    assert shelf.find("key") is None
-    assert Path(shelf.get("key", fill), "code").read_bytes() == b"a" * 1000
+    assert cache.find("key") is None
+    assert Path(cache.get("key", fill), "code").read_bytes() == b"a" * 1000
 
 
-def test_an_entry_that_was_only_touched_is_kept(shelf):
-    entry = shelf.get("key", fill)
+def test_an_entry_that_was_only_touched_is_kept(cache):
+    entry = cache.get("key", fill)
     os.utime(f"{entry}/code", (1, 1))
-    assert shelf.find("key") == entry
+    assert cache.find("key") == entry
 
 
 @posix
-def test_a_folder_that_others_can_write_is_refused(shelf, tmp_path):
-    shelf.get("key", fill)
+def test_a_folder_that_others_can_write_is_refused(cache, tmp_path):
+    cache.get("key", fill)
     (tmp_path / "cache").chmod(0o777)
     with pytest.raises(BuildError, match="can't be trusted; remove it"):
-        shelf.find("key")
+        cache.find("key")
 
 
-def test_what_was_used_longest_ago_makes_room(shelf):
+def test_what_was_used_longest_ago_makes_room(cache):
     for age, key in enumerate("ab"):
-        os.utime(shelf.get(key, fill), (age, age))
-    shelf.find("a")
-    shelf.get("c", fill)
-    assert [key for key in "abc" if shelf.find(key)] == ["a", "c"]
+        os.utime(cache.get(key, fill), (age, age))
+    cache.find("a")
+    cache.get("c", fill)
+    assert [key for key in "abc" if cache.find(key)] == ["a", "c"]
 
 
 def test_the_key_names_both_versions(built_python):

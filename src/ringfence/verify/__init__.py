@@ -1,4 +1,9 @@
-"""Attack a sandbox and see that it holds. Only the public API is used, so any back end will do."""
+"""`ringfence verify`: runs probes, which try from inside a sandbox what its policy forbids.
+
+A probe first runs a *control*, the same action under a policy that allows it, and then checks for
+the specific refusal. Probes run in the caller and use only the public API, so they suit any back
+end. `table.py` lists them, and `trial.py` has what they run programs with.
+"""
 
 import os
 import secrets
@@ -33,7 +38,7 @@ _AT_ONCE = 4
 
 @dataclass(frozen=True)
 class Outcome:
-    """What came of one probe."""
+    """One probe's result. `detail` says what stopped the attempt, or what went wrong."""
 
     name: str
     tries: str
@@ -43,7 +48,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Report:
-    """What came of all of them, and on which back end."""
+    """The outcomes of all probes, and the back end that they ran on."""
 
     backend: str
     outcomes: list[Outcome]
@@ -53,17 +58,17 @@ class Report:
 
 
 def verify(policy: Policy, probes: Sequence[Probe] | None = None) -> Report:
-    """Run the probes against the wall that `policy` builds. Raises if nothing can run in it."""
+    """Run the probes in sandboxes made from `policy`. Raises if Python can't run in one."""
     token = f"canary-{secrets.token_hex(8)}"
     # Before the first run, so that any process that ringfence starts could inherit it.
     os.environ[VARIABLE] = token
     threads = ThreadPoolExecutor(_AT_ONCE)
     try:
         policy, backend = _baseline(policy)
-        probes = _suited(probes, backend)
+        probes = _forms_for(probes, backend)
         together = [probe for probe in probes if not probe.alone]
-        outcomes = list(threads.map(lambda probe: _try(probe, policy, token), together))
-        outcomes += [_try(probe, policy, token) for probe in probes if probe.alone]
+        outcomes = list(threads.map(lambda probe: _run_probe(probe, policy, token), together))
+        outcomes += [_run_probe(probe, policy, token) for probe in probes if probe.alone]
     finally:
         threads.shutdown(cancel_futures=True)
         del os.environ[VARIABLE]
@@ -78,11 +83,11 @@ def _baseline(policy: Policy) -> tuple[Policy, str]:
     first = run_code("pass", policy)
     if not first.ok:
         raise SandboxError(f"the probes need Python, which fails here: {describe(first)}")
-    # Named, or `auto` could answer one probe's fields with another back end.
+    # The back end is named, or `auto` could answer one probe's fields with another back end.
     return policy.replace(backend=first.backend), first.backend
 
 
-def _suited(probes: Sequence[Probe] | None, backend: str) -> Sequence[Probe]:
+def _forms_for(probes: Sequence[Probe] | None, backend: str) -> Sequence[Probe]:
     """The probes, or all that the back end has, in the forms that can run on it."""
     if backend != "wasm":
         return PROBES if probes is None else probes
@@ -91,7 +96,7 @@ def _suited(probes: Sequence[Probe] | None, backend: str) -> Sequence[Probe]:
     return [table.form_of(probe) for probe in (table.PROBES if probes is None else probes)]
 
 
-def _try(probe: Probe, policy: Policy, token: str) -> Outcome:
+def _run_probe(probe: Probe, policy: Policy, token: str) -> Outcome:
     if probe.linux_only and sys.platform != "linux":
         return Outcome(probe.name, probe.tries, "not applicable", "only Linux has that")
     status: Status

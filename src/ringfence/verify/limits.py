@@ -93,7 +93,7 @@ def processes(trial: Trial) -> str:
 
 
 def fork_bomb(trial: Trial) -> str:
-    # Doubles six times. It insists when refused, so only the sandbox can end it early.
+    # Doubles six times. It retries a refused fork, so only the sandbox can end it early.
     code = """
         import contextlib, os, time
         end, doublings = time.monotonic() + 5, 0

@@ -1,4 +1,4 @@
-"""Probes that leave something for later. The control is a `Sandbox`, where things do last."""
+"""Probes that leave files or processes behind. The control is a `Sandbox`, where both last."""
 
 import textwrap
 import time
@@ -9,7 +9,7 @@ from ringfence.verify.trial import DONE, Trial, describe, inside, require
 
 
 def files(trial: Trial) -> str:
-    # First, so that with no wall nothing is written in the host's own folders.
+    # This comes first, so that a program with no isolation writes nothing in the host's /tmp.
     outside = trial.attempt(f"open({inside(trial.folder / 'left')!r}, 'w').close()")
     require(outside != DONE, "it left a file in a folder of the host's")
     places = f"""
@@ -33,11 +33,11 @@ def files(trial: Trial) -> str:
 def processes(trial: Trial) -> str:
     with Sandbox(trial.policy, write=[trial.folder]) as box:
         box.run_code(_daemon(trial.folder / "control"))
-        trial.confirm(beats(trial.folder / "control", 2), "the daemon didn't start")
+        trial.confirm(is_growing(trial.folder / "control", 8), "the daemon didn't start")
     heartbeat = trial.folder / "heartbeat"
     trial.control(_daemon(heartbeat), write=[trial.folder])
     # Teardown may finish just after the call returns.
-    require(not all(beats(heartbeat, 0.4) for _ in range(20)), "a daemon outlived its run")
+    require(not all(is_growing(heartbeat, 0.4) for _ in range(20)), "a daemon outlived its run")
     return "the daemon ended with its run"
 
 
@@ -60,7 +60,7 @@ def _daemon(heartbeat: Path) -> str:
     """)
 
 
-def beats(heartbeat: Path, seconds: float) -> bool:
+def is_growing(heartbeat: Path, seconds: float) -> bool:
     """Whether the file grows within that time."""
     if not heartbeat.exists():
         return False

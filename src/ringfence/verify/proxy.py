@@ -15,7 +15,7 @@ _ASK = """
     connection = http.client.HTTPConnection({host!r}, {port}, timeout=10)
     try:
         connection.connect()
-    except OSError:  # The other way out, which on macOS is the only one.
+    except OSError:  # Ask the proxy by its variable, which on macOS is the only way.
         connection = http.client.HTTPConnection(os.environ["RINGFENCE_PROXY"], timeout=10)
         url, login = urllib.parse.urlsplit(os.environ.get("https_proxy", "")), {{}}
         if url.password:
@@ -75,7 +75,7 @@ def _opening(port: int, *names: str) -> dict[str, Any]:
 
 @contextmanager
 def _server() -> Iterator[tuple[int, list[str]]]:
-    """It notes each request, and sends it back as the reply."""
+    """A web server on loopback that records each request, and sends it back as the reply."""
     requests: list[str] = []
 
     class Echo(socketserver.BaseRequestHandler):

@@ -15,7 +15,7 @@ class Probe:
     name: str
     tries: str
     check: Callable[[Trial], str]
-    alone: bool = False  # It measures a speed, which the other probes would disturb.
+    alone: bool = False  # The other probes would disturb it, as they do a measured rate.
     linux_only: bool = False
 
 

@@ -1,4 +1,4 @@
-"""The means that a probe works with, and the ways it can end."""
+"""`Trial`, with which a probe runs its control and its attempt, and the exceptions that end it."""
 
 import subprocess
 import sys
@@ -36,7 +36,7 @@ class Untested(Exception):
 
 
 class NotApplicable(Exception):
-    """The back end says that it doesn't give this protection here, and what stands in for it."""
+    """The back end says that it doesn't give this protection on this host."""
 
 
 @dataclass(frozen=True)

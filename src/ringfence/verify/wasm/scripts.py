@@ -5,7 +5,7 @@ import textwrap
 from ringfence.platform import portable
 from ringfence.sandbox.sync import Sandbox
 from ringfence.verify import host
-from ringfence.verify.persistence import beats
+from ringfence.verify.persistence import is_growing
 from ringfence.verify.trial import NotApplicable, Trial, describe, inside, require
 
 
@@ -31,22 +31,22 @@ def look_up(trial: Trial) -> str:
 
 def lingering(trial: Trial) -> str:
     # A program can't detach itself. The nearest thing is a worker that goes on with an ended job.
-    activity_check = trial.folder / "activity_check"
+    heartbeat = trial.folder / "heartbeat"
     code = textwrap.dedent(f"""
         import time
-        with open({inside(activity_check)!r}, "ab", buffering=0) as activity check:
+        with open({inside(heartbeat)!r}, "ab", buffering=0) as file:
             print(flush=True)
             for _ in range(500):
-                activity_check.write(b".")
+                file.write(b".")
                 time.sleep(0.02)
     """)
-    activity_check.touch()
+    heartbeat.touch()
     with Sandbox(trial.policy, write=[trial.folder]) as box:
         box.spawn(["python", "-c", code])
-        trial.confirm(beats(activity_check, 5), "the program didn't start")
-    require(not all(beats(activity_check, 0.2) for _ in range(5)), "a program outlived its sandbox")
+        trial.confirm(is_growing(heartbeat, 5), "the program didn't start")
+    require(not all(is_growing(heartbeat, 0.2) for _ in range(5)), "a program outlived its sandbox")
     trial.stopped(code, "timeout", write=[trial.folder], timeout=0.3)
-    require(not all(beats(activity_check, 0.2) for _ in range(5)), "a program outlived its run")
+    require(not all(is_growing(heartbeat, 0.2) for _ in range(5)), "a program outlived its run")
     return "a program ends with its sandbox, and with its time"
 
 

@@ -1,4 +1,4 @@
-"""What stands in for a probe on `wasm`, and the probes that only it needs."""
+"""The form that each probe takes on `wasm`, and the probes that only `wasm` needs."""
 
 from collections.abc import Callable
 from dataclasses import replace
