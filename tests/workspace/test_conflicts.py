@@ -158,7 +158,7 @@ def as_first_released(path):
 @pytest.mark.parametrize("record", ["first release", "too large"])
 def test_a_snapshot_with_few_listings_undoes_no_deletion(wide, tmp_path, monkeypatch, record):
     if record == "too large":
-        monkeypatch.setattr(archive, "MAX_SIZE", 10)
+        monkeypatch.setattr(archive, "MAX_ORIGIN", 10)
     with wide.open() as box:
         box.run(f"sed -i s/a/x/ {MOD}/a.py {MOD}/sub/c.py").check()
         path = box.snapshot(tmp_path / "saved")

@@ -1,4 +1,7 @@
-"""Copies a host's folder for a back end that has no overlay, and notes what it copied."""
+"""Copies the workspace for a back end that has no overlay, without its secrets.
+
+`safefs.copying` does the copying. This module adds the rules for credentials and git's files.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
-"""Scratch folders on the host's disk.
+"""Scratch folders on the host's disk, and the leftover mount points in them.
 
-The mount points that a second box makes in folders that it shares, and must take away again.
+Each caller's process has one leased folder in the state folder, with a subfolder for each box.
+It is removed at exit, or swept by a later process if the caller is killed.
 """
 
 import atexit
@@ -32,7 +33,8 @@ def parent() -> str:
     """The folder that holds this process's scratch folders."""
     global _lease
     with _guard:
-        # The caller's own exit handlers may still want a sandbox, but a spare would be left behind.
+        # The caller's exit handlers may still want a sandbox, but a new folder made by the pool's
+        # threads would be left behind.
         if _exiting and _lease and threading.current_thread() is not threading.main_thread():
             return _lease.path
         if _lease is None or not os.path.isdir(_lease.path):
@@ -79,7 +81,7 @@ remove = safefs.remove  # until its users call safefs
 
 
 def remove_at_exit(lease: Lease) -> None:
-    """Our other threads may be making or removing a box's folder in it, and get in the way."""
+    """Remove a leased folder. It retries, since other threads may be making or removing boxes."""
     global _exiting
     if lease.fd < 0:  # A fork inherits the exit handlers, and the folder is its parent's.
         return
@@ -110,7 +112,11 @@ os.register_at_fork(after_in_child=_forget_in_child)
 
 class MountPoints:
     def __init__(self, scratch: int, shared: dict[str, str], mounts: Iterable[Mount]) -> None:
-        """Notes which of them aren't there yet. `shared` gives each target's name in `scratch`."""
+        """Note the mount points that a second box will have to create in the folders that it
+        shares.
+
+        `shared` gives each shared folder's name in `scratch`, by its path inside.
+        """
         self._scratch = os.dup(scratch)
         self._paths: set[str] = set()
         for step in mounts:
@@ -124,7 +130,7 @@ class MountPoints:
                         path = os.path.dirname(path)
 
     def erase(self) -> None:
-        """What a program has put in or beside them stays. The folders are hostile."""
+        """Remove the mount points that are still empty. The folders around them are hostile."""
         scratch, self._scratch = self._scratch, -1
         if scratch < 0:
             return

@@ -1,7 +1,4 @@
-"""Reads a root folder: to tell whether it has changed, and to pack it as a layer.
-
-Follows paths as a sandbox would: a link never leads out of the root.
-"""
+"""Reads a root folder on the host: to detect a change, to pack it, and to resolve paths in it."""
 
 import errno
 import hashlib
@@ -13,9 +10,12 @@ from collections.abc import Iterator
 from ringfence import state
 from ringfence.images.limits import MAX_SIZE, BadImage, Budget
 
+_MAX_LINKS = 40
+_MAX_STEPS = 512
+
 
 def walk(folder: str) -> Iterator[tuple[str, os.stat_result]]:
-    """Its files, folders and links, parents first. What is mounted in it is left out."""
+    """The files, folders and links in `folder`, parents first. Mounts in it are not entered."""
     folder = os.path.realpath(folder)
     if os.path.commonpath([folder, os.path.realpath(state.state_root())]) == folder:
         raise BadImage("ringfence's own state is in that folder; name one that holds only a root")
@@ -33,7 +33,7 @@ def walk(folder: str) -> Iterator[tuple[str, os.stat_result]]:
 
 
 def stamp(path: str) -> str:
-    """Changes whenever the file or folder does."""
+    """A hash that changes whenever the file or folder does."""
     parts = hashlib.sha256()
     for name, found in walk(path) if os.path.isdir(path) else [("", os.stat(path))]:
         parts.update(repr((name, found.st_ino, found.st_size, found.st_ctime_ns)).encode())
@@ -51,12 +51,8 @@ def pack(folder: str, layer: str) -> None:
             archive.add(f"{folder}/{name}", name, recursive=False, filter=as_roots)
 
 
-_MAX_LINKS = 40
-_MAX_STEPS = 512
-
-
 def follow(root: str, path: str) -> str:
-    """`path` inside `root` with no link left in it. The end of it need not exist."""
+    """Resolve `path` as a sandbox would: no link leads out of `root`. Its end need not exist."""
     done: list[str] = []
     pending, links = path.split("/")[::-1], 0
     for _ in range(_MAX_STEPS):

@@ -52,7 +52,7 @@ class _Descriptor(msgspec.Struct):
 
 
 class _Manifest(msgspec.Struct):
-    """Or an index of them."""
+    """An OCI manifest, or an index of manifests."""
 
     manifests: list[_Descriptor] | None = None
     config: _Descriptor | None = None
@@ -66,7 +66,7 @@ class _Saved(msgspec.Struct, rename="pascal"):
 
 
 class Blob(NamedTuple):
-    """A stretch of a file, and the digest that it should have."""
+    """A range of a file, and the digest that it should have."""
 
     file: str
     offset: int
@@ -142,7 +142,7 @@ def in_folder(folder: str) -> Contents:
 
 
 def in_archive(path: str) -> Contents | None:
-    """None if it holds a root's files, as from `docker export`."""
+    """The image in a tar file. None if that holds a root's files, as from `docker export`."""
     files: dict[str, Blob] = {}
     links: dict[str, str] = {}
     with open(path, "rb") as file:

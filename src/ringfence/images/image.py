@@ -26,7 +26,7 @@ _MAX_PLACES = 256
 @dataclasses.dataclass(frozen=True)
 class Image:
     digest: str
-    """Of its configuration, which covers every layer."""
+    """The digest of its configuration, which covers every layer."""
     root: str
     """The unpacked folder. Never write to it, and reach into it only by way of `follow`."""
     env: dict[str, str] = dataclasses.field(compare=False)

@@ -102,7 +102,7 @@ def _lock(folder: str, how: int) -> int | None:
         fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         undo.callback(os.close, fd)
         fcntl.flock(fd, how)
-        if _is_at(fd, folder):  # It may have been removed while we waited.
+        if _is_at(fd, folder):  # It may have been removed during the wait.
             undo.pop_all()
             return fd
     return None
@@ -116,7 +116,7 @@ def _is_at(fd: int, folder: str) -> bool:
 
 
 def remove(digest: str) -> bool:
-    """It leaves the list at once. Returns False if its files have to stay, as they are in use."""
+    """Unlist an image at once. Returns False if its files have to stay, as they are in use."""
     folder = folder_of(digest)
     with contextlib.suppress(FileNotFoundError):
         os.close(os.open(f"{folder}/{_UNWANTED}", os.O_CREAT, 0o600))

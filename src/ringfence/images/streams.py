@@ -1,7 +1,4 @@
-"""Reads compressed data and tar files that may be hostile, in bounded memory.
-
-Finds the host's programs that help with images. They run unconfined.
-"""
+"""Reads compressed data and tar files that may be hostile, in bounded memory."""
 
 from __future__ import annotations
 
@@ -34,6 +31,9 @@ DAMAGE = (
     # What tarfile lets through from a header that makes no sense.
     *(ValueError, OverflowError, IndexError, RecursionError),
 )
+# Helper programs run unconfined, and the caller's PATH often leads into a folder that sandboxes
+# write.
+_PROGRAM_FOLDERS = "/usr/bin:/usr/local/bin:/bin:/opt/homebrew/bin:/run/current-system/sw/bin"
 
 
 class HashingReader(io.RawIOBase):
@@ -83,7 +83,9 @@ def decompressed(source: IO[bytes], start: bytes, work: str) -> Iterator[IO[byte
 
 
 class _LimitedReader(io.RawIOBase):
-    """tarfile reads a header whole, however long that says it is."""
+    """Limits what tarfile reads, since it takes in a header whole, however long that claims to
+    be.
+    """
 
     def __init__(self, source: IO[bytes]) -> None:
         self._source = source
@@ -114,10 +116,6 @@ def entries(source: IO[bytes], seek: bool) -> Iterator[tuple[tarfile.TarFile, ta
             limited.bytes_left = MAX_HEADER + (0 if seek else member.size)
             yield archive, member
             limited.bytes_left = MAX_HEADER
-
-
-# Not the caller's PATH, which often leads into a project that sandboxes can write.
-_PROGRAM_FOLDERS = "/usr/bin:/usr/local/bin:/bin:/opt/homebrew/bin:/run/current-system/sw/bin"
 
 
 def find_program(name: str) -> str | None:

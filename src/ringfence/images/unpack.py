@@ -1,9 +1,8 @@
 """Turns an archive or a folder into a configuration and a root, checking every digest.
 
-Applies layers to a root. Every layer is hostile.
-
-Nobody else can reach the root while it is built, so a path that `follow` has cleared of links
-stays clear. All files become the caller's; setuid bits and extended attributes are dropped.
+Every layer is hostile. Nobody else can reach the root while it is built, so a path that `follow`
+has cleared of links stays clear. All files become the caller's; setuid bits and extended
+attributes are dropped.
 """
 
 from __future__ import annotations
@@ -25,6 +24,15 @@ from ringfence.images.limits import MAX_DEPTH, BadImage, Budget, Progress
 from ringfence.images.streams import CHUNK, entries
 
 _MAGIC = 8  # bytes
+_WHITEOUT = ".wh."
+_OPAQUE = ".wh..wh..opq"
+# Many honest images carry these. They are left out, since a sandbox gets its own.
+_USUAL_DEVICES = {
+    f"dev/{name}" for name in "console full null ptmx random tty urandom zero".split()
+}
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_LAST_TIME = 1 << 33
+_OUR_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE)
 
 
 def unpack(path: str, work: str, root: str, progress: Progress) -> Contents:
@@ -120,17 +128,6 @@ class _BlobReader(io.RawIOBase):
         data = os.pread(self._fd, size, self._blob.offset + self.done)
         self.done += len(data)
         return data
-
-
-_WHITEOUT = ".wh."
-_OPAQUE = ".wh..wh..opq"
-# Many honest images carry these. They are left out, since a sandbox gets its own.
-_USUAL_DEVICES = {
-    f"dev/{name}" for name in "console full null ptmx random tty urandom zero".split()
-}
-_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-_LAST_TIME = 1 << 33
-_OUR_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE)
 
 
 class Root:
@@ -238,7 +235,7 @@ class Root:
     def _remove_older(self, path: str) -> None:
         if hash(path) not in self._new:
             return _remove(path)
-        self._budget.add_entry()  # Repeated whiteouts could have it looked at without end.
+        self._budget.add_entry()  # Or repeated whiteouts could scan it without end.
         if _is_folder(path):
             for name in os.listdir(path):
                 self._remove_older(f"{path}/{name}")

@@ -1,4 +1,10 @@
-"""Walking and removing trees that the sandbox made, in bounded memory and following no link."""
+"""Opens, walks and removes by path, for file jobs, in bounded memory and entering no link.
+
+File jobs run inside the sandbox, so a link that is swapped in midway leads only to what the
+sandbox can reach anyway. Host code must use the descriptor calls of `safefs` instead. The wasm
+back end runs these on the host with this module's `os` replaced, so every file call goes through
+`os`.
+"""
 
 from __future__ import annotations
 
@@ -11,22 +17,24 @@ from ringfence import safefs
 from ringfence.linux import proc
 
 _NAME_COST = 64  # what Python spends on a name besides its letters
-_SIGN_OF_LIFE_EVERY = 2000  # entries
+_KEEP_ALIVE_EVERY = 2000  # entries
 
 spared: dict[str, bool] = {}
-"""For a job on a whole copied workspace: the names that count as mounts, and which are hidden."""
+"""Set for a job on a copied workspace: paths to treat as mounts, and whether each is hidden."""
 mountinfo = b""
 """The host kernel's list of the sandbox's mounts, if the guest's kernel doesn't know them all."""
 
 
 class Names:
-    """Counts the names that a job holds. File jobs are outside the memory limit."""
+    """Bounds the memory for names that a file job holds, as it is outside the memory limit."""
 
     def __init__(self) -> None:
         self._held = self._steps = 0
 
     def take(self, folder: str) -> list[bytes]:
-        """The names in `folder`, last first. Each is to be given back."""
+        """The names in `folder`, in reverse order. Pass each to `give_back` when it is done
+        with.
+        """
         names = []
         with os.scandir(os.fsencode(folder)) as entries:
             for entry in entries:
@@ -42,9 +50,11 @@ class Names:
         return os.fsdecode(name)
 
     def step(self) -> None:
-        """The host gives up on a job that is silent for long."""
+        """Count an entry, and now and then write a byte, since the host gives up on a silent
+        job.
+        """
         self._steps += 1
-        if not self._steps % _SIGN_OF_LIFE_EVERY:
+        if not self._steps % _KEEP_ALIVE_EVERY:
             os.write(1, b".")
 
 
@@ -52,7 +62,8 @@ class Mounts:
     """The mount points at and beneath `top`, by their names relative to it."""
 
     def __init__(self, top: str) -> None:
-        self.held: set[str] = set()  # those that can't be removed: these, and the folders above
+        # the mount points and the folders above, which can't be removed
+        self.held: set[str] = set()
         self.foreign: set[str] = set()  # read-only, or not the workspace's own files
         self.hidden: set[str] = set()
         for name, is_hidden in spared.items():

@@ -48,7 +48,7 @@ class Listings(dict[str, Listing]):
 class _Walk(NamedTuple):
     started_ns: int
     listings: Listings
-    recent: set[str]  # changed too shortly before the walk for their ctime to vouch for them
+    recent: set[str]  # changed so shortly before the walk that their ctime proves nothing
     names: int
     earlier: tuple[tuple[int, Listings], ...] = ()  # other results, and their last walks' starts
 
@@ -170,6 +170,6 @@ def _read(
 
 
 def _raise_shortage(error: OSError) -> None:
-    """A shortage here says nothing about the tree, and must not pass for an unreadable folder."""
+    """Raise if this process lacks descriptors or memory, lest the folder be taken as unreadable."""
     if error.errno in _SHORTAGES:
         raise error

@@ -1,7 +1,8 @@
 """Opens the caller's own files whatever their modes, without changing them.
 
-A process in a user namespace of its own may do that. This file is also that process's program,
-so it imports only the standard library.
+A child process does the opening. It is root in a new user namespace, where it overrides the
+modes of this user's files, and it passes descriptors back over a socket. This file is also that
+process's program, run by path, so it imports only the standard library.
 """
 
 import contextlib

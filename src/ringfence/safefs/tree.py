@@ -1,4 +1,8 @@
-"""Reads beneath a directory descriptor, a name at a time, following no link."""
+"""Reads a tree on the host by relative paths, a name at a time and following no link.
+
+A file whose mode shuts out its owner is read all the same: through `opener`, or by changing the
+mode for a while.
+"""
 
 from __future__ import annotations
 
@@ -48,9 +52,10 @@ class Unreadable(SandboxError):
 
 
 class TreeReader:
-    """Owns `top`. Open one for each operation: it remembers the folders that it last passed.
+    """Owns the descriptor `top`. Open one for each operation, since it caches open folders.
 
-    With `unlocks`, the files are ours, and modes that shut us out may be changed for a while.
+    With `unlocks`, the tree is ringfence's own, and a mode that denies access may be changed for
+    a while.
     """
 
     def __init__(self, top: int, *, unlocks: bool = False) -> None:
@@ -78,7 +83,7 @@ class TreeReader:
             self._unlocker.close()
 
     def folder(self, path: str) -> int:
-        """A descriptor that is good until the next call."""
+        """A descriptor of the folder at `path`, which is valid until the next call."""
         names = path.split("/") if path else []
         shared = 0
         while shared < min(len(names), len(self._open_folders)):
@@ -122,7 +127,7 @@ class TreeReader:
         yield from attached
 
     def statuses(self, path: str) -> Iterator[tuple[str, os.stat_result]]:
-        """What is in a folder, by name."""
+        """The name and `lstat` of each entry in the folder `path`."""
         attached = {} if path else self._attached
         yield from ((name, os.fstat(fd)) for name, fd in attached.items())
         with self._opened(path, os.O_DIRECTORY) as fd, os.scandir(fd) as entries:
@@ -200,7 +205,11 @@ class TreeReader:
 
 
 class _ModeUnlocker:
-    """A file is locked again as soon as it is open, and a folder on `close`."""
+    """Opens files by changing their modes: restored for a file at once, for a folder on `close`.
+
+    Unlike `opener`, it needs no user namespace, which the hosts that work on a copy often
+    refuse.
+    """
 
     def __init__(self) -> None:
         self.modes: dict[int, int] = {}
@@ -208,7 +217,7 @@ class _ModeUnlocker:
         self._undo = contextlib.ExitStack()
 
     def open(self, folder: int, name: str, flags: int) -> int:
-        if sys.platform == "linux":  # Elsewhere, it had to be unlocked to be opened.
+        if sys.platform == "linux":  # Elsewhere, `folder` was unlocked when it was opened.
             self._unlock(os.dup(folder), self._undo)
         with contextlib.suppress(PermissionError):
             return os.open(name, flags, dir_fd=folder)
@@ -227,7 +236,9 @@ class _ModeUnlocker:
         self._grant(os.fstat(fd), "", fd, soon)
 
     def _grant(self, found: os.stat_result, name: str, fd: int, soon: contextlib.ExitStack) -> None:
-        """Let us into `name` in the folder `fd`, or with no name into `fd`. It takes `fd` over."""
+        """Give the owner access to `name` in the folder `fd`, or to `fd` itself. Takes over
+        `fd`.
+        """
         is_folder, mode = stat.S_ISDIR(found.st_mode), found.st_mode & 0o777
         wanted = mode | (0o500 if is_folder else 0o400)
         undo = self._undo if is_folder else soon
@@ -241,7 +252,7 @@ class _ModeUnlocker:
 
 
 def _chmod(fd: int, name: str, mode: int) -> None:
-    """Neither way follows a link that the sandbox puts there meanwhile."""
+    """Change the mode of `name` in the folder `fd`, or of `fd` itself, following no link."""
     with contextlib.suppress(FileNotFoundError):
         if name:
             os.chmod(name, mode, dir_fd=fd, follow_symlinks=False)

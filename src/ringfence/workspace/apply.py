@@ -1,8 +1,8 @@
-"""Applies staged edits to the host's folder. After a crash, doing it again completes it.
+"""Applies staged edits to the host's folder, under a journal that lets a crash be recovered.
 
-Every caller holds the workspace's lock in the store. Each step is on disk before the next begins:
-the journal, the new files under temporary names, the renames, and the journal's removal. The
-journal has the real mode of each read-only folder that is unlocked meanwhile.
+Every caller holds the workspace's lock in the store. Each step is on disk before the next
+begins: the journal, the new files under temporary names, the renames, and the journal's removal.
+The journal also records the real mode of each read-only folder that is made writable meanwhile.
 """
 
 from __future__ import annotations
@@ -24,9 +24,7 @@ from ringfence.workspace.pending import FULL, PendingSet
 from ringfence.workspace.repositories import Read
 from ringfence.workspace.tree import WorkspaceTree, digest
 
-_Due = list[
-    tuple[Edit, FileState | None]
-]  # each edit that is still to do, and what the host has there
+_Due = list[tuple[Edit, FileState | None]]  # each unapplied edit, and the host's state at its path
 
 
 def lacked_space(error: Exception) -> bool:
@@ -38,7 +36,8 @@ def lacked_space(error: Exception) -> bool:
 def commit(
     changes: PendingSet, chosen: list[Edit], *, keep: bool, layer: WorkspaceTree | None = None
 ) -> None:
-    """Apply all of `chosen`, or none. Unless `keep`, the set goes if nothing was applied.
+    """Apply all of `chosen`, or none. Without `keep`, a commit that applies nothing drops the
+    set.
 
     If the set has no copies, the new files are read from `layer`.
     """
@@ -53,7 +52,8 @@ def commit(
         try:
             changes.save()
         except OSError as error:
-            # A new set's copies can make room for its journal. Otherwise it must go without.
+            # The caller can free a new set's copies and retry. Any other commit goes ahead without
+            # a journal.
             if error.errno not in FULL or (changes.has_copies and not keep):
                 raise
         try:
@@ -128,7 +128,7 @@ def abandon(changes: PendingSet) -> None:
 
 @contextlib.contextmanager
 def _unlocked(host: WorkspaceTree, changes: PendingSet, edits: list[Edit]) -> Iterator[None]:
-    """Take over the folders that an interrupted commit had unlocked, or had yet to."""
+    """Make the read-only folders writable for a block, wherever an interrupted commit stopped."""
     readonly.lock(host, changes.unlocked)
     earlier, changes.unlocked = changes.unlocked, readonly.modes(host, edits)
     if not changes.unlocked.items() <= earlier.items():
@@ -193,9 +193,10 @@ def _has_changed(host: WorkspaceTree, path: str, found: FileState | None) -> boo
 def _prepare(
     host: WorkspaceTree, changes: PendingSet, due: _Due, layer: WorkspaceTree | None
 ) -> dict[str, str]:
-    """Make each new thing under a temporary name, as near its place as can be, and say where.
+    """Create each new entry under a temporary name, and return its folder by the edit's path.
 
-    All that can run out of space or permission happens here, before anything is replaced.
+    That is the nearest existing folder above the path. Every step that can fail for lack of
+    space or permission happens here, before anything is replaced.
     """
     places, path = {}, ""
     owners = {False: _owner(host.top), True: _owner(host.folder(GIT * bool(host.git_folder)))}
@@ -209,7 +210,7 @@ def _prepare(
                     raise PermissionError(errno.EACCES, "its folder is read-only")
                 if edit.new:
                     _make(folder, changes, edit, layer, owners[is_in_git(path)], batch)
-            if not changes.has_copies:  # These are then the only ones, so their names matter too.
+            if not changes.has_copies:  # No other copy exists, so the names must be durable too.
                 for place in set(places.values()):
                     batch.add_folder(".", host.folder(place))
     except OSError as error:
@@ -243,13 +244,13 @@ def _make(
     try:
         os.fchown(fd, *owner)
         if entry.kind == FOLDER:
-            # The owner can always get in. A shared folder hands its setgid bit down.
+            # The owner always keeps access, and a setgid bit inherited from the parent stays.
             os.fchmod(fd, entry.mode | 0o700 | os.fstat(fd).st_mode & stat.S_ISGID)
         else:
             _fill(fd, changes, edit, entry, layer)
             os.fchmod(fd, entry.mode)
             now = time.time_ns()
-            os.utime(fd, ns=(now, min(max(entry.mtime_ns, 0), now)))  # Build tools go by these.
+            os.utime(fd, ns=(now, min(max(entry.mtime_ns, 0), now)))  # Build tools need this.
         batch.add(fd)
     finally:
         os.close(fd)
@@ -320,7 +321,7 @@ def _touched(edits: list[Edit], places: dict[str, str]) -> set[str]:
 def _sync_folders(host: WorkspaceTree, paths: set[str]) -> None:
     with Batch(len(paths)) as batch:
         for path in sorted(paths):
-            with contextlib.suppress(Vanished):  # It went with the commit.
+            with contextlib.suppress(Vanished):  # The commit removed the folder.
                 batch.add_folder(".", host.folder(path))
 
 

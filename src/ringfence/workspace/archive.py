@@ -1,12 +1,8 @@
 """The snapshot format: a gzipped PAX tar. Every later ringfence must read what this one writes.
 
-The first member, `ringfence-snapshot`, holds the version and a newline, then perhaps the origin as
-JSON. The rest lie beneath `workspace/`, each folder right before its content. A path that was
+The first member, `ringfence-snapshot`, holds the version and a newline, then perhaps an `Origin`
+as JSON. The rest lie beneath `workspace/`, each folder right before its content. A path that was
 hidden from the sandbox is an empty file whose `comment` record is `ringfence: unseen`.
-
-The host's folder that a workspace came from, and its JSON form in a snapshot.
-
-A restored sandbox judges conflicts against this record, as the sandbox that was saved would have.
 """
 
 from __future__ import annotations
@@ -25,14 +21,32 @@ from ringfence.guest.files.records import Entry
 from ringfence.guest.wire import ProtocolError
 from ringfence.safefs.listing import Listing
 
-MAX_SIZE = 64 << 20  # as JSON
+MAX_ORIGIN = 64 << 20  # as JSON
+VERSION = 1
+_MARK = "ringfence-snapshot"
+_TOP = "workspace"
+_UNSEEN = "ringfence: unseen"
+_BLOCK = tarfile.BLOCKSIZE
+_MAX_RECORDS = 4 * records.MAX_NAME
+_MAX_PADDING = 1 << 20
+_MAX_MARK = MAX_ORIGIN + _BLOCK
+_TYPES = {
+    records.FILE: tarfile.REGTYPE,
+    records.FOLDER: tarfile.DIRTYPE,
+    records.LINK: tarfile.SYMTYPE,
+}
+_KINDS = {code: kind for kind, code in _TYPES.items()}
+
 
 Agreed = Mapping[str, tuple[str, int, int, str] | None]
 """By path, the kind, mode, size and content that both sides last had, or None for nothing."""
 
 
 class Origin(NamedTuple):
-    """`listings` are the folders of `root` at `since_ns`. `agreed` has the commits made since."""
+    """The host's folder that a workspace came from. A restored sandbox finds conflicts by it.
+
+    `listings` are the folders of `root` at `since_ns`. `agreed` has the commits made since.
+    """
 
     root: str
     since_ns: int
@@ -50,7 +64,7 @@ class Origin(NamedTuple):
         return self._replace(listings=kept)
 
     def encode(self) -> bytes:
-        """Above `MAX_SIZE` only the time is kept, and what that can't verify is a conflict."""
+        """Past `MAX_ORIGIN` only root and time are kept; what those can't verify is a conflict."""
         listings = self.listings
         below = (
             f"{path}/{name}" if path else name
@@ -64,7 +78,7 @@ class Origin(NamedTuple):
             "agreed": self.agreed,
         }
         text = json.dumps(whole, separators=(",", ":"))
-        return (text if len(text) <= MAX_SIZE else json.dumps(least)).encode()
+        return (text if len(text) <= MAX_ORIGIN else json.dumps(least)).encode()
 
     @classmethod
     def decode(cls, text: bytes) -> Origin:
@@ -95,24 +109,8 @@ def _listings(found: dict[str, Any]) -> dict[str, Listing]:
     }
 
 
-VERSION = 1
-_MARK = "ringfence-snapshot"
-_TOP = "workspace"
-_UNSEEN = "ringfence: unseen"
-_BLOCK = tarfile.BLOCKSIZE
-_MAX_RECORDS = 4 * records.MAX_NAME
-_MAX_PADDING = 1 << 20
-_MAX_MARK = MAX_SIZE + _BLOCK
-_TYPES = {
-    records.FILE: tarfile.REGTYPE,
-    records.FOLDER: tarfile.DIRTYPE,
-    records.LINK: tarfile.SYMTYPE,
-}
-_KINDS = {code: kind for kind, code in _TYPES.items()}
-
-
 class Unreadable(Exception):
-    """Its text goes on from the file's name: "... is cut short"."""
+    """A bad snapshot file. The message is meant to follow the file's name: "... is cut short"."""
 
 
 class Writer:
@@ -229,7 +227,7 @@ def _member(source: gzip.GzipFile) -> Entry | None:
 
 
 def _records(data: bytes) -> dict[str, str]:
-    """Each is `LENGTH KEY=VALUE` and a newline."""
+    """Parse a PAX header, in which each record is `LENGTH KEY=VALUE` and a newline."""
     found = {}
     while data:
         digits = data[:8].partition(b" ")[0]

@@ -1,9 +1,7 @@
 """What is known of the host's folder as the sandbox found it, or as a commit left it.
 
-Holds the host's git index as a sandbox found it.
-
-`git status`, which editors run all the time, rewrites the index with nothing new staged. Git does
-that by rename, so an open descriptor still has the old contents to compare with, at no cost now.
+`compare` uses this record to tell the user's own edits, which are conflicts, from unchanged
+files.
 """
 
 from __future__ import annotations
@@ -20,13 +18,15 @@ from ringfence.workspace.edits import GIT, Edit, is_in_git, parents
 
 NO_FOLDER = Listing(-1, 0, frozenset())
 """Stands for the listing of a path at which the host had no folder."""
+_MAX_POINTER = 8192
 
 
 class Baseline:
-    """`listings` are the host's folders at `since_ns`. A file that is deleted leaves no time to
-    go by, and nor do the files of a folder that is moved, so both are told from these.
+    """`listings` are the host's folders at `since_ns`.
 
-    `inherited` is what `agreements` gave in an earlier layer over the same folder.
+    A deleted file leaves no ctime behind, and moving a folder changes no ctime of the files in
+    it, so both are detected from the listings. `inherited` is the result of `agreements` for an
+    earlier layer over the same folder.
     """
 
     def __init__(
@@ -37,15 +37,15 @@ class Baseline:
     ) -> None:
         self.since_ns = since_ns
         self.listings = listings
-        # Folders that `listings` lacks, read later while their ctime still vouched for them.
+        # Folders that `listings` lacks, read later while their ctime showed them unchanged.
         self.learned: dict[str, Listing] = {}
-        # By folder and name, what both sides last had. This outranks the times of files.
+        # By folder and name, the state that host and sandbox last shared. It overrides file times.
         self.agreed: dict[str, dict[str, FileState | None]] = {}
         self.seen: set[str] = set()  # paths that the host has had
-        # Folders that the sandbox removed and the host has caught up with. The sandbox never sees
-        # into them again, so what appears there later is the user's, and no deletion.
+        # Folders that the sandbox removed and the host no longer has either. The sandbox can't see
+        # into them again, so a file that appears there later is the user's, and is not deleted.
         self.caught_up: set[str] = set()
-        # It says nothing of a path that this layer leaves alone.
+        # An inherited agreement counts only once this layer touches its path.
         self._inherited = dict(inherited or {})
 
     def branch(self) -> Baseline:
@@ -63,7 +63,7 @@ class Baseline:
         }
 
     def inherit(self, path: str) -> None:
-        """The layer has come to decide what is at `path`."""
+        """Bring the inherited agreement for `path` into force, since this layer has changed it."""
         if path in self._inherited:
             row = self._inherited.pop(path)
             self.agree(path, FileState(*row) if row else None)
@@ -97,11 +97,13 @@ class Baseline:
         self.caught_up = {path for path in self.caught_up if not is_in_git(path)}
 
 
-_MAX_POINTER = 8192
-
-
 class FirstIndex:
-    """`git_folder` is the workspace's, if that is outside `root`. Call `close` in the end."""
+    """Holds the host's git index open, as the sandbox found it. Always call `close`.
+
+    `git status`, which editors run all the time, rewrites the index with nothing new staged. Git
+    does that by rename, so the descriptor keeps the old contents for a later comparison.
+    `git_folder` is the workspace's git folder, if that is outside `root`.
+    """
 
     def __init__(self, root: str, git_folder: str | None, since_ns: int) -> None:
         self._fd = -1
@@ -114,7 +116,7 @@ class FirstIndex:
                 self.close()
 
     def agreements(self) -> dict[str, tuple[str, int, int, str]]:
-        """What it stages, as `Baseline` takes that. Empty if it was overwritten in place."""
+        """The index as a `Baseline` agreement. Empty if the file was overwritten in place."""
         from ringfence.workspace.tree import digest
 
         if self._fd < 0:

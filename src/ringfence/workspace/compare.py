@@ -1,7 +1,8 @@
-"""Sets a layer against the host's folder, looking only where the layer leads.
+"""Compares a sandbox's layer with the host's folder, visiting only the paths that the layer has.
 
-An edit is a conflict unless the host's side is shown to be as the baseline has it: by content where
-both sides once agreed, and otherwise by the file's ctime, its folder's inode and that one's names.
+An edit is a conflict unless the host's file is shown to be as the baseline has it. The evidence
+is the file's content, if host and sandbox once agreed on it. Otherwise it is the file's ctime,
+together with the inode and the names of its folder.
 """
 
 from __future__ import annotations
@@ -29,12 +30,13 @@ class _FolderFacts(NamedTuple):
     on_host: bool = False
     hidden: bool = False  # The sandbox removed the host's folder, and all that was in it.
     caught_up: bool = False
-    swapped: bool = False  # The host's folder may be another than it was.
-    ctime_moved: bool = False  # Its ctime has moved: a name in it changed, or it was itself moved.
+    swapped: bool = False  # The host's folder may have been replaced by another.
+    ctime_moved: bool = False  # A name in the folder changed, or the folder itself was moved.
 
 
 class Comparison:
-    """`edits` has each folder before what is in it. `covers` are the folders that hide others.
+    """`edits` lists each folder before its content. `covers` are paths that hide a host's
+    folder.
 
     `left_out` gives the reason for each path that has no edit, though it may have changed.
     """
@@ -49,7 +51,7 @@ class Comparison:
         self._deletions_left = MAX_ENTRIES
         place = _FolderFacts(NO_FOLDER)
         if host:
-            # The folders above the workspace are not on record, so any of them may be another.
+            # The folders above the workspace are not on record, so any may have been replaced.
             place = self._enter("", describe(os.fstat(host.top)), top, _FolderFacts(None))
         self._folder("", top, place)
         self._drop_refreshed_indexes()
@@ -62,7 +64,7 @@ class Comparison:
 
     def _folder(self, folder: str, node: Node, place: _FolderFacts) -> None:
         names = set(node.children)
-        if node.partial:  # A name that is missing from it may be there all the same.
+        if node.partial:  # A name that the node lacks may exist all the same.
             self.left_out[folder or "."] = node.partial
         else:
             # A committed file that the sandbox then removes may leave no whiteout.
@@ -124,7 +126,7 @@ class Comparison:
             self._beneath(edit, node, place, had_folder=had)
 
     def _beneath(self, edit: Edit, node: Node, place: _FolderFacts, *, had_folder: bool) -> None:
-        """Go into a folder that only one side has. `edit` is its own, and the last so far."""
+        """Compare inside a folder that only one side has. `edit`, the latest so far, is its own."""
         path, start, omissions = edit.path, len(self.edits), len(self.left_out)
         if is_folder(edit.old) and edit.new:
             self.covers.append(path)
@@ -158,8 +160,8 @@ class Comparison:
         if not path:
             swapped = old.inode != listing.inode if listing else ctime_moved
         else:
-            # To move a folder in changes its ctime and its new parent's. Where that didn't happen,
-            # inodes are not asked, since some file systems hand out new ones at will.
+            # Moving a folder changes its ctime and its new parent's. Inodes are compared only then,
+            # since some file systems renumber them at will.
             may_be_moved = place.swapped or (place.ctime_moved and ctime_moved)
             swapped = may_be_moved and (listing is None or old.inode != listing.inode)
         if listing is None and not (swapped or ctime_moved):
@@ -167,7 +169,7 @@ class Comparison:
         return _FolderFacts(listing, True, hidden, caught_up, swapped, ctime_moved)
 
     def _learn(self, path: str, folder: FileState) -> Listing | None:
-        """List a folder that nothing has changed yet, before a commit does."""
+        """Record the names in a folder that is still unchanged, before a commit changes it."""
         assert self._host
         names = tuple(itertools.islice(self._host.names(path), MAX_NAMES + 1))
         now = describe(os.fstat(self._host.folder(path)))
@@ -197,7 +199,7 @@ class Comparison:
         return place.swapped or (place.ctime_moved and is_newer)
 
     def _drop_refreshed_indexes(self) -> None:
-        """If the user has staged something, and git inside wrote only its index, theirs stands."""
+        """Drop an index's conflict if the sandbox changed nothing else in that git folder."""
         for index in [e for e in self.edits if e.conflict and e.new and gitindex.is_index(e.path)]:
             folder = next(parents(index.path))
             if not any(e is not index and e.path.startswith(f"{folder}/") for e in self.edits):

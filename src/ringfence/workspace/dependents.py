@@ -1,7 +1,8 @@
 """Withholds the edits that would lose data if they were applied without a file that is left out.
 
-A deletion may be half of a rename, a ref is useless without its objects, and `git stash` reverts a
-file that it has saved among those. Work in scratch space is as good as left out.
+A deletion may be half of a rename, a ref is useless without its objects, and `git stash` reverts
+a file after saving it as an object. Files in scratch space count as left out, since they are
+lost with the sandbox.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from ringfence.workspace.edits import GIT, Edit, hold, is_folder, parents
 from ringfence.workspace.repositories import staged_ids
 from ringfence.workspace.tree import WorkspaceTree
 
-_HEAD = 4096  # the bytes by which two files are taken for twins
+_HEAD = 4096  # two files that share this many first bytes may be copies
 _MAX_VISITS, _MAX_SAMPLES = 1_000_000, 10_000
 _MAX_HASHED = 64 << 20
 # gzip, zip, xz, zstd, bzip2, 7z and lz4
@@ -46,11 +47,11 @@ class ScratchFile(NamedTuple):
     name: str  # in the tree
 
 
-ScratchFiles = Callable[[], Iterable[ScratchFile]]  # those that are reported as lost work
+ScratchFiles = Callable[[], Iterable[ScratchFile]]  # yields the files reported as lost work
 
 
 class Missing:
-    """Samples of the files that are left out, by which their old copies on the host are known."""
+    """Samples of the files that are left out, for recognising their originals on the host."""
 
     def __init__(self) -> None:
         self.heads: set[bytes] = set()
@@ -84,9 +85,9 @@ def withhold(
     layer: WorkspaceTree | None,
     host: WorkspaceTree | None,
 ) -> list[Edit]:
-    """`edits` without the paths in `left_out`, and without or protecting what depends on those.
+    """`edits` without the paths in `left_out`. What depends on those is dropped or protected.
 
-    Each edit that is withheld gets its reason in `left_out`.
+    The reason for each withheld edit is added to `left_out`.
     """
     if not left_out:
         return edits
@@ -123,7 +124,7 @@ def withhold_moved_out(
         edit
         for edit in edits
         if edit.old and edit.old.kind == FILE and edit.old.size and not edit.protected
-        # Git rewrites its own files all the time, and a clone has their twins.
+        # Git rewrites its own files all the time, and any clone has copies of them.
         if not (state := _GIT_STATE.match(edit.path)) or (state[1] or state[2]) in gone
     ]
     work = _sample_scratch(scratch_files() if losses else ())
@@ -186,7 +187,7 @@ def _sample(
         if edit.path in paths and edit.data is not None:
             missing.add(edit.path, len(edit.data), edit.data)
     if layer:
-        # Another name of a file that is kept has nothing of its own.
+        # A hard link to a file that is kept holds no data of its own.
         missing.sample(layer, paths, {edit.new.inode for edit in kept if edit.new})
     return missing
 
@@ -214,7 +215,7 @@ def _maybe_copied(losses: list[Edit], host: WorkspaceTree, missing: Missing) -> 
             or (edit.old.size >= _HEAD and edit.old.size in missing.sizes)
         ):
             copied.append(edit)
-            # As after `cat a b > c`, others may follow it there.
+            # After `cat a b > c`, the missing file holds other deleted files too.
             is_joined |= not edit.new and edit.old.size not in missing.sizes
     if is_joined or missing.may_hold_anything:
         copied += (edit for edit in losses if not edit.new)

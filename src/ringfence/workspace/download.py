@@ -1,8 +1,8 @@
 """Puts a downloaded tree on the host: whole or not at all, and never through a link.
 
-It is built in a private folder and then renamed into place. All of it is done beneath descriptors,
-since the destination may be a folder that a sandbox can write. Links that lead out of the tree are
-taken out again before the renaming.
+The tree is built in a private folder and then renamed into place. Every call works beneath a
+descriptor, since the destination may be a folder that a sandbox can write. Links that lead out
+of the tree are deleted before the renaming.
 """
 
 from __future__ import annotations
@@ -85,7 +85,10 @@ class Download:
             raise OSError(error.errno, error.strerror, path) from None
 
     def _begin(self, top: Entry) -> str | None:
-        """Stage in the nearest folder that exists. Returns the top's name, unless it is that."""
+        """Create the private folder in the nearest existing folder at or above the destination.
+
+        Returns the name for the tree's top, or None if the top merges into that existing folder.
+        """
         path, missing = os.path.abspath(self._destination), list[str]()
         if os.path.islink(path):
             if top.kind == records.FOLDER:
@@ -182,7 +185,7 @@ class Download:
             fd, mode = self._folders.pop()
             try:
                 if mode is not None:
-                    # One that we couldn't open could only be unlocked by name, following links.
+                    # The owner keeps access, or a later chmod would have to go by name.
                     os.fchmod(fd, mode | 0o500)
             finally:
                 os.close(fd)

@@ -1,4 +1,4 @@
-"""What is at a path, and how a sandbox changed that."""
+"""An `Edit`, which is a sandbox's change to one path, and helpers for workspace paths."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Settings(NamedTuple):
 
     base: bytes
     theirs: bytes
-    may_pass: bool  # Its harmless settings needn't be named.
+    may_pass: bool  # Its harmless settings may be committed without being named.
 
 
 @dataclass(slots=True)
@@ -34,11 +34,11 @@ class Edit:
     written: FileState | None = None  # what the layer has, if `new` was made from that
     settings: Settings | None = None  # for a git config, what `data` is merged from
     harmless: Edit | None = None  # the part of a protected git config that needn't be named
-    is_part: bool = False  # It is another's `harmless`, and the rest stays pending.
+    is_part: bool = False  # This edit is another's `harmless` part; the rest stays pending.
 
     @property
     def kind(self) -> str | None:
-        """As the user sees it; None for a folder that its files speak for."""
+        """The kind of change that the user sees; None for a folder whose files are listed."""
         old, new = (
             None if self.implied and is_folder(side) else side for side in (self.old, self.new)
         )
@@ -79,6 +79,6 @@ def parents(path: str) -> Iterator[str]:
 
 
 def naming(paths: list[str], most: int = 10) -> str:
-    """Paths for a message. They are the sandbox's, and messages end up on terminals."""
+    """Paths for a message, quoted because a sandbox chose them and a terminal will show them."""
     shown = ", ".join(repr(path) for path in sorted(paths)[:most])
     return shown if len(paths) <= most else f"{shown} and {len(paths) - most} more"

@@ -1,14 +1,13 @@
-"""Decides which edits to git's own files come through, and undoes what the sandbox was shown.
+"""Decides which edits to git's own files are protected, and merges edits to git configs.
 
-`plan/protected.py` protects by name. This goes by contents, in both directions: it releases
-what `init`, `clone` and `submodule` write when that is harmless, and holds what makes the host's
-git run a command from a file of another name. What is judged is read once, and it is those bytes
-that are committed.
+`plan/protected.py` protects by name; this module decides by contents. It releases what `init`,
+`clone` and `submodule` write when that is harmless, and protects whatever else would make the
+host's git run a command. Each file is read once, and the bytes that were judged are the ones
+committed.
 
-An edit of a git config file is merged into the host's key by key, whenever it is looked at.
-
-If some of its settings are not harmless, the edit is protected, and its `harmless` part stands in
-for it in a commit that doesn't name it.
+A sandbox is shown git files with tokens masked and hidden paths marked as skipped. Both are
+undone here. A config is merged into the host's key by key, at each review. If a setting is not
+harmless the edit is protected, and a commit that doesn't name it takes only its `harmless` part.
 """
 
 from __future__ import annotations
@@ -40,7 +39,7 @@ _NAMES = re.compile(
 
 
 class GitFiles:
-    """Lives as long as a transaction. `shown` are the files that stood in for the host's."""
+    """One for each transaction. `shown` are the files that the sandbox saw for the host's."""
 
     def __init__(self, shown: Iterable[ShownFile]) -> None:
         self._shown = {file.path: file for file in shown}
@@ -60,7 +59,7 @@ class GitFiles:
         for edit in edits:
             shown = self._shown.get(host.real(edit.path)) if self._shown else None
             try:
-                if not self._reveal(edit, shown, judge, baseline):
+                if not self._unmask(edit, shown, judge, baseline):
                     dropped.add(edit.path)
             except Unreadable:
                 judge.verdicts[edit.path] = True
@@ -81,7 +80,7 @@ class GitFiles:
         elif edit.path.endswith(CONFIG_NAMES):
             self._bases[edit.path] = b""
 
-    def _reveal(
+    def _unmask(
         self, edit: Edit, shown: ShownFile | None, judge: _Judge, baseline: Baseline
     ) -> bool:
         """Put the host's tokens and index bits back. Returns whether a change is left."""
@@ -103,7 +102,7 @@ class GitFiles:
             is_change = merge_config(edit, settings, host)
         except ValueError:
             judge.verdicts[path] = True
-            edit.conflict |= bool(shown and config.MASK in shown.data)  # Or the tokens would go.
+            edit.conflict |= bool(shown and config.MASK in shown.data)  # It would erase tokens.
             return True
         judge.verdicts[path] = edit.protected
         return is_change
@@ -120,11 +119,11 @@ class GitFiles:
         now = config.mask(read_config(host, edit.path, edit.old))
         if not edit.conflict or _is_agreed(edit.path, hashlib.sha256(now).hexdigest(), baseline):
             return now
-        return b""  # Each key then has to be new to the host, or as the host has it.
+        return b""  # Each key must then be new to the host, or equal to the host's.
 
 
 def _restore(edit: Edit, shown: ShownFile, judge: _Judge, baseline: Baseline) -> bool:
-    """For an index or a log."""
+    """Undo the masking in an index or a reflog. Returns whether a change is left."""
     path, old = edit.path, edit.old
     assert edit.new
     if edit.new.size > index.MAX_SIZE or (old and (old.kind != FILE or old.size > index.MAX_SIZE)):
@@ -161,7 +160,7 @@ def _is_agreed(path: str, digest: str, baseline: Baseline) -> bool:
 
 
 class _Judge:
-    """One look at the edits. `verdicts` overrule `protected`."""
+    """Decides by content which edits are protected. `verdicts` overrule `protected`."""
 
     def __init__(
         self,
@@ -181,7 +180,7 @@ class _Judge:
         return name in CONFIG_NAMES and self._is_git_folder(folder)
 
     def may_pass(self, path: str) -> bool:
-        """Whether nothing but git reads it, as far as we know."""
+        """Whether `path` is a config that only git reads, so that harmless settings may pass."""
         folder = next(parents(path))
         if not self.is_config(path) or self._protected(join(folder, "*/*")):
             return False
@@ -201,7 +200,7 @@ class _Judge:
                 self.verdicts[path] = verdict
 
     def finish(self) -> None:
-        """Call it once the edits are marked."""
+        """Adjust new hook folders and configs, after `selection.protect` has marked the edits."""
         for edit in self._new_hooks:
             edit.protected = False
         for edit in self._edits.values():
@@ -224,12 +223,12 @@ class _Judge:
             if is_sample and (new is None or (is_fresh and new.kind == FILE)):
                 return False
         if inner.lower() in steps.HARMLESS_LINES and not is_folder(new):
-            data = self._pin(edit) if new else b""
+            data = self._freeze(edit) if new else b""
             is_harmless = data is not None and steps.runs_nothing(inner.lower(), data)
             return not is_harmless or self._protected(join(folder, "*/*"))
         if new is None:
             return None
-        if inner in _MARKS and self._wakes(folder):
+        if inner in _MARKS and self._becomes_repository(folder):
             return True
         if is_folder(new):
             return None
@@ -239,8 +238,8 @@ class _Judge:
             return self._is_git_folder(folder, after=False) or None
         return None
 
-    def _wakes(self, folder: str) -> bool:
-        """Whether the edits make a repository of hooks or settings that nothing has checked."""
+    def _becomes_repository(self, folder: str) -> bool:
+        """Whether the edits turn a folder with unchecked hooks or settings into a repository."""
         if folder.rpartition("/")[2] == GIT or self._is_git_folder(folder, after=False):
             return False
         return any(self.host.look(join(folder, name)) for name in _LIVE)
@@ -252,7 +251,7 @@ class _Judge:
             return False
         if edit.new is None:
             return not self._is_git_folder(top)
-        found = re.fullmatch(rb"gitdir: ([^\0\n]+)\n", self._pin(edit) or b"")
+        found = re.fullmatch(rb"gitdir: ([^\0\n]+)\n", self._freeze(edit) or b"")
         if not found or GIT in top.lower().split("/"):
             return False
         folder = self._follow(top, os.fsdecode(found[1]))
@@ -265,7 +264,7 @@ class _Judge:
         return False
 
     def _settings_to_be(self, path: str) -> bytes:
-        """The config that a commit leaves, if it names nothing."""
+        """The config at `path` after a commit that names no path."""
         edit = self._edits.get(path)
         if edit and edit.settings and (part := edit.harmless if edit.protected else edit):
             return part.data or b""
@@ -285,8 +284,8 @@ class _Judge:
                 return None if any(side and side.kind == LINK for side in sides) else path
         return None
 
-    def _pin(self, edit: Edit) -> bytes | None:
-        """A small new file's contents, which are from now on the ones to commit."""
+    def _freeze(self, edit: Edit) -> bytes | None:
+        """Read a small new file, and fix those bytes as the ones to commit."""
         if not edit.new or edit.new.kind != FILE or edit.new.size > _MAX_SMALL:
             return None
         with contextlib.suppress(Unreadable):
@@ -302,7 +301,7 @@ class _Judge:
         return None
 
     def _is_git_folder(self, folder: str, *, after: bool = True) -> bool:
-        """Whether git would take it for one: after any of the edits, or else on the host now."""
+        """Whether git would take `folder` for a git folder: `after` any edits, or else now."""
         if after and folder.rpartition("/")[2].lower() == GIT:
             return True
         if (folder, after) not in self._is_git:
@@ -332,7 +331,7 @@ def merge_config(edit: Edit, settings: Settings, host: WorkspaceTree) -> bool:
     """
     path, old = edit.path, host.look(edit.path)
     now, folder = read_config(host, path, old), host.real(next(parents(path)))
-    # `gitfiles` holds back hooks and settings in a repository of any name.
+    # `_Judge` protects the hooks and settings of a repository, whatever its name.
     merged = config.merge(
         settings.base, settings.theirs, now, folder=folder, tree=host.root, checked=lambda _: True
     )

@@ -1,12 +1,11 @@
-"""Takes out of a sandbox's edits those that would destroy the history in a host's repository.
+"""Keeps a commit from destroying history in the host's repositories, or clashing with `git gc`.
 
 An object's name is the hash of its contents, so the host's objects and the sandbox's can always
-stand side by side: new ones come through, and no old one is removed or replaced.
+stand side by side. `spare` lets new objects through, and lets no old one be removed or replaced.
 
-Keeps a sandbox's git commits applicable after the host's `git gc`, which git also runs unasked.
-
-That packs objects and refs, removes their emptied folders and rewrites the reflogs. Each looks like
-an edit of the user's, though the repository says what it said before.
+`git gc`, which git also runs unasked, packs objects and refs, removes their emptied folders and
+rewrites the reflogs. Each looks like an edit of the user's, though the repository means the same
+as before. `reconcile_with_gc` clears those false conflicts.
 """
 
 from __future__ import annotations
@@ -24,12 +23,16 @@ from ringfence.workspace.repositories import Read, Repositories, ask_git, conten
 from ringfence.workspace.tree import WorkspaceTree, rewrite
 
 _STORES = re.compile(r"(?:lfs/|annex/)?objects(?:/|\Z)")
-# Caches that git trusts over the objects. The host's still hold, since all their objects stay.
+# Caches that git trusts over the objects. The host's stay valid, since no object is removed.
 _CACHES = re.compile(r"objects/(?:info/commit-graph|pack/multi-pack-index)")
 _ALTERNATES = ("objects/info/alternates", "objects/info/http-alternates")
 _OBJECT_ID = re.compile(rb"[0-9a-f]{40}(?:[0-9a-f]{24})?")
 _MAX_SHALLOW = 1 << 20
 _MAX_PACK_INDEX = 256 << 20
+_MAX_LOG = 64 << 20
+_OBJECT = re.compile(r"objects/(?:[0-9a-f]{2}/[0-9a-f]{38,62}|pack/pack-[0-9a-f]+\.\w+)")
+_LOG = re.compile(r"(?:worktrees/[^/]+/)?logs/HEAD|logs/refs/(?:heads|remotes)/.+")
+_PRUNED = ("objects/", "refs/", "logs/refs/")
 
 
 def spare(
@@ -58,7 +61,7 @@ def spare(
                 held.add(shallow.path)
             elif merged == before:
                 dropped.add(shallow.path)
-            elif shallow.new and rewrites:  # These bytes, whatever the sandbox writes there next.
+            elif shallow.new and rewrites:  # Fix the bytes, whatever the sandbox writes next.
                 rewrite(shallow, merged)
             elif merged != after:
                 held.add(shallow.path)
@@ -141,7 +144,7 @@ class _Shallow:
         if not names:
             return {}
         objects = self._host.real(join(self._folder, "objects"))
-        # Git runs in an empty repository of ours, so no setting or hook of this one has a say.
+        # Git runs in a new, empty repository, so the workspace's settings and hooks have no effect.
         with tempfile.TemporaryDirectory() as empty:
             os.mkdir(f"{empty}/refs")
             hashes = "sha256" if len(min(names)) == 64 else "sha1"
@@ -168,14 +171,10 @@ class _Shallow:
         return left
 
 
-_MAX_LOG = 64 << 20
-_OBJECT = re.compile(r"objects/(?:[0-9a-f]{2}/[0-9a-f]{38,62}|pack/pack-[0-9a-f]+\.\w+)")
-_LOG = re.compile(r"(?:worktrees/[^/]+/)?logs/HEAD|logs/refs/(?:heads|remotes)/.+")
-_PRUNED = ("objects/", "refs/", "logs/refs/")
-
-
 def reconcile_with_gc(edits: list[Edit], host: WorkspaceTree, read_new: Read) -> list[Edit]:
-    """`edits` as changes to the host's repositories as these are now, where nothing is lost."""
+    """Rebase `edits` on the host's repositories as they are after packing, if that loses
+    nothing.
+    """
     paths, remade = {edit.path for edit in edits}, {}
     for folder, found in Repositories(host).group(edits).items():
         repository = _CollectedRepository(folder, found, host, read_new)

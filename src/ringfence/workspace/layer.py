@@ -1,13 +1,8 @@
-"""Takes stock of an overlay's upper layer, within limits, before any file of it is read.
+"""Lists what a sandbox wrote, as a tree of nodes, within limits and without reading any content.
 
-What passes a limit is marked as left out, with the reason, and costs no other file its place.
-
-Takes stock of a whole copy of a workspace, as `layer.survey` does of an overlay's layer.
-
-Puts a git folder from outside the workspace at `.git`, in the records that a review goes by.
-
-A linked worktree, a submodule's checkout and a repository's subfolder have such a folder. With it
-grafted into both trees, every rule about `.git` holds as in an ordinary clone.
+`LayerSurvey` reads an overlay's upper layer. `CopySurvey` reads a whole copy of the workspace,
+for back ends that have no overlay. A path that passes a limit is marked as left out, with the
+reason, and does not displace other files.
 """
 
 from __future__ import annotations
@@ -37,6 +32,11 @@ _SLACK = 16 << 20
 _UNLIMITED_SLACK = 1 << 30
 
 Status = tuple[str, os.stat_result]  # a name in a folder, and its `lstat`
+# By folder and name, the inode and ctime of each copy. None marks a path that is never a change.
+Manifest = Mapping[str, Mapping[str, tuple[int, int] | None]]
+
+_MOVED = "it is only the empty stand-in for a hidden or granted path, which stays where it was"
+_REPLACED = "it was written in place of a hidden or granted path, which is never changed"
 
 
 @dataclass(slots=True)
@@ -50,7 +50,7 @@ class Node:
 
 
 class Allowance:
-    """Bounds the bytes that come out. Holes and hard links cost the sandbox nothing."""
+    """Limits the bytes that leave a layer, since holes and hard links don't count to `disk`."""
 
     def __init__(self, limit: int | None, *, of_copy: bool = False) -> None:
         self._limit = limit
@@ -64,9 +64,10 @@ class Allowance:
         return "set disk to the full size" if self._limit is None else "raise disk"
 
     def credit(self, found: os.stat_result) -> None:
-        """What a file really occupies is allowed on top, unless `disk` has counted it.
+        """Add a file's real blocks to the limit, unless `disk` has already counted them.
 
-        In a copy it may not have: a file that is only moved takes no new space.
+        In a copy of the workspace it may not have, since a file that is only moved takes no new
+        space.
         """
         if self._credits and found.st_ino not in self._linked:
             self.most += found.st_blocks * 512
@@ -74,7 +75,7 @@ class Allowance:
                 self._linked.add(found.st_ino)
 
     def spend(self, path: str, size: int) -> None:
-        """Raises for a file that doesn't fit, which then takes nothing from the others."""
+        """Raises `SandboxError` for a file that doesn't fit, and then counts none of it."""
         if self._spent + size > self.most:
             raise SandboxError(
                 f"disk: sparse or hard-linked files make the changes too large to bring out (over "
@@ -146,7 +147,7 @@ class LayerSurvey:
         return self._take_within_limit(self._layer.statuses(folder), node)
 
     def _take_within_limit(self, statuses: Iterable[Status], node: Node) -> list[Status]:
-        """All of `statuses` if they fit. If not, half of the room stays for other folders."""
+        """All of `statuses` if they fit. If not, half of the limit stays for other folders."""
         taken = heapq.nsmallest(self._entries_left + 1, statuses, key=_rank)
         if len(taken) > self._entries_left:
             node.partial = too_many()
@@ -181,7 +182,7 @@ class LayerSurvey:
         return Node(entry, bool(marks & OPAQUE), bool(marks & COPIED_UP))
 
     def _missing(self, path: str) -> Node | None:
-        """The node of an entry that went while the survey ran."""
+        """The node for an entry that vanished during the survey."""
         return None
 
     def _fit(self) -> None:
@@ -201,7 +202,7 @@ class LayerSurvey:
                 )
 
     def _groups(self) -> Iterator[tuple[str, list[Node]]]:
-        """Files that stay or go together, in the order in which they get room.
+        """Files that are kept or left out together, in order of priority.
 
         Ordinary files come first, one by one. Then come the further names of each inode, and the
         sparse files of each size. Within both, the smallest is first.
@@ -225,16 +226,9 @@ def _size(node: Node) -> int:
 
 
 def _rank(status: Status) -> tuple[bool, str]:
-    """A flood is mostly of empty files, which take none of `disk`."""
+    """Empty files sort last: they take none of `disk`, so a flood is mostly made of them."""
     name, found = status
     return stat.S_ISREG(found.st_mode) and not found.st_size, name
-
-
-# By folder and name, the inode and ctime of each copy. None marks a path that is never a change.
-Manifest = Mapping[str, Mapping[str, tuple[int, int] | None]]
-
-_MOVED = "it is only the empty stand-in for a hidden or granted path, which stays where it was"
-_REPLACED = "it was written in place of a hidden or granted path, which is never changed"
 
 
 class CopySurvey(LayerSurvey):
@@ -262,7 +256,7 @@ class CopySurvey(LayerSurvey):
                 del parent.children[name]
 
     def _count(self, folder: str) -> int:
-        """A folder of the host's goes before any that the sandbox made."""
+        """Folders copied from the host are read before those that the sandbox made."""
         return 0 if folder in self._manifest else super()._count(folder)
 
     def _entries(self, folder: str, node: Node) -> list[Status]:
@@ -292,7 +286,7 @@ class CopySurvey(LayerSurvey):
         return copies + taken
 
     def _concerns_stand_in(self, path: str, found: os.stat_result, parent: Node) -> bool:
-        """Whether it is a stand-in or in the place of one. What is amiss is marked as left out."""
+        """Whether `path` is a stand-in or has replaced one. A misplaced one is marked left out."""
         folder, _, name = path.rpartition("/")
         stamps = self._manifest.get(folder, {})
         is_in_place, is_marked = stamps.get(name, ()) is None, found.st_mtime_ns == STAND_IN_NS
@@ -340,7 +334,13 @@ class CopySurvey(LayerSurvey):
 
 
 class GitLayer(NamedTuple):
-    """The changes to the git `folder`, as an overlay's upper folder or a copy with a `manifest`."""
+    """The changes to a git `folder` outside the workspace: an upper layer, or a copy's
+    `manifest`.
+
+    A linked worktree, a submodule's checkout and a repository's subfolder have such a folder. It
+    is attached at `.git` in both trees, so every rule about `.git` holds as in an ordinary
+    clone.
+    """
 
     folder: str
     layer: int

@@ -1,7 +1,8 @@
-"""Tells which new symbolic links lead out of a tree, for commits and downloads.
+"""Finds the new symbolic links that lead out of a tree, for commits and downloads.
 
-The user's programs follow links, so one that a sandbox aims at `~/.ssh` would have them read or
-overwrite that. Paths are resolved here name by name, as the kernel would once the links are there.
+The user's programs follow links, so a link that a sandbox aims at `~/.ssh` would make them read
+or overwrite that. Paths are resolved here name by name, as the kernel would once the links
+exist.
 """
 
 from __future__ import annotations
@@ -74,7 +75,7 @@ class Resolver:
         guarded: Callable[[str], bool],
         is_venv: Callable[[str], bool],
     ) -> set[str]:
-        """Those of the new `links` that lead outside or to a `guarded` path, or make another."""
+        """The new `links` that lead outside or to a `guarded` path, or make an old link do so."""
         held, rising = set(), set()
         for path, text in links.items():
             targets = self.targets(path, text)
@@ -87,7 +88,7 @@ class Resolver:
                 held.add(path)
             elif any(_depth(target) < _depth(path) for target in targets):
                 rising.add(path)
-        # After such a link `..` climbs higher than it did, also in the links that the tree has.
+        # A link to a shallower folder lets `..` climb higher, also in the tree's existing links.
         for path, text in self._climbing_links() if rising else ():
             if path not in links and self.targets(path, text) is None:
                 held |= rising & self._on_the_way(path, text)
@@ -148,7 +149,7 @@ def _depth(path: str) -> int:
 
 
 def _is_sensitive(target: str, guarded: Callable[[str], bool]) -> bool:
-    """Through the link, an innocent name would read a credential or change a hook."""
+    """Whether a link to `target` would let an innocent name read a credential or change a hook."""
     if ".git" in target.lower().split("/") or guarded(target):
         return True
     # What lies in a folder named .env is a virtual environment's.
@@ -161,11 +162,11 @@ def _is_python(path: str) -> bool:
         return False
     real = os.path.realpath(path)
     names = os.path.basename(path), os.path.basename(real)
-    # What lies in /proc and /dev depends on who looks.
+    # Paths in /proc and /dev resolve differently for each process.
     if path.startswith(("/proc/", "/dev/", "//")) or not all(map(_PYTHON.fullmatch, names)):
         return False
     if not os.path.lexists(path):
-        return os.path.dirname(path) in ("/usr/bin", "/usr/local/bin")  # An image's.
+        return os.path.dirname(path) in ("/usr/bin", "/usr/local/bin")  # It exists in an image.
     with contextlib.suppress(OSError):
         if os.path.isfile(real) and os.access(real, os.X_OK):
             with open(real, "rb") as file:

@@ -1,6 +1,7 @@
-"""Writes edits in git's patch format. The text is always valid UTF-8: all else goes as binary.
+"""Writes edits in git's patch format.
 
-The hunks of a unified diff, in time that hostile text can't make quadratic.
+The patch is always valid UTF-8: a file that isn't is written as a binary patch. Hunks are
+anchored on unique lines, as in patience diff, so hostile text can't make the time quadratic.
 """
 
 from __future__ import annotations
@@ -29,6 +30,11 @@ _MOST_HELD, _MAX_HELD = 200, 1 << 20  # files in git folders that are shown, and
 _LINK_MODE = "120000"
 _LENGTHS = string.ascii_uppercase + string.ascii_lowercase
 _ESCAPES = {0x09: r"\t", 0x0A: r"\n", 0x22: r"\"", 0x5C: r"\\"}
+_CONTEXT = 3
+_SMALL = 10_000  # pairs of lines that difflib may compare at once
+_ROUNDS = 6
+
+_Gap = tuple[int, int, int, int]  # old[a:b] becomes new[c:d]
 
 
 class _Blob(NamedTuple):
@@ -68,7 +74,7 @@ def count(
         if old_text is None or new_text is None:
             counts.append(Count(path, None, None))
         else:
-            body = "".join(hunks(old_text, new_text))
+            body = "".join(_hunks(old_text, new_text))
             counts.append(Count(path, body.count("\n+"), body.count("\n-")))
     return sorted(counts)
 
@@ -159,7 +165,7 @@ def _section(path: str, old: _Blob | None, new: _Blob | None) -> Iterator[str]:
     if before or after:
         tab = "\t" if " " in path else ""
         yield f"--- {a + tab if old else '/dev/null'}\n+++ {b + tab if new else '/dev/null'}\n"
-        yield from hunks(old_text, new_text)
+        yield from _hunks(old_text, new_text)
 
 
 def _text(data: bytes) -> str | None:
@@ -190,14 +196,7 @@ def _quoted(name: str) -> str:
     return name if escaped == name else f'"{escaped}"'
 
 
-_CONTEXT = 3
-_SMALL = 10_000  # pairs of lines that difflib may compare at once
-_ROUNDS = 6
-
-_Gap = tuple[int, int, int, int]  # old[a:b] becomes new[c:d]
-
-
-def hunks(before: str, after: str) -> Iterator[str]:
+def _hunks(before: str, after: str) -> Iterator[str]:
     old, new = _lines(before), _lines(after)
     groups: list[list[_Gap]] = []
     for gap in _gaps(old, new, (0, len(old), 0, len(new)), _ROUNDS):

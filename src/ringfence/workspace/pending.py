@@ -1,7 +1,7 @@
-"""One set of changes in the state folder: a manifest, and a copy of each new file.
+"""One set of pending changes in the state folder: a manifest, and a copy of each new file.
 
-The manifest is also the journal. While a commit is under way it names the paths to apply, and it
-is only ever replaced whole. The copies reach the disk before the manifest that names them.
+The manifest is also the journal: while a commit is under way, it names the paths to apply. It is
+only ever replaced whole, and the copies reach the disk before the manifest that names them.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ class Summary:
     changes: int = 0
     size: int = 0
     interrupted: bool = False
-    identity: str = ""  # the workspace's, by which it is known after a move
+    identity: str = ""  # recognises the workspace after a move; see `tree.identity`
     git_identity: str = ""  # likewise, of a git folder outside it
 
     @classmethod
@@ -71,7 +71,8 @@ class PendingSet:
     journal: list[str] = field(default_factory=list)
     git_folder: str | None = None  # the real place of the paths in `.git`, if not in the workspace
     left_out: dict[str, str] = field(default_factory=dict)  # the reason, by path
-    has_copies: bool = True  # If not, it is only the journal of a commit straight from a layer.
+    # If not, the set is only the journal of a commit straight from a layer.
+    has_copies: bool = True
     heads: dict[str, str] | None = None  # from `refs.known_branches`; older sets have none
     unlocked: dict[str, int] = field(default_factory=dict)  # the real modes, during a commit
 
@@ -85,7 +86,7 @@ class PendingSet:
         *,
         has_copies: bool = True,
     ) -> PendingSet:
-        """An empty set, which counts only once it is saved. With no `sets_folder` it never is."""
+        """An empty set, which exists only once it is saved. With no `sets_folder`, it can't be."""
         summary = Summary(os.urandom(4).hex(), root, time.time(), identity=identity(root))
         summary.git_identity = identity(git_folder) if git_folder else ""
         if folder := f"{sets_folder}/{summary.id}" if sets_folder else "":

@@ -1,17 +1,13 @@
-"""Reads the supervisor's private layer: protected files changed in folders written directly.
+"""Reviews the protected files that a sandbox changed in folders that it writes directly.
 
-`guest/supervisor/private.py` has the layout. The layer is the sandbox's, and so hostile.
+The supervisor diverts those writes to a private layer, whose layout
+`guest/supervisor/private.py` describes. The layer is hostile. `PrivateChanges` reads it as one
+transaction for each folder.
 
-Hands the changes that write-mode sandboxes left held back to the next one in the same folders.
-
-Git's index on the host already describes the held versions, so a sandbox that saw the host's files
-would take them for edits. An earlier set gives up a folder's changes only once the new sandbox has
-made further ones, and has saved a set of its own that takes them in.
-
-Notes beside a held-back set what git's index had for its paths when a sandbox last saw them.
-
-If the index has changed there since, git has moved on outside, as by a switch of branch. The held
-version would then be a stray edit, so no later sandbox starts with it.
+`Inheritance` hands changes that are still held back to the next sandbox in the same folders. The
+host's git index already describes the held versions, so a sandbox that saw the host's files
+would take them for edits. An earlier set is dropped only after the new sandbox has made further
+changes, and has saved a set that includes the earlier ones.
 """
 
 from __future__ import annotations
@@ -36,11 +32,18 @@ from ringfence.workspace.repositories import staged_ids
 from ringfence.workspace.transaction import Transaction
 from ringfence.workspace.tree import WorkspaceTree
 
-_MOST_LISTED = 64 << 20  # bytes of `roots`
+_MOST_LISTED = 64 << 20  # bytes of the lists `roots` and `adopted`
+MAX_FILE = 64 << 20  # as the private layer copies up
+
+_Stamp = tuple[int, int] | str | None
+# The path, the stamp of what the host has there, and the new kind ("" for none), mode, contents and
+# time. `guest/supervisor/inherited.py` reads these.
+_Row = tuple[bytes, _Stamp, str, int, bytes, int]
+_STAGED = "staged"
 
 
 class PrivateChanges:
-    """For one thread at a time. Each call takes a descriptor of the layer, and closes it."""
+    """Reads a private layer. For one thread at a time. Each call closes the `fd` that it takes."""
 
     def __init__(
         self,
@@ -65,7 +68,7 @@ class PrivateChanges:
             }
 
     def add_worktrees(self, fd: int) -> None:
-        """Apply what no one folder's transaction can judge."""
+        """Apply new worktrees whose pointers span two folders, which no one transaction sees."""
         pointers = {}
         with WorkspaceTree(fd, unlocks=True) as layer:
             for folder, roots in self._roots(layer).items():
@@ -89,7 +92,7 @@ class PrivateChanges:
         tops = set(roots)
 
         def protected(path: str) -> bool:
-            """To name a folder that is protected whole is to name all that is in it."""
+            """Every file here is protected. Naming a wholly protected folder names its files."""
             if not path.endswith("*/*"):
                 return True
             if folder != self._checkout:
@@ -182,16 +185,8 @@ def _walk(layer: WorkspaceTree, top: str) -> Iterator[tuple[str, FileState]]:
                 pending += sorted(join(path, name) for name in layer.names(path))
 
 
-MAX_FILE = 64 << 20  # as the private layer copies up
-
-_Stamp = tuple[int, int] | str | None
-# The path, the stamp of what the host has there, and the new kind ("" for none), mode, contents and
-# time. `guest/supervisor/inherited.py` reads these.
-_Row = tuple[bytes, _Stamp, str, int, bytes, int]
-
-
 class Inheritance:
-    """For one thread at a time. Each call that takes a descriptor of the layer closes it."""
+    """Offers earlier sets to a new sandbox. For one thread at a time. Each call closes its `fd`."""
 
     def __init__(self, workspace: str, folders: Collection[str], ids: Collection[str]) -> None:
         """`folders` are those that the layer serves, and `ids` the sets that were held back."""
@@ -211,7 +206,7 @@ class Inheritance:
                         marshal.dump(row, file, 2)
 
     def confirm(self, fd: int) -> None:
-        """Forget what the supervisor did not take."""
+        """Forget the offered edits that the supervisor did not adopt."""
         with WorkspaceTree(fd, unlocks=True) as layer:
             if self._is_confirmed:
                 return
@@ -222,18 +217,18 @@ class Inheritance:
         self._is_confirmed = True
 
     def folders(self) -> set[str]:
-        """Those whose changes an earlier set still stands for."""
+        """The folders whose inherited changes are still stored only in an earlier set."""
         return {nearest(path, self._folders) for path in self._edits}
 
     def note_staged(self) -> None:
-        """This sandbox sees the held versions, so what its git staged goes with them."""
+        """Update `record_staged` for the inherited files, which this sandbox's git may stage."""
         for folder, root, paths in self._offered:
             if seen := [path for path in paths if f"{root}/{path}" in self._edits]:
                 with contextlib.suppress(OSError), store.locked(root):
                     record_staged(folder, root, seen)
 
     def is_untouched(self, folder: str, edit: Edit) -> bool:
-        """Whether no program of this sandbox has even written the same again."""
+        """Whether an inherited file is unwritten since, even with the same content."""
         given = self._edits.get(f"{folder}/{edit.path}")
         return given is not None and _as_written(given.new) == _as_written(edit.new)
 
@@ -244,7 +239,7 @@ class Inheritance:
         return theirs == {f"{folder}/{e.path}": _outcome(e.new) for e in kept.edits if e.kind}
 
     def take_over(self, folder: str, *, is_whole: bool) -> None:
-        """The sandbox's own set has been saved. If it `is_whole`, it replaces the earlier ones."""
+        """Call it after saving this sandbox's set. If that `is_whole`, it replaces earlier ones."""
         given = self._within(folder)
         self._edits = {path: edit for path, edit in self._edits.items() if path not in given}
         taken = {(path, _outcome(edit.new)) for path, edit in given.items()}
@@ -299,7 +294,7 @@ def files_of(edits: Iterable[Edit]) -> list[str]:
 
 
 def _drop(kept: PendingSet, taken: Collection[tuple[str, object]]) -> None:
-    """The caller holds the lock."""
+    """Remove the `taken` edits from an earlier set. The caller holds the lock."""
     root = kept.summary.workspace
     gone = {e.path for e in kept.edits if (f"{root}/{e.path}", _outcome(e.new)) in taken}
     gone -= {above for e in kept.edits if e.path not in gone for above in parents(e.path)}
@@ -329,11 +324,13 @@ def _as_written(entry: FileState | None) -> object:
     return _outcome(entry), entry and entry.kind == FILE and entry.mtime_ns
 
 
-_STAGED = "staged"
-
-
 def record_staged(folder: str, root: str, paths: Collection[str]) -> None:
-    """`folder` is the set's, and `paths` are relative to its `root`. The caller holds the lock."""
+    """Record in a set's `folder` what git's index has for `paths`, which are relative to `root`.
+
+    If the index later differs, git has moved on outside, as by a switch of branch. The held
+    version would then look like an unrelated edit, so no later sandbox inherits it. The caller
+    holds the lock.
+    """
     before = _recorded(folder)
     if (now := before | staged_ids(root, paths)) != before:
         with open(f"{folder}/{_STAGED}.new", "w") as file:

@@ -1,7 +1,7 @@
-"""Bounds the store of pending changes by refusing a run, before it starts, that could add to it.
+"""Bounds the store of pending changes, by refusing to start a run that could add to a full one.
 
-Once a run is admitted, its set is kept whatever its size. The means to read a set are loaded only
-when the store is full.
+Once a run is admitted, its set is kept whatever its size. The modules that load a set are
+imported only when the store is full.
 """
 
 from __future__ import annotations

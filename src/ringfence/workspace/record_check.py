@@ -33,10 +33,10 @@ def is_relative(name: str) -> bool:
 
 
 class RecordChecker:
-    """The top comes first, named "", and each folder right before what it holds.
+    """Checks that the top comes first, named "", and each folder right before its content.
 
-    So no name leads through a link or out of the top. What breaks that is a `ProtocolError`;
-    what is merely too much is an `OSError` about `label`.
+    No name can then lead through a link or out of the top. A stream that breaks the rule raises
+    `ProtocolError`. One that is only too large raises an `OSError` about `label`.
     """
 
     def __init__(self, limit: int, label: str) -> None:

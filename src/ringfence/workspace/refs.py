@@ -1,11 +1,11 @@
-"""Says which branches, tags and stashes a set of edits moves, from git's files on both sides.
+"""Finds the branches, tags and stashes that a set of edits moves, and refuses unsafe moves.
 
-The sandbox's files are only parsed. What git would refuse or misread counts as lost.
+Git's files are only parsed, on both sides. A ref that git would refuse or misread counts as
+lost.
 
-Refuses to move or delete a branch under a worktree that the sandbox didn't know to be on it.
-
-That worktree's index and files would then belong to no commit. No file shows such a conflict, since
-the user wrote `HEAD` and the sandbox wrote the ref.
+A branch must not move under a worktree that the user switched to it after the sandbox started:
+that worktree's index and files would belong to no commit. No single file shows this conflict,
+since the user wrote `HEAD` and the sandbox wrote the ref.
 """
 
 from __future__ import annotations
@@ -39,6 +39,11 @@ _NOUNS = {
     "refs/tags/": "tag ",
     "refs/remotes/": "remote-tracking branch ",
 }
+_BRANCHES = "refs/heads/"
+# The files that name a worktree's branch. During a rebase or a bisect, `HEAD` is detached.
+_HEADS = ("HEAD", "rebase-merge/head-name", "rebase-apply/head-name", "BISECT_START")
+_MAX_HEAD = 8192
+_MAX_SYMBOLIC = 5  # refs in a chain, as for git
 
 
 @dataclass(frozen=True)
@@ -115,7 +120,7 @@ class Side:
         return self._packed
 
     def stashes(self) -> list[str]:
-        """Newest first. Those below the top one are in its reflog only."""
+        """The stashes' ids, newest first. All but the newest are recorded only in the reflog."""
         if (top := self.value(_STASH)) in (None, _DAMAGED):
             return []
         logged = _LOGGED.findall(self._read(f"logs/{_STASH}", _MAX_LIST) or b"")
@@ -155,7 +160,9 @@ def _compare(folder: str, before: Side, after: Side) -> list[RefChange]:
 
 
 def _parse_packed(data: bytes) -> dict[str, str]:
-    """Nothing if a line is bad or a name repeats, or if the order isn't what the header claims."""
+    """Parse `packed-refs`. Empty if a line is bad, a name repeats, or the claimed order is
+    false.
+    """
     header = data[: data.find(b"\n") + 1] if data.startswith(b"# pack-refs with:") else b""
     refs: dict[bytes, bytes] = {}
     at = len(header)
@@ -166,13 +173,6 @@ def _parse_packed(data: bytes) -> dict[str, str]:
     if b"sorted" in header and list(refs) != sorted(refs):
         return {}
     return {os.fsdecode(name): value.decode() for name, value in refs.items()}
-
-
-_BRANCHES = "refs/heads/"
-# The files that name a worktree's branch. During a rebase or a bisect, `HEAD` is detached.
-_HEADS = ("HEAD", "rebase-merge/head-name", "rebase-apply/head-name", "BISECT_START")
-_MAX_HEAD = 8192
-_MAX_SYMBOLIC = 5  # refs in a chain, as for git
 
 
 def known_branches(

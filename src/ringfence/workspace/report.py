@@ -1,4 +1,4 @@
-"""A set of edits as its reviewer reads it: git's refs in words, and a line for each flood."""
+"""Describes a set of edits for its reviewer: refs in words, and one line for each bulk of files."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Report:
     """By path, why a change could not be brought out, or waits because another couldn't."""
 
     def lines(self, changes: Iterable[Change] | None = None) -> list[str]:
-        """The listing of the changes, or of some. No flood comes before those that matter."""
+        """List all changes, or some. Protected and ordinary files come before git's and ignored."""
         rows: dict[tuple[int, str, str], list[Change]] = {}
         for change in self.changes if changes is None else changes:
             rows.setdefault(self._row(change), []).append(change)
@@ -95,7 +95,7 @@ class Report:
         return 1, path, ""
 
     def ref_lines(self) -> list[str]:
-        """Every old id of the user's own is given, since the host may keep no other record."""
+        """Gives the old id of every local ref that changed, since no other record may remain."""
         minor = [r for r in self.refs if r.kind == "added" or r.name.startswith("refs/remotes/")]
         unsaid = set(minor[_MOST_MINOR_REFS:])
         lines = [str(ref) for ref in self.refs if ref not in unsaid]

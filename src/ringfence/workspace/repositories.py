@@ -1,4 +1,4 @@
-"""Finds the host's git folders among a set of edits, and puts read-only questions to its git."""
+"""Finds the host's git folders, reads files in them, and runs read-only commands of its git."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ def git_folders(top: str) -> tuple[str, str] | None:
 def ask_git(
     root: str, arguments: Sequence[str], env: Mapping[str, str], stdin: bytes = b""
 ) -> bytes | None:
-    """Git's output, if it succeeds. A `git` in the workspace `root` may be a sandbox's."""
+    """Run git, and return its output if it succeeds. A `git` beneath `root` is never run."""
     outside = (
         entry
         for entry in os.get_exec_path()

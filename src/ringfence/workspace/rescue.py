@@ -1,11 +1,10 @@
-"""Saves files that a program moved from a directly written folder into scratch space.
+"""Reads the files in a sandbox's scratch space, and saves those moved there from the host.
 
-The host's file is gone by then, so this is the only copy. It goes into a tar archive in the state
-folder, where no program of the user's obeys it. An archive stays until the user deletes it.
+A file that a program moves out of a directly written folder is gone from the host, so scratch
+space has the only copy. `Rescue` puts it in a tar archive in the state folder, where no program
+of the user's will execute it. An archive stays until the user deletes it.
 
-Reads the files in a box's scratch space, some of which may have been moved out of a workspace.
-
-They are hostile: no link is followed, and the work is bounded. Everything here may block.
+Scratch space is hostile: no link is followed, and the work is bounded. Every call may block.
 """
 
 from __future__ import annotations
@@ -34,10 +33,12 @@ MAX_FILES = 100_000  # in a sandbox's life
 _OVERHEAD = 4096  # for a file's headers, besides its name
 
 _MOVED = "it was moved into the sandbox's scratch space, which is lost when the sandbox ends; "
+MAX_VISITS = 500_000  # names, in one search
+MAX_DEPTH = 128
 
 
 class Rescue:
-    """For one thread at a time, which may block."""
+    """Saves each version of a moved file once. For one thread at a time."""
 
     def __init__(self) -> None:
         self._seen: set[tuple[int, int, int]] = set()
@@ -75,7 +76,7 @@ def _outcome(archive: str, problem: str) -> str:
 
 
 class _Archive:
-    """Its file is made when the first member is added."""
+    """A tar archive in the state folder, created when the first member is added."""
 
     def __init__(self) -> None:
         self.path = ""
@@ -110,7 +111,7 @@ class _Archive:
             sync_folder(os.path.dirname(self.path))
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # It has been reported.
+        with contextlib.suppress(OSError):  # `sync` has already reported the error.
             self._stack.close()
 
     def _create(self) -> tarfile.TarFile:
@@ -126,10 +127,6 @@ def _space_in(folder: str) -> int:
     with os.scandir(folder) as entries:
         sizes = [entry.stat(follow_symlinks=False).st_size for entry in entries]
     return min(MAX_BYTES, MAX_TOTAL_BYTES - sum(sizes)) if len(sizes) < MAX_ARCHIVES else 0
-
-
-MAX_VISITS = 500_000  # names, in one search
-MAX_DEPTH = 128
 
 
 def scratch_files(tops: dict[str, int], starts: Iterable[str]) -> Iterator[ScratchFile]:

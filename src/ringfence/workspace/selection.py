@@ -11,9 +11,9 @@ from ringfence.workspace.edits import Edit, is_folder, naming, parents
 
 Paths = Iterable[str | os.PathLike[str]] | str | os.PathLike[str] | None
 
-_ANYTHING = "*/*"  # A folder is protected whole if even this, within it, is.
+_ANYTHING = "*/*"  # A folder is wholly protected if even this path within it is.
 # A link may stand in for a folder that is only partly protected, as `.git` is.
-_TELLTALES = (_ANYTHING, "config", "hooks", "settings.json")
+_PROBES = (_ANYTHING, "config", "hooks", "settings.json")
 
 
 def protect(edits: list[Edit], protected: Callable[[str], bool]) -> list[str]:
@@ -26,9 +26,9 @@ def protect(edits: list[Edit], protected: Callable[[str], bool]) -> list[str]:
             continue
         edit.protected = protected(edit.path) or (
             any(side.kind == LINK for side in sides)
-            and any(protected(f"{edit.path}/{name}") for name in _TELLTALES)
+            and any(protected(f"{edit.path}/{name}") for name in _PROBES)
         )
-    # What can't be done without a protected edit waits with it.
+    # An edit that can't be applied without a protected one is protected too.
     for edit in [edit for edit in edits if edit.protected and edit.old]:
         for above in filter(None, map(by_path.get, parents(edit.path))):
             above.protected |= is_folder(above.old) and above.new is not None
@@ -81,15 +81,17 @@ def choose(edits: list[Edit], named: set[str] | None, protected_folders: list[st
 
     Of a protected git config that is not named, its harmless part is taken.
     """
-    keys = named or set()
+    by_name = named or set()
     if any(edit.harmless for edit in edits):
-        edits = [edit if edit.path in keys else edit.harmless or edit for edit in edits]
-    opened = keys.intersection(protected_folders)
+        edits = [edit if edit.path in by_name else edit.harmless or edit for edit in edits]
+    opened = by_name.intersection(protected_folders)
     chosen = {
         edit.path
         for edit in beneath(edits, named)
         if edit.kind
-        and (not edit.protected or edit.path in keys or not opened.isdisjoint(parents(edit.path)))
+        and (
+            not edit.protected or edit.path in by_name or not opened.isdisjoint(parents(edit.path))
+        )
     }
     above = {folder for path in chosen for folder in parents(path)}
     made = {folder for e in edits if e.path in chosen and e.new for folder in parents(e.path)}
@@ -104,7 +106,7 @@ def choose(edits: list[Edit], named: set[str] | None, protected_folders: list[st
                 raise PolicyError(
                     f"paths: {edit.path!r} replaces a folder with protected files; name those too"
                 )
-        elif not edit.kind and edit.old and (edit.path in above or edit.path in keys):
+        elif not edit.kind and edit.old and (edit.path in above or edit.path in by_name):
             chosen.add(edit.path)
         if edit.path not in chosen:
             staying.update(parents(edit.path))

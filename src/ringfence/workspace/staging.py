@@ -21,7 +21,7 @@ from ringfence.workspace.tree import WorkspaceTree, digest
 
 NO_ROOM = "the state folder has no room for it"
 _BLOCK, _SMALL = 4096, 1 << 20
-_WORTH_A_DIGEST = 4 << 20  # For larger files of the host's, times alone tell of an edit.
+_WORTH_A_DIGEST = 4 << 20  # For a larger file of the host's, only its stamp detects an edit.
 
 
 class Stager:
@@ -80,7 +80,7 @@ class Stager:
                 files = by_priority(filter(has_file, kept))
                 if error.errno not in FULL or not files:
                     raise
-            # The last files give their room to the manifest.
+            # Drop the files of lowest priority until the manifest fits.
             failed = {edit.path: NO_ROOM for edit in files[-giving_way:]}
             giving_way *= 2
 
@@ -103,7 +103,7 @@ class Stager:
         """Record what the edit is to replace, for a commit that comes later."""
         old = edit.old
         if old and old.kind == FILE and not edit.conflict and old.size <= _WORTH_A_DIGEST:
-            with contextlib.suppress(Vanished, Unreadable):  # Its stamp alone then tells.
+            with contextlib.suppress(Vanished, Unreadable):  # Its stamp is then compared instead.
                 edit.old = self._host.identify(edit.path, old)
             if (now := self._host.look(edit.path)) is None or now.stamp != old.stamp:
                 if not self._last_try:
@@ -150,7 +150,8 @@ def by_priority(edits: Iterable[Edit]) -> list[Edit]:
     """Small files first, and among those the user's own before git's."""
 
     def rank(edit: Edit) -> tuple[bool, bool, int]:
-        # By blocks, since files of one rank keep their order, and so are read folder by folder.
+        # Sizes are rounded to blocks: files of one rank keep their order, and are read folder by
+        # folder.
         size = edit.new.size if edit.new else 0
         return size > _SMALL, size <= _SMALL and f"/{GIT}/" in f"/{edit.path}", size // _BLOCK
 

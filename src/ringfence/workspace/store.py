@@ -1,4 +1,7 @@
-"""The pending sets of every workspace. `quota` bounds them."""
+"""The store of pending sets: a locked folder for each workspace, in the state folder.
+
+`pending` has the format of one set, and `quota` bounds the store.
+"""
 
 from __future__ import annotations
 
@@ -20,19 +23,19 @@ from ringfence.workspace.tree import identity
 
 @contextlib.contextmanager
 def locked(root: str, *, wait: bool = True) -> Iterator[str]:
-    """Give the folder of `root`'s sets, which nobody else may change or commit meanwhile."""
+    """Lock the folder of `root`'s sets against other changes and commits, and yield its path."""
     with _locked_folder(_sets_folder(root), wait) as sets_folder:
         yield sets_folder
 
 
 def summaries(root: str | None = None, *, strict: bool = True) -> list[Summary]:
-    """The sets of one workspace or of all, newest first. Unless `strict`, the legible ones."""
+    """The sets of one workspace or of all, newest first. Without `strict`, skip damaged ones."""
     found = _by_folder(root, strict).values()
     return sorted(found, key=lambda summary: summary.created, reverse=True)
 
 
 def follow(roots: Iterable[str]) -> None:
-    """Give each of these folders the sets that were made for it at a path that it has left."""
+    """Reassign to each of `roots` the sets that were made for it before it was moved."""
     sets = _by_folder(None, strict=False)
     # Reversed, so that the first wins where one folder is mounted at two of the paths.
     places = {identity(root): root for root in reversed(list(roots))} if sets else {}
@@ -49,7 +52,7 @@ def load(summary: Summary) -> PendingSet:
         kept = PendingSet.load(_folder(summary))
     except FileNotFoundError:
         raise SandboxError(f"the changes {summary.id} were just committed or discarded") from None
-    # The folder may have changed since, and an earlier release's sets had neither check.
+    # The workspace may have changed since, and an older release's sets were never checked.
     with contextlib.suppress(SandboxError), kept.open_host() as host:
         links.hold_back(kept.edits, host.root, lambda path: False)
         kept.edits = history.spare(kept.edits, host, kept.read, rewrites=False)
@@ -69,7 +72,7 @@ def sides(kept: PendingSet) -> Iterator[report.Sides]:
 
 
 def discard(summary: Summary) -> None:
-    """The caller holds the lock."""
+    """Delete a set. The caller holds the lock."""
     pending.remove(_folder(summary))
 
 
@@ -86,9 +89,10 @@ def discard_if_ignored(summary: Summary) -> bool:
 
 
 def drop_repeats(kept: PendingSet) -> None:
-    """Running one command again and again leaves one set. The caller holds the lock.
+    """Discard the sets equal to `kept`, so that repeating a command leaves only one.
 
-    `kept` must be there to stay: a set that its owner may yet replace stands in for no other.
+    The caller holds the lock. `kept` must be final, and not a set that its owner may still
+    replace.
     """
 
     def outcome(changes: PendingSet) -> list[object]:
@@ -105,7 +109,7 @@ def sweep() -> None:
     """Remove what killed processes had staged for any workspace, and never saved."""
     for sets_folder in glob.glob(f"{glob.escape(state.state_folder('changes'))}/*"):
         with contextlib.suppress(BlockingIOError), _locked_folder(sets_folder, wait=False):
-            pass  # Taking the lock sweeps.
+            pass  # Releasing the lock sweeps the folder.
 
 
 def _by_folder(root: str | None, strict: bool) -> dict[str, Summary]:
@@ -155,12 +159,12 @@ def _locked_folder(sets_folder: str, wait: bool) -> Iterator[str]:
                 _sweep(sets_folder)
             return
         finally:
-            fcntl.flock(fd, fcntl.LOCK_UN)  # A fork of ours may share the descriptor.
+            fcntl.flock(fd, fcntl.LOCK_UN)  # A forked child may share the descriptor.
             os.close(fd)
 
 
 def _sweep(sets_folder: str) -> None:
-    """Remove the sets that were never saved, and the shelf if that empties it."""
+    """Remove the sets that were never saved, and `sets_folder` if that empties it."""
     for name in os.listdir(sets_folder):
         if not os.path.exists(f"{sets_folder}/{name}/{MANIFEST}"):
             pending.remove(f"{sets_folder}/{name}")

@@ -1,4 +1,9 @@
-"""A live sandbox's changes to its workspace."""
+"""Lists, stores and commits a live sandbox's changes to its workspace.
+
+The sandbox may still be running, so each call compares its layer with the host afresh, and
+starts again if a file vanishes meanwhile. `Transaction._judge` has the rules for what is
+committed, in order.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +57,7 @@ _RETRIES = 4  # when a file goes while it is being read
 
 
 class Proposal(NamedTuple):
-    """What a commit would apply. The `seal` stands for exactly these paths, modes and contents."""
+    """What a commit would apply. `seal` is a hash of exactly these paths, modes and contents."""
 
     changes: list[Change]
     patch: str
@@ -103,11 +108,12 @@ class _ChangeView:
 class Transaction:
     """Owns `layer`, an overlay's upper folder above `root`. For one thread at a time.
 
-    With a `manifest`, `layer` is instead a whole copy of `root`, which began as that says.
-    With no `layer` nothing can change, and with no `root` the workspace is scratch. Whatever
-    changed on the host since `baseline` is the user's. `limit` is the policy's `disk`.
-    `survey` builds the tree of nodes, for a layer that marks deletions in a way of its own.
-    It owns the layer of `git` too. `shown` are the git files that stood in for the host's.
+    With a `manifest`, `layer` is instead a whole copy of `root`, and the manifest says what was
+    copied. With no `layer` nothing can change, and with no `root` the workspace is scratch.
+    Whatever changed on the host since `baseline` is the user's. `limit` is the policy's `disk`.
+
+    `survey` builds the tree of nodes, for a layer that marks deletions in its own way. The layer
+    of `git` is owned too. `shown` are the git files that the sandbox saw for the host's.
     `scratch_files` reads the sandbox's scratch space.
     """
 
@@ -144,7 +150,7 @@ class Transaction:
         return self._look(lambda view: work(view.sides()))
 
     def export(self, take: Callable[[list[Edit], WorkspaceTree], None]) -> None:
-        """Give `take` the edits and the layer, if a git folder is grafted; perhaps twice."""
+        """If there is a `git` layer, give `take` the edits and the layer. It may be retried."""
         self._look(lambda view: take(view.edits, view.layer) if view.git_folder else None)
 
     def propose(self, paths: selection.Paths = None, inside: str = "") -> Proposal | None:
@@ -168,7 +174,7 @@ class Transaction:
     ) -> list[Change]:
         """Apply the changes, or those at and beneath `paths`, and return them.
 
-        With a proposal's `digest`, apply them only if they are still what it described.
+        With a proposal's hash as `digest`, apply them only if they are still what it described.
         """
         root = self._require_root()
         named = selection.relative(paths, root, inside)
@@ -205,7 +211,7 @@ class Transaction:
                 try:
                     return self._look(lambda view: attempt(view, True)) or []
                 except (OSError, SandboxError) as error:
-                    # If the two share a disk, the copies may have taken the workspace's room.
+                    # If store and workspace share a disk, the copies may be what filled it.
                     if not apply.lacked_space(error):
                         raise
         with _locked_if_possible(root) as sets_folder:  # Unlocking swept the copies away.
@@ -229,7 +235,7 @@ class Transaction:
         return self._look(save)
 
     def keep_or_detach(self) -> tuple[PendingSet | None, Detached | None]:
-        """Keep the changes. If room is short, and memory can hold more, also detach them."""
+        """Keep the changes. If some didn't fit and memory can hold more, also detach them."""
         try:
             kept = self.keep()
         except OSError as error:
@@ -271,7 +277,7 @@ class Transaction:
         return self._look(read, judged=False) or ({}, set())
 
     def pass_over(self, paths: Container[str]) -> None:
-        """Take these paths as they are now for no change, until the sandbox changes them."""
+        """Count the present state of `paths` as unchanged, until the sandbox changes them again."""
 
         def agree(view: _ChangeView) -> None:
             for edit in view.edits:
@@ -369,7 +375,8 @@ class Transaction:
                 view.edits, view.layer, host, self._baseline, protected
             )
             links.hold_back(view.edits, host.root, protected)
-            for edit in view.edits if git else ():  # A link there starts from another folder.
+            # Such a link starts from the outside git folder.
+            for edit in view.edits if git else ():
                 edit.protected |= bool(edit.new and edit.new.kind == LINK and is_in_git(edit.path))
             worktrees.judge(view.edits, host, view.layer.read, protected)
             view.edits = history.spare(view.edits, host, view.layer.read)
@@ -384,7 +391,10 @@ class Transaction:
             )
 
     def _choose_git(self, fd: int) -> dict[str, str]:
-        """The sandbox has made a `.git` folder of its own, and only one can have that name."""
+        """Choose between the outside git folder and a `.git` folder that the sandbox has made.
+
+        The outside one wins if it has changes too. Returns the reason for what is then left out.
+        """
         with self._compare(fd, self._baseline.branch(), last_try=False) as view:
             if any(is_in_git(e.path) and not e.path.endswith("/index") for e in view.edits):
                 return {f"./{GIT}": f"the repository {view.git_folder!r} was changed too"}
@@ -402,7 +412,9 @@ class Detached:
         self.edits, self.left_out = view.edits, view.left_out
 
     def keep(self, earlier: PendingSet | None) -> PendingSet | None:
-        """As `Transaction.keep`. The `earlier` set has no more than this, and gives up its room."""
+        """As `Transaction.keep`. The `earlier` set, a subset of this, is first discarded for
+        space.
+        """
         root = self._root
         with (
             store.locked(root) as sets_folder,
@@ -474,7 +486,7 @@ def _stage_chosen(
 
 @contextlib.contextmanager
 def _locked_if_possible(root: str) -> Iterator[str | None]:
-    """The workspace's shelf in the store, or None if there is no room to make one."""
+    """As `store.locked`, but yields None if the state folder is full or unusable."""
     with contextlib.ExitStack() as stack:
         sets_folder = None
         try:

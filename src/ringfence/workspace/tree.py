@@ -30,7 +30,8 @@ class WorkspaceTree(TreeReader):
 
     @classmethod
     def of_workspace(cls, root: str, git_folder: str | None = None) -> Self:
-        """Both are real paths, so a link in one has been put there since.
+        """Open the real paths `root` and `git_folder`. A link in either was planted, so it
+        fails.
 
         The tree's `git_folder` is None if that folder is gone.
         """
@@ -74,9 +75,10 @@ class WorkspaceTree(TreeReader):
 
 
 def identity(root: str) -> str:
-    """What tells the folder at this real path from others, wherever it is moved; "" if unknown.
+    """An id of the folder at the real path `root` that survives a move; "" if unknown.
 
-    An inode alone is handed out again, and a device's number may change when the host restarts.
+    It is the inode and birth time. An inode alone is reused, and a device's number may change
+    when the host restarts.
     """
     from ringfence.linux.calls import birth_time
 

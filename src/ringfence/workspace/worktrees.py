@@ -1,4 +1,4 @@
-"""Git's linked worktrees: whose git folder is whose, and which edits to their pointers are safe.
+"""Decides which edits to the pointer files of git's linked worktrees are safe.
 
 A worktree's `.git` file names its own git folder, `worktrees/NAME` in the shared one. There,
 `gitdir` names that file again, and `commondir` the shared folder.
@@ -48,7 +48,7 @@ def judge(
             return None
         if edit.new.size > MAX_POINTER:
             return None
-        # It is these bytes that are committed, whatever the sandbox writes there next.
+        # These bytes are committed, whatever the sandbox writes there next.
         rewrite(edit, data := read_new(path, edit.new.size))
         return os.fsdecode(data)
 

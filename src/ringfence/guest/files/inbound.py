@@ -1,4 +1,4 @@
-"""File jobs that write: each stays within the room that the host says `disk` has left."""
+"""The file jobs that write, in the guest. Each stays within the budget that the host gives it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 class DiskBudget:
-    """`left` bytes, or no limit. Replacing a file changed after `since_ns` frees its space."""
+    """`left` bytes, or no limit. Replacing a file changed after `since_ns` returns its space."""
 
     def __init__(self, left: int | None, since_ns: int | None) -> None:
         self._left = left
@@ -125,7 +125,7 @@ def store(names: list[str], space: Any, prefix: str, attributes: dict[str, str])
     put(space)
     for name in names:
         _set_attributes(name, prefix, attributes)
-        # Watchers expect a write, and inotify tells none of a file that came by link or rename.
+        # Watchers expect a write event, which inotify doesn't send for a link or rename.
         with contextlib.suppress(OSError, AttributeError):
             _touch_content(name)
 
@@ -161,7 +161,7 @@ def remove(path: str) -> None:
 
 
 def _removable(path: str) -> str:
-    """Refuse before anything is lost, rather than half way."""
+    """Return `path` if it can be removed whole, so that a refusal comes before anything is lost."""
     path = path.rstrip("/") or path
     found = os.lstat(path)
     is_workspace = os.path.samestat(found, os.stat("."))  # Not every back end mounts it.
@@ -198,7 +198,7 @@ def _copy_tree(source: str, copy: str, budget: DiskBudget, names: folders.Names)
     _copy(source, copy, top, budget)
     if not stat.S_ISDIR(top.st_mode):
         return
-    filling = [(copy, top)]  # A folder gets its mode last, since that may lock it.
+    filling = [(copy, top)]  # A folder's mode is set last, since it may deny writing.
     for name, found in folders.walk(source, names, ()):
         names.step()
         while len(filling) > name.count("/") + 1:

@@ -1,4 +1,7 @@
-"""File jobs that read. Their limits make errors quick; the host enforces its own as well."""
+"""The file jobs that read, in the guest.
+
+The limits here only make errors quick. The host enforces its own as well.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ _MAX_UNSIZED = 16 << 20
 _SAMPLE_EVERY = 8 << 20
 
 kernel_tells_holes = True
-"""On gVisor, every file seems to have none."""
+"""False on gVisor, where no file appears to have holes."""
 
 
 def read(path: str, limit: int) -> None:
@@ -63,7 +66,7 @@ class Details:
 
 
 def _accounts(path: str) -> dict[str, str]:
-    """Names by number. The C library's look-up would load the sandbox's code into this job."""
+    """Names by id, parsed here since the C library's look-up could load the sandbox's code."""
     try:
         fd = folders.open_regular(path, os.O_RDONLY)
     except OSError:
@@ -82,7 +85,7 @@ def attribute_names(path: str) -> list[str]:
 
 
 def _attributes(path: str) -> tuple[tuple[str, str], ...]:
-    """As many as fit in a record."""
+    """The user's extended attributes of `path`, as many as fit in a record."""
     pairs, left = [], records.MAX_DETAIL // 2
     for name in attribute_names(path):
         with contextlib.suppress(OSError):
@@ -159,7 +162,7 @@ def _send_content(fd: int, path: str, left: int) -> None:
 
 
 def _is_hidden(found: os.stat_result, is_mounted: bool) -> bool:
-    """Whether what refused us is a mask, or the wall, since its mode would let us read."""
+    """Whether the isolation denied the access, by a mount or a rule, and not the file's mode."""
     if is_mounted and (stat.S_ISDIR(found.st_mode) or not found.st_size):
         return True
     needed = 0o5 if stat.S_ISDIR(found.st_mode) else 0o4
@@ -170,16 +173,16 @@ def _is_hidden(found: os.stat_result, is_mounted: bool) -> bool:
 class Sender:
     """Sends the file or folder `top`, of at most `limit` bytes, under the name "".
 
-    With `insist`, what its owner has locked is read all the same, and what is somebody else's
+    With `read_locked`, what its owner has locked is read all the same, and what is somebody else's
     and can't be read is marked as unseen.
     """
 
-    def __init__(self, top: str, limit: int, insist: bool) -> None:
+    def __init__(self, top: str, limit: int, read_locked: bool) -> None:
         self._top = top
         self._left = limit
-        self._insist = insist
+        self._read_locked = read_locked
         self._holes = 0
-        self._unlocked: list[tuple[str, int]] = []  # folders that we are in, and their modes
+        self._unlocked: list[tuple[str, int]] = []  # the unlocked paths, and their real modes
 
     def run(self) -> None:
         top = self._top
@@ -200,7 +203,7 @@ class Sender:
                 except FileNotFoundError:
                     continue
                 except PermissionError:
-                    if not (self._insist or _is_hidden(found, name in mounts.foreign)):
+                    if not (self._read_locked or _is_hidden(found, name in mounts.foreign)):
                         raise
                     unseen.add(name)
                 write_all(1, Entry(records.UNSEEN, name).pack())
@@ -213,7 +216,7 @@ class Sender:
         is_folder = stat.S_ISDIR(found.st_mode)
         if not (is_folder or stat.S_ISREG(found.st_mode)):
             return
-        if self._insist and folders.unlock(path, found, 0o500 if is_folder else 0o400):
+        if self._read_locked and folders.unlock(path, found, 0o500 if is_folder else 0o400):
             self._unlocked.append((path, found.st_mode & 0o777))
         if not is_folder:
             fd = folders.open_regular(path, os.O_RDONLY, follow=False)
@@ -263,7 +266,7 @@ class ChangeSender(Sender):
         self._known = known
 
     def run(self) -> None:
-        """Holes and hard links take no room here, so they are added up before any is sent."""
+        """Check the total size before sending, since holes and hard links evade `disk`."""
         with contextlib.suppress(PermissionError):
             sizes = (found.st_size for _, found in folders.walk(".", folders.Names(), set()))
             if sum(sizes) > self._left:
@@ -279,7 +282,7 @@ class ChangeSender(Sender):
 
 
 def fingerprint(fd: int) -> bytes:
-    """Of a file's content and mode, but for its owner's right to read and write it."""
+    """A hash of a file's content and mode, except for the owner's read and write bits."""
     import hashlib
 
     digest = hashlib.sha256(b"%03o" % (os.fstat(fd).st_mode & 0o177))

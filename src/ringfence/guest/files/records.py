@@ -1,4 +1,4 @@
-"""A tree of files as a stream of records, for moving it in or out. There is no I/O here."""
+"""The format of the record streams that carry files between host and guest. It does no I/O."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ TEXT = b"t"  # a file that keeps the mode it has, or gets the usual one
 UNSEEN = b"u"  # something that is there, but is hidden from the sandbox
 _KINDS = (FILE, FOLDER, LINK, TEXT, UNSEEN)
 CHANGES = CREATE, WRITE, REMOVE, RENAME, CHMOD = "create", "write", "remove", "rename", "chmod"
-MARK = "mark"  # in place of a change: all before it has been told
+MARK = "mark"  # in place of a change: every earlier change has been sent
 
 MAX_NAME = 4096
 MAX_DEPTH = safefs.MAX_DEPTH
@@ -26,7 +26,7 @@ MAX_DETAIL = 1 << 16
 CHUNK = 1 << 20
 STAT = struct.Struct("<?IQd")  # whether it is a link, mode, size, mtime
 
-# The guest's words reach people, so the host repeats only these.
+# Error messages reach people, so the host repeats only these texts from a guest.
 NOT_REGULAR = safefs.NOT_REGULAR
 NO_ROOM = "It does not fit in the sandbox; raise `disk`"
 TOO_BIG = "Too much to copy out at once; take less, or raise `disk`"

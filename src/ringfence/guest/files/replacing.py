@@ -27,7 +27,7 @@ Pieces = Iterable["bytes | memoryview"]
 
 
 def write(name: str, size: int, content: Pieces, mode: int | None, fits_beside: bool) -> None:
-    """With no `mode`, the file keeps its own. `fits_beside` says that both versions fit."""
+    """Write `name`. With no `mode` it keeps its own. `fits_beside`: old and new fit together."""
     old, path = _writable(name), _followed(name)
     folder = os.path.dirname(path) or "."
     first_mode = 0o666 if old is None and mode is None else 0o600
@@ -61,7 +61,7 @@ def _writable(name: str) -> os.stat_result | None:
         found = os.stat(name)
     except FileNotFoundError:
         return None
-    # An overlay copies a file that is opened so, and a large one may not fit.
+    # An overlay copies up a file that is opened for writing, and a large one may not fit.
     if found.st_size > records.CHUNK and stat.S_ISREG(found.st_mode) and os.access(name, os.W_OK):
         return found
     os.close(folders.open_regular(name, os.O_WRONLY))
@@ -102,7 +102,7 @@ def _remove(draft: str) -> None:
 
 
 def _inherit(fd: int, path: str, old: os.stat_result) -> bool:
-    """Give the draft the old file's owner, mode and attributes. False if it can't stand for it."""
+    """Give the draft the old file's owner, mode and attributes. False if it can't replace it."""
     if old.st_nlink > 1:
         return False
     new = os.fstat(fd)

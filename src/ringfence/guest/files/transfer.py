@@ -1,7 +1,7 @@
-"""File operations, done in a worker so that they see exactly what the sandbox sees.
+"""The entry point of file jobs, which run in a guest worker and see what the sandbox sees.
 
 Records come on standard input or go to standard output. A failure is exit status 1, with the
-error's number, text and path on standard error, parted by NULs.
+error's number, text and path on standard error, separated by NULs.
 """
 
 from __future__ import annotations
@@ -29,7 +29,8 @@ OPERATIONS: dict[str, Any] = {
     "remove": inbound.remove,
     "mirror": lambda *arguments: inbound.Mirror(*arguments).run(),
 }
-# `wasm` runs those above on the host, with a stand-in for `os`. A watch would go round that.
+# `wasm` runs `OPERATIONS` on the host, with a confined `os`. A watch's ctypes calls would bypass
+# it.
 _INSIDE_ONLY = {"watch": lambda *arguments: watching.Watch(*arguments).run()}
 
 

@@ -1,4 +1,4 @@
-"""The file job that tells of changes in a folder, by inotify, until it is ended."""
+"""The file job that reports changes in a folder, by inotify in the guest, until it is ended."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ringfence.guest.files.replacing import DRAFT
 from ringfence.guest.streams import write_all
 from ringfence.safefs import folders
 
-_SIGN_OF_LIFE_EVERY = 20_000  # milliseconds
+_KEEP_ALIVE_EVERY = 20_000  # milliseconds
 _EVENT = struct.Struct("iIII")
 _MODIFY, _ATTRIB, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 2, 4, 0x40, 0x80, 0x100, 0x200
 _DELETE_SELF, _MOVE_SELF, _OVERFLOW, _IGNORED, _IS_FOLDER = 0x400, 0x800, 0x4000, 0x8000, 1 << 30
@@ -36,7 +36,7 @@ _NAMED_ONLY = 1 << 26  # IN_EXCL_UNLINK
 
 
 class Watch:
-    """Sends a `records.Detail` for each change; a mark first, and for each byte of input."""
+    """Sends a `records.Detail` for each change, and a `MARK` at first and for each input byte."""
 
     def __init__(self, top: str, recursive: bool, detailed: bool) -> None:
         if sys.platform != "linux":
@@ -58,7 +58,7 @@ class Watch:
         marks = 1
         while True:
             write_all(1, records.Detail(change=records.MARK).pack() * marks)
-            if not (ready := poll.poll(_SIGN_OF_LIFE_EVERY)):
+            if not (ready := poll.poll(_KEEP_ALIVE_EVERY)):
                 write_all(1, records.Detail().pack())
             marks = 0
             if 0 in dict(ready) and not (marks := len(os.read(0, 4096))):
@@ -82,11 +82,11 @@ class Watch:
             self._folders.pop(number, None)
         folder, kind = self._folders.get(number), _KINDS.get(mask & _ALL)
         if folder is None or kind is None or (folder and not base):
-            return  # What happens to a folder itself is told by its parent.
+            return  # A subfolder's own events are reported by its parent's watch.
         if base.startswith(DRAFT.encode()):
             return
         name = os.path.join(folder, os.fsdecode(base))
-        self._tell(kind, name or ".")
+        self._report(kind, name or ".")
         if self._recursive and mask & _IS_FOLDER:
             if kind == records.CREATE:
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
@@ -94,7 +94,7 @@ class Watch:
             elif mask & _MOVED_FROM:
                 self._drop_tree(name)
 
-    def _tell(self, kind: str, name: str) -> None:
+    def _report(self, kind: str, name: str) -> None:
         detail = records.Detail(name)
         if self._details and kind not in (records.REMOVE, records.RENAME):
             with contextlib.suppress(OSError):
@@ -102,7 +102,7 @@ class Watch:
         write_all(1, detail._replace(change=kind).pack())
 
     def _add_tree(self, folder: str, announce: bool) -> None:
-        """With `announce`, tell of what was made in a new folder before it could be watched."""
+        """Watch `folder`. With `announce`, report what was made in it before the watch began."""
         self._add(folder)
         if not self._recursive:
             return
@@ -110,7 +110,7 @@ class Watch:
         for inner, found in folders.walk(os.path.join(self._top, folder), folders.Names(), closed):
             name = os.path.join(folder, inner)
             if announce:
-                self._tell(records.CREATE, name)
+                self._report(records.CREATE, name)
             if stat.S_ISDIR(found.st_mode):
                 try:
                     self._add(name)

@@ -1,8 +1,9 @@
-"""Protected files that a sandbox changed in folders that it writes directly.
+"""Handles protected files that a sandbox changed in folders that it writes directly.
 
-The supervisor keeps them in a private layer. After each run, and as the sandbox closes, the
-harmless ones are applied, and the rest are kept as a pending set and named in a denial. What git
-changed in the checkout around the workspace is kept likewise, and none of it is applied.
+The supervisor keeps those changes in a private layer. After each run, and as the sandbox closes,
+the caller applies the harmless ones, stores the rest as a pending set, and names them in a
+denial. What git changed in the checkout around the workspace is stored likewise, and none of it
+is applied.
 """
 
 from __future__ import annotations
@@ -61,7 +62,7 @@ class HeldFiles:
             await waiting.offload(offer, finish=True)
 
     def is_used(self) -> bool:
-        """Whether a protected file has ever been changed. It is quick."""
+        """Whether a protected file has ever been changed. It doesn't block."""
         try:
             fd = self._open()
         except (OSError, SandboxError):
@@ -115,7 +116,7 @@ class HeldFiles:
 
     @functools.cached_property
     def _places(self) -> set[str]:
-        """The checkout's protected paths that no name gives away."""
+        """The checkout's protected paths that can't be recognised by name."""
         places = list(protected.places(self._checkout)) if self._checkout else []
         found = {*places, *map(os.path.realpath, places)}
         return {path for path in found if not protected.is_protected(path[1:])}
@@ -138,7 +139,8 @@ class HeldFiles:
             for folder in sorted(stamps.keys() | self._stamps.keys() | emptied):
                 if stamps.get(folder) != self._stamps.get(folder) or folder in emptied:
                     with self._reader().transaction(self._open(), folder) as changes:
-                        with contextlib.suppress(Conflict):  # Those then wait with the others.
+                        # Conflicting edits are stored with the others.
+                        with contextlib.suppress(Conflict):
                             if folder != self._checkout:
                                 changes.commit()
                         denials += self._keep(folder, changes)
@@ -171,7 +173,8 @@ class HeldFiles:
                 self._mark(kept)
             if self._inherited:
                 self._inherited.take_over(folder, is_whole=not changes.left_out)
-        if earlier and NO_ROOM not in changes.left_out.values():  # It may have what this one lacks.
+        # Else it may hold what didn't fit.
+        if earlier and NO_ROOM not in changes.left_out.values():
             with store.locked(folder):
                 store.discard(earlier.summary)
         return denials

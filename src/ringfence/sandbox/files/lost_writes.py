@@ -100,7 +100,7 @@ class LostWrites:
         return saved + sorted(denials, key=lambda denial: denial.target)
 
     def scratch_files(self) -> Iterator[ScratchFile]:
-        """The files in all that is work, which a run may still be adding to. It may block."""
+        """The files that count as lost work, which a run may still be adding to. It may block."""
         with loop.lock, _closing(self._open_scratch()) as tops:
             if tops:
                 self._find(tops)
@@ -125,7 +125,7 @@ class LostWrites:
         return {}
 
     def _find(self, tops: dict[str, int]) -> None:
-        """Note the work that is new, worktrees first."""
+        """Record new paths in scratch space that look like the user's work, worktrees first."""
         self._names_left = MAX_SEARCHED
         found = [path for path in self._worktrees(tops) if path not in self._known]
         self._known.update(found)
@@ -221,7 +221,7 @@ class LostWrites:
         return counts and entry.is_file(follow_symlinks=False)
 
     def _holds_a_file(self, folder: int, name: str) -> bool:
-        """True too if that can't be told."""
+        """Whether the folder `name` has a regular file beneath it, or that can't be told."""
         pending = [name]
         for path in pending:
             self._names_left -= path.count("/")  # Each level is opened again.
@@ -245,7 +245,7 @@ def _is_cache(name: str) -> bool:
 
 
 def _is_a_tools_own(name: str) -> bool:
-    """For an entry of the home folder."""
+    """Whether a tool makes this entry of the home folder by itself."""
     if name[0] != ".":
         return name in _TOOLS_OWN
     return bool(_TOOLS_DOT_ENTRY.fullmatch(name) or shutil.which(name[1:]))
@@ -261,7 +261,7 @@ def _closing(fds: dict[str, int]) -> Iterator[dict[str, int]]:
 
 
 def _read(folder: int, path: str, most: int) -> str:
-    """Empty if it can't be read."""
+    """Up to `most` bytes of a file, as text. Empty if it can't be read."""
     above, name = os.path.split(path)
     with (
         contextlib.suppress(OSError),

@@ -1,4 +1,8 @@
-"""How much of `disk` is left for what the caller puts in. No run is there to be stopped for it."""
+"""Works out how much of `disk` is left for files that the caller writes into a sandbox.
+
+The monitor enforces `disk` by stopping a run. These writes belong to no run, so the file job is
+given a budget instead.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from collections.abc import AsyncIterator
 from ringfence.sandbox.runtime import loop, waiting
 from ringfence.sandbox.session import Session
 
-# A box asks for a survey at 80% of `disk`, so this much fits whenever it doesn't ask.
+# A box asks for a disk survey at 80% of `disk`, so this share fits whenever it doesn't ask.
 _UNSURVEYED_SHARE = 0.1
 _CLOCK_SLACK = 0.02  # File times come from a coarser clock.
 _ENTRY_COST = 4096
@@ -18,7 +22,7 @@ _ENTRY_COST = 4096
 
 class _Account:
     def __init__(self) -> None:
-        self.lock = waiting.Lock()  # Or each of several writers would be given all the room.
+        self.lock = waiting.Lock()  # Or each of several writers would be given all the space.
         self.unsurveyed = 0
 
 

@@ -1,6 +1,7 @@
-"""Brings the host's stand-in for a remote workspace up to date, so that it can be reviewed.
+"""Updates the host's copy of a remote workspace, so that it can be reviewed.
 
-Only files that differ cross, and the others are left untouched, which is how a review knows them.
+Only files that differ are transferred. The others keep their ctime, which tells the review that
+they are unchanged.
 """
 
 from __future__ import annotations
@@ -50,16 +51,16 @@ async def update(session: Session) -> None:
 
 
 class StandIn:
-    """Owns `top`, a folder that nothing else writes. Every method may block.
+    """Writes the host's copy. Owns `top`, which nothing else writes. Every method may block.
 
-    A checked tree names each folder before what it holds, and that is made a real folder here,
+    A checked stream names each folder before its content, and each is made a real folder here,
     so no name leads through a link.
     """
 
     def __init__(self, top: int, limit: int) -> None:
         self._top, self._file = top, -1
         self._checker = record_check.RecordChecker(limit, ".")
-        self._named: dict[str, set[str]] = {}  # by open folder, what it has been said to hold
+        self._named: dict[str, set[str]] = {}  # by open folder, the names received for it
 
     def take_stock(self) -> dict[str, bytes]:
         """The fingerprint of each file."""
@@ -114,7 +115,7 @@ class StandIn:
             os.symlink(entry.link, name, dir_fd=self._top)
 
     def _leave(self, depth: int) -> None:
-        """Sweep each folder as it ends, since a later entry may put a link in its place."""
+        """Remove unnamed entries as each folder ends; a later entry may put a link in its place."""
         while len(self._named) > depth:
             folder, named = self._named.popitem()
             for name in set(self._list(folder)) - named:
@@ -124,7 +125,7 @@ class StandIn:
         return os.listdir(self._open(folder, os.O_RDONLY | os.O_DIRECTORY))
 
     def _open(self, name: str, flags: int) -> int:
-        """One file is open at a time."""
+        """Open `name`, and close the file that was open before."""
         before, self._file = self._file, -1
         if before >= 0:
             os.close(before)

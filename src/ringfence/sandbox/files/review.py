@@ -1,4 +1,7 @@
-"""A sandbox's changes to its workspace, for the owner to look at and apply."""
+"""Connects a session to the `Transaction` through which its changes are listed and committed.
+
+It records the host's folder when the sandbox starts, and opens the sandbox's layer on first use.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +42,7 @@ def is_overlay(policy: Policy) -> bool:
 
 
 async def fence(moment_ns: int) -> None:
-    """Wait until no edit can get a file time at or before `moment_ns`; that clock ticks slowly."""
+    """Wait until the kernel's coarse file clock is past `moment_ns`, so later edits look newer."""
     if portable.WINDOWS:  # Nothing is committed there.
         return
     while 0 <= moment_ns - time.clock_gettime_ns(_FILE_CLOCK) < 20_000_000:
@@ -101,7 +104,7 @@ class Review:
         return Origin(root, now, listings(root), {})
 
     def date_back(self, origin: Origin | None) -> None:
-        """Files from a snapshot of this folder are as old as it, and so is what they replace."""
+        """Take the baseline from a snapshot's `origin`, if that is this workspace's folder."""
         if origin and origin.root == self.root:
             from ringfence.workspace.baseline import Baseline
 
@@ -118,9 +121,11 @@ class Review:
         self._since_ns, self._listings = baseline.since_ns, baseline.listings
 
     async def forget_stale(self, parent: Review) -> None:
-        """A fork of a copy gets the old versions of what the user has edited since that was made.
+        """Ignore, in a fork of a copied workspace, the files that the user has edited since the
+        copy.
 
-        Those are no changes of the fork's, any more than they are of its `parent`'s.
+        The fork got their old versions, which are no more its changes than they are its
+        `parent`'s.
         """
         from ringfence.workspace.edits import parents
 
@@ -273,7 +278,7 @@ class Review:
 
 
 def _may_hold_changes(layer: int | Replica | None) -> bool:
-    """Closes `layer`."""
+    """False if `layer` is None or an empty upper layer. Closes it."""
     if layer is None:
         return False
     try:

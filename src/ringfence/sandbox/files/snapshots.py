@@ -1,9 +1,8 @@
-"""Saves a workspace's files, and makes another workspace equal to them.
+"""Snapshots, forks and rollbacks: saves a workspace's files, and makes a workspace equal to
+them.
 
-Carries into a fork what a sandbox changed in a git folder outside its workspace.
-
-The workspace's own files are mirrored. The git folder is the same on the host for both sandboxes,
-so only its changes travel.
+The files travel as a stream of records, through file jobs in the guest. `workspace/archive.py`
+has the snapshot's format.
 """
 
 from __future__ import annotations
@@ -144,7 +143,7 @@ async def copy(source: Session, target: Session, seed: Seed) -> None:
             with Operation(source.connection, "send", ".", limit, True, whole=True) as sender:
                 while data := await sender.receive():
                     for _ in checker.feed(data):
-                        pass  # Checked, it goes on as it came.
+                        pass  # The data is checked, and then passed on unchanged.
                     await offload(partial(seed.keep, data), finish=True)
                     if not await job.write(data):
                         break
@@ -244,7 +243,11 @@ class _Draft:
 
 
 class GitSeed(Seed):
-    """A seed that also holds the changes to the git folder at `place`, from the workspace."""
+    """A seed for a fork that also holds the changes to a git folder outside the workspace.
+
+    That folder is the same on the host for both sandboxes, so only its changes travel. `place`
+    is its path from the workspace.
+    """
 
     def __init__(self, place: str) -> None:
         super().__init__()

@@ -1,4 +1,8 @@
-"""Moves files in and out through the guest, as streams of records."""
+"""The caller's side of file jobs, which move files in and out as streams of records.
+
+`guest/files` has the other side. A job's answers are hostile, so their size and the time spent
+waiting for them are bounded.
+"""
 
 from __future__ import annotations
 
@@ -29,21 +33,22 @@ from ringfence.workspace.record_check import is_relative
 Content: TypeAlias = str | bytes | os.PathLike[str]
 
 STALL_TIME = 60.0  # seconds without progress, after which an operation is given up
-# Lest a byte now and then keep it going, it may wait this long in all, and more as data moves.
+# The limit on all of an operation's waiting, so that a trickle can't keep it going. It grows by a
+# second for every `_SLOWEST_RATE` bytes moved.
 SLOW_TIME, _SLOWEST_RATE = 900.0, 64 << 10
 _WIND_UP_TIME = 10.0  # seconds that a cancelled write gets to finish or drop its file
 MAX_COLLECTED = 100_000
 _SMALL_CHUNK = 1 << 10
-_MAX_SIGNS_OF_LIFE = 1 << 16
+_MAX_KEEP_ALIVE = 1 << 16
 _MAX_COMPLAINT = 2 * records.MAX_NAME
 
 
 class Packed(bytes):
-    """What `pack` made of a path on another machine. It stands in for that path."""
+    """The records that `pack` made of a path on another machine, given in place of that path."""
 
 
 def _spared(connection: Connection) -> dict[str, bool]:
-    """What `guest.folders.spared` is to hold."""
+    """The stand-ins in a copied workspace, for the guest's `safefs.folders.spared`."""
     if (
         connection.problem
         or not connection.blueprint.copies_files
@@ -84,7 +89,7 @@ class Operation:
         whole: bool = False,
         hidden: Iterable[str] = (),
     ) -> None:
-        """With `whole`, it is about the whole workspace, and spares what only stands in there."""
+        """With `whole`, the job covers the whole workspace, and leaves its stand-ins alone."""
         self._condition = Condition()
         self._chunks: deque[bytes] = deque()
         self._complaint = b""
@@ -92,7 +97,7 @@ class Operation:
         self._problem = ""
         self._connection = connection
         self._writes_whole = operation in ("put", "store")
-        self._patience = math.inf if operation == "watch" else SLOW_TIME
+        self._wait_left = math.inf if operation == "watch" else SLOW_TIME
         spec = {"kind": "files", "operation": operation, "arguments": arguments, "seed": seed}
         with loop.lock:
             self._job = connection.start(
@@ -106,15 +111,15 @@ class Operation:
     def __exit__(self, *_: object) -> None:
         with loop.lock:
             self._job.send(wire.KILL)
-            self._chunks = deque(maxlen=0)  # A guest that goes on has nobody to hear it.
+            self._chunks = deque(maxlen=0)  # Discard any further output.
 
     def output(self, kind: int, data: bytes) -> None:
         if kind != wire.STDOUT:
             self._complaint = (self._complaint + data)[:_MAX_COMPLAINT]
         elif data:
-            self._patience += len(data) / _SLOWEST_RATE
+            self._wait_left += len(data) / _SLOWEST_RATE
             if self._chunks and len(self._chunks[-1]) + len(data) < _SMALL_CHUNK:
-                data = self._chunks.pop() + data  # A tiny one takes far more than its length.
+                data = self._chunks.pop() + data  # A tiny chunk's overhead far exceeds its length.
             self._chunks.append(data)
             self._condition.notify_all()
 
@@ -130,7 +135,7 @@ class Operation:
         job = self._job
         await self._until(job.condition, lambda: job.input_sent)
         with loop.lock:
-            self._patience += len(piece) / _SLOWEST_RATE
+            self._wait_left += len(piece) / _SLOWEST_RATE
             job.write(piece)
             return job.takes_input
 
@@ -153,7 +158,9 @@ class Operation:
             raise
 
     async def _wind_up(self) -> None:
-        """End the input early and wait. The job removes its draft, which a kill would leave."""
+        """End the input early and wait, so that the job removes its draft. A kill would leave
+        it.
+        """
         job, expired = self._job, []
 
         def expire() -> None:
@@ -169,10 +176,10 @@ class Operation:
             timer.cancel()
 
     async def finish(self) -> None:
-        """Wait for the end of a job that answers with nothing but signs of life."""
+        """End the input, and wait for a job whose only output is keep-alive bytes."""
         with loop.lock:
             self._job.write(None)
-        if await self.answer(_MAX_SIGNS_OF_LIFE) is None:
+        if await self.answer(_MAX_KEEP_ALIVE) is None:
             raise SandboxError("the sandbox answered a file operation with nonsense")
 
     async def answer(self, limit: int) -> bytes | None:
@@ -223,13 +230,13 @@ class Operation:
         with loop.lock:
             if predicate():
                 return
-            wait, since = min(STALL_TIME, self._patience), time.monotonic()
+            wait, since = min(STALL_TIME, self._wait_left), time.monotonic()
             timer = loop.later(wait, lambda: self._connection.fail("a file operation got stuck"))
         try:
             await condition.until(predicate)
         finally:
             timer.cancel()
-            self._patience -= time.monotonic() - since
+            self._wait_left -= time.monotonic() - since
 
 
 def check_files(files: object) -> dict[str, Content]:

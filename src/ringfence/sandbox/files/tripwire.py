@@ -34,7 +34,7 @@ class Tripwire:
         return self._report(filter(portable.is_there, absent))
 
     def on_close(self) -> list[Denial]:
-        """Also those that changed, since a mount falls off a file that the host replaces."""
+        """Report new and changed files, since a mount falls off a file that the host replaces."""
         changed = [path for path, when in self._known.items() if _changed_at(path) != when]
         return self._report(iter([*changed, *self._deeper()]))
 
@@ -60,7 +60,7 @@ class Tripwire:
                 pending += (entry.path for entry in self._scan(path))
 
     def _scan(self, folder: str) -> list[os.DirEntry[str]]:
-        """As many of its entries as the budget has room for."""
+        """The entries of `folder`, as far as `MAX_SEARCHED` still allows."""
         entries = []
         if self._left:
             with contextlib.suppress(OSError), os.scandir(folder) as scan:
