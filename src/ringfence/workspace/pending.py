@@ -15,8 +15,8 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
 
 from ringfence.errors import SandboxError
 from ringfence.git.shown import CONFIG_NAMES
@@ -31,6 +31,17 @@ MANIFEST = "manifest"  # two lines of JSON: a summary, then the edits
 MAX_NAMED = 200  # of the paths that were left out
 FULL = (errno.ENOSPC, errno.EDQUOT)
 _LEVELS_MADE = 4  # A first set may be in new folders, up to the user's state folder.
+
+
+class SummaryData(TypedDict):
+    """A set as `--json` shows it."""
+
+    id: str
+    workspace: str
+    created: float
+    changes: int
+    size: int
+    interrupted: bool
 
 
 @dataclass
@@ -49,9 +60,15 @@ class Summary:
         with _manifest(folder) as (summary, _):
             return summary
 
-    def as_data(self) -> dict[str, Any]:
-        """What `--json` gives."""
-        return {key: value for key, value in asdict(self).items() if not key.endswith("identity")}
+    def as_data(self) -> SummaryData:
+        return {
+            "id": self.id,
+            "workspace": self.workspace,
+            "created": self.created,
+            "changes": self.changes,
+            "size": self.size,
+            "interrupted": self.interrupted,
+        }
 
     def advice(self) -> str:
         """What to do about a workspace that is no longer at its path."""

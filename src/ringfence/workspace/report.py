@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 from ringfence.errors import printable
 from ringfence.result import Change
@@ -45,6 +45,14 @@ class Sides(NamedTuple):
     left_out: dict[str, str]
     host: WorkspaceTree | None
     read_new: Read
+
+
+class ReportData(TypedDict):
+    """What `--json` gives beside the changes."""
+
+    refs: list[dict[str, str | None]]
+    ignored: list[dict[str, str | int]]
+    left_out: list[dict[str, str]]
 
 
 @dataclass
@@ -123,8 +131,7 @@ class Report:
         """Whether one of `changes` is held back only until the user names it."""
         return any(c.protected and self._row(c)[1] not in self.removed for c in changes)
 
-    def as_data(self) -> dict[str, Any]:
-        """What `--json` gives beside the changes."""
+    def as_data(self) -> ReportData:
         folders = Counter(self.ignored.values())
         return {
             "refs": [{**asdict(ref), "message": str(ref)} for ref in self.refs],

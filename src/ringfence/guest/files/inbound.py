@@ -7,13 +7,16 @@ import errno
 import os
 import stat
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ringfence.guest.files import records, replacing
 from ringfence.guest.files.outbound import attribute_names
 from ringfence.guest.files.records import Entry
 from ringfence.guest.streams import write_all
 from ringfence.safefs import folders
+
+if TYPE_CHECKING:
+    Space = tuple[int | None, int | None]  # the arguments of a `DiskBudget`
 
 _BLOCK = 4096
 _ENTRY_COST = 256  # An empty file isn't free.
@@ -89,7 +92,7 @@ def _make_parents(name: str) -> None:
             raise OSError(errno.ENOTDIR, "", name) from None
 
 
-def put(space: tuple[Any, Any]) -> None:
+def put(space: Space) -> None:
     """Make what the records describe, over what is there."""
     budget, items = DiskBudget(*space), _incoming()
     locked: list[Entry] = []  # new folders that their owner can't fill; the last may hold the next
@@ -120,7 +123,7 @@ def put(space: tuple[Any, Any]) -> None:
         _set_mode(locked.pop())
 
 
-def store(names: list[str], space: Any, prefix: str, attributes: dict[str, str]) -> None:
+def store(names: list[str], space: Space, prefix: str, attributes: dict[str, str]) -> None:
     """`put` the files `names`, and replace their extended attributes that begin with `prefix`."""
     put(space)
     for name in names:
@@ -176,7 +179,7 @@ def _removable(path: str) -> str:
     return path
 
 
-def carry(source: str, target: str, space: tuple[Any, Any]) -> None:
+def carry(source: str, target: str, space: Space) -> None:
     """Move what can't be renamed: copy it beside `target`, rename that, and remove `source`."""
     source, budget, names = _removable(source), DiskBudget(*space), folders.Names()
     copy = os.path.join(os.path.dirname(target.rstrip("/")), f".moving-{os.urandom(6).hex()}")
@@ -245,7 +248,7 @@ class Mirror:
     sandbox sees this folder: its mounts are spared, even if the view we write through lacks them.
     """
 
-    def __init__(self, seen_at: str, space: tuple[Any, Any]) -> None:
+    def __init__(self, seen_at: str, space: Space) -> None:
         self._mounts = folders.Mounts(seen_at)
         self._budget = DiskBudget(*space)
         self._names = folders.Names()

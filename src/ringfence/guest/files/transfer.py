@@ -8,12 +8,17 @@ from __future__ import annotations
 
 import errno
 import os
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from ringfence.guest.files import inbound, outbound, watching
 from ringfence.safefs import folders
 
-OPERATIONS: dict[str, Any] = {
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from ringfence.plan.spec import FilesJob
+
+OPERATIONS: dict[str, Callable[..., object]] = {
     "read": outbound.read,
     "list": outbound.list_names,
     "stat": outbound.describe,
@@ -34,7 +39,7 @@ OPERATIONS: dict[str, Any] = {
 _INSIDE_ONLY = {"watch": lambda *arguments: watching.Watch(*arguments).run()}
 
 
-def perform(spec: dict[str, Any], workspace: int, cwd: str) -> NoReturn:
+def perform(spec: FilesJob, workspace: int, cwd: str) -> NoReturn:
     try:
         if spec.get("seed"):
             os.fchdir(workspace)

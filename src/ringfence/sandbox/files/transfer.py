@@ -15,7 +15,7 @@ import stat
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import wire
@@ -29,6 +29,9 @@ from ringfence.sandbox.runtime import loop
 from ringfence.sandbox.runtime.waiting import Condition, offload
 from ringfence.sandbox.session import Session
 from ringfence.workspace.record_check import is_relative
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import FilesJob
 
 Content: TypeAlias = str | bytes | os.PathLike[str]
 
@@ -84,7 +87,7 @@ class Operation:
         self,
         connection: Connection,
         operation: str,
-        *arguments: Any,
+        *arguments: object,
         seed: bool = False,
         whole: bool = False,
         hidden: Iterable[str] = (),
@@ -98,12 +101,15 @@ class Operation:
         self._connection = connection
         self._writes_whole = operation in ("put", "store")
         self._wait_left = math.inf if operation == "watch" else SLOW_TIME
-        spec = {"kind": "files", "operation": operation, "arguments": arguments, "seed": seed}
         with loop.lock:
-            self._job = connection.start(
-                spec | {"spared": _spared(connection) if whole else dict.fromkeys(hidden, True)},
-                self,
-            )
+            spec: FilesJob = {
+                "kind": "files",
+                "operation": operation,
+                "arguments": arguments,
+                "seed": seed,
+                "spared": _spared(connection) if whole else dict.fromkeys(hidden, True),
+            }
+            self._job = connection.start(spec, self)
 
     def __enter__(self) -> Operation:
         return self
