@@ -8,28 +8,20 @@ import sys
 import pytest
 
 WORKING = """
-import os
 from ringfence import Unavailable
-from ringfence.backends import selection
-from ringfence.backends.blueprint import Blueprint
-from ringfence.backends.base import NO_NEEDS, Backend, Finding
+from ringfence.backends.base_new import Backend, Finding, Launcher
 
-class Borrowed(Blueprint):
-    backend = "tiny"
-    def __init__(self, real):
-        self.real, self.cwd, self.python = real, real.cwd, real.python
-        self.enforced = {**real.enforced, "files": "tiny"}
-    def start(self, expected): return self.real.start(expected)
-    def start_beside(self, other): return self.real.start_beside(other)
-    def describe(self): return {}
+class Bare(Launcher):
+    enforced = dict.fromkeys(["files", "network", "non_root", "drop_capabilities", "seccomp"], "tiny")
+    def command(self, guest): return list(guest.argv)
 
 class Tiny(Backend):
     name, level = "tiny", "process"
-    def prepare(self, policy, needs=NO_NEEDS):
+    def launcher(self, policy):
+        assert not policy.env
         if policy.cpus:
             raise Unavailable("cpus: tiny can't; leave it out")
-        policy = policy.replace(backend="auto")
-        return Borrowed(selection.choose(policy).prepare(policy, needs))
+        return Bare()
     def diagnose(self): return [Finding("size", True, "small")]
 """
 RUN = """
@@ -68,10 +60,25 @@ def site(tmp_path):
 
 def test_a_registered_back_end_runs_by_name_and_is_held_to_the_policy(site):
     site.install(WORKING)
-    assert site.run(backend="tiny").startswith("tiny tiny hi\n")
+    assert site.run(backend="tiny", env={"A": "b"}).startswith("tiny tiny hi\n")
     assert site.run(backend="tiny", cpus=1).startswith("Unavailable: cpus: tiny can't")
     assert site.run(backend="tiny", isolation="container").startswith("Unavailable: isolation: ")
     assert 'did you mean "tiny"' in site.run(backend="tinny")
+
+
+@pytest.mark.parametrize(
+    ("unclaimed", "fields", "refused"),
+    [
+        ("files", {}, "backend"),
+        ("network", {}, "host_network"),
+        ("seccomp", {}, "seccomp"),
+        ("", {"noexec": True}, "noexec"),
+        ("", {"allow_hosts": ["example.com"]}, "allow_hosts"),
+    ],
+)
+def test_what_its_launcher_does_not_claim_is_refused(site, unclaimed, fields, refused):
+    site.install(f"{WORKING}Bare.enforced.pop({unclaimed!r}, None)")
+    assert site.run(backend="tiny", **fields).startswith(f"Unavailable: {refused}: tiny can't")
 
 
 def test_auto_does_not_even_look_for_it(site):

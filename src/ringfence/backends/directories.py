@@ -151,8 +151,6 @@ class Directories:
             self._disk_usage.follow(self._beside._disk_usage)
         return self._disk_usage
 
-    gauge = disk_usage  # TRANSITIONAL: for wasm/preopens.py
-
     def open_layer(self) -> Replica | None:
         """What `Box.open_layer` returns."""
         workspace = self._access.workspace

@@ -25,10 +25,10 @@ class Finding(NamedTuple):
 
 
 class Driver(ABC):
-    """One back end. Ours subclass this; `backends.registered` adapts a third party's to it."""
+    """One back end. Ours subclass this; `backends.selection` adapts a third party's to it."""
 
-    name: ClassVar[str]
-    level: ClassVar[str]
+    name: str
+    level: str
     applies: ClassVar[frozenset[str]] = frozenset()
     """Which of `image`, `apparmor` and `selinux` it knows. It is never given the others."""
 

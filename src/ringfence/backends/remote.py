@@ -27,14 +27,14 @@ _SENT = (
     "errors guest/* guest/files/* guest/python/* linux/* safefs/__init__ "
     "safefs/folders platform/__init__ backends/__init__ backends/reports backends/e2b/__init__ "
     "backends/e2b/guest backends/e2b/shim backends/docker/__init__ backends/docker/counters "
-    "backends/docker/remote_guest backends/wrapped/__init__ backends/wrapped/inspection"
+    "backends/docker/remote_guest"
 )
 ALWAYS = ("non_root", "drop_capabilities", "no_new_privileges")
 
 
 def boot() -> str:
     """A program for `python -c`, which reads a `greeting` from standard input."""
-    return _sources()["ringfence.guest.remote_boot"]
+    return _sources()["ringfence.guest.entry"]
 
 
 def greeting(plan: Mapping[str, object]) -> bytes:

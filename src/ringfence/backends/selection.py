@@ -1,22 +1,21 @@
-"""Which back end a policy gets.
+"""Finds a back end by name, ours or a registered one, and decides which one a policy gets.
 
-"auto" passes one over for two reasons only: it says that it can't enforce the policy, or the host
-refuses it even an empty box. Any other failure is an error, so that neither a shortage nor a file
-that a sandbox left can bring about a weaker wall. For the same reason, what is learnt stays in
-this process's memory.
-
-The back ends by name: ours, and those that other distributions register.
+"auto" passes one over for two reasons only: the back end says that it can't enforce the policy, or
+the host refuses it even an empty box. Any other failure is an error, so that neither a shortage nor
+a file that a sandbox left can bring about weaker isolation. For the same reason, refusals are
+remembered only in this process's memory.
 """
 
 from __future__ import annotations
 
 import functools
+import sys
 import time
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 from ringfence.backends.blueprint import Blueprint
-from ringfence.backends.driver import LEVELS, Driver
+from ringfence.backends.driver import LEVELS, Driver, Finding
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.plan.network_config import NO_NEEDS, Needs
 from ringfence.platform import portable
@@ -26,6 +25,8 @@ from ringfence.policy.values import quote, suggest
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
+
+    from ringfence.backends.base_new import Backend
 
 
 GROUP = "ringfence.backends"
@@ -101,14 +102,33 @@ def _load_registered(name: str) -> Driver:
 
 
 def _instantiate(entry: EntryPoint) -> Driver:
+    from ringfence.backends.base_new import Backend
+
     kind = entry.load()
-    if not (isinstance(kind, type) and issubclass(kind, Driver)):
+    if not (isinstance(kind, type) and issubclass(kind, Backend)):
         raise TypeError(f"{entry.value} is not a subclass of ringfence.backends.base.Backend")
     if kind.name != entry.name:
         raise ValueError(f"its class is named {quote(kind.name)}")
-    if kind.level not in (*LEVELS, "wasm"):
-        raise ValueError(f"its level is {quote(kind.level)}, not one of {', '.join(LEVELS)}, wasm")
-    return kind()
+    if kind.level not in LEVELS:
+        raise ValueError(f"its level is {quote(kind.level)}, not one of {', '.join(LEVELS)}")
+    return _Registered(kind())
+
+
+class _Registered(Driver):
+    """A third party's back end, which supplies only a launcher."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.name, self.level, self._backend = backend.name, backend.level, backend
+
+    def prepare(self, policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:
+        if sys.platform != "linux":
+            raise Unavailable(f"it needs Linux, and this is {sys.platform}; use a Linux VM")
+        from ringfence.backends import registered
+
+        return registered.draw(self._backend, policy, needs)
+
+    def diagnose(self) -> list[Finding]:
+        return self._backend.diagnose()
 
 
 RETRY_AFTER = 300.0  # seconds until a back end that was passed over gets another try
@@ -116,7 +136,7 @@ REMEMBERED = 256
 
 
 class _Refusals(dict[Hashable, tuple[float, str]]):
-    """Reasons that lapse."""
+    """Why back ends were passed over. Each reason is forgotten after `RETRY_AFTER`."""
 
     def note(self, key: Hashable, reason: str) -> str:
         if len(self) >= REMEMBERED:
@@ -129,14 +149,14 @@ class _Refusals(dict[Hashable, tuple[float, str]]):
         return reason if reason and time.monotonic() < until else ""
 
 
-_working: set[Hashable] = set()  # It has built a box, so the host is never again blamed.
-_suspects: set[Hashable] = set()
+_working: set[Hashable] = set()  # These have built a box, so the host is never again blamed.
+_suspects: set[Hashable] = set()  # These have refused one policy, perhaps because of the host.
 _by_host = _Refusals()
 _by_policy = _Refusals()
 
 
 def prepare(policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:
-    """The wall of the first back end that enforces all of `policy` and isn't known to fail."""
+    """The blueprint of the first back end that enforces all of `policy` and isn't known to fail."""
     return _select(policy, needs)[1]
 
 
@@ -284,7 +304,7 @@ def _names_a_field(reason: str) -> bool:
 
 
 def _may_be_the_host(reason: str) -> bool:
-    # That field is one of the circumstances. It is what root in a container is told.
+    # Root in a container is refused by the name of `non_root`, though the host is the cause.
     return reason.startswith("non_root:") or not _names_a_field(reason)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ringfence.backends.box import (
     Box,
@@ -103,11 +103,3 @@ def _ask_tool(transport: Transport, request: bytes) -> bytes:
     if transport.answer_tool is None:
         return b'{"denied": "this sandbox has no tools; open it with `grant`"}'
     return transport.answer_tool(request)
-
-
-class WasmBox(Box):
-    """TRANSITIONAL: call `start`."""
-
-    def __init__(self, blueprint: Any, beside: Box | None) -> None:
-        box = start(blueprint.policy, blueprint.access, blueprint.places, beside)
-        vars(self).update(vars(box))

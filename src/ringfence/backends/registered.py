@@ -1,0 +1,146 @@
+"""Runs a third party's back end: its launcher becomes the confinement of a direct box.
+
+This plans what the sandbox may see, and refuses any policy that the launcher doesn't claim to
+enforce in full. It runs in the caller.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Literal
+
+from ringfence.backends import direct, launching
+from ringfence.backends.base_new import Backend, Guest, PathRule
+from ringfence.backends.blueprint import Blueprint
+from ringfence.backends.box import Transport
+from ringfence.backends.direct import Command, Confinement, Isolation
+from ringfence.backends.directories import Directories
+from ringfence.errors import Unavailable
+from ringfence.linux import calls, seccomp
+from ringfence.paths import nearest
+from ringfence.plan import python_files, system
+from ringfence.plan.access import home_folder, trace
+from ringfence.plan.network_config import Needs
+from ringfence.policy import Policy
+
+_Rules = dict[str, Literal["read", "write", "none"]]
+
+_NEED_THE_PROXY = ("allow_hosts", "deny_hosts", "pin_hosts", "secrets", "bandwidth")
+_LAUNCHERS_FIELDS = ("noexec", "devices", "non_root", "drop_capabilities", "seccomp")
+_NO_RLIMIT = 0xFFFF
+_NETWORK_FILES = ("/etc/resolv.conf", "/etc/hosts")
+
+
+def draw(backend: Backend, policy: Policy, needs: Needs) -> Blueprint:
+    for name in (*_NEED_THE_PROXY, "explain"):
+        if getattr(policy, name):
+            raise _refusal(backend, name)
+    profile = seccomp.programs(policy.seccomp, noexec=policy.noexec)[1:]
+    filters = _own_filter(policy.seccomp == "default", policy.noexec), *profile
+    confine = partial(_ByLauncher, backend, filters)
+    # With no proxy, no approval could open a host.
+    return direct.draw(backend.name, confine, policy, needs._replace(asks=False), filters)
+
+
+@cache
+def _own_filter(allowlist: bool, noexec: bool) -> bytes:
+    """The guest runs under this too, so it must allow setting the rlimit that tags each job."""
+    machine = seccomp.machine()
+    decisions = seccomp.decisions(machine, allowlist=allowlist, noexec=noexec, tag_limit=_NO_RLIMIT)
+    return seccomp.assemble(machine, decisions)
+
+
+def _refusal(backend: Backend, field: str) -> Unavailable:
+    return Unavailable(f"{field}: {backend.name} can't enforce it; use another back end")
+
+
+class _ByLauncher(Confinement):
+    may_renumber_pids = True
+
+    def __init__(self, backend: Backend, filters: Sequence[bytes], isolation: Isolation) -> None:
+        policy = isolation.policy
+        self._launcher, self._filters = backend.launcher(policy), filters
+        wanted = {"files": "backend"} | ({} if policy.host_network else {"network": "host_network"})
+        wanted |= {name: name for name in _LAUNCHERS_FIELDS if getattr(policy, name)}
+        for claim, field in wanted.items():
+            if claim not in self._launcher.enforced:
+                raise _refusal(backend, field)
+        enforced = isolation.limits_enforced() | {k: self._launcher.enforced[k] for k in wanted}
+        enforced |= {"read_only": enforced["files"]} if policy.read_only else {}
+        enforced |= {"no_new_privileges": "prctl"} if policy.no_new_privileges else {}
+        super().__init__(isolation, enforced)
+
+    def describe(self) -> dict[str, list[str]]:
+        rules = sorted(_host_rules(self.isolation)[0].items())
+        return {"paths": [f"{how} {path}" for path, how in rules], **self.isolation.describe()}
+
+    def wrap(self, guest: Command, directories: Directories, transport: Transport) -> Command:
+        rules, links = _host_rules(self.isolation)
+        # Other boxes' folders stay closed, even to a policy that opens all the rest.
+        _close(rules, os.path.dirname(os.path.dirname(directories.root)))
+        rules |= dict.fromkeys(directories.roots, "read")
+        rules |= dict.fromkeys(directories.own, "write")
+        paths = [PathRule(path, rules[path]) for path in sorted(rules, key=lambda p: p.split("/"))]
+        links = {path: text for path, text in links.items() if not _is_shown(rules, path)}
+        filters = [_as_file(program, transport) for program in self._filters]
+        argv = self._launcher.command(Guest(guest.argv, paths, links, filters))
+        return Command(argv, guest.env, passed=filters)
+
+
+def _host_rules(isolation: Isolation) -> tuple[_Rules, dict[str, str]]:
+    """The rules for the host's paths as they are now, and the links that lead to those paths."""
+    policy, access = isolation.policy, isolation.access
+    files = python_files.of(isolation.interpreter)
+    python = files.select(access)
+    links = {**files.links, **access.links}
+    rules: _Rules = {}
+    shared = _NETWORK_FILES * policy.host_network
+    for path in filter(os.path.exists, (*system.PROGRAMS, *system.settings(), *shared)):
+        real, on_the_way = trace(path)
+        links |= on_the_way
+        if not _is_shown(rules, real):
+            rules[real] = "read"
+    home = os.path.realpath(home_folder())
+    if home not in (*rules, *system.PATH):  # A home folder may lie among the system's.
+        _close(rules, home)
+    for path, mode in access.grants:
+        if mode != "overlay" and not nearest(path, access.hidden):
+            rules[path] = "write" if mode == "write" and not policy.read_only else "read"
+    for path in filter(_is_real, access.protected):
+        if _access_at(rules, path) == "write":
+            rules[path] = "read"
+    # The host runs this Python, so it stays read-only even inside a writable folder.
+    installed = [*map(os.path.realpath, isolation.interpreter.prefixes), launching.PACKAGE]
+    for path in (*python.paths, launching.PACKAGE):
+        if not _is_shown(rules, path) or nearest(path, [*installed, *access.withheld]):
+            rules[path] = "read"
+    # A launcher can't show a masked copy, so a file with a token in it is closed.
+    withheld = (*access.withheld, *access.with_tokens(), *python.withheld, *system.NOT_PROGRAMS)
+    for path in (*access.hidden, *(path for path in withheld if path not in python.paths)):
+        _close(rules, path)
+    return rules, links
+
+
+def _close(rules: _Rules, path: str) -> None:
+    if _is_shown(rules, path) and _is_real(path):
+        rules[path] = "none"
+
+
+def _is_shown(rules: _Rules, path: str) -> bool:
+    return _access_at(rules, path) != "none"
+
+
+def _access_at(rules: _Rules, path: str) -> str:
+    return rules.get(nearest(path, rules) or "/", "none")
+
+
+def _is_real(path: str) -> bool:
+    return os.path.exists(path) and os.path.realpath(path) == path
+
+
+def _as_file(program: bytes, transport: Transport) -> int:
+    fd = transport.keep(calls.memfd_create("seccomp"))
+    os.pwrite(fd, program, 0)
+    return fd
