@@ -157,7 +157,7 @@ def test_an_images_volume_cannot_cover_the_guest(engine, tmp_path):
 
 
 @ON_ENGINES
-def test_nothing_of_an_image_runs_before_the_wall_stands(engine, tmp_path):
+def test_nothing_of_an_image_runs_before_it_is_confined(engine, tmp_path):
     settings = {"WorkingDir": "/app", "Env": ["LD_PRELOAD=/absent.so", "PYTHONHOME=/absent"]}
     layer = tar(entry("usr/bin/python3", b"broken", mode=0o755), entry("app/note", b"kept"))
     image = sample_images.write_oci(tmp_path / "image.tar", layer, settings=settings)

@@ -383,7 +383,7 @@ def test_a_kernel_that_is_too_old_is_refused(monkeypatch):
         load("landlock").prepare(policy)
 
 
-def test_a_template_home_gets_no_wall_that_was_drawn_without_it():
+def test_a_template_home_gets_no_blueprint_that_was_planned_without_it():
     from ringfence.policy.model import working_at_home
 
     ringfence.run("touch /workspace/a").check()

@@ -128,7 +128,7 @@ def test_a_refusal_lapses():
         "refuse(*MOUNTS, action=pyseccomp.ERRNO(errno.ENOSPC))",
     ],
 )
-def test_a_shortage_is_an_error_and_no_ground_for_a_weaker_wall(host):
+def test_a_shortage_is_an_error_and_no_ground_for_weaker_isolation(host):
     code = """
         assert (picked := pick()).startswith("SandboxError: native could not start"), picked
         assert picked == pick() and "try again" in picked
@@ -157,7 +157,7 @@ def test_running_out_of_descriptors_passes():
     check(code)
 
 
-def test_a_wall_that_fails_for_the_policy_s_own_paths_is_an_error(tmp_path):
+def test_a_sandbox_that_fails_for_the_policy_s_own_paths_is_an_error(tmp_path):
     # As a sandbox that writes there could: the folder is replaced between planning and building.
     code = f"""
         folder = {str(tmp_path / "given")!r}

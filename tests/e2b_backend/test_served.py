@@ -164,7 +164,7 @@ def test_a_sandbox_that_is_taken_away_is_an_error_and_no_result():
             process.wait()
 
 
-def test_a_program_that_stops_the_keeper_ends_its_sandbox(monkeypatch):
+def test_a_program_that_stops_the_shim_ends_its_sandbox(monkeypatch):
     monkeypatch.setattr("ringfence.backends.e2b.box.SILENCE", 0.5)
     stop = "kill -STOP $(cut -d' ' -f4 /proc/$PPID/stat); sleep 20"
     with pytest.raises(SandboxError, match="has not answered"):

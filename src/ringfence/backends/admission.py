@@ -1,4 +1,4 @@
-"""For a back end that runs nothing on a host until the confinement probes have passed there.
+"""Runs the confinement probes at first use, for back ends that refuse to work until they pass.
 
 The probes use the whole library, so they run in a process of their own.
 """

@@ -1,4 +1,4 @@
-"""One container's life, on a thread: made, attached to, started, and removed when its peer ends."""
+"""A thread in the caller that creates one container, relays its streams, and then removes it."""
 
 from __future__ import annotations
 
@@ -33,10 +33,10 @@ _living: set[Container] = set()
 
 
 class Container:
-    """`peer` is the other end of a line. Closing it ends the container, and the other way round.
+    """Closing the socket `peer` ends the container, and the container's end closes `peer`.
 
-    It gets a FAILED frame if there is a reason to give. With `greeting`, that and all that comes on
-    the line go to standard input, and standard output comes back.
+    `peer` gets a FAILED frame if there is a reason to give. With a `greeting`, that and all that is
+    sent on `peer` go to the container's standard input, and its standard output comes back.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class Container:
                 undo.callback(self.end)
                 try:
                     self._start()
-                    if not self._carries:  # There the image's Python could ignore our end.
+                    if not self._carries:  # A remote image's Python could ignore the channel's end.
                         guard.dismiss()
                     problem = self._why_it_ended() if self._relay() else ""
                 except FAILURES as error:

@@ -1,8 +1,12 @@
-"""A container on another machine, or in an engine's own VM. All goes through one stream."""
+"""The blueprint and box of a container on another machine, or in an engine's own VM.
+
+No path or descriptor can be shared, so the guest's source and all its frames go through the
+container's standard streams. This runs in the caller.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ringfence.backends import remote
 from ringfence.backends.blueprint import REMEMBERED, Blueprint, shape
@@ -20,6 +24,9 @@ from ringfence.plan import network_config, system
 from ringfence.plan.mount_tree import SCRATCH_WORKSPACE
 from ringfence.plan.network_config import Needs
 from ringfence.policy import Policy
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import RemoteDockerSpec
 
 _MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 _NOBODY = (65534, 65534)
@@ -86,7 +93,7 @@ class RemoteBlueprint(Blueprint):
         # When the caller's connection ends, so does the guest's input, and then the guest.
         return request | dict.fromkeys(("AttachStdin", "OpenStdin", "StdinOnce"), True)
 
-    def _plan(self, expected: str) -> dict[str, Any]:
+    def _plan(self, expected: str) -> RemoteDockerSpec:
         policy, network, root = self._policy, self._network, self.root
         env = system.variables(
             policy, user="nobody", home=_HOME, temp="/tmp", path=list(system.PATH)
@@ -111,9 +118,10 @@ class RemoteBlueprint(Blueprint):
             "expected": expected,
             "terms": dict.fromkeys((*self._tmpfs, "/dev/mqueue", "/dev/pts"), (True, policy.noexec))
             | {"/proc": (True, False)},
-            **dict.fromkeys(remote.ALWAYS, True),
-            **dict.fromkeys(("landlock", "observed"), 0),
-            **{name: {} for name in ("shown", "covered", "patterns", "points")},
+            "shown": {},
+            "covered": {},
+            "patterns": {},
+            "points": [],
         }
 
 

@@ -1,4 +1,4 @@
-"""Removes containers. As a program, it does so for a caller that was killed."""
+"""Removes containers: in the caller, or in a process of its own if the caller was killed."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _PAUSE = 0.02
 
 
 class Guard:
-    """A container that has started ends with its channel. Until then, this stands in."""
+    """A shell that removes the container if the caller dies before `dismiss`.
+
+    Once a local container has started, it ends with its channel and needs no guard.
+    """
 
     def __init__(self, address: str, name: str) -> None:
         paths = imports.trusted(sys.path)
@@ -35,24 +38,25 @@ class Guard:
             cwd="/",
             start_new_session=True,
         )
-        _on_duty.add(self)
+        _active.add(self)
 
     def dismiss(self) -> None:
-        if self in _on_duty:
-            _on_duty.discard(self)
+        if self in _active:
+            _active.discard(self)
             self._shell.communicate(b"\n")
 
 
-_on_duty: set[Guard] = set()
+_active: set[Guard] = set()
 
 
 def remove(api: Any, name: str) -> None:
-    """Returns when it is gone. An engine that is down removes it as it starts again."""
+    """Returns when the container is gone. An engine that is down removes it on restart."""
     deadline = time.monotonic() + _PATIENCE
     with contextlib.suppress(*FAILURES):
         while time.monotonic() < deadline:
             try:
-                return api.remove_container(name, force=True, v=True)  # type: ignore[no-any-return]
+                api.remove_container(name, force=True, v=True)
+                return
             except docker.errors.NotFound:
                 return
             except docker.errors.APIError:
@@ -69,8 +73,8 @@ def main() -> None:
 
 
 def _forget_in_child() -> None:
-    while _on_duty:
-        shell = _on_duty.pop()._shell
+    while _active:
+        shell = _active.pop()._shell
         shell.returncode = 0  # It is not ours to wait for.
         if shell.stdin:
             shell.stdin.close()

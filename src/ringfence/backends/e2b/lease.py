@@ -1,4 +1,4 @@
-"""One remote sandbox's life: made, given its one command, kept alive, and killed."""
+"""Threads in the caller that create one E2B sandbox, relay its frames, renew it, and kill it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _living: set[Lease] = set()
 class Lease:
     """`peer` carries the guest's frames. Closing it ends the sandbox, and the other way round.
 
-    It gets a FAILED frame if there is a reason to give. Making one blocks.
+    `peer` gets a FAILED frame if there is a reason to give. Making a lease blocks.
     """
 
     def __init__(self, service: Service, template: str, command: str, greeting: bytes) -> None:
@@ -49,14 +49,14 @@ class Lease:
         except Exception as error:
             raise service.refusal(error, template) from None
         self._ended = threading.Event()
-        self._turn = threading.Lock()
+        self._sending = threading.Lock()
         self._said = ""
         self._reader = threading.Thread(target=self._run, args=[command, greeting], daemon=True)
-        self._holder = threading.Thread(target=self._hold, daemon=True)
+        self._renewer = threading.Thread(target=self._renew, daemon=True)
         try:
             self._line, self.peer = socket.socketpair()
             self._reader.start()
-            self._holder.start()
+            self._renewer.start()
         except (OSError, RuntimeError) as error:
             self._kill()
             raise SandboxError(f"could not start a sandbox: {error}") from None
@@ -68,13 +68,13 @@ class Lease:
             self._line.shutdown(socket.SHUT_RDWR)
 
     def wait(self, patience: float = REQUEST_TIME) -> None:
-        self._holder.join(patience)
+        self._renewer.join(patience)
 
     def forget(self) -> None:
         _living.discard(self)
         self._line.close()
 
-    def _hold(self) -> None:
+    def _renew(self) -> None:
         while not self._ended.wait(LEASE / _RENEWALS):
             with contextlib.suppress(Exception):  # If it has ended, the reader is told.
                 self._sandbox.set_timeout(LEASE)
@@ -93,7 +93,7 @@ class Lease:
             while data := self._line.recv(_CHUNK):
                 self._command.send_stdin(data)
         except Exception as error:
-            self._reader.join(1)  # If the command has ended, that one knows why.
+            self._reader.join(1)  # If the command has ended, the reader knows why.
             self._fail(self._lost(error))
         self.end()
 
@@ -137,7 +137,7 @@ class Lease:
         return f"the connection to the sandbox on {self._service.name} was lost ({said})"
 
     def _pass_on(self, frames: bytes) -> None:
-        with self._turn:
+        with self._sending:
             self._line.sendall(frames)
 
     def _fail(self, problem: str) -> None:

@@ -77,7 +77,7 @@ def start(source: Source, expected: str, beside: Box | None = None) -> Box:
         undo.callback(channel.close)
         with theirs, contextlib.ExitStack() as stack:
             stack.callback(close_all, entries := group.open_entries())
-            stack.callback(os.close, plan_file := forked.plan_file({**plan["supervisor"], **plan}))
+            stack.callback(os.close, plan_file := forked.plan_file(plan))
             channel.send(marshalled((expected, len(entries))))
             fds = [theirs.fileno(), *entries, plan_file]
             source.fork_server.fork(fds, {"private": source.path_rules.guard.has_layer})

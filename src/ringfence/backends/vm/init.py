@@ -1,6 +1,6 @@
-"""The machine's first process. It is to the guest what the caller is on the host's own kernel.
+"""Pid 1 of a virtual machine. It makes the cgroup, starts the guest, and answers usage requests.
 
-Until the plan comes it knows nothing of any sandbox, and that is when a snapshot is taken.
+Until the plan arrives it knows nothing of any sandbox, so that is when a snapshot is taken.
 """
 
 from __future__ import annotations
@@ -13,15 +13,18 @@ import os
 import struct
 import sys
 import time
-from typing import Any, Callable, NoReturn  # noqa: UP035
+from typing import TYPE_CHECKING, Callable, NoReturn  # noqa: UP035
 
 from ringfence.backends.vm import guest, reports
-from ringfence.guest import confine, wire
+from ringfence.guest import startup, wire
 from ringfence.guest.python import preload, script
 from ringfence.guest.signals import signal
 from ringfence.guest.streams import write_all
 from ringfence.guest.worker import Become
 from ringfence.linux import calls, cgroup_host, passing
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import MachineSpec
 
 PORT = "ringfence"
 """The name of the virtio-serial port that is the channel."""
@@ -54,7 +57,7 @@ def main() -> Callable[[], NoReturn]:
     write_all(channel, wire.frame(wire.NOTE))
     plan = _receive(channel)
     try:
-        _tell_apart(plan["entropy"], plan["time"])
+        _reseed_and_set_clock(plan["entropy"], plan["time"])
         preload.silence()
         memory, processes, cpus = plan["limits"]
         group = groups.create(memory=memory, processes=processes, cpus=cpus)
@@ -68,7 +71,7 @@ def main() -> Callable[[], NoReturn]:
     except Become as worker:
         return worker.job
     except BaseException as error:
-        confine.refuse(channel, error)
+        startup.refuse(channel, error)
     time.sleep(_LAST_FRAME_TIME)
     calls.libc.reboot(_RESTART)  # The monitor exits in place of restarting.
     os._exit(0)
@@ -92,17 +95,17 @@ def _open_channel() -> int:
         time.sleep(_PAUSE)
 
 
-def _receive(channel: int) -> dict[str, Any]:
+def _receive(channel: int) -> MachineSpec:
     decoder = wire.Decoder(wire.MAX_SPEC)
     while data := os.read(channel, decoder.read_size):
         for _, _, payload in decoder.feed(data):
-            plan: dict[str, Any] = marshal.loads(payload)
+            plan: MachineSpec = marshal.loads(payload)
             return plan
     sys.exit("the host has left")
 
 
-def _tell_apart(entropy: bytes, now: int) -> None:
-    """Every clone of a snapshot would draw the same random numbers, and live in the past."""
+def _reseed_and_set_clock(entropy: bytes, now: int) -> None:
+    """Every clone of a snapshot starts with the same random state and the same old time."""
     with open("/dev/urandom", "wb") as pool:
         request = struct.pack("ii", 8 * len(entropy), len(entropy)) + entropy
         fcntl.ioctl(pool, _ADD_ENTROPY, request)

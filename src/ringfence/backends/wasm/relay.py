@@ -1,7 +1,7 @@
-"""A box's guest: a thread of the caller's that gives each job a worker, and passes frames on.
+"""A wasm box's guest: a thread of the caller's that gives each job a worker, and relays frames.
 
 With a process to itself, any job can be measured and ended, even asleep or while it is compiled.
-The workers are ours, and run nothing of the sandbox's but in wasmtime, so their figures are true.
+The workers run the sandbox's code only inside wasmtime, so their usage reports can be believed.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from ringfence.backends import reports
 from ringfence.backends.box import Sample
 from ringfence.backends.wasm.messages import SIGKILL, Plan
-from ringfence.backends.wasm.workers import Stock, Worker
+from ringfence.backends.wasm.workers import Worker, Stock
 from ringfence.errors import RingfenceError
 from ringfence.guest import wire
 from ringfence.platform import NO_SIGNAL
@@ -41,10 +41,14 @@ class _Job:
 
 class Relay:
     def __init__(
-        self, channel: socket.socket, plan: Plan, stock: Stock, ask_tool: Callable[[bytes], bytes]
+        self,
+        channel: socket.socket,
+        plan: Plan,
+        pool: Stock,
+        ask_tool: Callable[[bytes], bytes],
     ) -> None:
         self.sample = Sample()
-        self._channel, self._stock, self._ask_tool = channel, stock, ask_tool
+        self._channel, self._pool, self._ask_tool = channel, pool, ask_tool
         self._memory = plan.memory
         self._plan = wire.frame(wire.REPORT, 0, plan.pack())
         self._jobs: dict[int, _Job] = {}
@@ -68,7 +72,7 @@ class Relay:
 
     def _serve(self) -> None:
         try:
-            self._stock.warm()
+            self._pool.warm()
             self._send(wire.READY)
             self._selector.register(self._channel, selectors.EVENT_READ)
             while True:
@@ -119,7 +123,7 @@ class Relay:
 
     def _start(self, number: int, spec: bytes) -> None:
         try:
-            worker = self._stock.take()
+            worker = self._pool.take()
         except (RingfenceError, OSError) as error:
             return self._send(wire.FAILED, number, str(error).encode(errors="replace"))
         job = self._jobs[number] = _Job(number, worker, marshal.loads(spec)["kind"] != "files")
@@ -181,7 +185,7 @@ class Relay:
         self._written += job.written
         self._count()
         if job.is_reusable and not job.killed_by:
-            self._stock.give(job.worker)
+            self._pool.give(job.worker)
         else:
             job.worker.close()
         if problem:

@@ -1,7 +1,8 @@
-"""The processes that run wasm jobs, one at a time, and the stock of those that are idle.
+"""The caller's handles on the worker processes that run wasm jobs, and the pool of idle ones.
 
 Each job gets a new wasmtime store, so a worker whose job ended by itself can take another box's.
-A worker leaves as soon as its channel closes: that is how it is killed, and how it dies with us.
+A worker exits as soon as its channel closes: that is how it is killed, and how it ends with the
+caller.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ _open: weakref.WeakSet[Worker] = weakref.WeakSet()
 
 
 class Worker:
-    """Our end of a worker, or of the template that workers are forked from."""
+    """The caller's end of a worker, or of the fork server that workers come from."""
 
     def __init__(self, channel: socket.socket, process: processes.Process | None = None) -> None:
         self.channel, self._process = channel, process
@@ -109,7 +110,7 @@ class Stock:
     def __init__(self) -> None:
         self._python = ""  # where the build is that its workers have loaded
         self._idle: list[Worker] = []
-        self._template: Worker | None = None
+        self._fork_server: Worker | None = None
         self._guard, self._starting, self._building = (threading.Lock() for _ in range(3))
 
     @property
@@ -118,11 +119,11 @@ class Stock:
 
     def warm(self) -> None:
         """Wait until a job can start without delay."""
-        if not (FORKS and self._template):
+        if not (FORKS and self._fork_server):
             self.give(self.take())
 
     def provide_python(self) -> None:
-        """The first time on this host, that takes a while."""
+        """Build Python for wasm unless this host has it. That takes about a minute."""
         with self._building:
             if self.has_python:
                 return
@@ -154,13 +155,13 @@ class Stock:
                 return self._idle.append(worker)
         worker.close()
 
-    def clear(self, *, keep_template: bool = False) -> None:
+    def clear(self, *, keep_fork_server: bool = False) -> None:
         with self._guard:
             leaving, self._idle = self._idle, []
-        if not keep_template:
+        if not keep_fork_server:
             with self._starting:
-                leaving += [self._template] if self._template else []
-                self._template, self._python = None, ""
+                leaving += [self._fork_server] if self._fork_server else []
+                self._fork_server, self._python = None, ""
         for worker in leaving:
             worker.kill()
         for worker in leaving:
@@ -170,18 +171,18 @@ class Stock:
         if not FORKS:
             return self._launch("worker")
         with self._starting:
-            if self._template and not self._template.is_alive:
-                self._template.close()
-                self._template = None
-            if self._template is None:
-                template = self._launch("template")
-                template.await_ready()
-                self._template = template
+            if self._fork_server and not self._fork_server.is_alive:
+                self._fork_server.close()
+                self._fork_server = None
+            if self._fork_server is None:
+                server = self._launch("template")
+                server.await_ready()
+                self._fork_server = server
             ours, theirs = socket.socketpair()
             worker = Worker(ours)
             with theirs:
                 try:
-                    socket.send_fds(self._template.channel, [b"."], [theirs.fileno()], NO_SIGNAL)
+                    socket.send_fds(self._fork_server.channel, [b"."], [theirs.fileno()], NO_SIGNAL)
                 except OSError:
                     ours.close()
                     raise
@@ -197,18 +198,18 @@ class Stock:
         return Worker(*processes.start(command, installation.variables()))
 
 
-_stocks: dict[str, Stock] = {}
+_pools: dict[str, Stock] = {}
 _holders: set[object] = set()
 _guard = threading.Lock()
 
 
 def stock() -> Stock:
     root = state.state_root()
-    return _stocks.get(root) or _stocks.setdefault(root, Stock())
+    return _pools.get(root) or _pools.setdefault(root, Stock())
 
 
 def hold(holder: object) -> None:
-    """Idle workers are kept until every holder has let go, and the template until we exit."""
+    """Idle workers are kept until every holder has let go, and the fork server until exit."""
     with _guard:
         _holders.add(holder)
 
@@ -216,13 +217,13 @@ def hold(holder: object) -> None:
 def let_go(holder: object) -> None:
     with _guard:
         _holders.discard(holder)
-        for each in () if _holders else list(_stocks.values()):
-            each.clear(keep_template=each is stock())
+        for each in () if _holders else list(_pools.values()):
+            each.clear(keep_fork_server=each is stock())
 
 
 @atexit.register
 def _clear_all() -> None:
-    for each in list(_stocks.values()):
+    for each in list(_pools.values()):
         each.clear()
 
 
@@ -231,7 +232,7 @@ def _forget_in_child() -> None:
     _guard = threading.Lock()
     for worker in list(_open):
         worker.forget()
-    _stocks.clear()
+    _pools.clear()
     _holders.clear()
 
 

@@ -13,7 +13,7 @@ import stat
 import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ringfence.backends.wasm.messages import Plan
 from ringfence.backends.wasm.worker.streams import Streams
@@ -27,13 +27,16 @@ if sys.platform == "win32":
 else:
     import os
 
+if TYPE_CHECKING:
+    from ringfence.plan.spec import FilesJob
+
 _PATHLESS = "fchmod fsdecode fsencode fstat lseek pread urandom SEEK_HOLE SEEK_SET ST_RDONLY"
 _CONSTANTS = [name for name in dir(os) if name.startswith("O_") or name.endswith("_OK")]
 _CHANGING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _BATCH = 1 << 16
 
 
-def perform(spec: dict[str, Any], plan: Plan, streams: Streams) -> int:
+def perform(spec: FilesJob, plan: Plan, streams: Streams) -> int:
     """Returns the exit status."""
     seeds = bool(spec.get("seed"))
     mounts = [m._replace(writable=m.writable or (seeds and m.seeded)) for m in plan.mounts]
@@ -43,7 +46,7 @@ def perform(spec: dict[str, Any], plan: Plan, streams: Streams) -> int:
         stand_ins = {"os": system, "write_all": system.write_all, "widen": lambda fd: None}
         for module in (folders, globs, inbound, outbound, replacing):
             vars(module).update(stand_ins)
-        folders.spared = dict(spec.get("spared", ()))
+        folders.spared = dict(spec.get("spared", {}))
         folders.mountinfo = b"".join(
             b"0 0 %d / %s rw - wasi\n" % (number, _escaped(mount.inside))
             for number, mount in enumerate(mounts)

@@ -6,7 +6,7 @@ import errno
 import os
 import posixpath
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ringfence.backends.wasm.messages import Plan
 from ringfence.backends.wasm.runtime.engine import MAX_MODULE
@@ -15,6 +15,9 @@ from ringfence.backends.wasm.worker import commands
 from ringfence.backends.wasm.worker.streams import Streams
 from ringfence.backends.wasm.worker.view import View
 from ringfence.guest import wire
+
+if TYPE_CHECKING:
+    from ringfence.plan.spec import ProgramJob
 
 SCRIPTS = "/.ringfence/run"
 
@@ -28,7 +31,7 @@ class Refusal(Exception):
 
 
 def prepare(
-    spec: dict[str, Any], plan: Plan, view: View, streams: Streams
+    spec: ProgramJob, plan: Plan, view: View, streams: Streams
 ) -> tuple[bytes | None, Launch]:
     """The module to run, or None for Python, and all that it is given."""
     try:
@@ -42,9 +45,10 @@ def prepare(
     except OSError as error:
         raise Refusal(126, error.filename, error.strerror or "") from None
     env = plan.env | spec["env"]
-    module, argv, source = None, spec["argv"], spec.get("source", b"")
+    module, argv, source, prelude = None, spec["argv"], b"", ""
     if spec["kind"] == "python":
         argv = [f"{SCRIPTS}/{spec['name']}"]
+        source, prelude = spec["source"], spec.get("prelude", "")
     elif commands.is_python(argv[0]):
         argv, text = commands.as_script(argv[1:])
         source = text.encode(errors="surrogateescape")
@@ -60,14 +64,14 @@ def prepare(
         cwd=view.cwd,
         preopens=preopens,
         source=source,
-        prelude=spec.get("prelude", ""),
+        prelude=prelude,
         tools=streams.ask_tool,
         requests=streams.read if has_side else None,
         answers=partial(streams.write, wire.SIDE) if has_side else None,
     )
 
 
-def _is_command(spec: dict[str, Any]) -> bool:
+def _is_command(spec: ProgramJob) -> bool:
     return spec["kind"] == "argv" and not commands.is_python(spec["argv"][0])
 
 

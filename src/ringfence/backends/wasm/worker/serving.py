@@ -1,4 +1,4 @@
-"""A worker: it runs one job at a time, reports what the job uses, and leaves when told to.
+"""A wasm worker process: it runs one job at a time, and reports the job's usage to the relay.
 
 Only three things outlast a job: the engine, its compiled code, and an instance that is yet unused.
 """
@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from ringfence.backends.reports import Report
 from ringfence.backends.wasm.messages import SIGABRT, SIGKILL, Plan
@@ -26,6 +26,9 @@ from ringfence.backends.wasm.worker.streams import Streams
 from ringfence.backends.wasm.worker.view import View
 from ringfence.guest import wire
 
+if TYPE_CHECKING:
+    from ringfence.plan.spec import ProcessJob, ProgramJob
+
 _BUSY_LOOK, _IDLE_LOOK = 0.01, 0.05  # seconds between measurements
 _NOTICEABLE = 0.002  # CPU seconds in one of those
 _MOST_RESIDUE = 48 << 20  # bytes that a worker may have grown by, and still be kept
@@ -34,7 +37,7 @@ _Send = Callable[["_Job", int, bytes], None]
 
 
 class _Job:
-    def __init__(self, number: int, spec: dict[str, Any], plan: Plan, send: _Send) -> None:
+    def __init__(self, number: int, spec: ProcessJob, plan: Plan, send: _Send) -> None:
         self.number, self.spec, self.plan = number, spec, plan
         self.streams = Streams(partial(send, self))
         self.running: Job | None = None
@@ -46,7 +49,7 @@ class Worker:
     def __init__(self, channel: socket.socket, engine: Engine) -> None:
         self._channel, self._engine = channel, engine
         self._sending = threading.RLock()
-        self._specs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._job: _Job | None = None
         self._busy = threading.Event()
         self._spare: tuple[Limits, Job] | None = None
@@ -55,10 +58,10 @@ class Worker:
     def serve(self) -> NoReturn:
         try:
             for work in (self._listen, self._measure):
-                threading.Thread(target=self._guarded, args=(work,), daemon=True).start()
+                threading.Thread(target=self._exit_after, args=(work,), daemon=True).start()
             self._channel.sendall(wire.frame(wire.READY, os.getpid()))
             while True:
-                self._run(self._specs.get())
+                self._run(self._queue.get())
         except Exception as error:
             self._send(
                 self._job, wire.FAILED, f"{type(error).__name__}: {error}".encode(errors="replace")
@@ -66,8 +69,8 @@ class Worker:
         finally:
             os._exit(1)
 
-    def _guarded(self, work: Callable[[], None]) -> None:
-        """Unheard or unmeasured, a job would have no limits."""
+    def _exit_after(self, work: Callable[[], None]) -> None:
+        """Exit when `work` ends: without the listening or measuring thread, a job has no limits."""
         try:
             work()
         finally:
@@ -86,7 +89,7 @@ class Worker:
                     plan = Plan.unpack(payload)
                 elif kind == wire.START:
                     self._job = _Job(number, marshal.loads(payload), plan, self._send)
-                    self._specs.put(self._job)
+                    self._queue.put(self._job)
                 elif job := self._job:
                     self._obey(job, kind, payload)
 
@@ -148,7 +151,7 @@ class Worker:
         if job.spec["kind"] == "files":
             status = file_jobs.perform(job.spec, job.plan, job.streams) << 8
         else:
-            status = self._run_program(job)
+            status = self._run_program(job, job.spec)
         job.streams.hear(wire.END_INPUT, b"")
         residue = self._memory_before - self._memory_at_start
         if job.running and job.spec["kind"] != "python":
@@ -162,18 +165,18 @@ class Worker:
             limits = Limits(job.plan.memory)
             self._spare = limits, self._engine.python(limits)
 
-    def _run_program(self, job: _Job) -> int:
+    def _run_program(self, job: _Job, spec: ProgramJob) -> int:
         plan, limits = job.plan, Limits(job.plan.memory)
         with contextlib.closing(View(plan.mounts, plan.cwd)) as view:
             try:
-                module, launch = programs.prepare(job.spec, plan, view, job.streams)
+                module, launch = programs.prepare(spec, plan, view, job.streams)
             except programs.Refusal as refusal:
                 self._say(job, str(refusal))
                 return refusal.status << 8
             if launch.answers:
                 launch = dataclasses.replace(launch, answers=partial(self._answer, job))
             if module is None:
-                job.running = self._python(limits, cells=bool(job.spec.get("side")))
+                job.running = self._python(limits, cells=bool(spec.get("side")))
             else:
                 job.running = self._engine.command(module, limits)
             # Between two looks of the monitor, one call could reserve the whole disk.

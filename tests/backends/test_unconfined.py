@@ -21,7 +21,7 @@ only_basic = pytest.mark.only("basic")
 DAEMON = "(env -i setsid sh -c 'echo $$; exec sleep 25 >&- 2>&-' &) | head -1"
 
 
-def test_enforced_claims_no_wall(backend):
+def test_enforced_claims_no_isolation(backend):
     claimed = ringfence.run("true").enforced.keys() - {"timeout", "cpu_time", "output"}
     limits = {"memory", "processes", "disk", "open_files", "stack", "no_new_privileges"}
     assert claimed == (limits if backend == "basic" else set())
