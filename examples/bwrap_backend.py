@@ -13,7 +13,7 @@ import os
 import shutil
 
 from ringfence import Policy, Unavailable
-from ringfence.backends.base_new import Backend, Finding, Guest, Launcher
+from ringfence.backends.base import Backend, Finding, Guest, Launcher
 
 _INSTALL = "Install bubblewrap 0.8 or later."
 

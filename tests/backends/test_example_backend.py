@@ -67,7 +67,7 @@ def test_it_imports_only_the_public_modules():
     nodes = list(ast.walk(ast.parse(EXAMPLE.read_text())))
     names = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     names |= {each.name for node in nodes if isinstance(node, ast.Import) for each in node.names}
-    assert names - sys.stdlib_module_names == {"ringfence", "ringfence.backends.base_new"}
+    assert names - sys.stdlib_module_names == {"ringfence", "ringfence.backends.base"}
 
 
 def test_it_passes_verify(python):

@@ -9,7 +9,7 @@ import pytest
 
 WORKING = """
 from ringfence import Unavailable
-from ringfence.backends.base_new import Backend, Finding, Launcher
+from ringfence.backends.base import Backend, Finding, Launcher
 
 class Bare(Launcher):
     enforced = dict.fromkeys(["files", "network", "non_root", "drop_capabilities", "seccomp"], "tiny")

@@ -196,6 +196,3 @@ class LinuxBackend(Driver):
         if sys.platform != "linux":
             return [Finding("Linux", False, f"this is {sys.platform}", "Use a Linux VM.")]
         return self.examine()
-
-
-CachedBlueprint = Blueprint  # TRANSITIONAL

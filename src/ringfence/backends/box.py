@@ -328,16 +328,6 @@ class Box:
     def open_scratch(self) -> dict[str, int]:
         return self.storage.open_scratch()
 
-    def __init_subclass__(cls) -> None:
-        """TRANSITIONAL: for the stand-in in fuzz/, which has no parts."""
-        launcher = type("_", (Launcher,), {"kill": None, "wait": None})()
-        defaults = dict.fromkeys(("proxy", "tools", "cwd"))
-        falses = ("asks_tools", "has_own_kernel", "has_remote_files", "polices_memory")
-        parts = {"launcher": launcher, "meter": Meter(), "storage": Storage(), "interval": 0.05}
-        rest = {"carried": frozenset(), **dict.fromkeys((*falses, "_releases_quickly"), False)}
-        for name, value in (defaults | parts | rest).items():
-            setattr(cls, name, value)
-
 
 @contextlib.contextmanager
 def starting(*refusals: type[Exception]) -> Iterator[contextlib.ExitStack]:

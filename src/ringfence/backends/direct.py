@@ -111,7 +111,7 @@ class Confinement:
 
 
 class DirectBlueprint(Blueprint):
-    """Get one from `draw`."""
+    """Get one from `prepare`."""
 
     def __init__(self, backend: str, confinement: Confinement) -> None:
         self.backend, self.confinement, self.enforced = backend, confinement, confinement.enforced
@@ -294,11 +294,11 @@ def plan(policy: Policy, needs: Needs) -> tuple[Isolation, Hashable]:
     return isolation, key
 
 
-_drawn: dict[Hashable, DirectBlueprint] = {}
+_known: dict[Hashable, DirectBlueprint] = {}
 _guard = threading.RLock()  # A third party's code runs under it, and may ask for another back end.
 
 
-def draw(
+def prepare(
     backend: str,
     confine: Callable[[Isolation], Confinement],
     policy: Policy,
@@ -309,17 +309,17 @@ def draw(
     isolation, key = plan(policy, needs)
     key = backend, key, rests_on
     with _guard:
-        blueprint = _drawn.pop(key, None) or DirectBlueprint(backend, confine(isolation))
-        _drawn[key] = blueprint
-        if len(_drawn) > REMEMBERED:
-            del _drawn[next(iter(_drawn))]
+        blueprint = _known.pop(key, None) or DirectBlueprint(backend, confine(isolation))
+        _known[key] = blueprint
+        if len(_known) > REMEMBERED:
+            del _known[next(iter(_known))]
     return blueprint
 
 
 def _forget_in_child() -> None:
     global _guard
     _guard = threading.RLock()
-    _drawn.clear()
+    _known.clear()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -10,11 +10,9 @@ import re
 import sys
 import zlib
 
-from ringfence.backends.driver import Driver, Finding
 from ringfence.errors import Unavailable
-from ringfence.linux import calls, cgroup_host, landlock, privilege, proc
-from ringfence.plan.system import Identity as Identity
-from ringfence.policy import Policy
+from ringfence.linux import calls, privilege, proc
+from ringfence.plan.system import Identity
 
 _KINDS = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
 _APPARMOR = "kernel.apparmor_restrict_unprivileged_userns"
@@ -123,39 +121,6 @@ def identity(non_root: bool) -> Identity:
         return Identity("sandbox", (uid, gid), None, False)
 
 
-def diagnose() -> list[Finding]:
-    version, groups = landlock.abi(), cgroup_host.find()
-    have = ", ".join(sorted(groups.controllers))
-    return [
-        Finding("kernel", kernel() >= OLDEST_KERNEL, os.uname().release, "Upgrade to Linux 5.12."),
-        _try_namespaces(),
-        Finding(
-            "Landlock",
-            version >= landlock.OLDEST_USABLE,
-            f"ABI {version}" if version else "absent; mounts alone confine files",
-            "Use Linux 5.19 or later, with landlock in the lsm= boot parameter.",
-        ),
-        Finding(
-            "cgroups",
-            not groups.problem,
-            f"{groups.problem} The monitor stands in."
-            if groups.problem
-            else f"v{groups.version}: {have}",
-            groups.fix,
-        ),
-    ]
-
-
-def _try_namespaces() -> Finding:
-    """A whole wall is built, since some hosts allow a namespace and refuse the mounts in it."""
-    from ringfence.backends import selection
-    from ringfence.policy import Policy
-
-    if problem := attempt(selection.load("native"), Policy()):
-        return Finding("namespaces", False, problem.partition("; ")[0], namespace_fix(in_full=True))
-    return Finding("namespaces", True, "as root" if is_privileged() else "as an ordinary user")
-
-
 def spare_id() -> int | None:
     for number in (_UNUSED_ID, _NOBODY):
         maps = (_id_map("uid"), _id_map("gid"))
@@ -174,10 +139,3 @@ def _id_map(kind: str) -> list[tuple[int, ...]]:
 
 
 os.register_at_fork(after_in_child=_id_map.cache_clear)
-
-
-def attempt(backend: Driver, like: Policy) -> str:
-    """TRANSITIONAL: call `trial.attempt`."""
-    from ringfence.backends import trial
-
-    return trial.attempt(backend, like)

@@ -12,7 +12,7 @@ from functools import cache, partial
 from typing import Literal
 
 from ringfence.backends import direct, launching
-from ringfence.backends.base_new import Backend, Guest, PathRule
+from ringfence.backends.base import Backend, Guest, PathRule
 from ringfence.backends.blueprint import Blueprint
 from ringfence.backends.box import Transport
 from ringfence.backends.direct import Command, Confinement, Isolation
@@ -33,7 +33,7 @@ _NO_RLIMIT = 0xFFFF
 _NETWORK_FILES = ("/etc/resolv.conf", "/etc/hosts")
 
 
-def draw(backend: Backend, policy: Policy, needs: Needs) -> Blueprint:
+def prepare(backend: Backend, policy: Policy, needs: Needs) -> Blueprint:
     for name in (*_NEED_THE_PROXY, "explain"):
         if getattr(policy, name):
             raise _refusal(backend, name)
@@ -41,7 +41,7 @@ def draw(backend: Backend, policy: Policy, needs: Needs) -> Blueprint:
     filters = _own_filter(policy.seccomp == "default", policy.noexec), *profile
     confine = partial(_ByLauncher, backend, filters)
     # With no proxy, no approval could open a host.
-    return direct.draw(backend.name, confine, policy, needs._replace(asks=False), filters)
+    return direct.prepare(backend.name, confine, policy, needs._replace(asks=False), filters)
 
 
 @cache

@@ -29,7 +29,7 @@ _SENT = (
     "backends/e2b/guest backends/e2b/shim backends/docker/__init__ backends/docker/counters "
     "backends/docker/remote_guest"
 )
-ALWAYS = ("non_root", "drop_capabilities", "no_new_privileges")
+_ALWAYS_ON = ("non_root", "drop_capabilities", "no_new_privileges")
 
 
 def boot() -> str:
@@ -71,7 +71,7 @@ def refuse(
         raise Unavailable(f"{name}: {elsewhere}; remove {name}, and use `files` and `collect`")
     for name in (name for name in lacks if getattr(policy, name)):
         raise Unavailable(f"{name}: {elsewhere}, where this can't be done; remove {name}")
-    for name in (name for name in ALWAYS if not getattr(policy, name)):
+    for name in (name for name in _ALWAYS_ON if not getattr(policy, name)):
         raise Unavailable(f"{name}: {elsewhere}, where it is always on; use native")
     if policy.seccomp not in (None, "default"):
         raise Unavailable(f'seccomp: {elsewhere}; use "default"')

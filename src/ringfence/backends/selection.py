@@ -26,7 +26,7 @@ from ringfence.policy.values import quote, suggest
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-    from ringfence.backends.base_new import Backend
+    from ringfence.backends.base import Backend
 
 
 GROUP = "ringfence.backends"
@@ -102,7 +102,7 @@ def _load_registered(name: str) -> Driver:
 
 
 def _instantiate(entry: EntryPoint) -> Driver:
-    from ringfence.backends.base_new import Backend
+    from ringfence.backends.base import Backend
 
     kind = entry.load()
     if not (isinstance(kind, type) and issubclass(kind, Backend)):
@@ -125,7 +125,7 @@ class _Registered(Driver):
             raise Unavailable(f"it needs Linux, and this is {sys.platform}; use a Linux VM")
         from ringfence.backends import registered
 
-        return registered.draw(self._backend, policy, needs)
+        return registered.prepare(self._backend, policy, needs)
 
     def diagnose(self) -> list[Finding]:
         return self._backend.diagnose()

@@ -26,7 +26,7 @@ _LACKS = {
 }
 
 
-def draw(backend: str, policy: Policy, needs: Needs) -> DirectBlueprint:
+def prepare(backend: str, policy: Policy, needs: Needs) -> DirectBlueprint:
     for name in _beyond(backend, policy):
         if name in policy.named:
             other = "basic or auto" if name in direct.LIMITS else "auto"
@@ -34,7 +34,9 @@ def draw(backend: str, policy: Policy, needs: Needs) -> DirectBlueprint:
                 f"{name}: the {backend} back end can't enforce it; leave it out, or set "
                 f"backend to {other}"
             )
-    return direct.draw(backend, partial(_limits_only, backend), policy, needs._replace(asks=False))
+    return direct.prepare(
+        backend, partial(_limits_only, backend), policy, needs._replace(asks=False)
+    )
 
 
 def _limits_only(backend: str, isolation: Isolation) -> Confinement:

@@ -15,7 +15,7 @@ class Basic(Driver):
     def prepare(self, policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:
         from ringfence.backends import unconfined
 
-        return unconfined.draw(self.name, policy, needs)
+        return unconfined.prepare(self.name, policy, needs)
 
     def diagnose(self) -> list[Finding]:
         detail = "limits only; programs can reach all of the user's files, and the network"

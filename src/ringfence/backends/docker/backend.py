@@ -39,7 +39,7 @@ class EngineBackend(Driver):
             return local.prepare(engine, policy, needs)
         from ringfence.backends.docker import remote
 
-        return remote.draw(engine, policy, needs)
+        return remote.prepare(engine, policy, needs)
 
     def diagnose(self) -> list[Finding]:
         try:

@@ -52,16 +52,6 @@ def report(group: Cgroup, tmpfs: list[str], request: bytes) -> bytes:
     ).pack()
 
 
-class REPORT:
-    """TRANSITIONAL: use `report`."""
-
-    @staticmethod
-    def pack(
-        cpu: int, memory: int, kills: int, tasks: int, no: int, disk: int, full: bool
-    ) -> bytes:
-        return Report(b".", cpu / 1e6, 0, memory, 0, 0, kills, no, disk, 0, tasks, full).pack()
-
-
 def check(folders: dict[str, int], limits: dict[str, tuple[str, int]]) -> None:
     """An engine may drop a limit with a warning. `limits` is by controller: field, figure."""
     files = {

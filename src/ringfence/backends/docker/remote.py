@@ -6,15 +6,15 @@ container's standard streams. This runs in the caller.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ringfence.backends import remote
 from ringfence.backends.blueprint import REMEMBERED, Blueprint, shape
 from ringfence.backends.box import Box, Sample, Storage, starting
-from ringfence.backends.docker import imaged, roots, settings
+from ringfence.backends.docker import image_layout, roots, settings
 from ringfence.backends.docker.client import Engine
 from ringfence.backends.docker.container import Container
-from ringfence.backends.docker.imaged import OURS
+from ringfence.backends.docker.image_layout import OURS
 from ringfence.backends.reports import Report
 from ringfence.errors import Unavailable
 from ringfence.linux import seccomp
@@ -79,19 +79,19 @@ class RemoteBlueprint(Blueprint):
             "mounts": [f"tmpfs {path}" for path in self._tmpfs],
         }
 
-    def _request(self) -> dict[str, Any]:
+    def _request(self) -> settings.ContainerRequest:
         engine, policy, root = self.engine, self._policy, self.root
         command = [root.python, "-c", remote.boot()]
         env = {**system.PYTHON, **root.env, "HOME": _HOME}
         env |= system.thread_counts(policy) if policy.preload else {}
-        host = {
+        host: settings.HostConfig = {
             "Tmpfs": dict.fromkeys(self._tmpfs, settings.tmpfs(engine, policy, _NOBODY))
-            | settings.sealed_volumes(engine, root, self._tmpfs),
+            | settings.empty_volumes(engine, root, self._tmpfs),
             "Dns": [] if engine.is_podman else [RESOLVER],  # Podman takes none without a network.
         }
-        request = settings.container(engine, policy, root, command, env, _NOBODY, **host)
+        request = settings.container_request(engine, policy, root, command, env, _NOBODY, host)
         # When the caller's connection ends, so does the guest's input, and then the guest.
-        return request | dict.fromkeys(("AttachStdin", "OpenStdin", "StdinOnce"), True)
+        return {**request, "AttachStdin": True, "OpenStdin": True, "StdinOnce": True}
 
     def _plan(self, expected: str) -> RemoteDockerSpec:
         policy, network, root = self._policy, self._network, self.root
@@ -103,7 +103,7 @@ class RemoteBlueprint(Blueprint):
         return {
             **settings.for_guest(self.engine, policy),
             "guest": "ringfence.backends.docker.remote_guest",
-            "env": imaged.environment(root, env | more),
+            "env": image_layout.environment(root, env | more),
             "cwd": self.cwd,
             "contents": root.contents if self._has_workspace else None,
             "texts": texts,
@@ -153,7 +153,7 @@ def _check(engine: Engine, policy: Policy) -> None:
             raise Unavailable(f"{name}: {elsewhere}, and has no cgroup for it; set {name}=None")
 
 
-def draw(engine: Engine, policy: Policy, needs: Needs) -> Blueprint:
+def prepare(engine: Engine, policy: Policy, needs: Needs) -> Blueprint:
     _check(engine, policy)
     settings.labels(engine, policy)
     root = roots.find(engine, policy.image or roots.DEFAULT_IMAGE)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import resource
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Literal, TypedDict
 
 from ringfence.backends.docker.client import Engine
 from ringfence.backends.docker.roots import LABELS, Root
@@ -232,11 +232,3 @@ def _security(engine: Engine, policy: Policy) -> list[str]:
     elif engine.is_local and "selinux" in engine.security:
         options.append("label=disable")  # Or the host's files would have to be relabelled.
     return options
-
-
-sealed_volumes = empty_volumes  # TRANSITIONAL
-
-
-def container(*arguments: Any, **added: Any) -> dict[str, Any]:
-    """TRANSITIONAL: use `container_request`."""
-    return dict(container_request(*arguments, added))  # type: ignore

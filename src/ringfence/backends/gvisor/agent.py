@@ -1,4 +1,4 @@
-"""Where the guest's loop must differ on gVisor."""
+"""The guest's event loop on gVisor, where terminals and CPU accounting differ from Linux."""
 
 from __future__ import annotations
 
@@ -6,20 +6,11 @@ import marshal
 import os
 import struct
 
-from ringfence.backends.reports import Report
 from ringfence.guest import tree, wire, worker
 from ringfence.guest.agent import Agent
 from ringfence.guest.jobs import Job, Ledger
 
 REQUEST = struct.Struct("<d?")  # the box's CPU seconds, and whether to kill the largest process
-
-
-class REPORT:
-    """TRANSITIONAL: use `Report`."""
-
-    @staticmethod
-    def pack(tasks: int, kills: bool) -> bytes:
-        return Report(tasks=tasks, memory_kills=kills).pack()
 
 
 class GvisorAgent(Agent):
@@ -31,7 +22,7 @@ class GvisorAgent(Agent):
     def _obey(self, kind: int, number: int, payload: bytes) -> None:
         job = self._jobs.get(number)
         if kind == wire.INTERRUPT and job and job.streams.terminal >= 0:
-            # Its terminals tell their foreground only to those in their session.
+            # gVisor tells a terminal's foreground group only to processes in its session.
             tree.interrupt(job.tag, job.pid, job.turn_began, wire.NUMBER.unpack(payload)[0])
         elif kind == wire.BEGIN_TURN:
             super()._obey(kind, number, payload)

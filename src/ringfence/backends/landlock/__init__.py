@@ -13,7 +13,7 @@ class Landlock(LinuxBackend):
     def draw(self, policy: Policy, needs: Needs) -> Blueprint:
         from ringfence.backends.landlock import blueprint
 
-        return self.prepared(policy, needs) or blueprint.draw(policy, needs, self.plan_cache)
+        return self.prepared(policy, needs) or blueprint.prepare(policy, needs, self.plan_cache)
 
     def examine(self) -> list[Finding]:
         from ringfence.backends.landlock.host import diagnose

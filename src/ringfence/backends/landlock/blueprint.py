@@ -7,7 +7,7 @@ import os
 import resource
 
 from ringfence.backends import direct, fork_server, scratch
-from ringfence.backends.blueprint import Blueprint, CachedBlueprint, PlanCache
+from ringfence.backends.blueprint import Blueprint, PlanCache
 from ringfence.backends.box import Box
 from ringfence.backends.landlock import box, host
 from ringfence.backends.landlock.path_rules import PathRules, SupervisorSettings
@@ -29,7 +29,7 @@ _SUPERVISED = "landlock+supervisor"
 _NETWORK = {"none": {"network": "supervisor"}, "proxy": {"network": "supervisor+proxy"}, "host": {}}
 
 
-class LandlockBlueprint(CachedBlueprint):
+class LandlockBlueprint(Blueprint):
     backend = "landlock"
     confines_programs = True
 
@@ -161,7 +161,7 @@ def _identity(path: str) -> tuple[int, int] | None:
     return found.st_dev, found.st_ino
 
 
-def draw(policy: Policy, needs: Needs, plan_cache: PlanCache) -> Blueprint:
+def prepare(policy: Policy, needs: Needs, plan_cache: PlanCache) -> Blueprint:
     host.require_landlock()
     cgroup_host.find()  # On v2 this may move us, which is simplest before we have children.
     scratch.parent()  # It has to exist to be withheld.

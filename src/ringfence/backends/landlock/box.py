@@ -93,7 +93,7 @@ def start(source: Source, expected: str, beside: Box | None = None) -> Box:
             directories.disk_usage(written) if source.limits.disk else None,
             guest_pid=int(transport.words[0]),
             pidfd=launcher.exit_fd,
-            refusals=transport.named.get("tally") or transport.named["refusals"],
+            refusals=transport.named["refusals"],
         )
 
     home = os.path.realpath(home_folder())

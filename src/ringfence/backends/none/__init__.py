@@ -15,7 +15,7 @@ class Unconfined(Driver):
     def prepare(self, policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:
         from ringfence.backends import unconfined
 
-        return unconfined.draw(self.name, policy, needs)
+        return unconfined.prepare(self.name, policy, needs)
 
     def diagnose(self) -> list[Finding]:
         return [Finding("subprocess", sys.platform != "win32", "no confinement; for trusted code")]

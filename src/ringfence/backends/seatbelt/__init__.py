@@ -18,7 +18,7 @@ class Seatbelt(Driver):
             raise Unavailable(f"it needs macOS, and this is {sys.platform}")
         from ringfence.backends.seatbelt import box
 
-        return box.draw(policy, needs)
+        return box.prepare(policy, needs)
 
     def diagnose(self) -> list[Finding]:
         if not _is_mac():

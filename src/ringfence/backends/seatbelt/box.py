@@ -16,7 +16,7 @@ from ringfence.backends.box import Storage, Transport
 from ringfence.backends.direct import Command, Confinement, Isolation
 from ringfence.backends.directories import Directories, DirectoryStorage
 from ringfence.backends.seatbelt import admission, path_rules, profile
-from ringfence.backends.seatbelt.profile import Place, Profile
+from ringfence.backends.seatbelt.profile import PathRule, Profile
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.plan import system
 from ringfence.plan.network_config import Needs
@@ -32,12 +32,12 @@ _BACKLOG = 128
 _LIMIT_THEN_RUN = 'ulimit -s "$1" && ulimit -u "$2" && shift 2 && exec "$@"'
 
 
-def draw(policy: Policy, needs: Needs) -> Blueprint:
+def prepare(policy: Policy, needs: Needs) -> Blueprint:
     for refusal in _refusals(policy):
         raise Unavailable(refusal)
     if problem := admission.problem():
         raise Unavailable(problem)
-    return direct.draw("seatbelt", SeatbeltConfinement, policy, needs)
+    return direct.prepare("seatbelt", SeatbeltConfinement, policy, needs)
 
 
 def _refusals(policy: Policy) -> Iterator[str]:
@@ -63,16 +63,16 @@ class SeatbeltConfinement(Confinement):
         }
         self.enforced |= {"files": "seatbelt", **_NETWORK[isolation.network.mode]}
         self.enforced |= {name: how for name, how in mechanisms.items() if getattr(policy, name)}
-        self._places, self._links = path_rules.of_host(
+        self._rules, self._links = path_rules.of_host(
             policy, isolation.access, isolation.interpreter
         )
         self._devices = system.devices(policy.devices)
 
-    def profile(self, mark: str, own: Iterable[Place], port: int) -> Profile:
+    def profile(self, mark: str, own: Iterable[PathRule], port: int) -> Profile:
         own = list(own)
         return profile.write(
-            profile.Isolation(
-                [*self._places, *own],
+            profile.Permissions(
+                [*self._rules, *own],
                 mark,
                 self._links,
                 sockets=[path for path, mode in own if mode == profile.WRITE],

@@ -173,7 +173,3 @@ def _is_writable(path: str, ordered: list[PathRule]) -> bool:
 def _ancestors(path: str) -> Iterator[str]:
     while (path := os.path.dirname(path)).strip("/"):
         yield path
-
-
-Place = PathRule  # TRANSITIONAL
-Isolation = Permissions  # TRANSITIONAL

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from ringfence.backends import reports
 from ringfence.backends.box import Sample
 from ringfence.backends.wasm.messages import SIGKILL, Plan
-from ringfence.backends.wasm.workers import Worker, Stock
+from ringfence.backends.wasm.workers import Stock, Worker
 from ringfence.errors import RingfenceError
 from ringfence.guest import wire
 from ringfence.platform import NO_SIGNAL
