@@ -359,7 +359,7 @@ def test_fifos_in_tmp_wait_as_they_would_anywhere():
         "mkdir -p a/b; chmod 0 a",
     ],
 )
-def test_folders_that_pass_to_another_sandbox_hold_no_trace(change):
+def test_each_sandbox_gets_fresh_folders(change):
     from ringfence.sandbox import connection
 
     look = "stat -c %a .; ls -A . ~ /tmp /dev/shm | grep -v /; cksum < $(which pip) | cut -d' ' -f2"
@@ -369,7 +369,7 @@ def test_folders_that_pass_to_another_sandbox_hold_no_trace(change):
         seen.append((int(state.pop()) - len(place), state, place))
         leftovers.eventually(lambda: not any(each.closed for each in list(connection.live)))
     assert all(each[:2] == seen[0][:2] for each in seen)
-    assert (len({place for *_, place in seen}) < len(seen)) == change.startswith(("touch", "mkdir"))
+    assert len({place for *_, place in seen}) == len(seen)
 
 
 def test_a_kernel_that_is_too_old_is_refused(monkeypatch):
