@@ -104,7 +104,7 @@ def test_a_timeout_interrupts_and_keeps_the_state(box, code):
 )
 def test_the_call_that_loses_the_state_says_so_and_files_live_on(box, code, reason):
     box.run_cell("x = 1; open('f', 'w').close()")
-    result = box.run_cell(code, timeout=2)
+    result = box.run_cell(code, timeout=2 if reason == "timeout" else 25)
     assert (result.reason, result.restarted, result.ok) == (reason, True, False)
     after = box.run_cell("import os; 'x' in dir(), os.listdir()")
     assert (after.value, after.restarted) == ("(False, ['f'])", False)

@@ -196,13 +196,13 @@ class Connection:
     def has_run(self) -> bool:
         return self._last_number > 0
 
-    def start(self, spec: JobSpec | dict[str, object], listener: Listener) -> GuestJob:
+    def start(self, spec: JobSpec, listener: Listener) -> GuestJob:
         payload = marshal.dumps(dict(spec), wire.MARSHAL_VERSION)
         if len(payload) > wire.MAX_SPEC:
             raise PolicyError(
                 f"the command or code is above {format_size(wire.MAX_SPEC)}; pass data in `files`"
             )
-        self.first_kind = self.first_kind or str(spec["kind"])
+        self.first_kind = self.first_kind or spec["kind"]
         self._last_number += 1
         self.send(wire.START, self._last_number, payload)
         if self.problem:

@@ -355,7 +355,7 @@ class AsyncSandbox:
         return branch
 
     async def _copy_to(self, branch: AsyncSandbox) -> None:
-        from ringfence.sandbox.files import git_seed, snapshots
+        from ringfence.sandbox.files import snapshots
 
         root, connection = self._review.root, self._session.connection
         is_akin = review.is_overlay(self.policy) and branch._review.root == root
@@ -365,7 +365,7 @@ class AsyncSandbox:
         folder, with_git = connection.blueprint.git_folder, None
         if is_akin and folder and folder == branch._session.connection.blueprint.git_folder:
             # A copy of the git folder keeps its place relative to the workspace's.
-            with_git = git_seed.GitSeed(os.path.relpath(folder, root))
+            with_git = snapshots.GitSeed(os.path.relpath(folder, root))
         async with branch._seeding(with_git or snapshots.Seed()) as seed:
             await snapshots.copy(self._session, branch._session, seed)
             if with_git:
