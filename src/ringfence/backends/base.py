@@ -11,7 +11,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, Literal, NamedTuple
 
-from ringfence.backends.box import Sample as Sample  # TRANSITIONAL: import it from there
 from ringfence.backends.driver import LEVELS, Finding
 from ringfence.policy import Policy
 
