@@ -18,7 +18,7 @@ from fuzz.targets.records import TREE
 from ringfence import Result, RingfenceError, Sandbox
 from ringfence.guest import wire
 from ringfence.guest.files import records
-from ringfence.sandbox.files import transfer
+from ringfence.workspace.record_check import is_relative
 
 OUTPUT = 64
 SHELL = b"%d" % int.from_bytes(bytes(7))  # a shell's request number, with `os.urandom` fixed
@@ -121,6 +121,6 @@ def call(data: bytes, folder: str) -> object:
 def _check_result(result: Result) -> None:
     assert len(result.stdout_bytes) + len(result.stderr_bytes) <= OUTPUT
     assert (result.exit_code is None) != (result.signal is None)
-    assert all(map(transfer.is_relative, result.files))
+    assert all(map(is_relative, result.files))
     assert result.message.isprintable()
     json.dumps(result.to_dict() | {"files": {}}, ensure_ascii=False, allow_nan=False).encode()

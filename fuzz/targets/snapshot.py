@@ -9,8 +9,8 @@ from ringfence.guest import wire
 from ringfence.guest.files import records
 from ringfence.guest.files.records import Entry
 from ringfence.safefs.listing import Listing
-from ringfence.sandbox.files import archive
-from ringfence.sandbox.files.origin import Origin
+from ringfence.workspace import archive
+from ringfence.workspace.archive import Origin
 
 _BLOCK = tarfile.BLOCKSIZE
 

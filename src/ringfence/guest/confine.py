@@ -21,10 +21,10 @@ from __future__ import annotations
 import _socket
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple
 
 from ringfence.guest import confine_steps as steps
-from ringfence.guest import inspection, wire
+from ringfence.guest import inspection
 from ringfence.guest.descriptors import open_own_io
 from ringfence.guest.signals import signal
 from ringfence.linux import calls, labels, landlock, listeners, notify, privilege
@@ -202,12 +202,3 @@ def filtered_job(programs: Sequence[bytes], outbox: int) -> None:
     for program in programs:
         privilege.filter_calls(program)
     privilege.become_traceable()
-
-
-# TEMPORARY, until backends/vm/init.py calls `startup.refuse`.
-def refuse(channel: int, error: BaseException) -> NoReturn:
-    try:
-        text = error.strerror if isinstance(error, OSError) and not error.filename else error
-        os.write(channel, wire.frame(wire.FAILED, 0, os.fsencode(f"{text}")))
-    finally:
-        os._exit(1)

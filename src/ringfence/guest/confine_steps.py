@@ -190,7 +190,7 @@ def enter_vm_root(plan: spec.MachineSpec, root: str) -> int:
     os.chroot(".")
     seed = calls.clone_tree(calls.locate(calls.AT_FDCWD, plan["seed"])) if plan["seed"] else -1
     Builder(plan["user"]).add_fresh([Mount(*step) for step in plan["inner"]], "scratch", "")
-    for path in plan["sealed"]:
+    for path in plan["read_only_last"]:
         calls.restrict_tree(os.open(path, os.O_PATH), calls.ATTR_RDONLY, deep=False)
     os.chdir("/")
     return seed if plan["seed"] else os.open(plan["cwd"], os.O_PATH)

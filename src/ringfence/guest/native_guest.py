@@ -29,8 +29,6 @@ def start(fds: list[int], fork: Callable[[], int]) -> NoReturn:
         scratch, expected, borrowed = marshal.loads(os.read(channel, 65536))
         names = ["their mounts", "their scratch"] * bool(borrowed) + ["template"]
         request = BoxRequest(scratch, borrowed, dict(zip(names, others)))  # noqa: B905
-        if "runsc" in plan:  # TEMPORARY, until gVisor's blueprint names its shim.
-            plan["shim"] = "ringfence.backends.gvisor.shim"
         if "shim" in plan:
             script.import_late(plan["shim"]).start(plan, request, channel, cgroups, expected)
         if plan["supervisor"]:

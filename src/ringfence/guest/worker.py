@@ -141,8 +141,7 @@ def begin(
             os._exit(SETUP_FAILED)
     ready = spec
     if ready["kind"] == "files":
-        files: Any = ready  # TEMPORARY, until `perform` takes a `FilesJob`
-        raise Become(lambda: transfer.perform(files, workspace, setup.cwd))
+        raise Become(lambda: transfer.perform(ready, workspace, setup.cwd))
     try:
         raise Become(_prepare(setup, ready))
     except OSError as error:

@@ -184,7 +184,7 @@ class MachineSpec(IsolatedSpec):
 
     filesystems: list[tuple[str, str, str, str]]  # source, target, type ("" binds) and options
     inner: list[MountFields]
-    sealed: list[str]  # the mounts that are made read-only last
+    read_only_last: list[str]  # mounts that are made read-only once the rest are in place
     limits: tuple[int | None, int | None, float | None]  # memory, processes and CPUs
     user: Ids
     preload: list[str]
@@ -219,7 +219,7 @@ class FirecrackerMachine(TypedDict):
     owner: Ids | None  # the jailer's user
     files: dict[str, str]  # hard links to make in `folder`, by name
     jailer: list[str] | None  # its command
-    wall: MonitorSpec | None  # how Firecracker is confined if there is no jailer
+    confinement: MonitorSpec | None  # how Firecracker is confined if there is no jailer
     requests: Sequence[tuple[str, object]]  # paths of its API, and the JSON to PUT there
     view: str  # the folder that is served over 9P
 

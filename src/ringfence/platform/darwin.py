@@ -110,7 +110,7 @@ def nameless_files(pid: int) -> Iterator[os.stat_result]:
                 yield os.stat_result(fields, {"st_blocks": blocks})
 
 
-def bears(pid: int, mark: str) -> bool:
+def has_mark(pid: int, mark: str) -> bool:
     """Whether its Seatbelt profile is the one that allows the made-up service `mark`.
 
     A process with no profile is allowed every service, so a second name must be refused.

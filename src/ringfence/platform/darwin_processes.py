@@ -69,7 +69,7 @@ class Family:
         tag = None if session == process.pid else self._sessions.get(session)
         if not self.mark:
             return tag
-        return (tag or UNKNOWN) if darwin.bears(process.pid, self.mark) else None
+        return (tag or UNKNOWN) if darwin.has_mark(process.pid, self.mark) else None
 
 
 def _session(pid: int) -> int:

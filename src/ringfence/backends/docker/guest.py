@@ -19,7 +19,7 @@ from ringfence.linux import listeners, passing
 if TYPE_CHECKING:
     from ringfence.plan.spec import DockerSpec
 
-DOOR = "/.ringfence/door"
+CONTROL_SOCKET = "/.ringfence/door"
 """Where the shim's control socket is mounted."""
 
 
@@ -27,7 +27,7 @@ def main() -> Callable[[], NoReturn]:
     """Returns only in a worker, with the job that it is to run."""
     close_from(3)
     shim = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
-    shim.connect(DOOR)
+    shim.connect(CONTROL_SOCKET)
     _, (channel, plan_file) = passing.receive(shim)
     output = os.dup(2)  # While it is open, the caller knows that the engine is there.
     preload.silence()

@@ -125,7 +125,7 @@ class LocalBlueprint(IsolatedBlueprint):
                 setup.engine,
                 setup.root,
                 self._container(host_config, is_second=is_second),
-                support_folder(folders.directories) + guest.DOOR,
+                support_folder(folders.directories) + guest.CONTROL_SOCKET,
                 plan["tmpfs"],
             )
 

@@ -176,7 +176,7 @@ class MachineBlueprint(IsolatedBlueprint):
             **usual,
             "filesystems": root.filesystems,
             "inner": [tuple(step) for step in root.mounts],
-            "sealed": root.read_only_last,
+            "read_only_last": root.read_only_last,
             "seed": root.seed,
             "rlimits": [pair for pair in usual["rlimits"] if pair[0] != resource.RLIMIT_NPROC],
             "limits": (policy.memory, policy.processes, policy.cpus),

@@ -19,7 +19,7 @@ from ringfence.guest.tunnel import GuestTunnel
 from ringfence.linux import calls, landlock
 
 if TYPE_CHECKING:
-    from typing import Any as MachineSpec  # TEMPORARY, until `init` types its plan
+    from ringfence.plan.spec import MachineSpec
 
 ROOT, CACHED, LIVE, SCRATCH = (f"/.boot/{name}" for name in ("root", "cached", "live", "scratch"))
 """Where the plan's `filesystems` go."""

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from ringfence.guest import confine, startup
-from ringfence.guest.confine_steps import OWN_PID as OWN_PID  # TEMPORARY
 from ringfence.guest.descriptors import close_from
 from ringfence.guest.python import preload, script
 from ringfence.guest.worker import Become

@@ -58,8 +58,8 @@ def _serve(plan: FirecrackerSpec, parent: int, channel: int) -> None:
     if not (pid := os.fork()):
         if machine["jailer"]:
             _become_jailer(machine["jailer"])
-        assert machine["wall"]
-        supervisor.become_monitor(machine["wall"], parent, 1, [])
+        assert machine["confinement"]
+        supervisor.become_monitor(machine["confinement"], parent, 1, [])
     monitor = calls.pidfd_open(pid)
     api.put_all(_reach_api(monitor), machine["requests"])
     supervisor.confine(plan)

@@ -78,7 +78,7 @@ class FirecrackerMonitor(Monitor):
             "owner": (owner, owner) if owner else None,
             "files": {_KERNEL: kernel.unpacked(boot.kernel), _INITRD: f"{boot.folder()}/initrd"},
             "jailer": self._jailer_command(base, owner) if owner else None,
-            "wall": None if owner else self._confinement_without_jailer(folder),
+            "confinement": None if owner else self._confinement_without_jailer(folder),
             "requests": requests(inside, boot.arguments(), self.machine.memory, self._cpus),
             "view": VIEW,
         }
