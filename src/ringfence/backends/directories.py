@@ -46,6 +46,7 @@ class Directories:
         redirects: bool = False,
     ) -> None:
         self._policy, self._access, self._beside, self.owner = policy, access, beside, owner
+        self._real_home = os.path.realpath(home_folder())
         self.root = f"{parent}/{scratch.make(parent)}"
         self._shared = shared = beside.root if beside else self.root
         self.roots = [self.root, shared] if beside else [self.root]
@@ -62,23 +63,23 @@ class Directories:
         self.cwd = self.inside(access.workspace) if access.workspace else f"{shared}/workspace"
         self._packages = f"{shared}/python"
         scratch_cwd = [] if access.workspace else [self.cwd]
-        lasting = [self.home, self._packages, *scratch_cwd]
+        kept = [self.home, self._packages, *scratch_cwd]
         self.own = [self.temp, self.shm, self.run]
-        self.own += [] if policy.read_only else [*lasting, *self.copies.values()]
+        self.own += [] if policy.read_only else [*kept, *self.copies.values()]
         self._manifests: dict[str, Manifest] = beside._manifests if beside else {}
         self._git_files: tuple[ShownFile, ...] = beside._git_files if beside else access.git_files
         self._copied_ns: int = beside._copied_ns if beside else 0
         self._has_packages: bool = beside._has_packages if beside else False
-        self.links: set[tuple[str, str]] = set()
-        """Those that `link_grants` made: a folder of the box's, and the path from there."""
+        self._links: set[tuple[str, str]] = set()
+        """Those that `_link_grants` made: a folder of the box's, and the path from there."""
         self._disk_usage: DiskUsage | None = None
         try:
-            for folder in [self.run] if beside else [self.temp, self.shm, self.run, *lasting]:
+            for folder in [self.run] if beside else [self.temp, self.shm, self.run, *kept]:
                 os.mkdir(folder)
                 self._give(folder)
             if self.copies and not beside:
                 self._copy(advice)
-            self.link_grants()
+            self._link_grants()
         except BaseException:
             self.remove()
             raise
@@ -136,7 +137,7 @@ class Directories:
         search = [programs] * bool(tools or links) + search
         if interpreter.user_site:
             search.append(f"{home_folder()}/.local/bin")
-        home = os.path.realpath(home_folder())
+        home = self._real_home
         is_granted = any(within(home, grant.path) for grant in self._access.grants)
         home = (home if self._redirects else self.inside(home)) if is_granted else self.home
         if self._access.dot_entries_of:
@@ -152,14 +153,14 @@ class Directories:
         return self._disk_usage
 
     def open_layer(self) -> Replica | None:
-        """What `Box.open_layer` returns."""
+        """What `Storage.open_layer` returns."""
         workspace = self._access.workspace
         if workspace and workspace not in self.copies:
             return None
         return self._open_replica(workspace, self.cwd)
 
     def open_git_layer(self) -> Replica | None:
-        """What `Box.open_git_layer` returns."""
+        """What `Storage.open_git_layer` returns."""
         folder = self._access.git_folder or ""
         return self._open_replica(folder, self.copies[folder]) if folder in self.copies else None
 
@@ -172,7 +173,7 @@ class Directories:
 
     def remove(self) -> None:
         """Call it when no process of the box is left. What stays is swept with `parent`."""
-        for top, path in self.links if self._beside else ():
+        for top, path in self._links if self._beside else ():
             with contextlib.suppress(OSError), self._beneath(top, path) as (folder, name):
                 os.readlink(name, dir_fd=folder)
                 os.unlink(name, dir_fd=folder)
@@ -183,7 +184,7 @@ class Directories:
         # A grant inside a copied folder has a mode of its own, so a link leads to the real one.
         links = {path: path for path, _ in access.grants if path not in self.copies}
         omitted = {*access.hidden, *access.withheld, *self.copies, os.path.dirname(self.root)}
-        if self._redirects:  # It needs only a name to list.
+        if self._redirects:  # The supervisor leads to a nested grant, so no link is needed.
             omitted, links = omitted | links.keys(), {}
         texts = protected.git_pointers(access.workspace or "")
         copier = Copier(
@@ -206,12 +207,12 @@ class Directories:
                     copies = (top, self.inside(top)), f"{self.inside(own)}/index"
                     stamps["index"] = copier.refresh_index(*copies) or stamps["index"]
 
-    def link_grants(self) -> None:
-        """Link to what is shown beneath the host's folders for which the box has its own.
+    def _link_grants(self) -> None:
+        """In the box's own home and temp folders, link to the grants that lie in the host's.
 
-        A program may go there a name at a time, as `mkdir -p` does, and so by way of those.
+        A program may reach a grant a name at a time, as `mkdir -p` does, and so pass through them.
         """
-        access, own = self._access, {os.path.realpath(home_folder()): self.home}
+        access, own = self._access, {self._real_home: self.home}
         paths = {*(grant.path for grant in access.grants), *access.links}
         if self._redirects:
             own = {"/tmp": self.temp, "/dev/shm": self.shm} | own
@@ -223,7 +224,7 @@ class Directories:
                 # It fails beneath a link that was made already, which leads there too.
                 with contextlib.suppress(OSError), self._beneath(top, name) as (folder, last):
                     os.symlink(target, last, dir_fd=folder)
-                    self.links.add((top, name))
+                    self._links.add((top, name))
 
     @contextlib.contextmanager
     def _beneath(self, top: str, path: str) -> Iterator[tuple[int, str]]:

@@ -1,4 +1,4 @@
-"""Turns a policy into all that a `landlock` guest needs."""
+"""The `landlock` blueprint: the seccomp filters, rlimits and path rules that its boxes share."""
 
 from __future__ import annotations
 

@@ -20,7 +20,6 @@ from ringfence.backends.landlock import host
 from ringfence.backends.landlock.path_rules import PathRules
 from ringfence.backends.meter import KernelMeter, Limits
 from ringfence.linux.cgroup_host import Cgroups
-from ringfence.plan.access import home_folder
 from ringfence.plan.network_config import EXPLICIT_ADDRESS
 from ringfence.plan.system import Identity
 
@@ -96,7 +95,7 @@ def start(source: Source, expected: str, beside: Box | None = None) -> Box:
             refusals=transport.named["refusals"],
         )
 
-    home = os.path.realpath(home_folder())
+    home = source.path_rules.home
     storage = DirectoryStorage(
         directories,
         plan["cwd"],

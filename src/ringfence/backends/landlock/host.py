@@ -1,4 +1,4 @@
-"""What this kernel offers, and whether a root caller's sandbox can be another user's."""
+"""Whether this kernel has Landlock, and whether root's sandbox can run as another user."""
 
 import atexit
 import contextlib

@@ -1,4 +1,8 @@
-"""A policy's paths as the supervisor wants them: rights by real path, aliases, and stand-ins."""
+"""Plans, in the caller, what a `landlock` sandbox may do at each of the host's paths.
+
+The result is the supervisor's plan. Its `View` holds the rights by real path, from which the guest
+builds the Landlock rules, and the aliases that lead from /tmp and the like to the box's folders.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +58,7 @@ class PathRules:
         self._user, self._python = user, python.select(access)
         self._data = READ if policy.noexec else _PROGRAM
         self.rights: dict[str, int] = {}
-        self._home, home_links = trace(home_folder())
+        self.home, home_links = trace(home_folder())
         self._links = {*home_links, *python.links, *access.links, "/proc/self"}
         self._links.update(f"/dev/{name}" for name in ("fd", "stdin", "stdout", "stderr", "ptmx"))
         self._texts = mount_tree.accounts(user, home_folder())
@@ -97,9 +101,9 @@ class PathRules:
             if not self._around(real):
                 self.rights[real] = _PROGRAM
         # A home folder may lie among the system's, and a service's account may have one of those.
-        is_system = self._home in self.rights or self._home in system.PATH
-        if self._around(self._home) and not (is_system or self.guard.mode_of(self._home)):
-            self.rights[self._home] = 0
+        is_system = self.home in self.rights or self.home in system.PATH
+        if self._around(self.home) and not (is_system or self.guard.mode_of(self.home)):
+            self.rights[self.home] = 0
         prefixes = [os.path.realpath(prefix) for prefix in python.interpreter.prefixes]
         for path in self._python.emptied:
             self.rights.setdefault(path, 0)  # So that it isn't looked for in the sandbox's home.
@@ -160,13 +164,13 @@ class PathRules:
         aliases = {
             "/tmp": directories.temp,
             "/dev/shm": directories.shm,
-            self._home: directories.home,
+            self.home: directories.home,
         }
         usual = wanted_home(self._policy) or SCRATCH_WORKSPACE
         aliases |= {} if access.workspace else {usual: directories.cwd}
         aliases = {path: target for path, target in aliases.items() if not self._around(path)}
         # A link on the way to the home folder has to lead to the sandbox's own.
-        aliases |= {home_folder(): directories.home} if self._home in aliases else {}
+        aliases |= {home_folder(): directories.home} if self.home in aliases else {}
         aliases |= directories.copies
         path_rules = self._encoded | {encode(path): rights for path, rights in own.items()}
         moved = {encode(path): encode(target) for path, target in aliases.items()}
