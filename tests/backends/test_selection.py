@@ -13,7 +13,7 @@ from ringfence import Unavailable
 PRELUDE = """
 import errno, os, pyseccomp, ringfence, sys
 from ringfence import Policy
-from ringfence.backends import registry, selection
+from ringfence.backends import selection
 from ringfence.backends import selection
 from ringfence.plan.network_config import NO_NEEDS
 
@@ -39,7 +39,7 @@ def pick(**fields):
         return f"{type(error).__name__}: {error}"
 
 def watch(name):
-    backend, calls = registry.load(name), []
+    backend, calls = selection.load(name), []
     prepare = backend.prepare
     backend.prepare = lambda *arguments: calls.append(arguments) or prepare(*arguments)
     return calls
@@ -92,7 +92,7 @@ def test_callers_that_start_together_all_fall_through():
 
 def test_a_field_that_one_back_end_lacks_moves_only_that_policy():
     code = """
-        native = registry.load("native")
+        native = selection.load("native")
         prepare = native.prepare
         def lacking(policy, *rest):
             if policy.cpus:
@@ -162,7 +162,7 @@ def test_a_sandbox_that_fails_for_the_policy_s_own_paths_is_an_error(tmp_path):
     code = f"""
         folder = {str(tmp_path / "given")!r}
         os.mkdir(folder)
-        native = registry.load("native")
+        native = selection.load("native")
         prepare = native.prepare
         def sabotaged(policy, *rest):
             blueprint = prepare(policy, *rest)
