@@ -17,8 +17,8 @@ from ringfence.guest.files.records import Entry
 from ringfence.paths import within
 from ringfence.plan.access import match_hidden
 from ringfence.policy import Policy
-from ringfence.sandbox.files import archive
-from ringfence.sandbox.files.origin import Origin
+from ringfence.workspace import archive
+from ringfence.workspace.archive import Origin
 
 HiddenFiles = dict[tuple[int, int], str]  # paths, by device and inode
 
