@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -157,6 +158,14 @@ def test_what_it_cannot_do_is_refused_by_name(fields):
     selection.prepare(Policy())  # A cached blueprint must not stand in.
     with pytest.raises(Unavailable, match=f"^{next(iter(fields))}: "):
         ringfence.run("true", **fields)
+
+
+def test_a_socket_of_the_hosts_is_refused_by_name(tmp_path):
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(str(tmp_path / "socket"))
+        with pytest.raises(Unavailable, match=r"^write: gVisor can't connect"):
+            ringfence.run("true", write=[tmp_path / "socket"])
+        assert ringfence.run("true", write=[tmp_path]).ok
 
 
 def test_doctor_says_how_to_install_it(monkeypatch):

@@ -13,7 +13,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ringfence.backends.driver import Driver, Finding
 from ringfence.errors import Unavailable
@@ -25,6 +25,7 @@ from ringfence.policy import Policy
 if TYPE_CHECKING:
     from ringfence.backends.box import Box
     from ringfence.git.shown import ShownFile
+    from ringfence.plan.spec import JobSpec
     from ringfence.result import Denial
 
 REMEMBERED = 32  # blueprints in each cache
@@ -98,7 +99,7 @@ class Blueprint(ABC):
         """The denial that a guest's NOTE frame stands for, if the policy asks to be told."""
         return None
 
-    def vet(self, spec: Mapping[str, Any]) -> Callable[[], None] | None:
+    def vet(self, spec: JobSpec) -> Callable[[], None] | None:
         """Raise `Unavailable` for a job that the boxes can't run.
 
         A function that is returned must be called before the job is sent. It may take long, and

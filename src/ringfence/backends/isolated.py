@@ -13,7 +13,7 @@ import resource
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from ringfence.backends import fork_server, host
+from ringfence.backends import fork_server, host, scratch
 from ringfence.backends.blueprint import Blueprint, is_plain, shape
 from ringfence.backends.meter import Limits
 from ringfence.errors import Unavailable
@@ -300,13 +300,10 @@ class ForkedPlan(NamedTuple):
 
 
 def plan_forked(policy: Policy, needs: Needs, user: system.Identity, access: Access) -> ForkedPlan:
-    disk = image_root = None
-    if not _fits_in_memory(policy):
-        from ringfence.backends import scratch
-
-        disk = scratch.parent()
+    disk = None if _fits_in_memory(policy) else scratch.parent()
     cgroup_host.find()  # On v2 this may move the caller, which is simplest before it has children.
     server = fork_server.obtain(policy)
+    image_root = None
     if policy.image:
         from ringfence.plan.image_root import ImageRoot
 

@@ -6,25 +6,24 @@ It then runs runsc on that root (`shim.py`), and runsc starts our guest (`guest.
 
 from __future__ import annotations
 
-import marshal
 import os
 import resource
+import stat
 from typing import TYPE_CHECKING
 
 from ringfence.backends import forked, host, interpreter, isolated, launching
 from ringfence.backends.blueprint import Blueprint, PlanCache
-from ringfence.backends.box import Box
+from ringfence.backends.box import Box, marshalled
 from ringfence.backends.gvisor import box, filters, runsc
 from ringfence.backends.isolated import ForkedPlan, IsolatedBlueprint, Isolation
 from ringfence.backends.launching import MOUNTED_PACKAGE, PACKAGE
 from ringfence.backends.meter import Limits
 from ringfence.errors import Unavailable
-from ringfence.guest import wire
 from ringfence.linux import cgroup_host
 from ringfence.linux.mounts import Mount
 from ringfence.paths import within
 from ringfence.plan import layout
-from ringfence.plan.access import resolve_access
+from ringfence.plan.access import Access, resolve_access
 from ringfence.plan.network_config import Needs
 from ringfence.plan.system import Identity
 from ringfence.policy import Policy, format_size
@@ -53,6 +52,7 @@ def refuse_unsupported(policy: Policy) -> None:
 def prepare(program: str, policy: Policy, needs: Needs, plan_cache: PlanCache) -> Blueprint:
     runsc.require_release(program)
     user, access = _identity(policy), resolve_access(policy)
+    _refuse_sockets(access)
     plan = isolated.plan_forked(policy, needs, user, access)
     plan = plan._replace(isolation=_adapt(plan.isolation))
     granted = frozenset(grant.path for grant in access.grants)
@@ -64,7 +64,7 @@ def prepare(program: str, policy: Policy, needs: Needs, plan_cache: PlanCache) -
 
 class GvisorBlueprint(IsolatedBlueprint):
     backend = "gvisor"
-    ends_terminal_input = False
+    ends_terminal_input = False  # Not every supported release takes Ctrl-D.
 
     def __init__(
         self, program: str, policy: Policy, plan: ForkedPlan, granted: frozenset[str]
@@ -156,7 +156,7 @@ class GvisorBlueprint(IsolatedBlueprint):
             ),
             "read_only": read_only,
             "seeds": seeds,
-            "guest": marshal.dumps(dict(guest), wire.MARSHAL_VERSION),
+            "guest": marshalled(guest),
         }
 
     def _gvisor_guest_spec(self, *, seeds: bool, is_second: bool) -> GvisorGuestSpec:
@@ -172,6 +172,16 @@ class GvisorBlueprint(IsolatedBlueprint):
             "seed": runsc.SEED_POINT if seeds else "",
             "preload": [] if is_second else list(self.policy.preload),
         }
+
+
+def _refuse_sockets(access: Access) -> None:
+    """runsc fails to start if it is told to mount a socket."""
+    for path, mode in access.grants:
+        if stat.S_ISSOCK(os.stat(path).st_mode):
+            raise Unavailable(
+                f"{'read' if mode == 'read' else 'write'}: gVisor can't connect to the host's "
+                f"socket {path}; use the native back end"
+            )
 
 
 def _identity(policy: Policy) -> Identity:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import importlib.util
-import marshal
 import os
 import socket
 import subprocess
@@ -19,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
 from ringfence.backends import launching
+from ringfence.backends.box import marshalled
 from ringfence.backends.vm import monitor, store
 from ringfence.backends.vm.qemu.machine import EXTRA, Machine
 from ringfence.errors import PolicyError, SandboxError, Unavailable
@@ -82,7 +82,7 @@ def _started(
             theirs = [given.enter_context(end).fileno() for _, end in pairs]
             given.callback(os.close, caller := calls.pidfd_open(os.getpid()))
             file = given.enter_context(tempfile.TemporaryFile(buffering=0))
-            file.write(marshal.dumps(dict(plan), wire.MARSHAL_VERSION))
+            file.write(marshalled(plan))
             passing.send(line, "", [caller, theirs[0], file.fileno(), theirs[1]])
             argv = launching.command(monitor.SUPERVISOR)
             supervisor = subprocess.Popen(argv, stdin=theirs[2], env={}, start_new_session=True)
