@@ -100,7 +100,8 @@ def _restart_with(call: Call, arguments: Callable[[_Stack], dict[int, int]]) -> 
                 top = call.arguments[1]
             changes = {} if is_seized else rewritten.setdefault(thread, {})
             for place, value in arguments(_Stack(thread, top)).items():
-                now = registers[at := places[place]]
+                at = places[place]
+                now = registers[at]
                 ours, own = changes.get(at, (None, now))
                 registers[at], changes[at] = value, (value, own if now == ours else now)
     finally:

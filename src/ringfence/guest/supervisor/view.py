@@ -103,11 +103,14 @@ class View:
         self.ancestors = {b"/"}
         """The folders above what is shown. Programs may list them, and see only the way down."""
         for path in (*shown, *aliases):
-            above_it = itertools.islice(upwards(path), 1, None)
-            self.ancestors.update(each for each in above_it if copied.isdisjoint(upwards(each)))
+            above = path.rpartition(b"/")[0]
+            while above and above not in self.ancestors:  # Those above a known one are known.
+                if not copied or copied.isdisjoint(upwards(above)):
+                    self.ancestors.add(above)
+                above = above.rpartition(b"/")[0]
         self.plain = self._plain_prefixes()
         """The prefixes of the paths that the kernel can be left to read."""
-        self.has_holes = any(
+        self.has_holes = bool(copied) and any(
             not copied.isdisjoint(upwards(path)) for path in path_rules if path_rules[path]
         )
         """Whether a grant lies within a copy, where the kernel would find only its stand-in."""
