@@ -8,13 +8,13 @@ import select
 import socket
 import sys
 import threading
-from collections.abc import Mapping
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import ringfence
 from ringfence import imports
 from ringfence.linux import calls, passing
 from ringfence.network import packets
+from ringfence.network.messages import ProxySettings
 from ringfence.platform import portable
 
 _BOOT = "import sys; sys.path.append({!r}); from ringfence.network.proxy import main; main()"
@@ -50,7 +50,7 @@ def ensure() -> socket.socket:
         return ours
 
 
-def hand_over(listeners: list[int], settings: Mapping[str, Any]) -> socket.socket:
+def hand_over(listeners: list[int], settings: ProxySettings) -> socket.socket:
     """Have the proxy serve a sandbox, until the socket that this returns is closed."""
     control = ensure()
     ours, theirs = packets.pair()
