@@ -1,8 +1,8 @@
 """Reviews the protected files that a sandbox changed in folders that it writes directly.
 
 The supervisor diverts those writes to a private layer, whose layout
-`guest/supervisor/private.py` describes. The layer is hostile. `PrivateChanges` reads it as one
-transaction for each folder.
+`guest/supervisor/private/store.py` describes. The layer is hostile. `PrivateChanges` reads it as
+one transaction for each folder.
 
 `Inheritance` hands changes that are still held back to the next sandbox in the same folders. The
 host's git index already describes the held versions, so a sandbox that saw the host's files
@@ -37,7 +37,7 @@ MAX_FILE = 64 << 20  # as the private layer copies up
 
 _Stamp = tuple[int, int] | str | None
 # The path, the stamp of what the host has there, and the new kind ("" for none), mode, contents and
-# time. `guest/supervisor/inherited.py` reads these.
+# time. `guest/supervisor/private/__init__.py` reads these.
 _Row = tuple[bytes, _Stamp, str, int, bytes, int]
 _STAGED = "staged"
 
