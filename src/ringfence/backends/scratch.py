@@ -77,9 +77,6 @@ def discard(path: str) -> None:
                     return _overdue.append(path)
 
 
-remove = safefs.remove  # until its users call safefs
-
-
 def remove_at_exit(lease: Lease) -> None:
     """Remove a leased folder. It retries, since other threads may be making or removing boxes."""
     global _exiting
