@@ -19,7 +19,7 @@ from ringfence.linux import listeners, passing
 if TYPE_CHECKING:
     from ringfence.plan.spec import DockerSpec
 
-CONTROL_SOCKET = "/.ringfence/door"
+CONTROL_SOCKET = "/.ringfence/shim"
 """Where the shim's control socket is mounted."""
 
 
