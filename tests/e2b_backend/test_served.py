@@ -110,9 +110,9 @@ def test_a_workspace_goes_without_what_is_hidden_and_its_changes_come_back(tmp_p
     assert left == {"edited": "new\n", "theirs": "mine\n", ".env": "old\n", "locked": "old\n"}
 
 
-@pytest.mark.parametrize("limit", ["e2b.box.MAX_UPLOAD", "replica.MAX_FILES"])
+@pytest.mark.parametrize("limit", ["backends.e2b.box.MAX_UPLOAD", "safefs.copying.MAX_FILES"])
 def test_a_workspace_that_is_too_big_rents_nothing(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(f"ringfence.backends.{limit}", 0)
+    monkeypatch.setattr(f"ringfence.{limit}", 0)
     (tmp_path / "big").write_bytes(bytes(4096))
     with pytest.raises(
         PolicyError, match=r"^workspace: .* more than 0.*`hide` what is not needed$"

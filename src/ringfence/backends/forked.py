@@ -95,10 +95,7 @@ class Source:
                 self._fds.append(plan_file({**self._plan, "cgroups": len(cgroups)}))
             try:
                 fds = [channel, self._fds[0], *cgroups, *lent, *self._fds[1:]]
-                supervisor = self._plan["supervisor"]
-                self.fork_server.fork(
-                    fds, {"private": supervisor["private"]} if supervisor else None
-                )
+                self.fork_server.fork(fds, self._plan["supervisor"])
             finally:
                 if not self._retained:
                     close_all(self._fds)

@@ -1,4 +1,4 @@
-"""The host's folders, for a back end that also runs on Windows."""
+"""`Directories` and its helpers for this platform, for a back end that also runs on Windows."""
 
 import sys
 

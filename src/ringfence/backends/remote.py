@@ -38,6 +38,7 @@ def boot() -> str:
 
 
 def greeting(plan: Mapping[str, object]) -> bytes:
+    """The guest's source and its plan, after their length in ten digits."""
     sent = marshalled((_sources(), plan))
     return b"%10d" % len(sent) + sent
 
@@ -67,6 +68,7 @@ def rlimits(policy: Policy) -> dict[str, int]:
 def refuse(
     policy: Policy, elsewhere: str, on_the_host: Iterable[str], lacks: Iterable[str]
 ) -> None:
+    """Raise `Unavailable` for a field that names the host's files, or that the back end `lacks`."""
     for name in (name for name in on_the_host if getattr(policy, name)):
         raise Unavailable(f"{name}: {elsewhere}; remove {name}, and use `files` and `collect`")
     for name in (name for name in lacks if getattr(policy, name)):

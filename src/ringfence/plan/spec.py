@@ -76,7 +76,6 @@ class LandlockSpec(ConfinedSpec):
     """For `confine.landlock_only`: a guest among the host's own files and processes."""
 
     supervisor: SupervisorPlan
-    seed: dict[bytes, int]  # the wider rights of the job that fills a read-only workspace
 
 
 class IsolatedSpec(ConfinedSpec):

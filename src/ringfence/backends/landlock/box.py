@@ -79,7 +79,7 @@ def start(source: Source, expected: str, beside: Box | None = None) -> Box:
             stack.callback(os.close, plan_file := forked.plan_file(plan))
             channel.send(marshalled((expected, len(entries))))
             fds = [theirs.fileno(), *entries, plan_file]
-            source.fork_server.fork(fds, {"private": source.path_rules.guard.has_layer})
+            source.fork_server.fork(fds, plan["supervisor"])
     transport = Transport(channel)
     launcher = _Guest(source.fork_server, transport, group)
 
@@ -121,7 +121,6 @@ def _plan(source: Source, directories: Directories) -> LandlockSpec:
         os.chmod(directories.root, 0o700)
         for path in (listings, directories.root):
             os.chown(path, *directories.owner)
-    supervisor = source.path_rules.supervisor_plan(directories, listings)
     return {
         "env": env,
         "cwd": access.workspace or directories.cwd,
@@ -133,6 +132,5 @@ def _plan(source: Source, directories: Directories) -> LandlockSpec:
         "rlimits": source.rlimits,
         "network": network.mode,
         "ports": (network.ports, network.local_ports),
-        "supervisor": supervisor,
-        "seed": supervisor["seed"],
+        "supervisor": source.path_rules.supervisor_plan(directories, listings),
     }
