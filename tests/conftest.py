@@ -21,8 +21,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# A shell's background jobs ignore SIGINT, and the programs that the tests start would inherit that.
+# A shell's background jobs ignore these, and the programs that the tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 leftovers.adopt_orphans()
 
 # Tests reach only the engines that were started for them, and never the machine's KVM.

@@ -28,9 +28,11 @@ def pytest_configure(config):
         config.pluginmanager.register(Rerunner(config, reruns))
 
 
-@pytest.hookimpl(optionalhook=True)
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_xdist_auto_num_workers():
     """`-n auto` takes one worker more than there are cores, since tests spend much time waiting."""
+    if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ:
+        return None
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return min(cores + 1, MAX_WORKERS)
 

@@ -29,7 +29,7 @@ NEEDS = {
 }
 # A page with a limit of a few seconds, or a wait for something to start, depends on the clock.
 SHORT_LIMIT = re.compile(
-    r"""(timeout|lifetime|cpu.time)["=: ]+[0-5]\b|sleep[ (]|ringfence verify"""
+    r"""(timeout|lifetime|cpu.time)["=: ]+[0-3]\b|sleep[ (]|ringfence verify"""
 )
 # Blocks that follow each other share an interpreter, and each has a file for what it prints.
 INTERPRETER = """

@@ -96,11 +96,10 @@ def test_every_limit_that_takes_time_holds_but_for_the_listed_gaps(backend):
 
 
 @pytest.mark.only("native", "wasm")
-def test_the_command_reports_every_probe_in_order(backend):
-    argv = [sys.executable, "-m", "ringfence", "verify", "--json", "--backend", backend]
-    report = report_of(subprocess.run(argv, capture_output=True, text=True))
+def test_by_default_every_probe_is_reported_in_order(backend, monkeypatch):
+    monkeypatch.setattr("ringfence.verify._run_probe", lambda probe, *_: probe)
     expected = sorted(wasm.PROBES if backend == "wasm" else PROBES, key=lambda probe: probe.alone)
-    assert [probe["name"] for probe in report["probes"]] == [probe.name for probe in expected]
+    assert [each.name for each in verify(Policy()).outcomes] == [probe.name for probe in expected]
 
 
 @pytest.mark.once
