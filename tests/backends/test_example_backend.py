@@ -79,6 +79,17 @@ def test_it_passes_the_probes_that_need_the_cpu_in_time(python):
     require_that_they_hold(python, TIMED)
 
 
+def test_a_hidden_file_stays_hidden_when_all_the_rest_can_be_read(python):
+    python("""if 1:
+        import os, pathlib, ringfence
+        for name in ("open", "hidden"):
+            pathlib.Path(name).write_text(name)
+        command = ["cat", os.path.abspath("open"), os.path.abspath("hidden")]
+        result = ringfence.run(command, backend="minibwrap", read=["/"], hide=["hidden"])
+        assert result.stdout == "open" and "Permission denied" in result.stderr, result
+    """)
+
+
 def test_a_project_is_changed_only_by_a_commit_and_its_hidden_files_stay_hidden(python):
     python("""if 1:
         from pathlib import Path
