@@ -58,7 +58,7 @@ def seeds() -> list[bytes]:
     talk += [(wire.CREDIT, 1, bytes(4)), (wire.NOTE, 0, b"x"), (wire.REPORT, 0, b"x")]
     shown = {"image/png": "AAAA", "text/plain": "a", "application/json": {"a": [1.5, "b"]}}
     cell = {"value": "1", "error": ["E", "m", "t"], "displays": [shown], "cut": 0, "dropped": 0}
-    file = records.Entry(records.FILE, "a", size=2).pack() + b"hi"
+    file = records.Record(records.FILE, "a", size=2).pack() + b"hi"
     note = json.dumps(['Requires read access to "/a", run again with the --', "/w"]).encode()
     scripts = {
         "run": [*talk, (wire.MEASURED, 1, ending()), (wire.INPUT_CLOSED, 1, b""), failed],

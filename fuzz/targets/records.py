@@ -6,20 +6,20 @@ import posixpath
 from fuzz import shapes
 from ringfence.guest import wire
 from ringfence.guest.files import records
-from ringfence.guest.files.records import Detail, Entry
+from ringfence.guest.files.records import Detail, Record
 from ringfence.workspace.record_check import RecordChecker
 
 LIMIT = 1000
 ITEMS = (
-    Entry(records.FOLDER, "", 0o755),
-    Entry(records.FOLDER, "d", 0o755),
-    Entry(records.FILE, "d/a", size=5, mtime_ns=10**18),
+    Record(records.FOLDER, "", 0o755),
+    Record(records.FOLDER, "d", 0o755),
+    Record(records.FILE, "d/a", size=5, mtime_ns=10**18),
     b"hello",
-    Entry(records.LINK, "l", link=".."),
-    Entry(records.UNSEEN, "u"),
-    Entry(records.FILE, "lxa"),
+    Record(records.LINK, "l", link=".."),
+    Record(records.UNSEEN, "u"),
+    Record(records.FILE, "lxa"),
 )
-TREE = b"".join(item.pack() if isinstance(item, Entry) else item for item in ITEMS)
+TREE = b"".join(item.pack() if isinstance(item, Record) else item for item in ITEMS)
 
 
 def seeds() -> list[bytes]:
@@ -31,13 +31,13 @@ def check(data: bytes) -> None:
     assert details([data]) == details(shapes.pieces(data))
 
 
-def entries(parts: list[bytes]) -> list[tuple[Entry, bytearray]]:
+def entries(parts: list[bytes]) -> list[tuple[Record, bytearray]]:
     """What a `RecordChecker` lets through."""
     tree, found = RecordChecker(LIMIT, "tree"), []
     with contextlib.suppress(wire.ProtocolError, OSError):
         for part in parts:
             for item in tree.feed(part):
-                if isinstance(item, Entry):
+                if isinstance(item, Record):
                     found.append((item, bytearray()))
                 else:
                     found[-1][1].extend(item)

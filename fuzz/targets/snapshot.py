@@ -7,7 +7,7 @@ import tarfile
 from fuzz.targets import records as trees
 from ringfence.guest import wire
 from ringfence.guest.files import records
-from ringfence.guest.files.records import Entry
+from ringfence.guest.files.records import Record
 from ringfence.safefs.listing import Listing
 from ringfence.workspace import archive
 from ringfence.workspace.archive import Origin
@@ -17,7 +17,7 @@ _BLOCK = tarfile.BLOCKSIZE
 
 def seeds() -> list[bytes]:
     origin = Origin("/project", 5, {"": Listing(7, 5, frozenset({"a"}))}, {"a": None})
-    odd = [trees.ITEMS[0], Entry(records.LINK, "é" * 60, link="\udcff" * 120)]
+    odd = [trees.ITEMS[0], Record(records.LINK, "é" * 60, link="\udcff" * 120)]
     files = [_write(trees.ITEMS, origin), _write(odd, None)]
     return [*files, *map(gzip.decompress, files)]
 
@@ -28,7 +28,7 @@ def check(data: bytes) -> None:
         items = list(archive.read(io.BytesIO(_zipped(data)), origins.append))
     except (archive.Unreadable, wire.ProtocolError):
         return
-    stream = b"".join(item.pack() if isinstance(item, Entry) else item for item in items)
+    stream = b"".join(item.pack() if isinstance(item, Record) else item for item in items)
     passed = trees.entries([stream])
     kept = [part for entry, content in passed for part in (entry, bytes(content)) if part]
     assert list(archive.read(io.BytesIO(_write(kept, None)), origins.append)) == kept

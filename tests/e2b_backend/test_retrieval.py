@@ -6,10 +6,10 @@ import os
 import pytest
 
 from ringfence.guest import wire
-from ringfence.guest.files.records import FILE, FOLDER, LINK, UNSEEN, Entry
+from ringfence.guest.files.records import FILE, FOLDER, LINK, UNSEEN, Record
 from ringfence.sandbox.files.remote_sync import StandIn
 
-TOP = Entry(FOLDER, "")
+TOP = Record(FOLDER, "")
 
 
 @pytest.fixture
@@ -28,20 +28,20 @@ def receive(tmp_path):
 
 
 def test_a_folder_that_becomes_a_link_is_not_swept_or_written_through(receive, tmp_path):
-    link = Entry(LINK, "sub", link="../outside")
-    receive(TOP, Entry(FOLDER, "sub"), link)
+    link = Record(LINK, "sub", link="../outside")
+    receive(TOP, Record(FOLDER, "sub"), link)
     assert (tmp_path / "copy/sub").is_symlink()
-    receive(TOP, link, Entry(FOLDER, "sub"), Entry(FILE, "sub/canary", size=1))
+    receive(TOP, link, Record(FOLDER, "sub"), Record(FILE, "sub/canary", size=1))
     assert (tmp_path / "copy/sub/canary").read_text() == "x"
 
 
 @pytest.mark.parametrize(
     "entries",
     [
-        [TOP, Entry(FILE, "../outside/canary")],
-        [TOP, Entry(LINK, "a", link="../outside"), Entry(FILE, "a/canary")],
-        [TOP, Entry(LINK, "a", link="../outside"), Entry(UNSEEN, "a"), Entry(FILE, "a/canary")],
-        [Entry(FILE, "")],
+        [TOP, Record(FILE, "../outside/canary")],
+        [TOP, Record(LINK, "a", link="../outside"), Record(FILE, "a/canary")],
+        [TOP, Record(LINK, "a", link="../outside"), Record(UNSEEN, "a"), Record(FILE, "a/canary")],
+        [Record(FILE, "")],
         [],
     ],
 )
@@ -51,6 +51,6 @@ def test_a_name_that_leads_elsewhere_is_refused(receive, entries):
 
 
 def test_too_much_is_refused(receive):
-    receive(TOP, Entry(FILE, "a", size=100))
+    receive(TOP, Record(FILE, "a", size=100))
     with pytest.raises(OSError, match="Too much"):
-        receive(TOP, Entry(FILE, "a", size=101))
+        receive(TOP, Record(FILE, "a", size=101))

@@ -33,13 +33,13 @@ def test_a_frame_above_the_limit_is_refused_from_its_header_alone():
 @given(st.dictionaries(st.text(st.characters(codec="utf-8"), max_size=9), st.binary()), CUTS)
 def test_records_come_out_whole_however_they_are_split(files, cuts):
     stream = b"".join(
-        records.Entry(records.FILE, name, size=len(data)).pack() + data
+        records.Record(records.FILE, name, size=len(data)).pack() + data
         for name, data in files.items()
     )
     reader, found, name = records.Reader(), {}, None
     for piece in pieces(stream, cuts):
         for item in reader.feed(piece):
-            if isinstance(item, records.Entry):
+            if isinstance(item, records.Record):
                 found[name := item.name] = b""
             else:
                 found[name] += item

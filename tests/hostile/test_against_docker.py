@@ -8,7 +8,7 @@ import pytest
 
 from ringfence.linux import seccomp
 from ringfence.linux.seccomp import bpf
-from ringfence.linux.seccomp.numbers import MACHINES, numbers
+from ringfence.linux.seccomp.bpf import MACHINES, numbers
 
 ONLY_OURS = {
     "unshare": "without a namespace flag, it only stops sharing descriptors or the working folder",

@@ -209,7 +209,7 @@ def collecting(pieces):
 
 
 def file(name, data=b"", size=0):
-    return records.Entry(records.FILE, name, size=size or len(data)).pack() + data
+    return records.Record(records.FILE, name, size=size or len(data)).pack() + data
 
 
 def test_a_byte_now_and_then_does_not_keep_a_run_going(monkeypatch):

@@ -15,7 +15,7 @@ import pytest
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.linux import seccomp
 from ringfence.linux.seccomp import ALLOWED, bpf, programs
-from ringfence.linux.seccomp.numbers import MACHINES, numbers
+from ringfence.linux.seccomp.bpf import MACHINES, numbers
 
 MACHINE = os.uname().machine
 NUMBERS = numbers(MACHINE)

@@ -10,7 +10,7 @@ from refusals import READ_ONLY, UNSEEN, errors
 from ringfence import PolicyError, Sandbox, SandboxError
 from ringfence.aio import AsyncSandbox
 from ringfence.guest.files import records
-from ringfence.guest.files.records import Entry
+from ringfence.guest.files.records import Record
 from ringfence.guest.wire import ProtocolError
 from ringfence.workspace.record_check import RecordChecker
 
@@ -232,8 +232,8 @@ def test_a_failed_download_leaves_the_host_as_it_was(tmp_path, spoil, path, prob
 @pytest.mark.once
 def test_a_name_that_leads_outside_is_refused(name):
     def check(name):
-        entries = [Entry(records.FOLDER, ""), Entry(records.LINK, "link", link="/")]
-        entries += [Entry(records.FOLDER, "d"), Entry(records.FILE, name)]
+        entries = [Record(records.FOLDER, ""), Record(records.LINK, "link", link="/")]
+        entries += [Record(records.FOLDER, "d"), Record(records.FILE, name)]
         return list(RecordChecker(100, ".").feed(b"".join(entry.pack() for entry in entries)))
 
     assert len(check("d/x")) == 4

@@ -52,7 +52,7 @@ def explain(note: bytes, policy: Policy, hidden: Sequence[str]) -> Denial | None
     if not policy.explain:
         return None
     if kind == b"c" and text.isascii() and text.isdigit() and len(text) < 5:
-        from ringfence.linux.seccomp.numbers import numbers
+        from ringfence.linux.seccomp.bpf import numbers
 
         names = {number: name for name, number in numbers(os.uname().machine).items()}
         fix = "allow it in a profile in Docker's format, and name that in seccomp (--seccomp FILE)"

@@ -11,10 +11,11 @@ import sys
 import zlib
 
 from ringfence.errors import Unavailable
-from ringfence.linux import calls, privilege, proc
+from ringfence.linux import calls, proc
 from ringfence.plan.system import Identity
 
 _KINDS = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
+_CAP_SYS_ADMIN = 21
 _APPARMOR = "kernel.apparmor_restrict_unprivileged_userns"
 _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv", "/run/secrets/kubernetes.io")
 
@@ -96,7 +97,10 @@ def require_kernel() -> None:
 
 def is_privileged() -> bool:
     """Whether we are a root that can mount and has other users to turn into."""
-    if os.geteuid() or not privilege.capabilities() >> privilege.CAP_SYS_ADMIN & 1:
+    if os.geteuid():
+        return False
+    permitted = int(proc.field(proc.read("self/status"), b"CapPrm") or b"0", 16)
+    if not permitted >> _CAP_SYS_ADMIN & 1:
         return False
     return spare_id() is not None
 

@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from ringfence.guest.supervisor.spec import SupervisorPlan
     from ringfence.plan.access import Access
     from ringfence.plan.image_root import ImageRoot
+    from ringfence.plan.mount_supervisor import MountSupervisor
     from ringfence.plan.spec import IsolatedSpec, NativeOptions, NativeSpec
-    from ringfence.plan.supervised import Supervision
 
 MAX_TMPFS = 1 << 30
 _TMPFS_XATTRS = (6, 6)  # the first Linux whose tmpfs can be an overlay's upper layer
@@ -54,7 +54,7 @@ class Isolation(NamedTuple):
         """A cache key, for a back end that makes a new `runtime` each time it plans."""
         return tuple(part for part in self if part is not self.runtime)
 
-    def supervised(self, supervision: Supervision) -> Isolation:
+    def supervised(self, supervision: MountSupervisor) -> Isolation:
         """With the supervisor added, if one is needed. `supervision.mounted()` was planned."""
         planned, plan = supervision.supervised(self.layout)
         return self._replace(layout=planned, seccomp=supervision.programs(), supervisor=plan)

@@ -25,7 +25,8 @@ from ringfence.policy import Policy
 
 _SENT = (
     "errors guest/* guest/files/* guest/python/* linux/* safefs/__init__ "
-    "safefs/folders platform/__init__ backends/__init__ backends/reports backends/e2b/__init__ "
+    "safefs/folders safefs/globs "
+    "platform/__init__ backends/__init__ backends/reports backends/e2b/__init__ "
     "backends/e2b/guest backends/e2b/shim backends/docker/__init__ backends/docker/counters "
     "backends/docker/remote_guest"
 )

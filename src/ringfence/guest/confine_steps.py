@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from ringfence.guest import HOSTNAME
 from ringfence.guest.signals import signal
 from ringfence.linux import calls, listeners, passing, privilege
-from ringfence.linux.mounts import Builder, Mount
+from ringfence.linux.mount_builder import Builder
+from ringfence.linux.mounts import Mount
 
 if TYPE_CHECKING:
     from ringfence.plan import spec

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, cast
 
-from ringfence.guest.files.records import Entry
+from ringfence.guest.files.records import Record
 from ringfence.paths import within
 from ringfence.plan.access import match_hidden
 from ringfence.policy import Policy
@@ -50,15 +50,15 @@ def snapshot_without(snapshot: Path, skipped: set[PurePosixPath]) -> IO[bytes]:
     origins: list[Origin] = []
     with snapshot.open("rb") as file:
         items = archive.read(file, origins.append)
-        top = cast(Entry, next(items))
+        top = cast(Record, next(items))
         with contextlib.closing(archive.Writer(copy, origins[0] if origins else None)) as writer:
             writer.add(top)
             keep = True
             for item in items:
-                if isinstance(item, Entry):
+                if isinstance(item, Record):
                     keep = not any(map(PurePosixPath(item.name).is_relative_to, skipped))
                 if keep:
-                    writer.add(item if isinstance(item, Entry) else memoryview(item))
+                    writer.add(item if isinstance(item, Record) else memoryview(item))
             writer.finish()
     copy.seek(0)
     return copy

@@ -13,7 +13,7 @@ import os
 import struct
 from collections.abc import Sequence
 
-from ringfence.linux import RESOLVER as RESOLVER
+from ringfence.linux import RESOLVER
 
 FIRST_FREE_PORT = 1024
 _BACKLOG = 256

@@ -13,7 +13,6 @@ import struct
 from ringfence.linux import calls
 from ringfence.linux.calls import check, libc
 
-CAP_SYS_ADMIN = 21
 _CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
 _LISTEN, _WAIT_KILLABLY, _RESTART = 8, 32, 64  # SECCOMP_FILTER_FLAG_*
 _Sets = ctypes.c_uint32 * 6

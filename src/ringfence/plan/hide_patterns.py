@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterator
 
 from ringfence.errors import PolicyError
-from ringfence.guest.files import globs
 from ringfence.paths import within
 from ringfence.plan.system import OWN_FOLDERS
 from ringfence.policy import Policy
+from ringfence.safefs import globs
 from ringfence.safefs.listing import listings
 
 MAX_HIDDEN = 4096

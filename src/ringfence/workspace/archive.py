@@ -17,7 +17,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
 from ringfence.guest.files import records
-from ringfence.guest.files.records import Entry
+from ringfence.guest.files.records import Record
 from ringfence.guest.wire import ProtocolError
 from ringfence.safefs.listing import Listing
 
@@ -120,11 +120,11 @@ class Writer:
         mark = b"%d\n" % VERSION
         if origin:
             mark += origin.encode() + b"\n"
-        self._begin(_MARK, Entry(records.FILE, "", size=len(mark)))
+        self._begin(_MARK, Record(records.FILE, "", size=len(mark)))
         self._output.write(mark)
 
-    def add(self, item: Entry | memoryview) -> None:
-        if isinstance(item, Entry):
+    def add(self, item: Record | memoryview) -> None:
+        if isinstance(item, Record):
             self._begin(f"{_TOP}/{item.name}", item)
         else:
             self._output.write(item)
@@ -135,7 +135,7 @@ class Writer:
     def close(self) -> None:
         self._output.close()
 
-    def _begin(self, name: str, entry: Entry) -> None:
+    def _begin(self, name: str, entry: Record) -> None:
         member = tarfile.TarInfo(_portable(name))
         member.type = _TYPES.get(entry.kind, tarfile.REGTYPE)
         member.mode, member.size, member.linkname = entry.mode, entry.size, _portable(entry.link)
@@ -156,7 +156,7 @@ def _local(name: str) -> str:
     return os.fsdecode(name.encode(errors="surrogateescape"))
 
 
-def read(file: BinaryIO, on_origin: Callable[[Origin], object]) -> Iterator[Entry | bytes]:
+def read(file: BinaryIO, on_origin: Callable[[Origin], object]) -> Iterator[Record | bytes]:
     """Each entry, then its content. The names are unchecked: pass them to a `RecordChecker`.
 
     `tarfile` parses only single blocks here, since its reader holds headers of any size in memory.
@@ -204,7 +204,7 @@ def _take(source: gzip.GzipFile, size: int) -> bytes:
     return data
 
 
-def _member(source: gzip.GzipFile) -> Entry | None:
+def _member(source: gzip.GzipFile) -> Record | None:
     if not any(block := _take(source, _BLOCK)):
         return None
     head, extra = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape"), {}
@@ -223,7 +223,7 @@ def _member(source: gzip.GzipFile) -> Entry | None:
         raise ValueError(f"the header of {name[:200]!r} is impossible")
     time = re.fullmatch(r"([0-9]{1,10})(?:\.([0-9]*))?", extra.get("mtime", str(head.mtime)))
     mtime_ns = int(time[1] + (time[2] or "").ljust(9, "0")[:9]) if time else 0
-    return Entry(kind, name, head.mode & 0o777, size, min(mtime_ns, (1 << 63) - 1), link)
+    return Record(kind, name, head.mode & 0o777, size, min(mtime_ns, (1 << 63) - 1), link)
 
 
 def _records(data: bytes) -> dict[str, str]:

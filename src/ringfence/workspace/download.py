@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ringfence import safefs
 from ringfence.guest.files import records
-from ringfence.guest.files.records import Entry
+from ringfence.guest.files.records import Record
 from ringfence.guest.streams import write_all
 from ringfence.paths import within
 from ringfence.result import Denial
@@ -44,8 +44,8 @@ class Download:
         self._size = 0
         self._moved: list[tuple[tuple[str, ...], str | None]] = []  # with what was there before
 
-    def add(self, item: Entry | memoryview) -> None:
-        if isinstance(item, Entry):
+    def add(self, item: Record | memoryview) -> None:
+        if isinstance(item, Record):
             self._end_file()
             with self._naming_in_errors(item.name):
                 self._add(item)
@@ -84,7 +84,7 @@ class Download:
             path = os.path.join(self._destination, name) if name else self._destination
             raise OSError(error.errno, error.strerror, path) from None
 
-    def _begin(self, top: Entry) -> str | None:
+    def _begin(self, top: Record) -> str | None:
         """Create the private folder in the nearest existing folder at or above the destination.
 
         Returns the name for the tree's top, or None if the top merges into that existing folder.
@@ -112,7 +112,7 @@ class Download:
         self._base = len(missing) + 1
         return missing[0] if missing else None
 
-    def _add(self, entry: Entry) -> None:
+    def _add(self, entry: Record) -> None:
         if entry.name:
             self._leave(self._base + entry.name.count("/"))
             name = os.path.basename(entry.name)
@@ -138,7 +138,7 @@ class Download:
             self._size = entry.size
             os.fchmod(self._file, entry.mode)
 
-    def _relocated(self, link: Entry) -> str:
+    def _relocated(self, link: Record) -> str:
         """An absolute link within the tree is made relative, so that it leads to the copy."""
         for source in self._sources if ".." not in link.link.split("/") else ():
             if within(link.link, source) and link.name not in self._named:

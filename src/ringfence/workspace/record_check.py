@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from ringfence.guest import wire
 from ringfence.guest.files import records
-from ringfence.guest.files.records import Entry
+from ringfence.guest.files.records import Record
 from ringfence.platform import portable
 from ringfence.policy import Policy
 
@@ -46,9 +46,9 @@ class RecordChecker:
         self._open: list[str] = []
         self._count = 0
 
-    def feed(self, data: bytes) -> Iterator[Entry | memoryview]:
+    def feed(self, data: bytes) -> Iterator[Record | memoryview]:
         for item in self._reader.feed(data):
-            if isinstance(item, Entry):
+            if isinstance(item, Record):
                 self.check(item)
             yield item
 
@@ -56,7 +56,7 @@ class RecordChecker:
         if not (self._count and self._reader.at_boundary):
             raise wire.ProtocolError("a file that was cut short")
 
-    def check(self, entry: Entry) -> None:
+    def check(self, entry: Record) -> None:
         name = entry.name
         if self._count:
             self._check_place(entry)
@@ -73,7 +73,7 @@ class RecordChecker:
         if entry.kind == records.FOLDER:
             self._open.append(name)
 
-    def _check_place(self, entry: Entry) -> None:
+    def _check_place(self, entry: Record) -> None:
         name, link = entry.name, entry.link
         if not is_relative(name):
             raise wire.ProtocolError(f"the name {name[:200]!r}, which leads outside")

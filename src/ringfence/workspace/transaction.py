@@ -57,11 +57,11 @@ _RETRIES = 4  # when a file goes while it is being read
 
 
 class Proposal(NamedTuple):
-    """What a commit would apply. `seal` is a hash of exactly these paths, modes and contents."""
+    """What a commit would apply. `digest` covers exactly these paths, modes and contents."""
 
     changes: list[Change]
     patch: str
-    seal: str
+    digest: str
     report: report.Report
 
 
@@ -174,7 +174,7 @@ class Transaction:
     ) -> list[Change]:
         """Apply the changes, or those at and beneath `paths`, and return them.
 
-        With a proposal's hash as `digest`, apply them only if they are still what it described.
+        With a proposal's `digest`, apply them only if they are still what it described.
         """
         root = self._require_root()
         named = selection.relative(paths, root, inside)

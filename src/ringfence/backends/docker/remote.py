@@ -17,8 +17,7 @@ from ringfence.backends.docker.container import Container
 from ringfence.backends.docker.image_layout import OURS
 from ringfence.backends.reports import Report
 from ringfence.errors import Unavailable
-from ringfence.linux import seccomp
-from ringfence.linux.listeners import RESOLVER
+from ringfence.linux import RESOLVER, seccomp
 from ringfence.linux.mounts import STAGE
 from ringfence.plan import network_config, system
 from ringfence.plan.mount_tree import SCRATCH_WORKSPACE

@@ -17,7 +17,8 @@ from ringfence.backends.wrapped.shim import STAGED, finish, first_ready, report
 from ringfence.guest.descriptors import close_from
 from ringfence.guest.signals import signal
 from ringfence.linux import calls, passing
-from ringfence.linux.mounts import Builder, Mount
+from ringfence.linux.mount_builder import Builder
+from ringfence.linux.mounts import Mount
 
 if TYPE_CHECKING:
     from ringfence.plan.spec import DockerSpec

@@ -20,7 +20,7 @@ from ringfence.backends.e2b.service import Service
 from ringfence.backends.replica import COPY_LESS
 from ringfence.errors import Unavailable
 from ringfence.linux import seccomp
-from ringfence.linux.seccomp.numbers import MACHINES
+from ringfence.linux.seccomp.bpf import MACHINES
 from ringfence.plan import network_config, system
 from ringfence.plan.access import Access, Grant, resolve_access
 from ringfence.plan.network_config import Needs

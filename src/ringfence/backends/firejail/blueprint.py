@@ -19,7 +19,7 @@ from ringfence.guest import HOSTNAME
 from ringfence.guest.confine_steps import OWN_PID
 from ringfence.linux import cgroup_host, landlock, seccomp
 from ringfence.linux.seccomp import bpf
-from ringfence.linux.seccomp.numbers import numbers
+from ringfence.linux.seccomp.bpf import numbers
 from ringfence.plan.access import Access, resolve_access
 from ringfence.plan.network_config import Needs
 from ringfence.plan.system import Identity

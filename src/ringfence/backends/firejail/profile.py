@@ -19,7 +19,7 @@ from ringfence.backends.isolated import Isolation
 from ringfence.backends.launching import PACKAGE
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.guest import HOSTNAME
-from ringfence.linux.listeners import RESOLVER
+from ringfence.linux import RESOLVER
 from ringfence.linux.mounts import Mount
 from ringfence.paths import nearest, within
 from ringfence.plan.access import Access

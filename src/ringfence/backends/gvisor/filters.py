@@ -4,8 +4,7 @@ import functools
 import resource
 
 from ringfence.linux import seccomp
-from ringfence.linux.seccomp.bpf import ALLOW, EQUALS, ERRNO, Decision, Test, high, low
-from ringfence.linux.seccomp.numbers import numbers
+from ringfence.linux.seccomp.bpf import ALLOW, EQUALS, ERRNO, Decision, Test, high, low, numbers
 
 _SIGNALLING = "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo".split()
 _WITH_MODES = "chmod fchmod fchmodat fchmodat2 creat mknod mknodat open openat openat2".split()

@@ -15,7 +15,7 @@ from ringfence.backends.meter import Limits
 from ringfence.guest.supervisor import view
 from ringfence.linux import cgroup_host, seccomp
 from ringfence.linux.seccomp import supervised
-from ringfence.plan import python_files, supervision
+from ringfence.plan import file_guard, python_files
 from ringfence.plan.network_config import Needs
 from ringfence.plan.python_files import PythonFiles
 from ringfence.plan.system import Identity
@@ -128,7 +128,7 @@ class LandlockBlueprint(Blueprint):
         """The seccomp program that hands calls to the supervisor, then the policy's own."""
         policy = self.isolation.policy
         others = ("getcwd",) * self.copies_files
-        others = supervision.FOR_PRIVATE_LAYER if self._path_rules.guard.has_layer else others
+        others = file_guard.FOR_PRIVATE_LAYER if self._path_rules.guard.has_layer else others
         ours = supervised.Host(version, bool(policy.devices), policy.noexec, policy.explain, others)
         own = seccomp.programs(policy.seccomp, noexec=policy.noexec)[1:]
         return _program(seccomp.machine(), ours), *own

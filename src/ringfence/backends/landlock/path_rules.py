@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ringfence.backends.directories import Directories
 from ringfence.backends.landlock.host import is_public
-from ringfence.guest.supervisor import table
+from ringfence.guest.supervisor import dispatch
 from ringfence.guest.supervisor.view import DEVICE, READ, RUN, WRITE, View
-from ringfence.linux.listeners import RESOLVER
+from ringfence.linux import RESOLVER
 from ringfence.paths import nearest, within
-from ringfence.plan import mount_tree, supervision, system
+from ringfence.plan import file_guard, mount_tree, system
 from ringfence.plan.access import Access, home_folder, trace
 from ringfence.plan.mount_tree import SCRATCH_WORKSPACE
 from ringfence.plan.network_config import NetworkConfig
@@ -54,7 +54,7 @@ class PathRules:
     ) -> None:
         self._settings = settings
         self._policy, self._access = policy, access
-        self.guard = supervision.Guard(policy, access)
+        self.guard = file_guard.Guard(policy, access)
         self._user, self._python = user, python.select(access)
         self._data = READ if policy.noexec else _PROGRAM
         self.rights: dict[str, int] = {}
@@ -73,8 +73,8 @@ class PathRules:
         self._add_system([*system.PROGRAMS, *system.settings(), *shared], python)
         self._withhold(user.is_root and policy.non_root)
         self._sockets = [os.fsencode(path) for path, _ in access.grants if not os.path.isdir(path)]
-        self._calls = supervision.calls(table.HANDLERS)
-        self._hiding = supervision.plan(access)
+        self._calls = file_guard.calls(dispatch.HANDLERS)
+        self._hiding = file_guard.plan(access)
         self._encoded = {os.fsencode(path): rights for path, rights in self.rights.items()}
         self._encoded_links = frozenset(map(os.fsencode, self._links))
         self._encoded_texts = {os.fsencode(k): os.fsencode(v) for k, v in self._texts.items()}
@@ -199,8 +199,8 @@ class PathRules:
                 {encode(path): not private for path in directories.roots},
             ),
             "private": private,
-            "grants": supervision.encoded(path for path, _ in access.grants),
-            "hidden": supervision.encoded([*self.guard.hidden, *self._unsplit]),
+            "grants": file_guard.encoded(path for path, _ in access.grants),
+            "hidden": file_guard.encoded([*self.guard.hidden, *self._unsplit]),
             "new_credentials": self.guard.new_credentials(),
             "own": tuple(map(encode, directories.roots)),
             "far_links": any(_is_far(view, *map(encode, link)) for link in directories.links_out),

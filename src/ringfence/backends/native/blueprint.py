@@ -16,9 +16,9 @@ from ringfence.policy import Policy
 def prepare(policy: Policy, needs: Needs, plan_cache: PlanCache) -> Blueprint:
     user, access = host.identity(policy.non_root), resolve_access(policy)
     if access.grants:
-        from ringfence.plan.supervised import Supervision
+        from ringfence.plan.mount_supervisor import MountSupervisor
 
-        supervision = Supervision(policy, access)
+        supervision = MountSupervisor(policy, access)
         plan = isolated.plan_forked(policy, needs, user, supervision.mounted())
         plan = plan._replace(isolation=plan.isolation.supervised(supervision))
     else:

@@ -18,7 +18,8 @@ from ringfence.guest import wire
 from ringfence.guest.descriptors import close_from
 from ringfence.guest.signals import signal
 from ringfence.linux import calls, landlock, passing, privilege
-from ringfence.linux.mounts import STAGE, Builder, Mount
+from ringfence.linux.mount_builder import Builder
+from ringfence.linux.mounts import STAGE, Mount
 
 if TYPE_CHECKING:
     from ringfence.plan.spec import MonitorSpec

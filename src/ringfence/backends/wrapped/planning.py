@@ -23,10 +23,10 @@ from ringfence.errors import Unavailable
 from ringfence.linux import cgroup_host
 from ringfence.linux.listeners import FIRST_FREE_PORT
 from ringfence.linux.mounts import Mount
-from ringfence.plan import network_config, supervision
+from ringfence.plan import file_guard, network_config
 from ringfence.plan.access import Access
+from ringfence.plan.mount_supervisor import MountSupervisor
 from ringfence.plan.network_config import EXPLICIT_ADDRESS, Needs
-from ringfence.plan.supervised import Supervision
 from ringfence.plan.system import Identity
 from ringfence.policy import Policy
 
@@ -97,8 +97,8 @@ def plan_wrapped(
     cgroup_host.find()  # On v2 this may move the caller, which is simplest before it has children.
     runtime = PlainRuntime(interpreter.describe(policy))
     if not can_supervise:
-        return plan_isolation(policy, needs, user, supervision.masked(access), runtime)
-    supervised = Supervision(policy, access)
+        return plan_isolation(policy, needs, user, file_guard.masked(access), runtime)
+    supervised = MountSupervisor(policy, access)
     return plan_isolation(policy, needs, user, supervised.mounted(), runtime).supervised(supervised)
 
 

@@ -20,7 +20,8 @@ from ringfence.guest import inspection, wire
 from ringfence.guest.descriptors import close_from
 from ringfence.guest.signals import signal
 from ringfence.linux import calls, listeners, passing, privilege
-from ringfence.linux.mounts import TERMINALS, Builder, Mount
+from ringfence.linux.mount_builder import Builder
+from ringfence.linux.mounts import TERMINALS, Mount
 
 if TYPE_CHECKING:
     from ringfence.plan.spec import WrappedSpec

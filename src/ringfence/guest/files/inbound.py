@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ringfence.guest.files import records, replacing
 from ringfence.guest.files.outbound import attribute_names
-from ringfence.guest.files.records import Entry
+from ringfence.guest.files.records import Record
 from ringfence.guest.streams import write_all
 from ringfence.safefs import folders
 
@@ -51,13 +51,13 @@ class DiskBudget:
         self.take(os.lstat(name).st_blocks * 512, name)
 
 
-def _incoming() -> Iterator[Entry | memoryview]:
+def _incoming() -> Iterator[Record | memoryview]:
     reader = records.Reader()
     while data := os.read(0, records.CHUNK):
         yield from reader.feed(data)
 
 
-def _content(entry: Entry, items: Iterator[Any]) -> Iterator[memoryview]:
+def _content(entry: Record, items: Iterator[Any]) -> Iterator[memoryview]:
     left = entry.size
     while left:
         if (piece := next(items, None)) is None:  # This is how the host cancels.
@@ -95,9 +95,9 @@ def _make_parents(name: str) -> None:
 def put(space: Space) -> None:
     """Make what the records describe, over what is there."""
     budget, items = DiskBudget(*space), _incoming()
-    locked: list[Entry] = []  # new folders that their owner can't fill; the last may hold the next
+    locked: list[Record] = []  # new folders that their owner can't fill; the last may hold the next
     for entry in items:
-        assert isinstance(entry, Entry)
+        assert isinstance(entry, Record)
         name = entry.name
         while locked and not name.startswith(os.path.join(locked[-1].name, "")):
             _set_mode(locked.pop())
@@ -252,14 +252,14 @@ class Mirror:
         self._mounts = folders.Mounts(seen_at)
         self._budget = DiskBudget(*space)
         self._names = folders.Names()
-        self._open: list[tuple[Entry, set[bytes]]] = []  # with the names not yet accounted for
+        self._open: list[tuple[Record, set[bytes]]] = []  # with the names not yet accounted for
 
     def run(self) -> None:
         items = _incoming()
         next(items)
-        self._open.append((Entry(records.FOLDER, ""), set(self._names.take("."))))
+        self._open.append((Record(records.FOLDER, ""), set(self._names.take("."))))
         for entry in items:
-            if not isinstance(entry, Entry):
+            if not isinstance(entry, Record):
                 continue  # the content of a file that is spared
             parent, _, base = entry.name.rpartition("/")
             while not f"/{parent}/".startswith(os.path.join("/", self._open[-1][0].name, "")):
@@ -269,7 +269,7 @@ class Mirror:
         while self._open:
             self._leave()
 
-    def _place(self, entry: Entry, base: bytes, items: Iterator[Any]) -> None:
+    def _place(self, entry: Record, base: bytes, items: Iterator[Any]) -> None:
         name, extras, found = entry.name, self._open[-1][1], None
         if base in extras:
             extras.remove(base)
@@ -295,7 +295,7 @@ class Mirror:
         self._open.append((entry, set(self._names.take(name))))
 
     def _place_file(
-        self, entry: Entry, found: os.stat_result | None, content: Iterator[memoryview]
+        self, entry: Record, found: os.stat_result | None, content: Iterator[memoryview]
     ) -> None:
         name, old, alike, differing = entry.name, -1, 0, memoryview(b"")
         if found and stat.S_ISREG(found.st_mode) and found.st_size == entry.size:
@@ -337,6 +337,6 @@ class Mirror:
             _set_mode(entry)
 
 
-def _set_mode(entry: Entry) -> None:
+def _set_mode(entry: Record) -> None:
     if os.lstat(entry.name).st_mode & 0o777 != entry.mode:
         os.chmod(entry.name, entry.mode)

@@ -11,10 +11,10 @@ import os
 import stat
 import sys
 
-from ringfence.guest.files import globs, records
-from ringfence.guest.files.records import Entry
+from ringfence.guest.files import records
+from ringfence.guest.files.records import Record
 from ringfence.guest.streams import widen, write_all
-from ringfence.safefs import folders
+from ringfence.safefs import folders, globs
 
 MAX_SEARCHED = 500_000
 MAX_HOLES = 2 << 30
@@ -145,7 +145,7 @@ def collect(patterns: list[str], budget: int) -> None:
 
 def _head(name: str, found: os.stat_result, size: int) -> bytes:
     mtime_ns = min(max(found.st_mtime_ns, 0), (1 << 63) - 1)
-    return Entry(records.FILE, name, found.st_mode, size, mtime_ns).pack()
+    return Record(records.FILE, name, found.st_mode, size, mtime_ns).pack()
 
 
 def _send_content(fd: int, path: str, left: int) -> None:
@@ -189,7 +189,7 @@ class Sender:
         found = os.stat(top)
         if not stat.S_ISDIR(found.st_mode):
             return self._send_file(folders.open_regular(top, os.O_RDONLY), "", top)
-        write_all(1, Entry(records.FOLDER, "", found.st_mode).pack())
+        write_all(1, Record(records.FOLDER, "", found.st_mode).pack())
         mounts = folders.Mounts(top)
         unseen = mounts.hidden
         try:
@@ -206,13 +206,13 @@ class Sender:
                     if not (self._read_locked or _is_hidden(found, name in mounts.foreign)):
                         raise
                     unseen.add(name)
-                write_all(1, Entry(records.UNSEEN, name).pack())
+                write_all(1, Record(records.UNSEEN, name).pack())
         finally:
             self._lock_again("")
 
     def _send(self, name: str, path: str, found: os.stat_result) -> None:
         if stat.S_ISLNK(found.st_mode):
-            return write_all(1, Entry(records.LINK, name, link=os.readlink(path)).pack())
+            return write_all(1, Record(records.LINK, name, link=os.readlink(path)).pack())
         is_folder = stat.S_ISDIR(found.st_mode)
         if not (is_folder or stat.S_ISREG(found.st_mode)):
             return
@@ -224,7 +224,7 @@ class Sender:
             return self._send_file(fd, name, path)
         if not os.access(path, os.R_OK | os.X_OK):
             raise OSError(errno.EACCES, "", path)
-        write_all(1, Entry(records.FOLDER, name, found.st_mode).pack())
+        write_all(1, Record(records.FOLDER, name, found.st_mode).pack())
 
     def _lock_again(self, now_at: str) -> None:
         while self._unlocked and not now_at.startswith(f"{self._unlocked[-1][0]}/"):
@@ -276,7 +276,7 @@ class ChangeSender(Sender):
     def _send_file(self, fd: int, name: str, path: str) -> None:
         if name in self._known and self._known[name] == fingerprint(fd):
             os.close(fd)
-            return write_all(1, Entry(records.UNSEEN, name).pack())
+            return write_all(1, Record(records.UNSEEN, name).pack())
         os.lseek(fd, 0, os.SEEK_SET)
         super()._send_file(fd, name, path)
 

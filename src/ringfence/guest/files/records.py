@@ -59,7 +59,7 @@ REASONS = (
 _HEAD = struct.Struct("<cHHHqQ")
 
 
-class Entry(NamedTuple):
+class Record(NamedTuple):
     """A record's head. For a file, `size` bytes follow it."""
 
     kind: bytes
@@ -86,7 +86,7 @@ class Reader:
     def at_boundary(self) -> bool:
         return not self._held and not self._left
 
-    def feed(self, data: bytes) -> Iterator[Entry | memoryview]:
+    def feed(self, data: bytes) -> Iterator[Record | memoryview]:
         view = memoryview(self._held + data if self._held else data)
         self._held = b""
         while view:
@@ -107,7 +107,7 @@ class Reader:
             link = os.fsdecode(bytes(view[middle : middle + link_size]))
             view = view[middle + link_size :]
             self._left = size if kind in (FILE, TEXT) else 0
-            yield Entry(kind, name, mode & 0o777, self._left, mtime, link)
+            yield Record(kind, name, mode & 0o777, self._left, mtime, link)
         self._held = bytes(view)
 
 

@@ -11,7 +11,7 @@ In reading order:
 
     spec, view          the plan, and the rights at each path
     serving, call       the event loop, and one waiting call
-    fast_path, table    the calls that are answered at once, and the handlers of the rest
+    fast_path, dispatch the calls that are answered at once, and the handlers of the rest
     paths, resolution   from a caller's path to a descriptor
     opens, queries, changes             the handlers for files
     host_files, kernel_files            what else is withheld: in granted folders, and in /proc

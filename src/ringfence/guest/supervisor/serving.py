@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Callable  # noqa: UP035
 
 from ringfence.guest.observer import Notes, judge
 from ringfence.guest.python import script
-from ringfence.guest.supervisor import table
+from ringfence.guest.supervisor import dispatch
 from ringfence.guest.supervisor.call import ANSWERED, Call, RetryLater
 from ringfence.guest.supervisor.changes import Changes
 from ringfence.guest.supervisor.fast_path import FastPath, Level
@@ -83,19 +83,19 @@ class Supervisor:
             indexes = script.import_late(_INDEXES).GitIndexes(resolver, plan["indexes"])
         changes = Changes(resolver, self._terminals, numbers, self._immovable, indexes)
         local = UnixSockets(resolver, changes, plan["sockets"], os.fsencode(plan["scripts"]))
-        self._services = table.Services(
+        self._services = dispatch.Services(
             resolver,
             Opens(resolver, self._terminals, opens_all=level >= Level.OPENS),
             Queries(resolver, self._terminals, numbers),
             changes,
             Sockets(local, self.loopback, plan["landlock"] >= landlock.FIRST_WITH_CONNECT),
             ProcessLimit(
-                plan["processes"], refusals_fd, {numbers.get(name, -1) for name in table.FORKS}
+                plan["processes"], refusals_fd, {numbers.get(name, -1) for name in dispatch.FORKS}
             ),
             Restarter(plan["names"], resolver),
         )
         self._handlers = _handlers(plan, level, resolver, local, indexes)
-        self._seeders: dict[int, table.Services] = {}
+        self._seeders: dict[int, dispatch.Services] = {}
         self._explains = plan["explain"]
         self._observed = plan["observed"]
         self._fast_path = FastPath(plan, level, resolver, self._immovable)
@@ -262,12 +262,12 @@ def _handlers(
     resolver: PathResolver,
     local: UnixSockets,
     indexes: GitIndexes | None,
-) -> dict[int, table.Handler]:
+) -> dict[int, dispatch.Handler]:
     """The handler of each supervised call, by number."""
-    handlers = dict(table.HANDLERS)
+    handlers = dict(dispatch.HANDLERS)
     if resolver.view.has_mounts:
-        handlers |= {} if level >= Level.OPENS else table.WATCHED_OPENS
-        handlers |= {} if level is Level.GUARD else table.FOR_OVERLAYS
+        handlers |= {} if level >= Level.OPENS else dispatch.WATCHED_OPENS
+        handlers |= {} if level is Level.GUARD else dispatch.FOR_OVERLAYS
         if _addresses(plan):
             handlers |= (
                 script.import_late(_SOCKET_ADDRESSES).SocketAddresses(resolver, local).handlers()
@@ -278,8 +278,10 @@ def _handlers(
     return {number: handlers[name] for number, name in plan["names"].items()}
 
 
-def _after_indexes(indexes: GitIndexes, usual: table.Handler, *, has_folder: bool) -> table.Handler:
-    def handle(services: table.Services, call: Call, arguments: tuple[int, ...]) -> int:
+def _after_indexes(
+    indexes: GitIndexes, usual: dispatch.Handler, *, has_folder: bool
+) -> dispatch.Handler:
+    def handle(services: dispatch.Services, call: Call, arguments: tuple[int, ...]) -> int:
         result = indexes.open(call, *(arguments if has_folder else (CWD, *arguments))[:3])
         return usual(services, call, arguments) if result is None else result
 

@@ -18,10 +18,10 @@ import struct
 from ringfence.guest.signals import signal
 from ringfence.guest.supervisor import socket_calls
 from ringfence.guest.supervisor.call import Call, RetryLater, failure, signed
+from ringfence.guest.supervisor.dispatch import Handler
 from ringfence.guest.supervisor.paths import CWD
 from ringfence.guest.supervisor.resolution import PathResolver
 from ringfence.guest.supervisor.sockets import UnixSockets, read_address
-from ringfence.guest.supervisor.table import Handler
 from ringfence.linux import calls
 from ringfence.linux.calls import check, libc
 from ringfence.linux.notify import CONTINUE

@@ -16,8 +16,18 @@ import sys
 
 from ringfence.errors import Unavailable
 from ringfence.linux.seccomp import bpf
-from ringfence.linux.seccomp.bpf import ALLOW, EQUALS, HAS_BITS, Decision, Test, high, low, one_of
-from ringfence.linux.seccomp.numbers import MACHINES, numbers
+from ringfence.linux.seccomp.bpf import (
+    ALLOW,
+    EQUALS,
+    HAS_BITS,
+    MACHINES,
+    Decision,
+    Test,
+    high,
+    low,
+    numbers,
+    one_of,
+)
 
 _FILES = """
     access cachestat chdir chmod chown close close_range copy_file_range creat dup dup2 dup3

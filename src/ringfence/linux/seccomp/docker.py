@@ -10,7 +10,7 @@ import msgspec
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.linux import calls
 from ringfence.linux.seccomp import bpf
-from ringfence.linux.seccomp.numbers import numbers
+from ringfence.linux.seccomp.bpf import numbers
 
 _ACTIONS = {
     "SCMP_ACT_ALLOW": bpf.ALLOW,

@@ -20,9 +20,9 @@ from ringfence.linux.seccomp.bpf import (
     Test,
     high,
     low,
+    numbers,
     one_of,
 )
-from ringfence.linux.seccomp.numbers import numbers
 
 ON_FILES = """
     open openat creat stat lstat newfstatat statx access faccessat faccessat2 readlink readlinkat

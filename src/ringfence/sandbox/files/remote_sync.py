@@ -15,7 +15,7 @@ from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.guest.files import records
 from ringfence.guest.files.outbound import fingerprint
-from ringfence.guest.files.records import Entry
+from ringfence.guest.files.records import Record
 from ringfence.guest.streams import write_all
 from ringfence.policy import format_size
 from ringfence.sandbox.files import transfer
@@ -78,7 +78,7 @@ class StandIn:
 
     def feed(self, data: bytes) -> None:
         for item in self._checker.feed(data):
-            if not isinstance(item, Entry):
+            if not isinstance(item, Record):
                 write_all(self._file, item)
             elif item.name:
                 self._add(item)
@@ -95,7 +95,7 @@ class StandIn:
         for fd in {self._top, self._file} - {-1}:
             os.close(fd)
 
-    def _add(self, entry: Entry) -> None:
+    def _add(self, entry: Record) -> None:
         folder, _, last = (name := entry.name).rpartition("/")
         self._leave(name.count("/") + 1)
         self._named[folder or "."].add(last)

@@ -21,7 +21,7 @@ from ringfence import state
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import wire
 from ringfence.guest.files import records
-from ringfence.guest.files.records import Entry
+from ringfence.guest.files.records import Record
 from ringfence.plan.access import resolve_access
 from ringfence.platform import portable
 from ringfence.policy import Policy, format_size
@@ -183,9 +183,9 @@ def _records(
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 raise OSError(errno.EINVAL, records.NOT_REGULAR)
             for item in archive.read(file, on_origin):
-                if isinstance(item, Entry):
+                if isinstance(item, Record):
                     checker.check(item)
-                yield item.pack() if isinstance(item, Entry) else item
+                yield item.pack() if isinstance(item, Record) else item
         checker.finish()
     except archive.Unreadable as error:
         raise PolicyError(f"snapshot: {path!r} {error}") from None
@@ -295,15 +295,15 @@ class GitSeed(Seed):
         for edit in edits:
             name, new = self._inside(edit.path), edit.new
             if new and is_folder(new):
-                yield Entry(records.FOLDER, name, new.mode).pack()
+                yield Record(records.FOLDER, name, new.mode).pack()
             elif new and new.kind == LINK:
-                yield Entry(records.LINK, name, link=new.content).pack()
+                yield Record(records.LINK, name, link=new.content).pack()
             elif new:
                 # The layer's bytes: those to be committed may have the host's secrets merged in.
                 with layer.file(edit.path) as (fd, now):
                     if now.size > (edit.written or new).size:
                         raise Vanished(edit.path)
-                    yield Entry(records.FILE, name, now.mode, now.size).pack()
+                    yield Record(records.FILE, name, now.mode, now.size).pack()
                     for at in range(0, now.size, records.CHUNK):
                         wanted = min(records.CHUNK, now.size - at)
                         if len(piece := os.pread(fd, wanted, at)) < wanted:

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import wire
 from ringfence.guest.files import records
-from ringfence.guest.files.records import Entry
+from ringfence.guest.files.records import Record
 from ringfence.platform import portable
 from ringfence.policy.values import quote
 from ringfence.sandbox import job_specs
@@ -314,7 +314,7 @@ def _records(name: str, content: Content, mode: int | None) -> Iterator[bytes]:
     data = content.encode(errors="surrogateescape") if isinstance(content, str) else content
     if not isinstance(data, Packed):
         kind = records.TEXT if mode is None else records.FILE
-        yield Entry(kind, name, mode or 0, len(data)).pack()
+        yield Record(kind, name, mode or 0, len(data)).pack()
     for start in range(0, len(data), records.CHUNK):
         yield bytes(data[start : start + records.CHUNK])
 
@@ -328,13 +328,13 @@ def _host_records(name: str, path: str) -> Iterator[bytes]:
             raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), path)
         found = os.lstat(path)
         if portable.is_link(found):
-            yield Entry(records.LINK, name, link=portable.slashed(os.readlink(path))).pack()
+            yield Record(records.LINK, name, link=portable.slashed(os.readlink(path))).pack()
         elif stat.S_ISDIR(found.st_mode):
-            yield Entry(records.FOLDER, name, found.st_mode).pack()
+            yield Record(records.FOLDER, name, found.st_mode).pack()
             pending += [(f"{name}/{entry}", f"{path}/{entry}") for entry in os.listdir(path)]
         elif stat.S_ISREG(found.st_mode):
             with open(portable.open_unfollowed(path), "rb") as file:
-                yield Entry(records.FILE, name, found.st_mode, left := found.st_size).pack()
+                yield Record(records.FILE, name, found.st_mode, left := found.st_size).pack()
                 while left:
                     if not (data := file.read(min(left, records.CHUNK))):
                         raise OSError(errno.EIO, records.SHRANK, path)
@@ -373,12 +373,12 @@ async def collect(
     """The files that match, and whether any was left out for not fitting in `budget`."""
     found: dict[str, bytearray] = {}
     reader, current, complete = records.Reader(), bytearray(), True
-    last, entries_left = Entry(records.FILE, ""), MAX_COLLECTED
+    last, entries_left = Record(records.FILE, ""), MAX_COLLECTED
     try:
         with Operation(connection, "collect", patterns, budget) as operation:
             while complete and (data := await operation.receive()):
                 for item in reader.feed(data):
-                    if not isinstance(item, Entry):
+                    if not isinstance(item, Record):
                         current += item
                         continue
                     budget -= item.size + len(item.name)

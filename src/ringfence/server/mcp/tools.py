@@ -282,11 +282,11 @@ class Commit(Tool):
         if proposal is None:
             return Reply("Nothing to commit. A protected path is taken only if `paths` names it.")
         yes = await call.ask(*_question(client, proposal))
-        internal.record_commit_approval(box, len(proposal.changes), proposal.seal, approved=yes)
+        internal.record_commit_approval(box, len(proposal.changes), proposal.digest, approved=yes)
         if not yes:
             return Reply("The user did not approve, so nothing was committed.", failed=True)
         # A cancelled call must not leave it applied and unrecorded.
-        applied = await asyncio.shield(internal.commit_approved(box, self.paths, proposal.seal))
+        applied = await asyncio.shield(internal.commit_approved(box, self.paths, proposal.digest))
         return Reply(f"Committed:\n{replies.listing(proposal.report, applied)}")
 
 

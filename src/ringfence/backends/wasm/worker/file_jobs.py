@@ -19,8 +19,8 @@ from ringfence.backends.wasm.messages import Plan
 from ringfence.backends.wasm.worker.streams import Streams
 from ringfence.backends.wasm.worker.view import View
 from ringfence.guest import wire
-from ringfence.guest.files import globs, inbound, outbound, replacing, transfer
-from ringfence.safefs import folders
+from ringfence.guest.files import inbound, outbound, replacing, transfer
+from ringfence.safefs import folders, globs
 
 if sys.platform == "win32":
     from ringfence.platform import windows_dir_fd as os

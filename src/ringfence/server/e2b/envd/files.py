@@ -100,7 +100,7 @@ class Upload:
     def as_records(self, paths: list[str]) -> Iterator[bytes]:
         self._spool.seek(0)
         for path, part in zip(paths, self.parts, strict=True):
-            yield records.Entry(records.TEXT, path, size=part.size).pack()
+            yield records.Record(records.TEXT, path, size=part.size).pack()
             for start in range(0, part.size, records.CHUNK):
                 yield self._spool.read(min(records.CHUNK, part.size - start))
 

@@ -15,10 +15,10 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from ringfence.git.shown import CONFIG, INDEX, LOG
-from ringfence.guest.supervisor import table
+from ringfence.guest.supervisor import dispatch
 from ringfence.guest.supervisor.fast_path import USUALLY_PLAIN
 from ringfence.linux import landlock, seccomp
-from ringfence.linux.seccomp.numbers import numbers
+from ringfence.linux.seccomp.bpf import numbers
 from ringfence.paths import nearest
 from ringfence.plan import protected
 from ringfence.plan.access import Access
@@ -177,7 +177,7 @@ def calls(names: Iterable[str]) -> CallNumbers:
     known, names = numbers(seccomp.machine()), set(names)
     return {
         "numbers": {
-            name: known[name] for name in (*table.OUR_CALLS, *table.FORKS) if name in known
+            name: known[name] for name in (*dispatch.OUR_CALLS, *dispatch.FORKS) if name in known
         },
         "names": {known[name]: name for name in names if name in known},
         "usually_plain": {known[name]: row for name, row in USUALLY_PLAIN.items() if name in known},

@@ -13,13 +13,13 @@ import marshal
 import os
 from typing import TYPE_CHECKING
 
-from ringfence.guest.supervisor import table
+from ringfence.guest.supervisor import dispatch
 from ringfence.guest.supervisor.view import READ, RUN, WRITE, View
 from ringfence.linux import landlock, seccomp
 from ringfence.linux.mounts import STAGE, WHITEOUT, Mount
 from ringfence.linux.seccomp import supervised
 from ringfence.paths import nearest, within
-from ringfence.plan import supervision
+from ringfence.plan import file_guard
 from ringfence.plan.access import Access
 from ringfence.plan.layout import Layout
 from ringfence.policy import Policy
@@ -34,10 +34,10 @@ _program = functools.cache(supervised.beside_mounts)
 _second_program = functools.cache(supervised.after_enrolling)
 
 
-class Supervision:
+class MountSupervisor:
     def __init__(self, policy: Policy, access: Access) -> None:
         self._policy, self._access = policy, access
-        self._guard = guard = supervision.Guard(policy, access)
+        self._guard = guard = file_guard.Guard(policy, access)
         self.guards = bool(guard.changes_view or guard.exposed or access.dot_entries_of)
         self.calls: tuple[str, ...] = ()
         self._opens_all = guard.shows_endpoints
@@ -46,7 +46,7 @@ class Supervision:
         if policy.apparmor or policy.selinux or not policy.drop_capabilities:
             self.guards = self._opens_all = False
         elif self.guards:
-            self.calls = (*supervised.ON_FILES, *supervision.FOR_PRIVATE_LAYER)
+            self.calls = (*supervised.ON_FILES, *file_guard.FOR_PRIVATE_LAYER)
         elif not policy.read_only and any(mode == "overlay" for _, mode in access.grants):
             self.calls = _FOR_OVERLAYS
         if self.calls == _FOR_OVERLAYS and guard.hidden:
@@ -59,7 +59,7 @@ class Supervision:
         """The access that is left for the mounts to enforce."""
         access = self._access
         if self._guard.shows_endpoints and not self._opens_all:
-            return supervision.masked(access)
+            return file_guard.masked(access)
         return access._replace(protected=self._guard.read_only()) if self.guards else access
 
     def supervised(self, layout: Layout) -> tuple[Layout, bytes]:
@@ -120,17 +120,17 @@ class Supervision:
             if step.kind in ("bind", "overlay", "scratch")
         }
         return {
-            **supervision.calls([*self.calls, *table.FOR_SIGNALS]),
-            **supervision.plan(self._access),
+            **file_guard.calls([*self.calls, *dispatch.FOR_SIGNALS]),
+            **file_guard.plan(self._access),
             "view": vars(self._view(layout)),
             "guards": self.guards,
-            "grants": supervision.encoded(path for path, _ in self._access.grants),
+            "grants": file_guard.encoded(path for path, _ in self._access.grants),
             "opens_all": self._opens_all,
             "ownership": (guard.named, {b"": True, **private}),
             "private": guard.private_layer(PRIVATE_LAYER)
             if self.guards or self._opens_all
             else None,
-            "hidden": supervision.encoded(guard.hidden),
+            "hidden": file_guard.encoded(guard.hidden),
             "new_credentials": guard.new_credentials(),
             "listings": os.fsencode(f"{PRIVATE_LAYER}/listings"),
             "explain": explain,
