@@ -3,7 +3,7 @@
 import socket
 import struct
 
-from ringfence.network import packets
+from ringfence.platform import packets
 
 
 def seeds() -> list[bytes]:

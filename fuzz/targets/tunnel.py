@@ -9,7 +9,7 @@ import os
 from fuzz import shapes
 from ringfence.backends import scratch
 from ringfence.guest import tunnel, wire
-from ringfence.sandbox.runtime import loop
+from ringfence.runtime import loop
 from ringfence.sandbox.tunnel import Tunnel
 
 
@@ -25,14 +25,14 @@ def seeds() -> list[bytes]:
 def check(data: bytes) -> None:
     sent = []
     with loop.lock:
-        loop.doze()  # These two open descriptors that stay.
+        loop.poll_briefly()  # These two open descriptors that stay.
         scratch.parent()
         before = set(os.listdir("/proc/self/fd"))
         host = Tunnel(frozenset(("resolver", "proxy", "tools")), lambda *frame: sent.append(frame))
         try:
             with contextlib.suppress(wire.ProtocolError):
                 for count, (kind, number, payload) in enumerate(shapes.steps(data), 1):
-                    host.obey(wire.FERRIED[kind % len(wire.FERRIED)], number, payload)
+                    host.obey(wire.TUNNELED[kind % len(wire.TUNNELED)], number, payload)
                     connections = host._connections
                     assert len(connections.by_fd) == len(connections.by_number) <= count
                     for each in connections.by_fd.values():

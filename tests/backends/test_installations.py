@@ -10,9 +10,10 @@ import pytest
 import ringfence
 from ringfence import Policy, Sandbox
 from ringfence.paths import nearest
-from ringfence.plan import installations, python_files
+from ringfence.plan import python_files
 from ringfence.plan.access import resolve_access
 from ringfence.plan.system import Interpreter
+from ringfence.policy import installations
 
 SECRET = "CANARY"
 KEY = f"-----BEGIN PRIVATE KEY-----\n{SECRET}\n"

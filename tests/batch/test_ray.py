@@ -13,7 +13,7 @@ from ringfence import Policy, PolicyError, Secret, Unavailable, run_many
 from ringfence.batch.ray import messages
 from ringfence.network.rules import Refused, Rules
 from ringfence.policy.hosts import parse_host
-from ringfence.sandbox.runtime import waiting
+from ringfence.runtime import waiting
 
 HERE = Path(__file__).resolve().parent
 
@@ -107,7 +107,7 @@ def test_no_rule_opens_a_machine_of_the_cluster(address):
     policy = Policy(allow_hosts="example.com", pin_hosts={"example.com": address})
     decide(policy)
     with pytest.raises(Refused, match="deny_hosts"):
-        decide(messages.shut_out(policy, ["10.0.0.7"]))
+        decide(messages.deny_nodes(policy, ["10.0.0.7"]))
 
 
 def test_a_job_takes_only_so_much_from_the_callers_disk(tmp_path, monkeypatch):

@@ -19,9 +19,9 @@ from fuzz.targets.guest import CALLS
 from ringfence import RingfenceError, Sandbox, SandboxError, Unavailable
 from ringfence.guest import wire
 from ringfence.guest.files import records
+from ringfence.runtime import waiting
 from ringfence.sandbox import connection, interpreter, repl, run
 from ringfence.sandbox.files import transfer
-from ringfence.sandbox.runtime import waiting
 
 pytestmark = pytest.mark.timeout(30)
 
@@ -95,7 +95,7 @@ def test_random_bytes_are_an_error_and_end_the_sandbox(name, tmp_path):
 
 @pytest.mark.parametrize("name", LASTING)
 def test_well_formed_frames_in_any_order_give_an_answer_or_an_error(name, tmp_path):
-    kinds = [*range(wire.READY, wire.STARTED + 1), wire.CREDIT, wire.REPORT, *wire.FERRIED[:2]]
+    kinds = [*range(wire.READY, wire.STARTED + 1), wire.CREDIT, wire.REPORT, *wire.TUNNELED[:2]]
     kinds += [wire.STDOUT, wire.STDERR, wire.SIDE, wire.EXIT] * 3
     chance, outcomes = random.Random(name), set()
 
@@ -179,7 +179,7 @@ def test_dismissing_an_interpreter_needs_no_help_from_the_guest(monkeypatch):
     monkeypatch.setattr(repl, "KILL_TIME", 0.05)
     with answering(b"") as policy, Sandbox(policy) as box:
         assert box.run_cell("x").ok
-        waiting.block(box._twin._bench._interpreter.dismiss())
+        waiting.block(box._wrapped._repls._interpreter.dismiss())
         with pytest.raises(SandboxError, match="did not end a program when told to"):
             box.run("x")
 
@@ -278,7 +278,7 @@ def test_tiny_frames_of_a_file_do_not_pile_up(piled_up):
     with (
         flooding(wire.frame(wire.STDOUT, 1, b"ab")) as policy,
         Sandbox(policy) as box,
-        transfer.Operation(box._twin._session.connection, "read", "a") as job,
+        transfer.Operation(box._wrapped._session.connection, "read", "a") as job,
     ):
         assert piled_up() < WINDOW // 4
         assert waiting.block(job.answer(2 * WINDOW)) == b"ab" * WINDOW
@@ -291,7 +291,7 @@ def test_credit_by_the_byte_does_not_pile_input_up(piled_up):
 
 
 def _abandon_an_operation(box):
-    with transfer.Operation(box._twin._session.connection, "read", "a"):
+    with transfer.Operation(box._wrapped._session.connection, "read", "a"):
         pass
 
 

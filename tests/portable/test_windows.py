@@ -45,7 +45,7 @@ if sys.platform != "win32":
     portable.user_id = lambda: uid  # There, every file is owned by 0.
     # Workers are this host's own processes, so only the caller's side is tried.
     windows.nameless_files, sys.platform = lambda pid: (), real
-    from ringfence.backends.wasm import processes
+    from ringfence.platform import processes
     from ringfence.backends.wasm.runtime import build
     with contextlib.suppress(build.BuildError):
         build.key()
@@ -164,7 +164,7 @@ def test_the_loop_notices_sockets_that_come_and_go_while_it_waits(passes):
     passes("""
         import queue
         from ringfence.platform import portable; from ringfence.platform import windows
-        from ringfence.sandbox.runtime import loop
+        from ringfence.runtime import loop
 
         heard = queue.SimpleQueue()
         windows._MOST_SOCKETS = 8

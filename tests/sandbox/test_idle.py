@@ -39,7 +39,7 @@ def test_an_idle_sandbox_is_not_sampled_until_a_process_wakes(backend, quick_to_
         process = box.spawn(["python3", "-c", SLEEPER])
         next(process.output())
         assert leftovers.eventually(resting, is_=1)
-        watcher = box._twin._session.monitor
+        watcher = box._wrapped._session.monitor
         assert watcher._timer is None
         process.signal(10)
         assert process.wait().reason == "memory"
@@ -51,7 +51,7 @@ def test_an_idle_sandbox_is_not_sampled_until_a_process_wakes(backend, quick_to_
 def test_a_background_process_that_wakes_is_sampled_again(backend, quick_to_rest):
     with Sandbox() as box:
         box.run("(sleep 1; sleep 20 & sleep 20 & sleep 20) >/dev/null 2>&1 &").check()
-        watcher = box._twin._session.monitor
+        watcher = box._wrapped._session.monitor
         leftovers.eventually(lambda: resting() or watcher.sample.tasks >= 3)
         assert leftovers.eventually(lambda: watcher.sample.tasks >= 3 and resting() == 1)
     assert resting() == 0

@@ -114,11 +114,11 @@ def test_keeping_a_compiled_module_is_outside_the_disk_limit(tmp_path):
 
 @pytest.mark.timing
 def test_the_first_build_takes_nothing_from_the_lifetime(monkeypatch):
-    from ringfence.backends.wasm.workers import Stock
+    from ringfence.backends.wasm.workers import WorkerPool
 
     assert ringfence.run_code("", WASM).ok
-    monkeypatch.setattr(Stock, "provide_python", lambda _: time.sleep(0.7))
+    monkeypatch.setattr(WorkerPool, "provide_python", lambda _: time.sleep(0.7))
     with Sandbox(WASM, lifetime=0.6) as box:
-        monkeypatch.setattr(Stock, "has_python", False)
+        monkeypatch.setattr(WorkerPool, "has_python", False)
         result = box.run_code("print(1); import time; time.sleep(20)")
     assert (result.stdout, result.reason) == ("1\n", "lifetime")

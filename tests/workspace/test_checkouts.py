@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ringfence import Conflict
-from ringfence.sandbox.runtime.waiting import block
+from ringfence.runtime.waiting import block
 from ringfence.workspace import apply, selection, store
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -26,7 +26,7 @@ def repository(project):
 
 
 def keep(box):
-    return block(box._twin._keep_last())[0]
+    return block(box._wrapped._keep_changes())[0]
 
 
 def commit_kept(kept):

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
+from ringfence.runtime.waiting import block
 from ringfence.safefs import durable
-from ringfence.sandbox.runtime.waiting import block
 from ringfence.workspace import store
 
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.once]
@@ -59,7 +59,7 @@ def test_a_kept_set_is_on_disk_before_its_manifest_names_it(project, record):
     with project.open() as box:
         box.run(EDIT).check()
         calls = record()
-        kept, _ = block(box._twin._keep_last())
+        kept, _ = block(box._wrapped._keep_changes())
     (published,) = places(calls, "rename", lambda path: path.endswith("/manifest"))
     sets_folder = os.path.dirname(kept.folder)
     assert synced(calls[:published]) >= {

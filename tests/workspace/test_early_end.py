@@ -9,7 +9,7 @@ import leftovers
 import pytest
 
 from ringfence import SandboxError
-from ringfence.sandbox.runtime import loop
+from ringfence.runtime import loop
 from ringfence.workspace import store
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -20,7 +20,7 @@ FAULTY = """
 import errno, sys
 from ringfence.workspace import staging
 from ringfence.cli import foreground, main
-from ringfence.sandbox.runtime import loop
+from ringfence.runtime import loop
 
 def full(*_):
     raise OSError(errno.ENOSPC, "full")
@@ -28,7 +28,7 @@ def full(*_):
 def die(process, _):
     next(process.output())
     with loop.lock:
-        process._twin._session.connection.box.kill()
+        process._wrapped._session.connection.box.kill()
     return process.wait()
 
 exec(sys.argv.pop(1))
@@ -52,7 +52,7 @@ def cli(project, *arguments, fault=""):
 
 def expire(box):
     with loop.lock:
-        box._twin._session._expire()
+        box._wrapped._session._expire()
 
 
 @local
@@ -83,7 +83,7 @@ def test_changes_can_be_committed_after_the_lifetime(project, listing):
 def test_a_sandbox_with_no_work_to_keep_is_freed_by_its_lifetime(project):
     with project.open(lifetime="1h", workspace_mode="read") as box:
         expire(box)
-        assert leftovers.eventually(lambda: box._twin._session.connection.released)
+        assert leftovers.eventually(lambda: box._wrapped._session.connection.released)
 
 
 @pytest.mark.only("native", "landlock")

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from ringfence import Conflict, SandboxError
 from ringfence.cli import commit
 from ringfence.cli.changes import settle
-from ringfence.sandbox.runtime.waiting import block
+from ringfence.runtime.waiting import block
 from ringfence.workspace import quota, readonly, store
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -186,7 +186,7 @@ def test_a_set_that_may_yet_be_replaced_or_that_conflicts_stands_in_for_no_other
     first = leave(project, "echo x > b.txt")["id"]
     with project.open() as box:
         box.run("echo x > b.txt").check()
-        interim = block(box._twin._review.use(lambda changed: changed.keep(interim=True)))
+        interim = block(box._wrapped._review.use(lambda changed: changed.keep(interim=True)))
         store.discard(interim.summary)
         project.sh("echo y > b.txt")
         second = settle(box, commit=False, quiet=True)["id"]

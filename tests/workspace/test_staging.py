@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from ringfence import Conflict, SandboxError, state
-from ringfence.sandbox.runtime.waiting import block
+from ringfence.runtime.waiting import block
 from ringfence.workspace import apply, selection, store
 from ringfence.workspace.edits import listed
 
@@ -51,7 +51,7 @@ def keep_and_commit(project, line):
     """What `ringfence run` and then `ringfence commit` do. Returns the set as it was kept."""
     with project.open() as box:
         box.run(f"set -e; {line}").check()
-        kept, left_out = block(box._twin._keep_last())
+        kept, left_out = block(box._wrapped._keep_changes())
     with store.locked(kept.summary.workspace):
         loaded = store.load(kept.summary)
         assert loaded.left_out == left_out
@@ -157,7 +157,7 @@ def test_with_no_room_at_all_the_error_names_the_changes(project, room):
     with project.open() as box:
         box.run("echo x > a.txt; rm b.txt").check()
         with pytest.raises(SandboxError, match=r"no room for the changes to 'a\.txt', 'b\.txt'"):
-            block(box._twin._keep_last())
+            block(box._wrapped._keep_changes())
 
 
 # Commits with no room for copies, and dies by SIGKILL at the Nth such call in the workspace.

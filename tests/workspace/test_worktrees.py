@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from ringfence import Conflict, Policy
-from ringfence.sandbox.runtime.waiting import block
+from ringfence.runtime.waiting import block
 from ringfence.workspace import apply, selection, store
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -47,7 +47,7 @@ def cli(folder, *arguments, status=0):
 def keep(folder, line):
     with folder.open() as box:
         box.run(line).check()
-        return block(box._twin._keep_last())[0]
+        return block(box._wrapped._keep_changes())[0]
 
 
 def commit_kept(kept, named=None):
@@ -90,7 +90,7 @@ def test_settings_come_through_and_secrets_stay_on_the_host(project, later):
     )
     with work.open(hide=["b.txt"]) as box:
         box.run(line).check()
-        commit_kept(block(box._twin._keep_last())[0]) if later else box.commit()
+        commit_kept(block(box._wrapped._keep_changes())[0]) if later else box.commit()
     found = "git config user.name; git config remote.origin.url; git config alias.x || echo none"
     assert work.sh(found) == f"Bo\n{url}\nnone\n"
     assert work.sh("git status -sb; git ls-files -v b.txt; git show --format= --name-only") == (

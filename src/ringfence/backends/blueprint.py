@@ -178,17 +178,17 @@ class LinuxBackend(Driver):
         self.plan_cache = PlanCache()
 
     @abstractmethod
-    def draw(self, policy: Policy, needs: Needs) -> Blueprint:
+    def prepare_on_linux(self, policy: Policy, needs: Needs) -> Blueprint:
         """`prepare`, once the platform is known to be Linux."""
 
     @abstractmethod
-    def examine(self) -> list[Finding]:
+    def diagnose_on_linux(self) -> list[Finding]:
         """`diagnose`, once the platform is known to be Linux."""
 
     def prepare(self, policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:
         if sys.platform != "linux":
             raise Unavailable(f"it needs Linux, and this is {sys.platform}; use a Linux VM")
-        return self.draw(policy, needs)
+        return self.prepare_on_linux(policy, needs)
 
     def prepared(self, policy: Policy, needs: Needs) -> Blueprint | None:
         return self.plan_cache.recall(policy, needs)
@@ -196,4 +196,4 @@ class LinuxBackend(Driver):
     def diagnose(self) -> list[Finding]:
         if sys.platform != "linux":
             return [Finding("Linux", False, f"this is {sys.platform}", "Use a Linux VM.")]
-        return self.examine()
+        return self.diagnose_on_linux()

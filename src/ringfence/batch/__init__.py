@@ -10,8 +10,8 @@ from ringfence.errors import PolicyError
 from ringfence.policy import Policy, resolve
 from ringfence.policy.values import quote, suggest
 from ringfence.result import Result
-from ringfence.sandbox.runtime import loop, waiting
-from ringfence.sandbox.runtime.waiting import iterate
+from ringfence.runtime import loop, waiting
+from ringfence.runtime.waiting import iterate
 
 # For each worker, how many jobs may start beyond the oldest result not yet taken. This bounds how
 # many results wait in memory behind a slow job.

@@ -11,9 +11,9 @@ from ringfence.policy import Policy, resolve
 from ringfence.policy.fields import FIELDS
 from ringfence.policy.values import quote, suggest
 from ringfence.result import Result
+from ringfence.runtime import waiting
 from ringfence.sandbox.job_specs import Command, StrPath
 from ringfence.sandbox.one_shot import run_job
-from ringfence.sandbox.runtime import waiting
 
 _KEYS = ("id", "code", "language", "command", "stdin", "files", "collect", "snapshot", "policy")
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from ringfence.platform import portable
-from ringfence.sandbox.runtime.loop import on_free_thread
+from ringfence.runtime.loop import on_free_thread
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop

@@ -13,7 +13,7 @@ import select
 from typing import TYPE_CHECKING, NoReturn
 
 from ringfence.guest import deno, tree, wire, worker
-from ringfence.guest.jobs import Job, Ledger
+from ringfence.guest.jobs import GuestJob, Ledger
 from ringfence.guest.python import early_exit
 from ringfence.guest.signals import signal
 from ringfence.guest.streams import PortStreams, Streams, widen, write_all
@@ -34,10 +34,10 @@ class Agent:
         self._setup = setup
         self._channel = channel
         self._expected = expected
-        self._jobs: dict[int, Job] = {}
-        self._by_fd: dict[int, Job] = {}
+        self._jobs: dict[int, GuestJob] = {}
+        self._by_fd: dict[int, GuestJob] = {}
         self._ledger = Ledger(setup.io)
-        self._waiting_on_terminal: set[Job] = set()
+        self._waiting_on_terminal: set[GuestJob] = set()
         self._tags = 0
         self._poll = select.poll()
         self._poll.register(channel, select.POLLIN)
@@ -54,7 +54,7 @@ class Agent:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         # The first job's process is made now, so that the job doesn't wait for it.
         specs, self._specs = os.pipe()
-        self._spare: Job | None = self._fork({}, worker.Pending(specs, expected))
+        self._spare: GuestJob | None = self._fork({}, worker.Pending(specs, expected))
         os.close(specs)
 
     def serve(self) -> NoReturn:
@@ -111,17 +111,17 @@ class Agent:
         resource.getrusage(resource.RUSAGE_CHILDREN)
 
     def _obey(self, kind: int, number: int, payload: bytes) -> None:
-        if self._setup.observer and kind in (wire.START, wire.BEGIN_TURN):
+        if self._setup.observer and kind in (wire.START, wire.BEGIN_REQUEST):
             self._setup.observer.forget()
         if kind == wire.START:
             self._start(number, payload)
         elif kind in _FOR_ALL:
             tree.signal_all(_FOR_ALL[kind])
-        elif kind in wire.FERRIED and self._setup.tunnel:
+        elif kind in wire.TUNNELED and self._setup.tunnel:
             self._setup.tunnel.obey(kind, number, payload)
         elif kind == wire.REPORT:
             self._report(payload)
-        elif kind == wire.KILL_CROWD:
+        elif kind == wire.KILL_LARGEST:
             tree.kill(tree.largest())
         elif (job := self._jobs.get(number)) is None:
             if kind == wire.KILL:
@@ -143,8 +143,8 @@ class Agent:
             self._kill(job)
         elif kind == wire.RESIZE:
             job.streams.resize(*wire.SIZE.unpack(payload))
-        elif kind == wire.BEGIN_TURN:
-            job.turn_began = max(tree.table.last_pid(), job.pid)
+        elif kind == wire.BEGIN_REQUEST:
+            job.request_began = max(tree.table.last_pid(), job.pid)
             if job.streams.reset_terminal():
                 self._waiting_on_terminal.add(job)
         elif kind == wire.INTERRUPT and job.streams.terminal >= 0:
@@ -154,9 +154,9 @@ class Agent:
             self._signal(job, signal.SIGINT if in_front else wire.NUMBER.unpack(payload)[0])
         elif kind == wire.INTERRUPT:
             # With no job control, the process group also holds what earlier requests started.
-            tree.interrupt(job.tag, job.pid, job.turn_began)
-        elif kind == wire.SWEEP_TURN:
-            tree.kill(job.tag, job.pid, job.turn_began)
+            tree.interrupt(job.tag, job.pid, job.request_began)
+        elif kind == wire.KILL_REQUEST:
+            tree.kill(job.tag, job.pid, job.request_began)
         elif kind == wire.MEASURE:
             self._report(b"")
             self._send(wire.MEASURED, number, self._ledger.measure(job))
@@ -206,22 +206,22 @@ class Agent:
     def _dial(self, number: int, port: int) -> None:
         """A job with no process: its streams are a connection to a port in the sandbox."""
         try:
-            job = self._jobs[number] = Job(0, 0, PortStreams(port, self._setup.connect_inside))
+            job = self._jobs[number] = GuestJob(0, 0, PortStreams(port, self._setup.connect_inside))
         except OSError as error:
             return self._send(wire.FAILED, number, str(error).encode())
         job.number = number
         self._adopt_streams(job)
 
-    def _adopt_streams(self, job: Job) -> None:
+    def _adopt_streams(self, job: GuestJob) -> None:
         for fd in (job.streams.input, *job.streams.outputs):
             self._by_fd[fd] = job
         self._watch_output(job)
 
-    def _fork(self, wanted: ProcessOptions, spec: ProcessJob | worker.Pending) -> Job:
+    def _fork(self, wanted: ProcessOptions, spec: ProcessJob | worker.Pending) -> GuestJob:
         streams = Streams()
         streams.open(wanted)
         self._tags += 1
-        job = Job(self._tags, 0, streams)
+        job = GuestJob(self._tags, 0, streams)
         try:
             job.pid = self._setup.fork()
         except OSError:
@@ -235,7 +235,7 @@ class Agent:
         self._adopt_streams(job)
         return job
 
-    def _pass_input(self, job: Job) -> None:
+    def _pass_input(self, job: GuestJob) -> None:
         streams = job.streams
         try:
             written = streams.write()
@@ -251,7 +251,7 @@ class Agent:
         else:
             self._unwatch(streams.input)
 
-    def _pass_output(self, job: Job, fd: int) -> None:
+    def _pass_output(self, job: GuestJob, fd: int) -> None:
         if job.credit <= 0 and job.number:
             return self._watch_output(job)
         if job.streams.outputs[fd] == wire.SIDE:
@@ -267,7 +267,7 @@ class Agent:
             if job.hurried and not job.streams.outputs:
                 self._finish_early(job)
 
-    def _finish_early(self, job: Job) -> None:
+    def _finish_early(self, job: GuestJob) -> None:
         """Report a success that `early_exit` has noted, before the kernel has freed the process."""
         # With other processes, there is more to end and to count first.
         if job.number and (note := early_exit.read(job.pid)) and tree.table.last_pid() == job.pid:
@@ -275,7 +275,7 @@ class Agent:
             self._ledger.reaped_cpu[job.tag], job.peak = note
             self._finish(job, 0)
 
-    def _forward(self, job: Job, fd: int, data: bytes | None) -> None:
+    def _forward(self, job: GuestJob, fd: int, data: bytes | None) -> None:
         if data == b"":
             if not job.pid:
                 self._send(wire.STDOUT, job.number)
@@ -285,7 +285,7 @@ class Agent:
             job.credit -= len(data)
             self._send(job.streams.outputs[fd], job.number, data)
 
-    def _drain(self, job: Job, but: int = -1) -> None:
+    def _drain(self, job: GuestJob, but: int = -1) -> None:
         """Send what the job's pipes hold now, without chasing a child that keeps writing."""
         for fd in [fd for fd in job.streams.outputs if fd != but]:
             left = wire.MAX_REPLY
@@ -296,14 +296,14 @@ class Agent:
                     break
                 left -= len(data)
 
-    def _watch_output(self, job: Job) -> None:
+    def _watch_output(self, job: GuestJob) -> None:
         for fd in job.streams.outputs:
             if job.credit > 0 or not job.number:
                 self._poll.register(fd, select.POLLIN)
             else:
                 self._unwatch(fd)
 
-    def _signal(self, job: Job, number: int) -> None:
+    def _signal(self, job: GuestJob, number: int) -> None:
         """Signal the job's foreground process group, as a terminal would."""
         with contextlib.suppress(OSError):
             try:
@@ -311,7 +311,7 @@ class Agent:
             except ProcessLookupError:  # it has yet to start its session
                 os.kill(job.pid, number)
 
-    def _kill(self, job: Job) -> None:
+    def _kill(self, job: GuestJob) -> None:
         if not job.pid:
             self._close_all(job)
             del self._jobs[job.number]
@@ -324,7 +324,7 @@ class Agent:
             tree.kill(job.tag)
 
     def _reap(self) -> None:
-        ended: list[tuple[Job, int]] = []
+        ended: list[tuple[GuestJob, int]] = []
         ending, pid = False, 0
         while True:
             # Where pids are shared, an orphan may have come to light only now.
@@ -351,7 +351,7 @@ class Agent:
         for job, status in ended:
             self._finish(job, status)
 
-    def _finish(self, job: Job, status: int) -> None:
+    def _finish(self, job: GuestJob, status: int) -> None:
         self._drain(job)
         self._report(b"")
         if status == worker.SETUP_FAILED << 8 and (trouble := self._read_trouble()):
@@ -377,19 +377,19 @@ class Agent:
         except BlockingIOError:
             return b""
 
-    def _close_all(self, job: Job) -> None:
+    def _close_all(self, job: GuestJob) -> None:
         self._close_input(job)
         for fd in list(job.streams.outputs):
             self._close_output(job, fd)
 
-    def _close_input(self, job: Job) -> None:
+    def _close_input(self, job: GuestJob) -> None:
         if job.streams.input >= 0:
             job.streams.shut_input()
             self._close(job.streams.input)
             job.streams.input = -1
             job.streams.inbox.clear()
 
-    def _close_output(self, job: Job, fd: int) -> None:
+    def _close_output(self, job: GuestJob, fd: int) -> None:
         del job.streams.outputs[fd]
         if fd == job.streams.terminal:
             job.streams.terminal = -1

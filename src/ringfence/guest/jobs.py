@@ -11,7 +11,7 @@ from ringfence.guest.streams import Streams
 _FEW_ENDED = 256
 
 
-class Job:
+class GuestJob:
     def __init__(self, tag: int, pid: int, streams: Streams) -> None:
         self.number = 0  # the host's name for it; 0 until it starts and after it ends
         self.tag = tag  # the guest's name for it, which all its processes carry
@@ -23,7 +23,7 @@ class Job:
         self.alone = True  # no other job's process has existed in its time
         self.cpu_before: dict[int, float] = {}
         self.killed = False
-        self.turn_began = 0  # the last pid from before its present request
+        self.request_began = 0  # the last pid from before its present request
         self.peak = 0
         self.scripts: list[str] = []
 
@@ -43,7 +43,7 @@ class Ledger:
             used[tag] = used.get(tag, 0.0) + seconds
         return used
 
-    def ending(self, job: Job, status: int) -> bytes:
+    def ending(self, job: GuestJob, status: int) -> bytes:
         """The payload of the job's EXIT frame."""
         used = self.reaped_cpu if job.last and job.alone else self.cpu()
         own = used.get(job.tag, 0.0)
@@ -55,11 +55,11 @@ class Ledger:
         output = int(counters[3]) if counters else 0  # wchar
         return wire.ENDING.pack(status, own, others, job.peak, written, started, output)
 
-    def measure(self, job: Job) -> bytes:
+    def measure(self, job: GuestJob) -> bytes:
         """The payload of a MEASURED frame, for a job that still runs."""
-        if not job.turn_began:
+        if not job.request_began:
             return self.ending(job, 0)
-        others = tree.cpu_of_others(job.tag, job.pid, job.turn_began)
+        others = tree.cpu_of_others(job.tag, job.pid, job.request_began)
         others += sum(used for tag, used in self.reaped_cpu.items() if tag != job.tag)
         return wire.ENDING.pack(0, 0, others, 0, 0, 0, 0)
 

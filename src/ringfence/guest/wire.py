@@ -29,11 +29,11 @@ OVERDRAFT = 4 * MAX_REPLY
 
 # From the host.
 START, INPUT, END_INPUT, SIGNAL, KILL, RESIZE, MEASURE = range(1, 8)
-# From the host, for the whole sandbox. KILL_CROWD kills the job with the most threads.
-PAUSE, RESUME, KILL_ALL, KILL_CROWD = range(8, 12)
+# From the host, for the whole sandbox. KILL_LARGEST kills the job with the most threads.
+PAUSE, RESUME, KILL_ALL, KILL_LARGEST = range(8, 12)
 # From the host, for a REPL. A request includes all the processes that it starts.
 # INTERRUPT carries the signal for a command in the foreground of the job's terminal.
-BEGIN_TURN, INTERRUPT, SWEEP_TURN = range(12, 15)
+BEGIN_REQUEST, INTERRUPT, KILL_REQUEST = range(12, 15)
 # From either side: this many bytes were consumed.
 CREDIT = 32
 # From the guest.
@@ -43,7 +43,7 @@ STARTED = 73
 # From either side, for `guest.tunnel`; the number is a connection's or a look-up's. CONNECT has
 # the address and port, or nothing for tools, and with no number reports one that was refused.
 # An empty CARRY ends one direction.
-FERRIED = CONNECT, CARRY, CARRIED, ABORT, LOOK_UP = range(96, 101)
+TUNNELED = CONNECT, CARRY, CARRIED, ABORT, LOOK_UP = range(96, 101)
 # Between a back end and its guest's `Setup.reporter`, which alone know the payload.
 REPORT = 112
 

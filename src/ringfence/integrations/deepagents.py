@@ -6,8 +6,8 @@ import errno
 
 from ringfence.errors import Denied, PolicyError
 from ringfence.integrations import _explained, _needs
+from ringfence.runtime.waiting import block
 from ringfence.sandbox import internal
-from ringfence.sandbox.runtime.waiting import block
 from ringfence.sandbox.sandbox import AsyncSandbox
 from ringfence.sandbox.sync import Sandbox
 from ringfence.status import NOT_STARTED, exit_status

@@ -13,9 +13,8 @@ from typing import BinaryIO
 import ringfence
 from ringfence import imports
 from ringfence.linux import calls, passing
-from ringfence.network import packets
 from ringfence.network.messages import ProxySettings
-from ringfence.platform import portable
+from ringfence.platform import packets, portable
 
 _BOOT = "import sys; sys.path.append({!r}); from ringfence.network.proxy import main; main()"
 _PASSED = ("HOME", "LD_LIBRARY_PATH", "RES_OPTIONS", "LOCALDOMAIN")

@@ -23,7 +23,7 @@ from functools import partial
 
 from ringfence.guest.descriptors import close_from
 from ringfence.linux import calls, passing
-from ringfence.network import dns, explicit, packets
+from ringfence.network import dns, explicit
 from ringfence.network.connection import Connection
 from ringfence.network.dialer import Dialer
 from ringfence.network.http import HEAD_TIME
@@ -32,6 +32,7 @@ from ringfence.network.rules import Host, Refused, Rules, Unlisted, spell
 from ringfence.network.secrets import Secret
 from ringfence.network.sniff import Malformed
 from ringfence.network.streams import Stream, TokenBucket
+from ringfence.platform import packets
 from ringfence.policy.hosts import Address, is_localhost, parse_host
 from ringfence.result import Denial
 

@@ -230,7 +230,7 @@ def _dot_entries(
 
 def _in_tools(policy: Policy, modes: dict[str, str], withheld: list[str]) -> list[str]:
     """The user's own files in the tools that a preset found, unless another grant opens them."""
-    from ringfence.plan.toolchains import private_files
+    from ringfence.policy.toolchains import private_files
 
     tools = {os.path.realpath(path) for path in policy._found.intersection(policy.read)}
     others = modes.keys() - tools

@@ -14,10 +14,11 @@ from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from ringfence.paths import nearest, within
-from ringfence.plan import installations, system
+from ringfence.plan import system
 from ringfence.plan.access import Access, home_folder, trace
-from ringfence.plan.installations import Survey, is_site
 from ringfence.platform import portable
+from ringfence.policy import installations
+from ringfence.policy.installations import Survey, is_site
 
 MAX_PARTS = 64  # of one entry of sys.path, each a mount; past that its other files are masked
 MAX_NAMESPACE_DEPTH = 6

@@ -80,7 +80,7 @@ def preset_fields(name: str) -> dict[str, object]:
     name = check_preset(name)
     if name != "dev":
         return PRESETS[name]
-    from ringfence.plan.toolchains import PASSED_VARIABLES, tool_folders
+    from ringfence.policy.toolchains import PASSED_VARIABLES, tool_folders
 
     found = {"read": tool_folders(), "pass_env": PASSED_VARIABLES}
     return PRESETS[name] | found

@@ -17,9 +17,9 @@ from ringfence.events import Request
 from ringfence.platform import portable
 from ringfence.policy import Policy, RunLimits
 from ringfence.result import Denial, Result
+from ringfence.runtime import loop, waiting
 from ringfence.sandbox import job_specs, pool, reporter
 from ringfence.sandbox.job_specs import Command, StrPath
-from ringfence.sandbox.runtime import loop, waiting
 
 if TYPE_CHECKING:
     from ringfence.plan.spec import ProgramJob

@@ -12,8 +12,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
 from ringfence.events import Request
+from ringfence.runtime import loop, waiting
 from ringfence.sandbox.reporter import Reporter
-from ringfence.sandbox.runtime import loop, waiting
 
 Approve: TypeAlias = Callable[[Request], bool | Awaitable[bool]]
 

@@ -24,8 +24,8 @@ from ringfence.errors import PolicyError, SandboxError, printable
 from ringfence.guest import wire
 from ringfence.platform import CLOSE_ON_EXEC, NO_SIGNAL, portable
 from ringfence.policy import format_size
-from ringfence.sandbox.runtime import loop
-from ringfence.sandbox.runtime.waiting import Condition
+from ringfence.runtime import loop
+from ringfence.runtime.waiting import Condition
 
 if TYPE_CHECKING:
     from ringfence.plan.spec import JobSpec
@@ -217,7 +217,7 @@ class Connection:
         self._outbox.append(memoryview(data))
         self._backlog += len(data)
         most = (wire.MAX_SPEC + 2 * wire.WINDOW) * (len(self.jobs) + 1 + 2 * bool(self._tunnel))
-        if self._backlog > most or (kind in wire.FERRIED and len(self._outbox) > _MOST_FRAMES):
+        if self._backlog > most or (kind in wire.TUNNELED and len(self._outbox) > _MOST_FRAMES):
             self.fail("the sandbox has stopped reading its channel")
         elif len(self._outbox) == 1 and not self._flush():
             loop.watch(self._channel.fileno(), self._on_event, write=True)
@@ -362,7 +362,7 @@ class Connection:
         for kind, number, payload in self._decoder.feed(data):
             if self.problem:
                 break
-            if kind in wire.FERRIED and self._tunnel:
+            if kind in wire.TUNNELED and self._tunnel:
                 self._tunnel.obey(kind, number, payload)
             elif job := self.jobs.get(number):
                 job._receive(kind, payload)

@@ -22,7 +22,7 @@ from ringfence.platform import NO_SIGNAL
 from ringfence.policy import Policy
 from ringfence.policy.fields import check_secret
 from ringfence.result import Denial
-from ringfence.sandbox.runtime import loop, waiting
+from ringfence.runtime import loop, waiting
 
 if TYPE_CHECKING:
     from ringfence.network.messages import FromProxy, ProxySettings, ToProxy

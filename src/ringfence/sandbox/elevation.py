@@ -13,7 +13,7 @@ from ringfence.events import Request
 from ringfence.policy import Policy, format_time
 from ringfence.policy.fields import FIELDS
 from ringfence.result import Usage
-from ringfence.sandbox.runtime import loop
+from ringfence.runtime import loop
 from ringfence.sandbox.session import Session
 
 # The fields that the two boxes must share.

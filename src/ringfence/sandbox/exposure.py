@@ -15,8 +15,8 @@ import socket
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import wire
 from ringfence.platform import NO_SIGNAL
+from ringfence.runtime import loop
 from ringfence.sandbox.connection import Connection, Ending
-from ringfence.sandbox.runtime import loop
 
 HOST = "127.0.0.1"
 MAX_CONNECTIONS = 64  # at once, for each port; more wait in the kernel's queue

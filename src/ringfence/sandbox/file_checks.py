@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 from ringfence.paths import within
 from ringfence.platform import portable
 from ringfence.result import Denial
+from ringfence.runtime import loop, waiting
 from ringfence.sandbox.files.tripwire import Tripwire, replaced
-from ringfence.sandbox.runtime import loop, waiting
 
 if TYPE_CHECKING:
     from ringfence.sandbox.session import Session

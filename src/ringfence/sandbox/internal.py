@@ -12,10 +12,10 @@ from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, TypeVar
 
 from ringfence.policy import RunLimits
+from ringfence.runtime import loop
 from ringfence.sandbox.admission import Call
 from ringfence.sandbox.job_specs import Command, StrPath
 from ringfence.sandbox.process import AsyncProcess
-from ringfence.sandbox.runtime import loop
 from ringfence.sandbox.sandbox import AsyncSandbox
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 def unwrap(box: Sandbox | AsyncSandbox) -> AsyncSandbox:
     """The `AsyncSandbox` that a `Sandbox` wraps, or `box` itself if it is one."""
-    return box if isinstance(box, AsyncSandbox) else box._twin
+    return box if isinstance(box, AsyncSandbox) else box._wrapped
 
 
 # State
@@ -117,7 +117,7 @@ async def keep_changes(box: AsyncSandbox) -> tuple[PendingSet | None, dict[str, 
 
     Also returns the reason for each path that was left out.
     """
-    return await box._keep_last()
+    return await box._keep_changes()
 
 
 def record_commit_approval(box: AsyncSandbox, count: int, digest: str, *, approved: bool) -> None:
@@ -162,7 +162,7 @@ async def spawn_attached(
     if preamble:
         call.prepend(preamble.encode())
     call.spec["no_input"], call.spec["tell_pid"] = not takes_input, True
-    return await box._bench.spawn(call, terminal, keeps_all=limits.output is not None)
+    return await box._repls.spawn(call, terminal, keeps_all=limits.output is not None)
 
 
 async def attach(process: AsyncProcess) -> int | None:

@@ -21,13 +21,13 @@ from ringfence.paths import within
 from ringfence.plan import access, system
 from ringfence.policy import Policy, RunLimits
 from ringfence.result import Denial, Result
+from ringfence.runtime import loop, waiting
 from ringfence.sandbox import job_specs
 from ringfence.sandbox.connection import Ending
 from ringfence.sandbox.interpreter import MAX_DISPLAYS, Interpreter
 from ringfence.sandbox.job_specs import check_callback
 from ringfence.sandbox.repl import ReplRequest
 from ringfence.sandbox.run import MAX_DENIALS, Run
-from ringfence.sandbox.runtime import loop, waiting
 from ringfence.sandbox.session import OnOutput, Session
 
 if TYPE_CHECKING:

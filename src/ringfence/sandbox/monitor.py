@@ -20,9 +20,9 @@ from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.platform import portable
 from ringfence.policy import Policy, RunLimits
+from ringfence.runtime import loop, waiting
 from ringfence.sandbox.connection import Connection
 from ringfence.sandbox.reporter import Reporter
-from ringfence.sandbox.runtime import loop, waiting
 
 if TYPE_CHECKING:
     from ringfence.sandbox.run import Run
@@ -264,7 +264,7 @@ class Monitor:
             self._stop_crowd()
 
     def _stop_crowd(self) -> None:
-        self.connection.send(wire.KILL_CROWD)
+        self.connection.send(wire.KILL_LARGEST)
         for run in list(self.runs):
             run.blame("processes")
 

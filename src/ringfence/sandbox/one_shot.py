@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from ringfence.errors import PolicyError
 from ringfence.policy import Policy, format_size, resolve, run_limits
 from ringfence.result import Denial, Result
+from ringfence.runtime import waiting
 from ringfence.sandbox import job_specs
 from ringfence.sandbox.admission import Call
 from ringfence.sandbox.job_specs import Command, StrPath
-from ringfence.sandbox.runtime import waiting
 from ringfence.sandbox.session import Hooks, OnEvent, OnOutput, Session
 
 if TYPE_CHECKING:

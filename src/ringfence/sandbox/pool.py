@@ -22,9 +22,9 @@ from ringfence.errors import Busy, PolicyError, RingfenceError, SandboxError, Un
 from ringfence.plan.network_config import Needs
 from ringfence.platform import portable
 from ringfence.policy import Policy
+from ringfence.runtime import loop, waiting
 from ringfence.sandbox import connection as connections
 from ringfence.sandbox.connection import Connection
-from ringfence.sandbox.runtime import loop, waiting
 
 MAX_BUCKETS = 8
 IDLE_TIME = 60.0
@@ -62,7 +62,7 @@ class _Bucket:
         self.used = time.monotonic()
         # Warming a spare up shortens its run but adds work, which back-to-back runs can't hide.
         self._has_time = self.used - self.released_at > _BACK_TO_BACK
-        loop.doze()
+        loop.poll_briefly()
         while self.spares and self.spares[0].problem:
             self.spares.popleft().close()
         spare = self.spares.popleft() if self.spares else None

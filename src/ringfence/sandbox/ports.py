@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ringfence.runtime import loop
 from ringfence.sandbox.exposure import Exposure, check_port
-from ringfence.sandbox.runtime import loop
 
 if TYPE_CHECKING:
     from ringfence.sandbox.session import Session

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 from ringfence.errors import PolicyError
 from ringfence.guest import wire
 from ringfence.result import Result
+from ringfence.runtime import loop, waiting
 from ringfence.sandbox import job_specs
 from ringfence.sandbox.run import Run, TextStreams
-from ringfence.sandbox.runtime import loop, waiting
 from ringfence.sandbox.session import Session
 
 if TYPE_CHECKING:

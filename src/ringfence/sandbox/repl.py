@@ -16,10 +16,10 @@ from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.policy import RunLimits
 from ringfence.result import Result
+from ringfence.runtime import loop, waiting
 from ringfence.sandbox.connection import Ending, GuestJob
 from ringfence.sandbox.job_specs import check_callback
 from ringfence.sandbox.run import KILL_TIME, Run
-from ringfence.sandbox.runtime import loop, waiting
 from ringfence.sandbox.session import OnOutput, Session
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ class ReplProcess(ABC):
             self.number = number
             self.request = request
             self.on_request(request)
-            self.job.send(wire.BEGIN_TURN)
+            self.job.send(wire.BEGIN_REQUEST)
             self.job.write(message)
         try:
             result = await session.follow(request, on_output)
@@ -180,7 +180,7 @@ class ReplRequest(Run):
     def answered(self, answer: bytes) -> None:
         self.answer = answer
         if self.reason:
-            self.job.send(wire.SWEEP_TURN)
+            self.job.send(wire.KILL_REQUEST)
         status = self._repl.status(answer) & 0xFF
         self.ended(Ending(status << 8, 0.0, 0.0, 0, 0, self._peak_tasks), "")
 
@@ -211,7 +211,7 @@ class ReplRequest(Run):
         job.send(wire.INTERRUPT, number)
 
         def sweep() -> None:
-            job.send(wire.SWEEP_TURN)
+            job.send(wire.KILL_REQUEST)
             job.send(wire.INTERRUPT, number)
             self._timers.append(loop.later(0.1, lambda: job.write(self._repl.reminder())))
 

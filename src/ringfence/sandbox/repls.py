@@ -11,12 +11,12 @@ from ringfence.errors import PolicyError
 from ringfence.policy import RunLimits
 from ringfence.policy.values import quote
 from ringfence.result import Result
+from ringfence.runtime import loop
 from ringfence.sandbox.admission import Call
 from ringfence.sandbox.interpreter import Interpreter
 from ringfence.sandbox.process import AsyncProcess
 from ringfence.sandbox.repl import StartOptions
 from ringfence.sandbox.run import Capture
-from ringfence.sandbox.runtime import loop
 from ringfence.sandbox.session import OnOutput, Session
 from ringfence.sandbox.shell import Shell
 

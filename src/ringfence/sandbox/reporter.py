@@ -18,8 +18,8 @@ from ringfence.events import Event
 from ringfence.platform import portable
 from ringfence.policy import Policy
 from ringfence.result import CellError, Denial, Result
-from ringfence.sandbox.runtime import loop
-from ringfence.sandbox.runtime.waiting import Condition, Task
+from ringfence.runtime import loop
+from ringfence.runtime.waiting import Condition, Task
 
 if TYPE_CHECKING:
     import logging

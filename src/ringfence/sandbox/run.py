@@ -19,9 +19,9 @@ from ringfence.guest import wire
 from ringfence.platform import portable
 from ringfence.policy import Policy, RunLimits, format_size, format_time
 from ringfence.result import Denial, Result, Usage
+from ringfence.runtime import loop, waiting
 from ringfence.sandbox.connection import Ending, GuestJob
 from ringfence.sandbox.monitor import WARNING_SHARE, Monitor
-from ringfence.sandbox.runtime import loop, waiting
 
 if TYPE_CHECKING:
     from ringfence.plan.spec import ProgramJob

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Self
 from ringfence.errors import SandboxError
 from ringfence.policy import Policy, resolve, run_limits
 from ringfence.result import Change, Denial, Result, Usage
+from ringfence.runtime import loop, waiting
 from ringfence.sandbox import elevation, job_specs
 from ringfence.sandbox.admission import Call
 from ringfence.sandbox.approver import Approve
@@ -19,7 +20,6 @@ from ringfence.sandbox.files import review
 from ringfence.sandbox.job_specs import Command, StrPath
 from ringfence.sandbox.process import AsyncProcess
 from ringfence.sandbox.repls import Repls
-from ringfence.sandbox.runtime import loop, waiting
 from ringfence.sandbox.session import Hooks, OnEvent, OnOutput, Session
 
 if TYPE_CHECKING:
@@ -122,7 +122,7 @@ class AsyncSandbox:
             held[0].close()
 
     @property
-    def _bench(self) -> Repls:
+    def _repls(self) -> Repls:
         if self._elevated and not self._elevated.session.connection.problem:
             return self._elevated
         if self._opened is None:
@@ -133,7 +133,7 @@ class AsyncSandbox:
 
     @property
     def _session(self) -> Session:
-        return self._bench.session
+        return self._repls.session
 
     @property
     def policy(self) -> Policy:
@@ -175,7 +175,7 @@ class AsyncSandbox:
         """Run a command in a new process. A list is argv; a string goes to the shell."""
         chosen, data = run_limits(self.policy, limits), job_specs.input_bytes(stdin)
         call = Call("run", chosen, command=command, stdin=data, env=env, cwd=cwd)
-        return await self._bench.run(call, on_output)
+        return await self._repls.run(call, on_output)
 
     async def run_code(
         self,
@@ -196,14 +196,14 @@ class AsyncSandbox:
             job_specs.text(code),
         )
         call = Call("run_code", chosen, code=code, language=language, stdin=data, env=env, cwd=cwd)
-        return await self._bench.run(call, on_output)
+        return await self._repls.run(call, on_output)
 
     async def shell(
         self, /, line: str, *, on_output: OnOutput | None = None, **limits: object
     ) -> Result:
         """Run a line in the one persistent shell. Both of its streams come as `stdout`."""
         call = Call("shell", run_limits(self.policy, limits), command=job_specs.text(line, "line"))
-        return await self._bench.shell(call, on_output)
+        return await self._repls.shell(call, on_output)
 
     async def run_cell(
         self,
@@ -220,7 +220,7 @@ class AsyncSandbox:
             return await self.shell(code, on_output=on_output, **limits)
         chosen = run_limits(self.policy, limits)
         call = Call("run_cell", chosen, code=job_specs.text(code), language=language)
-        return await self._bench.cell(call, on_output)
+        return await self._repls.cell(call, on_output)
 
     async def spawn(
         self,
@@ -241,7 +241,7 @@ class AsyncSandbox:
             "spawn", run_limits(self.policy, unlimited | limits), command=command, env=env, cwd=cwd
         )
         size = job_specs.terminal_size(pty) if pty else None
-        return await self._bench.spawn(call, size, keeps_all="output" in limits)
+        return await self._repls.spawn(call, size, keeps_all="output" in limits)
 
     async def changes(self) -> list[Change]:
         """What the sandbox has done to its workspace and has not committed, by path."""
@@ -308,7 +308,7 @@ class AsyncSandbox:
             more_text = f"; and {len(named) - _MAX_WARNED:,} more" * (len(named) > _MAX_WARNED)
             warnings.warn(f"the commit left out {shown}{more_text}", stacklevel=1)
 
-    async def _keep_last(self) -> tuple[PendingSet | None, dict[str, str]]:
+    async def _keep_changes(self) -> tuple[PendingSet | None, dict[str, str]]:
         """Keep the changes as a pending set, and say why any was left out. May close the box."""
         return await self._review.keep_last(self.close)
 
@@ -387,7 +387,7 @@ class AsyncSandbox:
 
         Raises `Denied` unless `approve` says yes. All that is started meanwhile ends with it.
         """
-        if self._bench is self._elevated:
+        if self._repls is self._elevated:
             raise SandboxError(
                 "the sandbox is elevated already; ask for all that is needed at once"
             )

@@ -33,13 +33,13 @@ from ringfence.events import Event
 from ringfence.plan.network_config import NO_NEEDS, Needs
 from ringfence.policy import Policy, RunLimits, format_time
 from ringfence.result import Denial, Result, Usage
+from ringfence.runtime import loop
 from ringfence.sandbox import pool
 from ringfence.sandbox.connection import Connection
 from ringfence.sandbox.job_specs import SpecCompleter, check_callback
 from ringfence.sandbox.monitor import Lifetime, Monitor
 from ringfence.sandbox.reporter import Reporter, prepare_audit_log
 from ringfence.sandbox.run import Run, TextStreams
-from ringfence.sandbox.runtime import loop
 
 if TYPE_CHECKING:
     from ringfence.gate import Grant

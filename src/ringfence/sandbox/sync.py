@@ -5,18 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Self
 
 from ringfence.policy import Policy
+from ringfence.runtime.waiting import attribute, block, converted, enter, iterate, method
 from ringfence.sandbox import one_shot
 from ringfence.sandbox.approver import Approve
 from ringfence.sandbox.job_specs import StrPath
 from ringfence.sandbox.process import AsyncProcess
-from ringfence.sandbox.runtime.waiting import (
-    attribute,
-    block,
-    converted,
-    enter,
-    iterate,
-    method,
-)
 from ringfence.sandbox.sandbox import AsyncSandbox
 from ringfence.sandbox.session import OnEvent
 
@@ -32,7 +25,7 @@ class Process:
     __doc__ = AsyncProcess.__doc__
 
     def __init__(self, wrapped: AsyncProcess) -> None:
-        self._twin = wrapped
+        self._wrapped = wrapped
 
     write = method(AsyncProcess.write)
     close_stdin = method(AsyncProcess.close_stdin)
@@ -57,11 +50,11 @@ class Sandbox:
         grant: Grant | None = None,
         **fields: object,
     ) -> None:
-        self._twin = AsyncSandbox(
+        self._wrapped = AsyncSandbox(
             policy, snapshot=snapshot, on_event=on_event, approve=approve, grant=grant, **fields
         )
         try:
-            block(self._twin.__aenter__())
+            block(self._wrapped.__aenter__())
         except KeyboardInterrupt:  # Ctrl-C may come when the sandbox is open already.
             self.close()
             raise
@@ -77,7 +70,7 @@ class Sandbox:
         """The files as the sandbox sees them."""
         from ringfence.sandbox.files.api import Files
 
-        return Files(self._twin.files)
+        return Files(self._wrapped.files)
 
     id: str = attribute("id")
     cwd: str = attribute("cwd")
@@ -105,5 +98,5 @@ class Sandbox:
 
 def _wrap(wrapped: AsyncSandbox) -> Sandbox:
     sandbox = object.__new__(Sandbox)
-    sandbox._twin = wrapped
+    sandbox._wrapped = wrapped
     return sandbox

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 from ringfence.errors import RingfenceError
 from ringfence.gate import MAX_REQUEST, Binding, Grant
 from ringfence.result import Denial
-from ringfence.sandbox.runtime import loop, waiting
-from ringfence.sandbox.runtime.loop import ThreadPool
+from ringfence.runtime import loop, waiting
+from ringfence.runtime.loop import ThreadPool
 
 if TYPE_CHECKING:
     from ringfence.sandbox.session import Session

@@ -15,14 +15,14 @@ class Bubblewrap(LinuxBackend):
     name = "bubblewrap"
     level = "container"
 
-    def draw(self, policy: Policy, needs: Needs) -> Blueprint:
+    def prepare_on_linux(self, policy: Policy, needs: Needs) -> Blueprint:
         path = _BWRAP.require()
         from ringfence.backends.bubblewrap import blueprint
 
         known = self.prepared(policy, needs)
         return known or blueprint.prepare(path, policy, needs, self.plan_cache)
 
-    def examine(self) -> list[Finding]:
+    def diagnose_on_linux(self) -> list[Finding]:
         found = _BWRAP.finding()
         if not (path := _BWRAP.find()):
             return [found]

@@ -17,14 +17,14 @@ class Firejail(LinuxBackend):
     name = "firejail"
     level = "container"
 
-    def draw(self, policy: Policy, needs: Needs) -> Blueprint:
+    def prepare_on_linux(self, policy: Policy, needs: Needs) -> Blueprint:
         path = _FIREJAIL.require()
         from ringfence.backends.firejail import blueprint
 
         known = self.prepared(policy, needs)
         return known or blueprint.prepare(path, policy, needs, self.plan_cache)
 
-    def examine(self) -> list[Finding]:
+    def diagnose_on_linux(self) -> list[Finding]:
         found = _FIREJAIL.finding()
         if not (path := _FIREJAIL.find()):
             return [found]

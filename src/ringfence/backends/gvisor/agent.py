@@ -8,7 +8,7 @@ import struct
 
 from ringfence.guest import tree, wire, worker
 from ringfence.guest.agent import Agent
-from ringfence.guest.jobs import Job, Ledger
+from ringfence.guest.jobs import GuestJob, Ledger
 
 REQUEST = struct.Struct("<d?")  # the box's CPU seconds, and whether to kill the largest process
 
@@ -23,8 +23,8 @@ class GvisorAgent(Agent):
         job = self._jobs.get(number)
         if kind == wire.INTERRUPT and job and job.streams.terminal >= 0:
             # gVisor tells a terminal's foreground group only to processes in its session.
-            tree.interrupt(job.tag, job.pid, job.turn_began, wire.NUMBER.unpack(payload)[0])
-        elif kind == wire.BEGIN_TURN:
+            tree.interrupt(job.tag, job.pid, job.request_began, wire.NUMBER.unpack(payload)[0])
+        elif kind == wire.BEGIN_REQUEST:
             super()._obey(kind, number, payload)
             self._waiting_on_terminal.clear()  # Nothing reads it.
         else:
@@ -61,15 +61,15 @@ class _Ledger(Ledger):
         # By tag, as of its last `measure`: the total; gVisor's for all and for others; our answer.
         self._measured: dict[int, tuple[float, float, float, float]] = {}
 
-    def ending(self, job: Job, status: int) -> bytes:
+    def ending(self, job: GuestJob, status: int) -> bytes:
         status, own, others, *rest = wire.ENDING.unpack(super().ending(job, status))
         if job.alone:
             return wire.ENDING.pack(status, 0.0, others, *rest)
         scale = _share(self.total - self.total_before.get(job.tag, 0.0), own + others)
         return wire.ENDING.pack(status, own * scale, others * scale, *rest)
 
-    def measure(self, job: Job) -> bytes:
-        if not job.turn_began:
+    def measure(self, job: GuestJob) -> bytes:
+        if not job.request_began:
             return self.ending(job, 0)
         others, everyone = wire.ENDING.unpack(super().measure(job))[2], sum(self.cpu().values())
         now = self.total, everyone, others

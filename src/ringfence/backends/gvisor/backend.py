@@ -19,7 +19,7 @@ class Gvisor(LinuxBackend):
     level = "container"
     applies = frozenset({"image"})
 
-    def draw(self, policy: Policy, needs: Needs) -> Blueprint:
+    def prepare_on_linux(self, policy: Policy, needs: Needs) -> Blueprint:
         if not (program := _find()):
             raise Unavailable("backend: runsc is not installed; run `sudo apt install runsc`")
         from ringfence.backends.gvisor import blueprint
@@ -28,7 +28,7 @@ class Gvisor(LinuxBackend):
         known = self.prepared(policy, needs)
         return known or blueprint.prepare(program, policy, needs, self.plan_cache)
 
-    def examine(self) -> list[Finding]:
+    def diagnose_on_linux(self) -> list[Finding]:
         if not (program := _find()):
             return [Finding("runsc", False, "not installed", _INSTALL)]
         from ringfence.backends import trial

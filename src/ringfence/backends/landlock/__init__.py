@@ -10,12 +10,12 @@ class Landlock(LinuxBackend):
     name = "landlock"
     level = "process"
 
-    def draw(self, policy: Policy, needs: Needs) -> Blueprint:
+    def prepare_on_linux(self, policy: Policy, needs: Needs) -> Blueprint:
         from ringfence.backends.landlock import blueprint
 
         return self.prepared(policy, needs) or blueprint.prepare(policy, needs, self.plan_cache)
 
-    def examine(self) -> list[Finding]:
+    def diagnose_on_linux(self) -> list[Finding]:
         from ringfence.backends.landlock.host import diagnose
 
         return diagnose()

@@ -13,12 +13,12 @@ class Native(LinuxBackend):
     level = "container"
     applies = frozenset({"image", "apparmor", "selinux"})
 
-    def draw(self, policy: Policy, needs: Needs) -> Blueprint:
+    def prepare_on_linux(self, policy: Policy, needs: Needs) -> Blueprint:
         from ringfence.backends.native import blueprint
 
         return self.prepared(policy, needs) or blueprint.prepare(policy, needs, self.plan_cache)
 
-    def examine(self) -> list[Finding]:
+    def diagnose_on_linux(self) -> list[Finding]:
         from ringfence.backends import host
         from ringfence.linux import cgroup_host, landlock
 

@@ -90,8 +90,8 @@ class WasmBlueprint(Blueprint):
         if kind not in ("python", "argv"):
             raise Unavailable(f"language: wasm runs only Python and WASI commands; {_ELSEWHERE}")
         needs_python = kind == "python" or is_python(spec["argv"][0])
-        stock = workers.stock()
-        return stock.provide_python if needs_python and not stock.has_python else None
+        pool = workers.pool()
+        return pool.provide_python if needs_python and not pool.has_python else None
 
     def protected(self, path: str) -> bool:
         return self.access.protects(path)
@@ -132,7 +132,7 @@ def prepare(policy: Policy, needs: Needs) -> WasmBlueprint:
     has_paths = policy.workspace or policy.read or policy.write or policy.hide
     access = resolve_access(policy) if has_paths else _NO_PATHS
     opened = path_rules.plan(policy, access)
-    key = tuple(getattr(policy, name) for name in _SHAPING), repr(access), opened, workers.stock()
+    key = tuple(getattr(policy, name) for name in _SHAPING), repr(access), opened, workers.pool()
     if (blueprint := _cache.get(key)) is None:
         if len(_cache) >= REMEMBERED:
             _cache.clear()

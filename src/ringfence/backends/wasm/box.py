@@ -94,7 +94,7 @@ def start(policy: Policy, access: Access, granted: GrantedPaths, beside: Box | N
         transport.asks_tools = True
         workers.hold(storage)
         undo.callback(workers.let_go, storage)
-        relay = Relay(theirs, plan, workers.stock(), partial(_ask_tool, transport))
+        relay = Relay(theirs, plan, workers.pool(), partial(_ask_tool, transport))
     launcher = _RelayLauncher(relay, transport)
     return Box(launcher, transport, lambda: _RelayMeter(relay, preopens), storage, interval=0.02)
 

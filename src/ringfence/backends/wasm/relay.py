@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from ringfence.backends import reports
 from ringfence.backends.box import Sample
 from ringfence.backends.wasm.messages import SIGKILL, Plan
-from ringfence.backends.wasm.workers import Stock, Worker
+from ringfence.backends.wasm.workers import Worker, WorkerPool
 from ringfence.errors import RingfenceError
 from ringfence.guest import wire
 from ringfence.platform import NO_SIGNAL
@@ -44,7 +44,7 @@ class Relay:
         self,
         channel: socket.socket,
         plan: Plan,
-        pool: Stock,
+        pool: WorkerPool,
         ask_tool: Callable[[bytes], bytes],
     ) -> None:
         self.sample = Sample()
@@ -105,8 +105,8 @@ class Relay:
         for kind, number, payload in self._decoder.feed(data):
             if kind == wire.START:
                 self._start(number, payload)
-            elif kind in (wire.KILL_ALL, wire.KILL_CROWD):
-                for each in self._programs()[-1 if kind == wire.KILL_CROWD else 0 :]:
+            elif kind in (wire.KILL_ALL, wire.KILL_LARGEST):
+                for each in self._programs()[-1 if kind == wire.KILL_LARGEST else 0 :]:
                     self._kill(each)
             elif job := self._jobs.get(number):
                 self._obey(job, kind, payload)

@@ -17,12 +17,12 @@ import weakref
 from collections.abc import Iterator
 
 from ringfence import notices, state
-from ringfence.backends.wasm import installation, processes
+from ringfence.backends.wasm import installation
 from ringfence.backends.wasm.runtime import build
 from ringfence.backends.wasm.runtime.terms import BuildError
 from ringfence.errors import SandboxError, Unavailable
 from ringfence.guest import wire
-from ringfence.platform import NO_SIGNAL
+from ringfence.platform import NO_SIGNAL, processes
 from ringfence.platform.portable import after_fork
 
 MAX_IDLE = 16
@@ -104,7 +104,7 @@ class Worker:
         return processes.nameless_files(self.pid)
 
 
-class Stock:
+class WorkerPool:
     """The workers that share one cache of compiled code."""
 
     def __init__(self) -> None:
@@ -198,14 +198,14 @@ class Stock:
         return Worker(*processes.start(command, installation.variables()))
 
 
-_pools: dict[str, Stock] = {}
+_pools: dict[str, WorkerPool] = {}
 _holders: set[object] = set()
 _guard = threading.Lock()
 
 
-def stock() -> Stock:
+def pool() -> WorkerPool:
     root = state.state_root()
-    return _pools.get(root) or _pools.setdefault(root, Stock())
+    return _pools.get(root) or _pools.setdefault(root, WorkerPool())
 
 
 def hold(holder: object) -> None:
@@ -218,7 +218,7 @@ def let_go(holder: object) -> None:
     with _guard:
         _holders.discard(holder)
         for each in () if _holders else list(_pools.values()):
-            each.clear(keep_fork_server=each is stock())
+            each.clear(keep_fork_server=each is pool())
 
 
 @atexit.register

@@ -12,9 +12,9 @@ from ringfence.batch.ray.cluster import POLL_INTERVAL, Cluster, Lost, check_clus
 from ringfence.errors import RingfenceError, SandboxError
 from ringfence.policy import Policy, run_limits
 from ringfence.result import Result
+from ringfence.runtime import waiting
 from ringfence.sandbox import egress, job_specs
 from ringfence.sandbox.admission import Call
-from ringfence.sandbox.runtime import waiting
 
 ATTEMPTS = 3
 
@@ -58,7 +58,7 @@ class RayEngine(Engine):
         for _ in range(ATTEMPTS):
             log = _AttemptLog(policy, job)
             async with self._cluster.slot() as node:
-                denying = messages.shut_out(sent, self._cluster.addresses)
+                denying = messages.deny_nodes(sent, self._cluster.addresses)
                 try:
                     report: messages.JobReport = await node.call(
                         "run", denying, packed, bool(policy.audit)

@@ -26,7 +26,7 @@ from ringfence.errors import Unavailable
 from ringfence.extras import install_command
 from ringfence.policy import Policy
 from ringfence.policy.values import quote
-from ringfence.sandbox.runtime import loop, waiting
+from ringfence.runtime import loop, waiting
 
 CONNECT_TIME = 5.0
 POLL_INTERVAL = 0.5  # seconds between looks at the cluster

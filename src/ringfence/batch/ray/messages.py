@@ -11,9 +11,9 @@ from ringfence.policy import Policy, Secret, format_size
 from ringfence.policy.hosts import parse_rule
 from ringfence.policy.values import quote
 from ringfence.result import Result
+from ringfence.runtime import waiting
 from ringfence.sandbox import egress, job_specs
 from ringfence.sandbox.files import transfer
-from ringfence.sandbox.runtime import waiting
 
 MAX_SENT = 256 << 20  # Bytes read from the caller's disk for one job.
 # Ray listens on every address of a node, at ports that it picks as it goes, but never below this.
@@ -53,7 +53,7 @@ def policy_for_nodes(policy: Policy) -> Policy:
     return policy.replace(**fields) if fields else policy
 
 
-def shut_out(policy: Policy, addresses: Iterable[str]) -> Policy:
+def deny_nodes(policy: Policy, addresses: Iterable[str]) -> Policy:
     """Add the cluster's machines to `deny_hosts`, in case Ray was given a low port."""
     return policy.merge(deny_hosts=(*_LOOPBACK, *addresses)) if policy.allow_hosts else policy
 

@@ -16,12 +16,12 @@ from ringfence.guest import wire
 from ringfence.guest.files import records
 from ringfence.platform import portable
 from ringfence.policy.values import quote
+from ringfence.runtime import loop
+from ringfence.runtime.waiting import method, offload
 from ringfence.sandbox import job_specs
 from ringfence.sandbox.files import quota, transfer
 from ringfence.sandbox.files.transfer import Operation
 from ringfence.sandbox.job_specs import StrPath
-from ringfence.sandbox.runtime import loop
-from ringfence.sandbox.runtime.waiting import method, offload
 from ringfence.sandbox.session import Session
 from ringfence.workspace import record_check
 
@@ -221,7 +221,7 @@ class Files:
     __doc__ = AsyncFiles.__doc__
 
     def __init__(self, twin: AsyncFiles) -> None:
-        self._twin = twin
+        self._wrapped = twin
 
     read = method(AsyncFiles.read)
     read_text = method(AsyncFiles.read_text)

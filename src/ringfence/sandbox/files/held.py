@@ -21,8 +21,8 @@ from ringfence.errors import Conflict, SandboxError
 from ringfence.paths import within
 from ringfence.plan import protected
 from ringfence.result import Denial
+from ringfence.runtime import loop, waiting
 from ringfence.sandbox.connection import Connection
-from ringfence.sandbox.runtime import loop, waiting
 
 if TYPE_CHECKING:
     from ringfence.workspace import Transaction

@@ -23,8 +23,8 @@ from ringfence.paths import nearest, within
 from ringfence.plan.access import home_folder
 from ringfence.policy import Policy
 from ringfence.result import Denial
+from ringfence.runtime import loop, waiting
 from ringfence.sandbox.connection import Connection
-from ringfence.sandbox.runtime import loop, waiting
 
 if TYPE_CHECKING:
     from ringfence.workspace.dependents import ScratchFile

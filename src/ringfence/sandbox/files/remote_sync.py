@@ -18,8 +18,8 @@ from ringfence.guest.files.outbound import fingerprint
 from ringfence.guest.files.records import Record
 from ringfence.guest.streams import write_all
 from ringfence.policy import format_size
+from ringfence.runtime.waiting import offload
 from ringfence.sandbox.files import transfer
-from ringfence.sandbox.runtime.waiting import offload
 from ringfence.sandbox.session import Session
 from ringfence.workspace import record_check
 

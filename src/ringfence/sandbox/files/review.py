@@ -18,8 +18,8 @@ from ringfence import state
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.platform import portable
 from ringfence.policy import Policy
+from ringfence.runtime import loop, waiting
 from ringfence.safefs.listing import Listing, listings
-from ringfence.sandbox.runtime import loop, waiting
 from ringfence.sandbox.session import Session
 
 if TYPE_CHECKING:

@@ -23,10 +23,10 @@ from ringfence.guest.files import records
 from ringfence.guest.files.records import Record
 from ringfence.platform import portable
 from ringfence.policy.values import quote
+from ringfence.runtime import loop
+from ringfence.runtime.waiting import Condition, offload
 from ringfence.sandbox import job_specs
 from ringfence.sandbox.connection import Connection, Ending
-from ringfence.sandbox.runtime import loop
-from ringfence.sandbox.runtime.waiting import Condition, offload
 from ringfence.sandbox.session import Session
 from ringfence.workspace.record_check import is_relative
 

@@ -13,11 +13,11 @@ from mcp.server import ServerRequestContext
 from ringfence.aio import AsyncSandbox
 from ringfence.errors import RingfenceError, SandboxError
 from ringfence.events import Request
+from ringfence.runtime.waiting import offload
 from ringfence.sandbox import internal
 from ringfence.sandbox.egress import secret_values
 from ringfence.sandbox.files.review import is_overlay
 from ringfence.sandbox.reporter import redactor_for
-from ringfence.sandbox.runtime.waiting import offload
 from ringfence.server.mcp.calls import Call
 from ringfence.server.mcp.settings import Settings
 from ringfence.workspace import Transaction, quota, store

@@ -19,7 +19,7 @@ class Firecracker(LinuxBackend):
     level = "vm"
     applies = frozenset({"image"})
 
-    def draw(self, policy: Policy, needs: Needs) -> Blueprint:
+    def prepare_on_linux(self, policy: Policy, needs: Needs) -> Blueprint:
         backend.refuse_unsupported(self.name, policy)
         path = _FIRECRACKER.require()
         from ringfence.backends.vm import blueprint
@@ -29,7 +29,7 @@ class Firecracker(LinuxBackend):
         host.kvm()  # Without KVM, advice about the kernel or the policy would be of no use.
         return blueprint.prepare(FirecrackerMonitor, path, policy, needs, self.plan_cache)
 
-    def examine(self) -> list[Finding]:
+    def diagnose_on_linux(self) -> list[Finding]:
         if not (found := _FIRECRACKER.finding()).ok:
             return [found]
         from ringfence import state

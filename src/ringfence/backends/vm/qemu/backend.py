@@ -23,7 +23,7 @@ class Qemu(LinuxBackend):
     level = "vm"
     applies = frozenset({"image"})
 
-    def draw(self, policy: Policy, needs: Needs) -> Blueprint:
+    def prepare_on_linux(self, policy: Policy, needs: Needs) -> Blueprint:
         backend.refuse_unsupported(self.name, policy)
         path = _QEMU.require()
         from ringfence.backends.vm import blueprint
@@ -31,7 +31,7 @@ class Qemu(LinuxBackend):
 
         return blueprint.prepare(QemuMonitor, path, policy, needs, self.plan_cache)
 
-    def examine(self) -> list[Finding]:
+    def diagnose_on_linux(self) -> list[Finding]:
         if not (found := _QEMU.finding()).ok:
             return [found]
         from ringfence.backends.vm import kernels, monitor

@@ -24,8 +24,8 @@ from starlette.responses import Response
 
 from ringfence.guest.files import records
 from ringfence.policy import format_size
+from ringfence.runtime import waiting
 from ringfence.sandbox.files import transfer
-from ringfence.sandbox.runtime import waiting
 from ringfence.server.e2b import access
 from ringfence.server.e2b.envd import rpc
 from ringfence.server.e2b.envd.file_jobs import FileJobs

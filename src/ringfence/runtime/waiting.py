@@ -31,7 +31,7 @@ from types import FrameType
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from ringfence.platform import portable
-from ringfence.sandbox.runtime import loop
+from ringfence.runtime import loop
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -360,7 +360,7 @@ async def sleep(seconds: float) -> None:
         timer.cancel()
 
 
-# Synchronous wrappers. A wrapper object holds the asynchronous one in `_twin`.
+# Synchronous wrappers. A wrapper object holds the asynchronous one in `_wrapped`.
 
 
 def function(asynchronous: Callable[P, Awaitable[T]]) -> Callable[P, T]:
@@ -376,7 +376,7 @@ def converted(
 ) -> Callable[Concatenate[Any, P], T]:
     @functools.wraps(asynchronous)
     def call(self: Any, /, *args: P.args, **keywords: P.kwargs) -> T:
-        return convert(asynchronous(self._twin, *args, **keywords))
+        return convert(asynchronous(self._wrapped, *args, **keywords))
 
     return call
 
@@ -408,4 +408,4 @@ def enter(manager: contextlib.AbstractAsyncContextManager[T]) -> Iterator[T]:
 
 
 def attribute(name: str) -> Any:
-    return property(lambda self: getattr(self._twin, name))
+    return property(lambda self: getattr(self._wrapped, name))

@@ -205,7 +205,7 @@ def can_block() -> bool:
     return not (sys.is_finalizing() or holds_lock or is_loop)
 
 
-def doze() -> None:
+def poll_briefly() -> None:
     """Poll for a while in place of sleeping, since another run may come soon."""
     _current().polls_until = time.monotonic() + _POLLING_TIME
 

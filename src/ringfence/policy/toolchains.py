@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 
 from ringfence.paths import within
-from ringfence.plan.installations import Survey, stamp, stays_within
+from ringfence.policy.installations import Survey, stamp, stays_within
 
 PASSED_VARIABLES = (
     *("PATH", "TERM", "COLORTERM"),
