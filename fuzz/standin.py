@@ -8,9 +8,8 @@ from unittest import mock
 
 from ringfence import Policy
 from ringfence.backends import selection
-from ringfence.backends.blueprint import Blueprint
+from ringfence.backends.blueprint import Blueprint, Driver, Finding
 from ringfence.backends.box import Box, Launcher, Transport
-from ringfence.backends.driver import Driver, Finding
 from ringfence.guest import wire
 from ringfence.plan.network_config import NO_NEEDS, Needs
 

@@ -22,8 +22,7 @@ from pathlib import Path
 import pytest
 
 import ringfence
-from ringfence import state
-from ringfence.policy import model
+from ringfence import policy, state
 
 CONFINING = ("native", "landlock", "bubblewrap", "firejail")
 UNCONFINED = ("basic", "none")
@@ -167,7 +166,9 @@ def problem_with(name):
 
 def preamble(backend):
     """Python that does for a child process what the `backend` fixture does for this one."""
-    return f"import ringfence.policy.model as _m; _m._DEFAULT = _m._DEFAULT.replace(backend={backend!r})\n"
+    return (
+        f"import ringfence.policy as _m; _m._DEFAULT = _m._DEFAULT.replace(backend={backend!r})\n"
+    )
 
 
 @pytest.fixture
@@ -176,7 +177,7 @@ def backend(request, monkeypatch):
     name = request.param
     if problem := problem_with(name):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(problem)
-    monkeypatch.setattr(model, "_DEFAULT", model._DEFAULT.replace(backend=name))
+    monkeypatch.setattr(policy, "_DEFAULT", policy._DEFAULT.replace(backend=name))
     if spares_are_wasted(request.node, name):
         monkeypatch.setenv("RINGFENCE_POOL_SIZE", "0")
     return name

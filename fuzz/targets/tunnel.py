@@ -7,9 +7,9 @@ import contextlib
 import os
 
 from fuzz import shapes
+from ringfence import loop
 from ringfence.backends import scratch
 from ringfence.guest import tunnel, wire
-from ringfence.runtime import loop
 from ringfence.sandbox.tunnel import Tunnel
 
 

@@ -1,5 +1,7 @@
 """The names of files that hold credentials. Nothing here looks at a disk."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable
 

@@ -384,7 +384,7 @@ def test_a_kernel_that_is_too_old_is_refused(monkeypatch):
 
 
 def test_a_template_home_gets_no_blueprint_that_was_planned_without_it():
-    from ringfence.policy.model import working_at_home
+    from ringfence.policy import working_at_home
 
     ringfence.run("touch /workspace/a").check()
     at_home = working_at_home(ringfence.Policy(), "/home/template")

@@ -9,11 +9,10 @@ from pathlib import Path
 import leftovers
 import pytest
 
-from ringfence import Policy, PolicyError, Secret, Unavailable, run_many
+from ringfence import Policy, PolicyError, Secret, Unavailable, run_many, waiting
 from ringfence.batch.ray import messages
 from ringfence.network.rules import Refused, Rules
 from ringfence.policy.hosts import parse_host
-from ringfence.runtime import waiting
 
 HERE = Path(__file__).resolve().parent
 

@@ -70,7 +70,7 @@ def test_the_command_exits_130_in_silence_and_commits_all_or_nothing(backend, tm
 def test_ctrl_c_in_the_midst_of_an_import_is_neither_lost_nor_left_holding_its_lock():
     code = """
 import _imp, signal, sys, time
-from ringfence.runtime import waiting
+from ringfence import waiting
 
 def press(frame, event, function):
     if event == "c_return" and function is _imp.acquire_lock and frame.f_code.co_name == "cb":

@@ -16,10 +16,9 @@ import pytest
 import ringfence
 from fuzz.standin import ending, standing_in
 from fuzz.targets.guest import CALLS
-from ringfence import RingfenceError, Sandbox, SandboxError, Unavailable
+from ringfence import RingfenceError, Sandbox, SandboxError, Unavailable, waiting
 from ringfence.guest import wire
 from ringfence.guest.files import records
-from ringfence.runtime import waiting
 from ringfence.sandbox import connection, interpreter, repl, run
 from ringfence.sandbox.files import transfer
 

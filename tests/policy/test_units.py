@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from ringfence import PolicyError
 from ringfence.policy import format_size, format_time
-from ringfence.policy.values import parse_size, parse_time
+from ringfence.policy.kinds import parse_size, parse_time
 
 quick = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 

@@ -164,7 +164,7 @@ def test_the_loop_notices_sockets_that_come_and_go_while_it_waits(passes):
     passes("""
         import queue
         from ringfence.platform import portable; from ringfence.platform import windows
-        from ringfence.runtime import loop
+        from ringfence import loop
 
         heard = queue.SimpleQueue()
         windows._MOST_SOCKETS = 8

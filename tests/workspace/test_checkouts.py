@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ringfence import Conflict
-from ringfence.runtime.waiting import block
+from ringfence.waiting import block
 from ringfence.workspace import apply, selection, store
 
 pytestmark = pytest.mark.usefixtures("backend")

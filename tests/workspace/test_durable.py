@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from ringfence.runtime.waiting import block
 from ringfence.safefs import durable
+from ringfence.waiting import block
 from ringfence.workspace import store
 
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.once]

@@ -8,8 +8,7 @@ import sys
 import leftovers
 import pytest
 
-from ringfence import SandboxError
-from ringfence.runtime import loop
+from ringfence import SandboxError, loop
 from ringfence.workspace import store
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -20,7 +19,7 @@ FAULTY = """
 import errno, sys
 from ringfence.workspace import staging
 from ringfence.cli import foreground, main
-from ringfence.runtime import loop
+from ringfence import loop
 
 def full(*_):
     raise OSError(errno.ENOSPC, "full")

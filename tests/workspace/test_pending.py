@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from ringfence import Conflict, SandboxError
 from ringfence.cli import commit
 from ringfence.cli.changes import settle
-from ringfence.runtime.waiting import block
+from ringfence.waiting import block
 from ringfence.workspace import quota, readonly, store
 
 pytestmark = pytest.mark.usefixtures("backend")

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from ringfence import Conflict, SandboxError, state
-from ringfence.runtime.waiting import block
+from ringfence.waiting import block
 from ringfence.workspace import apply, selection, store
 from ringfence.workspace.edits import listed
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from ringfence import Conflict, Policy
-from ringfence.runtime.waiting import block
+from ringfence.waiting import block
 from ringfence.workspace import apply, selection, store
 
 pytestmark = pytest.mark.usefixtures("backend")

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, Literal, NamedTuple
 
-from ringfence.backends.driver import LEVELS, Finding
+from ringfence.backends.blueprint import LEVELS, Finding
 from ringfence.policy import Policy
 
 __all__ = ["LEVELS", "Backend", "Finding", "Guest", "Launcher", "PathRule"]

@@ -1,7 +1,8 @@
-"""A blueprint is a policy planned for one back end. Boxes are started from it.
+"""A back end as the rest of ringfence sees it: a `Driver`, which turns a policy into a `Blueprint`.
 
-Blueprints are cached. Policies that need the same isolation get the same blueprint, and so share
-one pool of boxes, and a policy that names no host path is planned only once.
+Boxes are started from a blueprint. Blueprints are cached: policies that need the same isolation
+get the same one, and so share one pool of boxes, and a policy that names no host path is planned
+only once.
 """
 
 from __future__ import annotations
@@ -13,9 +14,8 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
-from ringfence.backends.driver import Driver, Finding
 from ringfence.errors import Unavailable
 from ringfence.plan import network_config
 from ringfence.plan.network_config import NO_NEEDS, Needs
@@ -27,6 +27,53 @@ if TYPE_CHECKING:
     from ringfence.git.shown import ShownFile
     from ringfence.plan.spec import JobSpec
     from ringfence.result import Denial
+
+
+LEVELS = ("none", "process", "container", "vm")
+"""The levels of isolation, from weakest to strongest."""
+
+
+class Finding(NamedTuple):
+    """One line of `ringfence doctor`."""
+
+    name: str
+    ok: bool
+    detail: str
+    fix: str = ""  # A sentence; any further lines are commands to paste.
+
+
+class Driver(ABC):
+    """One back end. Ours subclass this; `backends.selection` adapts a third party's to it."""
+
+    name: str
+    level: str
+    applies: ClassVar[frozenset[str]] = frozenset()
+    """Which of `image`, `apparmor` and `selinux` it knows. It is never given the others."""
+
+    @abstractmethod
+    def prepare(self, policy: Policy, needs: Needs = NO_NEEDS) -> Blueprint:
+        """The blueprint for `policy`; the same object for as long as the host stays the same.
+
+        Raises `Unavailable`, with the reason and the fix, if any of it can't be enforced. The
+        message starts with "FIELD: " if one field is the cause. "auto" then takes a weaker back
+        end, so the contents of a folder that sandboxes write must raise `PolicyError` instead.
+        """
+
+    def prepared(self, policy: Policy, needs: Needs) -> Blueprint | None:
+        """What `prepare` would return, if that is known without blocking."""
+        return None
+
+    @abstractmethod
+    def diagnose(self) -> list[Finding]:
+        """What this host offers the back end, and the fix for what it lacks."""
+
+    def assess(self, policy: Policy) -> dict[str, str]:
+        """The mechanism of each restriction."""
+        return dict(self.prepare(policy).enforced)
+
+    def describe(self, policy: Policy) -> dict[str, list[str]]:
+        return self.prepare(policy).describe()
+
 
 REMEMBERED = 32  # blueprints in each cache
 _SHAPING = (

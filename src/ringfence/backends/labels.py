@@ -9,7 +9,7 @@ import sys
 from ringfence.errors import SandboxError, Unavailable
 from ringfence.linux import labels
 from ringfence.policy import Policy
-from ringfence.policy.values import quote
+from ringfence.policy.kinds import quote
 
 PROFILE = os.path.join(os.path.dirname(labels.__file__), "ringfence.apparmor")
 TRIAL_TIME = 60  # seconds

@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from ringfence.backends.driver import Finding
+from ringfence.backends.blueprint import Finding
 from ringfence.errors import Unavailable
 
 # Not the caller's PATH, which often leads into a project that sandboxes can write.

@@ -14,14 +14,13 @@ import time
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
-from ringfence.backends.blueprint import Blueprint
-from ringfence.backends.driver import LEVELS, Driver, Finding
+from ringfence.backends.blueprint import LEVELS, Blueprint, Driver, Finding
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.plan.network_config import NO_NEEDS, Needs
 from ringfence.platform import portable
 from ringfence.policy import Policy
 from ringfence.policy.fields import FIELDS
-from ringfence.policy.values import quote, suggest
+from ringfence.policy.kinds import quote, suggest
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

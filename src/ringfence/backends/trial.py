@@ -5,8 +5,8 @@ import os
 import sys
 import time
 
+from ringfence.backends.blueprint import Driver
 from ringfence.backends.box import Box
-from ringfence.backends.driver import Driver
 from ringfence.errors import SandboxError, Unavailable
 from ringfence.guest import wire
 from ringfence.policy import Policy

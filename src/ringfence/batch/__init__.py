@@ -5,13 +5,13 @@ from collections import deque
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
+from ringfence import loop, waiting
 from ringfence.batch.engine import Engine
 from ringfence.errors import PolicyError
 from ringfence.policy import Policy, resolve
-from ringfence.policy.values import quote, suggest
+from ringfence.policy.kinds import quote, suggest
 from ringfence.result import Result
-from ringfence.runtime import loop, waiting
-from ringfence.runtime.waiting import iterate
+from ringfence.waiting import iterate
 
 # For each worker, how many jobs may start beyond the oldest result not yet taken. This bounds how
 # many results wait in memory behind a slow job.

@@ -5,13 +5,13 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict
 
+from ringfence import waiting
 from ringfence.backends import selection
 from ringfence.errors import Denied, PolicyError, RingfenceError
 from ringfence.policy import Policy, resolve
 from ringfence.policy.fields import FIELDS
-from ringfence.policy.values import quote, suggest
+from ringfence.policy.kinds import quote, suggest
 from ringfence.result import Result
-from ringfence.runtime import waiting
 from ringfence.sandbox.job_specs import Command, StrPath
 from ringfence.sandbox.one_shot import run_job
 

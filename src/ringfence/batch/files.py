@@ -23,9 +23,9 @@ from ringfence.batch import results
 from ringfence.errors import PolicyError
 from ringfence.policy import Policy
 from ringfence.policy.file import refuse_joined_paths
-from ringfence.policy.values import quote, spell
+from ringfence.policy.kinds import quote, spell
 from ringfence.result import Result
-from ringfence.runtime.waiting import iterate
+from ringfence.waiting import iterate
 
 MAX_LINE = 16 << 20  # characters; this bounds memory, whatever the file holds
 VERSION = 1

@@ -42,7 +42,7 @@ def _prestart_fork_server() -> None:
     """
     if sys.platform == "linux" and sys.argv[1:2] in _SANDBOX_COMMANDS:
         gc.set_threshold(_FIRST_COLLECTION)
-        from ringfence.runtime import waiting
+        from ringfence import waiting
 
         waiting.spare_imports()
         from ringfence.backends import fork_server

@@ -21,7 +21,7 @@ from ringfence.cli.messages import print_json, printable, say
 from ringfence.errors import Denied, PolicyError
 from ringfence.events import Request
 from ringfence.policy.fields import FIELDS
-from ringfence.policy.values import parse_time
+from ringfence.policy.kinds import parse_time
 
 if TYPE_CHECKING:
     from ringfence.result import Result

@@ -13,7 +13,7 @@ import click
 
 from ringfence.cli.messages import say
 from ringfence.errors import PolicyError, RingfenceError, SandboxError
-from ringfence.policy.values import format_size
+from ringfence.policy.kinds import format_size
 from ringfence.result import Change
 from ringfence.workspace import report, store
 from ringfence.workspace.edits import listed, parents
@@ -58,8 +58,8 @@ def settle(box: Sandbox, *, commit: bool, quiet: bool) -> dict[str, Any]:
 
 
 def _use(box: Sandbox, work: Callable[[Transaction], T]) -> T:
-    from ringfence.runtime.waiting import block
     from ringfence.sandbox import internal
+    from ringfence.waiting import block
 
     return block(internal.with_transaction(internal.unwrap(box), work))
 
@@ -69,8 +69,8 @@ def _keep(box: Sandbox, quiet: bool, denied: dict[str, str]) -> tuple[Summary | 
 
     The paths in `denied` are not listed here, since the run's denials include them.
     """
-    from ringfence.runtime.waiting import block
     from ringfence.sandbox import internal
+    from ringfence.waiting import block
 
     kept, left_out = block(internal.keep_changes(internal.unwrap(box)))
     found = Report(listed(kept.edits) if kept else [])

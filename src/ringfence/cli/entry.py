@@ -56,7 +56,7 @@ class _LazyGroup(click.Group):
             return command
         if ctx.resilient_parsing:  # Shell completion asks about half-typed names.
             return None
-        from ringfence.policy.values import quote, suggest
+        from ringfence.policy.kinds import quote, suggest
 
         ctx.fail(f"unknown command {quote(cmd_name)}; {suggest(cmd_name, COMMANDS)}")
 

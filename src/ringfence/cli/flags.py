@@ -11,9 +11,8 @@ import click
 
 from ringfence.errors import PolicyError
 from ringfence.platform import command_line
-from ringfence.policy import Policy, kinds
+from ringfence.policy import Policy, kinds, load_over_preset
 from ringfence.policy.fields import FIELDS, PRESETS, Field
-from ringfence.policy.model import load_over_preset
 
 _TLS_FLAGS = {
     "--tls-cert": "Serve HTTPS with this certificate chain, in PEM.",

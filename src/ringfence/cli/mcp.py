@@ -18,7 +18,7 @@ from ringfence.cli.messages import say
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.extras import install_command
 from ringfence.policy import Policy
-from ringfence.policy.values import parse_time
+from ringfence.policy.kinds import parse_time
 
 # Over HTTP, clients take events of 1 MiB at most.
 _PICTURES_ON_STDIO, _PICTURES_OVER_HTTP = 3 << 20, 512 << 10

@@ -12,7 +12,7 @@ from ringfence.cli.messages import say
 from ringfence.errors import Unavailable
 from ringfence.extras import install_command
 from ringfence.policy import Policy
-from ringfence.policy.values import parse_size, parse_time
+from ringfence.policy.kinds import parse_size, parse_time
 
 _NEEDED = ("starlette", "uvicorn", "prometheus_client", "opentelemetry", "python_multipart")
 

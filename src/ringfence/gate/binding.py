@@ -14,7 +14,7 @@ from ringfence.gate.call import Report, ToolCall, offered, target
 from ringfence.gate.grants import Grant
 from ringfence.gate.refusal import Refusal, describe
 from ringfence.gate.running import Blocking, running_loop
-from ringfence.policy.values import quote, suggest
+from ringfence.policy.kinds import quote, suggest
 
 MAX_REQUEST = payload.MAX_SIZE
 

@@ -21,7 +21,7 @@ from ringfence.gate import payload
 from ringfence.gate.limits import Rate
 from ringfence.gate.refusal import Refusal, describe, presentable
 from ringfence.gate.running import Outcome, Overruns, Runner
-from ringfence.policy.values import format_size, format_time, quote
+from ringfence.policy.kinds import format_size, format_time, quote
 
 if TYPE_CHECKING:
     from ringfence.gate.grants import Grant

@@ -8,7 +8,7 @@ from typing import Any
 
 from ringfence.errors import Denied, PolicyError
 from ringfence.gate.call import Check
-from ringfence.policy.values import quote
+from ringfence.policy.kinds import quote
 
 # No "%", "!" or quotes, with which a local part can route mail onward.
 _ADDRESS = r"[A-Za-z0-9_][A-Za-z0-9._+'-]*@([A-Za-z0-9.-]+)"

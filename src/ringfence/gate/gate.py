@@ -18,7 +18,7 @@ from ringfence.gate.grants import Grant, GrantTable
 from ringfence.gate.limits import Rate
 from ringfence.gate.refusal import Refusal
 from ringfence.gate.running import Awaiting, Blocking, Outcome, Runner
-from ringfence.policy.values import quote, suggest
+from ringfence.policy.kinds import quote, suggest
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -14,7 +14,7 @@ from ringfence.errors import Busy, Denied, PolicyError
 from ringfence.gate import limits
 from ringfence.gate.limits import Rate
 from ringfence.gate.refusal import TOKEN_PREFIX, Refusal
-from ringfence.policy.values import format_time, quote, suggest
+from ringfence.policy.kinds import format_time, quote, suggest
 
 if TYPE_CHECKING:
     from ringfence.gate.call import Tool

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ringfence.errors import PolicyError
-from ringfence.policy.values import parse_size, parse_time, quote
+from ringfence.policy.kinds import parse_size, parse_time, quote
 
 SLICES = 64
 

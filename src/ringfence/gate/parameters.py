@@ -11,7 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from ringfence.errors import PolicyError
 from ringfence.gate import payload
 from ringfence.gate.refusal import describe
-from ringfence.policy.values import quote
+from ringfence.policy.kinds import quote
 
 _MAX_PROBLEMS = 5
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ringfence.gate.refusal import Refusal, without_tokens
-from ringfence.policy.values import MIB, format_size
+from ringfence.policy.kinds import MIB, format_size
 
 MAX_SIZE = MIB
 MAX_DEPTH = 32

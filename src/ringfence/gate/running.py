@@ -14,8 +14,8 @@ from contextvars import copy_context
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+from ringfence.loop import on_free_thread
 from ringfence.platform import portable
-from ringfence.runtime.loop import on_free_thread
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop

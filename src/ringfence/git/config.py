@@ -3,6 +3,8 @@
 Everything is bytes, and input that git would refuse, or that is too large, raises ValueError.
 """
 
+from __future__ import annotations
+
 import os
 import posixpath
 import re
@@ -302,7 +304,7 @@ class _File:
     def values(self, slot: tuple[bytes, bytes]) -> list[Value]:
         return [item.value for item in self.settings.get(slot, ())]
 
-    def renamed(self, renames: dict[bytes, bytes]) -> "_File":
+    def renamed(self, renames: dict[bytes, bytes]) -> _File:
         edits = [
             (header.start, header.end, _header(new))
             for old, new in renames.items()
@@ -347,7 +349,7 @@ class _File:
         return self._urls
 
     def edited(
-        self, values: dict[tuple[bytes, bytes], list[Value]], model: "_File", gone: set[bytes]
+        self, values: dict[tuple[bytes, bytes], list[Value]], model: _File, gone: set[bytes]
     ) -> bytes:
         """The text with those keys set, spelled and ordered as in `model`.
 

@@ -5,6 +5,8 @@ file needs. `sparse-checkout` clears the bit, so assume-unchanged is set beside 
 Damaged input raises ValueError.
 """
 
+from __future__ import annotations
+
 import hashlib
 import os
 import struct

@@ -1,5 +1,7 @@
 """The allowlist of git settings that can't run anything on the host, or read its other files."""
 
+from __future__ import annotations
+
 import re
 
 _BOOLEAN = r"(?i:true|false|yes|no|on|off|-?\d+|)"

@@ -6,11 +6,11 @@ import errno
 
 from ringfence.errors import Denied, PolicyError
 from ringfence.integrations import _explained, _needs
-from ringfence.runtime.waiting import block
 from ringfence.sandbox import internal
 from ringfence.sandbox.sandbox import AsyncSandbox
 from ringfence.sandbox.sync import Sandbox
 from ringfence.status import NOT_STARTED, exit_status
+from ringfence.waiting import block
 
 with _needs("deepagents"):
     from deepagents.backends.protocol import (

@@ -14,7 +14,7 @@ from pydantic import BaseModel, PrivateAttr
 from ringfence.errors import Denied, PolicyError, SandboxError
 from ringfence.integrations import _explained, _needs
 from ringfence.policy import Policy, format_size, resolve
-from ringfence.policy.values import quote
+from ringfence.policy.kinds import quote
 from ringfence.sandbox import internal, pool
 from ringfence.sandbox.files.api import READ_LIMIT
 from ringfence.sandbox.sandbox import AsyncSandbox

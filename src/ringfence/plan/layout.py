@@ -14,8 +14,7 @@ from ringfence.plan.access import Access, home_folder, trace
 from ringfence.plan.mount_tree import OUR_MODULES, OUR_PROGRAMS, TRUSTED, MountTree, identity
 from ringfence.plan.network_config import EXPLICIT_ADDRESS, NetworkConfig
 from ringfence.plan.system import Identity
-from ringfence.policy import Policy
-from ringfence.policy.model import wanted_home
+from ringfence.policy import Policy, wanted_home
 
 if TYPE_CHECKING:
     from ringfence.git.shown import ShownFile

@@ -10,8 +10,7 @@ from typing import Any, NoReturn
 
 from ringfence.errors import PolicyError
 from ringfence.policy import kinds
-from ringfence.policy.kinds import Kind
-from ringfence.policy.values import Variables, quote, spell, suggest
+from ringfence.policy.kinds import Kind, Variables, quote, spell, suggest
 
 
 class Secret:

@@ -9,9 +9,8 @@ from typing import Any
 
 from ringfence.errors import PolicyError
 from ringfence.policy.fields import FIELDS, check_preset, parse_fields
-from ringfence.policy.kinds import items
+from ringfence.policy.kinds import items, quote, spell, suggest
 from ringfence.policy.text import decode
-from ringfence.policy.values import quote, spell, suggest
 
 VERSION = 1
 _LARGEST = 16 * 2**20

@@ -8,7 +8,7 @@ import re
 from typing import NamedTuple, TypeAlias
 
 from ringfence.errors import PolicyError
-from ringfence.policy.values import quote
+from ringfence.policy.kinds import quote
 
 Address: TypeAlias = ipaddress.IPv4Address | ipaddress.IPv6Address
 Network: TypeAlias = ipaddress.IPv4Network | ipaddress.IPv6Network

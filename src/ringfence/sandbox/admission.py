@@ -11,13 +11,11 @@ import weakref
 from collections.abc import Awaitable, Coroutine, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ringfence import imports
+from ringfence import imports, loop, waiting
 from ringfence.errors import Denied, RingfenceError
-from ringfence.events import Request
 from ringfence.platform import portable
 from ringfence.policy import Policy, RunLimits
 from ringfence.result import Denial, Result
-from ringfence.runtime import loop, waiting
 from ringfence.sandbox import job_specs, pool, reporter
 from ringfence.sandbox.job_specs import Command, StrPath
 
@@ -87,6 +85,8 @@ class Call:
                 "files": self.details["files"],
             }
             details = {name: value for name, value in details.items() if value}
+            from ringfence.events import Request
+
             request = Request("command", job_specs.spelt_out(shown), details)
             self.approved = await session.approver.answer(request)
             self.details["approved"] = self.approved

@@ -11,8 +11,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
+from ringfence import loop, waiting
 from ringfence.events import Request
-from ringfence.runtime import loop, waiting
 from ringfence.sandbox.reporter import Reporter
 
 Approve: TypeAlias = Callable[[Request], bool | Awaitable[bool]]

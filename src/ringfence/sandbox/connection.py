@@ -18,14 +18,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from ringfence import loop
 from ringfence.backends.blueprint import Blueprint
 from ringfence.backends.box import Box
 from ringfence.errors import PolicyError, SandboxError, printable
 from ringfence.guest import wire
 from ringfence.platform import CLOSE_ON_EXEC, NO_SIGNAL, portable
 from ringfence.policy import format_size
-from ringfence.runtime import loop
-from ringfence.runtime.waiting import Condition
+from ringfence.waiting import Condition
 
 if TYPE_CHECKING:
     from ringfence.plan.spec import JobSpec

@@ -14,6 +14,7 @@ import os
 import socket
 from typing import TYPE_CHECKING
 
+from ringfence import loop, waiting
 from ringfence.errors import PolicyError
 from ringfence.events import Request
 from ringfence.plan import network_config
@@ -22,7 +23,6 @@ from ringfence.platform import NO_SIGNAL
 from ringfence.policy import Policy
 from ringfence.policy.fields import check_secret
 from ringfence.result import Denial
-from ringfence.runtime import loop, waiting
 
 if TYPE_CHECKING:
     from ringfence.network.messages import FromProxy, ProxySettings, ToProxy

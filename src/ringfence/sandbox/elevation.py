@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ringfence import loop
 from ringfence.errors import Denied, PolicyError, SandboxError
 from ringfence.events import Request
 from ringfence.policy import Policy, format_time
 from ringfence.policy.fields import FIELDS
 from ringfence.result import Usage
-from ringfence.runtime import loop
 from ringfence.sandbox.session import Session
 
 # The fields that the two boxes must share.

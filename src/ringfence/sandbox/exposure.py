@@ -12,10 +12,10 @@ from __future__ import annotations
 import contextlib
 import socket
 
+from ringfence import loop
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import wire
 from ringfence.platform import NO_SIGNAL
-from ringfence.runtime import loop
 from ringfence.sandbox.connection import Connection, Ending
 
 HOST = "127.0.0.1"

@@ -10,10 +10,10 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING
 
+from ringfence import loop, waiting
 from ringfence.paths import within
 from ringfence.platform import portable
 from ringfence.result import Denial
-from ringfence.runtime import loop, waiting
 from ringfence.sandbox.files.tripwire import Tripwire, replaced
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, TypeVar
 
+from ringfence import loop
 from ringfence.policy import RunLimits
-from ringfence.runtime import loop
 from ringfence.sandbox.admission import Call
 from ringfence.sandbox.job_specs import Command, StrPath
 from ringfence.sandbox.process import AsyncProcess

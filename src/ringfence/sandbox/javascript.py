@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from ringfence import loop, waiting
 from ringfence.errors import Unavailable
 from ringfence.extras import install_command
 from ringfence.guest import wire
@@ -21,7 +22,6 @@ from ringfence.paths import within
 from ringfence.plan import access, system
 from ringfence.policy import Policy, RunLimits
 from ringfence.result import Denial, Result
-from ringfence.runtime import loop, waiting
 from ringfence.sandbox import job_specs
 from ringfence.sandbox.connection import Ending
 from ringfence.sandbox.interpreter import MAX_DISPLAYS, Interpreter

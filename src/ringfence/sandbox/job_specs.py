@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from ringfence.errors import PolicyError
 from ringfence.platform import portable
 from ringfence.policy import Policy
-from ringfence.policy.values import quote, suggest
+from ringfence.policy.kinds import quote, suggest
 
 if TYPE_CHECKING:
     from ringfence.plan.spec import ArgvJob, DenoJob, ProgramJob, PythonJob, ScriptJob, ShellJob

@@ -15,12 +15,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
+from ringfence import loop, waiting
 from ringfence.backends.box import Sample
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.platform import portable
 from ringfence.policy import Policy, RunLimits
-from ringfence.runtime import loop, waiting
 from ringfence.sandbox.connection import Connection
 from ringfence.sandbox.reporter import Reporter
 

@@ -7,10 +7,10 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
+from ringfence import waiting
 from ringfence.errors import PolicyError
 from ringfence.policy import Policy, format_size, resolve, run_limits
 from ringfence.result import Denial, Result
-from ringfence.runtime import waiting
 from ringfence.sandbox import job_specs
 from ringfence.sandbox.admission import Call
 from ringfence.sandbox.job_specs import Command, StrPath

@@ -15,14 +15,13 @@ import time
 from collections import deque
 from functools import partial
 
-from ringfence import state
+from ringfence import loop, state, waiting
 from ringfence.backends import selection
 from ringfence.backends.blueprint import Blueprint
 from ringfence.errors import Busy, PolicyError, RingfenceError, SandboxError, Unavailable
 from ringfence.plan.network_config import Needs
 from ringfence.platform import portable
 from ringfence.policy import Policy
-from ringfence.runtime import loop, waiting
 from ringfence.sandbox import connection as connections
 from ringfence.sandbox.connection import Connection
 

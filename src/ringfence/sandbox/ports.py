@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ringfence.runtime import loop
+from ringfence import loop
 from ringfence.sandbox.exposure import Exposure, check_port
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import TYPE_CHECKING
 
+from ringfence import loop, waiting
 from ringfence.errors import PolicyError
 from ringfence.guest import wire
 from ringfence.result import Result
-from ringfence.runtime import loop, waiting
 from ringfence.sandbox import job_specs
 from ringfence.sandbox.run import Run, TextStreams
 from ringfence.sandbox.session import Session

@@ -12,11 +12,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from ringfence import loop, waiting
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.policy import RunLimits
 from ringfence.result import Result
-from ringfence.runtime import loop, waiting
 from ringfence.sandbox.connection import Ending, GuestJob
 from ringfence.sandbox.job_specs import check_callback
 from ringfence.sandbox.run import KILL_TIME, Run

@@ -7,11 +7,11 @@ import os
 import shlex
 from typing import TYPE_CHECKING
 
+from ringfence import loop
 from ringfence.errors import PolicyError
 from ringfence.policy import RunLimits
-from ringfence.policy.values import quote
+from ringfence.policy.kinds import quote
 from ringfence.result import Result
-from ringfence.runtime import loop
 from ringfence.sandbox.admission import Call
 from ringfence.sandbox.interpreter import Interpreter
 from ringfence.sandbox.process import AsyncProcess

@@ -9,22 +9,23 @@ from __future__ import annotations
 import dataclasses
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ringfence import loop
 from ringfence.errors import RingfenceError
-from ringfence.events import Event
 from ringfence.platform import portable
 from ringfence.policy import Policy
 from ringfence.result import CellError, Denial, Result
-from ringfence.runtime import loop
-from ringfence.runtime.waiting import Condition, Task
+from ringfence.waiting import Condition, Task
 
 if TYPE_CHECKING:
     import logging
 
     from ringfence.audit import Recorder
+    from ringfence.events import Event
     from ringfence.redaction import Redactor
     from ringfence.sandbox.connection import Connection
 
@@ -91,7 +92,7 @@ class Reporter:
         self._callback = callback
         self._give_up = connection.fail
         self._recordings: list[Task[Result]] = []
-        self._waiting: deque[Event] = deque(maxlen=MAX_WAITING)
+        self._waiting: deque[tuple[str, dict[str, Any], float]] = deque(maxlen=MAX_WAITING)
         self._busy = False
         self._thread: int | None = None
         self._condition = Condition()
@@ -112,7 +113,7 @@ class Reporter:
             return self._give_up(
                 "the sandbox was ended, as the audit log could not keep up with it"
             )
-        self._waiting.append(Event(kind, data))
+        self._waiting.append((kind, data, time.time()))
         if not self._busy:
             self._busy = True
             loop.in_background(self._deliver)
@@ -151,12 +152,15 @@ class Reporter:
                     return self._condition.notify_all()
                 event = self._waiting.popleft()
             try:
-                self._pass_on(event)
+                self._pass_on(*event)
             except BaseException:
                 # There is no caller to raise it to, and the limits must go on being enforced.
                 sys.excepthook(*sys.exc_info())
 
-    def _pass_on(self, event: Event) -> None:
+    def _pass_on(self, kind: str, data: dict[str, Any], when: float) -> None:
+        from ringfence.events import Event
+
+        event = Event(kind, data, when)
         if self.recorder:
             try:
                 self.recorder.event(event.kind, event.data)

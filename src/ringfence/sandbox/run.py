@@ -13,13 +13,13 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING
 
+from ringfence import loop, waiting
 from ringfence.backends.box import Sample
 from ringfence.errors import SandboxError
 from ringfence.guest import wire
 from ringfence.platform import portable
 from ringfence.policy import Policy, RunLimits, format_size, format_time
 from ringfence.result import Denial, Result, Usage
-from ringfence.runtime import loop, waiting
 from ringfence.sandbox.connection import Ending, GuestJob
 from ringfence.sandbox.monitor import WARNING_SHARE, Monitor
 

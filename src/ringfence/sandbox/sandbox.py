@@ -9,10 +9,10 @@ import warnings
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import TYPE_CHECKING, Self
 
+from ringfence import loop, waiting
 from ringfence.errors import SandboxError
 from ringfence.policy import Policy, resolve, run_limits
 from ringfence.result import Change, Denial, Result, Usage
-from ringfence.runtime import loop, waiting
 from ringfence.sandbox import elevation, job_specs
 from ringfence.sandbox.admission import Call
 from ringfence.sandbox.approver import Approve

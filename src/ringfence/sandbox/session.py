@@ -28,12 +28,11 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+from ringfence import loop
 from ringfence.errors import PolicyError, SandboxError
-from ringfence.events import Event
 from ringfence.plan.network_config import NO_NEEDS, Needs
 from ringfence.policy import Policy, RunLimits, format_time
 from ringfence.result import Denial, Result, Usage
-from ringfence.runtime import loop
 from ringfence.sandbox import pool
 from ringfence.sandbox.connection import Connection
 from ringfence.sandbox.job_specs import SpecCompleter, check_callback
@@ -42,6 +41,7 @@ from ringfence.sandbox.reporter import Reporter, prepare_audit_log
 from ringfence.sandbox.run import Run, TextStreams
 
 if TYPE_CHECKING:
+    from ringfence.events import Event
     from ringfence.gate import Grant
     from ringfence.plan.spec import ProgramJob
     from ringfence.sandbox.approver import Approve, Approver
@@ -57,7 +57,7 @@ MAX_NOTES = 100_000  # reports of refused calls that are turned into denials, in
 _MOST_LOOKUPS = 1000  # that a sandbox with no network gets an answer to
 
 OnOutput: TypeAlias = Callable[[str, str], object]
-OnEvent: TypeAlias = Callable[[Event], object]
+OnEvent: TypeAlias = Callable[["Event"], object]
 
 
 class Hooks(NamedTuple):

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Self
 
 from ringfence.policy import Policy
-from ringfence.runtime.waiting import attribute, block, converted, enter, iterate, method
 from ringfence.sandbox import one_shot
 from ringfence.sandbox.approver import Approve
 from ringfence.sandbox.job_specs import StrPath
 from ringfence.sandbox.process import AsyncProcess
 from ringfence.sandbox.sandbox import AsyncSandbox
 from ringfence.sandbox.session import OnEvent
+from ringfence.waiting import attribute, block, converted, enter, iterate, method
 
 if TYPE_CHECKING:
     from ringfence.gate import Grant

@@ -11,11 +11,11 @@ import socket
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from ringfence import loop, waiting
 from ringfence.errors import RingfenceError
 from ringfence.gate import MAX_REQUEST, Binding, Grant
+from ringfence.loop import ThreadPool
 from ringfence.result import Denial
-from ringfence.runtime import loop, waiting
-from ringfence.runtime.loop import ThreadPool
 
 if TYPE_CHECKING:
     from ringfence.sandbox.session import Session

@@ -13,12 +13,11 @@ import sys
 import tempfile
 from collections.abc import Callable
 
-from ringfence import safefs
+from ringfence import loop, safefs
 from ringfence.backends import scratch
 from ringfence.guest import wire
 from ringfence.guest.tunnel import MAX_CONNECTIONS, MAX_QUERY, Connections
 from ringfence.linux import passing, proc
-from ringfence.runtime import loop
 
 _MOST_WAITING = 1024
 _ADDRESS_SIZES = (6, 18)  # with the port

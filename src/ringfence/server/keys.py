@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 
 from ringfence import state
 from ringfence.errors import PolicyError
-from ringfence.policy.kinds import SWITCH
+from ringfence.policy.kinds import SWITCH, parse_size, parse_time
 from ringfence.policy.text import decode
-from ringfence.policy.values import parse_size, parse_time
 
 VARIABLE = "RINGFENCE_API_KEY"
 VERSION = 1

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ringfence.errors import SandboxError
-from ringfence.policy.values import format_size
+from ringfence.policy.kinds import format_size
 from ringfence.safefs.copying import STAND_IN_NS
 from ringfence.safefs.opener import COPIED_UP, OPAQUE
 from ringfence.safefs.tree import FILE, FOLDER, SPECIAL, FileState, Unreadable, Vanished, join

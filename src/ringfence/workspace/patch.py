@@ -19,7 +19,7 @@ from typing import NamedTuple
 from ringfence.errors import SandboxError
 from ringfence.git.objects import blob_id
 from ringfence.git.shown import CONFIG, CONFIG_NAMES, as_shown
-from ringfence.policy.values import format_size
+from ringfence.policy.kinds import format_size
 from ringfence.safefs.tree import FILE, LINK, FileState
 from ringfence.workspace.edits import Edit
 from ringfence.workspace.tree import WorkspaceTree

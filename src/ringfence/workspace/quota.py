@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from ringfence import state
 from ringfence.errors import RingfenceError, SandboxError, Unavailable
-from ringfence.policy.values import format_size
+from ringfence.policy.kinds import format_size
 
 if TYPE_CHECKING:
     from ringfence.workspace.pending import Summary

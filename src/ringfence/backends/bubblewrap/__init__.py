@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from ringfence.backends.blueprint import Blueprint, LinuxBackend
-from ringfence.backends.driver import Finding
+from ringfence.backends.blueprint import Blueprint, Finding, LinuxBackend
 from ringfence.backends.programs import Program
 from ringfence.plan.network_config import Needs
 from ringfence.policy import Policy

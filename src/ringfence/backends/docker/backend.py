@@ -10,8 +10,7 @@ from abc import abstractmethod
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, ClassVar
 
-from ringfence.backends.blueprint import Blueprint
-from ringfence.backends.driver import Driver, Finding
+from ringfence.backends.blueprint import Blueprint, Driver, Finding
 from ringfence.errors import Unavailable
 from ringfence.extras import install_command
 from ringfence.plan.network_config import NO_NEEDS, Needs

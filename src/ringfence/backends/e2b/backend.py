@@ -1,7 +1,6 @@
 """The `e2b` back end: a sandbox of E2B's service, or of a server that speaks its API."""
 
-from ringfence.backends.blueprint import Blueprint
-from ringfence.backends.driver import Driver, Finding
+from ringfence.backends.blueprint import Blueprint, Driver, Finding
 from ringfence.backends.e2b import service
 from ringfence.errors import Unavailable
 from ringfence.plan.network_config import NO_NEEDS, Needs

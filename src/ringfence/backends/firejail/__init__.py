@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ringfence.backends.blueprint import Blueprint, LinuxBackend
-from ringfence.backends.driver import Finding
+from ringfence.backends.blueprint import Blueprint, Finding, LinuxBackend
 from ringfence.backends.programs import Program
 from ringfence.plan.network_config import Needs
 from ringfence.policy import Policy

@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 
 from ringfence.backends import programs
-from ringfence.backends.blueprint import Blueprint, LinuxBackend
-from ringfence.backends.driver import Finding
+from ringfence.backends.blueprint import Blueprint, Finding, LinuxBackend
 from ringfence.errors import Unavailable
 from ringfence.plan.network_config import Needs
 from ringfence.policy import Policy

@@ -11,7 +11,7 @@ import resource
 import stat
 from typing import TYPE_CHECKING
 
-from ringfence.backends import forked, host, interpreter, isolated, launching
+from ringfence.backends import fork_server, host, interpreter, isolated, launching
 from ringfence.backends.blueprint import Blueprint, PlanCache
 from ringfence.backends.box import Box, marshalled
 from ringfence.backends.gvisor import box, filters, runsc
@@ -91,7 +91,7 @@ class GvisorBlueprint(IsolatedBlueprint):
             "runsc": [self._first_launch, self._launch(is_second=True)],
         }
         planned = plan.isolation.layout
-        self._source = forked.Source(
+        self._source = fork_server.Source(
             plan.server,
             spec,
             self.groups,

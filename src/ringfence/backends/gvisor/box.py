@@ -7,7 +7,7 @@ import math
 import os
 import time
 
-from ringfence.backends import forked, reports
+from ringfence.backends import fork_server, reports
 from ringfence.backends.box import Box, Meter, Sample, Transport
 from ringfence.backends.gvisor import guest  # noqa: F401  # Its bytecode gets cached.
 from ringfence.backends.gvisor.agent import REQUEST
@@ -30,7 +30,7 @@ class _GvisorMeter(Meter):
     """
 
     def __init__(
-        self, whole: Meter, launcher: forked.ForkedGuest, transport: Transport, wanted: Limits
+        self, whole: Meter, launcher: fork_server.ForkedGuest, transport: Transport, wanted: Limits
     ) -> None:
         self._whole, self._launcher, self._wanted = whole, launcher, wanted
         self._tell = transport.tell
@@ -126,14 +126,14 @@ class _GvisorMeter(Meter):
 
 
 def start(
-    source: forked.Source,
+    source: fork_server.Source,
     expected: str,
     beside: Box | None,
     wanted: Limits,
     carried: frozenset[str],
 ) -> Box:
     """`wanted` are the policy's limits. The source's have room for gVisor itself."""
-    launcher, transport, storage = forked.fork(source, expected, beside)
+    launcher, transport, storage = fork_server.fork(source, expected, beside)
 
     def rename(words: list[str], count: int) -> list[str]:
         # The shim sent the descriptors, so the guest has no say in what they are.
@@ -141,7 +141,7 @@ def start(
         return ["pid", *["template"] * (count > len(last) + 1), *last]
 
     def open_meter() -> Meter:
-        whole = forked.open_meter(source, launcher, transport, storage)
+        whole = fork_server.open_meter(source, launcher, transport, storage)
         return _GvisorMeter(whole, launcher, transport, wanted)
 
     transport.carried, transport.rename = carried, rename

@@ -1,7 +1,6 @@
 """The `landlock` back end: Landlock, seccomp and a supervisor, with no namespace and no root."""
 
-from ringfence.backends.blueprint import Blueprint, LinuxBackend
-from ringfence.backends.driver import Finding
+from ringfence.backends.blueprint import Blueprint, Finding, LinuxBackend
 from ringfence.plan.network_config import Needs
 from ringfence.policy import Policy
 

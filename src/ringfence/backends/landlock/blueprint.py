@@ -19,8 +19,7 @@ from ringfence.plan import file_guard, python_files
 from ringfence.plan.network_config import Needs
 from ringfence.plan.python_files import PythonFiles
 from ringfence.plan.system import Identity
-from ringfence.policy import Policy
-from ringfence.policy.model import wanted_home
+from ringfence.policy import Policy, wanted_home
 from ringfence.result import Denial
 
 KEPT_ROOT = "uid 0 kept, with no capabilities"

@@ -11,7 +11,7 @@ import socket
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from ringfence.backends import forked, scratch
+from ringfence.backends import fork_server, scratch
 from ringfence.backends.box import Box, Meter, Transport, close_all, has_ended, marshalled, starting
 from ringfence.backends.direct import Isolation
 from ringfence.backends.directories import Directories, DirectoryStorage, directories_of
@@ -43,7 +43,7 @@ class Source(NamedTuple):
     rlimits: list[tuple[int, int]]
 
 
-class _Guest(forked.ForkedGuest):
+class _Guest(fork_server.ForkedGuest):
     """With no pid namespace to end the jobs, the guest has to, so it is asked first."""
 
     def kill(self) -> None:
@@ -76,7 +76,7 @@ def start(source: Source, expected: str, beside: Box | None = None) -> Box:
         undo.callback(channel.close)
         with theirs, contextlib.ExitStack() as stack:
             stack.callback(close_all, entries := group.open_entries())
-            stack.callback(os.close, plan_file := forked.plan_file(plan))
+            stack.callback(os.close, plan_file := fork_server.plan_file(plan))
             channel.send(marshalled((expected, len(entries))))
             fds = [theirs.fileno(), *entries, plan_file]
             source.fork_server.fork(fds, plan["supervisor"])

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from ringfence import safefs
 from ringfence.backends import fork_server, scratch
-from ringfence.backends.driver import Finding
+from ringfence.backends.blueprint import Finding
 from ringfence.backends.host import spare_id
 from ringfence.errors import Unavailable
 from ringfence.linux import landlock, privilege

@@ -23,8 +23,7 @@ from ringfence.plan.mount_tree import SCRATCH_WORKSPACE
 from ringfence.plan.network_config import NetworkConfig
 from ringfence.plan.python_files import PythonFiles
 from ringfence.plan.system import Identity
-from ringfence.policy import Policy
-from ringfence.policy.model import wanted_home
+from ringfence.policy import Policy, wanted_home
 
 if TYPE_CHECKING:
     from ringfence.guest.supervisor.spec import SupervisorPlan

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ringfence.backends import forked, host, isolated
+from ringfence.backends import fork_server, host, isolated
 from ringfence.backends.blueprint import Blueprint, PlanCache
 from ringfence.backends.box import Box
 from ringfence.backends.isolated import ForkedPlan, IsolatedBlueprint
@@ -38,7 +38,7 @@ class NativeBlueprint(IsolatedBlueprint):
             wanted_labels = labels.plan(policy, plan.isolation.user.is_root)
         self.enforced |= {field: field for field, _ in wanted_labels}
         planned = plan.isolation.layout
-        self._source = forked.Source(
+        self._source = fork_server.Source(
             plan.server,
             isolated.forked_spec(self, wanted_labels),
             self.groups,
@@ -51,10 +51,10 @@ class NativeBlueprint(IsolatedBlueprint):
         )
 
     def start(self, expected: str) -> Box:
-        return forked.start(self._source, expected, None)
+        return fork_server.start(self._source, expected, None)
 
     def start_beside(self, other: Box) -> Box:
-        return forked.start(self._source, "", other)
+        return fork_server.start(self._source, "", other)
 
     def retain(self) -> None:
         self._source.retain()

@@ -2,8 +2,7 @@
 
 import sys
 
-from ringfence.backends.blueprint import Blueprint
-from ringfence.backends.driver import Driver, Finding
+from ringfence.backends.blueprint import Blueprint, Driver, Finding
 from ringfence.plan.network_config import NO_NEEDS, Needs
 from ringfence.policy import Policy
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ringfence.backends.driver import Finding
+from ringfence.backends.blueprint import Finding
 from ringfence.errors import RingfenceError, Unavailable
 from ringfence.policy import Policy
 

@@ -1,7 +1,6 @@
 """The `wasm` back end: Python and WASI commands in wasmtime, with no help from the kernel."""
 
-from ringfence.backends.blueprint import Blueprint
-from ringfence.backends.driver import Driver, Finding
+from ringfence.backends.blueprint import Blueprint, Driver, Finding
 from ringfence.plan.network_config import NO_NEEDS, Needs
 from ringfence.policy import Policy
 

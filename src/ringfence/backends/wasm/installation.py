@@ -6,7 +6,7 @@ import os
 
 from ringfence import state
 from ringfence.backends import launching
-from ringfence.backends.driver import Finding
+from ringfence.backends.blueprint import Finding
 from ringfence.backends.wasm.runtime import build
 from ringfence.errors import Unavailable
 from ringfence.extras import install_command

@@ -26,7 +26,7 @@ from ringfence.backends.box import (
     starting,
 )
 from ringfence.backends.directories import Directories, DirectoryStorage
-from ringfence.backends.forked import plan_file
+from ringfence.backends.fork_server import plan_file
 from ringfence.backends.meter import KernelMeter, Limits
 from ringfence.backends.scratch import MountPoints
 from ringfence.linux import calls, passing

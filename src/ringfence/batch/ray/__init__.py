@@ -5,6 +5,7 @@ import os
 from functools import partial
 from typing import Unpack
 
+from ringfence import waiting
 from ringfence.audit import Recorder
 from ringfence.batch.engine import Engine, JobArguments, result_of
 from ringfence.batch.ray import messages
@@ -12,7 +13,6 @@ from ringfence.batch.ray.cluster import POLL_INTERVAL, Cluster, Lost, check_clus
 from ringfence.errors import RingfenceError, SandboxError
 from ringfence.policy import Policy, run_limits
 from ringfence.result import Result
-from ringfence.runtime import waiting
 from ringfence.sandbox import egress, job_specs
 from ringfence.sandbox.admission import Call
 

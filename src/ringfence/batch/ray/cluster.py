@@ -20,13 +20,12 @@ from types import ModuleType
 from typing import Any, TypedDict
 from urllib.parse import urlsplit
 
-from ringfence import __version__, notices
+from ringfence import __version__, loop, notices, waiting
 from ringfence.batch.ray.worker import Worker
 from ringfence.errors import Unavailable
 from ringfence.extras import install_command
 from ringfence.policy import Policy
-from ringfence.policy.values import quote
-from ringfence.runtime import loop, waiting
+from ringfence.policy.kinds import quote
 
 CONNECT_TIME = 5.0
 POLL_INTERVAL = 0.5  # seconds between looks at the cluster

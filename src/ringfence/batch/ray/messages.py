@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from ringfence import waiting
 from ringfence.batch.engine import JobArguments
 from ringfence.errors import PolicyError
 from ringfence.policy import Policy, Secret, format_size
 from ringfence.policy.hosts import parse_rule
-from ringfence.policy.values import quote
+from ringfence.policy.kinds import quote
 from ringfence.result import Result
-from ringfence.runtime import waiting
 from ringfence.sandbox import egress, job_specs
 from ringfence.sandbox.files import transfer
 

@@ -11,18 +11,18 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ringfence import loop
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import wire
 from ringfence.guest.files import records
 from ringfence.platform import portable
-from ringfence.policy.values import quote
-from ringfence.runtime import loop
-from ringfence.runtime.waiting import method, offload
+from ringfence.policy.kinds import quote
 from ringfence.sandbox import job_specs
 from ringfence.sandbox.files import quota, transfer
 from ringfence.sandbox.files.transfer import Operation
 from ringfence.sandbox.job_specs import StrPath
 from ringfence.sandbox.session import Session
+from ringfence.waiting import method, offload
 from ringfence.workspace import record_check
 
 READ_LIMIT = 256 << 20

@@ -16,12 +16,11 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from ringfence import state
+from ringfence import loop, state, waiting
 from ringfence.errors import Conflict, SandboxError
 from ringfence.paths import within
 from ringfence.plan import protected
 from ringfence.result import Denial
-from ringfence.runtime import loop, waiting
 from ringfence.sandbox.connection import Connection
 
 if TYPE_CHECKING:

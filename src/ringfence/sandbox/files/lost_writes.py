@@ -17,13 +17,12 @@ import shutil
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ringfence import safefs
+from ringfence import loop, safefs, waiting
 from ringfence.errors import SandboxError
 from ringfence.paths import nearest, within
 from ringfence.plan.access import home_folder
 from ringfence.policy import Policy
 from ringfence.result import Denial
-from ringfence.runtime import loop, waiting
 from ringfence.sandbox.connection import Connection
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import AsyncIterator
 
-from ringfence.runtime import loop, waiting
+from ringfence import loop, waiting
 from ringfence.sandbox.session import Session
 
 # A box asks for a disk survey at 80% of `disk`, so this share fits whenever it doesn't ask.

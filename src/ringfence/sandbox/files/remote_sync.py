@@ -18,9 +18,9 @@ from ringfence.guest.files.outbound import fingerprint
 from ringfence.guest.files.records import Record
 from ringfence.guest.streams import write_all
 from ringfence.policy import format_size
-from ringfence.runtime.waiting import offload
 from ringfence.sandbox.files import transfer
 from ringfence.sandbox.session import Session
+from ringfence.waiting import offload
 from ringfence.workspace import record_check
 
 _SLACK = 512 << 20  # for the files that were uploaded, which `disk` doesn't count

@@ -14,11 +14,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from ringfence import state
+from ringfence import loop, state, waiting
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.platform import portable
 from ringfence.policy import Policy
-from ringfence.runtime import loop, waiting
 from ringfence.safefs.listing import Listing, listings
 from ringfence.sandbox.session import Session
 

@@ -25,13 +25,13 @@ from ringfence.guest.files.records import Record
 from ringfence.plan.access import resolve_access
 from ringfence.platform import portable
 from ringfence.policy import Policy, format_size
-from ringfence.policy.values import quote
-from ringfence.runtime.waiting import offload
+from ringfence.policy.kinds import quote
 from ringfence.safefs.tree import FILE, LINK, Vanished
 from ringfence.sandbox.files import quota, transfer
 from ringfence.sandbox.files.transfer import Operation
 from ringfence.sandbox.job_specs import StrPath
 from ringfence.sandbox.session import Session
+from ringfence.waiting import offload
 from ringfence.workspace import archive, record_check
 from ringfence.workspace.archive import Origin
 from ringfence.workspace.edits import GIT, Edit, is_folder, is_in_git, parents

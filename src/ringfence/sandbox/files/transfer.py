@@ -17,17 +17,17 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
+from ringfence import loop
 from ringfence.errors import PolicyError, SandboxError
 from ringfence.guest import wire
 from ringfence.guest.files import records
 from ringfence.guest.files.records import Record
 from ringfence.platform import portable
-from ringfence.policy.values import quote
-from ringfence.runtime import loop
-from ringfence.runtime.waiting import Condition, offload
+from ringfence.policy.kinds import quote
 from ringfence.sandbox import job_specs
 from ringfence.sandbox.connection import Connection, Ending
 from ringfence.sandbox.session import Session
+from ringfence.waiting import Condition, offload
 from ringfence.workspace.record_check import is_relative
 
 if TYPE_CHECKING:

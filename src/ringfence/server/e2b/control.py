@@ -19,7 +19,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ringfence.policy import Policy, format_size
-from ringfence.policy.values import quote
+from ringfence.policy.kinds import quote
 from ringfence.server.e2b import schemas, views
 from ringfence.server.e2b.access import key_for, registry_of
 from ringfence.server.e2b.registry import RegisteredSandbox, Registry

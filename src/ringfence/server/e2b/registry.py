@@ -18,7 +18,7 @@ from msgspec import structs
 from ringfence.audit import Recorder
 from ringfence.errors import RingfenceError
 from ringfence.policy import format_size, format_time
-from ringfence.policy.values import quote, suggest
+from ringfence.policy.kinds import quote, suggest
 from ringfence.sandbox.sandbox import AsyncSandbox
 from ringfence.server.e2b import saving
 from ringfence.server.e2b.instance import Instance

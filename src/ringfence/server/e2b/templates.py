@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.network.rules import Refused, Rules
-from ringfence.policy import Policy
+from ringfence.policy import Policy, working_at_home
 from ringfence.policy.hosts import Address, parse_rule
-from ringfence.policy.model import working_at_home
 from ringfence.sandbox.sandbox import AsyncSandbox
 from ringfence.server.e2b.instance import HOME
 from ringfence.server.e2b.schemas import Network

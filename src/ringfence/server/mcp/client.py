@@ -13,13 +13,13 @@ from mcp.server import ServerRequestContext
 from ringfence.aio import AsyncSandbox
 from ringfence.errors import RingfenceError, SandboxError
 from ringfence.events import Request
-from ringfence.runtime.waiting import offload
 from ringfence.sandbox import internal
 from ringfence.sandbox.egress import secret_values
 from ringfence.sandbox.files.review import is_overlay
 from ringfence.sandbox.reporter import redactor_for
 from ringfence.server.mcp.calls import Call
 from ringfence.server.mcp.settings import Settings
+from ringfence.waiting import offload
 from ringfence.workspace import Transaction, quota, store
 from ringfence.workspace.pending import Summary
 from ringfence.workspace.report import Report

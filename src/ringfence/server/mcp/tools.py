@@ -19,7 +19,7 @@ from ringfence import __version__
 from ringfence.aio import AsyncSandbox
 from ringfence.errors import Denied, PolicyError, RingfenceError, SandboxError
 from ringfence.policy import Policy, format_size
-from ringfence.policy.values import quote, suggest
+from ringfence.policy.kinds import quote, suggest
 from ringfence.safefs.tree import Vanished
 from ringfence.sandbox import internal
 from ringfence.sandbox.files.review import is_overlay

@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from ringfence.backends.blueprint import Blueprint, LinuxBackend
-from ringfence.backends.driver import Finding
+from ringfence.backends.blueprint import Blueprint, Finding, LinuxBackend
 from ringfence.backends.programs import Program
 from ringfence.backends.vm import backend
 from ringfence.plan.network_config import Needs

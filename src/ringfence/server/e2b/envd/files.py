@@ -22,9 +22,9 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ringfence import waiting
 from ringfence.guest.files import records
 from ringfence.policy import format_size
-from ringfence.runtime import waiting
 from ringfence.sandbox.files import transfer
 from ringfence.server.e2b import access
 from ringfence.server.e2b.envd import rpc

@@ -30,8 +30,8 @@ from functools import partial
 from types import FrameType
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
+from ringfence import loop
 from ringfence.platform import portable
-from ringfence.runtime import loop
 
 P = ParamSpec("P")
 T = TypeVar("T")
