@@ -73,7 +73,6 @@ def test_the_sandbox_holds_a_placeholder_and_the_host_gets_the_value(value, http
     ],
     ids=lambda text: text if text.isalpha() else "unchanged",
 )  # fmt: skip
-@pytest.mark.sampled
 def test_clients_trust_the_proxys_authority(client, command, https, tmp_path):
     require(client, "git")
     https.pages |= git_pages(tmp_path)

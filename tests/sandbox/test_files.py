@@ -91,7 +91,6 @@ def test_stat_describes_files_folders_and_links(box):
         ("remove", ["."], errno.EBUSY),
     ],
 )
-@pytest.mark.sampled
 def test_a_failure_is_the_usual_error_with_the_name(box, operation, arguments, number):
     box.run("mkdir d; touch f; mkfifo fifo")
     with pytest.raises(OSError) as caught:
@@ -215,7 +214,6 @@ def test_download_drops_setuid_bits(tmp_path):
         ("ln -s /dev/zero z", "z", "Not a regular file"),
     ],
 )
-@pytest.mark.sampled
 def test_a_failed_download_leaves_the_host_as_it_was(tmp_path, spoil, path, problem):
     with Sandbox(disk=None) as box:
         box.run("mkdir m; for n in a b c m/f x y; do echo old > $n; done")

@@ -111,7 +111,6 @@ def test_the_call_that_loses_the_state_says_so_and_files_live_on(box, code, reas
 
 
 @pytest.mark.parametrize("answer", ["b'2 0 {'", "b'2 0 ' + b'[' * 100000", "b'2 1 {\"error\": 3}'"])
-@pytest.mark.sampled
 def test_a_forged_answer_is_only_an_error(box, answer):
     box.run_cell("import os")
     assert box.run_cell(f"os.write(11, {answer} + b'\\n')").error.name == "RuntimeError"

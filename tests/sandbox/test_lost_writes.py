@@ -11,7 +11,7 @@ import pytest
 
 import ringfence
 from ringfence import Sandbox
-from ringfence.sandbox.files.lost_writes import MAX_REPORTED
+from ringfence.sandbox.file_checks.lost_writes import MAX_REPORTED
 
 pytestmark = [
     pytest.mark.usefixtures("backend"),

@@ -268,7 +268,6 @@ def test_a_rollback_goes_back_to_the_files_it_started_from(tmp_path):
 
 
 @pytest.mark.parametrize("delay", [0, 0.002, 0.01, 0.03])
-@pytest.mark.sampled
 def test_closing_during_a_rollback_closes(delay):
     async def main():
         box = await AsyncSandbox.open(snapshot=SAMPLE)

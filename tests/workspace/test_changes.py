@@ -52,7 +52,6 @@ def assert_commit_and_patch_match(box, project):
 
 @pytest.mark.parametrize(("line", "expected"), EDITS.values(), ids=EDITS)
 @pytest.mark.harmless
-@pytest.mark.sampled
 def test_an_edit_is_listed_and_comes_through_both_ways(project, listing, line, expected):
     before = project.tree()
     with project.open() as box:
@@ -63,7 +62,6 @@ def test_an_edit_is_listed_and_comes_through_both_ways(project, listing, line, e
 
 
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.sampled
 def test_after_random_edits_commit_and_git_apply_give_the_tree_seen_inside(project, seed):
     dice = random.Random(seed)
 

@@ -60,7 +60,6 @@ def commit_kept(kept):
     ],
     ids=["loose", "packed", "renamed", "moved", "new-tree", "other-tree", "rebase", "pruned"],
 )
-@pytest.mark.sampled
 def test_a_branch_that_was_checked_out_since_is_a_conflict(
     repository, later, before, inside, user, undo
 ):

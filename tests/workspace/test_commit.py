@@ -30,7 +30,6 @@ def any_size(request, monkeypatch):
     ],
 )
 @pytest.mark.harmless
-@pytest.mark.sampled
 def test_the_users_edit_is_a_conflict_and_nothing_is_applied(
     project, any_size, look_first, inside, user, named
 ):
@@ -93,7 +92,6 @@ def test_the_sandbox_lives_on_after_a_commit(project, any_size, listing):
     ("path", "message"),
     [("b.txt", "no change"), ("../x", "outside"), ("/etc/passwd", "outside"), ("", "empty")],
 )
-@pytest.mark.sampled
 def test_naming_a_wrong_path_applies_nothing(project, path, message):
     with project.open() as box:
         box.run("echo x > new").check()
@@ -114,7 +112,6 @@ def test_naming_a_wrong_path_applies_nothing(project, path, message):
         ("mkdir -p .git/modules/m; echo > .git/modules/m/config", ".git/modules/m/config", ".git/modules/m/config", ".git/modules"),
     ],
 )  # fmt: skip
-@pytest.mark.sampled
 def test_what_the_host_will_execute_is_committed_only_by_name(project, line, path, key, too_wide):
     before = project.tree()
     with project.open() as box:

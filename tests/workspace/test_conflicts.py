@@ -69,7 +69,6 @@ def changed(project, line, way):
     ids=["swap", "swap above", "swap of removed", "delete", "rename", "move over", "folder", "link"],
 )  # fmt: skip
 @pytest.mark.parametrize("way", ["live", "snapshot"])
-@pytest.mark.sampled
 def test_the_users_edit_deep_down_is_a_conflict(wide, way, inside, user, named):
     with changed(wide, inside, way) as commit:
         wide.sh(user)
@@ -210,7 +209,6 @@ def merge(base, ours, theirs):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.sampled
 def test_random_edits_on_both_sides_merge_or_conflict_as_a_plain_model_says(project, way, seed):
     dice = random.Random(f"{way} {seed}")
     project.sh(

@@ -82,7 +82,6 @@ def test_kept_changes_can_be_shown_and_committed_in_parts(project):
 
 
 @pytest.mark.parametrize("user", ["echo y > b.txt", "rm b.txt", "echo y > new", "rm -r src"])
-@pytest.mark.sampled
 def test_a_conflict_is_still_found_later(project, user):
     leave(project, "echo x | tee a.txt b.txt new src/new")
     project.sh(user)

@@ -92,7 +92,6 @@ def test_a_file_gives_way_to_the_manifest(project, room):
         "cat a.txt data > joined; rm a.txt data",
     ],
 )
-@pytest.mark.sampled
 def test_a_file_is_not_deleted_when_its_new_place_is_left_out(project, room, line):
     project.sh(f"{BIG} > data")
     data = (project / "data").read_bytes()
@@ -121,7 +120,6 @@ def test_a_file_moved_too_deep_is_not_deleted(project, listing):
         "git add -A; git commit -qm second; git gc -q; git checkout -q HEAD^",
     ],
 )
-@pytest.mark.sampled
 def test_git_stays_whole_and_no_edit_is_reverted_when_an_object_is_left_out(project, room, line):
     project.sh("git init -q; git add .; git commit -qm first; echo mine > b.txt")
     room(200_000)

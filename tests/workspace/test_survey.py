@@ -30,7 +30,6 @@ LINKED = "open('a', 'wb').write(b'x' * (8 << 20)); [os.link('a', f'a{n}') for n 
     [(SPARSE, {}), (LINKED, {"a": "added"}), ("os.makedirs('/'.join(['a'] * 130))", {})],
     ids=["sparse", "linked", "deep"],
 )
-@pytest.mark.sampled
 def test_all_but_the_awkward_files_is_committed(project, listing, disk, code, also):
     before = (project / "a.txt").read_text()
     with project.open(disk=disk) as box:

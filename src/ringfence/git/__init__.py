@@ -1,1 +1,1 @@
-"""Git's own files as data. Standard library only, since the supervisor uses it too."""
+"""Git's own files as data. Standard library only and valid on 3.9, for the supervisor."""

@@ -9,7 +9,7 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from ringfence.git.settings import is_harmless, is_listed, is_plain_name, takes_url
 
@@ -59,7 +59,7 @@ _SECRETS = (
 _ORIGIN = rb"([A-Za-z][\w+.-]{0,30}://)(?:([^/]*)@)?([^/@]*)"
 _MANY_VALUED = (b"fetch", b"push", b"pushurl", b"path", b"extraheader", b"insteadof", b"helper")
 
-Value = bytes | None
+Value = Optional[bytes]
 
 
 class Merged(NamedTuple):
@@ -361,7 +361,7 @@ class _File:
             items, name = self.settings.get(slot, []), slot[1]
             for item in model.settings.get(slot, ())[:1]:
                 name = model.data[item.start : item.start + len(name)]
-            for item, value in zip(items, values[slot], strict=False):
+            for item, value in zip(items, values[slot]):
                 if item.value != value:
                     edits.append((item.start, item.end, _setting(name, value)))
             edits += map(self._removal, items[len(values[slot]) :])
@@ -474,7 +474,7 @@ class _Judge:
             return all(value and self._is_own_worktree(os.fsdecode(value)) for value in result)
         if not is_listed(key) or len(written) != len(result):
             return False
-        for shown, value in zip(written, result, strict=True):
+        for shown, value in zip(written, result):
             if value in now:
                 continue
             if shown != value and _mask_value(*slot, value) != shown:

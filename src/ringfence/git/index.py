@@ -11,7 +11,7 @@ import hashlib
 import os
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 MAX_SIZE = 64 << 20
 _MAX_NAME = 1 << 14
@@ -25,7 +25,7 @@ _SKIP_WORKTREE = 0x4000  # In the extended flags.
 _STAT = struct.Struct(">10I")
 _FLAGS = struct.Struct(">H")
 
-Entries = dict[bytes, tuple[bytes, int, int] | None]
+Entries = dict[bytes, Optional[tuple[bytes, int, int]]]
 """By name: an entry's status and id, its flags and its extended flags; or None for no entry."""
 
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from ringfence.git import config, index
+
 CONFIG, INDEX, LOG = "config", "index", "log"
 CONFIG_NAMES = ("config", "config.worktree")
 
@@ -22,8 +24,6 @@ class ShownFile(NamedTuple):
 
 def as_shown(kind: str, data: bytes, skipped: tuple[bytes, ...] = ()) -> bytes:
     """What a sandbox may see of a config, an index or a log. It never raises for the contents."""
-    from ringfence.git import config, index  # Only a repository needs them.
-
     if kind == CONFIG:
         return config.mask(data)
     if kind == LOG:

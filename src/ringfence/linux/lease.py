@@ -12,8 +12,7 @@ import stat
 import time
 from collections.abc import Iterator
 
-from ringfence import safefs
-
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _PREFIX = "ringfence-"
 _RANDOM_BYTES = 6
 # A folder is born sticky and loses the bit once it is locked. One that is still sticky after
@@ -35,7 +34,7 @@ class Lease:
         os.mkdir(self.path, stat.S_ISVTX | 0o700)
         try:
             with _guard:
-                self.fd = safefs.open_folder(self.path)
+                self.fd = os.open(self.path, _FOLDER)
                 _held.add(self)
             fcntl.flock(self.fd, fcntl.LOCK_EX)
             os.fchmod(self.fd, 0o700)
@@ -75,7 +74,7 @@ def abandoned(parent: str) -> Iterator[str]:
     for name in filter(_is_lease, names):
         path = os.path.join(parent, name)
         try:
-            fd = safefs.open_folder(path)
+            fd = os.open(path, _FOLDER)
         except OSError:
             continue
         try:

@@ -48,8 +48,8 @@ if TYPE_CHECKING:
     from ringfence.sandbox.egress import Egress
     from ringfence.sandbox.elevation import Elevation
     from ringfence.sandbox.file_checks import FileChecks
-    from ringfence.sandbox.files.held import HeldFiles
-    from ringfence.sandbox.files.lost_writes import LostWrites
+    from ringfence.sandbox.file_checks.held import HeldFiles
+    from ringfence.sandbox.file_checks.lost_writes import LostWrites
     from ringfence.sandbox.ports import Ports
     from ringfence.sandbox.tool_broker import ToolBroker
 

@@ -1,6 +1,6 @@
 """Checks on the host paths that a sandbox can reach, made in the caller's process.
 
-After each run and at closing, the checks in `files/` look for held-back files, planted files and
+After each run and at closing, these checks look for held-back files, planted files and
 lost writes, and their findings become denials. This module also ends a sandbox whose protecting
 mount has fallen off, and warns when two live sandboxes can write the same folder.
 """
@@ -14,7 +14,7 @@ from ringfence import loop, waiting
 from ringfence.paths import within
 from ringfence.platform import portable
 from ringfence.result import Denial
-from ringfence.sandbox.files.tripwire import Tripwire, replaced
+from ringfence.sandbox.file_checks.tripwire import Tripwire, replaced
 
 if TYPE_CHECKING:
     from ringfence.sandbox.session import Session
@@ -34,13 +34,13 @@ class FileChecks:
         policy = session.policy
         self.held = self.lost_writes = self._tripwire = None
         if connection.blueprint.holds_back:
-            from ringfence.sandbox.files.held import HeldFiles
+            from ringfence.sandbox.file_checks.held import HeldFiles
 
             self.held = HeldFiles(connection, policy.disk)
         elif connection.blueprint.watched:
             self._tripwire = Tripwire(connection.blueprint)
         if policy.workspace or policy.write or policy.read:
-            from ringfence.sandbox.files.lost_writes import LostWrites
+            from ringfence.sandbox.file_checks.lost_writes import LostWrites
 
             self.lost_writes = LostWrites(connection, policy)
 
