@@ -35,11 +35,13 @@ def test_a_timeout_keeps_pythons_output():
 
 @pytest.mark.harmless
 @pytest.mark.timing
-def test_cpu_time_counts_the_whole_tree_and_no_waiting():
+def test_cpu_time_counts_the_whole_tree_and_no_waiting(backend):
     assert ringfence.run("sleep 0.6", cpu_time=0.3).ok
     command = f"for i in 1 2 3 4 5 6; do python -c '{SPIN.format(0.2)}'; done"
     allowed = ringfence.run(command, cpu_time=10)
-    assert allowed.ok and 1.1 < allowed.usage.cpu_time < 2
+    # On gVisor, a program's own clock also counts its waits, and usage counts gVisor's own work.
+    least, most = (0.5, 4) if backend == "gvisor" else (1.1, 2)
+    assert allowed.ok and least < allowed.usage.cpu_time < most
     stopped = ringfence.run(command, cpu_time=0.5)
     assert stopped.reason == "cpu" and "`cpu_time`" in stopped.message
 
@@ -193,7 +195,7 @@ while time.time() < end:
 @pytest.mark.harmless
 @pytest.mark.timing
 def test_a_fork_bomb_is_ended(command):
-    assert ringfence.run(command, timeout=5, processes=64).reason == "processes"
+    assert ringfence.run(command, timeout=5, processes=64, memory="1GiB").reason == "processes"
 
 
 @pytest.mark.harmless
