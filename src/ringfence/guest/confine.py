@@ -4,10 +4,10 @@ It happens in two stages:
 
 1. The guest, which is the sandbox's first process of ours, confines itself with one of `native`,
    `landlock_only`, `wrapped`, `gvisor`, `vm` and `e2b`. No job exists yet.
-2. For each job the guest forks, and the child runs `worker.begin`. That joins the cgroup, starts
-   a session, enters the job's own Landlock domain if it has one, closes descriptors, sets the
-   rlimits, and then calls `job`, `landlock_job` or `filtered_job`. Seccomp comes in this stage
-   because the guest itself needs calls that the filters refuse.
+2. For each job the guest forks, and the child runs `worker.begin`. That joins the cgroup (unless
+   it is a file job), starts a session, enters the job's own Landlock domain if it has one, closes
+   descriptors, sets the rlimits, and then calls `job`, `landlock_job` or `filtered_job`. Seccomp
+   comes in this stage because the guest itself needs calls that the filters refuse.
 
 The order within each sequence matters. Any step that fails raises, and then no job starts. The
 longer steps are in `confine_steps`, and the kernel calls in `linux.privilege`.

@@ -92,7 +92,7 @@ def drop_capabilities() -> None:
     _require(capabilities() == 0, "capabilities are left")
 
 
-def drop_setuid_keeping() -> None:
+def drop_cap_fsetid() -> None:
     """Without CAP_FSETID, a write clears a file's setuid and setgid bits, even one by root."""
     sets, fsetid = _Sets(), 1 << 4
     check(libc.capget(_CAPABILITY_HEADER, sets), "capget")

@@ -22,6 +22,7 @@ from ringfence.backends.wasm.runtime import build
 from ringfence.backends.wasm.runtime.terms import BuildError
 from ringfence.errors import SandboxError, Unavailable
 from ringfence.guest import wire
+from ringfence.linux import passing
 from ringfence.platform import NO_SIGNAL, processes
 from ringfence.platform.portable import after_fork
 
@@ -182,7 +183,7 @@ class WorkerPool:
             worker = Worker(ours)
             with theirs:
                 try:
-                    socket.send_fds(self._fork_server.channel, [b"."], [theirs.fileno()], NO_SIGNAL)
+                    passing.send_fds(self._fork_server.channel, b".", [theirs.fileno()])
                 except OSError:
                     ours.close()
                     raise

@@ -220,8 +220,8 @@ class AsyncFiles:
 class Files:
     __doc__ = AsyncFiles.__doc__
 
-    def __init__(self, twin: AsyncFiles) -> None:
-        self._wrapped = twin
+    def __init__(self, wrapped: AsyncFiles) -> None:
+        self._wrapped = wrapped
 
     read = method(AsyncFiles.read)
     read_text = method(AsyncFiles.read_text)

@@ -27,7 +27,7 @@ def main() -> NoReturn:
         if sys.platform == "linux":
             from ringfence.linux import privilege
 
-            privilege.drop_setuid_keeping()  # Before any thread, since each has its own.
+            privilege.drop_cap_fsetid()  # Before any thread, since each has its own.
         from ringfence.backends.wasm.runtime.engine import Engine
         from ringfence.backends.wasm.worker import serving
 
