@@ -12,10 +12,10 @@ from collections.abc import Iterator
 HEADER = struct.Struct("<IBI")
 NUMBER = struct.Struct("<I")
 SIZE = struct.Struct("<HH")
-# Wait status; CPU seconds of this job, and of others meanwhile (-1: there were none); the
-# largest resident size; bytes written to disk by all that has ended in the sandbox; how many
-# processes and threads have been started in the job's time; bytes that all that has ended gave to
-# `write`, tmpfs included. The last two are counted only after a failure.
+# Wait status; CPU seconds of this job, and of others meanwhile (-1: there were none); the largest
+# resident size; bytes that the sandbox's exited processes wrote to disk; how many processes and
+# threads were started in the job's time; bytes that exited processes passed to `write`, tmpfs
+# included. The last two are counted only after a failure.
 ENDING = struct.Struct("<iddQQIQ")
 
 MAX_SPEC = 64 << 20

@@ -66,14 +66,15 @@ class Setup(NamedTuple):
     # Enters the job's own Landlock domain, while the guest's descriptors are still open. It is
     # told whether the job fills the workspace.
     enter_landlock: Callable[[bool], None] | None = None
-    seeds_apart: bool = False  # that job needs wider rights, so the spare worker can't run it
+    # The job that fills the workspace needs wider rights, so it gets a new worker.
+    seeds_apart: bool = False
     python: tuple[str, ...] = ()  # runs Python code, where this interpreter's files are absent
     tunnel: GuestTunnel | None = None  # for a channel that can't pass descriptors
     # Answers each REPORT frame. With nothing, it is also asked ahead of each job's usage.
     reporter: Callable[[bytes], bytes] | None = None
     # Connects a socket to a port inside and gives the errno, if servers aren't at localhost.
     connect_inside: Callable[[int, int], int] | None = None
-    # Where the kernel has `cwd`, if that is a copy. A traced job couldn't be led there.
+    # The real path of `cwd`, if that is a copy. The supervisor can't redirect a traced job's chdir.
     real_cwd: bytes | None = None
 
 

@@ -157,7 +157,7 @@ class Builder:
                 return calls.restrict_tree(tree, 0, deep=deep, idmap=self._idmaps[owner])
             except OSError:
                 continue
-        # Without the mapping there is only less to read, but there would be nothing to write.
+        # Without id-mapping, reading still works in part, but every write would fail.
         if step.writable and not step.optional:
             raise OSError(
                 0,

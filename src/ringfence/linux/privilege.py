@@ -133,9 +133,10 @@ def restarts_supervised_calls() -> bool:
 
 
 def become_traceable() -> None:
-    """Own our files in /proc again. Only after the filters, or another job could skip them for us.
+    """Make this process dumpable, so that it owns its files in /proc again.
 
-    A user's profile may refuse it, and then `exec` does the same.
+    Call it only after seccomp, or another job could ptrace a process that has no filter yet. If
+    a user's profile refuses the call, `exec` has the same effect.
     """
     libc.prctl(calls.PR_SET_DUMPABLE, 1, 0, 0, 0)
 

@@ -34,8 +34,8 @@ class Access(NamedTuple):
     workspace: str | None
     grants: list[Grant]
     links: dict[str, str]  # those on the way from the paths as written to the real ones
-    hidden: list[str]  # by `hide`
-    withheld: list[str]  # by default, unless the policy names them
+    hidden: list[str]  # by the policy's `hide`
+    withheld: list[str]  # hidden by default, unless the policy names them
     protected: list[str]  # read-only inside what is writable; some are links
     watched: list[str]  # where such files are, or could be made, in folders written directly
     credentials: tuple[str, ...] = ()  # those of `withheld` that are untracked, in the project
@@ -247,7 +247,7 @@ def _not_yet_covered(withheld: set[str], modes: dict[str, str]) -> list[str]:
 def _protected(
     policy: Policy, grants: list[Grant], checkout: str | None, links: list[str]
 ) -> tuple[list[str], list[str], list[str]]:
-    """The protected paths, those to watch, and the absent ones that no name gives away."""
+    """The protected paths, those to watch, and missing ones that no pattern would protect."""
     modes = {grant.path: grant.mode for grant in grants}
     roots = [path for path, mode in modes.items() if mode != "read" and os.path.isdir(path)]
     if not roots or policy.read_only:
@@ -259,7 +259,8 @@ def _protected(
             pass
         return modes.get(path, "read")
 
-    # The home folder's own may be links into a root, as with a repository of dot files.
+    # Protected files in the home folder may be links into a writable grant, as with a repository of
+    # dot files.
     tops = {*roots, home_folder(), *filter(None, [checkout])}
     places = [path for top in tops for path in protected.places(top)]
     places += filter(None, [source_file(policy)])
