@@ -14,6 +14,7 @@ from ringfence import Denied, Gate, Sandbox, Secret, Unavailable
 from ringfence.audit import replay
 
 
+@pytest.mark.timing
 def test_each_kind_of_record_appears_in_a_log_that_verifies(log, tmp_path):
     (tmp_path / "project").mkdir()
     gate = Gate()

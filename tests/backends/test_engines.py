@@ -13,7 +13,6 @@ from pathlib import Path
 import pytest
 import sample_images
 from hosts import engine as engines
-from hosts import verdict
 from leftovers import count, eventually
 from sample_images import entry, tar
 from servers import Web
@@ -70,6 +69,7 @@ def test_a_socket_that_nothing_listens_on_is_named(tmp_path, monkeypatch):
 
 
 @ON_ENGINES
+@pytest.mark.timing
 def test_the_engine_holds_the_limits_and_a_timeout_ends_the_work(engine):
     with Sandbox(memory="64MiB", processes=9, cpus=0.5) as box:
         [found] = json.loads(engine.call("inspect", *engine.containers()).stdout)
@@ -175,6 +175,7 @@ def test_a_remote_engine_refuses_what_needs_this_machine(remote, tmp_path):
 
 
 @ON_ENGINES
+@pytest.mark.timing
 def test_a_remote_engine_gets_everything_in_frames(remote):
     gate = Gate()
 
@@ -231,7 +232,8 @@ with Sandbox(workspace=home, workspace_mode="write", memory="64MiB", processes=8
 @ON_ENGINES
 def test_humaneval_passes(engine):
     default = Path(__file__).parents[3] / "shared/data/HumanEval.jsonl.gz"
-    verdict.require(not (data := Path(os.environ.get("HUMANEVAL", default))).exists() and "no data")
+    if not (data := Path(os.environ.get("HUMANEVAL", default))).exists():
+        pytest.skip("set HUMANEVAL to the path of HumanEval.jsonl.gz")
     with gzip.open(data) as lines:
         problems = list(map(json.loads, lines))[:: 1 if os.environ.get("EVERY_PROBLEM") else 41]
     form = "{prompt}{canonical_solution}\n{test}\ncheck({entry_point})"

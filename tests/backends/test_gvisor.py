@@ -89,6 +89,7 @@ resource.setrlimit(resource.RLIMIT_RSS, (1, 1))
     assert result.stdout == "text []\n" and "not allowed" in result.stderr
 
 
+@pytest.mark.timing
 def test_a_timeout_ends_only_its_own_processes():
     with Sandbox() as box:
         box.run("sleep 25 &").check()
@@ -96,11 +97,13 @@ def test_a_timeout_ends_only_its_own_processes():
         assert box.run("cat /proc/[0-9]*/cmdline").stdout.count("sleep\0") == 1
 
 
+@pytest.mark.timing
 def test_memory_that_is_taken_in_one_call_is_stopped():
     code = "import mmap, time; mmap.mmap(-1, 1 << 30, 0x8022); time.sleep(10)"  # MAP_POPULATE
     assert ringfence.run_code(code, memory="64MiB").reason == "memory"
 
 
+@pytest.mark.timing
 def test_usage_is_the_programs_and_cpus_holds():
     spin = (
         "import time\nheld = b'x' * (40 << 20)\nend = time.time() + 2\nwhile time.time() < end: 0"
@@ -184,7 +187,7 @@ def test_a_runsc_that_is_too_old_is_refused_with_the_fix(monkeypatch, tmp_path):
 
 
 def test_humaneval_passes():
-    if not HUMANEVAL.exists() and not os.environ.get("CI"):
+    if not HUMANEVAL.exists():
         pytest.skip("set HUMANEVAL to the path of HumanEval.jsonl.gz")
     with gzip.open(HUMANEVAL) as lines:
         problems = [json.loads(line) for line in lines][

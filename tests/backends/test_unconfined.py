@@ -87,6 +87,7 @@ def test_the_environment_is_clean_and_its_folders_are_removed(monkeypatch):
         ("timeout 5 sh -c 'while :; do :; done'", {"cpu_time": 0.2}, "cpu"),
     ],
 )  # fmt: skip
+@pytest.mark.timing
 def test_basic_stops_what_passes_a_limit(command, fields, reason):
     assert ringfence.run(command, **fields).reason == reason
 

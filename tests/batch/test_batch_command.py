@@ -132,6 +132,7 @@ def test_a_terminal_gets_a_progress_bar_and_no_control_codes_of_a_jobs():
     assert b"\x1b]0;" not in shown
 
 
+@pytest.mark.timing
 def test_memory_does_not_grow_with_the_number_of_jobs():
     def peak(count):
         write_jobs(*({"id": n} for n in range(count)))

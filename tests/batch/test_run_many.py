@@ -73,6 +73,7 @@ def test_an_endless_generator_is_read_only_a_window_ahead():
     assert next(numbers) <= 5 + 2 * WINDOW
 
 
+@pytest.mark.timing
 def test_a_slow_job_is_overtaken_by_a_whole_window_and_no_more(tmp_path):
     taken = []
 

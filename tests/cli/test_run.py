@@ -115,6 +115,7 @@ def test_a_hidden_file_cannot_be_read(project):
     assert run("--hide", "private", "sh", "-c", "cat private; echo done").stdout == b"done\n"
 
 
+@pytest.mark.timing
 def test_a_timeout_is_124_and_keeps_the_output_so_far():
     done = run("--timeout", "1s", "sh", "-c", "echo early; sleep 20")
     assert (done.returncode, done.stdout) == (124, b"early\n")

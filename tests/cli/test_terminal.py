@@ -77,6 +77,7 @@ def test_the_shell_is_marked_and_has_job_control(pane):
     assert pane.state() == pane.found
 
 
+@pytest.mark.timing
 def test_a_killed_program_leaves_a_usable_screen_and_a_readable_reason(pane):
     mess = r"half\033[?1049h\033[?25l\033[?1;1003;1006;2004h\033=\033[4h\033[?7l\033[5;9r\033[8m\033(0\033]0;cut"
     pane.start("run", "--timeout", "1", "sh", "-c", f"stty raw; printf '{mess}'; sleep 25")
@@ -90,6 +91,7 @@ def test_a_killed_program_leaves_a_usable_screen_and_a_readable_reason(pane):
     pane.shows("pasted")
 
 
+@pytest.mark.timing
 def test_a_warning_gets_a_line_of_its_own(pane):
     pane.start("run", "--timeout", "1", "sh", "-c", "printf half; sleep 25")
     pane.ends(124)

@@ -49,6 +49,7 @@ def rented():
     return e2b.Sandbox.list().next_items()
 
 
+@pytest.mark.timing
 def test_a_lasting_sandbox_works_and_is_killed_on_close(monkeypatch):
     monkeypatch.setenv("RINGFENCE_E2B_TEMPLATE", "stock")
     gate = ringfence.Gate()
@@ -130,6 +131,7 @@ def test_no_spare_is_rented_unless_the_operator_asks(monkeypatch):
         assert eventually(lambda: len(rented()), is_=2) == 2
 
 
+@pytest.mark.timing
 def test_the_lease_is_renewed_while_the_caller_lives_and_ends_when_it_dies(tmp_path):
     program = (
         "import ringfence, ringfence.backends.e2b.lease as r, time; r.LEASE = 2\n"

@@ -39,6 +39,7 @@ def test_it_reaches_a_callback_that_blocks(backend, presses):
 
 
 @pytest.mark.once
+@pytest.mark.timing
 def test_the_command_exits_130_in_silence_and_commits_all_or_nothing(backend, tmp_path):
     # Before `main`, an interrupt is Python's to report.
     main = "from ringfence.cli import main; print(flush=True); main()"

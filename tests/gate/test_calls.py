@@ -50,6 +50,7 @@ def test_a_tool_that_overruns_is_given_up_on(gate, call, release):
         call(gate, token, "wait", {"hang": True})
 
 
+@pytest.mark.timing
 def test_an_async_tool_that_overruns_is_cancelled(gate, call):
     cancelled = threading.Event()
 

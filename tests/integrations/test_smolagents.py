@@ -92,6 +92,7 @@ def test_a_managed_agent_runs_on_the_host_and_the_sandbox_ends_with_the_agent(ex
         box.run("true")
 
 
+@pytest.mark.timing
 def test_state_outlasts_errors_and_timeouts_and_what_was_sent_outlasts_a_restart(make, example):
     from smolagents.local_python_executor import InterpreterError
 

@@ -149,6 +149,7 @@ def test_a_flood_of_refusals_is_bounded():
     ],
     ids=["heap", "buffer", "timeout", "cpu", "output"],
 )  # fmt: skip
+@pytest.mark.timing
 def test_limits_give_the_usual_reasons(code, limit, reason):
     assert js(code, **limit).reason == reason
 

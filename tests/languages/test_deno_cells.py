@@ -89,6 +89,7 @@ def test_displays_and_denials_belong_to_their_cell(cell):
 
 
 @pytest.mark.parametrize("wait", ["", "await new Promise((r) => setTimeout(r, 10))"])
+@pytest.mark.timing
 def test_a_timeout_interrupts_and_keeps_the_state(cell, wait):
     cell("let turns = 0")
     result = cell(f"while (performance.now() < 25000) {{ turns++; {wait} }}", timeout=0.3)
@@ -100,6 +101,7 @@ def test_a_timeout_interrupts_and_keeps_the_state(cell, wait):
 
 
 @once
+@pytest.mark.timing
 def test_a_cell_that_waits_for_ever_can_be_left_behind(cell):
     cell("const process = 'mine', Set = 1")
     assert cell("await new Promise(() => {})", timeout=0.1).reason == "timeout"
@@ -108,6 +110,7 @@ def test_a_cell_that_waits_for_ever_can_be_left_behind(cell):
 
 
 @once
+@pytest.mark.timing
 def test_what_takes_the_state_says_so(cell):
     for code, status in (("Deno.exit(4)", 4), ("process.exit(5)", 5)):
         result = cell(f"var a = 1; {code}")

@@ -154,6 +154,7 @@ print(); input()
         assert (group.tasks(), group.refusals()) == (tasks, refusals)
 
 
+@pytest.mark.timing
 def test_cpu_time_counts_a_child_that_is_gone(create):
     group = create()
     assert group.cpu_time() == 0
@@ -161,6 +162,7 @@ def test_cpu_time_counts_a_child_that_is_gone(create):
     assert 0.29 <= group.cpu_time() < 1.5
 
 
+@pytest.mark.timing
 def test_a_cpu_share_slows_a_busy_loop(create):
     spin = """
 wall, cpu = time.monotonic(), time.process_time()

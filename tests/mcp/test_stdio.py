@@ -111,6 +111,7 @@ async def test_a_conversation_on_the_sessionless_protocol(project, tmp_path):
     assert "runs += 1" in records and '"commit"' in records and '"approval"' in records
 
 
+@pytest.mark.timing
 async def test_with_asking_off_a_dead_sandbox_is_replaced_and_its_changes_are_kept(project):
     user, flags = User(), ["--no-ask", "--deny-patterns", "forbidden", "--lifetime", "1.5s"]
     async with over_stdio(project, *flags, mode="legacy", elicitation_callback=user) as client:

@@ -42,6 +42,7 @@ both = pytest.mark.parametrize("policy", [BASIC, SEATBELT], ids=["basic", "seatb
 
 
 @both
+@pytest.mark.timing
 def test_every_way_to_run_works(on_mac, policy):
     on_mac(START, policy, """
         assert ringfence.run("sort", policy, stdin="b\\na\\n").stdout == "a\\nb\\n"
@@ -75,6 +76,7 @@ def test_every_way_to_run_works(on_mac, policy):
 
 
 @both
+@pytest.mark.timing
 def test_the_monitor_holds_each_limit(on_mac, policy):
     on_mac(START, policy, """
         def reason(code, **fields):
@@ -93,6 +95,7 @@ def test_the_monitor_holds_each_limit(on_mac, policy):
 
 
 @both
+@pytest.mark.timing
 def test_a_timeout_ends_its_own_orphans_and_no_others(on_mac, policy):
     on_mac(START, policy, """
         with Sandbox(policy) as box:

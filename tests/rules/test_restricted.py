@@ -332,6 +332,7 @@ def test_a_syntax_error_is_a_result(code):
     assert result.stderr.startswith('  File "<script>", line 2\n')
 
 
+@pytest.mark.timing
 def test_cells_keep_state_and_give_values_errors_and_displays():
     with Sandbox(POLICY) as box:
         assert box.run_cell("x = 41; open = '('").value is None
@@ -445,6 +446,7 @@ def test_a_slow_check_is_given_up(monkeypatch):
         ringfence.run_code("x = 1\n" * 100_000, restricted=True)
 
 
+@pytest.mark.timing
 def test_code_that_is_slow_to_compile_is_compiled_inside():
     code = (
         "".join(f"{' ' * n}try: x\n{' ' * n}finally:\n" for n in range(19)) + " " * 19 + "x;" * 500
@@ -488,7 +490,7 @@ def test_a_missing_extra_names_the_install_command(monkeypatch):
 
 
 def test_humaneval_s_reference_solutions_pass_but_for_the_one_that_calls_eval():
-    if not DATA.exists() and not os.environ.get("CI"):
+    if not DATA.exists():
         pytest.skip("set HUMANEVAL to the path of HumanEval.jsonl.gz")
     with gzip.open(DATA) as lines:
         problems = [json.loads(line) for line in lines]

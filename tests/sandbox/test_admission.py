@@ -37,6 +37,7 @@ def test_a_calls_own_variables_are_judged(name):
 
 
 @pytest.mark.once
+@pytest.mark.timing
 def test_runs_and_events_reach_logging(caplog):
     with caplog.at_level(logging.INFO, logger="ringfence"):
         ringfence.run("printf %90s", output=100)
@@ -83,6 +84,7 @@ def test_a_gates_own_log_has_calls_from_inside_once(tmp_path):
 
 
 @pytest.mark.once
+@pytest.mark.timing
 def test_what_is_still_running_at_the_end_is_on_record(tmp_path):
     code = f"""
 import ringfence, time
@@ -143,6 +145,7 @@ def test_a_cancelled_request_holds_up_no_other():
     asyncio.run(main())
 
 
+@pytest.mark.timing
 def test_usage_and_the_overlap_warning_take_in_elevations(tmp_path):
     with Sandbox(write=[tmp_path]), Sandbox(approve=lambda _: True) as box:
         with pytest.warns(UserWarning, match="two live"), box.elevate("why", 20, write=[tmp_path]):

@@ -50,6 +50,7 @@ def test_it_widens_access_to_the_same_files_and_then_all_is_as_before(outside, f
             assert [change.path for change in box.changes()] == ["after", "before"]
 
 
+@pytest.mark.timing
 def test_it_ends_when_its_time_is_up(outside):
     with Sandbox(approve=yes) as box, box.elevate("briefly", 1, read=[outside]):
         result = box.run(f"cat {outside}; sleep 20")

@@ -33,6 +33,7 @@ def quick_to_rest(monkeypatch):
 
 
 @pytest.mark.only("native", "landlock")
+@pytest.mark.timing
 def test_an_idle_sandbox_is_not_sampled_until_a_process_wakes(backend, quick_to_rest):
     warnings = []
     with Sandbox(memory="64MiB", on_event=lambda event: warnings.append(event.kind)) as box:
@@ -48,6 +49,7 @@ def test_an_idle_sandbox_is_not_sampled_until_a_process_wakes(backend, quick_to_
 
 
 @pytest.mark.only("native", "landlock")
+@pytest.mark.timing
 def test_a_background_process_that_wakes_is_sampled_again(backend, quick_to_rest):
     with Sandbox() as box:
         box.run("(sleep 1; sleep 20 & sleep 20 & sleep 20) >/dev/null 2>&1 &").check()

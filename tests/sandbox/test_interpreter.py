@@ -82,6 +82,7 @@ def test_values_and_displays_are_bounded(box):
     "code", ["time.sleep(20)", "await asyncio.sleep(20)", "subprocess.run(['sleep', '20'])"]
 )
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_a_timeout_interrupts_and_keeps_the_state(box, code):
     box.run_cell("import asyncio, subprocess, time; x = 1")
     result = box.run_cell(code, timeout=0.3)
@@ -102,6 +103,7 @@ def test_a_timeout_interrupts_and_keeps_the_state(box, code):
         ("import signal, time; signal.signal(2, signal.SIG_IGN); time.sleep(20)", "timeout"),
     ],
 )
+@pytest.mark.timing
 def test_the_call_that_loses_the_state_says_so_and_files_live_on(box, code, reason):
     box.run_cell("x = 1; open('f', 'w').close()")
     result = box.run_cell(code, timeout=2 if reason == "timeout" else 25)
@@ -154,6 +156,7 @@ def test_what_pip_installs_imports_at_once_and_stays_private(tmp_path, python):
 
 
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_a_timeout_spares_what_earlier_cells_started(box):
     box.run_cell("import subprocess; old = subprocess.Popen(['sleep', '25'])")
     cell = "new = subprocess.Popen(['sleep', '25']); new.wait()"
@@ -167,6 +170,7 @@ def test_exit_does_not_wait_for_threads(box):
     assert (result.reason, result.exit_code, result.stdout) == ("exited", 3, "bye")
 
 
+@pytest.mark.timing
 def test_an_await_that_times_out_cleans_up_in_its_own_cell(box):
     box.run_cell("import asyncio")
     cell = "try: await asyncio.sleep(25)\nfinally: await asyncio.sleep(0); print('clean')"

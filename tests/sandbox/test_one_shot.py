@@ -102,6 +102,7 @@ def test_files_reach_a_read_only_workspace():
 
 
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_collect_works_after_a_kill():
     result = ringfence.run("echo partial > log; sleep 20", timeout=1, collect=["log"])
     assert (result.reason, result.files) == ("timeout", {"log": b"partial\n"})
@@ -186,6 +187,7 @@ def test_collect_follows_no_link_that_a_wildcard_matched():
 
 
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_collect_works_at_the_end_of_the_lifetime():
     result = ringfence.run("echo a > o; sleep 20", lifetime=1, collect=["o"])
     assert (result.reason, result.files) == ("lifetime", {"o": b"a\n"})

@@ -24,6 +24,7 @@ def test_a_run_returns_while_its_child_lives_on():
 
 
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_timeout_ends_a_child_that_left_the_session_and_nothing_else():
     with Sandbox() as box:
         box.run("sleep 20 &")
@@ -41,6 +42,7 @@ def test_timeout_ends_a_child_that_keeps_changing_its_pid():
 
 
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_cpu_time_leaves_out_what_others_use():
     with Sandbox() as box:
         box.spawn("timeout 20 sh -c 'while :; do :; done'")
@@ -51,6 +53,7 @@ def test_cpu_time_leaves_out_what_others_use():
 
 
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_the_sandbox_outlives_a_memory_kill():
     with Sandbox(memory="64MiB") as box:
         server = box.spawn("echo kept > f; echo up; sleep 20")
@@ -62,6 +65,7 @@ def test_the_sandbox_outlives_a_memory_kill():
 
 @pytest.mark.parametrize("memory", ["256MiB", "12MiB"], ids=["in memory", "on disk"])
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_a_full_disk_can_be_emptied(memory):
     with Sandbox(disk="8MiB", memory=memory) as box:
         assert box.run("head -c 20M /dev/zero > a").reason == "disk"
@@ -71,6 +75,7 @@ def test_a_full_disk_can_be_emptied(memory):
 
 
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_limits_can_be_set_and_lifted_for_one_run():
     with Sandbox(timeout=0.2) as box:
         assert box.run("sleep 0.5").reason == "timeout"

@@ -84,6 +84,7 @@ def test_nothing_that_a_line_prints_or_sets_confuses_the_next(box, line):
     ],
 )
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_a_timeout_ends_the_line_and_keeps_the_shell_and_its_older_jobs(box, line):
     box.shell("kept=1; sleep 25 &")
     result = box.shell(f"echo before; {line}", timeout=0.4)
@@ -93,6 +94,7 @@ def test_a_timeout_ends_the_line_and_keeps_the_shell_and_its_older_jobs(box, lin
 
 
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_a_shell_that_will_not_be_interrupted_is_replaced(box):
     result = box.shell("trap '' INT; while [ $SECONDS -lt 25 ]; do :; done", timeout=0.2)
     assert (result.reason, result.restarted) == ("timeout", True)
@@ -107,6 +109,7 @@ def test_exit_is_reported_by_the_call_that_lost_the_state(box):
     assert (result.stdout, result.restarted) == ("[]\n", False)
 
 
+@pytest.mark.timing
 def test_limits_hold_for_each_line():
     with Sandbox(memory="64MiB") as box:
         box.shell("kept=1; timeout 20 sh -c 'while :; do :; done' &")
@@ -126,6 +129,7 @@ def test_output_streams(box):
 
 
 @pytest.mark.harmless
+@pytest.mark.timing
 def test_set_e_exits_only_where_bash_would(box):
     box.shell("set -eu")
     for line in ("[ -f nope ] && echo y", "! true"):

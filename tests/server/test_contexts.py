@@ -117,6 +117,7 @@ def test_a_variables_name_is_never_run_by_the_shell(box):
     assert "can't set" in box.run_code("true", "bash", envs={"echo hi;A": "1"}).error.value
 
 
+@pytest.mark.timing
 def test_a_client_that_leaves_interrupts_its_cell_and_keeps_the_state(box):
     box.run_code("import time")
     with pytest.raises(TimeoutException):
@@ -203,6 +204,7 @@ def test_notebook_lines_run(box, tmp_path):
     assert installed.text == "5", installed
 
 
+@pytest.mark.timing
 def test_the_templates_rules_limits_and_log_hold_in_every_context(tmp_path):
     log = tmp_path / "audit.jsonl"
     flags = ["--deny-patterns", "forbidden", "--timeout", "1", "--audit", log]

@@ -216,6 +216,7 @@ def test_input_that_is_never_read_is_refused_and_the_command_can_be_killed(ask, 
     assert handle.kill()
 
 
+@pytest.mark.timing
 def test_the_operators_rules_and_limits_hold():
     flags = "--timeout", "0.5", "--output", "1KiB", "--allow-commands", "sleep", "--allow-commands"
     with serving.serve(*flags, "seq") as server, e2b.Sandbox.create(**server.options) as sandbox:

@@ -158,6 +158,7 @@ def test_two_hundred_sandboxes_at_once_from_a_low_limit_on_descriptors():
         assert list(map(int, answers)) == list(range(200))
 
 
+@pytest.mark.timing
 def test_slow_and_silent_clients_are_cut_off(monkeypatch):
     import uvicorn
     from starlette.requests import Request

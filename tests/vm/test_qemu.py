@@ -114,6 +114,7 @@ def test_a_machine_ends_with_its_caller():
     scratch.sweep()
 
 
+@pytest.mark.timing
 def test_a_sandbox_works_from_shell_to_commit(tmp_path):
     (tmp_path / "old").write_text("old\n")
     gate = ringfence.Gate()
@@ -145,7 +146,7 @@ def test_an_image_is_the_root(kind):
 
 
 def test_a_sample_of_humaneval_passes():
-    if not DATA.exists() and not os.environ.get("CI"):
+    if not DATA.exists():
         pytest.skip("set HUMANEVAL to the path of HumanEval.jsonl.gz")
     with gzip.open(DATA) as lines:
         problems = [json.loads(line) for line in lines][

@@ -95,6 +95,7 @@ def test_held_files_are_kept_after_the_lifetime(project):
 
 @local
 @pytest.mark.parametrize("flags", [[], ["--commit", "--json"]])
+@pytest.mark.timing
 def test_the_command_keeps_a_set_at_the_end_of_the_lifetime(project, flags):
     done = cli(project, "run", "--lifetime", "3s", *flags, "sh", "-c", "echo work > w; sleep 20")
     assert done.returncode == 137, done.stderr
