@@ -194,8 +194,10 @@ while time.time() < end:
 )
 @pytest.mark.harmless
 @pytest.mark.timing
-def test_a_fork_bomb_is_ended(command):
-    assert ringfence.run(command, timeout=5, processes=64, memory="1GiB").reason == "processes"
+def test_a_fork_bomb_is_ended(command, backend):
+    # On gVisor, 64 processes would reach the default memory limit first.
+    room = {"memory": "1GiB"} if backend == "gvisor" else {}
+    assert ringfence.run(command, timeout=5, processes=64, **room).reason == "processes"
 
 
 @pytest.mark.harmless

@@ -93,7 +93,7 @@ def plan(
     )
     users_home = cwd if own_home else home
     withheld = {path for path in access.withheld if path not in granted}
-    # A mask falls off a file that an editor saves by renaming. An overlay's whiteout doesn't.
+    # Saving a file by rename detaches a mount that masks it. An overlay's whiteout survives.
     edited = set(private).difference(installed)
     for path in emptied:
         if not tree.shows(path):
