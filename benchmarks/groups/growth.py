@@ -81,7 +81,7 @@ def _hosts(count: int) -> None:
 
 def _hidden(folder: Path, count: int) -> None:
     paths = sorted(folder.rglob("*.txt"))[:count]
-    paths[0].touch()  # That makes it a new wall.
+    paths[0].touch()  # That makes it a new blueprint.
     result = ringfence.run(["cat", paths[-1]], workspace=folder, hide=paths)
     _expect(paths[-1].read_text() not in result.stdout)
 

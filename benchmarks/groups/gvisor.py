@@ -25,7 +25,7 @@ def rows() -> Iterator[Row]:
         theirs = _timing("runsc do", lambda: subprocess.run(argv, check=True), 0)
 
     def cold() -> None:
-        with tempfile.TemporaryDirectory() as folder:  # A new wall has no spare.
+        with tempfile.TemporaryDirectory() as folder:  # A new blueprint has no spare.
             ringfence.run(["true"], policy, read=[folder]).check()
 
     yield Row('gvisor: run(["true"]), cold', [_timing("ringfence", cold, 0), theirs], None)

@@ -14,7 +14,7 @@ from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.soak import process_list, runs
+from benchmarks.soak import resources, runs
 from ringfence import Sandbox
 
 THREADS = 3
@@ -94,14 +94,14 @@ def main() -> int:
 def _rounds(soak: Soak, total: int) -> int:
     for kind in runs.KINDS:  # Each once, to start the helpers that stay.
         soak.run(-1, kind)
-    held, sizes, began, done = process_list.holdings(), {}, time.monotonic(), 0
+    held, sizes, began, done = resources.holdings(), {}, time.monotonic(), 0
     objects = 0
     while done < total and soak.problems < MAX_PROBLEMS:
         soak.round(range(done, done := min(total, done + ROUND)))
-        if leaked := process_list.leaks(held):
+        if leaked := resources.leaks(held):
             soak.complain(f"leaked by run {done}: {dict(leaked)}")
             held += leaked
-        now = process_list.memory()
+        now = resources.memory()
         for name, size in now.items():
             if size > sizes.setdefault(name, size) + MAX_GROWTH:
                 soak.complain(f"the {name} grew from {sizes[name]:.1f} to {size:.1f} MiB")
@@ -114,7 +114,7 @@ def _rounds(soak: Soak, total: int) -> int:
             objects = alive
         figures = [f"{alive} objects"]
         figures += [f"{name} {size:.1f} MiB" for name, size in now.items()]
-        figures += [f"{count} {name}" for name, count in process_list.holdings().items()]
+        figures += [f"{count} {name}" for name, count in resources.holdings().items()]
         print(f"{done:7} runs, {time.monotonic() - began:5.0f} s: {', '.join(figures)}", flush=True)
     return done
 

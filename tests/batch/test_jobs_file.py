@@ -23,6 +23,7 @@ def lines_of(data):
         CLEAN.encode("utf-16"),
         CLEAN.encode("utf-16-be"),
         CLEAN.encode("utf-16-le"),
+        CLEAN.encode("utf-32"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.replace("\n", "\n \n\n").encode(),
