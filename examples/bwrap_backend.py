@@ -51,7 +51,7 @@ class BwrapLauncher(Launcher):
         options += ["--share-net"] if self._host_network else []
         # Each tmpfs is made read-only last: nothing would count what programs wrote there.
         tmpfs = [] if any(path == "/" for path, _ in guest.paths) else ["/"]
-        for path, access in guest.paths:
+        for path, access in guest.paths:  # Each gets a mount, so it can't be renamed.
             if access != "none":
                 options += ["--bind" if access == "write" else "--ro-bind", path, path]
             elif os.path.isdir(path):

@@ -107,3 +107,136 @@ def test_a_project_is_changed_only_by_a_commit_and_its_hidden_files_stay_hidden(
             assert box.run("cat new key").stdout == "new\\n"
             assert "Read-only" in box.run("touch .git/hooks/pre-commit").stderr
     """)
+
+
+PROJECT = """
+import os, shutil, socket
+from pathlib import Path
+import pytest, ringfence
+from ringfence import Sandbox, SandboxError, Unavailable
+
+top, project = Path("top").resolve(), Path("top/deep/project").resolve()
+(project / "conf/inner").mkdir(parents=True)
+(key := project / "conf/inner/key").write_text("secret")
+written = {"backend": "minibwrap", "workspace": project, "workspace_mode": "write"}
+
+def run(command, **fields):
+    return ringfence.run(["sh", "-c", command], **{"backend": "minibwrap", **fields})
+
+if 1:"""
+
+
+def test_the_folders_above_a_hidden_or_protected_path_stay_in_place(python):
+    python(
+        PROJECT
+        + """
+        run("mv conf c2 && mv c2 conf && mkdir -p .git/hooks && mv .git g2", **written).check()
+        (project / "g2").rename(project / ".git")
+        for folder in (".git", "conf", "conf/inner", top / "deep"):
+            result = run(f"mv {folder} {folder}2", **written, write=[top], hide=[key])
+            assert "busy" in result.stderr, result
+        run("touch .git/new conf/inner/new", **written, hide=[key]).check()
+    """
+    )
+
+
+@pytest.mark.parametrize("grant", ["read", "write"])
+def test_the_hosts_sockets_and_fifos_are_closed_unless_named(python, grant):
+    python(
+        PROJECT
+        + """
+        import sys
+        os.chdir(project)
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind("socket")
+        listener.listen()
+        os.mkfifo("fifo")
+        os.write(os.open("fifo", os.O_RDWR), b"ab")
+        connect = "import socket; socket.socket(socket.AF_UNIX).connect('socket')"
+        for name, command in {"socket": f'python -c "{connect}"', "fifo": "head -c1 fifo"}.items():
+            command = f"cd {project} && {command}"
+            run(command, **{sys.argv[1]: [top, project / name]}).check()
+            result = run(command, **{sys.argv[1]: [top]})
+            assert "refused" in result.stderr or "denied" in result.stderr, result
+        for number in range(255):
+            os.mkfifo(f"fifo{number}")
+        with pytest.raises(Unavailable, match="more than 256"):
+            run("true", **{sys.argv[1]: [top]})
+    """,
+        grant,
+    )
+
+
+def test_hide_holds_above_the_systems_files(python):
+    if not os.path.isdir("/etc/ssl/certs"):
+        pytest.skip("this host has no /etc/ssl/certs")
+    python(
+        PROJECT
+        + """
+        run("ls /etc/ssl/certs").check()
+        for folder in ("/etc/ssl", "/etc"):
+            assert run(f"find {folder} -mindepth 1; echo ran", hide=[folder]).stdout == "ran\\n"
+    """
+    )
+
+
+@pytest.mark.parametrize("hidden", ["conf/inner/key", "conf/inner"])
+def test_the_sandbox_ends_when_the_host_replaces_a_hidden_path(python, hidden):
+    python(
+        PROJECT
+        + """
+        import sys
+        def read_after_replacing(**fields):
+            with Sandbox(**written, **fields) as box:
+                box.run("true").check()
+                shutil.rmtree(project / "old", ignore_errors=True)
+                key.parent.rename(project / "old")
+                key.parent.mkdir()
+                key.write_text("newer")
+                return box.run(["cat", str(key)]).stdout
+        assert read_after_replacing() == "newer"
+        hide = [project / sys.argv[1]]
+        with pytest.raises(SandboxError, match="was replaced on the host"):
+            read_after_replacing(hide=hide)
+        assert run(f"cat {key}; echo ran", **written, hide=hide).stdout == "ran\\n"
+    """,
+        hidden,
+    )
+
+
+def test_an_overlay_inside_a_written_folder_is_closed_at_its_real_path(python):
+    python(
+        PROJECT
+        + """
+        run(f"echo allowed > {key}", write=[top]).check()
+        attack = f"echo changed > {key}; mv {top}/deep {top}/moved; cat conf/inner/key"
+        result = run(f"{attack}; touch {top}/beside", workspace=project, write=[top])
+        assert result.stdout == key.read_text() == "allowed\\n", result
+        assert (top / "beside").exists()
+    """
+    )
+
+
+def test_a_protected_link_in_a_written_folder_is_refused(python):
+    python(
+        PROJECT
+        + """
+        (project / "link").symlink_to("conf/inner/key")
+        run("ln -sf elsewhere link", **written).check()
+        (project / ".envrc").symlink_to("conf/inner/key")
+        with pytest.raises(Unavailable, match="can't protect the link"):
+            run("ln -sf elsewhere .envrc", **written)
+        run("true", workspace=project).check()
+    """
+    )
+
+
+def test_a_new_protected_file_in_a_written_folder_is_reported(python):
+    python(
+        PROJECT
+        + """
+        assert not run("touch other", **written).denials
+        denials = run("touch .envrc", **written).denials
+        assert [denial.target for denial in denials] == [f"{project}/.envrc"], denials
+    """
+    )

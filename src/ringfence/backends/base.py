@@ -18,11 +18,17 @@ __all__ = ["LEVELS", "Backend", "Finding", "Guest", "Launcher", "PathRule"]
 
 
 class PathRule(NamedTuple):
-    """What a sandbox may do at a path of the host's and beneath it, unless a later rule differs."""
+    """What a sandbox may do at a path of the host's and beneath it, unless a later rule differs.
+
+    The sandbox must be unable to rename or remove a rule's path, as with a mount point. That holds
+    even for a rule that repeats the access around it: such a rule keeps a folder in its place, so
+    that a hidden or read-only path beneath can't be moved away and made anew.
+    """
 
     path: str
-    """An existing file or folder, with no symbolic link in its path."""
+    """An existing file, folder, socket or FIFO, with no symbolic link in its path."""
     access: Literal["read", "write", "none"]
+    """With "none", a socket can't be connected to either."""
 
 
 class Guest(NamedTuple):

@@ -16,7 +16,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple
 
 from ringfence.backends import interpreter, launching, scratch
@@ -94,6 +95,8 @@ class Confinement:
     interval = 0.01
     may_renumber_pids = False
     """The command may start the guest in a pid namespace."""
+    mounted_over: Mapping[str, tuple[int, int]] = MappingProxyType({})
+    """As in `Blueprint`."""
 
     def __init__(self, isolation: Isolation, enforced: dict[str, str]) -> None:
         self.isolation, self.enforced = isolation, enforced
@@ -123,6 +126,7 @@ class DirectBlueprint(Blueprint):
         self.copies_files = bool(isolation.granted("overlay"))
         self.written_folders, self.watched = isolation.written_folders(), access.watched
         self.git_folder, self.protected_paths = access.git_folder, access.protected
+        self.mounted_over = confinement.mounted_over
         # The policy, without the limits that this back end waives.
         self._held = held = {
             name: getattr(isolation.policy, name) if name in self.enforced else None
@@ -307,7 +311,14 @@ def prepare(
 ) -> DirectBlueprint:
     """The blueprint for `policy`; the same object while the host and `rests_on` are the same."""
     isolation, key = plan(policy, needs)
-    key = backend, key, rests_on
+    return obtain(backend, confine, isolation, (key, rests_on))
+
+
+def obtain(
+    backend: str, confine: Callable[[Isolation], Confinement], isolation: Isolation, key: Hashable
+) -> DirectBlueprint:
+    """The back end's known blueprint for `key`, or else a new one."""
+    key = backend, key
     with _guard:
         blueprint = _known.pop(key, None) or DirectBlueprint(backend, confine(isolation))
         _known[key] = blueprint

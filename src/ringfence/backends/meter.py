@@ -10,7 +10,6 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from ringfence import safefs
@@ -19,7 +18,7 @@ from ringfence.backends.box import Meter, Sample
 if TYPE_CHECKING:
     from ringfence.linux.cgroup import Cgroup
     from ringfence.linux.cgroup_host import Cgroups
-    from ringfence.linux.usage import ProcessTable, ProcessUsage
+    from ringfence.linux.usage import ProcessUsage
 
 ENTRY_COST = 256  # An empty file isn't free.
 
@@ -173,25 +172,19 @@ class KernelMeter(Meter):
         The first `tmpfs` is the one whose pages are excused from `memory`. The guest's `pidfd`
         allows activity checks. In the file `refusals`, a supervisor counts the forks it refuses.
         """
+        # Not later, in the monitor's poll: a failed import there would leave the box unwatched.
+        from ringfence.linux import usage
         from ringfence.linux.cgroup import Charge
 
         self._limits, self._group, self._disk = limits, group, disk
-        self._proc, self._guest_pid = proc, guest_pid
+        self._table, self._take_check = usage.ProcessTable(proc, guest_pid), usage.take
         self._pidfd, self._refusals = pidfd, refusals
         self._charge = Charge(group, limits.memory, next(iter(tmpfs), None))
         self._other_tmpfs = tmpfs[1:]
         self._begun = False
         self._scanned: ProcessUsage | None = None
         if not {"memory", "pids", "cpuacct"} <= limits.by_cgroup:
-            from ringfence.linux.usage import ProcessUsage
-
-            self._scanned = ProcessUsage(self._table)
-
-    @cached_property
-    def _table(self) -> ProcessTable:
-        from ringfence.linux.usage import ProcessTable
-
-        return ProcessTable(self._proc, self._guest_pid)
+            self._scanned = usage.ProcessUsage(self._table)
 
     def begin_run(self) -> None:
         if self._begun:
@@ -227,9 +220,7 @@ class KernelMeter(Meter):
         )
 
     def activity_check(self, tasks: int) -> Callable[[], bool] | None:
-        from ringfence.linux import usage
-
-        taken = None if self._pidfd is None else usage.take(self._pidfd, tasks)
+        taken = None if self._pidfd is None else self._take_check(self._pidfd, tasks)
         return taken.has_moved if taken else None
 
     def survey_due(self, *, final: bool) -> bool:

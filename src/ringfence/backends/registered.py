@@ -6,10 +6,13 @@ enforce in full. It runs in the caller.
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
+import stat
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ringfence.backends import direct, launching
 from ringfence.backends.base import Backend, Guest, PathRule
@@ -20,8 +23,8 @@ from ringfence.backends.directories import Directories
 from ringfence.errors import Unavailable
 from ringfence.linux import calls, seccomp
 from ringfence.paths import nearest
-from ringfence.plan import python_files, system
-from ringfence.plan.access import home_folder, trace
+from ringfence.plan import file_guard, python_files, system
+from ringfence.plan.access import Access, home_folder, trace
 from ringfence.plan.network_config import Needs
 from ringfence.policy import Policy
 
@@ -33,15 +36,29 @@ _NO_RLIMIT = 0xFFFF
 _NETWORK_FILES = ("/etc/resolv.conf", "/etc/hosts")
 
 
+class _Inode(NamedTuple):
+    identity: tuple[int, int]
+    born: int  # tells a new file from an old one whose number it has taken
+
+
 def prepare(backend: Backend, policy: Policy, needs: Needs) -> Blueprint:
     for name in (*_NEED_THE_PROXY, "explain"):
         if getattr(policy, name):
             raise _refusal(backend, name)
     profile = seccomp.programs(policy.seccomp, noexec=policy.noexec)[1:]
     filters = _own_filter(policy.seccomp == "default", policy.noexec), *profile
-    confine = partial(_ByLauncher, backend, filters)
     # With no proxy, no approval could open a host.
-    return direct.prepare(backend.name, confine, policy, needs._replace(asks=False), filters)
+    isolation, key = direct.plan(policy, needs._replace(asks=False))
+    access = isolation.access
+    withheld = [*access.withheld, *_sockets_and_fifos(backend, access)]
+    isolation = isolation._replace(access=access._replace(withheld=withheld))
+    restricted: dict[str, _Inode] = {}
+    if access.grants or access.hidden:
+        rules = _host_rules(isolation)[0]
+        _refuse_protected_links(backend, access, rules)
+        restricted = _restricted(access, rules)
+    confine = partial(_ByLauncher, backend, filters, restricted)
+    return direct.obtain(backend.name, confine, isolation, (key, filters, *restricted.items()))
 
 
 @cache
@@ -56,11 +73,81 @@ def _refusal(backend: Backend, field: str) -> Unavailable:
     return Unavailable(f"{field}: {backend.name} can't enforce it; use another back end")
 
 
+def _refuse_protected_links(backend: Backend, access: Access, rules: _Rules) -> None:
+    """No rule can name a link, so a sandbox could aim it at a file of its own."""
+    for path in access.protected:
+        if os.path.islink(path) and _access_at(rules, path) == "write":
+            raise Unavailable(
+                f"write: {backend.name} can't protect the link {path!r}; replace it with what it "
+                'leads to, or use workspace_mode="overlay" or another back end'
+            )
+
+
+def _sockets_and_fifos(backend: Backend, access: Access) -> list[str]:
+    """Those in the folders that are granted directly, unless the policy names them.
+
+    `file_guard.masked` leaves sockets to a new enough Landlock, which a launcher needn't use.
+    """
+    skipped = {*access.hidden, *access.withheld, *(path for path, _ in access.grants)}
+    folders = [path for path, mode in access.grants if mode != "overlay" and path != "/sys"]
+    found, left = [], file_guard.MAX_SEARCHED
+    for folder in folders:
+        with contextlib.suppress(OSError), os.scandir(folder) as scan:
+            for entry in itertools.islice(scan, left):
+                left -= 1
+                if entry.is_file(follow_symlinks=False) or entry.path in skipped:
+                    continue
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+                elif _is_socket_or_fifo(entry):
+                    found.append(entry.path)
+        if not left:
+            break
+    if len(found) > file_guard.MAX_MASKED:
+        raise Unavailable(
+            f"backend: {backend.name} can't close more than {file_guard.MAX_MASKED} sockets and "
+            f"named pipes, such as {found[-1]!r}; hide their folder, or use another back end"
+        )
+    return found
+
+
+def _is_socket_or_fifo(entry: os.DirEntry[str]) -> bool:
+    try:
+        mode = entry.stat(follow_symlinks=False).st_mode
+    except OSError:
+        return False
+    return stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode)
+
+
+def _restricted(access: Access, rules: _Rules) -> dict[str, _Inode]:
+    """The policy's paths that have less access than the folder around them.
+
+    A launcher's mount falls off such a path if the host replaces it.
+    """
+    named = {*(path for path, _ in access.grants), *access.hidden}
+    restricted = {}
+    for path, how in rules.items():
+        around = _access_at(rules, os.path.dirname(path))
+        if nearest(path, named) and how not in (around, "write") and around != "none":
+            with contextlib.suppress(FileNotFoundError):
+                found = os.lstat(path)
+                born = stat.S_ISDIR(found.st_mode) and calls.birth_time(None, path)
+                restricted[path] = _Inode((found.st_dev, found.st_ino), born or found.st_ctime_ns)
+    return restricted
+
+
 class _ByLauncher(Confinement):
     may_renumber_pids = True
 
-    def __init__(self, backend: Backend, filters: Sequence[bytes], isolation: Isolation) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        filters: Sequence[bytes],
+        restricted: dict[str, _Inode],
+        isolation: Isolation,
+    ) -> None:
         policy = isolation.policy
+        self.mounted_over = {path: inode.identity for path, inode in restricted.items()}
         self._launcher, self._filters = backend.launcher(policy), filters
         wanted = {"files": "backend"} | ({} if policy.host_network else {"network": "host_network"})
         wanted |= {name: name for name in _LAUNCHERS_FIELDS if getattr(policy, name)}
@@ -82,6 +169,7 @@ class _ByLauncher(Confinement):
         _close(rules, os.path.dirname(os.path.dirname(directories.root)))
         rules |= dict.fromkeys(directories.roots, "read")
         rules |= dict.fromkeys(directories.own, "write")
+        _pin_ancestors(rules)
         paths = [PathRule(path, rules[path]) for path in sorted(rules, key=lambda p: p.split("/"))]
         links = {path: text for path, text in links.items() if not _is_shown(rules, path)}
         filters = [_as_file(program, transport) for program in self._filters]
@@ -94,20 +182,24 @@ def _host_rules(isolation: Isolation) -> tuple[_Rules, dict[str, str]]:
     policy, access = isolation.policy, isolation.access
     files = python_files.of(isolation.interpreter)
     python = files.select(access)
-    links = {**files.links, **access.links}
+    links = dict(access.links)
     rules: _Rules = {}
     shared = _NETWORK_FILES * policy.host_network
     for path in filter(os.path.exists, (*system.PROGRAMS, *system.settings(), *shared)):
         real, on_the_way = trace(path)
         links |= on_the_way
-        if not _is_shown(rules, real):
+        if not _is_shown(rules, real) and not nearest(real, access.hidden):
             rules[real] = "read"
+    links = files.links | {p: text for p, text in links.items() if not nearest(p, access.hidden)}
     home = os.path.realpath(home_folder())
     if home not in (*rules, *system.PATH):  # A home folder may lie among the system's.
         _close(rules, home)
     for path, mode in access.grants:
         if mode != "overlay" and not nearest(path, access.hidden):
             rules[path] = "write" if mode == "write" and not policy.read_only else "read"
+    # A sandbox gets the copy. The real folder would take writes unreviewed, and show git's tokens.
+    for path in isolation.granted("overlay"):
+        _close(rules, path)
     for path in filter(_is_real, access.protected):
         if _access_at(rules, path) == "write":
             rules[path] = "read"
@@ -121,6 +213,15 @@ def _host_rules(isolation: Isolation) -> tuple[_Rules, dict[str, str]]:
     for path in (*access.hidden, *(path for path in withheld if path not in python.paths)):
         _close(rules, path)
     return rules, links
+
+
+def _pin_ancestors(rules: _Rules) -> None:
+    """Give a rule to each writable folder above another, since renaming one frees that path."""
+    for path in list(rules):
+        folder = os.path.dirname(path)
+        while folder not in rules and _access_at(rules, folder) == "write":
+            rules[folder] = "write"
+            folder = os.path.dirname(folder)
 
 
 def _close(rules: _Rules, path: str) -> None:
