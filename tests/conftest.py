@@ -67,3 +67,15 @@ def nothing_is_left(state_home, engines):
         pool.drain()
         assert not pool.connections.live, "a sandbox was left open"
         assert leftovers.settled(os.getpid(), state_home, before) == set()
+
+
+@pytest.fixture(autouse=True)
+def no_pending_changes(state_home, nothing_is_left):
+    """The tests of one worker share a state folder, and come in any order."""
+    yield
+    if os.path.isdir(f"{state_home}/ringfence/changes"):
+        from ringfence.workspace import store
+
+        for summary in store.summaries(strict=False):
+            store.discard(summary)
+        store.sweep()

@@ -9,7 +9,6 @@ import leftovers
 import pytest
 
 from ringfence import SandboxError, loop
-from ringfence.workspace import store
 
 pytestmark = pytest.mark.usefixtures("backend")
 local = pytest.mark.only("native", "landlock", "bubblewrap")
@@ -33,13 +32,6 @@ def die(process, _):
 exec(sys.argv.pop(1))
 main()
 """
-
-
-@pytest.fixture(autouse=True)
-def empty_store():
-    yield
-    for summary in store.summaries(strict=False):
-        store.discard(summary)
 
 
 def cli(project, *arguments, fault=""):

@@ -42,14 +42,6 @@ else:
 """
 
 
-@pytest.fixture(autouse=True)
-def empty_store():
-    yield
-    for summary in store.summaries(strict=False):
-        store.discard(summary)
-    store.sweep()
-
-
 def cli(folder, *arguments, status=0):
     command = [sys.executable, "-m", "ringfence", *map(str, arguments)]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=60)

@@ -21,13 +21,6 @@ BIG = "head -c 300000 /dev/urandom"
 DEEP = "/".join("d" * 130)
 
 
-@pytest.fixture(autouse=True)
-def empty_store():
-    yield
-    for summary in store.summaries(strict=False):
-        store.discard(summary)
-
-
 @pytest.fixture
 def room(monkeypatch):
     """Call it to bound the store. Like a disk that allocates late, it refuses at `fsync`."""

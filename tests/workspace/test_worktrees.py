@@ -24,13 +24,6 @@ LAYOUTS = {
 STATE = "git fsck --no-dangling; git status -s; git log --all --format='%s%d'; git stash list"
 
 
-@pytest.fixture(autouse=True)
-def empty_store():
-    yield
-    for summary in store.summaries(strict=False):
-        store.discard(summary)
-
-
 def checkout(project, layout="linked"):
     line, path = LAYOUTS[layout]
     project.sh(f"git init -q -b main; git add .; git commit -qm first; {line}")
