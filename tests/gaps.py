@@ -19,7 +19,7 @@ GAPS = [gap for path in _FILES for gap in tomllib.loads(path.read_text())["gap"]
 
 class Expectation(NamedTuple):
     reason: str
-    exception: str  # the name of its type
+    exception: str  # the name of its type, or of a base
     pattern: str  # searched for in its message, and in the test's statement that raised it
     is_refusal: bool
     is_required: bool = True
@@ -28,7 +28,8 @@ class Expectation(NamedTuple):
         frames = [each for each in excinfo.traceback if Path(each.path).is_relative_to(TESTS)]
         statements = [str(frame.statement).strip() for frame in frames[-1:] if not self.is_refusal]
         text = "\n".join([str(excinfo.value), *statements])
-        return excinfo.typename == self.exception and re.search(self.pattern, text, re.DOTALL)
+        kinds = [kind.__name__ for kind in excinfo.type.__mro__]
+        return self.exception in kinds and re.search(self.pattern, text, re.DOTALL)
 
 
 _EXPECTED = pytest.StashKey[list[Expectation]]()

@@ -23,6 +23,7 @@ import pytest
 
 import ringfence
 from ringfence import policy, state
+from ringfence.sandbox import pool
 
 CONFINING = ("native", "landlock", "bubblewrap", "firejail")
 UNCONFINED = ("basic", "none")
@@ -159,6 +160,7 @@ def problem_with(name):
             ringfence.Sandbox(backend=name).close()  # It names a missing extra.
             provide_wasm_python()
         ringfence.run(["python", "-V"] if name == "wasm" else ["true"], backend=name).check()
+        pool.drain()  # Its spare would be taken for the first test's.
     except (ringfence.RingfenceError, ImportError) as error:
         return f"{name} can't run here: {error}"
     return None
