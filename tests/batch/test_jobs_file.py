@@ -32,7 +32,7 @@ def lines_of(data):
         gzip.compress(CLEAN.encode(), mtime=0),
         gzip.compress(CLEAN.replace("\n", "\r\n").encode("utf-16"), mtime=0),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_however_a_file_was_saved_it_holds_the_same_jobs(data):
     lines = lines_of(data)
