@@ -21,6 +21,7 @@ from ringfence.backends.replica import COPY_LESS
 from ringfence.errors import Unavailable
 from ringfence.linux import seccomp
 from ringfence.linux.seccomp.bpf import MACHINES
+from ringfence.paths import within
 from ringfence.plan import network_config, system
 from ringfence.plan.access import Access, Grant, resolve_access
 from ringfence.plan.network_config import Needs
@@ -132,8 +133,18 @@ def _without_workspace(
     return E2BBlueprint(service, template, policy, needs, resolve_access(policy))
 
 
+def _refuse_hiding_the_system(policy: Policy) -> None:
+    """`hide` only keeps the caller's files from being uploaded, so the template's would show."""
+    for path in map(os.path.normpath, policy.hide):
+        if system.is_system(path) and not (policy.workspace and within(path, policy.workspace)):
+            raise Unavailable(
+                f"hide: {_ELSEWHERE}, where {path!r} can't be hidden; leave it out of the template"
+            )
+
+
 def prepare(service: Service, policy: Policy, needs: Needs) -> Blueprint:
     remote.refuse(policy, _ELSEWHERE, _ON_THE_HOST, _UNSUPPORTED)
+    _refuse_hiding_the_system(policy)
     if policy.workspace and policy.workspace_mode != "overlay":
         raise Unavailable(f'workspace_mode: {_ELSEWHERE}; use "overlay", and commit the changes')
     if policy.isolation in ("container", "vm") and not service.is_e2b:

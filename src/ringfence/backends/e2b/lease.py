@@ -15,7 +15,7 @@ import e2b
 
 from ringfence.backends.e2b import shim
 from ringfence.backends.e2b.service import REQUEST_TIME, Service
-from ringfence.errors import SandboxError
+from ringfence.errors import SandboxError, Unavailable
 from ringfence.guest import wire
 
 LEASE = 120  # seconds after which the service ends a sandbox whose caller has died
@@ -25,6 +25,7 @@ _LONGEST_LINE = 2 * shim.PIECE
 _MOST_SAID = 500
 
 _living: set[Lease] = set()
+_sdk_pid: int | None = None  # the process that first made a lease
 
 
 class Lease:
@@ -34,6 +35,7 @@ class Lease:
     """
 
     def __init__(self, service: Service, template: str, command: str, greeting: bytes) -> None:
+        _claim_sdk()
         self._service = service
         try:
             self._sandbox = e2b.Sandbox.create(
@@ -144,6 +146,17 @@ class Lease:
         with contextlib.suppress(OSError):
             self._pass_on(wire.frame(wire.FAILED, 0, problem.encode(errors="replace")))
         self.end()
+
+
+def _claim_sdk() -> None:
+    """The SDK's HTTP client starts its threads once, so a request in a fork would never end."""
+    global _sdk_pid
+    if _sdk_pid not in (None, os.getpid()):
+        raise Unavailable(
+            "backend: E2B's SDK doesn't work in a fork of a process that has used it; start a new "
+            'process, as multiprocessing\'s "spawn" does'
+        )
+    _sdk_pid = os.getpid()
 
 
 @atexit.register
