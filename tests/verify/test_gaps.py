@@ -124,8 +124,6 @@ def suite_cell(suite, backend):
         if suite not in map(suite_of, matrix.ON_WASM):
             return "not run"
         return f"a few, but ({', '.join(numbers)})" if numbers else "a few"
-    if backend in matrix.SERVED:
-        return f"a sample, but ({', '.join(numbers)})" if numbers else "a sample"
     return f"all but ({', '.join(numbers)})" if numbers else "all"
 
 

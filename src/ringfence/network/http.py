@@ -161,7 +161,8 @@ async def relay_reply(head: Head, server: Stream, client: Stream, swapper: Swapp
         stale = (b"content-length", b"transfer-encoding", b"content-encoding" if inflater else b"")
         headers = [(name, value) for name, value in headers if name.lower() not in stale]
         headers += [(b"Transfer-Encoding", b"chunked")] * chunked
-    stays_open = parser.our_state is h11.DONE and (keeps_length or chunked)
+    is_last = (b"Connection", b"close") in head.headers  # A server need not say so in its reply.
+    stays_open = parser.our_state is h11.DONE and (keeps_length or chunked) and not is_last
     if not stays_open:
         headers = [
             *(h for h in headers if h[0].lower() != b"connection"),

@@ -170,6 +170,11 @@ def _is_hidden(found: os.stat_result, is_mounted: bool) -> bool:
     return mode & needed == needed
 
 
+def _send_unseen(names: list[str]) -> None:
+    for name in names:
+        write_all(1, Record(records.UNSEEN, name).pack())
+
+
 class Sender:
     """Sends the file or folder `top`, of at most `limit` bytes, under the name "".
 
@@ -192,6 +197,16 @@ class Sender:
         write_all(1, Record(records.FOLDER, "", found.st_mode).pack())
         mounts = folders.Mounts(top)
         unseen = mounts.hidden
+        # A remote workspace has no stand-ins for hidden paths, and they must not look deleted.
+        absent: dict[str, list[str]] = {}
+        for name in sorted(unseen):
+            try:
+                os.lstat(folders.beneath(top, name))
+            except FileNotFoundError:
+                absent.setdefault(os.path.dirname(name), []).append(name)
+            except OSError:
+                pass  # Its folder is locked, or is no folder any more.
+        _send_unseen(absent.get("", []))
         try:
             for name, found in folders.walk(top, folders.Names(), unseen):
                 path = folders.beneath(top, name)
@@ -199,6 +214,8 @@ class Sender:
                 try:
                     if name not in unseen:
                         self._send(name, path, found)
+                        if stat.S_ISDIR(found.st_mode):
+                            _send_unseen(absent.get(name, []))
                         continue
                 except FileNotFoundError:
                     continue
@@ -206,7 +223,7 @@ class Sender:
                     if not (self._read_locked or _is_hidden(found, name in mounts.foreign)):
                         raise
                     unseen.add(name)
-                write_all(1, Record(records.UNSEEN, name).pack())
+                _send_unseen([name])
         finally:
             self._lock_again("")
 
