@@ -140,7 +140,9 @@ def test_a_fork_of_the_caller_gets_its_own_sandboxes(caller):
         assert process.stdout.read() == "child\nTrue\nbox\nparent\n"
 
 
-def test_a_dead_fork_server_or_guest_is_an_error_once_and_then_replaced(backend):
+def test_a_dead_fork_server_or_guest_is_an_error_once_and_then_replaced(backend, monkeypatch):
+    if backend in matrix.ENGINES:  # A spare starts alongside there, and could be the one killed.
+        monkeypatch.setenv("RINGFENCE_POOL_SIZE", "0")
     with Sandbox() as box:
         guest = leftovers.sandboxed(os.getpid())[0]
         parent = int(Path(f"/proc/{guest}/stat").read_text().rpartition(")")[2].split()[1])
