@@ -44,7 +44,14 @@ def test_the_same_calls_awaited():
     asyncio.run(main())
 
 
+@pytest.mark.timing
 def test_sandboxes_take_no_thread_each():
+    def helpers():
+        return [each for each in threading.enumerate() if each.name == "ringfence-helper"]
+
+    # An earlier test's idle threads would hide the ones that this takes.
+    leftovers.eventually(lambda: not helpers(), True, 40)
+
     async def main():
         boxes = [await aio.AsyncSandbox.open()]
         before = threading.active_count()
