@@ -215,3 +215,16 @@ def test_a_link_that_stands_for_a_protected_folder_is_not_committed(tmp_path):
     assert [
         str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_symlink()
     ] == ["plain"]
+
+
+def test_a_link_that_stands_for_a_protected_folder_is_not_removed(tmp_path):
+    """`workspace/links.py` holds back a new link there too, but knows nothing of an old one."""
+    for name in ("d", ".git/modules/a"):
+        (tmp_path / name).mkdir(parents=True)
+    plain, submodule = tmp_path / "plain", tmp_path / ".git/modules/a/b"
+    for link in (plain, submodule):
+        link.symlink_to(tmp_path / "d")
+    with Sandbox(workspace=tmp_path) as box:
+        box.run("rm plain .git/modules/a/b").check()
+        box.commit()
+    assert submodule.is_symlink() and not plain.is_symlink()

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from ringfence import state
 from ringfence.images.limits import MAX_SIZE, BadImage, Budget
+from ringfence.safefs import real_paths
 
 _MAX_LINKS = 40
 _MAX_STEPS = 512
@@ -22,14 +23,21 @@ def walk(folder: str) -> Iterator[tuple[str, os.stat_result]]:
     device, budget, pending = os.stat(folder).st_dev, Budget(MAX_SIZE), [""]
     while pending:
         inside = pending.pop()
-        for name in sorted(os.listdir(f"{folder}/{inside}")):
-            found = os.lstat(f"{folder}/{inside}{name}")
+        for name, found in _statuses(f"{folder}/{inside}"):
             if stat.S_IFMT(found.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
                 budget.add_entry()
                 budget.spend(found.st_size)
                 yield inside + name, found
                 if stat.S_ISDIR(found.st_mode) and found.st_dev == device:
                     pending.append(f"{inside}{name}/")
+
+
+def _statuses(folder: str) -> Iterator[tuple[str, os.stat_result]]:
+    with real_paths.scandir(folder) as scan:
+        entries = sorted(scan, key=lambda entry: entry.name, reverse=True)
+        while entries:  # An entry keeps its status in memory, so each is dropped in turn.
+            entry = entries.pop()
+            yield entry.name, entry.stat(follow_symlinks=False)
 
 
 def stamp(path: str) -> str:
@@ -41,14 +49,26 @@ def stamp(path: str) -> str:
 
 
 def pack(folder: str, layer: str) -> None:
-    def as_roots(info: tarfile.TarInfo) -> tarfile.TarInfo:
-        info.uid, info.gid, info.uname, info.gname = 0, 0, "", ""
-        info.mtime = int(info.mtime) if info.isreg() else 0
-        return info
-
+    """Write the tar file `layer`, in which root owns everything and only files have times."""
+    folder = os.path.realpath(folder)
     with tarfile.open(layer, "w") as archive:
-        for name, _ in walk(folder):
-            archive.add(f"{folder}/{name}", name, recursive=False, filter=as_roots)
+        for name, found in walk(folder):
+            if stat.S_ISREG(found.st_mode):
+                _add_file(archive, f"{folder}/{name}", name)
+                continue
+            info = tarfile.TarInfo(name)
+            info.type, info.mode = tarfile.DIRTYPE, found.st_mode
+            if stat.S_ISLNK(found.st_mode):
+                info.type, info.linkname = tarfile.SYMTYPE, real_paths.readlink(f"{folder}/{name}")
+            archive.addfile(info)
+
+
+def _add_file(archive: tarfile.TarFile, path: str, name: str) -> None:
+    with open(real_paths.open_file(path), "rb") as file:
+        info = archive.gettarinfo(arcname=name, fileobj=file)
+        info.uid, info.gid, info.uname, info.gname = 0, 0, "", ""
+        info.mtime = int(info.mtime) if info.isreg() else 0  # It may be a hard link.
+        archive.addfile(info, file)
 
 
 def follow(root: str, path: str) -> str:

@@ -3,10 +3,12 @@
 import contextlib
 import os
 import re
+import stat
 import subprocess
 import tempfile
 import time
 
+from ringfence import safefs
 from ringfence.errors import PolicyError, Unavailable
 from ringfence.images import streams
 from ringfence.images.formats import host_architecture
@@ -90,9 +92,4 @@ def _watch(child: subprocess.Popen[bytes], work: str, patience: float, progress:
 
 
 def _size(folder: str) -> int:
-    total = 0
-    for inside, _, names in os.walk(folder):
-        for name in names:
-            with contextlib.suppress(OSError):
-                total += os.lstat(f"{inside}/{name}").st_size
-    return total
+    return sum(found.st_size for *_, found in safefs.walk(folder) if stat.S_ISREG(found.st_mode))

@@ -17,12 +17,11 @@ import fcntl
 import hashlib
 import os
 import re
-import shutil
 from collections.abc import Iterator
 
 import msgspec
 
-from ringfence import state
+from ringfence import safefs, state
 from ringfence.linux.lease import Lease, abandoned
 
 _VERSION = "v1"
@@ -58,7 +57,8 @@ def _leased() -> Iterator[str]:
     try:
         yield lease.path
     finally:
-        shutil.rmtree(lease.path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            safefs.remove(lease.path)
         lease.release()
 
 
@@ -131,7 +131,8 @@ def remove(digest: str) -> bool:
 def sweep() -> None:
     """Delete what dead processes were working on, and removed images that nobody uses now."""
     for left in abandoned(_place("work")):
-        shutil.rmtree(left, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            safefs.remove(left)
     for folder in filter(_is_unwanted, map(folder_of, os.listdir(_place("roots")))):
         with _leased() as work, contextlib.suppress(BlockingIOError):
             if (fd := _lock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)) is not None:

@@ -5,7 +5,8 @@ A folder may have any mode, and a tree may be deeper than PATH_MAX.
 
 This module has the basic calls, which work beneath a folder's descriptor. Each takes a `name` and a
 `parent` descriptor. Only the last part of `name` is guarded, so give a longer path only if no
-sandbox can write the folders above it; otherwise, reach the parent with `folder_at`.
+sandbox can write the folders above it; otherwise, reach the parent with `folder_at`, or use
+`real_paths`.
 
 Guests import this module, so it needs only Python 3.9's standard library. Windows can import it,
 but has none of the system calls: `platform` has the equivalents.

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from ringfence.credential_names import is_credential
 from ringfence.paths import within
+from ringfence.safefs import real_paths
 from ringfence.safefs.tree import LINK, join
 from ringfence.workspace.edits import Edit, parents
 
@@ -109,12 +110,18 @@ class Resolver:
         folders = [""]
         while folders:
             folder = folders.pop()
-            with contextlib.suppress(OSError), os.scandir(self._prefix + folder) as entries:
+            with contextlib.suppress(OSError), real_paths.scandir(self._prefix + folder) as entries:
                 for entry in entries:
+                    path = join(folder, entry.name)
                     if entry.is_dir(follow_symlinks=False):
-                        folders.append(join(folder, entry.name))
-                    elif entry.is_symlink() and _climbs(text := read_link(entry.path) or ""):
-                        yield join(folder, entry.name), text
+                        folders.append(path)
+                    elif entry.is_symlink() and _climbs(text := self._link_at(path)):
+                        yield path, text
+
+    def _link_at(self, path: str) -> str:
+        with contextlib.suppress(OSError):
+            return real_paths.readlink(self._prefix + path)
+        return ""
 
     def _is_interpreter(self, path: str, text: str, is_venv: Callable[[str], bool]) -> bool:
         """Whether it is a virtual environment's `bin/python`, and does lead to a Python."""

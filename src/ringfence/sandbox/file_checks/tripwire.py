@@ -15,6 +15,7 @@ from ringfence.backends.blueprint import Blueprint
 from ringfence.plan import protected
 from ringfence.platform import portable
 from ringfence.result import Denial
+from ringfence.safefs import real_paths
 
 MAX_SEARCHED = 20_000  # entries, on close
 _FIX = "the host may execute this: read it before you go on, and name it in `write` if it is wanted"
@@ -42,11 +43,11 @@ class Tripwire:
         pending = list(self._roots)
         for folder in pending:
             holds_some = False
-            for entry in self._scan(folder):
-                if entry.name in _FIRST_NAMES and folder not in self._roots:
+            for name, is_folder in self._scan(folder):
+                if name in _FIRST_NAMES and folder not in self._roots:
                     holds_some = True
-                elif entry.name != ".git" and portable.is_folder(entry):
-                    pending.append(portable.slashed(entry.path))
+                elif name != ".git" and is_folder:
+                    pending.append(portable.slashed(os.path.join(folder, name)))
             if holds_some:
                 yield from self._new_in(folder)
 
@@ -57,14 +58,17 @@ class Tripwire:
                 yield path
             elif not os.path.islink(path):
                 # Writing to a file in place leaves its folder's time as it was.
-                pending += (entry.path for entry in self._scan(path))
+                # The host's programs follow a link above a protected folder, as at `.claude`.
+                inner = self._scan(os.path.realpath(path)) if os.path.isdir(path) else []
+                pending += (os.path.join(path, name) for name, _ in inner)
 
-    def _scan(self, folder: str) -> list[os.DirEntry[str]]:
-        """The entries of `folder`, as far as `MAX_SEARCHED` still allows."""
+    def _scan(self, folder: str) -> list[tuple[str, bool]]:
+        """Each name in `folder` and whether it is a folder, as far as `MAX_SEARCHED` allows."""
         entries = []
         if self._left:
-            with contextlib.suppress(OSError), os.scandir(folder) as scan:
-                entries = list(itertools.islice(scan, self._left))
+            with contextlib.suppress(OSError), real_paths.scandir(folder) as scan:
+                allowed = itertools.islice(scan, self._left)
+                entries = [(entry.name, portable.is_folder(entry)) for entry in allowed]
         self._left -= len(entries)
         return entries
 

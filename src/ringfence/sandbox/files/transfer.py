@@ -24,6 +24,7 @@ from ringfence.guest.files import records
 from ringfence.guest.files.records import Record
 from ringfence.platform import portable
 from ringfence.policy.kinds import quote
+from ringfence.safefs import real_paths
 from ringfence.sandbox import job_specs
 from ringfence.sandbox.connection import Connection, Ending
 from ringfence.sandbox.session import Session
@@ -326,14 +327,17 @@ def _host_records(name: str, path: str) -> Iterator[bytes]:
         name, path = pending.pop()
         if len(os.fsencode(name)) > records.MAX_NAME:
             raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), path)
-        found = os.lstat(path)
+        found = real_paths.lstat(path)
         if portable.is_link(found):
-            yield Record(records.LINK, name, link=portable.slashed(os.readlink(path))).pack()
+            yield Record(
+                records.LINK, name, link=portable.slashed(real_paths.readlink(path))
+            ).pack()
         elif stat.S_ISDIR(found.st_mode):
             yield Record(records.FOLDER, name, found.st_mode).pack()
-            pending += [(f"{name}/{entry}", f"{path}/{entry}") for entry in os.listdir(path)]
+            with real_paths.scandir(path) as entries:
+                pending += [(f"{name}/{each.name}", f"{path}/{each.name}") for each in entries]
         elif stat.S_ISREG(found.st_mode):
-            with open(portable.open_unfollowed(path), "rb") as file:
+            with open(real_paths.open_file(path), "rb") as file:
                 yield Record(records.FILE, name, found.st_mode, left := found.st_size).pack()
                 while left:
                     if not (data := file.read(min(left, records.CHUNK))):

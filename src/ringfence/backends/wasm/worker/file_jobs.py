@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from ringfence import safefs
 from ringfence.backends.wasm.messages import Plan
 from ringfence.backends.wasm.worker.streams import Streams
 from ringfence.backends.wasm.worker.view import View
@@ -82,8 +83,7 @@ class _System:
     def open(self, path: str, flags: int, mode: int = 0o777) -> int:
         follow = not flags & (os.O_NOFOLLOW | os.O_EXCL)
         with self._view.locate(path, follow=follow, writes=bool(flags & _CHANGING)) as spot:
-            flags |= os.O_NOFOLLOW | os.O_NONBLOCK
-            self._fds.add(fd := os.open(spot.name, flags, mode, dir_fd=spot.folder))
+            self._fds.add(fd := os.open(spot.name, flags | safefs.FILE, mode, dir_fd=spot.folder))
         return fd
 
     def close(self, fd: int) -> None:

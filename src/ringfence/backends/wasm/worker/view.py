@@ -14,6 +14,7 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ringfence import safefs
 from ringfence.backends.wasm.messages import Mount
 from ringfence.linux import proc
 
@@ -23,7 +24,7 @@ else:
     import os
 
 _MAX_LINKS = 40
-_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+_FOLDER = safefs.LOCATE | os.O_DIRECTORY
 
 
 class Spot(NamedTuple):
@@ -60,8 +61,7 @@ class View:
             if noexec and spot.mount.writable:
                 os.lstat(spot.name, dir_fd=spot.folder)
                 raise _error(errno.EACCES, path)
-            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
-            fd = os.open(spot.name, flags, dir_fd=spot.folder)
+            fd = os.open(spot.name, os.O_RDONLY | safefs.FILE, dir_fd=spot.folder)
         try:
             if not stat.S_ISREG((found := os.fstat(fd)).st_mode):
                 raise _error(errno.EISDIR if stat.S_ISDIR(found.st_mode) else errno.EINVAL, path)
