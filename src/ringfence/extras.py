@@ -8,6 +8,8 @@ may hold a token.
 import os
 import sys
 
+from ringfence.platform.portable import quote_for_shell
+
 # As in pyproject.toml, which isn't installed. A test keeps the two alike.
 REQUIREMENTS = {
     "deno": ["deno>=2.9,<3"],
@@ -46,8 +48,8 @@ def _installer(upgrade: bool = False) -> str:
     folder, name = os.path.split(sys.prefix)
     # The environments of `pipx run` are in a cache, where `inject` doesn't look.
     if _in_prefix("pipx_metadata.json") and os.path.basename(folder) == "venvs":
-        return f"pipx inject{' --force --pip-args=--upgrade' * upgrade} {_quoted(name)}"
-    python, install = _quoted(sys.executable), "install" + " --upgrade" * upgrade
+        return f"pipx inject{' --force --pip-args=--upgrade' * upgrade} {quote_for_shell(name)}"
+    python, install = quote_for_shell(sys.executable), "install" + " --upgrade" * upgrade
     # Without -P, the command would run a pip.py that a sandbox left in the working folder.
     pip = f"{python} -P -m pip {install}{_pip_options()}"
     if find_spec("pip"):
@@ -71,10 +73,3 @@ def _pip_options() -> str:
 
 def _in_prefix(name: str) -> bool:
     return os.path.exists(os.path.join(sys.prefix, name))
-
-
-def _quoted(word: str) -> str:
-    import shlex
-    import subprocess
-
-    return subprocess.list2cmdline([word]) if sys.platform == "win32" else shlex.quote(word)

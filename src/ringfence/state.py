@@ -4,7 +4,7 @@ import os
 import stat
 
 from ringfence.errors import SandboxError, Unavailable
-from ringfence.platform import portable
+from ringfence.platform import HAS_FILE_OWNERS, portable
 
 _LEAST_FREE = 64 << 10  # bytes on the state folder's disk, for a manifest and a small file
 
@@ -25,8 +25,8 @@ def fallback_root() -> str:
 def state_folder(name: str) -> str:
     """Make and return a folder for one kind of state, private to this user."""
     problem = ""
-    # On Windows, `st_uid` can't tell whether a folder in a shared place is ours.
-    for root in [state_root()] if portable.WINDOWS else [state_root(), fallback_root()]:
+    # Only its owner tells whether a folder in a shared place is ours.
+    for root in [state_root(), fallback_root()] if HAS_FILE_OWNERS else [state_root()]:
         try:
             os.makedirs(root, 0o700, exist_ok=True)
             found = os.lstat(root) if root == fallback_root() else os.stat(root)

@@ -31,7 +31,7 @@ from types import FrameType
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from ringfence import loop
-from ringfence.platform import portable
+from ringfence.platform import CAN_DEFER_INTERRUPTS, portable
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -68,7 +68,7 @@ def _defer_interrupts() -> bool:
     # `_on_interrupt` is still installed if a second press cut `_stop_deferring` short.
     if _signal.getsignal(_signal.SIGINT) not in (_usual_handler, _on_interrupt):
         return False
-    if portable.WINDOWS or threading.current_thread() is not threading.main_thread():
+    if not CAN_DEFER_INTERRUPTS or threading.current_thread() is not threading.main_thread():
         return False
     _state.pressed, _state.deferring = False, True
     try:

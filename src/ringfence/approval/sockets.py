@@ -8,12 +8,12 @@ import hashlib
 import json
 import os
 import socket
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from ringfence.linux import proc
+from ringfence.platform import HAS_PROC
 from ringfence.state import state_folder
 
 VERSION = 1
@@ -101,7 +101,7 @@ def receive(peer: socket.socket) -> dict[str, Any]:
 @contextmanager
 def _address(path: str) -> Iterator[str]:
     """A name for `path` that fits in a socket address, which is short."""
-    if len(os.fsencode(path)) <= _LONGEST_ADDRESS or sys.platform != "linux":
+    if len(os.fsencode(path)) <= _LONGEST_ADDRESS or not HAS_PROC:
         yield path
         return
     parent = os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)

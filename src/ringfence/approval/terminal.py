@@ -5,7 +5,6 @@ import os
 import re
 import selectors
 import signal
-import sys
 import termios
 import threading
 import time
@@ -13,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ringfence.events import Request
+from ringfence.platform import portable
 
 _PATIENCE = 280.0  # Seconds; under a sandbox's own wait, so that no dead question stays open.
 _PAUSE = 0.4  # Seconds without a key before the question appears.
@@ -100,9 +100,7 @@ class _Question:
     def _keys(self, seconds: float) -> bytes:
         """What is typed within that time. Raises `EOFError` once no answer can come."""
         left = self._deadline - time.monotonic()
-        # select fails on a descriptor above 1023, and macOS's poll on a terminal.
-        kind = selectors.SelectSelector if sys.platform == "darwin" else selectors.PollSelector
-        with kind() as selector:
+        with portable.terminal_selector() as selector:
             selector.register(self._terminal, selectors.EVENT_READ)
             if self._withdrawn is not None:
                 selector.register(self._withdrawn, selectors.EVENT_READ)

@@ -8,7 +8,6 @@ import fcntl
 import os
 import resource
 import stat
-import sys
 import threading
 from contextlib import suppress
 from itertools import pairwise
@@ -18,14 +17,15 @@ from ringfence.audit import chain
 from ringfence.audit.chain import LONGEST, OPENING, ORIGIN, Link, claimed
 from ringfence.audit.place import PATIENCE, generations, lock
 from ringfence.errors import PolicyError
+from ringfence.platform import HAS_FALLOCATE
 from ringfence.policy import kinds
 
-_WINDOWS = (4096, 4 * LONGEST)
+_WINDOW_SIZES = (4096, 4 * LONGEST)
 
 
 def read_tail(descriptor: int, size: int) -> tuple[Link | None, bytes]:
     """The last record that has its newline, and the unfinished line at the end."""
-    for window in _WINDOWS:
+    for window in _WINDOW_SIZES:
         start = max(0, size - window)
         *lines, unfinished = os.pread(descriptor, size - start, start).split(b"\n")
         for line in reversed(lines[1:] if start else lines):
@@ -149,7 +149,7 @@ class Writer:
 
     def _reserve(self, size: int) -> None:
         """Preallocate blocks, or a run that fills the disk would end its sandbox, unreviewed."""
-        if sys.platform == "linux" and self._descriptor >= 0 and self._reserved < size + _LOW:
+        if HAS_FALLOCATE and self._descriptor >= 0 and self._reserved < size + _LOW:
             import ctypes
 
             from ringfence.linux.calls import libc

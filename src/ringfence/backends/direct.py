@@ -39,6 +39,7 @@ from ringfence.plan import network_config
 from ringfence.plan.access import Access, resolve_access
 from ringfence.plan.network_config import Needs, NetworkConfig
 from ringfence.plan.system import Interpreter
+from ringfence.platform import CAN_CHANGE_STACK_LIMIT, HAS_NO_NEW_PRIVS
 from ringfence.policy import Policy
 
 if TYPE_CHECKING:
@@ -178,8 +179,8 @@ class DirectBlueprint(Blueprint):
         return Box(launcher, transport, open_meter, storage, interval=interval, polices_memory=True)
 
     def _plan(self, command: Command, directories: Directories, expected: str) -> DirectSpec:
-        # On macOS, Python can't change its stack limit, so the command must.
-        stack = None if sys.platform == "darwin" else self._held["stack"]
+        # Where the guest can't set the stack limit, the command must.
+        stack = self._held["stack"] if CAN_CHANGE_STACK_LIMIT else None
         rlimits = {
             resource.RLIMIT_NOFILE: self._held["open_files"],
             resource.RLIMIT_STACK: stack,
@@ -196,7 +197,7 @@ class DirectBlueprint(Blueprint):
             "stack": stack,
             "mark": command.mark,
             "rlimits": [(resource.RLIMIT_CORE, 0), *((k, n) for k, n in rlimits.items() if n)],
-            "no_new_privileges": sys.platform == "linux" and "no_new_privileges" in self.enforced,
+            "no_new_privileges": HAS_NO_NEW_PRIVS and "no_new_privileges" in self.enforced,
         }
 
 

@@ -2,13 +2,13 @@
 
 import errno
 import os
-import sys
 import time
 
 from ringfence.backends.blueprint import Driver
 from ringfence.backends.box import Box
 from ringfence.errors import SandboxError, Unavailable
 from ringfence.guest import wire
+from ringfence.platform import HAS_NAMESPACES
 from ringfence.policy import Policy
 
 START_TIME = 60.0
@@ -61,7 +61,7 @@ def _namespaces_are_rationed() -> bool:
 
     It also means "switched off", in this user namespace or in an outer one that can't be read.
     """
-    if sys.platform != "linux":
+    if not HAS_NAMESPACES:
         return False
     from ringfence.backends import host
 

@@ -40,7 +40,9 @@ def _prestart_fork_server() -> None:
 
     `foreground` ends the fork server again if the chosen back end has no use for it.
     """
-    if sys.platform == "linux" and sys.argv[1:2] in _SANDBOX_COMMANDS:
+    from ringfence.platform import HAS_FORK_SERVER  # Only now is the working folder guarded.
+
+    if HAS_FORK_SERVER and sys.argv[1:2] in _SANDBOX_COMMANDS:
         gc.set_threshold(_FIRST_COLLECTION)
         from ringfence import waiting
 

@@ -24,15 +24,11 @@ from ringfence.cli import messages
 from ringfence.cli.flags import audited
 from ringfence.cli.messages import print_json, say
 from ringfence.errors import Denied, PolicyError, SandboxError, Unavailable
-from ringfence.platform import portable
+from ringfence.platform import HAS_FORK_SERVER, portable
 from ringfence.policy import Policy, run_limits
 from ringfence.policy.fields import FIELDS
 from ringfence.result import Denial, Result
 from ringfence.status import NOT_FOUND, OWN_ERROR, exit_status
-
-if TYPE_CHECKING:
-    from ringfence.sandbox.sync import Sandbox
-
 
 if sys.platform == "win32":
     from ringfence.platform import windows_console as terminal
@@ -119,7 +115,7 @@ def run_in_foreground(
     variables = {name: value for name, value in variables.items() if name not in policy.env}
     details, is_all_lost = {}, False
     asker = None
-    if ask and sys.platform != "win32":
+    if ask:
         from ringfence.cli.relay import Asker
 
         asker = Asker(console)
@@ -163,7 +159,7 @@ def run_in_foreground(
 
 def _drop_unused_fork_server() -> None:
     """End the fork server that `main` started early, unless the sandbox took it."""
-    if sys.platform == "linux":
+    if HAS_FORK_SERVER:
         from ringfence.backends import fork_server
 
         fork_server.drop_ahead()

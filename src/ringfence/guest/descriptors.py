@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import os
-import sys
+
+from ringfence.platform import HAS_CLOSE_RANGE
 
 _CLOSE_RANGE = 436
-_syscall = ctypes.PyDLL(None).syscall if sys.platform == "linux" else None
+_syscall = ctypes.PyDLL(None).syscall if HAS_CLOSE_RANGE else None
 
 
 def close_from(first: int) -> None:

@@ -22,12 +22,12 @@ from ringfence.guest.python import script
 from ringfence.guest.signals import signal
 from ringfence.guest.worker import Become, Setup
 from ringfence.linux import passing
+from ringfence.platform import KEEPS_SOCKETS_IN_FLIGHT, highest_file_limit
 
 if TYPE_CHECKING:
     from ringfence.plan.spec import DirectSpec
 
 _BACKLOG = 256
-_MOST_FILES_ON_MACOS = 10240
 
 
 def main() -> Callable[[], NoReturn]:
@@ -80,8 +80,7 @@ def _reset_inherited_state() -> None:
         if number not in (signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    soft = min(hard, _MOST_FILES_ON_MACOS) if sys.platform == "darwin" else hard
-    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (highest_file_limit(hard), hard))
 
 
 def _fork_under_watcher(plan: DirectSpec, channel: int) -> None:
@@ -138,6 +137,6 @@ def _listen(path: str) -> int:
 
 def _announce(channel: int, tools: list[int]) -> None:
     passing.send_fds(channel, wire.frame(wire.READY, 0, b"%d" % os.getpid()), tools)
-    # macOS may collect a socket that is in flight and open in no process.
-    for fd in tools if sys.platform != "darwin" else ():
-        os.close(fd)
+    if KEEPS_SOCKETS_IN_FLIGHT:
+        for fd in tools:
+            os.close(fd)

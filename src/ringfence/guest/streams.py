@@ -6,17 +6,17 @@ import _socket
 import contextlib
 import errno
 import os
-import sys
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ringfence.guest import wire
+from ringfence.platform import CAN_RESIZE_PIPES, HAS_TERMIOS
 
 if TYPE_CHECKING:
     from ringfence.plan.spec import ProcessOptions
 
-if sys.platform != "win32":  # The file jobs of `wasm` load this module there.
+if HAS_TERMIOS:  # The file jobs of `wasm` load this module on every system.
     import fcntl
     import termios
 
@@ -154,7 +154,7 @@ class Streams:
 
 def widen(pipe: int) -> None:
     """Enlarge a pipe's buffer, where the kernel allows it."""
-    if sys.platform == "linux":
+    if CAN_RESIZE_PIPES:
         with contextlib.suppress(OSError):
             fcntl.fcntl(pipe, _F_SETPIPE_SZ, wire.MAX_REPLY)
 

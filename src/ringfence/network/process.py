@@ -14,7 +14,7 @@ import ringfence
 from ringfence import imports
 from ringfence.linux import calls, passing
 from ringfence.network.messages import ProxySettings
-from ringfence.platform import packets, portable
+from ringfence.platform import HAS_MEMFD, packets, pipes, portable
 
 _BOOT = "import sys; sys.path.append({!r}); from ringfence.network.proxy import main; main()"
 _PASSED = ("HOME", "LD_LIBRARY_PATH", "RES_OPTIONS", "LOCALDOMAIN")
@@ -65,19 +65,12 @@ def hand_over(listeners: list[int], settings: ProxySettings) -> socket.socket:
 
 def _readable(data: bytes) -> BinaryIO:
     """A file to read `data` from. The data holds secrets, so it is never on disk."""
-    if sys.platform == "linux":
-        file = open(calls.memfd_create("settings"), "w+b")  # noqa: SIM115
-        file.write(data)
-        file.seek(0)
-        return file
-    out, into = os.pipe()
-
-    def fill() -> None:
-        with contextlib.suppress(BrokenPipeError), open(into, "wb") as pipe:
-            pipe.write(data)
-
-    threading.Thread(target=fill, name="ringfence-settings", daemon=True).start()
-    return open(out, "rb")
+    if not HAS_MEMFD:
+        return pipes.holding(data, "ringfence-settings")
+    file = open(calls.memfd_create("settings"), "w+b")  # noqa: SIM115
+    file.write(data)
+    file.seek(0)
+    return file
 
 
 @atexit.register

@@ -1,13 +1,13 @@
 """Finds the host's paths that the names and globs of a policy's `hide` match."""
 
 import os
-import sys
 import time
 from collections.abc import Iterator
 
 from ringfence.errors import PolicyError
 from ringfence.paths import within
 from ringfence.plan.system import OWN_FOLDERS
+from ringfence.platform import MAY_IGNORE_CASE
 from ringfence.policy import Policy
 from ringfence.safefs import globs
 from ringfence.safefs.listing import listings
@@ -70,8 +70,8 @@ def _named(top: str, name: str, since_ns: int, budget: Iterator[int]) -> Iterato
     folders = listings(top, after_ns=since_ns)
     found = [os.path.join(top, path, name) for path, each in folders.items() if name in each.names]
     has_locked = folders.unlisted or not all(map(os.path.lexists, found))
-    # Beyond Linux, file systems mostly ignore case, which only a look-up can do as they do.
-    if has_locked or sys.platform != "linux":
+    # Only a look-up ignores case exactly as the file system does.
+    if has_locked or MAY_IGNORE_CASE:
         return _matches(top, f"**/{name}", budget)
     return iter(found)
 

@@ -5,7 +5,9 @@ Only `wasm` runs on Windows, so the other back ends call the system directly.
 
 import contextlib
 import os
+import selectors
 import signal
+import socket
 import stat
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -41,9 +43,6 @@ if sys.platform == "win32":
         return 0  # as in every `st_uid`
 
 else:
-    import selectors
-    import socket
-
     Selector, socket_pair = selectors.DefaultSelector, socket.socketpair
 
     def after_fork(callback: Callable[[], object]) -> None:
@@ -66,6 +65,18 @@ def allow_descriptors(count: int) -> None:
         if 0 <= soft < (wanted := min(count, hard) if hard >= 0 else count):
             with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit of its own.
                 resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def descriptor_space(count: int) -> int:
+    """The room that `recvmsg` needs for `count` descriptors, or 0 where none can be passed."""
+    if sys.platform == "win32":
+        return 0
+    return socket.CMSG_SPACE(4 * count)
+
+
+def terminal_selector() -> selectors.BaseSelector:
+    """select fails on a descriptor above 1023, and macOS's poll on a terminal."""
+    return selectors.SelectSelector() if sys.platform == "darwin" else selectors.PollSelector()
 
 
 def require_backend(backend: str, isolation: str) -> None:
@@ -132,6 +143,14 @@ def inner_path(path: str) -> str:
     if not WINDOWS or path[1:3] not in (":/", ":\\"):
         return path
     return f"/{path[0].lower()}{slashed(path[2:])}"
+
+
+def quote_for_shell(word: str) -> str:
+    """The word as the user would type it in this system's shell."""
+    import shlex
+    import subprocess
+
+    return subprocess.list2cmdline([word]) if WINDOWS else shlex.quote(word)
 
 
 def system_variables() -> dict[str, str]:

@@ -56,6 +56,13 @@ else:
         )
 
 
+def inherited_channel(argument: str) -> socket.socket:
+    """In the worker, its end of the channel. `argument` is what `start` appended to the command."""
+    if sys.platform == "win32":
+        return socket.fromshare(sys.stdin.buffer.read())
+    return socket.socket(fileno=int(argument))
+
+
 def end(process: Process, patience: float) -> None:
     try:
         process.wait(patience)

@@ -12,7 +12,6 @@ import marshal
 import math
 import os
 import selectors
-import socket
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -38,7 +37,7 @@ _STUCK_TIME = 10.0  # seconds; only a process that is stuck in the kernel takes 
 _PIECE = 1 << 19
 _MOST_HANDLES = 253  # descriptors; as many as one message can carry
 _STREAMS = (wire.STDOUT, wire.STDERR, wire.SIDE)
-_HANDLE_SPACE = 0 if portable.WINDOWS else socket.CMSG_SPACE(4 * _MOST_HANDLES)
+_HANDLE_SPACE = portable.descriptor_space(_MOST_HANDLES)
 
 live: set[Connection] = set()
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +13,7 @@ import docker.errors
 import docker.utils
 
 from ringfence.errors import Unavailable
+from ringfence.platform import HAS_NAMESPACES
 
 GREETING_TIME = 5  # seconds; "auto" waits this long for an engine that doesn't answer
 REQUEST_TIME = 50
@@ -85,7 +85,7 @@ class Engine:
 
     def _shares_our_files(self, info: dict[str, Any]) -> bool:
         """The guest checks each mount, so a wrong "yes" can only make a start fail."""
-        if sys.platform != "linux" or os.environ.get("RINGFENCE_ENGINE") == "remote":
+        if not HAS_NAMESPACES or os.environ.get("RINGFENCE_ENGINE") == "remote":
             return False
         here = os.uname()
         is_here = (info.get("Name"), info.get("KernelVersion")) == (here.nodename, here.release)

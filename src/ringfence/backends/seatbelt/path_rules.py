@@ -1,9 +1,6 @@
 """Decides which of a Mac's paths a box may read and write. It runs in the caller."""
 
-import fcntl
 import os
-import sys
-import unicodedata
 from collections.abc import Iterator
 
 from ringfence.backends.directories import Directories
@@ -11,6 +8,7 @@ from ringfence.backends.seatbelt.profile import HIDE, LOCK, READ, SHOW, WRITE, P
 from ringfence.paths import within
 from ringfence.plan import python_files, system
 from ringfence.plan.access import Access, home_folder, trace
+from ringfence.platform.darwin_paths import DATA_VOLUME, spelling
 from ringfence.policy import Policy
 
 HOMEBREW = ("/opt/homebrew", "/usr/local")
@@ -29,8 +27,7 @@ _SYSTEM = (
     "/etc/ssl/openssl.cnf /etc/apache2/mime.types"
 )
 _FOR_HOST_NETWORK = "/etc/hosts /etc/resolv.conf"
-_DATA_VOLUME = "/System/Volumes/Data"
-_LINKS = ("/tmp", "/etc", "/var", f"{_DATA_VOLUME}/Users", f"{_DATA_VOLUME}/private")
+_LINKS = ("/tmp", "/etc", "/var", f"{DATA_VOLUME}/Users", f"{DATA_VOLUME}/private")
 # Beneath the home folder, unless the policy names them.
 _GUARDED = {
     "Library/LaunchAgents": LOCK,
@@ -53,7 +50,7 @@ def of_host(
     # `select` assumes that all of /usr is readable, which it isn't here.
     needed += [path for path in (*python.prefixes, *python.packages) if within(path, "/usr/local")]
     links = {*access.links, *files.links}
-    rules = [PathRule(_DATA_VOLUME, HIDE)]
+    rules = [PathRule(DATA_VOLUME, HIDE)]
     for path in filter(os.path.exists, (*programs, *needed, _OUR_PACKAGE)):
         real, on_the_way = trace(path)
         links.update(on_the_way)
@@ -79,26 +76,3 @@ def of_box(access: Access, directories: Directories) -> Iterator[PathRule]:
     yield PathRule(spelling(os.path.dirname(os.path.dirname(directories.root))), HIDE)
     yield from (PathRule(spelling(path), READ) for path in directories.roots)
     yield from (PathRule(spelling(path), WRITE) for path in directories.own)
-
-
-def spelling(path: str) -> str:
-    """The path as Seatbelt will see it. Most of a Mac's disks ignore case, and accents' forms."""
-    if sys.platform == "darwin" and not within(path, "/dev"):
-        try:
-            fd = os.open(path, os.O_EVTONLY | os.O_SYMLINK | os.O_NONBLOCK)
-            try:
-                answer = fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024))
-            finally:
-                os.close(fd)
-        except OSError:
-            folder, name = os.path.split(path)
-            return os.path.join(spelling(folder), name) if name else path
-        found = os.fsdecode(answer.partition(b"\0")[0])
-        # Any other answer names a second hard link, or a symlink was just planted on the way.
-        if _folded(found) in (_folded(path), _folded(path.removeprefix(_DATA_VOLUME))):
-            return found
-    return path
-
-
-def _folded(path: str) -> str:
-    return unicodedata.normalize("NFD", path.casefold())

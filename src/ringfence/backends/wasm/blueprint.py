@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +15,7 @@ from ringfence.errors import Unavailable
 from ringfence.paths import within
 from ringfence.plan.access import Access
 from ringfence.plan.network_config import Needs
+from ringfence.platform import HAS_RLIMITS
 from ringfence.platform.portable import after_fork
 from ringfence.policy import Policy
 from ringfence.policy.fields import FIELDS
@@ -46,10 +46,10 @@ _LIMITS = {
     "noexec": "worker",
     **dict.fromkeys(_PRIVILEGE, "not applicable"),
 }
-if sys.platform == "win32":
-    _REFUSED["open_files"] = "Windows has no such limit; leave it out"
-else:
+if HAS_RLIMITS:
     _LIMITS["open_files"] = "rlimit"
+else:
+    _REFUSED["open_files"] = "Windows has no such limit; leave it out"
 _SHAPING = (*_LIMITS, "workspace", "workspace_mode")
 _NO_PATHS = Access(None, [], {}, [], [], [], [])
 

@@ -11,7 +11,6 @@ import atexit
 import contextlib
 import os
 import socket
-import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -23,14 +22,12 @@ from ringfence.backends.wasm.runtime.terms import BuildError
 from ringfence.errors import SandboxError, Unavailable
 from ringfence.guest import wire
 from ringfence.linux import passing
-from ringfence.platform import NO_SIGNAL, processes
+from ringfence.platform import CAN_FORK_WASMTIME, NO_SIGNAL, processes
 from ringfence.platform.portable import after_fork
 
 MAX_IDLE = 16
 START_TIME = 50.0
 _EXIT_TIME = 10.0
-# On macOS, wasmtime catches traps on a thread that a fork would lose.
-FORKS = sys.platform == "linux"
 
 _open: weakref.WeakSet[Worker] = weakref.WeakSet()
 
@@ -120,7 +117,7 @@ class WorkerPool:
 
     def warm(self) -> None:
         """Wait until a job can start without delay."""
-        if not (FORKS and self._fork_server):
+        if not (CAN_FORK_WASMTIME and self._fork_server):
             self.give(self.take())
 
     def provide_python(self) -> None:
@@ -145,7 +142,7 @@ class WorkerPool:
                 break
             worker.close()
         worker = worker or self._start()
-        if not FORKS and not self._idle:
+        if not CAN_FORK_WASMTIME and not self._idle:
             self.give(self._start())  # They start slowly, which no job should wait for.
         worker.await_ready()
         return worker
@@ -169,7 +166,7 @@ class WorkerPool:
             worker.close()
 
     def _start(self) -> Worker:
-        if not FORKS:
+        if not CAN_FORK_WASMTIME:
             return self._launch("worker")
         with self._starting:
             if self._fork_server and not self._fork_server.is_alive:

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import os
 import resource
-import sys
 import time
+
+from ringfence.platform import HAS_PRLIMIT
 
 _MAILBOX = 15  # RLIMIT_RTTIME
 _MARK = 0x5246 << 44
@@ -17,7 +18,7 @@ _MARK = 0x5246 << 44
 
 def leave() -> None:
     """Called in the worker, just before it exits."""
-    if sys.platform != "linux":
+    if not HAS_PRLIMIT:
         return
     try:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -29,7 +30,7 @@ def leave() -> None:
 
 def read(pid: int) -> tuple[float, int] | None:
     """The CPU seconds and peak bytes of a worker that has called `leave`, or None."""
-    if sys.platform != "linux":
+    if not HAS_PRLIMIT:
         return None
     try:
         note = resource.prlimit(pid, _MAILBOX)[0] ^ _MARK

@@ -19,6 +19,7 @@ from typing import Callable, NoReturn  # noqa: UP035
 
 from ringfence.guest.python import early_exit, endings
 from ringfence.guest.signals import signal
+from ringfence.platform import FORK_MUST_EXEC
 
 # Variables that only a starting interpreter or loader reads.
 _READ_AT_START = ("PYTHON", "LD_", "LC_", "LANG", "MALLOC_", "GLIBC_", "HOME")
@@ -75,8 +76,7 @@ def _hide_ours() -> None:
 
 def can_run_here(overrides: dict[str, str]) -> bool:
     """Whether this interpreter is what a new one would be, with this folder and environment."""
-    # Apple's frameworks crash in a fork that doesn't exec.
-    if sys.platform == "darwin" or sys.flags.no_site:
+    if FORK_MUST_EXEC or sys.flags.no_site:
         return False
     if any(name.startswith(_READ_AT_START) for name in overrides):
         return False

@@ -13,6 +13,7 @@ from ringfence import guest, imports
 from ringfence.backends.wasm.runtime.cache import Cache
 from ringfence.backends.wasm.runtime.terms import BuildError
 from ringfence.extras import install_command
+from ringfence.platform import CAN_REMOVE_MAPPED_FILES
 
 CODE, LIBRARY = "code.cwasm", "lib"  # in an entry
 _MAX_SIZE = 400 << 20  # a few versions
@@ -42,9 +43,9 @@ def build(folder: str) -> str:
 def load(kind: Any, engine: object, entry: str) -> Any:
     """An entry's code, as a wasmtime module or component."""
     path = os.path.join(entry, CODE)
-    if sys.platform != "win32":
+    if CAN_REMOVE_MAPPED_FILES:
         return kind.deserialize_file(engine, path)
-    with open(path, "rb") as file:  # A file that is mapped there can't be dropped from the cache.
+    with open(path, "rb") as file:  # A mapped file could not be dropped from the cache.
         return kind.deserialize(engine, file.read())
 
 

@@ -3,15 +3,15 @@
 import contextlib
 import ctypes
 import errno
-import os
-import sys
 import threading
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import wasmtime
 from wasmtime import _ffi as ffi
 
 from ringfence.backends.wasm.runtime.terms import Launch, Preopen, Reader, Writer
+from ringfence.platform import pipes
 
 _CHUNK = 1 << 16
 
@@ -38,10 +38,9 @@ def granted(store: wasmtime.Store, launch: Launch, preopens: Sequence[Preopen]) 
         config.stderr_custom = _guarded(launch.stderr)
         if isinstance(launch.stdin, bytes):
             _give_bytes(config, launch.stdin)
-        elif sys.platform == "win32":
-            _give_named_pipe(config, launch.stdin)
         else:
-            config.stdin_file = stack.enter_context(_piped(launch.stdin))
+            open_as_stdin = partial(setattr, config, "stdin_file")
+            stack.enter_context(pipes.named(open_as_stdin, partial(_pump, launch.stdin)))
         store.set_wasi(config)
         yield
 
@@ -65,18 +64,9 @@ def _give_bytes(config: wasmtime.WasiConfig, data: bytes) -> None:
         ffi.wasi_config_set_stdin_bytes(config.ptr(), ctypes.byref(vector))
 
 
-@contextlib.contextmanager
-def _piped(read: Reader) -> Iterator[str]:
-    """A path that gives what `read` does. Its thread ends once `read` returns after the job."""
-    inner, outer = os.pipe()
-    _pump(read, outer)
-    try:
-        yield f"/dev/fd/{inner}"
-    finally:
-        os.close(inner)
-
-
 def _pump(read: Reader, fd: int) -> None:
+    """Copy what `read` gives to `fd`, on a thread that ends once `read` returns after the job."""
+
     def pump() -> None:
         with contextlib.suppress(OSError), open(fd, "wb") as pipe:
             while data := read(_CHUNK):
@@ -84,22 +74,3 @@ def _pump(read: Reader, fd: int) -> None:
                 pipe.flush()
 
     threading.Thread(target=pump, name="wasm-stdin", daemon=True).start()
-
-
-if sys.platform == "win32":
-
-    def _give_named_pipe(config: wasmtime.WasiConfig, read: Reader) -> None:
-        """It takes one reader, so once wasmtime has opened it nobody else can."""
-        import _winapi
-        import msvcrt
-
-        name, outbound = rf"\\.\pipe\ringfence-{os.urandom(16).hex()}", 2
-        mode = outbound | _winapi.FILE_FLAG_FIRST_PIPE_INSTANCE
-        pipe = _winapi.CreateNamedPipe(name, mode, 0, 1, _CHUNK, 0, 0, _winapi.NULL)
-        fd = msvcrt.open_osfhandle(pipe, os.O_NOINHERIT)
-        try:
-            config.stdin_file = name
-        except BaseException:
-            os.close(fd)
-            raise
-        _pump(read, fd)

@@ -13,18 +13,16 @@ from typing import NoReturn
 
 from ringfence.guest import wire
 from ringfence.linux import passing
+from ringfence.platform import HAS_CAPABILITIES, processes
 
 
 def main() -> NoReturn:
     packages, role, folder, number = sys.argv[2:]
     sys.path += packages.split(os.pathsep)
-    if sys.platform == "win32":
-        channel = socket.fromshare(sys.stdin.buffer.read())
-    else:
-        channel = socket.socket(fileno=int(number))
+    channel = processes.inherited_channel(number)
     channel.set_inheritable(False)
     try:
-        if sys.platform == "linux":
+        if HAS_CAPABILITIES:
             from ringfence.linux import privilege
 
             privilege.drop_cap_fsetid()  # Before any thread, since each has its own.

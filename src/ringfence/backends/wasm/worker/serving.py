@@ -21,10 +21,11 @@ from ringfence.backends.reports import Report
 from ringfence.backends.wasm.messages import SIGABRT, SIGKILL, Plan
 from ringfence.backends.wasm.runtime.engine import Engine, Job
 from ringfence.backends.wasm.runtime.terms import Limits
-from ringfence.backends.wasm.worker import file_jobs, programs, usage
+from ringfence.backends.wasm.worker import file_jobs, programs
 from ringfence.backends.wasm.worker.streams import Streams
 from ringfence.backends.wasm.worker.view import View
 from ringfence.guest import wire
+from ringfence.platform import own_usage
 
 if TYPE_CHECKING:
     from ringfence.plan.spec import ProcessJob, ProgramJob
@@ -42,7 +43,7 @@ class _Job:
         self.streams = Streams(partial(send, self))
         self.running: Job | None = None
         self.has_begun = self.is_starved = False
-        self.cpu_before, self.written_before = time.process_time(), usage.written()
+        self.cpu_before, self.written_before = time.process_time(), own_usage.written()
 
 
 class Worker:
@@ -53,7 +54,7 @@ class Worker:
         self._job: _Job | None = None
         self._busy = threading.Event()
         self._spare: tuple[Limits, Job] | None = None
-        self._memory_at_start = self._memory_before = usage.memory()
+        self._memory_at_start = self._memory_before = own_usage.memory()
 
     def serve(self) -> NoReturn:
         try:
@@ -119,7 +120,7 @@ class Worker:
                     wait, told = _BUSY_LOOK, now
 
     def _memory(self) -> int:
-        return max(0, usage.memory() - self._memory_before)
+        return max(0, own_usage.memory() - self._memory_before)
 
     def _report(self, job: _Job) -> None:
         self._send(job, wire.REPORT, self._usage(job, is_clean=True))
@@ -129,7 +130,7 @@ class Worker:
             cpu_time=time.process_time() - job.cpu_before,
             memory=self._memory(),
             memory_kills=job.is_starved,
-            written=usage.written() - job.written_before,
+            written=own_usage.written() - job.written_before,
             is_reusable=is_clean,
         ).pack()
 
@@ -144,8 +145,8 @@ class Worker:
                 )
 
     def _run(self, job: _Job) -> None:
-        self._memory_before = usage.memory()
-        job.cpu_before, job.written_before = time.process_time(), usage.written()
+        self._memory_before = own_usage.memory()
+        job.cpu_before, job.written_before = time.process_time(), own_usage.written()
         job.has_begun = True
         self._busy.set()
         if job.spec["kind"] == "files":
@@ -157,7 +158,7 @@ class Worker:
         if job.running and job.spec["kind"] != "python":
             # What the compiler took may stay. Python's end is not waited for.
             job.running.discard()
-            residue = usage.memory() - self._memory_at_start
+            residue = own_usage.memory() - self._memory_at_start
         self._end(job, status, is_clean=residue <= _MOST_RESIDUE)
         if job.running:
             job.running.discard()
@@ -180,9 +181,9 @@ class Worker:
             else:
                 job.running = self._engine.command(module, limits)
             # Between two looks of the monitor, one call could reserve the whole disk.
-            confine = partial(usage.limit, plan.disk, plan.open_files, len(launch.preopens))
+            confine = partial(own_usage.limit, plan.disk, plan.open_files, len(launch.preopens))
             outcome = job.running.run(dataclasses.replace(launch, on_start=confine))
-            usage.limit(None, None)
+            own_usage.limit(None, None)
         job.is_starved = outcome.ending == "memory"
         if outcome.message and not job.is_starved:
             self._say(job, outcome.message)

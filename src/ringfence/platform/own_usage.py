@@ -1,4 +1,4 @@
-"""What this process has used, and the limits that the system can hold it to."""
+"""What a wasm worker's process has used, and the limits that the system can hold it to."""
 
 import contextlib
 import os
