@@ -18,7 +18,7 @@ from ringfence.backends.box import Meter, Sample
 if TYPE_CHECKING:
     from ringfence.linux.cgroup import Cgroup
     from ringfence.linux.cgroup_host import Cgroups
-    from ringfence.linux.usage import ProcessUsage
+    from ringfence.linux.usage import ProcessTable, ProcessUsage
 
 ENTRY_COST = 256  # An empty file isn't free.
 
@@ -172,19 +172,22 @@ class KernelMeter(Meter):
         The first `tmpfs` is the one whose pages are excused from `memory`. The guest's `pidfd`
         allows activity checks. In the file `refusals`, a supervisor counts the forks it refuses.
         """
-        # Not later, in the monitor's poll: a failed import there would leave the box unwatched.
-        from ringfence.linux import usage
         from ringfence.linux.cgroup import Charge
 
         self._limits, self._group, self._disk = limits, group, disk
-        self._table, self._take_check = usage.ProcessTable(proc, guest_pid), usage.take
         self._pidfd, self._refusals = pidfd, refusals
         self._charge = Charge(group, limits.memory, next(iter(tmpfs), None))
         self._other_tmpfs = tmpfs[1:]
         self._begun = False
+        self._table: ProcessTable | None = None
         self._scanned: ProcessUsage | None = None
-        if not {"memory", "pids", "cpuacct"} <= limits.by_cgroup:
-            self._scanned = usage.ProcessUsage(self._table)
+        scans = not {"memory", "pids", "cpuacct"} <= limits.by_cgroup
+        if scans or disk or limits.count_writes:
+            # Not later, in the monitor's poll: a failed import there would leave the box unwatched.
+            from ringfence.linux import usage
+
+            self._table = usage.ProcessTable(proc, guest_pid)
+            self._scanned = usage.ProcessUsage(self._table) if scans else None
 
     def begin_run(self) -> None:
         if self._begun:
@@ -216,11 +219,15 @@ class KernelMeter(Meter):
             disk_full=is_full,
             peak_charge=self._charge.peak_with_files,
             kernel_time=scanned.kernel_time if scanned else 0.0,
-            written=self._table.written() if limits.count_writes else 0,
+            written=self._table.written() if self._table and limits.count_writes else 0,
         )
 
     def activity_check(self, tasks: int) -> Callable[[], bool] | None:
-        taken = None if self._pidfd is None else self._take_check(self._pidfd, tasks)
+        try:
+            from ringfence.linux import usage
+        except (ImportError, OSError):  # Such as for want of a descriptor. Sampling then goes on.
+            return None
+        taken = None if self._pidfd is None else usage.take(self._pidfd, tasks)
         return taken.has_moved if taken else None
 
     def survey_due(self, *, final: bool) -> bool:
@@ -229,7 +236,7 @@ class KernelMeter(Meter):
         return self._disk.due(self._limits.disk - self._charge.in_tmpfs, final=final)
 
     def survey(self) -> None:
-        if self._disk:
+        if self._disk and self._table:
             self._disk.walk(self._table.nameless_files())
 
     def _refused_by_supervisor(self) -> int | None:
