@@ -73,16 +73,25 @@ class Directories:
         self._links: set[tuple[str, str]] = set()
         """Those that `_link_grants` made: a folder of the box's, and the path from there."""
         self._disk_usage: DiskUsage | None = None
+        self._made: dict[str, list[str]] = {self.root: []}
+        """The folders that the box starts with, each with the names of its entries."""
         try:
             for folder in [self.run] if beside else [self.temp, self.shm, self.run, *kept]:
-                os.mkdir(folder)
-                self._give(folder)
+                self.add_folder(folder)
             if self.copies and not beside:
                 self._copy(advice)
             self._link_grants()
         except BaseException:
             self.remove()
             raise
+
+    def add_folder(self, path: str, *, given: bool = True) -> None:
+        """Make a folder before the box starts. With `given`, it is the `owner`'s."""
+        os.mkdir(path)
+        self._note(path)
+        self._made[path] = []
+        if given:
+            self._give(path)
 
     def inside(self, real_path: str) -> str:
         """Where a program finds the host's `real_path`."""
@@ -177,7 +186,24 @@ class Directories:
             with contextlib.suppress(OSError), self._beneath(top, path) as (folder, name):
                 os.readlink(name, dir_fd=folder)
                 os.unlink(name, dir_fd=folder)
+        self._remove_as_made(self.root, self.root, None)
         scratch.discard(self.root)
+
+    def _remove_as_made(self, path: str, name: str, parent: int | None) -> None:
+        """Remove what the box has left as it was made. That needs no listing, so it is quicker."""
+        with contextlib.suppress(OSError):
+            if entries := self._made[path]:
+                with safefs.Closing(safefs.open_folder(name, parent)) as folder:
+                    for entry in entries:
+                        if (inner := f"{path}/{entry}") in self._made:
+                            self._remove_as_made(inner, entry, folder)
+                        else:
+                            os.unlink(entry, dir_fd=folder)
+            os.rmdir(name, dir_fd=parent)
+
+    def _note(self, path: str) -> None:
+        folder, _, name = path.rpartition("/")
+        self._made[folder].append(name)
 
     def _copy(self, advice: str) -> None:
         access = self._access
@@ -243,18 +269,20 @@ class Directories:
     def _write(self, files: Mapping[str, str], links: Mapping[str, str]) -> None:
         folders = set()
         for path in (*files, *links):
-            while (path := os.path.dirname(path)) not in (self.root, self._packages):
+            while (path := path.rpartition("/")[0]) not in (self.root, self._packages):
                 folders.add(path)
         for folder in sorted(folders):
-            os.mkdir(folder)
-            if within(folder, self._packages):
-                self._give(folder)
+            self.add_folder(folder, given=within(folder, self._packages))
         for path, text in files.items():
             mode = 0o755 if text.startswith("#!") else 0o644
-            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-                file.write(os.fsencode(text))
+            with safefs.Closing(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)) as fd:
+                rest = memoryview(os.fsencode(text))
+                while rest:
+                    rest = rest[os.write(fd, rest) :]
+            self._note(path)
         for path, target in links.items():
             os.symlink(target, path)
+            self._note(path)
 
     def _give(self, path: str, folder: int | None = None) -> None:
         if self.owner:
