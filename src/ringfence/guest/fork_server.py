@@ -31,6 +31,12 @@ MAX_DESCRIPTORS = 16
 # By request, the supervisor's modules to import first. Most need none, and each would slow a fork.
 _IMPORTS = {b"s": ("serving",), b"p": ("serving", "private")}
 
+# ctypes looks a function up at its first use, which would otherwise be in every guest and job.
+_LIBC_FUNCTIONS = (
+    "bind capget capset connect fork getsockname mount prctl process_vm_readv sethostname "
+    "setsockopt socket umount2"
+)
+
 
 def main() -> Callable[[], NoReturn]:
     """Returns only in a worker, with the job that it is to run."""
@@ -150,6 +156,8 @@ def _warm_up(preload: list[str], control: _socket.socket) -> None:
         os._exit(1)
     del os.environ["LD_BIND_NOW"]
     preloading.silence()
+    for name in _LIBC_FUNCTIONS.split():
+        getattr(calls.libc, name)
     # Pid 1 gets only the signals that it handles, so after this no job can interrupt the guest.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 

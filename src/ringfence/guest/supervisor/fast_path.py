@@ -92,16 +92,16 @@ class FastPath:
         never_plain = WRITES if makes_changes or view.has_mounts else None
         usual = {} if plan["explain"] else plan["usually_plain"]
         self._calls = {number: row for number, row in usual.items() if row[0] != never_plain}
-        self._makes_opens = level >= Level.OPENS
         self._changing_flags = _MAKING if makes_changes else 0
-        self._system = SystemFiles(view, plan["grants"])
+        self._system = SystemFiles(view, plan["grants"]) if level >= Level.OPENS else None
 
         self._splits_reads = bool(view.split & READ)
         self._prefixes = view.plain
         self._system_prefixes = tuple(
             prefix
             for prefix in view.plain
-            if not (view.rights(prefix[:-1]) & WRITE or prefix.startswith(plan["own"]))
+            if not prefix.startswith(plan["own"])
+            and not (view.path_rules.get(prefix[:-1]) or view.rights(prefix[:-1])) & WRITE
         )
         allowed = {path for path, rights in view.path_rules.items() if rights}
         self._plain_files = set() if self._splits_reads else allowed
@@ -116,7 +116,7 @@ class FastPath:
         elif kind == RUNS:  # A script's interpreter may be in a copy.
             path = None if self._resolver.view.copy else peek(notice[1], notice[3])
             is_plain = bool(path and b".." not in path and path.startswith(self._system_prefixes))
-        elif kind == OPENS and self._makes_opens and not notice[places[0] + 4] & _NO_DATA:
+        elif kind == OPENS and self._system and not notice[places[0] + 4] & _NO_DATA:
             return self._system.answer(listener, notice, places[0])
         elif kind == OPENS and notice[places[0] + 4] & self._changing_flags:
             is_plain = False
