@@ -10,7 +10,6 @@ import contextlib
 import errno
 import marshal
 import os
-import stat
 from typing import TYPE_CHECKING, Callable, NoReturn  # noqa: UP035
 
 from ringfence.guest import confine, programs, startup
@@ -31,7 +30,7 @@ _TERMINALS = landlock.READ_FILE | landlock.WRITE_FILE
 
 
 def start(fds: list[int], fork: Callable[[], int]) -> NoReturn:
-    """`fds` are the channel, the cgroup entries, and a file with the plan."""
+    """`fds` are the channel, the cgroup entries, a file with the plan, and layers for jobs."""
     channel = fds[0]
     try:
         signal.set_wakeup_fd(-1)
@@ -39,24 +38,29 @@ def start(fds: list[int], fork: Callable[[], int]) -> NoReturn:
         expected, count = marshal.loads(os.read(channel, 4096))
         cgroups = fds[1 : 1 + count]
         plan: LandlockSpec = passing.read_plan(fds[1 + count])
-        close_all_but([channel, *cgroups])
-        Agent(_set_up(plan, channel, cgroups, fork), channel, expected).serve()
+        layers = fds[2 + count :]
+        close_all_but([channel, *cgroups, *layers])
+        Agent(_set_up(plan, channel, cgroups, layers, fork), channel, expected).serve()
     except Become:
         raise
     except BaseException as error:
         startup.refuse(channel, error)
 
 
-def _set_up(plan: LandlockSpec, channel: int, cgroups: list[int], fork: Callable[[], int]) -> Setup:
+def _set_up(
+    plan: LandlockSpec, channel: int, cgroups: list[int], layers: list[int], fork: Callable[[], int]
+) -> Setup:
     """Confine the guest, and tell the host that it is ready."""
     os.setsid()
     calls.prctl(calls.PR_SET_CHILD_SUBREAPER, 1)
     io = open_own_io()
     serving.load(plan["supervisor"])
     view = View.revive(plan["supervisor"]["view"])
+    if view.above_installed and not layers:  # With no room for a descriptor, the kernel drops it.
+        raise OSError(errno.EMFILE, "the ruleset for Python's files did not arrive")
     for_jobs = confine.landlock_only(plan, lambda: _rulesets(plan["supervisor"], view))
     handles = [(f"{os.getpid()}", calls.pidfd_open(os.getpid()))]
-    jobs, refusals = _JobConfinement(plan, for_jobs), calls.memfd_create("refusals")
+    jobs, refusals = _JobConfinement(plan, [for_jobs, *layers]), calls.memfd_create("refusals")
     supervisor = _supervisor(plan, view, refusals, handles)
     startup.announce(channel, handles)
     real_cwd = view.alias(os.fsencode(plan["cwd"]))
@@ -114,22 +118,8 @@ def _rulesets(plan: SupervisorPlan, view: View) -> tuple[int, int]:
     wide.update(dict.fromkeys((b"/dev/pts", os.path.realpath(b"/dev/ptmx")), _TERMINALS))
     wide.update({path: wide.get(path, 0) | landlock.CONNECT for path in plan["sockets"]})
     for path in {*narrow, *wide}:
-        _add_rules(path, [(ours, wide.get(path, 0)), (theirs, narrow.get(path, 0))])
+        landlock.add_rules(path, [(ours, wide.get(path, 0)), (theirs, narrow.get(path, 0))])
     return ours.fd, theirs.fd
-
-
-def _add_rules(path: bytes, wanted: list[tuple[landlock.Ruleset, int]]) -> None:
-    try:
-        # Another sandbox may have put a link in the way since the path was chosen.
-        fd = calls.locate(calls.AT_FDCWD, os.fsdecode(path))
-    except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES):
-            return
-        raise
-    is_folder = stat.S_ISDIR(os.fstat(fd).st_mode)
-    for ruleset, access in wanted:
-        ruleset.allow(fd, access, is_folder)
-    os.close(fd)
 
 
 def _supervisor(
@@ -157,17 +147,18 @@ def _supervisor(
 class _JobConfinement:
     """Each worker calls `enter_landlock` and then `restrict`, on its own copy of this object."""
 
-    def __init__(self, plan: LandlockSpec, ruleset: int) -> None:
-        self._plan, self._ruleset, self._role = plan, ruleset, b"j"
+    def __init__(self, plan: LandlockSpec, rulesets: list[int]) -> None:
+        self._plan, self._rulesets, self._role = plan, rulesets, b"j"
 
     def enter_landlock(self, seeds: bool) -> None:
         """The job that `seeds` a read-only workspace gets a ruleset that lets it write there."""
         if seeds:
             wider = landlock.Ruleset(self._plan["landlock"], scoped=False, tcp=False)
             for path, access in serving.seeding_view(self._plan["supervisor"]).rules().items():
-                _add_rules(path, [(wider, access)])
-            self._ruleset, self._role = wider.fd, serving.SEEDER
-        landlock.enter(self._ruleset)
+                landlock.add_rules(path, [(wider, access)])
+            self._rulesets, self._role = [wider.fd], serving.SEEDER
+        for ruleset in self._rulesets:
+            landlock.enter(ruleset)
 
     def restrict(self, outbox: int) -> None:
         confine.landlock_job(self._plan["seccomp"], self._role, outbox)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 import struct
 from collections.abc import Iterable
 
-from ringfence.linux.calls import check, libc
+from ringfence.linux.calls import AT_FDCWD, check, libc, locate
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 
@@ -16,7 +17,7 @@ WRITE_FILE = 1 << 1
 READ_FILE = 1 << 2
 READ = EXECUTE | READ_FILE | 1 << 3
 _MAKE_DEVICE = 1 << 6 | 1 << 11
-_REFER = 1 << 13
+REFER = 1 << 13
 _TRUNCATE = 1 << 14
 CONNECT = 1 << 16  # to a unix socket that was made outside the sandbox
 WRITE = (1 << 15) - 1 & ~_MAKE_DEVICE
@@ -62,6 +63,23 @@ class Ruleset:
         enter(self.fd)
 
 
+def add_rules(path: bytes, wanted: Iterable[tuple[Ruleset, int]]) -> None:
+    """Allow an access at `path` in each ruleset, unless the path is out of reach."""
+    try:
+        # Another sandbox may have put a link in the way since the path was chosen.
+        fd = locate(AT_FDCWD, os.fsdecode(path))
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES):
+            return
+        raise
+    try:
+        is_folder = stat.S_ISDIR(os.fstat(fd).st_mode)
+        for ruleset, access in wanted:
+            ruleset.allow(fd, access, is_folder)
+    finally:
+        os.close(fd)
+
+
 def enter(ruleset: int) -> None:
     check(libc.syscall(_RESTRICT_SELF, ruleset, 0), "Landlock")
     os.close(ruleset)
@@ -74,5 +92,5 @@ def restrict(version: int, rules: Iterable[tuple[str, int]]) -> None:
 def restrict_execution(paths: Iterable[str]) -> None:
     """Add a layer in which only what is at or beneath `paths` can be executed."""
     # Every layer refuses renames between folders unless it grants them.
-    ruleset = Ruleset(OLDEST_USABLE, scoped=False, handled=EXECUTE | _REFER)
-    ruleset.enter([("/", _REFER), *((path, EXECUTE) for path in paths)])
+    ruleset = Ruleset(OLDEST_USABLE, scoped=False, handled=EXECUTE | REFER)
+    ruleset.enter([("/", REFER), *((path, EXECUTE) for path in paths)])

@@ -10,6 +10,7 @@ from ringfence.backends import direct, fork_server, scratch
 from ringfence.backends.blueprint import Blueprint, PlanCache
 from ringfence.backends.box import Box
 from ringfence.backends.landlock import box, host
+from ringfence.backends.landlock.installed import InstalledLayer
 from ringfence.backends.landlock.path_rules import PathRules, SupervisorSettings
 from ringfence.backends.meter import Limits
 from ringfence.guest.supervisor import view
@@ -58,6 +59,7 @@ class LandlockBlueprint(Blueprint):
             isolation,
             parent,
             self._path_rules,
+            InstalledLayer(self._path_rules.shared_view),
             self._user,
             groups,
             limits,
@@ -76,9 +78,11 @@ class LandlockBlueprint(Blueprint):
 
     def retain(self) -> None:
         self._source.fork_server.hold()
+        self._source.installed.retain()
 
     def retire(self) -> None:
         self._source.fork_server.drop()
+        self._source.installed.retire()
 
     def is_current(self) -> bool:
         same = all(_identity(path) == identity for path, identity in self._identities)

@@ -17,6 +17,7 @@ from ringfence.backends.direct import Isolation
 from ringfence.backends.directories import Directories, DirectoryStorage, directories_of
 from ringfence.backends.fork_server import ForkServer
 from ringfence.backends.landlock import host
+from ringfence.backends.landlock.installed import InstalledLayer
 from ringfence.backends.landlock.path_rules import PathRules
 from ringfence.backends.meter import KernelMeter, Limits
 from ringfence.linux.cgroup_host import Cgroups
@@ -35,6 +36,7 @@ class Source(NamedTuple):
     isolation: Isolation
     fork_server: ForkServer
     path_rules: PathRules
+    installed: InstalledLayer
     user: Identity
     groups: Cgroups
     limits: Limits
@@ -78,7 +80,8 @@ def start(source: Source, expected: str, beside: Box | None = None) -> Box:
             stack.callback(close_all, entries := group.open_entries())
             stack.callback(os.close, plan_file := fork_server.plan_file(plan))
             channel.send(marshalled((expected, len(entries))))
-            fds = [theirs.fileno(), *entries, plan_file]
+            layers = stack.enter_context(source.installed.lend(directories.roots))
+            fds = [theirs.fileno(), *entries, plan_file, *layers]
             source.fork_server.fork(fds, plan["supervisor"])
     transport = Transport(channel)
     launcher = _Guest(source.fork_server, transport, group)
@@ -114,13 +117,12 @@ def _plan(source: Source, directories: Directories) -> LandlockSpec:
     env = directories.variables(source.user.name, python, network, needs.tools)
     if network.mode == "proxy":
         env["RINGFENCE_PROXY"] = EXPLICIT_ADDRESS
-    os.mkdir(listings := f"{directories.root}/listings")
+    directories.add_folder(listings := f"{directories.root}/listings")
     if source.path_rules.guard.has_layer:
         os.makedirs(f"{directories.root}/private/files")  # Landlock's rules need it to be there.
     if directories.owner:
         os.chmod(directories.root, 0o700)
-        for path in (listings, directories.root):
-            os.chown(path, *directories.owner)
+        os.chown(directories.root, *directories.owner)
     return {
         "env": env,
         "cwd": access.workspace or directories.cwd,

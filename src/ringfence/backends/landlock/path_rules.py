@@ -77,6 +77,8 @@ class PathRules:
         self._encoded = {os.fsencode(path): rights for path, rights in self.rights.items()}
         self._encoded_links = frozenset(map(os.fsencode, self._links))
         self._encoded_texts = {os.fsencode(k): os.fsencode(v) for k, v in self._texts.items()}
+        self.shared_view = View(self._encoded, {}, (), installed=self._installed)
+        """The rules that are the same for every box."""
 
     def _around(self, path: str) -> int:
         return self.rights.get(nearest(path, self.rights), 0)

@@ -11,6 +11,7 @@ The host builds the `View`, and the guest revives it from the plan.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Collection, Iterable
@@ -26,7 +27,6 @@ READ, WRITE, RUN = 1, 2, 4
 DEVICE = 8  # Its data can be read and written, and nothing about it changed.
 MAX_SPLIT_ENTRIES = 20_000  # with rules of their own, in one folder
 
-_LIST = landlock.READ & ~(landlock.EXECUTE | landlock.READ_FILE)
 _ACCESS = {
     READ: landlock.READ & ~landlock.EXECUTE,
     WRITE: landlock.WRITE & ~landlock.READ,
@@ -35,6 +35,7 @@ _ACCESS = {
 }
 
 
+@functools.cache
 def access_for(rights: int) -> int:
     return sum(access for right, access in _ACCESS.items() if rights & right)
 
@@ -65,8 +66,8 @@ class View:
         user, so they too are found beneath `copy`.
 
         The rules for `unsplit` are enforced by the supervisor alone, and split no folder. The
-        rules for the files in `installed` are enforced by Landlock alone. Their folders seldom
-        get a new entry, so those keep a rule for listing, and calls there stay quick.
+        rules for the files in `installed` split none either, so that calls there stay quick. A
+        Landlock layer of their own enforces them, which `backends.landlock.installed` builds.
 
         `dotted` is a folder and some prefixes. The folder's dot entries have no rights, unless
         they have a rule of their own or start with one of the prefixes.
@@ -79,7 +80,9 @@ class View:
         )
         self.has_mounts = b"" in path_rules
         """Whether the sandbox has a root of its own, with its own /proc, as on `native`."""
-        self._listed = {above for path in installed for above in upwards(path) if above != path}
+        self.above_installed = {
+            above for path in installed for above in upwards(path) if above != path
+        }
         self.dotted = dotted
         self._lost: dict[bytes, int] = {}  # the rights that some rule beneath takes away
         self._folded: dict[bytes, int] = {}
@@ -189,15 +192,13 @@ class View:
         return tuple(path + b"/" for path in paths)
 
     def rules(self) -> dict[bytes, int]:
-        """The Landlock access for each path."""
+        """The Landlock access for each path, but for what the layer of `installed` takes away."""
         rules: dict[bytes, int] = {}
         pending = list(self.path_rules.items())
         while pending:
             path, rights = pending.pop()
             lost = rights & self._lost.get(path, 0)
-            listing = _LIST if rights & ~lost & READ else 0
-            lost |= rights & (READ | RUN) if path in self._listed else 0
-            if access := access_for(rights & ~lost) | listing:
+            if access := access_for(rights & ~lost):
                 rules[path] = access
             if lost:
                 with contextlib.suppress(OSError), os.scandir(path) as scan:
