@@ -1,6 +1,7 @@
 """Saying what was blocked, asking about it, and letting the host in."""
 
 import asyncio
+import contextlib
 import errno
 import socket
 import socketserver
@@ -113,6 +114,33 @@ def test_expose_works_before_anything_listens_and_ends_with_the_sandbox(address)
             box.expose(9000, port)
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection((host, port))
+
+
+@pytest.mark.once
+def test_expose_delivers_an_answer_that_comes_before_the_request_has_been_read():
+    server = """
+import socket
+listener = socket.create_server(("127.0.0.1", 8000))
+print(flush=True)
+with listener.accept()[0] as connection:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.recv(1)
+    connection.sendall(b"413")
+"""
+
+    def upload():
+        with contextlib.suppress(OSError):
+            client.sendall(bytes(32 << 20))
+
+    with Sandbox() as box:
+        next(box.spawn(["python", "-c", server]).output())
+        with socket.create_connection(box.expose(8000), timeout=20) as client:
+            uploader = threading.Thread(target=upload)
+            uploader.start()
+            try:
+                assert client.recv(3) == b"413"
+            finally:
+                uploader.join()
 
 
 @pytest.mark.once

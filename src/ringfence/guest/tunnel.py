@@ -3,6 +3,8 @@
 On the host's own kernel the guest hands its listening sockets to the host. On gVisor, in a virtual
 machine or on another machine it can't, so `GuestTunnel` accepts at them, and `sandbox.tunnel`
 makes the matching connections on the host. `Connections` moves the bytes on both sides.
+
+A connection from the host to a port inside is a "dial" job instead: see `sandbox.exposure`.
 """
 
 from __future__ import annotations

@@ -60,6 +60,7 @@ def main() -> None:
 
 async def _serve(control: socket.socket, caller: int) -> None:
     loop = asyncio.get_running_loop()
+    # asyncio runs `getaddrinfo` on its default executor, and accepts no other class for that.
     loop.set_default_executor(ThreadPoolExecutor(_LOOKUP_THREADS))
     loop.add_reader(control, _adopt, control)
     if sys.platform == "linux":

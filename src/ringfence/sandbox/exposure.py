@@ -1,8 +1,11 @@
 """Carries connections from the host's loopback to a port inside the sandbox. Runs in the caller.
 
-Each connection is a "dial" job, whose input and output are the two directions. Unlike the frames
-of `sandbox.tunnel`, a job works with every guest, and it still delivers a server's answer after
-that server has stopped reading.
+Each connection is a "dial" job, so its two directions are a job's ordinary input and output. Every
+guest has those, and they end apart: a server's early answer, such as a 413, arrives although the
+server has stopped reading.
+
+`sandbox.tunnel` is for the other way, from inside out. Only some guests have a tunnel, and there a
+failed write resets both directions.
 
 Everything here is called with the loop's lock held.
 """

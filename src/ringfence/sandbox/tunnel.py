@@ -1,7 +1,8 @@
-"""The host's end of `guest.tunnel`. Runs in the caller.
+"""The host's end of `guest.tunnel`, for connections that start inside. Runs in the caller.
 
 It makes stand-ins for the listening sockets that the guest couldn't hand over, so that the proxy
-and the tool broker serve such a box as they serve any other.
+and the tool broker serve such a box as they serve any other. Connections from the host to a
+port inside never come this way: see `sandbox.exposure`.
 """
 
 from __future__ import annotations

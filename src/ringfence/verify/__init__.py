@@ -62,6 +62,8 @@ def verify(policy: Policy, probes: Sequence[Probe] | None = None) -> Report:
     token = f"canary-{secrets.token_hex(8)}"
     # Before the first run, so that any process that ringfence starts could inherit it.
     os.environ[VARIABLE] = token
+    # Not `loop.ThreadPool`: after Ctrl-C, the waiting probes must be dropped and the running ones
+    # joined, so that they remove their canaries.
     threads = ThreadPoolExecutor(_AT_ONCE)
     try:
         policy, backend = _baseline(policy)

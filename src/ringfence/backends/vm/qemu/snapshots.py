@@ -53,7 +53,8 @@ def obtain(machine: Machine, boot_folder: str, user: Identity) -> str:
     def fill(folder: str) -> None:
         with _started(machine, boot_folder, user) as (channel, control):
             _await_guest(channel)
-            # The calling thread may have an event loop of its own.
+            # The calling thread may have an event loop of its own. Unlike `loop.ThreadPool`, an
+            # executor joins its thread, which must be done with `file` before that is closed.
             with open(f"{folder}/state", "wb") as file, ThreadPoolExecutor(1) as aside:
                 saving = asyncio.wait_for(_save(control, file.fileno()), BOOT_TIME)
                 aside.submit(asyncio.run, saving).result()
