@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import glob
 import importlib.util
 import os
 import shutil
@@ -48,10 +49,27 @@ def descendants(pid):
     if sys.platform != "linux":
         pytest.skip("looking at processes needs /proc")
     found = []
-    for task in Path(f"/proc/{pid}/task").glob("*"):
+    for child in children(pid):
+        found += [child, *descendants(child)]
+    return found
+
+
+def children(pid):
+    found = []
+    for task in glob.glob(
+        f"/proc/{pid}/task/*"
+    ):  # `Path.glob` raises if the process ends meanwhile.
         with contextlib.suppress(OSError):
-            for child in (task / "children").read_text().split():
-                found += [int(child), *descendants(child)]
+            found += map(int, Path(task, "children").read_text().split())
+    return found
+
+
+def descriptors(pid="self"):
+    """Each with its target. Look only for new ones, since the garbage collector may close any."""
+    found = set()
+    for fd in os.listdir(f"/proc/{pid}/fd"):
+        with contextlib.suppress(OSError):
+            found.add((fd, os.readlink(f"/proc/{pid}/fd/{fd}")))
     return found
 
 
@@ -84,9 +102,14 @@ def sleepers(box):
     return count("sleep")
 
 
+def name_of(pid):
+    """Empty for a process that has ended."""
+    return " ".join(_status(pid).get("Name", []))
+
+
 def count(name, beneath=None):
     pids = descendants(beneath or os.getpid())
-    return sum(_status(pid).get("Name") == [name] and is_running(pid) for pid in pids)
+    return sum(name_of(pid) == name and is_running(pid) for pid in pids)
 
 
 def _is_sandboxed(pid):
@@ -96,14 +119,14 @@ def _is_sandboxed(pid):
             len(its["NSpid"]) >= len(own["NSpid"]) + 2  # One level down is native's fork server.
             or its["NoNewPrivs"] > own["NoNewPrivs"]
             or int(its["Seccomp_filters"][0]) > int(own["Seccomp_filters"][0])
-            or "/ringfence/scratch/" in _command_line(pid) + os.readlink(f"/proc/{pid}/cwd")
+            or "/ringfence/scratch/" in command_line(pid) + os.readlink(f"/proc/{pid}/cwd")
         )
     return False
 
 
 def _serves_all_sandboxes(pid, caller):
     """Whether it is the proxy or a fork server, which stay for as long as the caller does."""
-    own, its, line = _status("self"), _status(pid), _command_line(pid)
+    own, its, line = _status("self"), _status(pid), command_line(pid)
     if not its or _is_sandboxed(pid) or not any(word in line for word in _SERVERS):
         return False
     return its["PPid"] == [str(caller)] or len(its["NSpid"]) == len(own["NSpid"]) + 1
@@ -116,7 +139,7 @@ def _status(pid):
     return {}
 
 
-def _command_line(pid):
+def command_line(pid):
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/cmdline").read_text(errors="replace").replace("\0", " ")
     return ""
@@ -126,13 +149,16 @@ def snapshot(pid, state_home):
     if sys.platform != "linux":
         return set()
     found = {
-        f"process {child} {_command_line(child)[:100]}"
+        f"process {child} {command_line(child)[:100]}"
         for child in descendants(pid)
         if not _serves_all_sandboxes(child, pid) and is_running(child)
     }
     mounts = {line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()}
     found |= {f"mount {path}" for path in mounts - _FIREJAILS_OWN}
-    found |= {f"scratch {path}" for path in Path(state_home).glob("ringfence/scratch/*/*")}
+    found |= {
+        f"scratch {path}"
+        for path in glob.glob("ringfence/scratch/*/*", root_dir=state_home, include_hidden=True)
+    }
     for fd in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(OSError):
             target = os.readlink(fd)

@@ -208,6 +208,21 @@ def git_pages(folder):
     }
 
 
+def reserved_port():
+    """A port for a server that starts later, which the kernel gives to nobody else for a minute.
+
+    The side of a connection that closes first keeps its port in TIME_WAIT. A server that names the
+    port, with SO_REUSEADDR as usual, can still have it.
+    """
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()) as client,
+    ):
+        listener.accept()[0].close()
+        client.recv(1)
+        return listener.getsockname()[1]
+
+
 @contextlib.contextmanager
 def postgresql(programs):
     """Yield the port of a new PostgreSQL, and a function that counts its connections so far."""
@@ -220,8 +235,7 @@ def postgresql(programs):
         how = {"cwd": folder, "env": {"LC_ALL": "C"}, **owner}
         create = [programs / "initdb", "--no-sync", "--auth=trust", "--username=test", "data"]
         subprocess.run(create, capture_output=True, check=True, **how)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = reserved_port()
         log = Path(folder, "log")
         start = [programs / "postgres", "-D", "data", "-F", "-h", "127.0.0.1", "-p", str(port)]
         start += ["-k", "", "--log_connections=on"]

@@ -14,7 +14,6 @@ from ringfence import Denied, Gate, Sandbox, Secret, Unavailable
 from ringfence.audit import replay
 
 
-@pytest.mark.timing
 def test_each_kind_of_record_appears_in_a_log_that_verifies(log, tmp_path):
     (tmp_path / "project").mkdir()
     gate = Gate()
@@ -43,9 +42,9 @@ def test_each_kind_of_record_appears_in_a_log_that_verifies(log, tmp_path):
             ).check()
             with pytest.raises(Denied):
                 box.run("whoami")
-            with box.elevate("more time", 20, timeout=100):
+            with box.elevate("more time", 100, timeout=100):
                 box.run("touch made # declared-canary").check()
-            box.run("head -c 900 /dev/zero; sleep 0.3", output=1000).check()
+            box.run("head -c 900 /dev/zero", output=1000).check()
             box.commit()
     kinds = {
         "start",

@@ -69,8 +69,7 @@ def test_a_socket_that_nothing_listens_on_is_named(tmp_path, monkeypatch):
 
 
 @ON_ENGINES
-@pytest.mark.timing
-def test_the_engine_holds_the_limits_and_a_timeout_ends_the_work(engine):
+def test_the_engine_is_asked_for_the_limits_and_for_isolation(engine):
     with Sandbox(memory="64MiB", processes=9, cpus=0.5) as box:
         [found] = json.loads(engine.call("inspect", *engine.containers()).stdout)
         asked = found["HostConfig"]
@@ -78,6 +77,12 @@ def test_the_engine_holds_the_limits_and_a_timeout_ends_the_work(engine):
         assert (asked["PidsLimit"], asked["CpuQuota"]) == (10, 50_000)
         assert asked["ReadonlyRootfs"] and asked["NetworkMode"] == "none"
         assert os.environ["RINGFENCE_CGROUP_PARENT"] in box.run("cat /proc/self/cgroup").stdout
+
+
+@ON_ENGINES
+@pytest.mark.timing
+def test_the_engine_holds_the_limits_and_a_timeout_ends_the_work(engine):
+    with Sandbox(memory="64MiB", processes=9, cpus=0.5) as box:
         assert box.run("setsid sleep 25 & sleep 25", timeout=0.5).reason == "timeout"
         assert box.run("pgrep sleep").exit_code == 1
         # Each of these is smaller than the guest, which must outlive them.
@@ -175,7 +180,6 @@ def test_a_remote_engine_refuses_what_needs_this_machine(remote, tmp_path):
 
 
 @ON_ENGINES
-@pytest.mark.timing
 def test_a_remote_engine_gets_everything_in_frames(remote):
     gate = Gate()
 
@@ -193,10 +197,16 @@ def test_a_remote_engine_gets_everything_in_frames(remote):
             fetch = f"import urllib.request as u; u.urlopen('http://localhost:{web.port}').status"
             assert box.run_cell(fetch).value == "200"
             assert box.shell("echo $GREETING").stdout.strip() == "hello"
-            assert box.run("sleep 25", timeout=0.3).reason == "timeout"
-            assert box.run("while :; do :; done", cpu_time=0.2).reason == "cpu"
-            assert box.run("head -c 20M /dev/zero > b").reason == "disk"
-            assert box.run_code("b'x' * (200 << 20)").reason == "memory"
+
+
+@ON_ENGINES
+@pytest.mark.timing
+def test_a_remote_engine_holds_the_limits(remote):
+    with Sandbox(remote, memory="64MiB", disk="8MiB", processes=8) as box:
+        assert box.run("sleep 25", timeout=0.3).reason == "timeout"
+        assert box.run("while :; do :; done", cpu_time=0.2).reason == "cpu"
+        assert box.run("head -c 20M /dev/zero > b").reason == "disk"
+        assert box.run_code("b'x' * (200 << 20)").reason == "memory"
 
 
 @ON_ENGINES

@@ -89,7 +89,6 @@ resource.setrlimit(resource.RLIMIT_RSS, (1, 1))
     assert result.stdout == "text []\n" and "not allowed" in result.stderr
 
 
-@pytest.mark.timing
 def test_a_timeout_ends_only_its_own_processes():
     with Sandbox() as box:
         box.run("sleep 25 &").check()

@@ -75,7 +75,7 @@ def test_its_own_clients_find_a_server_as_usual():
             print(client.connect_ex(address) in (0, errno.EINPROGRESS))
         with select.epoll() as poll:
             poll.register(server, select.EPOLLIN)
-            assert poll.poll(5)
+            assert poll.poll(20)
         served, peer = server.accept()
         print(peer == clients[0].getsockname() == served.getpeername(), peer[0])
         server.close()
@@ -130,8 +130,12 @@ def test_no_server_inside_has_an_abstract_name_on_the_host():
     """
     with Sandbox() as box:
         inodes = said(box, code)
-        with open("/proc/net/unix") as table:
-            names = [row[7] for row in map(str.split, table) if row[6] in inodes]
+        names = set()
+        for _ in range(
+            3
+        ):  # The table is the whole machine's, and a reading can miss or repeat a row.
+            with open("/proc/net/unix", errors="replace") as table:
+                names |= {row[7] for row in map(str.split, table) if row[7:] and row[6] in inodes}
         assert len(names) == 2
         for name in names:
             assert not stranger_connects(socket.AF_UNIX, "\0" + name[1:])

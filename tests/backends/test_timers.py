@@ -117,7 +117,6 @@ def test_paths_lead_where_they_did(box):
     assert output(box, code) == ["ran"]
 
 
-@pytest.mark.timing
 def test_a_timeout_ends_every_thread_beside_another_job(box):
     other = box.spawn("sleep 25")
     code = "tick(0.01)\nfor _ in range(3): threading.Thread(target=time.sleep, args=[25]).start()"

@@ -61,7 +61,7 @@ def node(cluster):
 @pytest.fixture(autouse=True)
 def no_worker_is_left(cluster):
     yield
-    assert eventually(lambda: (workers(1), count("sleep", 1)) == ([], 0), seconds=20)
+    assert eventually(lambda: (workers(1), count("sleep", 1)) == ([], 0), seconds=25)
 
 
 def join(cluster, **options):
@@ -214,7 +214,8 @@ def test_the_command_joins_by_address_and_its_death_ends_everything(cluster, nod
     argv = [sys.executable, "-m", "ringfence", "batch", jobs, "-o", output, "--engine", "ray"]
     with subprocess.Popen(argv, env=os.environ | {"RAY_ADDRESS": cluster.address}) as caller:
         try:
-            assert sleeping(node) and eventually(lambda: output.read_text().endswith("\n"))
+            assert sleeping(node)
+            assert eventually(lambda: output.read_text().endswith("\n"), seconds=25)
         finally:
             caller.kill()
     assert [record["stdout"] for record in records(output)] == ["42\n"]
@@ -228,9 +229,9 @@ def test_a_dead_address_is_named_at_once(tmp_path):
     assert records(tmp_path / "out") == []
 
 
+@pytest.mark.timing  # The node must be killed within the second that one of its jobs sleeps.
+@pytest.mark.skipif(not DATA.exists(), reason="set HUMANEVAL to the path of HumanEval.jsonl.gz")
 def test_humaneval_on_two_nodes_with_one_killed_part_way(cluster, tmp_path):
-    if not DATA.exists():
-        pytest.skip("set HUMANEVAL to the path of HumanEval.jsonl.gz")
     program = runpy.run_path(str(CHECKOUT / "examples/humaneval.py"))["program"]
     with gzip.open(DATA) as lines:
         problems = [json.loads(line) for line in lines]

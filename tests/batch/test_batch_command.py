@@ -3,13 +3,9 @@ import os
 import pty
 import subprocess
 import sys
-import tracemalloc
 from contextlib import contextmanager, suppress
 
 import pytest
-
-from ringfence import Policy
-from ringfence.batch.files import run_file
 
 BATCH = [sys.executable, "-m", "ringfence", "batch", "jobs.jsonl", "-o", "results.jsonl"]
 
@@ -132,19 +128,22 @@ def test_a_terminal_gets_a_progress_bar_and_no_control_codes_of_a_jobs():
     assert b"\x1b]0;" not in shown
 
 
-@pytest.mark.timing
+@pytest.mark.timeout(300)
 def test_memory_does_not_grow_with_the_number_of_jobs():
-    def peak(count):
-        write_jobs(*({"id": n} for n in range(count)))
-        tracemalloc.start()
-        try:
-            for _ in ("run", "resume"):
-                with open("jobs.jsonl", "rb") as jobs:
-                    summary = run_file(jobs, f"{count}.jsonl", Policy(), 2, lambda summary: None)
-                assert summary.total == count
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-
-    peak(1)  # Pays for the imports.
-    assert peak(5000) < peak(500) + 500_000
+    # In a new process, since tracemalloc also counts what the threads of earlier tests allocate.
+    code = """
+import json, tracemalloc
+from pathlib import Path
+from ringfence import Policy
+from ringfence.batch.files import run_file
+for count in (1, 500, 5000):  # The first pays for the imports.
+    Path("jobs.jsonl").write_text("".join(json.dumps({"id": n}) + "\\n" for n in range(count)))
+    tracemalloc.start()
+    for _ in ("run", "resume"):
+        with open("jobs.jsonl", "rb") as jobs:
+            assert run_file(jobs, f"{count}.jsonl", Policy(), 2, lambda _: None).total == count
+    print(tracemalloc.get_traced_memory()[1])
+    tracemalloc.stop()
+"""
+    _, few, many = map(int, subprocess.check_output([sys.executable, "-c", code]).split())
+    assert many < few + 500_000

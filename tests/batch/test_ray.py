@@ -1,4 +1,4 @@
-"""The Ray engine. What needs a cluster is in `on_ray_cluster.py`, which one test here runs."""
+"""The Ray engine. What needs a cluster is in `on_ray_cluster.py`, which `on_a_cluster` runs."""
 
 import os
 import subprocess
@@ -17,9 +17,8 @@ from ringfence.policy.hosts import parse_host
 HERE = Path(__file__).resolve().parent
 
 
-@pytest.mark.timeout(400)
-@pytest.mark.timing
-def test_on_a_cluster():
+def on_a_cluster(markers):
+    """The exit status of a pytest that runs the tests that `markers` selects."""
     leftovers.require("ray", "unshare", "ip")
     # Ray asks metadata services and probes an outside address, so it gets loopback and no more.
     # The pid namespace ends all of it, however the tests end.
@@ -35,6 +34,7 @@ def test_on_a_cluster():
             "PATH": os.environ["PATH"] + ":/usr/sbin",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_raylet_start_wait_time_s": "120",
             "RAY_TMPDIR": home,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "disabled",
@@ -42,8 +42,20 @@ def test_on_a_cluster():
         argv = [*unshare, "sh", "-c", f'ip link set lo up && {shed} "$@"; exit $?', "sh"]
         argv += [sys.executable, "-m", "pytest", "-vv", "-ra", "--durations=5", "--noconftest"]
         argv += ["-p", "pytest_timeout", "-p", "no:cacheprovider", "-o", "addopts="]
+        argv += ["-o", "markers=timing", "-m", markers, "--timeout=300"]
         argv += [f"--basetemp={home}/tests", HERE / "on_ray_cluster.py"]
-        assert subprocess.run(argv, env=env, stdin=subprocess.DEVNULL).returncode == 0
+        return subprocess.run(argv, env=env, stdin=subprocess.DEVNULL).returncode
+
+
+@pytest.mark.timeout(900)
+def test_on_a_cluster():
+    assert on_a_cluster("not timing") == 0
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.timing
+def test_on_a_cluster_that_loses_a_busy_node():
+    assert on_a_cluster("timing") == 0
 
 
 def test_ray_is_not_imported_until_it_is_used():

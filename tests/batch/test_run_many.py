@@ -73,20 +73,20 @@ def test_an_endless_generator_is_read_only_a_window_ahead():
     assert next(numbers) <= 5 + 2 * WINDOW
 
 
-@pytest.mark.timing
-def test_a_slow_job_is_overtaken_by_a_whole_window_and_no_more(tmp_path):
+def test_a_slow_job_is_overtaken_by_a_whole_window_and_no_more(tmp_path, monkeypatch):
+    monkeypatch.setattr("ringfence.batch.WINDOW", window := 4)  # The slow job can't wait for 128.
     taken = []
 
     def jobs():
         yield {"code": wait_for(tmp_path / "go")}
         for n in itertools.count(2):
             taken.append(n)
-            yield {"command": ["touch", str(tmp_path / "go")] if n == 2 * WINDOW else ["true"]}
+            yield {"command": ["touch", str(tmp_path / "go")] if n == 2 * window else ["true"]}
 
     results = run_many(jobs(), workers=2, write=[tmp_path])
     assert next(results).ok
     results.close()
-    assert taken[-1] == 2 * WINDOW
+    assert taken[-1] == 2 * window
 
 
 def test_no_more_than_workers_run_at_once(tmp_path):

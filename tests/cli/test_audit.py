@@ -176,7 +176,7 @@ def test_each_way_of_running_replays_to_the_same_outcome():
         box.run_code("print(6 * 7)")
         box.shell("echo hello")
         box.run_cell("6 * 7")
-        box.spawn("echo spawned", timeout=5, cpu_time=5, output=1000).wait()
+        box.spawn("echo spawned", timeout=25, cpu_time=25, output=1000).wait()
         box.run("sleep 20", timeout=0.2)
     runs = shown("--kind", "run")
     assert len(runs) == 7

@@ -11,7 +11,7 @@ from subprocess import PIPE
 
 import leftovers
 import pytest
-from servers import Web
+from servers import Web, reserved_port
 
 from ringfence.cli.foreground import Denials
 from ringfence.result import Denial
@@ -90,8 +90,7 @@ def test_a_secret_reaches_its_host_but_not_the_program():
 
 
 def test_exposed_ports_answer_at_the_addresses_that_are_printed():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        chosen = free.getsockname()[1]
+    chosen = reserved_port()
     argv = [*RUN, "--expose", "8000", "--expose", f"8001:{chosen}", sys.executable, "-c", SERVE]
     with subprocess.Popen(argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, text=True) as process:
         assert process.stdout.readline() == "ready\n"

@@ -49,7 +49,6 @@ def rented():
     return e2b.Sandbox.list().next_items()
 
 
-@pytest.mark.timing
 def test_a_lasting_sandbox_works_and_is_killed_on_close(monkeypatch):
     monkeypatch.setenv("RINGFENCE_E2B_TEMPLATE", "stock")
     gate = ringfence.Gate()
@@ -67,6 +66,13 @@ def test_a_lasting_sandbox_works_and_is_killed_on_close(monkeypatch):
         assert box.shell("x=1; echo $((x + 1))").stdout.strip() == "2"
         seen = box.run("cat /proc/self/status; cat /proc/*/environ /proc/*/cmdline").stdout
         assert "NoNewPrivs:\t1" in seen and "PATH=" in seen and serving.KEY not in seen
+    assert rented() == []
+
+
+@pytest.mark.timing
+def test_the_remote_monitor_holds_the_limits(monkeypatch):
+    monkeypatch.setenv("RINGFENCE_E2B_TEMPLATE", "stock")
+    with Sandbox(backend="e2b", memory="64MiB", disk="8MiB") as box:
         assert box.run("setsid sleep 20 & sleep 20", timeout=0.2).reason == "timeout"
         assert "(sleep) S" not in box.run("cat /proc/[0-9]*/stat").stdout
         hog = "import time; x = b'x' * (128 << 20); time.sleep(10)"

@@ -83,7 +83,7 @@ if sys.argv[1:]:
 try:
     sys.setprofile(press)
     import colorsys
-    time.sleep(0.3)
+    time.sleep(20 if sys.argv[1:] else 0.3)  # The interrupt that was put off ends it.
 except KeyboardInterrupt:
     print("interrupted")
 print(_imp.lock_held())

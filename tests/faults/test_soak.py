@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.timing
+@pytest.mark.timeout(600)
 def test_a_short_soak_finds_no_wrong_answer_hang_or_leak():
     argv = [sys.executable, "-m", "benchmarks.soak", "100"]
     done = subprocess.run(argv, cwd=Path(__file__).parents[2], capture_output=True, text=True)

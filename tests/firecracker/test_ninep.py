@@ -5,6 +5,7 @@ import os
 import socket
 import struct
 
+import leftovers
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -111,12 +112,12 @@ def test_a_read_only_share_changes_nothing(view):
 
 def test_a_file_that_is_open_outlives_its_name_and_no_descriptor_outlives_its_fid(view):
     client = Client(view, writable=True)
-    before = os.listdir("/proc/self/fd")
+    before = leftovers.descriptors()
     client.create(b"new")
     client.ask(UNLINK, "I", 0, then=text(b"new") + bytes(4))
     assert client.ask(WRITE, "IQI", 1, 0, 2, then=b"hi") == struct.pack("<I", 2)
     client.ask(CLUNK, "I", 1)
-    assert os.listdir("/proc/self/fd") == before
+    assert leftovers.descriptors() - before == set()
 
 
 @pytest.mark.parametrize("size", [0, ninep.MAX_MESSAGE + 1])

@@ -141,7 +141,7 @@ os.dup2(theirs, 50)
 os.close(theirs)
 with ringfence.Sandbox(backend="native") as box:
     os.close(50)
-    print("closed" if select.select([ours], [], [], 2)[0] else "held")
+    print("closed" if select.select([ours], [], [], 20)[0] else "held")
     print("shared" if os.getpgrp() in map(os.getpgid, leftovers.descendants(os.getpid())) else "apart")
 """
     tests = Path(leftovers.__file__).parent

@@ -14,12 +14,13 @@ SUITES = Path(__file__).parent / "suites"
 DOCS = Path(__file__).parents[2] / "docs/reference/frameworks.md"
 
 
-def outcomes(framework, tmp_path):
+def outcomes(framework, tmp_path, markers=""):
     """For each of a framework's files, how many tests passed and how many failed as expected."""
     report = tmp_path / "report.xml"
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"--junitxml={report}"]
     command += ["-c", os.devnull, f"--rootdir={SUITES}", "--noconftest", "-p", "no:cacheprovider"]
     command += ["-p", "pytest_asyncio.plugin", "--asyncio-mode=auto"]
+    command += ["-o", "markers=timing", "-m", markers]
     command += [f"--basetemp={tmp_path / 'temp'}", *sorted(SUITES.glob(f"{framework}_*.py"))]
     env = os.environ | {
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
@@ -39,14 +40,21 @@ def outcomes(framework, tmp_path):
     return counts
 
 
-@pytest.mark.timeout(300)  # It is 63 tests, and the self-check sleeps for 16 s.
-@pytest.mark.timing
+@pytest.mark.timeout(600)  # It is over 60 tests, and the self-check sleeps for 14 s.
 def test_the_provider_passes_inspects_self_check_and_our_own(tmp_path):
     require("inspect_ai", "pytest_asyncio", "ps")
-    assert outcomes("inspect", tmp_path)["inspect_self_check"] == [47, 3]
+    assert outcomes("inspect", tmp_path, "not timing")["inspect_self_check"] == [46, 3]
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.timing
+def test_the_provider_passes_the_checks_that_race_a_timeout(tmp_path):
+    require("inspect_ai", "pytest_asyncio")
+    expected = {"inspect_self_check": [1, 0], "inspect_provider": [1, 0]}
+    assert outcomes("inspect", tmp_path, "timing") == expected
+
+
+@pytest.mark.timeout(600)
 def test_the_back_end_passes_langchains_standard_tests_and_our_own(tmp_path):
     require("deepagents", "langchain_tests")
     assert outcomes("deepagents", tmp_path)["deepagents_standard"] == [79, 7]

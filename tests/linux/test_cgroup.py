@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import leftovers
 import pytest
 
 from ringfence.linux import cgroup_host
@@ -206,10 +207,10 @@ def test_absurd_limits_are_clamped_rather_than_wrapped(create):
 
 
 def test_an_idle_group_holds_no_descriptor(create):
-    before = os.listdir("/proc/self/fd")
+    before = leftovers.descriptors()
     group = create(memory=64 * MIB, processes=5, cpus=1)
     assert (group.oom_kills(), group.tasks(), group.refusals()) == (0, 0, 0)
-    assert os.listdir("/proc/self/fd") == before
+    assert leftovers.descriptors() - before == set()
 
 
 def test_threads_share_one_finding_and_get_groups_of_their_own(create, found):

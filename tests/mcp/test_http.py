@@ -1,4 +1,4 @@
-"""One server for all of these, whose operator has even allowed its own port."""
+"""One server for most of these, whose operator has even allowed its own port."""
 
 import asyncio
 import contextlib
@@ -15,6 +15,8 @@ import pytest
 import servers
 from mcp_clients import KEYS, MODERN, User, failed, httpx2, ok, over_http, text, types
 
+from ringfence.workspace import store
+
 from mcp import MCPError  # isort: skip
 
 pytestmark = pytest.mark.anyio
@@ -25,7 +27,10 @@ HELLO = {
     "clientInfo": {"name": "raw", "version": "1"},
 }
 OPEN = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": HELLO}
+MAX_CLIENTS = 8
 both_eras = pytest.mark.parametrize("era", ["legacy", MODERN])
+# On a busy machine any client may be idle for this long, so only the tests of idleness get it.
+impatient = pytest.mark.parametrize("server", ["1.5s"], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -35,24 +40,14 @@ def neighbour():
 
 
 @pytest.fixture(scope="module")
-def server(neighbour, state_home, tmp_path_factory):
+def server(request, neighbour, state_home, tmp_path_factory):
     leftovers.require("openssl")
     pem = tmp_path_factory.mktemp("tls") / "both.pem"
     make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost -keyout - -out -"
     pem.write_bytes(subprocess.run(make.split(), capture_output=True, check=True).stdout)
     before = leftovers.snapshot(os.getpid(), state_home)
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    flags = [
-        "--port",
-        str(port),
-        "--max-clients",
-        "4",
-        "--idle",
-        "1.5s",
-        "--deny-patterns",
-        "forbidden",
-    ]
+    port = servers.reserved_port()
+    flags = ["--port", str(port), "--max-clients", str(MAX_CLIENTS), "--deny-patterns", "forbidden"]
     flags += ["--allow-hosts", f"host.example.com:{port},host.example.com:{neighbour.port}"]
     flags += [
         "--pin-hosts",
@@ -60,12 +55,15 @@ def server(neighbour, state_home, tmp_path_factory):
         "--pin-hosts",
         "new.example.com=127.0.0.1",
     ]
+    flags += ["--idle", getattr(request, "param", "30m")]
     with over_http(
         *flags, "--origin", "https://app.example.com", "--tls-cert", str(pem)
     ) as started:
         assert started.url.startswith("https://127.0.0.1:")
         yield started
     assert leftovers.settled(os.getpid(), state_home, before) == set()
+    for summary in store.summaries(strict=False):  # Those of the clients that were still there.
+        store.discard(summary)
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +78,10 @@ def http(server):
         "Accept": "application/json, text/event-stream",
     }
     with httpx2.Client(
-        headers=headers | {"Content-Type": "application/json"}, trust_env=False, verify=False
+        headers=headers | {"Content-Type": "application/json"},
+        timeout=60,
+        trust_env=False,
+        verify=False,
     ) as client:
         yield client
 
@@ -165,7 +166,7 @@ async def test_files_and_their_errors(server):
     assert not (server.folder / "d").exists()
 
 
-async def test_each_client_has_its_own_sandbox_which_ends_when_it_goes(server):
+async def test_each_client_has_its_own_sandbox(server):
     async with contextlib.AsyncExitStack() as stack:
         kinds = [{}, {}, {"name": "n"}, {"name": "n", "key": "bob"}, {"mode": MODERN, "key": "bob"}]
         clients = [await stack.enter_async_context(server.client(**kind)) for kind in kinds]
@@ -176,15 +177,12 @@ async def test_each_client_has_its_own_sandbox_which_ends_when_it_goes(server):
             True,
             True,
         ]
-        line = "echo {0} >> /tmp/mine; sleep 30 & cat /tmp/mine"
+        line = "echo {0} >> /tmp/mine; cat /tmp/mine"
         said = await asyncio.gather(
             *(ok(c, "shell", command=line.format(f"client-{n}")) for n, c in enumerate(clients))
         )
         assert [each.count("client-") for each in said] == [1] * 5
         assert all(f"client-{number}" in each for number, each in enumerate(said))
-    await sleeps(server, 0)
-    async with server.client(name="n") as returned:
-        assert "idle for too long" in await failed(returned, "read_file", path="/tmp/mine")
 
 
 @both_eras
@@ -335,8 +333,8 @@ def test_bad_requests_get_their_status_and_disturb_nobody(server, http):
 
 async def test_a_full_key_gets_429_and_another_is_served(server, http):
     http.headers["Authorization"] = f"Bearer {KEYS['cy']}"
-    answers = [http.post(server.url, json=OPEN) for _ in range(5)]
-    assert [answer.status_code for answer in answers] == [200] * 4 + [429]
+    answers = [http.post(server.url, json=OPEN) for _ in range(MAX_CLIENTS + 1)]
+    assert [answer.status_code for answer in answers] == [200] * MAX_CLIENTS + [429]
     assert "retry-after" in answers[-1].headers and "--max-clients" in answers[-1].text
     async with server.client("ann") as client:
         await client.list_tools()
@@ -344,6 +342,19 @@ async def test_a_full_key_gets_429_and_another_is_served(server, http):
     assert leftovers.eventually(lambda: http.post(server.url, json=OPEN).status_code, 200) == 200
 
 
+@impatient
+@pytest.mark.timing
+async def test_a_sandbox_ends_when_its_client_goes_or_is_idle(server):
+    for kind in {}, {"name": "n"}, {"mode": MODERN}:
+        async with server.client(**kind) as client:
+            await ok(client, "shell", command="touch /tmp/mine; sleep 30 &")
+    await sleeps(server, 0)
+    async with server.client(name="n") as returned:
+        assert "idle for too long" in await failed(returned, "read_file", path="/tmp/mine")
+
+
+@impatient
+@pytest.mark.timing
 async def test_a_client_that_vanishes_loses_its_sandbox_and_not_its_changes(server, http):
     session = {"Mcp-Session-Id": http.post(server.url, json=OPEN).headers["mcp-session-id"]}
     http.post(

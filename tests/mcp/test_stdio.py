@@ -111,19 +111,25 @@ async def test_a_conversation_on_the_sessionless_protocol(project, tmp_path):
     assert "runs += 1" in records and '"commit"' in records and '"approval"' in records
 
 
-@pytest.mark.timing
-async def test_with_asking_off_a_dead_sandbox_is_replaced_and_its_changes_are_kept(project):
-    user, flags = User(), ["--no-ask", "--deny-patterns", "forbidden", "--lifetime", "1.5s"]
+async def test_with_asking_off_all_that_needs_approval_is_refused(project):
+    user, flags = User(), ["--no-ask", "--deny-patterns", "forbidden"]
     async with over_stdio(project, *flags, mode="legacy", elicitation_callback=user) as client:
         assert "turned off" in client.instructions
+        assert "deny_patterns" in await failed(client, "shell", command="echo forbidden")
+        assert "asking is off" in await failed(client, "commit")
+    assert user.asked == []
+
+
+@pytest.mark.timing
+async def test_with_asking_off_a_dead_sandbox_is_replaced_and_its_changes_are_kept(project):
+    user, flags = User(), ["--no-ask", "--lifetime", "1.5s"]
+    async with over_stdio(project, *flags, mode="legacy", elicitation_callback=user) as client:
         await ok(client, "write_file", path="early.txt", content="saved\n")
         line = "echo late > late.txt; sleep 20"
         assert "raise `lifetime`" in await failed(client, "shell", command=line)
         said = await ok(client, "list_files")
         assert "this is a new one" in said and "ringfence diff" in said
         assert "notes.txt" in said and "early.txt" not in said
-        assert "deny_patterns" in await failed(client, "shell", command="echo forbidden")
-        assert "asking is off" in await failed(client, "commit")
     assert user.asked == []
     assert {"+saved", "+late"} <= set(ringfence(project, "diff").split())
 

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
-from leftovers import eventually, is_running
+from leftovers import children, command_line, eventually, is_running
 from servers import Recorder, Web
 
 import ringfence
@@ -59,16 +59,8 @@ def play(box, code):
 
 
 def proxy_pid():
-    [pid] = [
-        pid
-        for pid in map(int, own_children())
-        if b"ringfence.network" in Path(f"/proc/{pid}/cmdline").read_bytes()
-    ]
+    [pid] = [pid for pid in children(os.getpid()) if "ringfence.network" in command_line(pid)]
     return pid
-
-
-def own_children():
-    return " ".join(path.read_text() for path in Path("/proc/self/task").glob("*/children")).split()
 
 
 def mebibytes(pid, figure):

@@ -349,7 +349,6 @@ def test_host_network_is_the_hosts_own(http):
 
 @pytest.mark.parametrize("way", ["{url}big", "--data-binary @part {url}"], ids=["down", "up"])
 @pytest.mark.once
-@pytest.mark.timing
 def test_bandwidth_is_shared_by_all_connections_and_loses_nothing(way, http):
     part = http.pages["/big"] = os.urandom(150_000)
     fetch = f"for n in 1 2 3 4; do {CURL} -o $n {way.format(url=http.url(API))} & done; wait"

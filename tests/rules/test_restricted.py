@@ -332,7 +332,6 @@ def test_a_syntax_error_is_a_result(code):
     assert result.stderr.startswith('  File "<script>", line 2\n')
 
 
-@pytest.mark.timing
 def test_cells_keep_state_and_give_values_errors_and_displays():
     with Sandbox(POLICY) as box:
         assert box.run_cell("x = 41; open = '('").value is None
@@ -349,10 +348,17 @@ def test_cells_keep_state_and_give_values_errors_and_displays():
             "    x.nope",
         ]
         assert box.run_cell("1 +").error.name == "SyntaxError"
-        assert box.run_cell("while True: pass", timeout=0.1).reason == "timeout"
         assert box.run_cell("x + y").value == "42"
         assert box.run_cell("exit()").restarted
         assert "restricted" in box.run_cell("getattr(1, '__class__')").error.message
+
+
+@pytest.mark.timing
+def test_cells_keep_state_through_a_timeout():
+    with Sandbox(POLICY) as box:
+        box.run_cell("x = 41").check()
+        assert box.run_cell("while True: pass", timeout=0.1).reason == "timeout"
+        assert box.run_cell("x + 1").value == "42"
 
 
 def test_commands_and_other_languages_are_refused_unless_programs_are_listed():
@@ -446,7 +452,6 @@ def test_a_slow_check_is_given_up(monkeypatch):
         ringfence.run_code("x = 1\n" * 100_000, restricted=True)
 
 
-@pytest.mark.timing
 def test_code_that_is_slow_to_compile_is_compiled_inside():
     code = (
         "".join(f"{' ' * n}try: x\n{' ' * n}finally:\n" for n in range(19)) + " " * 19 + "x;" * 500

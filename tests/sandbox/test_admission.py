@@ -37,7 +37,6 @@ def test_a_calls_own_variables_are_judged(name):
 
 
 @pytest.mark.once
-@pytest.mark.timing
 def test_runs_and_events_reach_logging(caplog):
     with caplog.at_level(logging.INFO, logger="ringfence"):
         ringfence.run("printf %90s", output=100)

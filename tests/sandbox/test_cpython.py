@@ -41,14 +41,14 @@ pytestmark = [
 ]
 
 
-def outside(names):
+def outside(kind, names):
     user = {"user": NOBODY, "group": NOBODY, "extra_groups": []} if IS_ROOT else {}
     with tempfile.TemporaryDirectory() as folder:
         if IS_ROOT:
             os.chown(folder, NOBODY, NOBODY)
         subprocess.run(
             [PYTHON, "-c", RUNNER],
-            input=" ".join(names).encode(),
+            input=" ".join([kind, *names]).encode(),
             cwd=folder,
             env={"PATH": os.defpath, "HOME": folder, "TMPDIR": folder, "LANG": "C.UTF-8"},
             stdout=subprocess.DEVNULL,
@@ -60,10 +60,10 @@ def outside(names):
         return json.loads(Path(folder, "outcomes.json").read_bytes())
 
 
-def inside(names):
+def inside(kind, names):
     result = ringfence.run_code(
         RUNNER,
-        stdin=" ".join(names),
+        stdin=" ".join([kind, *names]),
         collect=["outcomes.json"],
         python=PYTHON,
         timeout=SECONDS,
@@ -75,8 +75,9 @@ def inside(names):
     return json.loads(result.files["outcomes.json"])
 
 
-@pytest.mark.timing
-def test_what_passes_outside_passes_inside(tmp_path):
+# Many of CPython's own cases race against the clock. `is_timed` in cpython_cases.py tells which.
+@pytest.mark.parametrize("kind", ["untimed", pytest.param("timed", marks=pytest.mark.timing)])
+def test_what_passes_outside_passes_inside(kind, tmp_path):
     probe = [PYTHON, "-I", "-c", "import test.test_os"]
     if (
         not shutil.which(PYTHON)
@@ -87,18 +88,24 @@ def test_what_passes_outside_passes_inside(tmp_path):
 
     def differences(module, baseline, sandboxed):
         expected, found = set(baseline.result()["passed"]), sandboxed.result()
-        assert len(expected) > 30, f"too little of {module} passes outside to compare with"
+        if kind == "untimed":  # A module may have no case of the other kind.
+            assert len(expected) > 20, f"too little of {module} passes outside to compare with"
         missing = expected - set(found["passed"]) - excused
-        if missing:  # A few cases race against the clock, and ten suites shared the machine.
-            found = inside(sorted(missing))
+        if missing and kind == "timed":  # Ten suites shared the machine.
+            found = inside(kind, sorted(missing))
             missing -= set(found["passed"])
         return {case: found["others"].get(case, "did not pass") for case in missing}
 
     # All at once, as they mostly sleep.
     with ThreadPoolExecutor(2 * len(MODULES)) as threads:
         runs = [
-            (module, *(threads.submit(side, [f"test.{module}"]) for side in (outside, inside)))
+            (
+                module,
+                *(threads.submit(side, kind, [f"test.{module}"]) for side in (outside, inside)),
+            )
             for module in MODULES
         ]
         found = {case: why for run in runs for case, why in differences(*run).items()}
+    compared = sum(len(baseline.result()["passed"]) for _, baseline, _ in runs)
+    assert compared > 100, "too little passes outside to compare with"
     assert not found, "\n".join(f"{case}: {why}" for case, why in sorted(found.items()))

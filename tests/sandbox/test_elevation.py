@@ -1,10 +1,10 @@
 import asyncio
 
 import pytest
-from leftovers import sleepers
+from leftovers import eventually, sleepers
 from refusals import HIDDEN, READ_ONLY, UNSEEN, refused
 
-from ringfence import Denied, PolicyError, Sandbox, SandboxError, aio
+from ringfence import Denied, PolicyError, Sandbox, SandboxError, aio, loop
 from ringfence.sandbox import approver
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -40,22 +40,37 @@ def test_it_widens_access_to_the_same_files_and_then_all_is_as_before(outside, f
             )
             assert box.files.read(outside) == b"canary"
             process = box.spawn("sleep 25")
-            box.run("(setsid sh -c 'sleep 1; touch late' &)")
+            linger = "for n in $(seq 250); do [ -e ~/ended ] && touch late; sleep 0.1; done"
+            box.run(f"(setsid sh -c '{linger}' &)")
         assert process.wait().reason == "cancelled"
         assert refused(box.run(["cat", outside]), UNSEEN) and box.policy.read == ()
         assert (box.shell("echo $kept").stdout, sleepers(box)) == ("1\n", 1)
         assert box.run_cell("x").value == "1"
-        assert box.run("sleep 1.2; ls; cat ~/h $TMPDIR/t | wc -l").stdout == "after\nbefore\n2\n"
+        look = "touch ~/ended; sleep 1.2; ls; cat ~/h $TMPDIR/t | wc -l"
+        assert box.run(look).stdout == "after\nbefore\n2\n"
         if fields.get("workspace_mode") != "write":
             assert [change.path for change in box.changes()] == ["after", "before"]
 
 
-@pytest.mark.timing
 def test_it_ends_when_its_time_is_up(outside):
-    with Sandbox(approve=yes) as box, box.elevate("briefly", 1, read=[outside]):
-        result = box.run(f"cat {outside}; sleep 20")
-        assert (result.stdout, result.reason) == ("canary", "lifetime")
+    def expire(*_):
+        with loop.lock:
+            box._wrapped._session._expire()
+
+    def require_that_access_is_gone():
+        assert box.run(["cat", outside]).stdout == ""
+        # On landlock the error is another, until the elevated box's link in /tmp has been removed.
+        assert eventually(lambda: box._wrapped._session.elevation.session.connection.released)
         assert refused(box.run(["cat", outside]), UNSEEN)
+
+    with Sandbox(approve=yes) as box:
+        with box.elevate("until its run has begun", 100, read=[outside]):
+            result = box.run(f"cat {outside}; sleep 20", on_output=expire)
+            assert (result.stdout, result.reason) == ("canary", "lifetime")
+            require_that_access_is_gone()
+        with box.elevate("briefly", 0.5, read=[outside]):
+            assert eventually(lambda: box.policy.read, is_=()) == ()
+            require_that_access_is_gone()
 
 
 def fail(request):

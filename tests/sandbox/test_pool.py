@@ -14,7 +14,8 @@ import pytest
 from leftovers import eventually
 
 import ringfence
-from ringfence import Busy, Sandbox, SandboxError
+from ringfence import Busy, Sandbox, SandboxError, loop
+from ringfence.sandbox import pool
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -49,10 +50,20 @@ def test_no_message_queue_of_one_run_reaches_the_next():
     assert not leaked and {int(result.stdout) for result in results} <= set(fine)
 
 
+def a_spare_is_ready():
+    with loop.lock:
+        return any(spare.ready for bucket in pool._buckets.values() for spare in bucket.spares)
+
+
+class Seen(Exception):
+    """Ends a run from its `on_output`."""
+
+
 @pytest.mark.harmless
 def test_a_spare_serves_another_timeout_input_and_variable():
     for _ in range(3):
         ringfence.run("true")
+    eventually(a_spare_is_ready)
     assert eventually(lambda: bool(leftovers.sandboxed(os.getpid())))
     # Told apart by their start, since only root may look at a guest's namespaces.
     spares = set()
@@ -63,12 +74,16 @@ def test_a_spare_serves_another_timeout_input_and_variable():
     guests = []
 
     def look(*_):
+        eventually(lambda: leftovers.count("sleep"), is_=1)
         for pid in leftovers.sandboxed(os.getpid()):
             if leftovers.count("sleep", beneath=pid):
                 guests.append(started(Path(f"/proc/{pid}/stat").read_text()))
+        raise Seen
 
-    command = "sleep 20 & sleep 0.1; echo; sleep 0.3"
-    ringfence.run(command, timeout=7, stdin="a", env={"A": "b"}, on_output=look)
+    with pytest.raises(Seen):
+        ringfence.run(
+            "sleep 25 & echo; wait", timeout=27, stdin="a", env={"A": "b"}, on_output=look
+        )
     assert guests[0] in spares
 
 
@@ -92,14 +107,15 @@ def test_killing_the_caller_leaves_no_process_and_the_next_start_sweeps(state_ho
     with caller(
         "import ringfence, os, time\n"
         "box = ringfence.Sandbox(disk=None)\n"
-        "box.run('touch canary; setsid sleep 25 & sleep 0.1')\n"
+        "box.run('touch canary; setsid sleep 25 &')\n"
         "if os.fork() == 0: time.sleep(25); os._exit(0)\n"
         "print(flush=True); time.sleep(25)"
     ) as doomed:
         doomed.stdout.readline()
+        eventually(lambda: leftovers.count("sleep", beneath=doomed.pid), is_=1)
         pids = leftovers.descendants(doomed.pid)
-        [fork] = [pid for pid in pids if b"time.sleep" in Path(f"/proc/{pid}/cmdline").read_bytes()]
-        held = [os.readlink(fd) for fd in Path(f"/proc/{doomed.pid}/fd").iterdir()]
+        [fork] = [pid for pid in pids if "time.sleep" in leftovers.command_line(pid)]
+        held = [target for _, target in leftovers.descriptors(doomed.pid)]
         folders = [path for path in held if "/ringfence-" in path.removeprefix(state_home)]
         assert folders and leftovers.count("sleep", beneath=doomed.pid) == 1
         doomed.kill()

@@ -1,7 +1,7 @@
 import signal
 
 import pytest
-from leftovers import sleepers
+from leftovers import eventually, sleepers
 
 from ringfence import PolicyError, Sandbox, SandboxError
 
@@ -24,21 +24,31 @@ def test_a_run_returns_while_its_child_lives_on():
 
 
 @pytest.mark.harmless
-@pytest.mark.timing
 def test_timeout_ends_a_child_that_left_the_session_and_nothing_else():
     with Sandbox() as box:
-        box.run("sleep 20 &")
+        box.run("sleep 29 &")
+        assert eventually(lambda: sleepers(box), is_=1) == 1
         assert box.run("(setsid sleep 20 &); sleep 20", timeout=0.5).reason == "timeout"
         assert sleepers(box) == 1
 
 
 @pytest.mark.harmless
 def test_timeout_ends_a_child_that_keeps_changing_its_pid():
-    hop = "import os, time\nif os.fork(): time.sleep(20)\nfor _ in range(400):\n    time.sleep(.004)\n    if os.fork(): os._exit(0)\nopen('survived', 'w')"
+    hop = """
+import os, time
+if os.fork(): time.sleep(20)
+for _ in range(400):
+    time.sleep(.004)
+    if os.fork(): os._exit(0)
+for _ in range(200):
+    if os.path.exists('ended'): open('survived', 'w')
+    time.sleep(.1)
+"""
     with Sandbox() as box:
-        box.run("sleep 20 &")
+        box.run("sleep 29 &")
+        assert eventually(lambda: sleepers(box), is_=1) == 1
         assert box.run_code(hop, timeout=0.3).reason == "timeout"
-        assert (box.run("sleep 2.5; ls").stdout, sleepers(box)) == ("", 1)
+        assert (box.run("touch ended; sleep 2.5; ls").stdout, sleepers(box)) == ("ended\n", 1)
 
 
 @pytest.mark.harmless

@@ -124,7 +124,12 @@ def test_limits_hold_for_each_line():
 @pytest.mark.harmless
 def test_output_streams(box):
     seen = []
-    box.shell("echo a; sleep 0.1; echo b >&2", on_output=lambda *chunk: seen.append(chunk))
+
+    def answer(*chunk):
+        seen.append(chunk)
+        box.files.write("seen", "")
+
+    box.shell("echo a; until [ -e seen ]; do sleep 0.02; done; echo b >&2", on_output=answer)
     assert seen == [("stdout", "a\n"), ("stdout", "b\n")]
 
 

@@ -169,7 +169,7 @@ def test_an_async_tool_works_from_a_blocking_call_inside_an_event_loop():
     async def main():
         gate = Gate()
 
-        @gate.tool(timeout=5)
+        @gate.tool(timeout=20)
         async def echo(text: str) -> str:
             return text
 

@@ -204,15 +204,25 @@ def test_notebook_lines_run(box, tmp_path):
     assert installed.text == "5", installed
 
 
-@pytest.mark.timing
-def test_the_templates_rules_limits_and_log_hold_in_every_context(tmp_path):
+def test_the_templates_rules_and_log_hold_in_every_context(tmp_path):
     log = tmp_path / "audit.jsonl"
-    flags = ["--deny-patterns", "forbidden", "--timeout", "1", "--audit", log]
+    flags = ["--deny-patterns", "forbidden", "--audit", log]
     with serving.serve(*flags) as strict, Sandbox.create(**strict.options) as box:
         made = box.create_code_context()
         assert printed(box.run_code("!echo fine", context=made)) == "fine\n"
         assert box.run_code("!echo forbidden", context=made).error.name == "Denied"
         assert box.run_code("echo forbidden", "bash").error.name == "Denied"
+        assert box.run_code("6 * 7", context=made).text == "42"
+    records = [json.loads(line) for line in log.read_text().splitlines()]
+    assert "6 * 7" in [record.get("code") for record in records]
+
+
+@pytest.mark.timing
+def test_the_templates_timeout_holds_in_every_context(tmp_path):
+    log = tmp_path / "audit.jsonl"
+    flags = ["--timeout", "1", "--audit", log]
+    with serving.serve(*flags) as strict, Sandbox.create(**strict.options) as box:
+        made = box.create_code_context()
         assert box.run_code("while True: pass", context=made).error.name == "TimeoutError"
     records = [json.loads(line) for line in log.read_text().splitlines()]
     assert "while True: pass" in [record.get("code") for record in records]

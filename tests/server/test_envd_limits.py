@@ -216,14 +216,21 @@ def test_input_that_is_never_read_is_refused_and_the_command_can_be_killed(ask, 
     assert handle.kill()
 
 
-@pytest.mark.timing
 def test_the_operators_rules_and_limits_hold():
-    flags = "--timeout", "0.5", "--output", "1KiB", "--allow-commands", "sleep", "--allow-commands"
-    with serving.serve(*flags, "seq") as server, e2b.Sandbox.create(**server.options) as sandbox:
+    flags = "--output", "1KiB", "--allow-commands", "seq"
+    with serving.serve(*flags) as server, e2b.Sandbox.create(**server.options) as sandbox:
         assert sandbox.commands.run("seq 1").stdout == "1\n"
         with pytest.raises(e2b.SandboxException, match="allow_commands"):
             sandbox.commands.run("id")
-        for line, limit in (("sleep 20", "timeout"), ("seq 100000", "output")):
-            with pytest.raises(e2b.CommandExitException) as ended:
-                sandbox.commands.run(line, timeout=0)
-            assert limit in ended.value.error
+        with pytest.raises(e2b.CommandExitException) as ended:
+            sandbox.commands.run("seq 100000", timeout=0)
+        assert "output" in ended.value.error
+
+
+@pytest.mark.timing
+def test_the_operators_timeout_holds_for_a_client_that_asks_for_none():
+    flags = "--timeout", "0.5"
+    with serving.serve(*flags) as server, e2b.Sandbox.create(**server.options) as sandbox:
+        with pytest.raises(e2b.CommandExitException) as ended:
+            sandbox.commands.run("sleep 20", timeout=0)
+        assert "timeout" in ended.value.error

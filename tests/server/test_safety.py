@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+import servers
 import serving
 
 serving.require("e2b", "httpx")
@@ -37,8 +38,7 @@ class Hello(http.server.BaseHTTPRequestHandler):
 def site(tmp_path_factory):
     """A server whose template names a site of ours, and its own address in every way."""
     folder = tmp_path_factory.mktemp("site")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        own = probe.getsockname()[1]
+    own = servers.reserved_port()
     (folder / "keys").touch(0o600)
     (folder / "keys").write_text(
         f"other {OTHER}\nsmall {SMALL} sandboxes=1 snapshots=1 storage=100KiB lifetime=1m\n"

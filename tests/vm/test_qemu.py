@@ -28,7 +28,7 @@ DATA = Path(
 
 def monitors(beneath=None):
     pids = filter(leftovers.is_running, leftovers.descendants(beneath or os.getpid()))
-    return [pid for pid in pids if Path(f"/proc/{pid}/comm").read_text().startswith("qemu-system")]
+    return [pid for pid in pids if leftovers.name_of(pid).startswith("qemu-system")]
 
 
 def refusal(action):
@@ -114,7 +114,6 @@ def test_a_machine_ends_with_its_caller():
     scratch.sweep()
 
 
-@pytest.mark.timing
 def test_a_sandbox_works_from_shell_to_commit(tmp_path):
     (tmp_path / "old").write_text("old\n")
     gate = ringfence.Gate()
@@ -123,17 +122,26 @@ def test_a_sandbox_works_from_shell_to_commit(tmp_path):
     def double(n: int) -> int:
         return 2 * n
 
-    with Sandbox(workspace=tmp_path, grant=gate.grant(["double"]), memory="128MiB") as box:
+    roomy = {"timeout": 300, "cpu_time": 300}  # Emulation on a busy host is slow.
+    with Sandbox(workspace=tmp_path, grant=gate.grant(["double"]), memory="128MiB", **roomy) as box:
         box.shell("export A=1; echo new >new; rm old")
         assert box.shell("echo $A").stdout.strip() == "1"
         box.run_cell("from ringfence_tools import double")
         assert box.run_cell("double(n=21)").value == "42"
         box.files.write("written", "text")
-        assert box.run_code("bytearray(b'x') * (200 << 20)").reason == "memory"
-        assert box.run("sleep 20", timeout=0.5).reason == "timeout"
         assert os.listdir(tmp_path) == ["old"]
         box.commit()
     assert sorted(os.listdir(tmp_path)) == ["new", "written"]
+
+
+@pytest.mark.timing
+def test_a_sandbox_and_its_changes_outlive_its_limits(tmp_path):
+    with Sandbox(workspace=tmp_path, memory="128MiB") as box:
+        box.files.write("written", "text")
+        assert box.run_code("bytearray(b'x') * (200 << 20)").reason == "memory"
+        assert box.run("sleep 20", timeout=0.5).reason == "timeout"
+        box.commit()
+    assert os.listdir(tmp_path) == ["written"]
 
 
 @pytest.mark.parametrize("kind", ["python", "busybox"])

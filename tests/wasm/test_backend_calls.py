@@ -237,13 +237,14 @@ with ringfence.Sandbox(isolation="wasm") as box:
 def test_workers_die_with_the_caller():
     code = """import ringfence
 box = ringfence.Sandbox(isolation="wasm")
-box.run_code("print(1)\\nfor _ in range(10**8): pass", on_output=lambda *_: print(flush=True))"""
+spin = "import time; end = time.time() + 25; print(1)\\nwhile time.time() < end: pass"
+box.run_code(spin, on_output=lambda *_: print(flush=True))"""
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as caller:
         assert caller.stdout.readline()
         workers = leftovers.descendants(caller.pid)
         caller.kill()
     assert workers
-    assert leftovers.eventually(lambda: not any(map(leftovers.is_running, workers)), seconds=2)
+    assert leftovers.eventually(lambda: not any(map(leftovers.is_running, workers)))
     from ringfence.backends import scratch
 
     scratch.sweep()
@@ -254,7 +255,7 @@ def test_workers_that_were_killed_from_outside_are_replaced():
     ours = [
         pid
         for pid in leftovers.descendants(os.getpid())
-        if leftovers.is_running(pid) and "wasm.worker.roles" in leftovers._command_line(pid)
+        if leftovers.is_running(pid) and "wasm.worker.roles" in leftovers.command_line(pid)
     ]
     assert ours
     for pid in ours:

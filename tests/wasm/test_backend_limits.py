@@ -1,6 +1,7 @@
 """Limits on wasm give the reasons that they give elsewhere."""
 
 import time
+from concurrent import futures
 
 import pytest
 
@@ -45,7 +46,6 @@ time.sleep(10)"""
     assert ringfence.run_code(code, WASM, disk="4MiB").reason == "disk"
 
 
-@pytest.mark.timing
 def test_a_program_that_waits_for_input_is_ended_and_the_sandbox_goes_on():
     with Sandbox(WASM) as box:
         assert box.spawn(["python", "-c", "input()"], timeout=0.2).wait().reason == "timeout"
@@ -55,13 +55,15 @@ def test_a_program_that_waits_for_input_is_ended_and_the_sandbox_goes_on():
 def test_memory_is_for_all_programs_together():
     hold = ["python", "-c", "x = b'x' * (60 << 20); print(); input()"]
     with Sandbox(WASM, memory="100MiB") as box:
-        first = box.spawn(hold, timeout=10)
+        first = box.spawn(hold, timeout=25)
         assert next(first.output())
-        second = box.spawn(hold, timeout=10)
-        time.sleep(0.5)
-        for process in (first, second):
-            process.close_stdin()
-        assert "memory" in {first.wait().reason, second.wait().reason}
+        second = box.spawn(hold, timeout=25)
+        with futures.ThreadPoolExecutor(2) as threads:
+            ends = [threads.submit(process.wait) for process in (first, second)]
+            futures.wait(ends, return_when=futures.FIRST_COMPLETED)
+            for process in (first, second):
+                process.close_stdin()
+        assert "memory" in {end.result().reason for end in ends}
 
 
 def test_a_cell_that_is_refused_memory_says_so_and_keeps_its_state():

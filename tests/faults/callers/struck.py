@@ -1,6 +1,7 @@
 """Works while VICTIM is killed, or Ctrl-C comes, at random moments. Prints each call's outcome."""
 
 import contextlib
+import glob
 import os
 import signal
 import sys
@@ -19,7 +20,7 @@ FORK_SERVER = "guest.fork_server"  # in its command line, and so in that of its 
 
 def children(pid, word):
     found = []
-    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+    for listing in map(Path, glob.glob(f"/proc/{pid}/task/*/children")):
         with contextlib.suppress(OSError):
             pids = listing.read_text().split()
             found += [int(p) for p in pids if word in Path(f"/proc/{p}/cmdline").read_text()]

@@ -136,13 +136,21 @@ async def test_cancelling_a_command_ends_it_and_keeps_the_sandbox():
 
 
 async def test_inspect_cannot_raise_a_limit_that_the_policy_names():
-    async with environment(timeout=0.5, output=1024) as sandbox:
+    async with environment(timeout=0.5) as sandbox:
         with pytest.raises(util.SandboxTimeoutError, match=r"500 ?ms") as caught:
-            await sandbox.exec(["sh", "-c", "echo begun; sleep 20"], timeout=30)
+            await sandbox.exec(["sh", "-c", "sleep 20"], timeout=30)
         assert caught.value.reason == "command"
-        assert caught.value.truncated_output.startswith("begun\n")
+    async with environment(output=1024) as sandbox:
         with pytest.raises(util.OutputLimitExceededError, match=r"1 ?KiB"):
             await sandbox.exec(["head", "-c", "2000", "/dev/zero"])
+
+
+@pytest.mark.timing
+async def test_a_timeout_keeps_the_output_so_far():
+    async with environment(timeout=0.5) as sandbox:
+        with pytest.raises(util.SandboxTimeoutError) as caught:
+            await sandbox.exec(["sh", "-c", "echo begun; sleep 20"], timeout=30)
+        assert caught.value.truncated_output.startswith("begun\n")
 
 
 async def test_each_stream_has_inspects_output_limit():

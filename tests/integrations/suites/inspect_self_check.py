@@ -3,10 +3,14 @@
 import pytest
 import pytest_asyncio
 from inspect_ai.util import SandboxUserUnsupportedError
+from inspect_ai.util._sandbox import self_check
 from inspect_ai.util._sandbox.registry import registry_find_sandboxenv
 from inspect_ai.util._sandbox.self_check import *  # noqa: F403
 
 NEED_ROOT = ("test_exec_as_user", "test_read_file_as_user", "test_write_file_as_user")
+
+# This check expects a timeout of 2 s to end `sleep 4`. The others leave 10 s or more.
+test_exec_timeout = pytest.mark.timing(self_check.test_exec_timeout)
 
 
 @pytest_asyncio.fixture
