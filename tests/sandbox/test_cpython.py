@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -60,7 +61,10 @@ def outside(kind, names):
         return json.loads(Path(folder, "outcomes.json").read_bytes())
 
 
-def inside(kind, names):
+def inside(backend, kind, names):
+    # While a folder is unreadable, as some cases make one, landlock's monitor charges the sandbox
+    # with all that the machine writes to the disk.
+    room = {"disk": None} if backend == "landlock" else {}
     result = ringfence.run_code(
         RUNNER,
         stdin=" ".join([kind, *names]),
@@ -70,6 +74,7 @@ def inside(kind, names):
         cpu_time=SECONDS,
         memory="1GiB",
         processes=256,
+        **room,
     )
     assert result.ok, f"{names}: {result.message}\n{result.stderr}"
     return json.loads(result.files["outcomes.json"])
@@ -77,7 +82,7 @@ def inside(kind, names):
 
 # Many of CPython's own cases race against the clock. `is_timed` in cpython_cases.py tells which.
 @pytest.mark.parametrize("kind", ["untimed", pytest.param("timed", marks=pytest.mark.timing)])
-def test_what_passes_outside_passes_inside(kind, tmp_path):
+def test_what_passes_outside_passes_inside(kind, backend, tmp_path):
     probe = [PYTHON, "-I", "-c", "import test.test_os"]
     if (
         not shutil.which(PYTHON)
@@ -92,16 +97,17 @@ def test_what_passes_outside_passes_inside(kind, tmp_path):
             assert len(expected) > 20, f"too little of {module} passes outside to compare with"
         missing = expected - set(found["passed"]) - excused
         if missing and kind == "timed":  # Ten suites shared the machine.
-            found = inside(kind, sorted(missing))
+            found = inside(backend, kind, sorted(missing))
             missing -= set(found["passed"])
         return {case: found["others"].get(case, "did not pass") for case in missing}
 
+    sides = outside, partial(inside, backend)
     # All at once, as they mostly sleep.
     with ThreadPoolExecutor(2 * len(MODULES)) as threads:
         runs = [
             (
                 module,
-                *(threads.submit(side, kind, [f"test.{module}"]) for side in (outside, inside)),
+                *(threads.submit(side, kind, [f"test.{module}"]) for side in sides),
             )
             for module in MODULES
         ]

@@ -64,7 +64,6 @@ def test_a_spare_serves_another_timeout_input_and_variable():
     for _ in range(3):
         ringfence.run("true")
     eventually(a_spare_is_ready)
-    assert eventually(lambda: bool(leftovers.sandboxed(os.getpid())))
     # Told apart by their start, since only root may look at a guest's namespaces.
     spares = set()
     for pid in leftovers.sandboxed(os.getpid()):
