@@ -99,7 +99,9 @@ class InstalledLayer:
 
 
 def _other_entries(view: View, folder: bytes) -> Iterator[bytes]:
-    with contextlib.suppress(OSError), os.scandir(folder) as scan:
+    # Any other error has to be raised, or later boxes would get a ruleset that lacks the entries.
+    out_of_reach = FileNotFoundError, NotADirectoryError, PermissionError
+    with contextlib.suppress(*out_of_reach), os.scandir(folder) as scan:
         for entry in itertools.islice(scan, MAX_SPLIT_ENTRIES):
             if entry.path not in view.path_rules and entry.path not in view.above_installed:
                 yield entry.path
