@@ -7,7 +7,6 @@ enforce in full. It runs in the caller.
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import stat
 from collections.abc import Sequence
@@ -50,8 +49,7 @@ def prepare(backend: Backend, policy: Policy, needs: Needs) -> Blueprint:
     # With no proxy, no approval could open a host.
     isolation, key = direct.plan(policy, needs._replace(asks=False))
     access = isolation.access
-    withheld = [*access.withheld, *_sockets_and_fifos(backend, access)]
-    isolation = isolation._replace(access=access._replace(withheld=withheld))
+    isolation = isolation._replace(access=file_guard.masked(access, has_landlock=False))
     restricted: dict[str, _Inode] = {}
     if access.grants or access.hidden:
         rules = _host_rules(isolation)[0]
@@ -81,42 +79,6 @@ def _refuse_protected_links(backend: Backend, access: Access, rules: _Rules) -> 
                 f"write: {backend.name} can't protect the link {path!r}; replace it with what it "
                 'leads to, or use workspace_mode="overlay" or another back end'
             )
-
-
-def _sockets_and_fifos(backend: Backend, access: Access) -> list[str]:
-    """Those in the folders that are granted directly, unless the policy names them.
-
-    `file_guard.masked` leaves sockets to a new enough Landlock, which a launcher needn't use.
-    """
-    skipped = {*access.hidden, *access.withheld, *(path for path, _ in access.grants)}
-    folders = [path for path, mode in access.grants if mode != "overlay" and path != "/sys"]
-    found, left = [], file_guard.MAX_SEARCHED
-    for folder in folders:
-        with contextlib.suppress(OSError), os.scandir(folder) as scan:
-            for entry in itertools.islice(scan, left):
-                left -= 1
-                if entry.is_file(follow_symlinks=False) or entry.path in skipped:
-                    continue
-                if entry.is_dir(follow_symlinks=False):
-                    folders.append(entry.path)
-                elif _is_socket_or_fifo(entry):
-                    found.append(entry.path)
-        if not left:
-            break
-    if len(found) > file_guard.MAX_MASKED:
-        raise Unavailable(
-            f"backend: {backend.name} can't close more than {file_guard.MAX_MASKED} sockets and "
-            f"named pipes, such as {found[-1]!r}; hide their folder, or use another back end"
-        )
-    return found
-
-
-def _is_socket_or_fifo(entry: os.DirEntry[str]) -> bool:
-    try:
-        mode = entry.stat(follow_symlinks=False).st_mode
-    except OSError:
-        return False
-    return stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode)
 
 
 def _restricted(access: Access, rules: _Rules) -> dict[str, _Inode]:

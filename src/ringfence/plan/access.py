@@ -6,7 +6,7 @@ import contextlib
 import os
 import time
 from collections.abc import Collection, Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ringfence import state
 from ringfence.credential_names import IN_HOME, is_credential
@@ -23,9 +23,13 @@ _MAX_LINKS = 40
 _OF_CHECKOUT = (".git", ".gitignore", ".gitattributes", ".gitmodules")
 
 
+Mode = Literal["read", "write", "overlay"]
+_MODES: dict[str, Mode] = {"read": "read", "write": "write", "overlay": "overlay"}
+
+
 class Grant(NamedTuple):
     path: str
-    mode: str  # read, write or overlay
+    mode: Mode
 
 
 class Access(NamedTuple):
@@ -157,17 +161,22 @@ def resolve_access(policy: Policy) -> Access:
     return access._replace(git_files=git_files)
 
 
-def _named_paths(policy: Policy) -> tuple[list[str], dict[str, str], dict[str, str]]:
-    """The named paths' real ones, workspace last; each grant's mode; and the links on the way."""
-    wanted = [("read", path, "read") for path in policy.read]
+def named_grants(policy: Policy) -> list[tuple[str, str, Mode]]:
+    """The field, the path as written and the mode of each grant, with the workspace last."""
+    wanted: list[tuple[str, str, Mode]] = [("read", path, "read") for path in policy.read]
     wanted += [("write", path, "write") for path in policy.write]
     if policy.workspace:
-        mode = policy.workspace_mode
+        mode = _MODES[policy.workspace_mode]
         mode = "read" if policy.read_only and mode == "write" else mode
         wanted.append(("workspace", policy.workspace, mode))
-    traced = [(field, path, mode, *trace(path)) for field, path, mode in wanted]
+    return wanted
+
+
+def _named_paths(policy: Policy) -> tuple[list[str], dict[str, Mode], dict[str, str]]:
+    """The named paths' real ones, workspace last; each grant's mode; and the links on the way."""
+    traced = [(field, path, mode, *trace(path)) for field, path, mode in named_grants(policy)]
     changeable = [real for _, _, mode, real, _ in traced if mode != "read"]
-    modes: dict[str, str] = {}
+    modes: dict[str, Mode] = {}
     links: dict[str, str] = {}
     for field, path, mode, real, on_the_way in traced:
         _check(field, path, real, on_the_way, changeable)
@@ -198,7 +207,7 @@ def _repository(policy: Policy, workspace: str, home: str) -> tuple[str | None, 
 
 
 def _dot_entries(
-    home: str, modes: dict[str, str], workspace: str | None
+    home: str, modes: dict[str, Mode], workspace: str | None
 ) -> tuple[list[str], list[str]]:
     """The real paths behind the home folder's dot entries, and the links that lead to them."""
     if not (homes_grant := nearest(home, modes)):
@@ -228,7 +237,7 @@ def _dot_entries(
     return found, links
 
 
-def _in_tools(policy: Policy, modes: dict[str, str], withheld: list[str]) -> list[str]:
+def _in_tools(policy: Policy, modes: dict[str, Mode], withheld: list[str]) -> list[str]:
     """The user's own files in the tools that a preset found, unless another grant opens them."""
     from ringfence.policy.toolchains import private_files
 
@@ -238,7 +247,7 @@ def _in_tools(policy: Policy, modes: dict[str, str], withheld: list[str]) -> lis
     return [path for path in private_files(tools) if nearest(path, bounds) not in others]
 
 
-def _not_yet_covered(withheld: set[str], modes: dict[str, str]) -> list[str]:
+def _not_yet_covered(withheld: set[str], modes: dict[str, Mode]) -> list[str]:
     """The withheld paths that no other one covers, unless a grant in between opens them again."""
     bounds = {*withheld, *modes}
     return sorted(p for p in withheld if nearest(os.path.dirname(p), bounds) not in withheld)

@@ -11,9 +11,10 @@ import itertools
 import os
 import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from ringfence.errors import Unavailable
 from ringfence.git.shown import CONFIG, INDEX, LOG
 from ringfence.guest.supervisor import dispatch
 from ringfence.guest.supervisor.fast_path import USUALLY_PLAIN
@@ -21,7 +22,7 @@ from ringfence.linux import landlock, seccomp
 from ringfence.linux.seccomp.bpf import numbers
 from ringfence.paths import nearest
 from ringfence.plan import protected
-from ringfence.plan.access import Access
+from ringfence.plan.access import Access, Mode
 from ringfence.policy import Policy
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class Guard:
 
     def __init__(self, policy: Policy, access: Access) -> None:
         self._access = access
-        self._modes = {
+        self._modes: dict[str, Mode] = {
             path: "read" if policy.read_only and mode == "write" else mode
             for path, mode in access.grants
         }
@@ -100,7 +101,7 @@ class Guard:
         self.has_layer = self.changes_view or any(os.path.isdir(f"{p}/.git") for p in direct)
         """Whether there is a private layer, which also filters git's files."""
 
-    def mode_of(self, path: str) -> str | None:
+    def mode_of(self, path: str) -> Mode | None:
         return self._modes.get(nearest(path, self._modes))
 
     def read_only(self) -> list[str]:
@@ -224,14 +225,27 @@ def plan(access: Access) -> HidingPlan:
     }
 
 
-def masked(access: Access) -> Access:
-    """`access`, with the host's present FIFOs and sockets withheld, unless the policy names
-    them.
+def masked(access: Access, *, has_landlock: bool = True) -> Access:
+    """`access`, with the host's present FIFOs and sockets withheld, unless the policy names them.
+
+    `has_landlock`: the sandbox gets our Landlock rules, which can hold sockets if it is new enough.
     """
-    kinds = [stat.S_IFIFO, *[stat.S_IFSOCK] * (landlock.abi() < landlock.FIRST_WITH_CONNECT)]
+    holds_sockets = has_landlock and landlock.abi() >= landlock.FIRST_WITH_CONNECT
+    kinds = [stat.S_IFIFO] if holds_sockets else [stat.S_IFIFO, stat.S_IFSOCK]
+    found = [entry.path for entry in _special_files(access) if _kind(entry) in kinds]
+    if len(found) > MAX_MASKED:
+        raise Unavailable(
+            f"backend: without a supervisor, no more than {MAX_MASKED} sockets and named pipes can "
+            f"be closed, such as {found[-1]!r}; hide their folder, or use the landlock back end"
+        )
+    return access._replace(withheld=[*access.withheld, *found])
+
+
+def _special_files(access: Access) -> Iterator[os.DirEntry[str]]:
+    """What is neither a file nor a folder, in the folders that are granted directly."""
     skipped = {*access.hidden, *access.withheld, *(path for path, _ in access.grants)}
     folders = [path for path, mode in access.grants if mode != "overlay" and path != "/sys"]
-    found, left = [], MAX_SEARCHED
+    left = MAX_SEARCHED
     for folder in folders:
         with contextlib.suppress(OSError), os.scandir(folder) as scan:
             for entry in itertools.islice(scan, left):
@@ -240,11 +254,10 @@ def masked(access: Access) -> Access:
                     continue
                 if entry.is_dir(follow_symlinks=False):
                     folders.append(entry.path)
-                elif not entry.is_symlink() and _kind(entry) in kinds:
-                    found.append(entry.path)
+                elif not entry.is_symlink():
+                    yield entry
         if not left:
-            break
-    return access._replace(withheld=[*access.withheld, *found[:MAX_MASKED]])
+            return
 
 
 def _kind(entry: os.DirEntry[str]) -> int:

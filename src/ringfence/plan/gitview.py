@@ -11,7 +11,7 @@ import functools
 import itertools
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ringfence.git.shown import CONFIG, CONFIG_NAMES, INDEX, LOG, ShownFile, as_shown
 from ringfence.paths import nearest, within
@@ -26,7 +26,7 @@ _MAX_POINTER = 1 << 13
 
 
 def find(
-    modes: dict[str, str],
+    modes: Mapping[str, str],
     withheld: set[str],
     project: list[str],
     git_folder: str | None,

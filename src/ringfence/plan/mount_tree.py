@@ -24,6 +24,7 @@ from ringfence.policy import Policy
 
 if TYPE_CHECKING:
     from ringfence.git.shown import ShownFile
+    from ringfence.plan.access import Mode
     from ringfence.plan.image_root import ImageRoot
 
 
@@ -69,7 +70,7 @@ class MountTree:
         """Whether nothing is planned at, above or beneath `path`."""
         return not any(within(path, other) or within(other, path) for other in self.mounts)
 
-    def add_host(self, path: str, mode: str, policy: Policy, optional: bool = False) -> None:
+    def add_host(self, path: str, mode: Mode, policy: Policy, optional: bool = False) -> None:
         found = os.stat(path)
         mapped = self._user.switch and (
             not system.is_system(path) or (mode == "read" and os.path.isfile(path))

@@ -10,7 +10,7 @@ from ringfence.credential_names import IN_HOME
 from ringfence.errors import PolicyError
 from ringfence.paths import within
 from ringfence.plan import protected
-from ringfence.plan.access import Access, Grant
+from ringfence.plan.access import Access, Grant, named_grants
 from ringfence.platform import portable
 from ringfence.policy import Policy, source_file
 
@@ -39,10 +39,7 @@ def final(path: str) -> str:
 def resolve_access(policy: Policy) -> Access:
     if policy.hide:
         portable.refuse_on_windows("hide", "open only the folders that may be seen")
-    wanted = [("read", path, "read") for path in policy.read]
-    wanted += [("write", path, "write") for path in policy.write]
-    if policy.workspace:
-        wanted.append(("workspace", policy.workspace, policy.workspace_mode))
+    wanted = named_grants(policy)
     changeable = [final(path) for _, path, mode in wanted if mode != "read"]
     modes = {_checked(field, path, changeable): mode for field, path, mode in wanted}
     home = final(os.path.expanduser("~"))
