@@ -8,10 +8,11 @@ import textwrap
 import pytest
 
 import ringfence
-from ringfence import Sandbox
+from ringfence import Sandbox, SandboxError, Unavailable
 from ringfence.backends.blueprint import PlanCache
 from ringfence.backends.selection import load
 from ringfence.linux import landlock
+from ringfence.plan import file_guard
 
 pytestmark = [
     pytest.mark.usefixtures("backend"),
@@ -125,6 +126,29 @@ def test_nor_does_one_that_the_host_makes_later(abi, folder, mode):
         with Host(folder) as host:
             assert said("attempts('.')", box) == []
             host.assert_untouched()
+
+
+def test_the_host_may_remove_one_but_no_new_one_in_its_place_opens(folder):
+    with Host(folder), Sandbox(read=[folder]) as box:
+        for name in NAMES:
+            (folder / name).unlink()
+        assert box.run("echo alive").stdout == "alive\n"
+        with Host(folder) as host:
+            try:
+                assert said(f"attempts('{folder}')", box) == []
+            except SandboxError as error:  # With no supervisor, the sandbox is ended.
+                assert "was replaced on the host" in str(error)
+            host.assert_untouched()
+
+
+@pytest.mark.only("firejail")
+def test_more_than_can_be_masked_are_refused(folder, monkeypatch):
+    monkeypatch.setattr(file_guard, "MAX_MASKED", 1)
+    os.mkfifo(folder / "one")
+    ringfence.run("true", read=[folder]).check()
+    os.mkfifo(folder / "two")
+    with pytest.raises(Unavailable, match="no more than 1 sockets and named pipes"):
+        ringfence.run("true", read=[folder])
 
 
 @supervised

@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
@@ -113,6 +113,8 @@ class Blueprint(ABC):
     """The paths in `written_folders` from which the host may execute something."""
     mounted_over: Mapping[str, tuple[int, int]] = MappingProxyType({})
     """The host's files that only a mount hides or protects, each with its device and inode."""
+    masked_endpoints: Collection[str] = ()
+    """The sockets and FIFOs in `mounted_over`. That the host removes one exposes nothing."""
     holds_back: bool = False
     """Changes to the `watched` paths go to a private layer, so they needn't be watched."""
     held_checkout: str | None = None

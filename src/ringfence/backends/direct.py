@@ -16,7 +16,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -98,6 +98,8 @@ class Confinement:
     """The command may start the guest in a pid namespace."""
     mounted_over: Mapping[str, tuple[int, int]] = MappingProxyType({})
     """As in `Blueprint`."""
+    masked_endpoints: Collection[str] = ()
+    """As in `Blueprint`."""
 
     def __init__(self, isolation: Isolation, enforced: dict[str, str]) -> None:
         self.isolation, self.enforced = isolation, enforced
@@ -128,6 +130,7 @@ class DirectBlueprint(Blueprint):
         self.written_folders, self.watched = isolation.written_folders(), access.watched
         self.git_folder, self.protected_paths = access.git_folder, access.protected
         self.mounted_over = confinement.mounted_over
+        self.masked_endpoints = confinement.masked_endpoints
         # The policy, without the limits that this back end waives.
         self._held = held = {
             name: getattr(isolation.policy, name) if name in self.enforced else None

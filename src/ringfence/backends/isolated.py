@@ -143,6 +143,7 @@ class IsolatedBlueprint(Blueprint):
                 self.holds_back, self.held_checkout = True, os.fsdecode(private["checkout"]) or None
         else:
             self.mounted_over = _mounted_over(planned.mounts, policy)
+            self.masked_endpoints = {step.target for step in planned.mounts if step.endpoint}
 
         # An upgrade or a new virtual environment replaces these, and the plan is then out of date.
         changing = {*planned.python_files.paths, "/etc/ld.so.cache"}

@@ -38,6 +38,7 @@ _NETWORK_FILES = ("/etc/resolv.conf", "/etc/hosts")
 class _Inode(NamedTuple):
     identity: tuple[int, int]
     born: int  # tells a new file from an old one whose number it has taken
+    is_endpoint: bool  # a socket or FIFO
 
 
 def prepare(backend: Backend, policy: Policy, needs: Needs) -> Blueprint:
@@ -94,7 +95,9 @@ def _restricted(access: Access, rules: _Rules) -> dict[str, _Inode]:
             with contextlib.suppress(FileNotFoundError):
                 found = os.lstat(path)
                 born = stat.S_ISDIR(found.st_mode) and calls.birth_time(None, path)
-                restricted[path] = _Inode((found.st_dev, found.st_ino), born or found.st_ctime_ns)
+                is_endpoint = stat.S_ISSOCK(found.st_mode) or stat.S_ISFIFO(found.st_mode)
+                identity = found.st_dev, found.st_ino
+                restricted[path] = _Inode(identity, born or found.st_ctime_ns, is_endpoint)
     return restricted
 
 
@@ -110,6 +113,7 @@ class _ByLauncher(Confinement):
     ) -> None:
         policy = isolation.policy
         self.mounted_over = {path: inode.identity for path, inode in restricted.items()}
+        self.masked_endpoints = {path for path, inode in restricted.items() if inode.is_endpoint}
         self._launcher, self._filters = backend.launcher(policy), filters
         wanted = {"files": "backend"} | ({} if policy.host_network else {"network": "host_network"})
         wanted |= {name: name for name in _LAUNCHERS_FIELDS if getattr(policy, name)}

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from ringfence.guest import HOSTNAME
 from ringfence.guest.signals import signal
 from ringfence.linux import calls, listeners, passing, privilege
-from ringfence.linux.mount_builder import Builder
-from ringfence.linux.mounts import Mount
+from ringfence.linux.mount_builder import Builder, make_mask_file
+from ringfence.linux.mounts import STAGE, Mount
 
 if TYPE_CHECKING:
     from ringfence.plan import spec
@@ -190,6 +190,8 @@ def enter_vm_root(plan: spec.MachineSpec, root: str) -> int:
     calls.check(calls.libc.mount(b".", b"/", None, _MS_MOVE, None), "moving the root")
     os.chroot(".")
     seed = calls.clone_tree(calls.locate(calls.AT_FDCWD, plan["seed"])) if plan["seed"] else -1
+    make_mask_file(stage := os.open(STAGE, os.O_PATH))
+    os.close(stage)
     Builder(plan["user"]).add_fresh([Mount(*step) for step in plan["inner"]], "scratch", "")
     for path in plan["read_only_last"]:
         calls.restrict_tree(os.open(path, os.O_PATH), calls.ATTR_RDONLY, deep=False)

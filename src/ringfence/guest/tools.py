@@ -53,10 +53,15 @@ def _exchange(data: bytes) -> bytes:
         try:
             connection.sendall(data, getattr(_socket, "MSG_NOSIGNAL", 0))
             connection.shutdown(_socket.SHUT_WR)
-        except BrokenPipeError:
+        except (BrokenPipeError, ConnectionResetError):
             pass  # It was too large, as the answer says.
         while not parts or not parts[-1].endswith(b"\n"):
-            if not (part := connection.recv(65536)):
+            try:
+                part = connection.recv(65536)
+            except ConnectionResetError:
+                # The host left some of the request unread. gVisor says so once, before the answer.
+                part = connection.recv(65536)
+            if not part:
                 raise ToolError("the host did not answer")
             parts.append(part)
     finally:

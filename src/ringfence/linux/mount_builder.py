@@ -42,7 +42,7 @@ class Builder:
         self._gives_folders = any(step.kind == "root" for step in plan)
         self._stage = self._point(Mount("scratch", STAGE))
         os.mkdir("scratch", dir_fd=self._stage)
-        os.close(os.open("unreadable", os.O_CREAT, 0, dir_fd=self._stage))
+        make_mask_file(self._stage)
         for step in plan:
             if not step.fresh:
                 self._apply(step)
@@ -300,11 +300,15 @@ class Builder:
         self._attach(calls.clone_tree(self._template, step.target[1:]), step)
 
     def _mask(self, step: Mount) -> None:
-        if step.optional:
+        if step.optional or step.endpoint:
             try:
                 os.lstat(step.target[1:], dir_fd=self._root)
             except FileNotFoundError:
                 return None
+            except PermissionError:
+                if step.endpoint:
+                    return None  # It is in another user's folder, which no program can enter.
+                raise
         if not step.folder:
             tree = calls.clone_tree(self._stage, "unreadable")
             calls.restrict_tree(tree, ATTR_RDONLY)
@@ -396,3 +400,8 @@ def _attributes(step: Mount) -> int:
     attributes = ATTR_NOSUID | (0 if step.kind == "device" else ATTR_NODEV)
     attributes |= 0 if step.writable and step.kind != "device" else ATTR_RDONLY
     return attributes | (ATTR_NOEXEC if step.noexec else 0)
+
+
+def make_mask_file(stage: int) -> None:
+    """Put in the stage the file that a mask mounts over another."""
+    os.close(os.open("unreadable", os.O_CREAT, 0, dir_fd=stage))

@@ -79,3 +79,4 @@ class Mount(NamedTuple):
     # Files that an overlay shows in place of the host's: relative path, contents, mode and mtime.
     # With the mode `WHITEOUT`, it shows none there.
     stand_ins: tuple[tuple[str, bytes, int, int], ...] = ()
+    endpoint: bool = False  # it is over a socket or FIFO, which the host's programs remove at will

@@ -184,7 +184,10 @@ def _over(kind: MountKind, path: str, writable: bool = False) -> Mount:
     found = os.lstat(path)
     folder, known = stat.S_ISDIR(found.st_mode), (found.st_dev, found.st_ino)
     born = (folder and birth_time(None, path)) or found.st_ctime_ns
-    return Mount(kind, path, writable=writable, folder=folder, identity=known, born=born)
+    endpoint = stat.S_ISSOCK(found.st_mode) or stat.S_ISFIFO(found.st_mode)
+    return Mount(
+        kind, path, writable=writable, folder=folder, identity=known, born=born, endpoint=endpoint
+    )
 
 
 def _is_workspace(path: str, policy: Policy) -> bool:

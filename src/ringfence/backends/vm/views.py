@@ -153,10 +153,17 @@ class Views:
                 step.writable or self._was_left_out(step, directories)
             ):
                 yield step  # So that access(2) says that it is read-only.
+            elif step.kind == "mask" and self._is_used_directly(target):
+                yield step  # So that a download can tell it from a file that is locked.
 
     def _is_seeded(self, step: Mount) -> bool:
         """Whether it is a read-only workspace that is no host folder, so `files` may fill it."""
         return bool(self._layout.seed) and step.target == self._layout.cwd
+
+    def _is_used_directly(self, path: str) -> bool:
+        """Whether `path` is in a granted folder of the host's, and not in a copy."""
+        grant = nearest(path, self._granted)
+        return bool(grant) and grant not in self.own
 
     def _around(self, path: str) -> str:
         """The target of the mount that `path` is beneath, or ""."""

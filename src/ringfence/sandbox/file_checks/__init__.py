@@ -7,6 +7,7 @@ mount has fallen off, and warns when two live sandboxes can write the same folde
 
 from __future__ import annotations
 
+import os
 import warnings
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ from ringfence import loop, waiting
 from ringfence.paths import within
 from ringfence.platform import portable
 from ringfence.result import Denial
-from ringfence.sandbox.file_checks.tripwire import Tripwire, replaced
+from ringfence.sandbox.file_checks.tripwire import Tripwire
 
 if TYPE_CHECKING:
     from ringfence.sandbox.session import Session
@@ -33,6 +34,7 @@ class FileChecks:
         self._connection = connection = session.connection
         policy = session.policy
         self.held = self.lost_writes = self._tripwire = None
+        self._removed: set[str] = set()  # masked sockets and FIFOs that the host has removed
         if connection.blueprint.holds_back:
             from ringfence.sandbox.file_checks.held import HeldFiles
 
@@ -58,7 +60,7 @@ class FileChecks:
     def check_mounts(self) -> None:
         """End the sandbox if the host replaced a file, so that the mount over it fell off."""
         connection = self._connection
-        if connection.problem or not (path := replaced(connection.blueprint.mounted_over)):
+        if connection.problem or not (path := self._replaced()):
             return
         problem = (
             f"{path!r} was replaced on the host, after which "
@@ -85,6 +87,22 @@ class FileChecks:
         tripwire, self._tripwire = self._tripwire, None
         if tripwire and self._connection.has_run:
             self._report_late(await waiting.offload(tripwire.on_close))
+
+    def _replaced(self) -> str | None:
+        """A file that the host has saved anew, so that the mount on it has fallen off."""
+        blueprint = self._connection.blueprint
+        for path, identity in blueprint.mounted_over.items():
+            try:
+                found = os.lstat(path)
+            except OSError as error:
+                if isinstance(error, FileNotFoundError) and path in blueprint.masked_endpoints:
+                    self._removed.add(path)
+                    continue
+                return path
+            # A new file may take the inode number of one that was removed.
+            if (found.st_dev, found.st_ino) != identity or path in self._removed:
+                return path
+        return None
 
     def _keep_checking_mounts(self) -> None:
         self.check_mounts()

@@ -9,7 +9,7 @@ import contextlib
 import itertools
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from ringfence.backends.blueprint import Blueprint
 from ringfence.plan import protected
@@ -76,18 +76,6 @@ class Tripwire:
         new = [path for path in dict.fromkeys(paths) if path not in self._reported]
         self._reported.update(new)
         return [Denial("protected", path, _FIX) for path in new]
-
-
-def replaced(files: Mapping[str, tuple[int, int]]) -> str | None:
-    """One of `files` that the host has saved anew, so that the mount on it has fallen off."""
-    for path, identity in files.items():
-        try:
-            found = os.lstat(path)
-        except OSError:
-            return path
-        if (found.st_dev, found.st_ino) != identity:
-            return path
-    return None
 
 
 def _changed_at(path: str) -> int | None:
