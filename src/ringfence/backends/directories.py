@@ -279,6 +279,8 @@ class Directories:
                 rest = memoryview(os.fsencode(text))
                 while rest:
                     rest = rest[os.write(fd, rest) :]
+                if self.owner and within(path, self._packages):
+                    os.fchown(fd, *self.owner)
             self._note(path)
         for path, target in links.items():
             os.symlink(target, path)
