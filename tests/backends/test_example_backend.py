@@ -126,6 +126,23 @@ def run(command, **fields):
 if 1:"""
 
 
+def test_a_protected_file_is_closed_with_the_folder_that_holds_it(python):
+    python(
+        PROJECT
+        + """
+        for name in (".git/HEAD", ".git/config", ".claude/settings.json", ".config/git/config"):
+            (project / name).parent.mkdir(parents=True, exist_ok=True)
+            (project / name).write_text("# canary")
+        for name in (".git/config", ".claude/settings.json"):
+            assert run(f"cat {name}", **written).stdout == "# canary"
+            assert run(f"cat {name}", **written, hide=[project / name.split("/")[0]]).stdout == ""
+        os.environ["HOME"], config = str(project), project / ".config/git/config"
+        assert run(f"cat {config}", write=[project], read=[config]).stdout == "# canary"
+        assert run(f"cat {config}", write=[project]).stdout == ""
+    """
+    )
+
+
 def test_the_folders_above_a_hidden_or_protected_path_stay_in_place(python):
     python(
         PROJECT

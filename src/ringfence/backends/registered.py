@@ -166,9 +166,6 @@ def _host_rules(isolation: Isolation) -> tuple[_Rules, dict[str, str]]:
     # A sandbox gets the copy. The real folder would take writes unreviewed, and show git's tokens.
     for path in isolation.granted("overlay"):
         _close(rules, path)
-    for path in filter(_is_real, access.protected):
-        if _access_at(rules, path) == "write":
-            rules[path] = "read"
     # The host runs this Python, so it stays read-only even inside a writable folder.
     installed = [*map(os.path.realpath, isolation.interpreter.prefixes), launching.PACKAGE]
     for path in (*python.paths, launching.PACKAGE):
@@ -178,6 +175,10 @@ def _host_rules(isolation: Isolation) -> tuple[_Rules, dict[str, str]]:
     withheld = (*access.withheld, *access.with_tokens(), *python.withheld, *system.NOT_PROGRAMS)
     for path in (*access.hidden, *(path for path in withheld if path not in python.paths)):
         _close(rules, path)
+    # Last, since a rule beneath a closed folder would open that path again.
+    for path in filter(_is_real, access.protected):
+        if _access_at(rules, path) == "write":
+            rules[path] = "read"
     return rules, links
 
 

@@ -27,9 +27,10 @@ def start(fds: list[int], fork: Callable[[], int]) -> NoReturn:
         plan: NativeSpec = passing.read_plan(fds[1])
         cgroups, others = fds[2 : 2 + plan["cgroups"]], fds[2 + plan["cgroups"] :]
         scratch, expected, borrowed = marshal.loads(os.read(channel, 65536))
-        names = ["their mounts", "their scratch"] * bool(borrowed) + ["template"]
+        # For `elevate`, this box borrows the scratch folders of another.
+        names = ["their mounts", "their scratch", "template"] if borrowed else ["template"]
         request = BoxRequest(scratch, borrowed, dict(zip(names, others)))  # noqa: B905
-        if "shim" in plan:
+        if "shim" in plan:  # Other back ends fork their shims here too. This call never returns.
             script.import_late(plan["shim"]).start(plan, request, channel, cgroups, expected)
         if plan["supervisor"]:
             script.import_late(startup.SUPERVISOR).load(plan["supervisor"])
