@@ -80,6 +80,11 @@ def backend_of(item):
     return item.callspec.params["backend"] if item.get_closest_marker("shared") else None
 
 
+def time_for(backend):
+    """Limits in which a heavy program, such as pip, ends on `backend`. qemu may be emulating."""
+    return {"timeout": 240, "cpu_time": 240} if backend == "qemu" else {}
+
+
 def applies(item, backend):
     lists = [mark.args for mark in item.iter_markers("only")]
     if not all(backend in names for names in lists):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from leftovers import require
+from matrix import time_for
 from servers import Recorder, Server, Web, git_pages, postgresql
 
 import ringfence
@@ -111,7 +112,7 @@ def test_git_clones_only_when_allowed(https, tmp_path):
     assert_works_only_when_allowed(clone, https.port, lambda: https.connections)
 
 
-def test_pip_installs_only_when_allowed(https):
+def test_pip_installs_only_when_allowed(https, backend):
     wheel, name = io.BytesIO(), "greeting-1.0-py3-none-any.whl"
     with zipfile.ZipFile(wheel, "w") as archive:
         archive.writestr("greeting.py", "print('hello', end='')")
@@ -131,6 +132,7 @@ def test_pip_installs_only_when_allowed(https):
         https.port,
         lambda: https.connections,
         env={"PIP_CONFIG_FILE": os.devnull},
+        **time_for(backend),
     )
 
 

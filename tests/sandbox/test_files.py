@@ -92,7 +92,8 @@ def test_stat_describes_files_folders_and_links(box):
     ],
 )
 def test_a_failure_is_the_usual_error_with_the_name(box, operation, arguments, number):
-    box.run("mkdir d; touch f; mkfifo fifo")
+    # A virtual machine can have a FIFO only in /tmp.
+    box.run("mkdir d; touch f; mkfifo fifo || { mkfifo /tmp/fifo; ln -s /tmp/fifo fifo; }")
     with pytest.raises(OSError) as caught:
         getattr(box.files, operation)(*arguments)
     assert (caught.value.errno, caught.value.filename) == (number, arguments[0])

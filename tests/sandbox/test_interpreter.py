@@ -7,6 +7,7 @@ import zipfile
 
 import pytest
 from leftovers import require
+from matrix import time_for
 
 import ringfence
 from ringfence import Sandbox
@@ -132,7 +133,7 @@ def test_a_pool_can_use_a_function_from_an_earlier_cell(box):
 
 
 @pytest.mark.parametrize("python", [sys.executable, "/usr/bin/python3"], ids=["caller", "system"])
-def test_what_pip_installs_imports_at_once_and_stays_private(tmp_path, python):
+def test_what_pip_installs_imports_at_once_and_stays_private(tmp_path, python, backend):
     if subprocess.run([python, "-m", "pip", "--version"], capture_output=True).returncode:
         pytest.skip("this Python has no pip")
     with zipfile.ZipFile(tmp_path / "canary-1-py3-none-any.whl", "w") as wheel:
@@ -144,7 +145,7 @@ def test_what_pip_installs_imports_at_once_and_stays_private(tmp_path, python):
             "RECORD": "",
         }.items():
             wheel.writestr(f"canary-1.dist-info/{name}", text)
-    with Sandbox(workspace=tmp_path, python=python) as box:
+    with Sandbox(workspace=tmp_path, python=python, **time_for(backend)) as box:
         assert box.run_cell("import canary").error.name == "ModuleNotFoundError"
         box.run("python -m pip install --no-index *.whl").check()
         assert box.run_cell("import canary; canary.main()").stdout == "sings\n"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from leftovers import require
+from matrix import time_for
 
 import ringfence
 
@@ -20,9 +21,9 @@ CASES = tomllib.loads((Path(__file__).parents[1] / "cases/ordinary.toml").read_t
 )
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 @pytest.mark.harmless
-def test_case(case, scratch):
+def test_case(case, scratch, backend):
     require(*case.get("needs", ()))
-    fields = scratch | case.get("policy", {})
+    fields = time_for(backend) | scratch | case.get("policy", {})
     if "code" in case:
         result = ringfence.run_code(case["code"], **fields)
     else:

@@ -162,7 +162,7 @@ def test_a_dead_fork_server_or_guest_is_an_error_once_and_then_replaced(backend,
         guest = leftovers.sandboxed(os.getpid())[0]
         parent = int(Path(f"/proc/{guest}/stat").read_text().rpartition(")")[2].split()[1])
         os.kill(parent if backend == "native" else guest, signal.SIGKILL)
-        with pytest.raises(SandboxError, match="died"):
+        with pytest.raises(SandboxError, match="machine ended" if backend == "qemu" else "died"):
             box.run("sleep 20")
     assert ringfence.run("true").ok
 

@@ -13,6 +13,7 @@ from ringfence.backends.vm import reports
 from ringfence.guest import HOSTNAME, confine, startup, wire
 from ringfence.guest.agent import Agent
 from ringfence.guest.descriptors import close_all_but
+from ringfence.guest.files import outbound
 from ringfence.guest.python import script
 from ringfence.guest.streams import write_all
 from ringfence.guest.tunnel import GuestTunnel
@@ -78,6 +79,7 @@ def serve(plan: MachineSpec, channel: int, cgroups: list[int], line: int) -> NoR
     confined = confine.vm(plan, ROOT)
     tunnel = GuestTunnel(confined.handles)
     time.tzset()
+    outbound.kernel_tells_holes = False
     sys.path_importer_cache.clear()
     if plan["python"]:
         sys.meta_path.clear()  # The root is an image's, and no module may come from it.

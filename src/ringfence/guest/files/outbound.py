@@ -22,7 +22,7 @@ _MAX_UNSIZED = 16 << 20
 _SAMPLE_EVERY = 8 << 20
 
 kernel_tells_holes = True
-"""False on gVisor, where no file appears to have holes."""
+"""False on gVisor and over 9P, where no file appears to have holes."""
 
 
 def read(path: str, limit: int) -> None:
