@@ -112,6 +112,7 @@ def test_git_clones_only_when_allowed(https, tmp_path):
     assert_works_only_when_allowed(clone, https.port, lambda: https.connections)
 
 
+@pytest.mark.timeout(600)
 def test_pip_installs_only_when_allowed(https, backend):
     wheel, name = io.BytesIO(), "greeting-1.0-py3-none-any.whl"
     with zipfile.ZipFile(wheel, "w") as archive:

@@ -8,6 +8,7 @@ import pytest
 
 import ringfence
 from ringfence import Gate, Policy, PolicyError, Sandbox, aio
+from ringfence.gate import MAX_REQUEST
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -115,6 +116,7 @@ idle = [connect() for _ in range(100)]
     before = threading.active_count()
     with Sandbox(grant=gate.grant(["search"])) as box:
         assert box.run_cell(code).stdout == "True\n" * 4
+        assert box.run_cell("t._MAX_REQUEST").value == str(MAX_REQUEST)
         assert threading.active_count() <= before + 20
         assert box.run_cell("idle.clear(); t.search('x', 1)").value == "['x']"
     assert gate.calls == ["x"]

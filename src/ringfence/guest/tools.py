@@ -14,6 +14,7 @@ from typing import Any
 
 SOCKET = os.environ.get("RINGFENCE_TOOLS", "/.ringfence/run/tools")
 _LONGEST_ADDRESS = 103  # bytes, on macOS; Linux takes 107
+_MAX_REQUEST = 1 << 20  # bytes, as in `ringfence.gate`, which can't be imported here
 _USAGE = "usage: ringfence-tool [NAME [JSON | KEY=VALUE...]]"
 
 
@@ -50,18 +51,16 @@ def _exchange(data: bytes) -> bytes:
     connection = _socket.socket(_socket.AF_UNIX)
     try:
         _connect(connection)
+        # The host stops reading one byte past its limit. Any more would reset the connection, and
+        # on gVisor or through a tunnel the refusal would then be lost.
         try:
-            connection.sendall(data, getattr(_socket, "MSG_NOSIGNAL", 0))
-            connection.shutdown(_socket.SHUT_WR)
-        except (BrokenPipeError, ConnectionResetError):
-            pass  # It was too large, as the answer says.
+            connection.sendall(data[: _MAX_REQUEST + 1], getattr(_socket, "MSG_NOSIGNAL", 0))
+            if len(data) <= _MAX_REQUEST:
+                connection.shutdown(_socket.SHUT_WR)
+        except BrokenPipeError:
+            pass  # The host has gone, as the read below finds.
         while not parts or not parts[-1].endswith(b"\n"):
-            try:
-                part = connection.recv(65536)
-            except ConnectionResetError:
-                # The host left some of the request unread. gVisor says so once, before the answer.
-                part = connection.recv(65536)
-            if not part:
+            if not (part := connection.recv(65536)):
                 raise ToolError("the host did not answer")
             parts.append(part)
     finally:
