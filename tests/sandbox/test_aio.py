@@ -45,20 +45,26 @@ def test_the_same_calls_awaited():
 
 
 @pytest.mark.timing
-def test_sandboxes_take_no_thread_each():
+def test_sandboxes_take_no_thread_each(backend):
     def helpers():
         return [each for each in threading.enumerate() if each.name == "ringfence-helper"]
+
+    def count():
+        # These may open boxes on the shared threads, which are at most 32 and end when idle.
+        borrows = backend in ("bubblewrap", "qemu")
+        others = [each for each in threading.enumerate() if each.name != "ringfence-helper"]
+        return len(others) if borrows else threading.active_count()
 
     # An earlier test's idle threads would hide the ones that this takes.
     leftovers.eventually(lambda: not helpers(), True, 40)
 
     async def main():
         boxes = [await aio.AsyncSandbox.open()]
-        before = threading.active_count()
+        before = count()
         boxes += await asyncio.gather(*(aio.AsyncSandbox.open() for _ in range(39)))
         runs = asyncio.gather(*(box.run(f"sleep 0.5; echo {n}") for n, box in enumerate(boxes)))
         await asyncio.sleep(0.2)
-        during = threading.active_count()
+        during = count()
         outputs = [result.stdout for result in await runs]
         await asyncio.gather(*(box.close() for box in boxes))
         assert outputs == [f"{n}\n" for n in range(40)]
