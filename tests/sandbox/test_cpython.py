@@ -27,6 +27,12 @@ CANNOT_PASS = {
     # The seccomp filter refuses the bit, and can't tell a folder from a file.
     "setting the setgid bit": ["test_os.MakedirTests.test_exist_ok_s_isgid_directory"],
 }
+# On landlock, Python always runs in a virtual environment of the sandbox's own.
+SKIPPED_IN_A_VENV = [
+    f"test_subprocess.{group}.test_executable_{how}_cwd"
+    for group in ("ProcessTestCase", "ProcessTestCaseNoPoll")
+    for how in ("with", "without")
+]
 
 RUNNER = Path(__file__).with_name("cpython_cases.py").read_text()
 NOBODY = 65534
@@ -90,6 +96,8 @@ def test_what_passes_outside_passes_inside(kind, backend, tmp_path):
     ):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{PYTHON} has no test suite")
     excused = {f"test.{case}" for cases in CANNOT_PASS.values() for case in cases}
+    if backend == "landlock":
+        excused |= {f"test.{case}" for case in SKIPPED_IN_A_VENV}
 
     def differences(module, baseline, sandboxed):
         expected, found = set(baseline.result()["passed"]), sandboxed.result()

@@ -192,7 +192,8 @@ def restat(
 ) -> bytes:
     """The index for a copy of its checkout. `look` gives the status of a file and of its copy.
 
-    An entry that matches the file is updated to match the copy, which has the same mtime.
+    An entry that matches the file is updated to match the copy, which has the same mtime. One that
+    doesn't is left so that it can't match the copy either.
     """
     index = _Index(data)
     result = bytearray(data[: -index.id_size])
@@ -202,8 +203,12 @@ def restat(
         known = _STAT.unpack_from(data, start)
         file, copy = (_stat_fields(each, known[6]) for each in found)
         # Git doesn't compare the device.
-        if known[:4] + known[5:] == file[:4] + file[5:] and file[2:4] == copy[2:4]:
+        matches = known[:4] + known[5:] == file[:4] + file[5:]
+        if matches and file[2:4] == copy[2:4]:
             _STAT.pack_into(result, start, *copy)
+        elif not matches and (known[2], known[9]) == (copy[2], copy[9]):
+            # With `core.checkStat=minimal`, git would go by this mtime and size alone.
+            _STAT.pack_into(result, start, *known[:2], 0, 0, *known[4:])
     return bytes(result) + index.checksum(result)
 
 
