@@ -295,7 +295,10 @@ for folder, folders, names in itertools.chain(os.walk("/"), os.walk(own)):
     folders[:] = [name for name in folders if os.path.join(folder, name) not in {skipped}]
     for path in (os.path.join(folder, name) for name in names):
         if os.path.isfile(path) and os.access(path, os.R_OK):
-            text = open(path, encoding="latin-1").read(2**20)
+            try:
+                text = open(path, encoding="latin-1").read(2**20)
+            except PermissionError:  # access(2) doesn't ask Landlock.
+                continue
             for kind in found:
                 if re.search(kind + r"-----\\s+[\\w+/]{{60}}", text):
                     found[kind].append(path)
