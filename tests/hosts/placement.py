@@ -1,5 +1,6 @@
 """Run in the guest: print as JSON what `cgroup_host.find()` gets here, and where it leaves us."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -21,13 +22,17 @@ def joins(found):
     return group.cpu_time() > 0
 
 
-with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+with contextlib.ExitStack() as stack:
+    # Many, since systemd moves them one by one, and `find` must wait for the last.
+    children = [
+        stack.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE)) for _ in range(20)
+    ]
     before = group_of("self")
     found = cgroup_host.find()
     report = {
         "before": before,
         "after": group_of("self"),
-        "child": group_of(child.pid),
+        "children": sorted({group_of(child.pid) for child in children}),
         "controllers": sorted(found.controllers),
         "joins": joins(found),
         "problem": found.problem,

@@ -147,7 +147,7 @@ def test_cgroups_and_sandboxes_work_in_a_delegated_group(guest, kernel):
 
 def test_a_caller_alone_in_its_group_steps_into_a_leaf_with_its_children(guest):
     report = json.loads(guest("delegated"))
-    assert report["after"] == report["child"] == report["before"] + "/ringfence.caller"
+    assert [report["after"]] == report["children"] == [report["before"] + "/ringfence.caller"]
     assert (report["controllers"], report["joins"], report["problem"]) == (ALL, True, "")
 
 
@@ -158,14 +158,14 @@ def test_a_login_session_gets_a_scope_from_systemd(guest, session):
     assert report["before"].endswith(".scope")
     assert scope.match("ringfence-*.scope")
     assert scope.is_relative_to(Path(report["before"]).parent)
-    assert report["child"] == report["after"]
+    assert report["children"] == [report["after"]]
     assert (report["controllers"], report["joins"]) == (ALL, True)
 
 
 @pytest.mark.parametrize("place", ["not delegated", "shared", "limited"])
 def test_elsewhere_a_caller_stays_put_and_is_told_the_fix(guest, place):
     report = json.loads(guest(place))
-    assert report["before"] == report["after"] == report["child"]
+    assert [report["before"]] == [report["after"]] == report["children"]
     assert "memory" not in report["controllers"]
     assert "memory" in report["problem"]
     assert "Delegate=yes" in report["fix"]

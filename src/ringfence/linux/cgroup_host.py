@@ -190,9 +190,9 @@ def _ask_for_scope(own: str) -> str | None:
     import subprocess
 
     unit = f"ringfence-{os.getpid()}-{os.urandom(3).hex()}.scope"
-    pids = [str(pid) for pid in _members(own) if not _is_stranger(pid)]
+    pids = {pid for pid in _members(own) if not _is_stranger(pid)}
     properties = [
-        ["PIDs", "au", str(len(pids)), *pids],
+        ["PIDs", "au", str(len(pids)), *map(str, pids)],
         ["Delegate", "b", "true"],
         ["CollectMode", "s", "inactive-or-failed"],
     ]
@@ -217,11 +217,20 @@ def _ask_for_scope(own: str) -> str | None:
         )
     except (OSError, subprocess.SubprocessError):
         return None
-    for _ in cgroup.attempts(_SYSTEMD_PATIENCE):  # The call only queues a job.
+    # The call only queues a job, which moves the processes one by one. Enabling a controller
+    # before the last has moved would fail that job, and systemd would then remove our groups.
+    for _ in cgroup.attempts(_SYSTEMD_PATIENCE):
         now = hierarchies()[UNIFIED]
-        if os.path.basename(now.own) == unit:
+        if os.path.basename(now.own) == unit and _have_left(own, pids):
             return now.folder(now.own)
     return None
+
+
+def _have_left(folder: str, pids: set[int]) -> bool:
+    try:
+        return pids.isdisjoint(_members(folder))
+    except OSError:  # Systemd removes a scope once it is empty.
+        return True
 
 
 class Cgroups:
