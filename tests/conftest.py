@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 
@@ -39,6 +40,14 @@ def state_home():
         patch.setenv("XDG_STATE_HOME", folder)
         yield folder
     shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def removable_temp_folders(tmp_path_factory):
+    """pytest can't remove a read-only folder that holds another, and would keep all of that run."""
+    yield
+    unlock = ["-type", "d", "!", "-perm", "-700", "-exec", "chmod", "u+rwx", "{}", ";"]
+    subprocess.run(["find", tmp_path_factory.getbasetemp(), *unlock], capture_output=True)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -81,7 +81,9 @@ def test_it_passes_the_probes_that_need_the_cpu_in_time(python):
 
 def test_a_hidden_file_stays_hidden_when_all_the_rest_can_be_read(python):
     python("""if 1:
-        import os, pathlib, ringfence
+        import os, pathlib, ringfence.plan.file_guard
+        # Other programs' sockets and pipes could be too many to mask, or be replaced meanwhile.
+        ringfence.plan.file_guard.MAX_SEARCHED = 0
         for name in ("open", "hidden"):
             pathlib.Path(name).write_text(name)
         command = ["cat", os.path.abspath("open"), os.path.abspath("hidden")]
@@ -162,7 +164,7 @@ def test_the_hosts_sockets_and_fifos_are_closed_unless_named(python, grant):
     python(
         PROJECT
         + """
-        import sys, ringfence.plan.file_guard
+        import sys
         os.chdir(project)
         listener = socket.socket(socket.AF_UNIX)
         listener.bind("socket")
@@ -175,9 +177,11 @@ def test_the_hosts_sockets_and_fifos_are_closed_unless_named(python, grant):
             run(command, **{sys.argv[1]: [top, project / name]}).check()
             result = run(command, **{sys.argv[1]: [top]})
             assert "refused" in result.stderr or "denied" in result.stderr, result
-        # So many on the disk would be in sight of another test's sandbox.
-        ringfence.plan.file_guard.MAX_MASKED = 1
-        with pytest.raises(Unavailable, match="more than 1 sockets"):
+        for number in range(254):
+            os.mkfifo(str(number))
+        run("true", **{sys.argv[1]: [top]}).check()
+        os.mkfifo("one more")
+        with pytest.raises(Unavailable, match="more than 256 sockets"):
             run("true", **{sys.argv[1]: [top]})
     """,
         grant,
