@@ -18,6 +18,7 @@ from ringfence.backends.meter import DiskUsage
 from ringfence.backends.replica import OTHER_WAYS, Copier, Manifest, Replica
 from ringfence.errors import SandboxError
 from ringfence.git.shown import ShownFile
+from ringfence.guest.streams import write_all
 from ringfence.paths import nearest, within
 from ringfence.plan import gitsettings, network_config, packages, protected, system
 from ringfence.plan.access import Access, home_folder
@@ -276,9 +277,7 @@ class Directories:
         for path, text in files.items():
             mode = 0o755 if text.startswith("#!") else 0o644
             with safefs.Closing(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)) as fd:
-                rest = memoryview(os.fsencode(text))
-                while rest:
-                    rest = rest[os.write(fd, rest) :]
+                write_all(fd, os.fsencode(text))
                 if self.owner and within(path, self._packages):
                     os.fchown(fd, *self.owner)
             self._note(path)

@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-import stat
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from ringfence.backends import direct, launching
 from ringfence.backends.base import Backend, Guest, PathRule
@@ -21,9 +20,11 @@ from ringfence.backends.direct import Command, Confinement, Isolation
 from ringfence.backends.directories import Directories
 from ringfence.errors import Unavailable
 from ringfence.linux import calls, seccomp
+from ringfence.linux.mounts import Mount
 from ringfence.paths import nearest
 from ringfence.plan import file_guard, python_files, system
 from ringfence.plan.access import Access, home_folder, trace
+from ringfence.plan.mount_tree import mount_over
 from ringfence.plan.network_config import Needs
 from ringfence.policy import Policy
 
@@ -33,12 +34,6 @@ _NEED_THE_PROXY = ("allow_hosts", "deny_hosts", "pin_hosts", "secrets", "bandwid
 _LAUNCHERS_FIELDS = ("noexec", "devices", "non_root", "drop_capabilities", "seccomp")
 _NO_RLIMIT = 0xFFFF
 _NETWORK_FILES = ("/etc/resolv.conf", "/etc/hosts")
-
-
-class _Inode(NamedTuple):
-    identity: tuple[int, int]
-    born: int  # tells a new file from an old one whose number it has taken
-    is_endpoint: bool  # a socket or FIFO
 
 
 def prepare(backend: Backend, policy: Policy, needs: Needs) -> Blueprint:
@@ -51,13 +46,13 @@ def prepare(backend: Backend, policy: Policy, needs: Needs) -> Blueprint:
     isolation, key = direct.plan(policy, needs._replace(asks=False))
     access = isolation.access
     isolation = isolation._replace(access=file_guard.masked(access, has_landlock=False))
-    restricted: dict[str, _Inode] = {}
+    restricted: list[Mount] = []
     if access.grants or access.hidden:
         rules = _host_rules(isolation)[0]
         _refuse_protected_links(backend, access, rules)
         restricted = _restricted(access, rules)
     confine = partial(_ByLauncher, backend, filters, restricted)
-    return direct.obtain(backend.name, confine, isolation, (key, filters, *restricted.items()))
+    return direct.obtain(backend.name, confine, isolation, (key, filters, *restricted))
 
 
 @cache
@@ -82,22 +77,18 @@ def _refuse_protected_links(backend: Backend, access: Access, rules: _Rules) -> 
             )
 
 
-def _restricted(access: Access, rules: _Rules) -> dict[str, _Inode]:
+def _restricted(access: Access, rules: _Rules) -> list[Mount]:
     """The policy's paths that have less access than the folder around them.
 
     A launcher's mount falls off such a path if the host replaces it.
     """
     named = {*(path for path, _ in access.grants), *access.hidden}
-    restricted = {}
+    restricted = []
     for path, how in rules.items():
         around = _access_at(rules, os.path.dirname(path))
         if nearest(path, named) and how not in (around, "write") and around != "none":
             with contextlib.suppress(FileNotFoundError):
-                found = os.lstat(path)
-                born = stat.S_ISDIR(found.st_mode) and calls.birth_time(None, path)
-                is_endpoint = stat.S_ISSOCK(found.st_mode) or stat.S_ISFIFO(found.st_mode)
-                identity = found.st_dev, found.st_ino
-                restricted[path] = _Inode(identity, born or found.st_ctime_ns, is_endpoint)
+                restricted.append(mount_over("mask" if how == "none" else "pin", path))
     return restricted
 
 
@@ -108,12 +99,12 @@ class _ByLauncher(Confinement):
         self,
         backend: Backend,
         filters: Sequence[bytes],
-        restricted: dict[str, _Inode],
+        restricted: list[Mount],
         isolation: Isolation,
     ) -> None:
         policy = isolation.policy
-        self.mounted_over = {path: inode.identity for path, inode in restricted.items()}
-        self.masked_endpoints = {path for path, inode in restricted.items() if inode.is_endpoint}
+        self.mounted_over = {step.target: step.identity for step in restricted if step.identity}
+        self.masked_endpoints = {step.target for step in restricted if step.endpoint}
         self._launcher, self._filters = backend.launcher(policy), filters
         wanted = {"files": "backend"} | ({} if policy.host_network else {"network": "host_network"})
         wanted |= {name: name for name in _LAUNCHERS_FIELDS if getattr(policy, name)}

@@ -131,7 +131,7 @@ class MountTree:
     def mask(self, path: str) -> None:
         if self.shows(path):
             self.pin_ancestors(path)
-            self.add(_over("mask", path))
+            self.add(mount_over("mask", path))
 
     def pin(self, path: str) -> None:
         """Keep the host's `path` read-only and in its place, unless its changes are reviewed."""
@@ -139,7 +139,7 @@ class MountTree:
         if around and around.kind == "overlay" and not around.optional:
             return
         self.pin_ancestors(path)
-        self.add(_over("pin", path))
+        self.add(mount_over("pin", path))
 
     def show_git_files(self, files: tuple[ShownFile, ...]) -> None:
         """Put masked configs and the like in place of the host's."""
@@ -156,7 +156,7 @@ class MountTree:
                 self.add(around._replace(stand_ins=(*around.stand_ins, row)))
             elif file.kind == CONFIG or not around.writable:  # Git has to write the others.
                 self.pin_ancestors(file.path)
-                self.add(_over("cover", file.path)._replace(source=os.fsdecode(file.data)))
+                self.add(mount_over("cover", file.path)._replace(source=os.fsdecode(file.data)))
 
     def pin_ancestors(self, path: str) -> None:
         """Pin the folders above `path`, since renaming one would free that path on the host."""
@@ -164,7 +164,7 @@ class MountTree:
         around = self.around(folder)
         if around and around.writable and around.kind in ("bind", "pin"):
             while folder != around.target:
-                self.add(_over("pin", folder, writable=True))
+                self.add(mount_over("pin", folder, writable=True))
                 folder = os.path.dirname(folder)
 
     def ordered(self) -> tuple[Mount, ...]:
@@ -179,7 +179,7 @@ class MountTree:
         return tuple(done.values())
 
 
-def _over(kind: MountKind, path: str, writable: bool = False) -> Mount:
+def mount_over(kind: MountKind, path: str, writable: bool = False) -> Mount:
     """A mount on the host's `path`. It falls off if that is removed, so a new one is a new plan."""
     found = os.lstat(path)
     folder, known = stat.S_ISDIR(found.st_mode), (found.st_dev, found.st_ino)
