@@ -12,6 +12,7 @@ from ringfence import Sandbox, SandboxError, Unavailable
 from ringfence.backends.blueprint import PlanCache
 from ringfence.backends.selection import load
 from ringfence.linux import landlock
+from ringfence.plan import file_guard
 
 pytestmark = [
     pytest.mark.usefixtures("backend"),
@@ -141,12 +142,12 @@ def test_the_host_may_remove_one_but_no_new_one_in_its_place_opens(folder):
 
 
 @pytest.mark.only("firejail")
-def test_more_than_can_be_masked_are_refused(folder):
-    for number in range(256):
-        os.mkfifo(folder / str(number))
+def test_more_than_can_be_masked_are_refused(folder, monkeypatch):
+    monkeypatch.setattr(file_guard, "MAX_MASKED", 1)
+    os.mkfifo(folder / "one")
     ringfence.run("true", read=[folder]).check()
-    os.mkfifo(folder / "one more")
-    with pytest.raises(Unavailable, match="no more than 256 sockets and named pipes"):
+    os.mkfifo(folder / "two")
+    with pytest.raises(Unavailable, match="no more than 1 sockets and named pipes"):
         ringfence.run("true", read=[folder])
 
 

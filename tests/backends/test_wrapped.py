@@ -13,7 +13,6 @@ import ringfence
 from ringfence import PolicyError, Sandbox, Unavailable
 from ringfence.backends import programs, selection
 from ringfence.linux import landlock
-from ringfence.plan import file_guard
 
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.only("bubblewrap", "firejail")]
 
@@ -47,9 +46,7 @@ def test_the_mounts_confine_with_no_landlock(no_landlock, canary):
     assert seen.stdout == ""
 
 
-def test_one_sandbox_never_sees_the_folder_of_another(no_landlock, state_home, monkeypatch):
-    # Other programs' sockets and pipes could be too many to mask, or be replaced meanwhile.
-    monkeypatch.setattr(file_guard, "MAX_SEARCHED", 0)
+def test_one_sandbox_never_sees_the_folder_of_another(no_landlock, state_home):
     with Sandbox(read=["/"]) as watcher, Sandbox() as other:
         other.run("echo > canary").check()
         assert any("canary" in names for _, _, names in os.walk(state_home))

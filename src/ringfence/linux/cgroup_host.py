@@ -220,10 +220,10 @@ def _ask_for_scope(own: str) -> str | None:
     # The call only queues a job, which moves the processes one by one. Enabling a controller
     # before the last has moved would fail that job, and systemd would then remove our groups.
     for _ in cgroup.attempts(_SYSTEMD_PATIENCE):
-        now = hierarchies()[UNIFIED]
-        if os.path.basename(now.own) == unit and _have_left(own, pids):
-            return now.folder(now.own)
-    return None
+        if _have_left(own, pids):
+            break
+    now = hierarchies()[UNIFIED]
+    return now.folder(now.own) if os.path.basename(now.own) == unit else None
 
 
 def _have_left(folder: str, pids: set[int]) -> bool:
