@@ -68,6 +68,12 @@ def engines(request):
         yield
 
 
+@pytest.fixture
+def unmasked_sockets(monkeypatch):
+    """For a test that reads "/": other programs' sockets may be too many to mask, or be replaced."""
+    monkeypatch.setattr("ringfence.plan.file_guard.MAX_SEARCHED", 0)
+
+
 @pytest.fixture(autouse=True)
 def nothing_is_left(state_home, engines):
     before = leftovers.snapshot(os.getpid(), state_home)

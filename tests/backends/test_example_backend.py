@@ -164,7 +164,7 @@ def test_the_hosts_sockets_and_fifos_are_closed_unless_named(python, grant):
     python(
         PROJECT
         + """
-        import sys
+        import sys, ringfence.plan.file_guard
         os.chdir(project)
         listener = socket.socket(socket.AF_UNIX)
         listener.bind("socket")
@@ -177,11 +177,9 @@ def test_the_hosts_sockets_and_fifos_are_closed_unless_named(python, grant):
             run(command, **{sys.argv[1]: [top, project / name]}).check()
             result = run(command, **{sys.argv[1]: [top]})
             assert "refused" in result.stderr or "denied" in result.stderr, result
-        for number in range(254):
-            os.mkfifo(str(number))
-        run("true", **{sys.argv[1]: [top]}).check()
-        os.mkfifo("one more")
-        with pytest.raises(Unavailable, match="more than 256 sockets"):
+        # So many on the disk would be in sight of any sandbox that reads the temp folder.
+        ringfence.plan.file_guard.MAX_MASKED = 1
+        with pytest.raises(Unavailable, match="more than 1 sockets"):
             run("true", **{sys.argv[1]: [top]})
     """,
         grant,

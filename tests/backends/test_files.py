@@ -146,6 +146,7 @@ def test_home_is_empty_but_for_grants(home):
 
 
 @pytest.mark.parametrize("spelling", ["~", "{}"], ids=["through HOME", "by its real path"])
+@pytest.mark.usefixtures("unmasked_sockets")
 def test_credentials_stay_hidden_unless_named_themselves(home, spelling):
     command = "cat {0}/notes {0}/.ssh/id".format(spelling.format(home))
     assert ringfence.run(command, read=[home, home / ".ssh"]).stdout == "notescanary key"

@@ -46,6 +46,7 @@ def test_the_mounts_confine_with_no_landlock(no_landlock, canary):
     assert seen.stdout == ""
 
 
+@pytest.mark.usefixtures("unmasked_sockets")
 def test_one_sandbox_never_sees_the_folder_of_another(no_landlock, state_home):
     with Sandbox(read=["/"]) as watcher, Sandbox() as other:
         other.run("echo > canary").check()

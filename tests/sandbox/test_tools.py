@@ -137,6 +137,7 @@ def test_an_async_tool_runs_on_the_callers_loop():
     asyncio.run(main())
 
 
+@pytest.mark.usefixtures("unmasked_sockets")
 def test_tiers_set_files_and_tools_together_and_run_side_by_side(gate, tmp_path, monkeypatch):
     (tmp_path / "home/.aws").mkdir(parents=True)
     for name in ("home/notes", "home/.aws/credentials", "elsewhere"):
