@@ -9,7 +9,7 @@ from ringfence.backends.reports import SIZE, Report, parse
 
 
 def test_every_field_arrives_as_it_was_sent():
-    sent = Report(b"s", 1.5, 0.25, 3, 4, 5, 6, 7, 8, 9, 10, True, False)
+    sent = Report(b"s", 1.5, 0.25, 3, 4, 5, 6, 7, 8, 9, 10, True, False, True)
     assert parse(sent.pack()) == sent
 
 

@@ -200,6 +200,22 @@ def test_a_fork_bomb_is_ended(command, backend):
     assert ringfence.run(command, timeout=5, processes=64, **room).reason == "processes"
 
 
+@pytest.mark.only("native", "landlock")
+@pytest.mark.timing
+def test_a_tree_of_forks_that_rests_at_the_limit_is_no_bomb():
+    code = """if 1:
+        import contextlib, os, time
+        for _ in range(3):
+            os.fork()
+        time.sleep(1.5)
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                os.wait()
+        os._exit(0)
+    """
+    assert ringfence.run_code(code, processes=8).ok
+
+
 @pytest.mark.harmless
 def test_open_files():
     code = "files = [open('/dev/null') for _ in range(100)]"

@@ -38,6 +38,7 @@ class Sample(NamedTuple):
     disk_full: bool = False  # the kernel is refusing space
     peak_charge: int = 0  # `peak_memory` with file cache and tmpfs counted in
     kernel_time: float = 0.0  # part of `cpu_time`, where refused tasks aren't counted
+    is_replicating: bool = False  # a fork has forked, where refused tasks aren't counted
     written: int = 0  # bytes sent to disk, if `disk_rate` is set
 
 

@@ -219,6 +219,7 @@ class KernelMeter(Meter):
             disk_full=is_full,
             peak_charge=self._charge.peak_with_files,
             kernel_time=scanned.kernel_time if scanned else 0.0,
+            is_replicating=scanned.is_replicating if scanned else False,
             written=self._table.written() if self._table and limits.count_writes else 0,
         )
 

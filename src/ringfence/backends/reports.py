@@ -10,7 +10,7 @@ from __future__ import annotations
 import struct
 from typing import NamedTuple
 
-_LAYOUT = struct.Struct("<c9QI??")
+_LAYOUT = struct.Struct("<c9QI???")
 SIZE = _LAYOUT.size
 
 
@@ -28,6 +28,7 @@ class Report(NamedTuple):
     tasks: int = 0
     disk_full: bool = False
     is_reusable: bool = False  # a wasm worker can take another job
+    is_replicating: bool = False  # a fork has forked
 
     def pack(self) -> bytes:
         times = int(self.cpu_time * 1e6), int(self.kernel_time * 1e6)

@@ -12,6 +12,7 @@ import os
 
 _CHUNK = 4096
 _FULL_CHUNK = 4000  # The kernel returns whole lines, so a read can fall short of the chunk.
+_PF_FORKNOEXEC = 0x40
 
 
 def fd_path(fd: int) -> str:
@@ -106,6 +107,11 @@ class Stat:
     def terminal(self) -> int:
         """The device number of its controlling terminal, or 0."""
         return int(self._fields[4])
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it was forked, and has executed no other program since."""
+        return bool(int(self._fields[6]) & _PF_FORKNOEXEC)
 
     @property
     def own_ticks(self) -> tuple[int, int]:

@@ -27,6 +27,7 @@ class Process(NamedTuple):
     pid: str  # its folder in /proc: "12", or "12/task/13" if its first thread has ended
     threads: int
     resident: int  # bytes, with all that it shares
+    copy_of: int = 0  # its parent, if it has executed nothing since the fork
 
 
 class ProcessTable:
@@ -51,7 +52,8 @@ class ProcessTable:
                 if stat.is_zombie and stat.is_running:
                     folder = self._living_thread(pid)
                     resident = _kilobytes(self._read(f"{folder}/status"), b"VmRSS")
-                found.append(Process(folder, stat.threads, resident))
+                copy_of = stat.parent if stat.is_copy else 0
+                found.append(Process(folder, stat.threads, resident, copy_of))
         return found, proc.seconds(user + kernel), proc.seconds(kernel)
 
     def memory(self, process: Process) -> int:
@@ -115,6 +117,12 @@ class ProcessTable:
         return proc.read(name, self._proc)
 
 
+def _is_replicating(processes: list[Process]) -> bool:
+    """Whether a copy of one of these has made a copy in turn. A pool's workers don't do that."""
+    originals = {int(process.pid.partition("/")[0]): process.copy_of for process in processes}
+    return any(originals.get(parent) in originals for parent in originals.values())
+
+
 def _kilobytes(text: bytes, *keys: bytes) -> int:
     return sum(int(proc.field(text, key) or 0) for key in keys) * 1024
 
@@ -173,6 +181,7 @@ class ProcessUsage:
     def __init__(self, table: ProcessTable) -> None:
         self._table = table
         self.cpu_time = self.kernel_time = 0.0
+        self.is_replicating = False
         self.kills = self._nameless = 0
         self._lost = self._last_scanned_cpu = self._next_slow_scan = 0.0
         self._victims: set[str] = set()
@@ -184,6 +193,7 @@ class ProcessUsage:
         self._lost += max(0.0, self.cpu_time - self._lost - max(cpu, self._last_scanned_cpu))
         self.cpu_time = max(self.cpu_time, cpu + self._lost)
         self._last_scanned_cpu = cpu
+        self.is_replicating = _is_replicating(processes)
         return processes
 
     def police_memory(self, processes: list[Process], limit: int | None) -> int:

@@ -32,6 +32,7 @@ WARNING_SHARE = 0.8
 # A tree that is at its process limit for this long, and keeps forking, is a fork bomb.
 BOMB_TIME = 0.4
 _BOMB_REFUSALS = 4
+_BOMB_CPU_TIME = 0.1  # seconds; many clock ticks, so that a stray one ends no idle tree
 _BURST_TIME = 0.002  # how long a writer under `disk_rate` goes unwatched
 _RULES = ("allow_commands", "allow_imports")
 _DISK_SLACK = 1 << 30
@@ -256,7 +257,10 @@ class Monitor:
             # With no count of refusals, a bomb is a full sandbox that spins in the kernel or prints
             # that a fork was refused.
             cpu = sample.cpu_time - first.cpu_time
-            spinning = cpu > (now - since) / 10 and sample.kernel_time - first.kernel_time > cpu / 5
+            least = (now - since) / 10
+            if sample.is_replicating:  # One that pauses between tries takes little of a fast CPU.
+                least = min(least, max(_BOMB_CPU_TIME, (now - since) / 50))
+            spinning = cpu > least and sample.kernel_time - first.kernel_time > cpu / 5
             complains = any(run.complains_of("processes") for run in self.runs)
             bomb = sample.tasks >= limit and (complains or spinning)
         if bomb:

@@ -76,6 +76,7 @@ def _sample(report: Report) -> Sample:
     return Sample(
         cpu_time=report.cpu_time,
         kernel_time=report.kernel_time,
+        is_replicating=report.is_replicating,
         memory=report.memory,
         memory_kills=report.memory_kills,
         tasks=report.tasks,

@@ -59,6 +59,7 @@ def _count(guest: int, line: int, limit: int | None) -> None:
             report = Report(
                 cpu_time=usage.cpu_time,
                 kernel_time=usage.kernel_time,
+                is_replicating=usage.is_replicating,
                 memory=memory,
                 memory_kills=usage.kills,
                 tasks=sum(each.threads for each in processes),
