@@ -27,7 +27,11 @@ class Process(NamedTuple):
     pid: str  # its folder in /proc: "12", or "12/task/13" if its first thread has ended
     threads: int
     resident: int  # bytes, with all that it shares
-    copy_of: int = 0  # its parent, if it has executed nothing since the fork
+    copy_of: int  # its parent, if it has executed nothing since the fork; else 0
+
+    @property
+    def number(self) -> int:
+        return int(self.pid.partition("/")[0])
 
 
 class ProcessTable:
@@ -95,7 +99,7 @@ class ProcessTable:
 
     def kill(self, process: Process) -> None:
         with contextlib.suppress(OSError):
-            fd = os.open(process.pid.partition("/")[0], os.O_RDONLY, dir_fd=self._proc)
+            fd = os.open(str(process.number), os.O_RDONLY, dir_fd=self._proc)
             try:
                 calls.pidfd_send_signal(fd, signal.SIGKILL)
             finally:
@@ -119,7 +123,7 @@ class ProcessTable:
 
 def _is_replicating(processes: list[Process]) -> bool:
     """Whether a copy of one of these has made a copy in turn. A pool's workers don't do that."""
-    originals = {int(process.pid.partition("/")[0]): process.copy_of for process in processes}
+    originals = {process.number: process.copy_of for process in processes}
     return any(originals.get(parent) in originals for parent in originals.values())
 
 
@@ -167,9 +171,7 @@ def _take(procfs: int, guest: int, tasks: int) -> ActivityCheck | None:
         return None
     table = ProcessTable(procfs, pid)
     found = table.scan()[0]
-    activity_check = ActivityCheck(
-        [pid, *(int(process.pid.partition("/")[0]) for process in found)]
-    )
+    activity_check = ActivityCheck([pid, *(process.number for process in found)])
     # A fork before a clock was read is in the second scan, and one after it moves that clock.
     is_whole = table.scan()[0] == found and sum(process.threads for process in found) >= tasks
     return activity_check if is_whole else None
